@@ -1,0 +1,147 @@
+"""The config of a run."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from schemas.errors import UsageError, suggest
+from schemas.fields import Byte, Count, KeyProblem, Natural, Section, Share, ShareBelowOne
+from schemas.stage import ALTERNATIVES, StageConfig
+
+DeviceKind = Literal["cuda", "mps", "cpu"]
+DeviceChoice = Literal["auto", "cuda", "mps", "cpu"]
+
+
+class DataConfig(Section):
+    path: str = Field(min_length=1)
+    """A folder of images."""
+    captions: Literal["auto", "folders", "filenames"] = "auto"
+    """`auto` reads `metadata.jsonl`, or a `.txt` or `.caption` file beside each image."""
+    keep_uncaptioned: bool = False
+    """Train on images that lack a caption, with the empty caption, instead of skipping them."""
+    channels: Literal[1, 3] = 3
+    background: tuple[Byte, Byte, Byte] = (255, 255, 255)
+    """The colour behind transparent pixels."""
+    validation: ShareBelowOne = 0.02
+    """The share of images held out of training."""
+    max_unusable: Share = 0.5
+    """Training is refused when a greater share of the images is skipped."""
+
+
+class TextConfig(Section):
+    encoder: str = Field(default="google-t5/t5-small", min_length=1)
+    """A T5 model: its name on the Hugging Face Hub, or a folder."""
+    max_tokens: Count = 77
+    """Captions are padded or cut to this many tokens."""
+
+
+class PreviewConfig(Section):
+    prompts: list[str] = []
+    """By default, a few of the data's captions."""
+    count: Count = 16
+    """Images from each stage, shared among the prompts; every prompt gets at least one."""
+    every: Count = 1
+    """Rounds between previews. The last round always has one."""
+
+
+class Cascade(Section):
+    """All of a config that may be written into the run: everything but where it is, and the keys to it."""
+
+    seed: Natural = 0
+    device: DeviceChoice = "auto"
+    deterministic: bool = False
+    """Use deterministic kernels, which bit-identical weights need on CUDA."""
+    data: DataConfig
+    text: TextConfig | None = TextConfig()
+    """`null` trains without captions."""
+    stages: list[StageConfig] = Field(min_length=1)
+    preview: PreviewConfig | None = PreviewConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_defaults(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return raw
+        raw = dict(raw)
+        defaults = raw.pop("defaults", None) or {}
+        if not isinstance(defaults, dict):
+            raise KeyProblem("defaults", "should hold stage keys, such as `batch_size: 32`.")
+        if isinstance(raw.get("stages"), list):
+            stages, previous = [], None
+            for stage in raw["stages"]:
+                if isinstance(stage, StageConfig):
+                    stage = stage.model_dump(exclude_unset=True)
+                if isinstance(stage, dict):
+                    stage = {"upsamples": previous} | _with_defaults(stage, defaults)
+                    previous = stage["name"] if isinstance(stage.get("name"), str) else None
+                stages.append(stage)
+            raw["stages"] = stages
+        return raw
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        earlier: dict[str, StageConfig] = {}
+        for stage in self.stages:
+            # Names become folders, and some file systems ignore case.
+            if stage.name.casefold() in map(str.casefold, earlier):
+                raise KeyProblem("stages", f"two stages are named '{stage.name}'. Give each its own name.")
+            if stage.upsamples is not None:
+                _check_source(stage, earlier)
+            if self.text is None and not stage.model.self_attention:
+                raise KeyProblem(
+                    f"stages.{stage.name}.model.self_attention",
+                    "is false, which leaves nothing to attend to with `text: null`. Set it to true.",
+                )
+            earlier[stage.name] = stage
+        if self.text is None and self.preview and self.preview.prompts:
+            raise KeyProblem("preview.prompts", "cannot be used with `text: null`. Remove one of them.")
+        return self
+
+    def stage(self, name: str) -> StageConfig:
+        for stage in self.stages:
+            if stage.name == name:
+                return stage
+        raise UsageError(f"There is no stage '{name}'. {suggest(name, (s.name for s in self.stages))}")
+
+    def chain(self, name: str) -> list[StageConfig]:
+        """The stages that an image passes through, from a base stage up to `name`."""
+        stage = self.stage(name)
+        return [*self.chain(stage.upsamples), stage] if stage.upsamples else [stage]
+
+
+class Config(Cascade):
+    """A whole config. It also accepts `defaults`: stage keys that apply to every stage."""
+
+    store: str = Field(min_length=1)
+    """A folder or an fsspec URL."""
+    storage_options: dict[str, Any] = Field(default={}, repr=False)
+    """Passed to the store's file system, and never written anywhere."""
+
+    def cascade(self) -> Cascade:
+        return Cascade.model_validate(self.model_dump(include=set(Cascade.model_fields)))
+
+
+def _check_source(stage: StageConfig, earlier: dict[str, StageConfig]) -> None:
+    source = earlier.get(stage.upsamples or "")
+    if source is None:
+        remedy = suggest(stage.upsamples or "", earlier) if earlier else "Remove it from the first stage."
+        raise KeyProblem(f"stages.{stage.name}.upsamples", f"'{stage.upsamples}' is not an earlier stage. {remedy}")
+    if stage.image_size <= source.image_size:
+        raise KeyProblem(
+            f"stages.{stage.name}.image_size",
+            f"{stage.image_size} is not larger than the {source.image_size} px of '{source.name}', which it "
+            "upsamples. List the stages from small to large, or set `upsamples: null` to make it a base stage.",
+        )
+
+
+def _with_defaults(stage: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    overruled = {key for pair in ALTERNATIVES if any(key in stage for key in pair) for key in pair}
+    return _merged({key: value for key, value in defaults.items() if key not in overruled}, stage)
+
+
+def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(under)
+    for key, value in over.items():
+        both_sections = isinstance(value, dict) and isinstance(under.get(key), dict)
+        merged[key] = _merged(under[key], value) if both_sections else value
+    return merged

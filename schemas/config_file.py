@@ -1,0 +1,185 @@
+"""Reads a config from a file or a mapping, with `--set` overrides and paths made absolute."""
+
+import copy
+import json
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from schemas.config import Config
+from schemas.config_errors import explain
+from schemas.errors import UsageError, suggest
+from schemas.stage import ALTERNATIVES
+from schemas.text_files import decode_text
+
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
+
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Relative paths are relative to the config file, or to the working directory without one."""
+    folder = Path.cwd()
+    if isinstance(source, Config):
+        raw = source.model_dump()
+    elif isinstance(source, Mapping):
+        raw = copy.deepcopy(dict(source))
+    else:
+        raw = _read(Path(source))
+        folder = Path(source).absolute().parent
+    for key, value in (overrides or {}).items():
+        _override(raw, key, value)
+    raw = _paths_as_text(raw)
+    try:
+        config = Config.model_validate(raw)
+    except ValidationError as error:
+        raise UsageError(explain(error, raw)) from None
+
+    config.store = locate(config.store, folder)
+    config.data.path = locate(config.data.path, folder)
+    if config.text:
+        # A name that is no folder is taken for a model on the Hub.
+        encoder = locate(config.text.encoder, folder)
+        if Path(encoder).is_dir():
+            config.text.encoder = encoder
+    return config
+
+
+def locate(path: str, folder: Path) -> str:
+    """An absolute path, since workers run in other directories. URLs stay as they are."""
+    if "\0" in path:
+        raise UsageError(f"{path!r} is not a valid path. Remove its NUL character.")
+    path = re.sub(r"^(file|local)://", "", path)
+    if "://" in path:
+        return path
+    return os.path.realpath(folder / os.path.expanduser(path))  # noqa: PTH111 (pathlib raises on '~nobody')
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise UsageError(f"--set {assignment}: expected KEY=VALUE, such as stages.base.steps=2000.")
+        try:
+            overrides[key.strip()] = yaml.load(text, _Loader)
+        except (yaml.YAMLError, ValueError) as error:
+            raise UsageError(f"--set {key}: the value is not valid YAML ({_problem(error)}). Quote it.") from None
+    return overrides
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML that refuses repeated keys, and reads numbers as YAML 1.2 does."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def construct_yaml_int(self, node: yaml.ScalarNode) -> int:
+        # YAML 1.1 would read `steps: 0100` as octal.
+        return int(node.value) if node.value.isdecimal() else super().construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
+_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"'{key}' is given twice")
+        mapping[key] = value
+    return mapping
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        text = decode_text(path.read_bytes())
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read the config file {path}: {error.strerror}. `cascade init DATA` writes one."
+        ) from None
+    try:
+        if path.suffix.lower() == ".json":
+            raw = json.loads(text, object_pairs_hook=_unique_keys)
+        elif path.suffix.lower() == ".toml":
+            raw = _false_as_null(tomllib.loads(text))
+        else:
+            raw = yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UsageError(f"Cannot parse {path}: {_problem(error)}. Correct the file.") from None
+    if not isinstance(raw, dict):
+        raise UsageError(f"{path} should hold the keys `store`, `data` and `stages`. See `cascade init`.")
+    return raw
+
+
+def _problem(error: Exception) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"line {error.problem_mark.line + 1}: {error.problem}"
+    return str(error).splitlines()[0]
+
+
+def _false_as_null(value: Any) -> Any:
+    """TOML has no null, so `false` turns off what `null` does elsewhere."""
+    nullable = (
+        "text",
+        "preview",
+        "ema",
+        "upsamples",
+        "clip",
+        "min_snr_gamma",
+        "crop_size",
+        "micro_batch_size",
+    )
+    if isinstance(value, dict):
+        return {k: None if v is False and k in nullable else _false_as_null(v) for k, v in value.items()}
+    return [_false_as_null(item) for item in value] if isinstance(value, list) else value
+
+
+def _paths_as_text(raw: dict[str, Any]) -> dict[str, Any]:
+    for section, key in ((raw, "store"), (raw.get("data"), "path"), (raw.get("text"), "encoder")):
+        if isinstance(section, dict) and isinstance(section.get(key), os.PathLike):
+            section[key] = os.fspath(section[key])
+    return raw
+
+
+def _override(raw: dict[str, Any], key: str, value: Any) -> None:
+    section, rest = _stage_of(raw, key) if key.startswith("stages.") else (raw, key)
+    *parents, leaf = rest.split(".")
+    for parent in parents:
+        child = section.get(parent) or {}
+        if not isinstance(child, dict):
+            raise UsageError(f"--set {key}: `{parent}` has no keys. Set it as a whole.")
+        section[parent] = dict(child)  # a copy, since YAML anchors let stages share a section
+        section = section[parent]
+    if not parents or parents == ["defaults"]:
+        for pair in ALTERNATIVES:
+            if leaf in pair:
+                section.pop(pair[1 - pair.index(leaf)], None)
+    section[leaf] = value
+
+
+def _stage_of(raw: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    listed = raw["stages"] if isinstance(raw.get("stages"), list) else []
+    stages = {str(stage.get("name")): stage for stage in listed if isinstance(stage, dict)}
+    for name in sorted(stages, key=len, reverse=True):  # names may contain dots
+        if key.startswith(prefix := f"stages.{name}."):
+            return stages[name], key.removeprefix(prefix)
+    name = key.split(".")[1]
+    if name in stages:
+        raise UsageError(f"--set {key}: name a key of the stage, such as {key}.steps=2000.")
+    raise UsageError(f"--set {key}: there is no stage '{name}'. {suggest(name, stages)}")

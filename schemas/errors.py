@@ -1,0 +1,34 @@
+"""Errors meant for people. Each message names the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class CascadeError(Exception):
+    """Base of every expected failure; the command prints it without a traceback."""
+
+    exit_status = 1
+
+
+class RunError(CascadeError):
+    """Training, or reading a run, failed."""
+
+
+class UsageError(CascadeError):
+    """The config, the data or the arguments are wrong."""
+
+    exit_status = 2
+
+
+class Stopped(CascadeError):
+    """Training stopped on request, with its work saved."""
+
+    exit_status = 75
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or else lists them all."""
+    choices = list(choices)
+    if near := difflib.get_close_matches(word, choices, n=1, cutoff=0.7):
+        return f"Did you mean '{near[0]}'?"
+    return f"Choose from: {', '.join(choices)}."

@@ -1,0 +1,193 @@
+"""What a run stores as JSON. Readers ignore fields that they do not know."""
+
+import hashlib
+import json
+import math
+from fractions import Fraction
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from schemas.config import Cascade, DeviceKind
+
+STORE_FORMAT = 1
+
+StageState = Literal["waiting", "running", "stopped", "failed", "done"]
+
+# These become parts of paths, so a record must not be able to point outside its run.
+Hex = Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+
+
+def digest(value: Any) -> str:
+    """A short, stable name for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+
+class RunRecord(Record):
+    format: int
+    id: str
+    created: float
+
+
+class Encoder(Record):
+    """The text encoder, pinned."""
+
+    source: str
+    revision: str
+    """A commit on the Hub, or a digest of a folder's files."""
+    dim: int
+    max_tokens: int
+
+
+class StagePlan(Record):
+    """A stage's settings that depend on the data or the machine, as they were resolved."""
+
+    steps: int
+    steps_per_job: Fraction
+    """A fraction when it comes from epochs, so that rounding never adds up over jobs."""
+    devices: int
+    threads: int
+
+    def end_of_round(self, round_: int) -> int:
+        return min(math.ceil(round_ * self.steps_per_job), self.steps)
+
+    def rounds_done(self, step: int) -> int:
+        return math.ceil(self.steps / self.steps_per_job) if step >= self.steps else step // self.steps_per_job
+
+
+class Start(Record):
+    """One invocation of `train`. The newest defines the cascade."""
+
+    number: int = 0
+    time: float
+    host: str
+    pid: int
+    backend: str
+    device: DeviceKind
+    config: Cascade
+    encoder: Encoder | None
+    dataset: Hex
+    plans: dict[str, StagePlan]
+
+    def recipe(self, stage: str) -> str:
+        """Equal for two starts whose jobs may continue each other's work on this stage."""
+        incidental = {"steps", "epochs", "steps_per_job", "epochs_per_job", "devices", "threads"}
+        incidental |= {"micro_batch_size", "gradient_checkpointing", "sampling", "keep"}
+        return digest([self.config.seed, self.config.stage(stage).model_dump(mode="json", exclude=incidental)])
+
+
+class VersionId(Record):
+    number: int
+    nonce: Hex
+
+
+class StoredFile(Record):
+    file: FileName
+    size: int
+    sha256: Hex
+
+
+class WorkerInfo(Record):
+    host: str
+    pid: int
+    gpu_ids: list[int | str]
+
+
+class Position(Record):
+    """Where a stage stands in its training: all of its state that is not a tensor."""
+
+    step: int = 0
+    cursor: int = 0
+    """Examples drawn so far."""
+    ema_updates: int = 0
+    skipped_steps: int = 0
+    nonfinite_streak: int = 0
+    scaler: dict[str, float | int] | None = None
+
+
+class Version(Position):
+    """The commit record of one published state of a stage."""
+
+    kind: Literal["train", "rollback", "import"] = "train"
+    stage: str
+    number: int
+    nonce: Hex
+    parent: VersionId | None
+    start: int
+    recipe: str
+    from_step: int
+    loss: float | None
+    """The mean over the job's finite steps."""
+    precision: str
+    started: float
+    finished: float
+    train_seconds: float
+    workers: list[WorkerInfo]
+    files: dict[str, StoredFile] = {}
+
+    @property
+    def id(self) -> VersionId:
+        return VersionId(number=self.number, nonce=self.nonce)
+
+    @property
+    def sampling_blob(self) -> str:
+        return "ema" if "ema" in self.files and self.ema_updates else "weights"
+
+
+class StepMetrics(Record):
+    """One optimizer step. The loss and the norm are null when they were not finite."""
+
+    step: int
+    loss: float | None
+    grad_norm: float | None
+    lr: float
+
+
+class Heartbeat(Record):
+    """What a driver last said about a stage. Only `status` reads it; no safety rests on it."""
+
+    state: StageState
+    time: float
+    host: str
+    pid: int
+    error: str | None = None
+
+
+class Preview(Record):
+    round: int
+    versions: dict[str, VersionId]
+    steps: dict[str, int]
+    prompts: list[str]
+
+
+class Skipped(Record):
+    source: str
+    reason: str
+
+
+class Shard(Record):
+    sha256: Hex
+    rows: int
+
+
+class Dataset(Record):
+    """The manifest of a prepared data set. Row i of every image table belongs to row i of the index."""
+
+    id: Hex
+    layout: str
+    train: int
+    validation: int
+    skipped: list[Skipped]
+    enlarged: dict[int, int]
+    """For each stage size, how many images are smaller than it."""
+    captions: int
+    truncated_captions: int
+    example_captions: list[str]
+    index: list[Shard]
+    images: dict[int, list[Shard]]
+    embeddings: list[Shard]

@@ -1,0 +1,165 @@
+"""The settings of one stage."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from schemas.fields import Count, KeyProblem, Natural, NonNegative, Positive, Section, Share, ShareBelowOne
+from schemas.unet import UNetConfig
+
+TIMESTEPS = 1000
+
+Sampler = Literal["dpm++", "dpm++sde", "ddim", "ddpm"]
+NoiseLevel = Annotated[Natural, Field(lt=TIMESTEPS)]
+
+# A stage gives one key of each pair.
+ALTERNATIVES = (("steps", "epochs"), ("steps_per_job", "epochs_per_job"))
+
+
+class OptimizerConfig(Section):
+    kind: Literal["adamw", "adafactor"] = "adamw"
+    lr: Positive = 1e-4
+    """The peak learning rate. It is absolute for Adafactor too."""
+    betas: tuple[ShareBelowOne, ShareBelowOne] = (0.9, 0.99)
+    """AdamW only."""
+    eps: Positive = 1e-8
+    """AdamW only."""
+    weight_decay: NonNegative = 0.0
+    clip: Positive | None = 1.0
+    """The largest norm of the whole gradient; `null` for no clipping."""
+    warmup_steps: Natural = 100
+    schedule: Literal["constant", "cosine", "inverse_sqrt", "step"] = "constant"
+    """What follows the warm-up. `cosine` reaches `min_lr` at the stage's last step."""
+    min_lr: NonNegative = 0.0
+    """No schedule decays below this."""
+    milestones: list[Count] = []
+    """For `step`: after each of these steps the rate is multiplied by `gamma`."""
+    gamma: Positive = 0.1
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.schedule == "step" and not self.milestones:
+            raise KeyProblem("milestones", "is needed by `schedule: step`. List the steps where the rate drops.")
+        if self.milestones and self.schedule != "step":
+            raise KeyProblem("milestones", "has no effect on this schedule. Set `schedule: step`, or remove it.")
+        if self.min_lr > self.lr:
+            raise KeyProblem("min_lr", f"is above lr ({self.lr:g}). Lower it.")
+        return self
+
+
+class EmaConfig(Section):
+    decay: ShareBelowOne = 0.9999
+    """Per training step, whatever `every` is."""
+    every: Count = 1
+    """Steps between updates."""
+    warmup: bool = True
+    """Average over a growing share of the run at first, so that early samples are already good."""
+
+
+class DiffusionConfig(Section):
+    prediction: Literal["v", "epsilon"] = "v"
+    schedule: Literal["cosine", "linear"] = "cosine"
+    min_snr_gamma: Positive | None = None
+    """Min-SNR loss weighting; 5 is usual."""
+    caption_dropout: Share = 0.1
+    """The share of examples trained without their caption, which guidance needs."""
+    max_noise_level: NoiseLevel = 300
+    """An upsampler's input is noised to a random timestep up to this one."""
+
+
+class SamplingConfig(Section):
+    sampler: Sampler = "dpm++"
+    steps: Annotated[Count, Field(lt=TIMESTEPS)] = 25
+    guidance: NonNegative = 3.0
+    """The weight of classifier-free guidance. 1 turns it off, and halves the cost."""
+    noise_level: NoiseLevel = 50
+    """The timestep to which an upsampler's input is noised, capped at `diffusion.max_noise_level`."""
+    thresholding: bool = True
+    """Dynamic thresholding, which keeps strongly guided samples from saturating."""
+
+
+class KeepConfig(Section):
+    last: Count | Literal["all"] = 3
+    """How many versions keep their weights. The last two always do."""
+
+
+class StageConfig(Section):
+    name: str
+    image_size: Count
+    upsamples: str | None = None
+    """The stage whose images this one enlarges. By default, the stage before it."""
+    crop_size: Count | None = None
+    """Train an upsampler on random crops of this size; it still samples whole images."""
+    model: UNetConfig = UNetConfig()
+    steps: Count | None = None
+    epochs: Positive | None = None
+    """The length in passes over the training images, instead of `steps`."""
+    steps_per_job: Count | None = None
+    """Steps between published versions. The default is 1000."""
+    epochs_per_job: Positive | None = None
+    batch_size: Count = 32
+    """Examples in a step, over all workers."""
+    micro_batch_size: Count | None = None
+    """The most examples in one forward pass on one worker; gradients are accumulated."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    gradient_checkpointing: bool = False
+    devices: Count | Literal["auto"] = "auto"
+    """GPUs, or CPU processes without any."""
+    threads: Count | Literal["auto"] = "auto"
+    """CPU threads of each worker."""
+    max_skipped_steps: Count = 25
+    """The stage fails after this many steps in a row with a non-finite loss or gradient."""
+    optimizer: OptimizerConfig = OptimizerConfig()
+    ema: EmaConfig | None = EmaConfig()
+    diffusion: DiffusionConfig = DiffusionConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    keep: KeepConfig = KeepConfig()
+
+    @field_validator("name")
+    @classmethod
+    def _name_suits_a_path(cls, name: str) -> str:
+        if not re.fullmatch(r"\w([\w.-]{0,62}\w)?", name):
+            raise ValueError(
+                f"{name!r} cannot name a folder. Use up to 64 letters, digits and '_', with '-' or '.' inside."
+            )
+        return name
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for first, second in ALTERNATIVES:
+            if getattr(self, first) and getattr(self, second):
+                raise KeyProblem(second, f"cannot be combined with `{first}`. Remove one of them.")
+        if not (self.steps or self.epochs):
+            raise KeyProblem("steps", "is missing. Give the stage's length as `steps` or `epochs`.")
+        if not (self.steps_per_job or self.epochs_per_job):
+            self.steps_per_job = 1000
+        if self.devices != "auto" and self.devices > self.batch_size:
+            raise KeyProblem(
+                "devices",
+                f"{self.devices} workers cannot share a batch of {self.batch_size}. "
+                "Raise `batch_size`, which counts all workers together, or use fewer devices.",
+            )
+        self.model = self.model.filled(self.image_size)
+        self._check_halving("image_size", self.image_size)
+        if self.crop_size:
+            self._check_crop(self.crop_size)
+        return self
+
+    def _check_halving(self, key: str, size: int) -> None:
+        halvings = len(self.model.dims) - 1
+        unit = 2**halvings
+        if size % unit:
+            near = " or ".join(str(n) for n in (size // unit * unit, (size // unit + 1) * unit) if n)
+            raise KeyProblem(
+                key,
+                f"{size} cannot be halved {halvings} time{'s' * (halvings > 1)}, as a UNet with dims "
+                f"{self.model.dims} needs. Use a multiple of {unit} ({near}), or fewer levels in `model.dims`.",
+            )
+
+    def _check_crop(self, crop_size: int) -> None:
+        if self.upsamples is None:
+            raise KeyProblem("crop_size", "is for upsamplers; a base stage must see whole images. Remove it.")
+        if crop_size > self.image_size:
+            raise KeyProblem("crop_size", f"{crop_size} is above image_size ({self.image_size}). Lower it.")
+        self._check_halving("crop_size", crop_size)
