@@ -1,0 +1,57 @@
+"""Lays out samples as one labelled picture: a row for each prompt, a panel for each stage."""
+
+import math
+import textwrap
+from collections.abc import Mapping, Sequence
+
+from PIL import Image, ImageDraw, ImageFont
+
+_GAP = 2
+_MARGIN = 12
+_TITLE_HEIGHT = 22
+_LABEL_WIDTH = 150
+_LABEL_CHARACTERS = 20
+_LINE_HEIGHT = 16
+_SMALLEST_CELL = 64
+_LARGEST_CELL = 512
+_MOST_COLUMNS = 8
+
+
+def draw_grid(prompts: Sequence[str], panels: Mapping[str, Sequence[Image.Image]]) -> Image.Image:
+    """`panels` maps a title to its pictures, prompt after prompt."""
+    per_prompt = len(next(iter(panels.values()))) // len(prompts)
+    columns = min(per_prompt, _MOST_COLUMNS if any(prompts) else math.ceil(math.sqrt(per_prompt)))
+    largest = max(pictures[0].width for pictures in panels.values())
+    cell = min(largest * math.ceil(_SMALLEST_CELL / largest), _LARGEST_CELL)
+    pitch = cell + _GAP
+    band = math.ceil(per_prompt / columns) * pitch
+
+    font = _font()
+    left = _MARGIN + (_LABEL_WIDTH if any(prompts) else 0)
+    top = _MARGIN + _TITLE_HEIGHT
+    panel_width = max(columns * pitch, *(math.ceil(font.getlength(title)) for title in panels)) + _MARGIN
+    sheet = Image.new("RGB", (left + len(panels) * panel_width, top + len(prompts) * band + _MARGIN), "white")
+    draw = ImageDraw.Draw(sheet)
+
+    for row, prompt in enumerate(prompts):
+        lines = textwrap.wrap(prompt, _LABEL_CHARACTERS, max_lines=band // _LINE_HEIGHT, placeholder=" ...")
+        first_line = top + row * band + (band - len(lines) * _LINE_HEIGHT) // 2
+        for number, line in enumerate(lines):
+            draw.text((_MARGIN, first_line + number * _LINE_HEIGHT), line, "black", font)
+    for panel, (title, pictures) in enumerate(panels.items()):
+        x = left + panel * panel_width
+        draw.text((x, _MARGIN), title, "black", font)
+        for number, picture in enumerate(pictures):
+            row, place = divmod(number, per_prompt)
+            # Small images keep their hard pixels, so that each stage's resolution shows.
+            method = Image.Resampling.NEAREST if picture.width <= cell else Image.Resampling.LANCZOS
+            corner = (x + place % columns * pitch, top + row * band + place // columns * pitch)
+            sheet.paste(picture.resize((cell, cell), method), corner)
+    return sheet
+
+
+def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    try:
+        return ImageFont.truetype("DejaVuSans.ttf", 12)  # covers more scripts than Pillow's own
+    except OSError:
+        return ImageFont.load_default(13)

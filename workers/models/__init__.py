@@ -1,0 +1,1 @@
+"""The built-in diffusion stage and its text encoder."""

@@ -1,0 +1,67 @@
+"""The preview job: the whole cascade on fixed prompts and seeds, saved as a grid."""
+
+import io
+from collections.abc import Mapping, Sequence
+
+import safetensors.torch
+import torch
+from PIL import Image
+from torch import Tensor
+
+from schemas.events import PreviewSaved
+from schemas.jobs import PreviewJob
+from schemas.records import Encoder, Preview, Version, digest
+from workers.grid import draw_grid
+from workers.models.text import TextEncoder
+from workers.sampling import SampleRequest, StageSamples, sample_stages
+from workers.store import RunStore
+
+
+def samples_grid(prompts: Sequence[str], samples: Mapping[str, StageSamples]) -> Image.Image:
+    panels = {
+        f"{name}, {drawn.images.shape[-1]} px, step {drawn.version.step:,}": drawn.pictures()
+        for name, drawn in samples.items()
+    }
+    return draw_grid(prompts, panels)
+
+
+def make_preview(job: PreviewJob, store: RunStore, device: torch.device) -> PreviewSaved | None:
+    """Shows every trained stage that has its input; None if there is none."""
+    start, settings = job.start, job.start.config.preview
+    versions: dict[str, Version] = {}
+    for stage in start.config.stages:
+        if (stage.upsamples is None or stage.upsamples in versions) and (v := store.stage(stage.name).latest()):
+            versions[stage.name] = v
+    if not versions or settings is None:
+        return None
+
+    dataset = store.prepared.dataset(start.dataset)
+    prompts = settings.prompts or (dataset.example_captions[: settings.count] if dataset else []) or [""]
+    request = SampleRequest(
+        prompts=prompts,
+        embeddings=_embeddings(store, start.encoder, ["", *prompts]) if start.encoder else None,
+        per_prompt=max(settings.count // len(prompts), 1),
+        seed=start.config.seed,
+    )
+    samples = sample_stages(store, start, list(versions.values()), request, device)
+
+    png = io.BytesIO()
+    samples_grid(prompts, samples).save(png, "PNG")
+    preview = Preview(
+        round=job.round,
+        versions={name: drawn.version.id for name, drawn in samples.items()},
+        steps={name: drawn.version.step for name, drawn in samples.items()},
+        prompts=prompts,
+    )
+    return PreviewSaved(preview=preview, location=store.add_preview(preview, png.getvalue()))
+
+
+def _embeddings(store: RunStore, encoder: Encoder, prompts: list[str]) -> Tensor:
+    """Kept in the store, so that only a run's first preview loads the encoder, and never on the device."""
+    key = digest([encoder.revision, encoder.max_tokens, prompts])
+    if stored := store.prepared.prompt_embeddings(key):
+        found: Tensor = safetensors.torch.load(stored)["embeddings"]
+        return found
+    embeddings = TextEncoder(encoder, torch.device("cpu")).encode(prompts)
+    store.prepared.add_prompt_embeddings(key, safetensors.torch.save({"embeddings": embeddings}))
+    return embeddings

@@ -1,0 +1,123 @@
+"""One run: its identity, its starts and its previews, and the way to its stages and data."""
+
+import re
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from schemas.errors import RunError, UsageError
+from schemas.records import STORE_FORMAT, Preview, RunRecord, Start
+from workers.store.files import Files, open_files
+from workers.store.prepared import PreparedStore
+from workers.store.versions import StageStore
+
+RUN_FILE = "run.json"
+_CLUTTER = {".DS_Store", "Thumbs.db", "lost+found", ".gitkeep", ".gitignore"}
+
+
+class RunStore:
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self.location = files.location()
+        self.prepared = PreparedStore(files)
+
+    @classmethod
+    def at(cls, url: str, options: Mapping[str, Any] | None = None) -> "RunStore":
+        return cls(open_files(url, options or {}))
+
+    def stage(self, name: str) -> StageStore:
+        return StageStore(self._files, name)
+
+    def can_fence(self) -> bool:
+        return self._files.can_fence()
+
+    def exists(self) -> bool:
+        """Whether there is a run here. Raises if there is one that this release cannot read."""
+        try:
+            data = self._files.read(RUN_FILE)
+        except NotADirectoryError:
+            raise UsageError(f"store: {self.location} is a file, or lies inside one. Give a folder.") from None
+        if data is None:
+            return False
+        try:
+            run = RunRecord.model_validate_json(data)
+        except ValidationError:
+            raise UsageError(
+                f"store: {self._files.location(RUN_FILE)} is damaged, or is another program's. "
+                "Restore it, or choose another store."
+            ) from None
+        if run.format > STORE_FORMAT:
+            raise UsageError(
+                f"store: {self.location} has format {run.format}, and this release reads up to {STORE_FORMAT}. "
+                "Upgrade cascade-trainer."
+            )
+        return True
+
+    def check_usable(self) -> None:
+        """Refuses a place that holds something other than a run."""
+        if self.exists():
+            return
+        foreign = sorted(set(self._files.names("")) - _CLUTTER)
+        if foreign and not self.exists():  # another command may just have created the run
+            raise UsageError(
+                f"store: {self.location} is not a run, and is not empty (it holds {foreign[0]}). "
+                "Choose a new or empty folder."
+            )
+
+    def create(self) -> None:
+        """Makes this place a run, unless it is one."""
+        self.check_usable()
+        if not self.exists():
+            run = RunRecord(format=STORE_FORMAT, id=uuid.uuid4().hex, created=time.time())
+            self._files.create(RUN_FILE, run.model_dump_json(indent=1).encode())
+
+    def _last_start_number(self) -> int:
+        names = self._files.names("starts")
+        return max((int(name[:-5]) for name in names if re.fullmatch(r"\d+\.json", name)), default=0)
+
+    def start(self, number: int) -> Start | None:
+        data = self._files.read(_start_path(number))
+        if data is None:
+            return None
+        try:
+            return Start.model_validate_json(data, extra="ignore")
+        except ValidationError as error:
+            raise RunError(
+                f"Cannot read {self._files.location(_start_path(number))}: {error.errors()[0]['msg']}. "
+                "Restore it from a backup, or upgrade cascade-trainer if a later release wrote it."
+            ) from None
+
+    def latest_start(self) -> Start | None:
+        return self.start(self._last_start_number())
+
+    def add_start(self, draft: Start) -> Start:
+        number = self._last_start_number()
+        while True:
+            number += 1
+            start = draft.model_copy(update={"number": number})
+            if self._files.create(_start_path(number), start.model_dump_json(indent=1).encode()):
+                return start
+
+    def add_preview(self, preview: Preview, png: bytes) -> str:
+        """Saves a preview under the versions that it shows, and as the latest. Returns its location."""
+        versions = ".".join(str(version.number) for version in preview.versions.values())
+        name = f"previews/round-{preview.round:05d}-v{versions}"
+        record = preview.model_dump_json(indent=1).encode()
+        self._files.write(f"{name}.png", png)
+        self._files.write(f"{name}.json", record)
+        self._files.write("previews/latest.png", png)
+        self._files.write("previews/latest.json", record)
+        return self._files.location(f"{name}.png")
+
+    def latest_preview(self) -> Preview | None:
+        try:
+            return Preview.model_validate_json(self._files.read("previews/latest.json") or b"")
+        except ValidationError:
+            return None
+
+
+def _start_path(number: int) -> str:
+    return f"starts/{number:04d}.json"

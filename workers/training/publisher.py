@@ -1,0 +1,66 @@
+"""Uploads a stage's versions in the background, one at a time, while training goes on."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from schemas.errors import RunError
+from schemas.events import Committed, Event, Notice, Outrun, StageFailed, Uploading
+from schemas.records import StepMetrics, Version
+from schemas.stage import StageConfig
+from workers.failures import describe_failure
+from workers.store import LostRace, StageStore
+from workers.training.snapshot import Snapshot, writers
+
+
+class Publisher:
+    def __init__(self, store: StageStore, emit: Callable[[Event], None]) -> None:
+        self._store = store
+        self._emit = emit
+        self._thread = ThreadPoolExecutor(1)
+        self._upload: Future[bool] | None = None
+
+    @property
+    def in_flight(self) -> bool:
+        return self._upload is not None and not self._upload.done()
+
+    @property
+    def dropped(self) -> bool:
+        """Whether the last upload has failed, which makes worthless all that was trained on top of it."""
+        return self._upload is not None and self._upload.done() and not self._upload.result()
+
+    def wait(self) -> bool:
+        """Waits for the last upload, and says whether it was committed."""
+        return self._upload is None or self._upload.result()
+
+    def forget(self) -> None:
+        self.wait()
+        self._upload = None
+
+    def submit(self, draft: Version, snapshot: Snapshot, metrics: list[StepMetrics], stage: StageConfig) -> None:
+        self._emit(Uploading(stage=draft.stage, step=draft.step))
+        self._upload = self._thread.submit(self._publish, draft, snapshot, metrics, stage)
+
+    def _publish(self, draft: Version, snapshot: Snapshot, metrics: list[StepMetrics], stage: StageConfig) -> bool:
+        try:
+            for blob, tensors in snapshot.items():
+                if name := tensors.first_nonfinite():
+                    raise RunError(
+                        f"it diverged: {name} ({blob}) was not finite at step {draft.step}, so that step was "
+                        "not published. Lower `optimizer.lr`."
+                    )
+            version = self._store.publish(draft, writers(snapshot), metrics)
+        except LostRace as race:
+            self._emit(Outrun(winner=race.winner))
+            return False
+        except Exception as error:
+            self._emit(StageFailed(stage=draft.stage, message=describe_failure(error)))
+            return False
+        self._emit(Committed(version=version))
+        try:
+            self._store.prune(version, None if stage.keep.last == "all" else stage.keep.last)
+        except Exception as error:  # the version is safe, and the next commit prunes again
+            self._emit(Notice(text=f"Could not delete old versions of '{stage.name}': {error}", warning=True))
+        return True
+
+    def close(self) -> None:
+        self._thread.shutdown()

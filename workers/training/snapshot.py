@@ -1,0 +1,75 @@
+"""A stage's tensors in host memory, and as safetensors files."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from schemas.records import Version
+from workers.store import BlobWriter, StageStore
+
+# safetensors writes its metadata in no fixed order. With a single key, equal tensors give equal files.
+_METADATA_KEY = "cascade"
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """The contents of one file."""
+
+    tensors: dict[str, Tensor]
+    aliases: dict[str, str] = field(default_factory=dict)
+    """Tied weights: further names of a tensor that is stored once."""
+    numbers: dict[str, float] = field(default_factory=dict)
+    """Optimizer state that is not a tensor."""
+
+    @classmethod
+    def copy_of(cls, values: Mapping[str, Tensor | float]) -> "Tensors":
+        copied = cls({})
+        first_names: dict[int, str] = {}
+        for name, value in values.items():
+            if not isinstance(value, Tensor):
+                copied.numbers[name] = value
+            elif (first := first_names.setdefault(id(value), name)) != name:
+                copied.aliases[name] = first
+            else:
+                copied.tensors[name] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return copied
+
+    @classmethod
+    def load(cls, path: Path) -> "Tensors":
+        with safe_open(path, framework="pt") as file:
+            extras = json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}"))
+            # Cloned, since a mapped file may be deleted by retention, on a mount that does not allow for it.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (no dict)
+        return cls(tensors, extras.get("aliases", {}), extras.get("numbers", {}))
+
+    def save(self, path: Path) -> None:
+        extras = json.dumps({"aliases": self.aliases, "numbers": self.numbers}, sort_keys=True)
+        save_file(self.tensors, path, metadata={_METADATA_KEY: extras} if self.aliases or self.numbers else None)
+
+    def by_name(self) -> dict[str, Tensor]:
+        return self.tensors | {alias: self.tensors[name] for alias, name in self.aliases.items()}
+
+    def first_nonfinite(self) -> str | None:
+        return next((name for name, tensor in self.tensors.items() if not tensor.isfinite().all()), None)
+
+
+# By blob name: `weights`, `optimizer`, and `ema` if the stage keeps one.
+Snapshot = dict[str, Tensors]
+
+
+def writers(snapshot: Snapshot) -> dict[str, BlobWriter]:
+    return {name: tensors.save for name, tensors in snapshot.items()}
+
+
+def read_snapshot(store: StageStore, version: Version, blobs: Iterable[str]) -> Snapshot:
+    snapshot = {}
+    for name in blobs:
+        with store.blob(version, name) as path:
+            snapshot[name] = Tensors.load(path)
+    return snapshot

@@ -1,0 +1,85 @@
+"""The workers that train a stage together, as one of them sees them."""
+
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from accelerate.utils import GradientAccumulationPlugin
+from torch import Tensor
+
+from schemas.config import DeviceKind
+from schemas.errors import RunError
+from schemas.records import WorkerInfo
+
+T = TypeVar("T")
+
+_BUCKET_ELEMENTS = 2**26
+
+
+class Team:
+    def __init__(self, kind: DeviceKind, rank: int = 0, size: int = 1, gpu_ids: Sequence[int | str] = ()) -> None:
+        self.rank = rank
+        self.size = size
+        self.device = torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+        self.info = WorkerInfo(host=socket.gethostname(), pid=os.getpid(), gpu_ids=list(gpu_ids))
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def accelerator(self) -> Accelerator:
+        """accelerate's precision and accumulation are process-wide, so they stay off and each stage has its own."""
+        accelerator = Accelerator(
+            cpu=self.size > 1 and self.device.type == "cpu",
+            mixed_precision="no",
+            device_placement=False,
+            gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
+        )
+        if accelerator.num_processes != self.size:
+            raise RunError(
+                f"accelerate sees {accelerator.num_processes} processes where the stage has {self.size}. "
+                "Unset RANK, LOCAL_RANK and WORLD_SIZE, and set the stage's `devices` instead."
+            )
+        return accelerator
+
+    def share(self, positions: range) -> range:
+        """This worker's part of a batch. Parts differ in length by one at most."""
+        count = len(positions)
+        return positions[self.rank * count // self.size : (self.rank + 1) * count // self.size]
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """Replaces each tensor by its sum over the team.
+
+        The layout is fixed. DDP regroups its buckets after its first step, which changes the rounding
+        with three workers or more, so that a resumed run would differ from an unbroken one.
+        """
+        if self.size == 1:
+            return
+        for bucket in _buckets(tensors):
+            flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+            dist.all_reduce(flat)
+            for tensor, total in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
+                tensor.copy_(total.view(tensor.shape))
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    bucket, elements = [], 0
+    for tensor in tensors:
+        bucket.append(tensor)
+        elements += tensor.numel()
+        if elements >= _BUCKET_ELEMENTS:
+            yield bucket
+            bucket, elements = [], 0
+    if bucket:
+        yield bucket

@@ -1,0 +1,129 @@
+"""A worker: takes jobs until there are no more. Every backend runs this same loop."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from schemas.errors import RunError, Stopped, UsageError
+from schemas.events import Event, GroupReady, JobEnded, Preparing
+from schemas.jobs import Job, PrepareJob, PreviewJob, TrainJob, Workplace
+from workers.data.batches import PreparedData
+from workers.data.prepare import prepare
+from workers.devices import cpu_threads, kernels
+from workers.failures import describe_failure
+from workers.preview import make_preview
+from workers.store import RunStore
+from workers.training.job import StageJobs
+from workers.training.team import Team
+
+
+class Link(Protocol):
+    """A worker's connection to the driver."""
+
+    group: int
+
+    def next_job(self) -> Job | None:
+        """Waits for the group's next job; None when there are no more."""
+
+    def emit(self, event: Event) -> None:
+        """Tells the driver, in order. May be called from any thread."""
+
+    def stop_requested(self) -> bool: ...
+
+
+def serve(workplace: Workplace, team: Team, link: Link) -> None:
+    """Returns once all uploads have ended. In a team of several, a failed job ends the whole team."""
+    # cuBLAS reads this when it starts, and is not reproducible without it.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    with tempfile.TemporaryDirectory(prefix="cascade-", ignore_cleanup_errors=True) as scratch:
+        worker = _Worker(workplace, team, link, Path(scratch))
+        worker.emit(GroupReady(group=link.group))
+        try:
+            while job := link.next_job():
+                try:
+                    worker.run(job)
+                except Stopped:
+                    worker.emit(JobEnded(group=link.group))
+                except Exception as error:
+                    # The others may be waiting for this worker in a collective.
+                    fatal = team.size > 1 and isinstance(job, TrainJob)
+                    message, bad_input = describe_failure(error), isinstance(error, UsageError)
+                    link.emit(JobEnded(group=link.group, error=message, bad_input=bad_input, fatal=fatal))
+                    if fatal:
+                        raise
+                else:
+                    worker.emit(JobEnded(group=link.group))
+        finally:
+            worker.close()
+
+
+class _Worker:
+    def __init__(self, workplace: Workplace, team: Team, link: Link, scratch: Path) -> None:
+        self._store = RunStore.at(workplace.store, workplace.storage_options)
+        self._team = team
+        self._link = link
+        self._scratch = scratch
+        self._stages: dict[str, StageJobs] = {}
+        self._data: PreparedData | None = None
+
+    def emit(self, event: Event) -> None:
+        if self._team.leads:
+            self._link.emit(event)
+
+    def run(self, job: Job) -> None:
+        if not self._store.exists():
+            raise UsageError(
+                f"store: a worker on {self._team.info.host} does not see the run at {self._store.location}. "
+                "Use a folder that every node mounts, or an object store."
+            )
+        if isinstance(job, TrainJob):
+            self._train(job)
+        elif self._team.leads and isinstance(job, PrepareJob):
+            prepare(job, self._store.prepared, self._team.device, self._report_preparation)
+            self._free_device()
+        elif self._team.leads and isinstance(job, PreviewJob):
+            self._preview(job)
+
+    def _train(self, job: TrainJob) -> None:
+        self._free_device(keep=job.stage)
+        if job.stage not in self._stages:
+            self._stages[job.stage] = StageJobs(self._store, job.stage, self._team, self.emit)
+        with (
+            cpu_threads(job.start.plans[job.stage].threads),
+            kernels(deterministic=job.start.config.deterministic),
+        ):
+            self._stages[job.stage].run(job, self._prepared(job.start.dataset), self._link.stop_requested)
+
+    def _preview(self, job: PreviewJob) -> None:
+        if self._team.size == 1:  # a larger team would have to read its state from the store again
+            self._free_device()
+        with cpu_threads(job.threads):
+            if saved := make_preview(job, self._store, self._team.device):
+                self.emit(saved)
+
+    def _prepared(self, dataset_id: str) -> PreparedData:
+        if self._data is None or self._data.id != dataset_id:
+            dataset = self._store.prepared.dataset(dataset_id)
+            if dataset is None:
+                raise RunError("its prepared data have left the store. Train again, which prepares them anew.")
+            self._data = PreparedData(self._store.prepared, dataset, self._scratch)
+        return self._data
+
+    def _report_preparation(self, what: str, done: int, total: int) -> None:
+        self.emit(Preparing(what=what, done=done, total=total))
+        if self._link.stop_requested():
+            raise Stopped
+
+    def _free_device(self, keep: str | None = None) -> None:
+        for name, stage in self._stages.items():
+            if name != keep:
+                stage.leave_device()
+        if keep is None and self._team.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def close(self) -> None:
+        for stage in self._stages.values():
+            stage.close()
