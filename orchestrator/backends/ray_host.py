@@ -1,0 +1,74 @@
+"""Hosts an embedded Ray for as long as standard input stays open. Run as a script, in its own session.
+
+The driver holds the other end of that pipe, so Ray ends however the driver does, even by SIGKILL. And
+signals sent to the driver's process group miss the workers, which are left the time to save.
+"""
+
+import contextlib
+import os
+import shutil
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+
+_OBJECT_STORE_BYTES = 128 * 2**20  # only jobs and events pass through it
+
+
+def _start(cpus: int, gpus: int, replies: int) -> None:
+    import ray
+
+    context = ray.init(
+        address="local",
+        num_cpus=cpus,
+        num_gpus=gpus,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        # Ray Train frees the devices of a failed group through the dashboard's API.
+        include_dashboard=True,
+        dashboard_host="127.0.0.1",
+        dashboard_port=0,
+        log_to_driver=False,
+    )
+    os.write(replies, f"{context.address_info['gcs_address']}\n".encode())
+
+
+def _end_session(folder: Path) -> None:
+    """Kills what this process started, which is exactly the rest of its session."""
+
+    def others() -> list[psutil.Process]:
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(OSError, psutil.Error):
+                ours = process.pid != os.getpid() and os.getsid(process.pid) == os.getpid()
+                if ours and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    while processes := others():
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def main(folder: Path, cpus: int, gpus: int) -> None:
+    replies = os.dup(1)
+    os.dup2(2, 1)
+
+    def watch() -> None:
+        sys.stdin.read()
+        _end_session(folder)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        _start(cpus, gpus, replies)
+    except Exception as error:
+        os.write(replies, f"! {error!r}\n".encode())
+    watcher.join()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

@@ -1,0 +1,73 @@
+"""How a config differs from the one that a run was trained with, and whether its weights can take that."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from schemas.config import Cascade
+from schemas.errors import UsageError
+from schemas.records import Encoder, Start, Version
+from workers.store import RunStore
+
+_FIXED_BY_WEIGHTS = (
+    "image_size",
+    "model.dims",
+    "model.attention",
+    "model.layers",
+    "model.self_attention",
+    "model.head_dim",
+    "diffusion.prediction",
+    "diffusion.schedule",
+    "optimizer.kind",
+)
+
+
+def _flat(value: Any, key: str = "") -> dict[str, Any]:
+    if not isinstance(value, dict):
+        return {key: value}
+    return {k: v for name, item in value.items() for k, v in _flat(item, f"{key}.{name}".lstrip(".")).items()}
+
+
+def _keys(config: Cascade) -> dict[str, Any]:
+    values = config.model_dump(mode="json")
+    return _flat(values | {"stages": {stage["name"]: stage for stage in values["stages"]}})
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def describe_changes(before: Cascade, after: Cascade) -> list[str]:
+    old, new = _keys(before), _keys(after)
+    old_names, new_names = ([stage.name for stage in config.stages] for config in (before, after))
+    changes = [f"stage '{name}' added" for name in new_names if name not in old_names]
+    changes += [f"stage '{name}' left out (its versions stay)" for name in old_names if name not in new_names]
+    changes += [f"{key} {_shown(old[key])} -> {_shown(new[key])}" for key in new if old.get(key, new[key]) != new[key]]
+    for keys, others, word in ((new, old, "off"), (old, new, "on")):  # a section that is null on one side
+        changes += [f"{key} turned {word}" for key in keys if any(k.startswith(f"{key}.") for k in others)]
+    return changes
+
+
+def check_resumable(
+    store: RunStore, config: Cascade, encoder: Encoder | None, latest: Mapping[str, Version | None]
+) -> None:
+    for name, version in latest.items():
+        if version and (trained := store.start(version.start)):
+            for key, was, now in _conflicts(name, trained, config, encoder):
+                raise UsageError(
+                    f"{key}: is {_shown(now)}, but stage '{name}' was trained to step {version.step:,} with "
+                    f"{_shown(was)}, and its saved state cannot take the change. Put the old value back, "
+                    "or train anew under another `store` or stage name."
+                )
+
+
+def _conflicts(name: str, trained: Start, config: Cascade, encoder: Encoder | None) -> list[tuple[str, Any, Any]]:
+    old, new = _keys(trained.config), _keys(config)
+    keys = ["data.channels", *(f"stages.{name}.{key}" for key in _FIXED_BY_WEIGHTS)]
+    if (trained.config.stage(name).upsamples is None) != (config.stage(name).upsamples is None):
+        keys.append(f"stages.{name}.upsamples")
+    conflicts = [(key, old[key], new[key]) for key in keys if old[key] != new[key]]
+    if (trained.encoder and trained.encoder.revision) != (encoder and encoder.revision):
+        was, now = (e and f"{e.source} at {e.revision[:8]}" for e in (trained.encoder, encoder))
+        conflicts.append(("text.encoder", was, now))
+    return conflicts

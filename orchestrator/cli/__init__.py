@@ -1,0 +1,29 @@
+"""The `cascade` command."""
+
+import os
+import sys
+
+from orchestrator.cli.commands import app
+from orchestrator.terminal import console, printable
+from schemas.errors import CascadeError, Stopped
+
+_INTERRUPTED = 130
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):  # a caption must not crash a terminal that cannot show it
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    errors = console(stderr=True)
+    try:
+        app()
+    except Stopped as stop:
+        errors.print(printable(str(stop)), style="yellow")
+        sys.exit(stop.exit_status)
+    except (CascadeError, OSError) as error:
+        errors.print(f"Error: {printable(str(error))}", style="red")
+        sys.exit(error.exit_status if isinstance(error, CascadeError) else 1)
+    except SystemExit as end:
+        if end.code == _INTERRUPTED:
+            os._exit(_INTERRUPTED)  # a normal exit would wait for the job and its upload
+        raise

@@ -1,0 +1,126 @@
+"""Progress: a live table on a terminal, and plain lines anywhere else."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from orchestrator.terminal import console, duration, printable
+from schemas.events import Notice, Preparing
+from schemas.records import StagePlan, StageState, Version
+
+_LOG_SECONDS = 30
+_STYLES = {"running": "green", "failed": "red", "done": "bold", "waiting": "dim", "stopped": "yellow"}
+
+
+@dataclass(frozen=True)
+class StageRow:
+    name: str
+    state: StageState
+    step: int
+    plan: StagePlan
+    batch_size: int
+    slots: int
+    loss: float | None
+    seconds_per_step: float | None
+
+
+def seconds_left(row: StageRow, rows: Sequence[StageRow], capacity: int) -> float | None:
+    """Includes the turns that other stages will take on the same devices in the meantime."""
+    if row.seconds_per_step is None or row.state == "failed" or row.step >= row.plan.steps:
+        return None
+    last_round = row.plan.rounds_done(row.plan.steps)
+    active = [other for other in rows if other.state not in ("failed", "done")]
+    own = (row.plan.steps - row.step) * row.seconds_per_step
+    if sum(other.slots for other in active) <= capacity:
+        return own
+    shared = sum(
+        max(other.plan.end_of_round(last_round) - other.step, 0) * (other.seconds_per_step or 0) * other.slots
+        for other in active
+    )
+    return max(own, shared / capacity)
+
+
+class Display:
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._console = console(quiet=quiet)
+        self._errors = self._console if self._console.is_terminal else console(stderr=True)
+        self._live = None
+        if self._console.is_interactive and not quiet:
+            self._live = Live("", console=self._console, refresh_per_second=2)
+        self._rows: Sequence[StageRow] = ()
+        self._capacity = 1
+        self._logged = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(self._stamp() + printable(text))
+
+    def warn(self, text: str) -> None:
+        self._errors.print(f"{self._stamp()}Warning: {printable(text)}", style="yellow")
+
+    def notice(self, notice: Notice) -> None:
+        (self.warn if notice.warning else self.say)(notice.text)
+
+    def _stamp(self) -> str:
+        return "" if self._live else time.strftime("%Y-%m-%d %H:%M:%S  ")
+
+    def _time_to_log(self) -> bool:
+        if time.monotonic() - self._logged < _LOG_SECONDS:
+            return False
+        self._logged = time.monotonic()
+        return True
+
+    def preparing(self, event: Preparing) -> None:
+        text = f"Preparing {event.what}: {event.done:,}/{event.total:,}"
+        if self._live:
+            self._live.update(text)
+        elif self._time_to_log():
+            self.say(text)
+
+    def show(self, rows: Sequence[StageRow], capacity: int) -> None:
+        self._rows, self._capacity = rows, capacity
+        if self._live:
+            self._live.update(self._table())
+        elif self._time_to_log():
+            for row in rows:
+                if row.state == "running":
+                    self.say(self._line(row, row.step, row.loss))
+
+    def published(self, version: Version, row: StageRow) -> None:
+        if not self._live:
+            self.say(f"{self._line(row, version.step, version.loss)}  saved version {version.number}")
+
+    def _figures(self, row: StageRow, step: int, loss: float | None) -> list[str]:
+        left = seconds_left(row, self._rows, self._capacity)
+        return [
+            f"step {step:,}/{row.plan.steps:,}",
+            "" if loss is None else f"loss {loss:.4f}",
+            f"{row.batch_size / row.seconds_per_step:,.1f} images/s" if row.seconds_per_step else "",
+            "" if left is None else f"{duration(left)} left",
+        ]
+
+    def _line(self, row: StageRow, step: int, loss: float | None) -> str:
+        return "  ".join(filter(None, [row.name, *self._figures(row, step, loss)]))
+
+    def _table(self) -> Table:
+        table = Table.grid(padding=(0, 2))
+        for row in self._rows:
+            bar = ProgressBar(row.plan.steps, row.step, width=max(min(self._console.width - 76, 30), 4))
+            state = self._console.render_str(row.state, style=_STYLES[row.state])
+            table.add_row(row.name, state, bar, *self._figures(row, row.step, row.loss))
+        for column in table.columns:
+            column.no_wrap = True
+        return table

@@ -1,0 +1,67 @@
+"""Tells `status`, through the store, that a driver is alive and what its stages are doing."""
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Mapping
+from typing import Self
+
+import psutil
+
+from schemas.records import Heartbeat, StageState
+from workers.store import RunStore
+
+_INTERVAL_SECONDS = 10
+_STALE_SECONDS = 60
+
+States = Mapping[str, tuple[StageState, str | None]]
+
+
+def is_alive(heartbeat: Heartbeat) -> bool:
+    if time.time() - heartbeat.time > _STALE_SECONDS:
+        return False
+    if heartbeat.host != socket.gethostname():
+        return True
+    try:
+        return psutil.Process(heartbeat.pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+class Heartbeats:
+    """Writes from a thread of its own, so that a slow store never holds up the driver."""
+
+    def __init__(self, store: RunStore) -> None:
+        self._store = store
+        self._states: States = {}
+        self._changed = threading.Event()
+        self._ending = False
+        self._thread = threading.Thread(target=self._beat, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ending = True
+        self._changed.set()
+        self._thread.join(_INTERVAL_SECONDS)
+
+    def update(self, states: States) -> None:
+        if states != self._states:
+            self._states = states
+            self._changed.set()
+
+    def _beat(self) -> None:
+        ending = False
+        while not ending:
+            self._changed.wait(_INTERVAL_SECONDS)
+            self._changed.clear()
+            ending = self._ending
+            for name, (state, error) in self._states.items():
+                state = "stopped" if ending and state in ("running", "waiting") else state
+                beat = Heartbeat(state=state, time=time.time(), host=socket.gethostname(), pid=os.getpid(), error=error)
+                with contextlib.suppress(OSError):  # a store that is really down fails the next publish
+                    self._store.stage(name).beat(beat)

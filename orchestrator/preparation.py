@@ -1,0 +1,69 @@
+"""Has the data prepared by a group of workers, and tells what became of them."""
+
+from collections.abc import Callable, Sequence
+
+from orchestrator.display import Display
+from orchestrator.groups import Groups
+from orchestrator.scheduler import Shape
+from orchestrator.terminal import counted
+from schemas.config import Cascade
+from schemas.errors import RunError, Stopped, UsageError
+from schemas.events import GroupEnded, JobEnded, Notice, Preparing
+from schemas.jobs import PrepareJob
+from schemas.records import Dataset
+from workers.data.scan import describe_skipped
+from workers.store import RunStore
+
+
+def run_preparation(
+    job: PrepareJob,
+    store: RunStore,
+    groups: Groups,
+    shapes: Sequence[Shape],
+    capacity: int,
+    display: Display,
+    stop_requested: Callable[[], bool],
+) -> Dataset:
+    display.say(f"Preparing the data in {job.config.data.path}")
+    groups.assign(shapes[0], job)
+    free = capacity - shapes[0].slots
+    for shape in shapes[1:]:  # these start up meanwhile
+        if shape.slots <= free:
+            groups.start(shape)
+            free -= shape.slots
+
+    while groups.busy:
+        if stop_requested() and not groups.stopping:
+            groups.request_stop()
+        for event, ended_job in groups.poll():
+            if isinstance(event, Preparing):
+                display.preparing(event)
+            elif isinstance(event, Notice):
+                display.notice(event)
+            elif isinstance(event, JobEnded) and event.error and event.bad_input:
+                raise UsageError(event.error)
+            elif isinstance(event, JobEnded | GroupEnded) and event.error and ended_job:
+                raise RunError(f"Preparing the data failed: {event.error}")
+
+    dataset = store.prepared.dataset(job.dataset)
+    if dataset is None or groups.stopping:
+        raise Stopped("Stopped before training began. The same command continues.")
+    return dataset
+
+
+def describe_dataset(dataset: Dataset, config: Cascade, display: Display) -> None:
+    captions = f", {counted(dataset.captions, 'distinct caption')} ({dataset.layout})" if config.text else ""
+    display.say(f"Data: {counted(dataset.train, 'training image')}, {dataset.validation:,} held out{captions}")
+    if dataset.skipped:
+        display.warn(f"Skipped {counted(len(dataset.skipped), 'image')}: {describe_skipped(dataset.skipped)}.")
+    if dataset.truncated_captions and config.text:
+        display.warn(
+            f"Cut {counted(dataset.truncated_captions, 'caption')} to {config.text.max_tokens} tokens. "
+            "Raise `text.max_tokens` to keep them whole."
+        )
+    for stage in config.stages:
+        if enlarged := dataset.enlarged[stage.image_size]:
+            display.warn(
+                f"Enlarged {counted(enlarged, 'image')} to the {stage.image_size} px of '{stage.name}', "
+                "which cannot learn fine detail from them."
+            )

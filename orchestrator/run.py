@@ -1,0 +1,112 @@
+"""A run as its users open it: status, history, samples and exports."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.status import StageStatus, stage_status
+from schemas.config import Config, DeviceChoice
+from schemas.config_file import CONFIG_SUFFIXES, ConfigSource, load_config, locate
+from schemas.errors import UsageError
+from schemas.records import Start, Version
+from schemas.stage import Sampler
+from workers.store import RunStore
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+
+class Run:
+    """A view of a store. Every call sees the run as it is then, also while it is being trained."""
+
+    def __init__(self, store: RunStore, config: Config | None = None) -> None:
+        self._store = store
+        self._config = config
+
+    def __repr__(self) -> str:
+        return f"Run({self.location!r})"
+
+    @property
+    def location(self) -> str:
+        return self._store.location
+
+    def _start(self) -> Start:
+        start = self._store.latest_start()
+        if start is None:
+            raise UsageError(f"Nothing has been trained in {self.location} yet. Run `cascade train` first.")
+        return start
+
+    def status(self) -> list[StageStatus]:
+        if start := self._store.latest_start():
+            return [stage_status(self._store, start, stage.name) for stage in start.config.stages]
+        stages = self._config.stages if self._config else []
+        return [StageStatus(name=stage.name, step=0, steps=stage.steps, state="waiting") for stage in stages]
+
+    def history(self) -> list[Version]:
+        """The versions that led to each stage's latest, oldest first."""
+        start = self._store.latest_start()
+        lineages = [list(self._store.stage(s.name).lineage()) for s in (start.config.stages if start else [])]
+        return [version for lineage in lineages for version in reversed(lineage)]
+
+    def sample(
+        self,
+        prompts: str | Sequence[str] = (),
+        *,
+        n: int = 1,
+        seed: int = 0,
+        steps: int | None = None,
+        guidance: float | None = None,
+        sampler: Sampler | None = None,
+        from_stage: str | None = None,
+        image: "Image.Image | str | os.PathLike[str] | None" = None,
+        to_stage: str | None = None,
+        device: DeviceChoice = "auto",
+    ) -> "list[Image.Image]":
+        """`n` images for each prompt, prompt after prompt, from the EMA weights.
+
+        `from_stage` is an upsampler that enlarges `image`, and `to_stage` is where to end. Without
+        `to_stage`, sampling stops at the last trained stage, with a warning if others follow it.
+        """
+        from orchestrator.samples import draw_samples
+
+        samples = draw_samples(
+            self._store,
+            self._start(),
+            [prompts] if isinstance(prompts, str) else list(prompts),
+            n=n,
+            seed=seed,
+            settings={"steps": steps, "guidance": guidance, "sampler": sampler},
+            from_stage=from_stage,
+            image=image,
+            to_stage=to_stage,
+            device=device,
+        )
+        for note in samples.notes:
+            warnings.warn(note, stacklevel=2)
+        return samples.pictures()
+
+    def export(self, out: str | os.PathLike[str], *, format: str = "safetensors") -> list[Path]:
+        """Writes each trained stage's EMA weights, and returns the files."""
+        from orchestrator.export import export_run
+
+        return export_run(self._store, self._start(), Path(out), format)
+
+
+def load(run: ConfigSource, *, storage_options: Mapping[str, Any] | None = None) -> Run:
+    """Opens a run, given its store (a folder or URL) or its config."""
+    if isinstance(run, str | os.PathLike) and not _is_config_file(os.fspath(run)):
+        store = RunStore.at(locate(os.fspath(run), Path.cwd()), storage_options)
+        if not store.exists():
+            raise UsageError(f"There is no run at {store.location}. Give a run's store, or its config file.")
+        return Run(store)
+    config = load_config(run)
+    store = RunStore.at(config.store, config.storage_options | dict(storage_options or {}))
+    store.check_usable()
+    return Run(store, config)
+
+
+def _is_config_file(run: str) -> bool:
+    path = Path(run)
+    return "://" not in run and (path.is_file() or (path.suffix.lower() in CONFIG_SUFFIXES and not path.is_dir()))

@@ -1,0 +1,155 @@
+"""Sampling on request: chooses the stages, checks the arguments, and saves the pictures."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+from PIL import Image
+
+from schemas.config import DeviceChoice
+from schemas.errors import UsageError, suggest
+from schemas.records import Start, Version
+from schemas.stage import TIMESTEPS, Sampler
+from workers.data.captions import METADATA_FILE
+from workers.data.images import UnreadableImage, flattened, read_image, square
+from workers.store import RunStore
+
+if TYPE_CHECKING:
+    from workers.sampling import StageSamples
+
+ImageSource = Image.Image | str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Samples:
+    prompts: list[str]
+    seed: int
+    stages: "dict[str, StageSamples]"
+    notes: list[str]
+
+    def pictures(self) -> list[Image.Image]:
+        return list(self.stages.values())[-1].pictures()
+
+    def grid(self) -> Image.Image:
+        from workers.preview import samples_grid
+
+        return samples_grid(self.prompts, self.stages)
+
+    def save(self, folder: Path) -> list[Path]:
+        """Adds to the folder: earlier samples there keep their files and their lines."""
+        folder.mkdir(parents=True, exist_ok=True)
+        taken = (int(match[0]) for path in folder.glob("*.png") if (match := re.match(r"\d+", path.name)))
+        first = max(taken, default=-1) + 1
+        pictures, paths = self.pictures(), []
+        stage, last = list(self.stages.items())[-1]
+        with (folder / METADATA_FILE).open("a", encoding="utf-8") as metadata:
+            for number, picture in enumerate(pictures):
+                prompt = self.prompts[number * len(self.prompts) // len(pictures)]
+                words = "-".join(re.findall(r"[a-z0-9]+", prompt.lower()))[:48].rstrip("-")
+                paths.append(folder / f"{first + number:05d}{words and '-'}{words}.png")
+                picture.save(paths[-1])
+                row = {"file_name": paths[-1].name, "text": prompt, "seed": self.seed}
+                metadata.write(json.dumps(row | {"stage": stage, "step": last.version.step}) + "\n")
+        return paths
+
+
+def draw_samples(
+    store: RunStore,
+    start: Start,
+    prompts: list[str],
+    *,
+    n: int,
+    seed: int,
+    settings: Mapping[str, Any],
+    from_stage: str | None = None,
+    image: ImageSource | None = None,
+    to_stage: str | None = None,
+    device: DeviceChoice = "auto",
+) -> Samples:
+    overrides = {key: value for key, value in settings.items() if value is not None}
+    _check_arguments(start, prompts, n, overrides, device)
+    versions, notes = _choose_stages(store, start, from_stage, to_stage)
+    picture = _input_picture(start, versions[0].stage, image)
+    if start.encoder and not prompts:
+        dataset = store.prepared.dataset(start.dataset)
+        preview = start.config.preview
+        prompts = (preview and preview.prompts) or (dataset and dataset.example_captions) or [""]
+        notes.append("No prompt was given, so these are the prompts of the previews.")
+    prompts = prompts or [""]
+
+    import torch
+
+    from workers.devices import local_device_kind
+    from workers.models.text import TextEncoder
+    from workers.sampling import SampleRequest, as_input, sample_stages
+
+    target, embeddings = torch.device(local_device_kind(device)), None
+    if start.encoder:
+        encoder = TextEncoder(start.encoder, torch.device("cpu"))
+        embeddings = encoder.encode(["", *prompts])
+        if cut := encoder.count_truncated(prompts):
+            notes.append(f"{cut} of the prompts were cut to the run's {start.encoder.max_tokens} tokens.")
+        del encoder
+    request = SampleRequest(prompts, embeddings, n, seed, overrides)
+    first_input = as_input(picture, len(prompts) * n) if picture else None
+    return Samples(prompts, seed, sample_stages(store, start, versions, request, target, first_input), notes)
+
+
+def _check_arguments(start: Start, prompts: list[str], n: int, settings: Mapping[str, Any], device: str) -> None:
+    if start.encoder is None and any(prompts):
+        raise UsageError("This run was trained with `text: null`, so it takes no prompt. Leave the prompts out.")
+    if n < 1:
+        raise UsageError(f"n: should be 1 or more, not {n}.")
+    if not 1 <= settings.get("steps", 1) < TIMESTEPS:
+        raise UsageError(f"steps: should be from 1 to {TIMESTEPS - 1}, not {settings['steps']}.")
+    if not 0 <= settings.get("guidance", 1) < math.inf:
+        raise UsageError(f"guidance: should be 0 or more, not {settings['guidance']}.")
+    for key, value, kind in (("sampler", settings.get("sampler"), Sampler), ("device", device, DeviceChoice)):
+        if value is not None and value not in get_args(kind):
+            raise UsageError(f"{key}: there is no '{value}'. {suggest(value, get_args(kind))}")
+
+
+def _choose_stages(
+    store: RunStore, start: Start, from_stage: str | None, to_stage: str | None
+) -> tuple[list[Version], list[str]]:
+    config = start.config
+    first = from_stage and config.stage(from_stage).name
+    ends = [to_stage] if to_stage else [stage.name for stage in reversed(config.stages)]
+    chains = [[stage.name for stage in config.chain(end)] for end in ends]
+    chains = [chain[chain.index(first) :] if first else chain for chain in chains if not first or first in chain]
+    if not chains:
+        raise UsageError(f"Stage '{to_stage}' does not follow '{from_stage}'. Swap them, or leave one out.")
+
+    latest = {stage.name: store.stage(stage.name).latest() for stage in config.stages}
+    chain = next((chain for chain in chains if latest[chain[0]]), chains[0])
+    versions, notes = [], []
+    for name in chain:
+        if version := latest[name]:
+            versions.append(version)
+        elif versions and not to_stage:
+            notes.append(f"Stopped at '{versions[-1].stage}', the last trained stage: '{name}' is not trained yet.")
+            break
+        else:
+            raise UsageError(f"Stage '{name}' is not trained yet. Train it, or sample from stages that are.")
+    return versions, notes
+
+
+def _input_picture(start: Start, first: str, image: ImageSource | None) -> Image.Image | None:
+    source = start.config.stage(first).upsamples
+    if source is None:
+        if image is not None:
+            raise UsageError(f"Stage '{first}' starts from noise, not an image. Name an upsampler with --from.")
+        return None
+    if image is None:
+        raise UsageError(f"Stage '{first}' enlarges an image. Give one with --image, or leave --from out.")
+    data = start.config.data
+    try:
+        picture = flattened(image, data) if isinstance(image, Image.Image) else read_image(Path(image), data)
+    except UnreadableImage as error:
+        raise UsageError(f"Cannot read the image {image}: {error}. Give a PNG, JPEG or WebP file.") from None
+    return square(picture, start.config.stage(source).image_size)
