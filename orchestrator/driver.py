@@ -55,7 +55,9 @@ class Driver:
             self._note(store.stage(stage.name).latest())
             stage.resumed_version = stage.version
         preview = start.config.preview
-        self._state = scheduler.State(capacity, list(self._stages.values()), preview_every=preview and preview.every)
+        self._state = scheduler.State(
+            capacity, list(self._stages.values()), preview_every=preview.every if preview else None
+        )
         self._state.previewed_round = previewed_round(store, self._state.stages)
 
     @property

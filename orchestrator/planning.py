@@ -82,7 +82,7 @@ def plan_stage(stage: StageConfig, placement: Placement, examples: int, position
         steps = position.step + max(remaining, 0)
     return StagePlan(
         steps=steps,
-        steps_per_job=Fraction(stage.steps_per_job or max(in_steps(stage.epochs_per_job), 1)),
+        steps_per_job=max(Fraction(stage.steps_per_job or in_steps(stage.epochs_per_job)), Fraction(1)),
         devices=placement.shape.workers,
         threads=placement.threads,
     )

@@ -14,7 +14,7 @@ from PIL import Image
 from schemas.config import DeviceChoice
 from schemas.errors import UsageError, suggest
 from schemas.records import Start, Version
-from schemas.stage import TIMESTEPS, Sampler
+from schemas.stage import MOST_SAMPLING_STEPS, Sampler
 from workers.data.captions import METADATA_FILE
 from workers.data.images import UnreadableImage, flattened, read_image, square
 from workers.store import RunStore
@@ -105,8 +105,8 @@ def _check_arguments(start: Start, prompts: list[str], n: int, settings: Mapping
         raise UsageError("This run was trained with `text: null`, so it takes no prompt. Leave the prompts out.")
     if n < 1:
         raise UsageError(f"n: should be 1 or more, not {n}.")
-    if not 1 <= settings.get("steps", 1) < TIMESTEPS:
-        raise UsageError(f"steps: should be from 1 to {TIMESTEPS - 1}, not {settings['steps']}.")
+    if not 1 <= settings.get("steps", 1) <= MOST_SAMPLING_STEPS:
+        raise UsageError(f"steps: should be from 1 to {MOST_SAMPLING_STEPS}, not {settings['steps']}.")
     if not 0 <= settings.get("guidance", 1) < math.inf:
         raise UsageError(f"guidance: should be 0 or more, not {settings['guidance']}.")
     for key, value, kind in (("sampler", settings.get("sampler"), Sampler), ("device", device, DeviceChoice)):

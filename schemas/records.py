@@ -57,7 +57,7 @@ class StagePlan(Record):
         return min(math.ceil(round_ * self.steps_per_job), self.steps)
 
     def rounds_done(self, step: int) -> int:
-        return math.ceil(self.steps / self.steps_per_job) if step >= self.steps else step // self.steps_per_job
+        return (self.steps - 1) // self.steps_per_job + 1 if step >= self.steps else step // self.steps_per_job
 
 
 class Start(Record):

@@ -9,6 +9,7 @@ from schemas.fields import Count, KeyProblem, Natural, NonNegative, Positive, Se
 from schemas.unet import UNetConfig
 
 TIMESTEPS = 1000
+MOST_SAMPLING_STEPS = 500  # near TIMESTEPS, the solvers would visit a timestep twice
 
 Sampler = Literal["dpm++", "dpm++sde", "ddim", "ddpm"]
 NoiseLevel = Annotated[Natural, Field(lt=TIMESTEPS)]
@@ -70,7 +71,7 @@ class DiffusionConfig(Section):
 
 class SamplingConfig(Section):
     sampler: Sampler = "dpm++"
-    steps: Annotated[Count, Field(lt=TIMESTEPS)] = 25
+    steps: Annotated[Count, Field(le=MOST_SAMPLING_STEPS)] = 25
     guidance: NonNegative = 3.0
     """The weight of classifier-free guidance. 1 turns it off, and halves the cost."""
     noise_level: NoiseLevel = 50

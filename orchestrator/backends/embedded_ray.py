@@ -37,12 +37,13 @@ class EmbeddedRay:
         self.folder = Path(tempfile.mkdtemp(prefix="cascade-", dir=None if short else "/tmp"))
         # Without this file in its home, Ray asks the clouds' metadata services where it is running.
         (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
-        self.worker_environment = {"HOME": str(Path.home())}
+        self.worker_environment = {"HOME": str(Path.home()), "TMPDIR": tempfile.gettempdir()}
 
         environment = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
         environment |= CLIENT_ENVIRONMENT | {
             "HOME": str(self.folder),
             "PYTHONUSERBASE": site.getuserbase(),
+            "TMPDIR": str(self.folder),
             "RAY_TMPDIR": str(self.folder),
             "GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
             "NCCL_SOCKET_IFNAME": _LOOPBACK_INTERFACE,

@@ -37,7 +37,7 @@ def write_config(data: Path, out: Path) -> list[str]:
     typical_size = int(statistics.median(min(picture.size) for picture in pictures))
     longest = max((len(caption) for example in found.examples for caption in example.captions), default=0)
 
-    values = _for_machine(typical_size, len(found.examples)) | {
+    values: dict[str, Any] = _for_machine(typical_size, len(found.examples)) | {
         "examples": f"{len(found.examples):,}",
         "typical_size": typical_size,
         "store": f"runs/{data.resolve().name or 'run'}",

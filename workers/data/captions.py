@@ -106,7 +106,7 @@ def _parse_row(line: str, where: str) -> tuple[str, list[str]]:
     row: dict[str, Any] = {k.strip().lower(): v for k, v in parsed.items()} if isinstance(parsed, dict) else {}
     if not isinstance(row.get("file_name"), str):
         raise UsageError(f"data.path: {where} has no `file_name`. {example}")
-    value = next((row[key] for key in _CAPTION_KEYS if row.get(key) is not None), [])
+    value: Any = next((row[key] for key in _CAPTION_KEYS if row.get(key) is not None), [])
     captions = value if isinstance(value, list) else [value]
     if not all(isinstance(caption, str) for caption in captions):
         raise UsageError(f"data.path: {where} has a caption that is neither text nor a list of texts. {example}")

@@ -55,7 +55,8 @@ class TextEncoder:
                 "Check that the model is complete, and that this machine can reach it."
             ) from None
         # transformers fills in for absent weights at random, and for an absent vocabulary with a stub.
-        if loading["missing_keys"] or len(self._tokenizer) < config.vocab_size // 2:
+        pieces = len(self._tokenizer) - len(self._tokenizer.all_special_ids)
+        if loading["missing_keys"] or pieces < 2:
             lacks = "weights" if loading["missing_keys"] else "tokenizer"
             raise UsageError(f"text.encoder: {encoder.source} lacks its {lacks}. Give a complete T5 model.")
         self._model = model.to(device).eval()

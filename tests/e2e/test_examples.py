@@ -1,0 +1,61 @@
+"""The demo and the example, cut to a few steps. Their full runs are measured in docs/results.md."""
+
+import gzip
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+
+from orchestrator.cli.demo import set_up
+from schemas.config import TextConfig
+from schemas.config_file import load_config
+from schemas.errors import UsageError
+from tests.support import REPOSITORY, cascade, changed, train, write_config
+from workers.models.encoder_lookup import look_up_encoder
+
+EXAMPLE = REPOSITORY / "examples/fashion_mnist"
+
+
+def test_the_demo_runs_with_its_t5_from_the_hub(tmp_path):
+    file = set_up(tmp_path / "demo")
+    config = yaml.safe_load(file.read_text())
+    try:
+        look_up_encoder(TextConfig(**config["text"]))
+    except UsageError:
+        pytest.skip("the Hugging Face Hub cannot be reached")
+    for stage in config["stages"]:
+        stage.update(steps=2, sampling={"steps": 1})
+    write_config(file, config)
+    done = cascade("demo", tmp_path / "demo", "--backend", "sequential")
+    assert "1,024 training images, 0 held out, 16 distinct captions" in done.stdout
+    assert done.stderr == ""
+    assert Image.open(tmp_path / "demo/samples.png").height > 16 * 64
+
+
+def test_the_demo_leaves_a_folder_in_use_alone(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    assert "Give a new or empty one" in cascade("demo", tmp_path, expect=2).stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_the_fashion_mnist_example_goes_from_the_publishers_format_to_a_score(tmp_path, encoder):
+    images = np.random.default_rng(0).integers(0, 256, (20, 28, 28), dtype=np.uint8)
+    for split in ("train", "t10k"):
+        (tmp_path / f"{split}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + images.tobytes()))
+        (tmp_path / f"{split}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + bytes(range(10)) * 2))
+
+    def script(name, *arguments):
+        command = [sys.executable, EXAMPLE / name, "--source", tmp_path, *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    script("make_folder.py", "--out", tmp_path / "data")
+    assert np.array_equal(np.asarray(Image.open(tmp_path / "data/00003.png"))[2:30, 2:30], images[3])
+    config = load_config(EXAMPLE / "cascade.yaml").model_dump()
+    config = changed(config, store=tmp_path / "run", data__path=tmp_path / "data", text__encoder=encoder, preview=None)
+    for stage in config["stages"]:
+        stage.update(steps=1, sampling={"steps": 1})
+    train(config)
+    assert "10 samples: " in script("score.py", tmp_path / "run", "-n", 1, "--classifier-steps", 1)

@@ -1,0 +1,65 @@
+"""The package as users get it, away from the checkout and beside modules that share its names."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+
+from tests.support import REPOSITORY, cascade, checksums, write_config
+
+
+def run(*command, **options):
+    done = subprocess.run([str(part) for part in command], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(params=["wheel", "git"])
+def installed(request, tmp_path):
+    """The bin folder of a new environment, which borrows this one's dependencies but not its editable install."""
+    source, environment = tmp_path / "source", tmp_path / "environment"
+    for package in ("orchestrator", "workers", "schemas"):
+        shutil.copytree(REPOSITORY / package, source / package, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(REPOSITORY / name, source)
+    if request.param == "wheel":
+        run(sys.executable, "-m", "build", "--no-isolation", source)
+        (requirement,) = (source / "dist").glob("*.whl")
+    else:
+        for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "x"]):
+            run("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *arguments, cwd=source)
+        requirement = f"git+{source.as_uri()}"
+
+    venv.create(environment, symlinks=True)
+    (packages,) = environment.glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+    run(environment / "bin/python", "-m", "pip", "install", *options, requirement, cwd=tmp_path)
+    shutil.rmtree(source)
+    where = run(environment / "bin/python", "-c", "import workers; print(workers.__file__)", cwd=tmp_path)
+    assert where.startswith(str(environment))
+    return environment / "bin"
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs embedded Ray")
+def test_the_installed_command_trains_beside_the_users_own_modules(installed, config, trained, data, tmp_path):
+    project = tmp_path / "project"
+    project.mkdir()
+    for name in ("schemas.py", "workers.py"):
+        (project / name).write_text("raise SystemExit('the user\\'s module was imported')")
+    write_config(project / "cascade.yaml", config)
+    options = {"command": installed / "cascade", "cwd": project}
+
+    for backend in ("sequential", "ray"):
+        cascade("train", "cascade.yaml", "--backend", backend, "--set", f"store={backend}", **options)
+        assert checksums(project / backend) == checksums(trained["store"])
+    cascade("init", data, "--out", "new.yaml", **options)
+
+    api = subprocess.run(
+        [installed / "python", "-c", "import orchestrator"], cwd=project, capture_output=True, text=True
+    )
+    assert "schemas.py hides cascade-trainer's own" in api.stderr

@@ -1,0 +1,138 @@
+"""Real Ray, on loopback: embedded in the command, and as a cluster that the command joins."""
+
+import contextlib
+import ipaddress
+import itertools
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from orchestrator.backends.embedded_ray import CLIENT_ENVIRONMENT, EmbeddedRay
+from tests.support import (
+    base_only,
+    cascade,
+    changed,
+    checksums,
+    difference,
+    history,
+    tensors,
+    train,
+    versions_of,
+    wait_until,
+    write_config,
+)
+from workers.devices import available_cores
+
+needs_two_cores = pytest.mark.skipif(available_cores() < 2, reason="on one core the stages take turns")
+
+
+def alive(processes):
+    def lives(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return [process for process in processes if lives(process)]
+
+
+def addresses(processes):
+    found = set()
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found |= {end.ip for socket in process.net_connections() for end in (socket.laddr, socket.raddr) if end}
+    return {ipaddress.ip_address(ip.removeprefix("::ffff:")) for ip in found}
+
+
+def overlapping(store):
+    pairs = itertools.product(versions_of(store, "base"), versions_of(store, "sr"))
+    return [(a, b) for a, b in pairs if max(a.started, b.started) < min(a.finished, b.finished)]
+
+
+def test_ray_ends_with_the_weights_of_the_sequential_backend_and_makes_no_noise(config, trained, tmp_path):
+    config = changed(config, defaults__steps_per_job=5, preview={"count": 2})
+    done = cascade("train", write_config(tmp_path / "cascade.yaml", config), "--backend", "ray")
+    assert checksums(config["store"]) == checksums(trained["store"])
+    assert len(list(Path(config["store"]).glob("previews/round-*.png"))) == 4
+    assert done.stderr == ""
+    assert all(line[:2] == "20" and line[19:21] == "  " for line in done.stdout.splitlines())
+
+
+@needs_two_cores
+def test_stages_run_at_once_privately_and_survive_kills(config, launch, tmp_path):
+    store, home = config["store"], tmp_path / "home"
+    home.mkdir()
+    file = write_config(tmp_path / "cascade.yaml", changed(config, defaults__steps_per_job=10, defaults__steps=100000))
+    process = launch("train", file, "--backend", "ray", env={"HOME": str(home)})
+
+    base, sr = wait_until(lambda: overlapping(store), process)[0]
+    assert len({base.workers[0].pid, sr.workers[0].pid, process.pid}) == 3
+
+    family = psutil.Process(process.pid).children(recursive=True)
+    assert addresses(family)
+    assert all(address.is_loopback for address in addresses(family))
+    assert psutil.Process(base.workers[0].pid).environ()["HOME"] == str(home)
+    folder = Path(family[0].cwd())
+
+    os.kill(base.workers[0].pid, signal.SIGKILL)
+    wait_until(lambda: versions_of(store, "base")[0].workers != base.workers, process)
+    assert "base: a worker process died" in process.log.read_text()
+
+    family = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    wait_until(lambda: not alive(family), seconds=60)
+    assert not folder.exists()
+    assert list(home.iterdir()) == []
+
+    steps = {f"stages__{name}__steps": versions_of(store, name)[0].step + 3 for name in ("base", "sr")}
+    cascade("train", write_config(file, changed(config, **steps)))
+    train(changed(config, store=tmp_path / "undisturbed", **steps))
+    assert checksums(store) == checksums(tmp_path / "undisturbed")
+
+
+def test_three_workers_stop_together_resume_exactly_and_agree_with_one(config, launch, tmp_path):
+    config = base_only(config, text=None, defaults__devices=3)
+    file = write_config(tmp_path / "cascade.yaml", config)
+    process = launch(
+        "train", file, "--backend", "ray", "--set", "defaults.steps=100000", "--set", "defaults.steps_per_job=3"
+    )
+    wait_until(lambda: versions_of(config["store"], "base"), process)
+    family = psutil.Process(process.pid).children(recursive=True)
+    assert all(address.is_loopback for address in addresses(family))
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.wait(120) == 75
+    assert alive(family) == []
+
+    steps = versions_of(config["store"], "base")[0].step + 4
+    for store in ("run", "unbroken"):
+        cascade("train", file, "--backend", "ray", "--set", f"defaults.steps={steps}", "--set", f"store={store}")
+    assert checksums(tmp_path / "run") == checksums(tmp_path / "unbroken")
+    assert len({worker["pid"] for worker in history(file)[-1]["workers"]}) == 3
+
+    for store, batch_size in (("one", 5), ("other", 4)):
+        train(changed(config, store=tmp_path / store, defaults__steps=steps, defaults__batch_size=batch_size))
+    three, one, other = (tensors(tmp_path / store) for store in ("run", "one", "other"))
+    assert difference(three, one) < difference(three, other) / 100
+
+
+def test_on_a_cluster_with_one_cpu_the_stages_take_turns(config, trained, tmp_path):
+    file = write_config(tmp_path / "cascade.yaml", changed(config, defaults__steps_per_job=10))
+    with contextlib.closing(EmbeddedRay(cpus=1, gpus=0)) as cluster:
+        environment = CLIENT_ENVIRONMENT | {"RAY_ADDRESS": cluster.address()}
+        refused = cascade("train", file, "--set", "device=cuda", env=environment, expect=2)
+        done = cascade("train", file, env=environment)
+    assert "the cluster has 0 GPUs and 1 CPUs" in refused.stderr
+    assert "the stages take turns" in done.stdout
+    assert [v["stage"] for v in sorted(history(file), key=lambda v: v["started"])] == ["base", "sr", "base", "sr"]
+    assert checksums(config["store"]) == checksums(trained["store"])
+
+
+@pytest.mark.gpu
+def test_ray_on_gpus_ends_with_the_weights_of_the_sequential_backend(config, tmp_path):
+    config = changed(config, device="cuda", deterministic=True, defaults__devices=1, defaults__steps_per_job=5)
+    file = write_config(tmp_path / "cascade.yaml", config)
+    for backend in ("ray", "sequential"):
+        cascade("train", file, "--backend", backend, "--set", f"store={backend}")
+    assert checksums(tmp_path / "ray") == checksums(tmp_path / "sequential")
+    assert all(version["workers"][0]["gpu_ids"] for version in history(tmp_path / "ray"))

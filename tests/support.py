@@ -1,0 +1,157 @@
+"""Tiny configs, data and helpers that the tests share."""
+
+import copy
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import yaml
+from PIL import Image
+
+import orchestrator
+from schemas.config_file import load_config
+from schemas.records import Encoder, StagePlan, Start, Version
+from workers.store import RunStore
+
+REPOSITORY = Path(__file__).parent.parent
+COMMAND = str(Path(sys.executable).with_name("cascade"))
+WORDS = ["a", "red", "green", "blue", "square", "dot"]
+
+
+def write_images(folder, count=24, size=16, captions=True):
+    folder.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        pixels = rng.integers(0, 60, (size, size, 3), dtype=np.uint8)
+        pixels[..., number % 3] += 180
+        Image.fromarray(pixels).save(folder / f"{number:03d}.png")
+        if captions:
+            colour = WORDS[1 + number % 3]
+            (folder / f"{number:03d}.txt").write_text(f"a {colour} square\nA {colour} dot\n")
+    return folder
+
+
+def tiny_config(store, data, encoder=None):
+    return {
+        "store": str(store),
+        "device": "cpu",
+        "data": {"path": str(data), "validation": 0},
+        "text": encoder and {"encoder": str(encoder), "max_tokens": 6},
+        "defaults": {
+            "model": {"dims": [8, 16], "attention": [False, False], "head_dim": 8},
+            "batch_size": 5,
+            "steps": 20,
+            "steps_per_job": 20,
+            "threads": 1,
+            "optimizer": {"lr": 1e-3, "warmup_steps": 2},
+            "sampling": {"steps": 2},
+        },
+        "stages": [{"name": "base", "image_size": 8}, {"name": "sr", "image_size": 16, "crop_size": 8}],
+        "preview": None,
+    }
+
+
+def changed(config, **overrides):
+    """A copy with `--set` overrides, where `__` stands for a dot."""
+    config = copy.deepcopy(config)
+    for key, value in overrides.items():
+        section, (*parents, leaf) = config, key.split("__")
+        for part in parents:
+            if isinstance(section, list):
+                section = next(stage for stage in section if stage["name"] == part)
+            else:
+                section[part] = section.get(part) or {}
+                section = section[part]
+        section[leaf] = str(value) if isinstance(value, Path) else value
+    return config
+
+
+def base_only(config, **overrides):
+    return changed(config | {"stages": config["stages"][:1]}, **overrides)
+
+
+def write_config(path, config):
+    path.write_text(yaml.safe_dump(config))
+    return path
+
+
+def train(config, **options):
+    return orchestrator.train(config, backend="sequential", quiet=True, **options)
+
+
+def make_start(config, text_dim=None):
+    """A start for code below the driver, without a store."""
+    cascade = load_config(config).cascade()
+    plans = {
+        s.name: StagePlan(steps=s.steps, steps_per_job=s.steps_per_job, devices=1, threads=1) for s in cascade.stages
+    }
+    encoder = text_dim and Encoder(source="t5", revision="0", dim=text_dim, max_tokens=6)
+    where = {"time": 0, "host": "here", "pid": 1, "backend": "sequential", "device": "cpu"}
+    return Start(config=cascade, encoder=encoder, dataset="00", plans=plans, **where)
+
+
+def draft_after(parent, nonce, **fields):
+    step = parent.step if parent else 0
+    values = {"stage": "base", "start": 1, "recipe": "r", "loss": 0.5, "precision": "fp32", "workers": []}
+    values |= {"started": 0, "finished": 1, "train_seconds": 1, "from_step": step, "step": step + 10}
+    return Version(
+        number=parent.number + 1 if parent else 1, nonce=nonce, parent=parent and parent.id, **values | fields
+    )
+
+
+def checksums(store):
+    """Each stage's step, and the SHA-256 of its weights, EMA and optimizer state."""
+    run = RunStore.at(str(store))
+    versions = [run.stage(stage.name).latest() for stage in run.latest_start().config.stages]
+    return {v.stage: (v.step, {name: file.sha256 for name, file in v.files.items()}) for v in versions}
+
+
+def tensors(store, stage="base", blob="weights"):
+    from workers.training.snapshot import read_snapshot
+
+    stage_store = RunStore.at(str(store)).stage(stage)
+    return read_snapshot(stage_store, stage_store.latest(), [blob])[blob].by_name()
+
+
+def difference(first, second):
+    """The distance between two sets of weights, as a root mean square."""
+    squares = sum((first[name] - second[name]).square().sum().item() for name in first)
+    return (squares / sum(tensor.numel() for tensor in first.values())) ** 0.5
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def cascade(*arguments, expect=0, command=COMMAND, env=None, **options):
+    done = subprocess.run(
+        [command, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=600,
+        env=os.environ | (env or {}),
+        **options,
+    )
+    assert done.returncode == expect, done.stdout + done.stderr
+    return done
+
+
+def history(run):
+    return [json.loads(line) for line in cascade("history", run, "--json").stdout.splitlines()]
+
+
+def versions_of(store, stage):
+    return list(RunStore.at(str(store)).stage(stage).lineage())
+
+
+def wait_until(condition, process=None, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert process is None or process.poll() is None, f"the command ended with {process.returncode}"
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result

@@ -1,0 +1,19 @@
+import torch
+
+from workers.training.snapshot import Tensors
+
+
+def test_tied_weights_are_stored_once_and_numbers_survive(tmp_path):
+    weight = torch.randn(2, 3, 3, 3).to(memory_format=torch.channels_last)
+    Tensors.copy_of({"first": weight, "tied": weight, "step": 7}).save(tmp_path / "file")
+    loaded = Tensors.load(tmp_path / "file")
+    assert (list(loaded.tensors), loaded.numbers) == (["first"], {"step": 7})
+    assert torch.equal(loaded.by_name()["tied"], weight)
+
+
+def test_a_snapshot_does_not_follow_further_training():
+    weight = torch.zeros(3)
+    snapshot = Tensors.copy_of({"weight": weight})
+    weight += torch.inf
+    assert snapshot.first_nonfinite() is None
+    assert Tensors.copy_of({"weight": weight}).first_nonfinite() == "weight"
