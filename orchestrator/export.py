@@ -6,16 +6,17 @@ import shutil
 from pathlib import Path
 
 from schemas.errors import UsageError, suggest
-from schemas.records import Start, Version
+from schemas.records import Version
 from workers.models.unet_arguments import unet_arguments
 from workers.store import RunStore, StageStore
 
 _FORMATS = ("safetensors",)
 
 
-def export_run(store: RunStore, start: Start, folder: Path, format: str) -> list[Path]:
+def export_run(store: RunStore, folder: Path, format: str) -> list[Path]:
     if format not in _FORMATS:
         raise UsageError(f"format: there is no '{format}'. {suggest(format, _FORMATS)}")
+    start = store.current_start()
     versions = [version for stage in start.config.stages if (version := store.stage(stage.name).latest())]
     if not versions:
         raise UsageError(f"No stage of {store.location} is trained yet. Run `cascade train` first.")

@@ -1,6 +1,7 @@
 """Has the data prepared by a group of workers, and tells what became of them."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from orchestrator.display import Display
 from orchestrator.groups import Groups
@@ -24,7 +25,9 @@ def run_preparation(
     display: Display,
     stop_requested: Callable[[], bool],
 ) -> Dataset:
-    display.say(f"Preparing the data in {job.config.data.path}")
+    encoder = job.encoder and job.encoder.source
+    fetched = ", which is downloaded on first use" if encoder and not Path(encoder).is_absolute() else ""
+    display.say(f"Preparing the data in {job.config.data.path}" + (f", with {encoder}{fetched}" if encoder else ""))
     groups.assign(shapes[0], job)
     free = capacity - shapes[0].slots
     for shape in shapes[1:]:  # these start up meanwhile

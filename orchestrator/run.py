@@ -10,7 +10,7 @@ from orchestrator.status import StageStatus, stage_status
 from schemas.config import Config, DeviceChoice
 from schemas.config_file import CONFIG_SUFFIXES, ConfigSource, load_config, locate
 from schemas.errors import UsageError
-from schemas.records import Start, Version
+from schemas.records import Version
 from schemas.stage import Sampler
 from workers.store import RunStore
 
@@ -31,12 +31,6 @@ class Run:
     @property
     def location(self) -> str:
         return self._store.location
-
-    def _start(self) -> Start:
-        start = self._store.latest_start()
-        if start is None:
-            raise UsageError(f"Nothing has been trained in {self.location} yet. Run `cascade train` first.")
-        return start
 
     def status(self) -> list[StageStatus]:
         if start := self._store.latest_start():
@@ -73,7 +67,6 @@ class Run:
 
         samples = draw_samples(
             self._store,
-            self._start(),
             [prompts] if isinstance(prompts, str) else list(prompts),
             n=n,
             seed=seed,
@@ -91,20 +84,24 @@ class Run:
         """Writes each trained stage's EMA weights, and returns the files."""
         from orchestrator.export import export_run
 
-        return export_run(self._store, self._start(), Path(out), format)
+        return export_run(self._store, Path(out), format)
 
 
 def load(run: ConfigSource, *, storage_options: Mapping[str, Any] | None = None) -> Run:
     """Opens a run, given its store (a folder or URL) or its config."""
+    return Run(*open_store(run, storage_options))
+
+
+def open_store(run: ConfigSource, storage_options: Mapping[str, Any] | None = None) -> tuple[RunStore, Config | None]:
     if isinstance(run, str | os.PathLike) and not _is_config_file(os.fspath(run)):
         store = RunStore.at(locate(os.fspath(run), Path.cwd()), storage_options)
         if not store.exists():
             raise UsageError(f"There is no run at {store.location}. Give a run's store, or its config file.")
-        return Run(store)
+        return store, None
     config = load_config(run)
     store = RunStore.at(config.store, config.storage_options | dict(storage_options or {}))
     store.check_usable()
-    return Run(store, config)
+    return store, config
 
 
 def _is_config_file(run: str) -> bool:

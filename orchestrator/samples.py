@@ -60,7 +60,6 @@ class Samples:
 
 def draw_samples(
     store: RunStore,
-    start: Start,
     prompts: list[str],
     *,
     n: int,
@@ -71,6 +70,7 @@ def draw_samples(
     to_stage: str | None = None,
     device: DeviceChoice = "auto",
 ) -> Samples:
+    start = store.current_start()
     overrides = {key: value for key, value in settings.items() if value is not None}
     _check_arguments(start, prompts, n, overrides, device)
     versions, notes = _choose_stages(store, start, from_stage, to_stage)

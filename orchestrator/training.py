@@ -162,6 +162,8 @@ class _Session:
         say(f"{'Resuming' if self._previous else 'New run'}: {self.store.location}")
         turns = "; the stages take turns" * (sum(placements[n].shape.slots for n in self._names) > capacity)
         say(f"Backend: {backend.name}. Device: {resources.device} ({resources.place} has {size}){turns}")
+        if resources.concurrent:
+            say("Ray's workers take about half a minute to start.")
         if self._previous:
             for change in describe_changes(self._previous.config, self._cascade):
                 say(f"Changed: {change}")

@@ -105,6 +105,8 @@ def _sentence(alternatives: list[ErrorDetails]) -> str:
             return "is missing. Add it."
         case "value_error":
             return str(first["ctx"]["error"])
+        case _ if first["input"] is None:
+            return "has no value. Give it one, or remove the line."
         case "string_type":
             return f"should be text, not {given}. Put it in quotes."
         case "model_type" | "dict_type":

@@ -70,8 +70,8 @@ class RayBackend:
         else:
             # On a private Ray the scheduler alone divides the cores, and may run more workers than cores.
             resources_each = {"CPU": 0.01 if self._embedded else shape.slots_each}
-        rendezvous = self._folder / f"group-{group}" if self._embedded else None
-        spec = GroupSpec(group, shape.workers, resources_each, self._workplace, self._switchboard, rendezvous)
+        local = (self._folder / f"group-{group}", Path.cwd()) if self._embedded else (None, None)
+        spec = GroupSpec(group, shape.workers, resources_each, self._workplace, self._switchboard, *local)
         self._sizes[group] = shape.workers
 
         def run() -> None:

@@ -25,6 +25,8 @@ class GroupSpec:
     switchboard: Any
     rendezvous: Path | None
     """On one machine, the ranks meet in this file. torch's TCP rendezvous listens on every interface."""
+    directory: Path | None
+    """On one machine, the user's own, where relative paths to caches and credentials start."""
 
 
 class _NoRendezvous(Backend):  # type: ignore[misc]
@@ -57,11 +59,17 @@ def run_group(spec: GroupSpec, folder: Path) -> None:
 
 
 def _work(config: dict[str, GroupSpec]) -> None:
+    spec = config["spec"]
+    if spec.directory:
+        os.chdir(spec.directory)
+    from accelerate.utils import check_cuda_p2p_ib_support
+
     from workers.training.team import Team
     from workers.worker import serve
 
-    spec, context = config["spec"], ray.train.get_context()
-    rank, device = context.get_world_rank(), spec.workplace.device
+    rank, device = ray.train.get_context().get_world_rank(), spec.workplace.device
+    if device == "cuda" and not check_cuda_p2p_ib_support():  # accelerate refuses RTX 40 cards otherwise
+        os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
     if spec.rendezvous and spec.workers > 1:
         backend = "nccl" if device == "cuda" else "gloo"
         dist.init_process_group(backend, spec.rendezvous.as_uri(), rank=rank, world_size=spec.workers)

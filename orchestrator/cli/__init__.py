@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 
 from orchestrator.cli.commands import app
 from orchestrator.terminal import console, printable
@@ -10,7 +11,16 @@ from schemas.errors import CascadeError, Stopped
 _INTERRUPTED = 130
 
 
+def _quiet_libraries() -> None:
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+    for variable in ("HF_HUB_VERBOSITY", "DIFFUSERS_VERBOSITY", "TRANSFORMERS_VERBOSITY"):
+        os.environ.setdefault(variable, "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
 def main() -> None:
+    _quiet_libraries()
     for stream in (sys.stdout, sys.stderr):  # a caption must not crash a terminal that cannot show it
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

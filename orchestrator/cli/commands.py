@@ -11,6 +11,7 @@ from rich.table import Table
 
 import orchestrator
 from orchestrator.backends import BackendChoice
+from orchestrator.run import open_store
 from orchestrator.terminal import console, counted, duration, printable
 from schemas.config import DeviceChoice
 from schemas.config_file import parse_overrides
@@ -163,10 +164,9 @@ def sample(
     from orchestrator.samples import draw_samples
 
     _check_folder(out)
-    opened = orchestrator.load(run)
+    store, _ = open_store(run)
     samples = draw_samples(
-        opened._store,
-        opened._start(),
+        store,
         prompts or [],
         n=n,
         seed=seed,

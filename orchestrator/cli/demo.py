@@ -17,6 +17,7 @@ from orchestrator.cli.shapes import COLOURS, SHAPES, draw_dataset
 from orchestrator.samples import draw_samples
 from orchestrator.terminal import console, printable
 from schemas.errors import UsageError
+from workers.store import RunStore
 
 _CONFIG = "demo.yaml"
 
@@ -29,7 +30,7 @@ def run_demo(folder: Path, backend: BackendChoice | None) -> None:
     run = orchestrator.train(config, backend=backend, address="local" if backend == "ray" else None)
 
     prompts = [f"a {colour} {shape}" for shape in SHAPES for colour in COLOURS]
-    samples = draw_samples(run._store, run._start(), prompts, n=4, seed=0, settings={})
+    samples = draw_samples(RunStore.at(run.location), prompts, n=4, seed=0, settings={})
     samples.grid().save(folder / "samples.png")
     if out.is_terminal and out.color_system in ("truecolor", "256"):
         pictures = samples.pictures()

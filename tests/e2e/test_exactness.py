@@ -38,7 +38,7 @@ def test_killed_and_stopped_runs_end_as_an_undisturbed_one(config, config_file, 
     def interrupt(number, when):
         process = launch("train", config_file, *ENDLESS)
         wait_until(when, process)
-        assert "running" in states(store) or states(store) == ["waiting", "waiting"]
+        assert set(states(store)) <= {"running", "waiting"}
         os.killpg(process.pid, number)
         code = process.wait(120)
         assert states(store) == ["stopped", "stopped"]

@@ -65,6 +65,7 @@ def test_yaml_json_and_toml_agree_in_any_encoding(tmp_path, encoding):
         ({"defaults__lr": 0.1}, "defaults.lr: unknown key here. Did you mean `optimizer.lr`"),
         ({"defaults__optimizer": {"learning_rate": 1}}, "Did you mean 'lr'?"),
         ({"data": {"paths": "x"}}, "data.paths: unknown key. Did you mean 'path'?"),
+        ({"store": None}, "store: has no value"),
         ({"data": "images"}, "data: should be a section with keys (path, "),
         ({"stages__base__devices": "all"}, "stages.base.devices: should be a valid integer, or be 'auto', not 'all'"),
         ({"stages__base__steps": True}, "stages.base.steps: should be a number, not true"),

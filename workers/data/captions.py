@@ -55,7 +55,7 @@ def _lines(text: str) -> list[str]:
 
 
 def _tidy(captions: list[str]) -> list[str]:
-    return [tidy for caption in captions if (tidy := normal_name(caption).strip())]
+    return [tidy for caption in captions if (tidy := normal_name(caption).replace("\xa0", " ").strip())]
 
 
 def _from_folder(image: str) -> list[str]:

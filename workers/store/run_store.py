@@ -93,6 +93,13 @@ class RunStore:
     def latest_start(self) -> Start | None:
         return self.start(self._last_start_number())
 
+    def current_start(self) -> Start:
+        """The start that defines the cascade, for those who need one."""
+        start = self.latest_start()
+        if start is None:
+            raise UsageError(f"Nothing has been trained in {self.location} yet. Run `cascade train` first.")
+        return start
+
     def add_start(self, draft: Start) -> Start:
         number = self._last_start_number()
         while True:

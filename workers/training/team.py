@@ -25,6 +25,8 @@ class Team:
         self.rank = rank
         self.size = size
         self.device = torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+        if kind == "cuda" and not gpu_ids:
+            gpu_ids = [self.device.index]
         self.info = WorkerInfo(host=socket.gethostname(), pid=os.getpid(), gpu_ids=list(gpu_ids))
 
     @property

@@ -44,7 +44,7 @@ def test_sidecars_give_a_caption_a_line(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 def test_captions_are_read_as_they_were_meant(tmp_path, encoding):
-    assert captions(folder_of(tmp_path, {"a.png": None, "a.txt": "café “x”".encode(encoding)})) == {
+    assert captions(folder_of(tmp_path, {"a.png": None, "a.txt": "café\xa0“x”".encode(encoding)})) == {
         "a.png": ["café “x”"]
     }
 

@@ -1,6 +1,8 @@
 """A stage's weights are a function of config, data and step; and no bad state is published."""
 
 import errno
+import gc
+import weakref
 
 import pytest
 import torch
@@ -165,3 +167,21 @@ def test_stages_that_take_turns_do_not_read_back_what_they_hold(config, monkeypa
     monkeypatch.delattr(StageStore, "blob")
     train(changed(config, defaults__steps=6, defaults__steps_per_job=2))
     assert len(versions_of(config["store"], "sr")) == 3
+
+
+def test_a_stage_leaves_the_device_before_the_next_one_arrives(config, monkeypatch):
+    build, earlier, still_there = Trainer.__init__, [], []
+
+    def watched(self, *arguments):
+        still_there.extend(parameter for parameter in earlier if parameter() is not None)
+        build(self, *arguments)
+        earlier.extend(weakref.ref(parameter) for parameter in self._parameters.values())
+
+    monkeypatch.setattr(Trainer, "__init__", watched)
+    gc.disable()  # memory must not wait for the cycle collector
+    try:
+        train(changed(config, defaults__steps=4, defaults__steps_per_job=2))
+    finally:
+        gc.enable()
+    assert earlier
+    assert len(still_there) == 0
