@@ -54,6 +54,7 @@ class Display:
             self._live = Live("", console=self._console, refresh_per_second=2)
         self._rows: Sequence[StageRow] = ()
         self._capacity = 1
+        self._last_warning = ""
         self._logged = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -69,7 +70,9 @@ class Display:
         self._console.print(self._stamp() + printable(text))
 
     def warn(self, text: str) -> None:
-        self._errors.print(f"{self._stamp()}Warning: {printable(text)}", style="yellow")
+        if text != self._last_warning:  # the driver and a worker may both meet the same damage
+            self._errors.print(f"{self._stamp()}Warning: {printable(text)}", style="yellow")
+        self._last_warning = text
 
     def notice(self, notice: Notice) -> None:
         (self.warn if notice.warning else self.say)(notice.text)
@@ -100,6 +103,7 @@ class Display:
                     self.say(self._line(row, row.step, row.loss))
 
     def published(self, version: Version, row: StageRow) -> None:
+        self._last_warning = ""
         if not self._live:
             self.say(f"{self._line(row, version.step, version.loss)}  saved version {version.number}")
 

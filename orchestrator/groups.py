@@ -1,11 +1,14 @@
 """The driver's groups of workers: starts them, hands them jobs, and follows their lives."""
 
+import contextlib
 import itertools
 import time
 from dataclasses import dataclass, field
+from typing import Self
 
 from orchestrator.backends import Backend
 from orchestrator.scheduler import Group, Shape
+from schemas.errors import RunError
 from schemas.events import Event, GroupEnded, GroupReady, JobEnded, Notice
 from schemas.jobs import Job
 
@@ -27,6 +30,17 @@ class Groups:
         self._groups: dict[int, _Group] = {}
         self._ids = itertools.count(1)
         self.stopping = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self._dismiss_all()
+        elif issubclass(kind, Exception):  # and not a second Ctrl-C, which waits for nothing
+            with contextlib.suppress(RunError):  # Ray may be what failed
+                self.request_stop()
+                self._dismiss_all()
 
     def all(self) -> list[Group]:
         return list(self._groups.values())
@@ -90,7 +104,7 @@ class Groups:
             group.closing = True
         return job
 
-    def dismiss_all(self) -> None:
+    def _dismiss_all(self) -> None:
         """Lets running groups finish tidying the store. Those that are still starting hold nothing."""
         for group in self._groups.values():
             if not group.closing:

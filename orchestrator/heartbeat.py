@@ -10,6 +10,7 @@ from typing import Self
 
 import psutil
 
+from schemas.errors import StoreError
 from schemas.records import Heartbeat, StageState
 from workers.store import RunStore
 
@@ -63,5 +64,5 @@ class Heartbeats:
             for name, (state, error) in self._states.items():
                 state = "stopped" if ending and state in ("running", "waiting") else state
                 beat = Heartbeat(state=state, time=time.time(), host=socket.gethostname(), pid=os.getpid(), error=error)
-                with contextlib.suppress(OSError):  # a store that is really down fails the next publish
+                with contextlib.suppress(OSError, StoreError):  # a store that is really down fails the next publish
                     self._store.stage(name).beat(beat)

@@ -1,11 +1,12 @@
 """Has the data prepared by a group of workers, and tells what became of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrator.display import Display
 from orchestrator.groups import Groups
 from orchestrator.scheduler import Shape
+from orchestrator.signals import STOPPED_EARLY, StopRequest
 from orchestrator.terminal import counted
 from schemas.config import Cascade
 from schemas.errors import RunError, Stopped, UsageError
@@ -23,7 +24,7 @@ def run_preparation(
     shapes: Sequence[Shape],
     capacity: int,
     display: Display,
-    stop_requested: Callable[[], bool],
+    stop_requested: StopRequest,
 ) -> Dataset:
     encoder = job.encoder and job.encoder.source
     fetched = ", which is downloaded on first use" if encoder and not Path(encoder).is_absolute() else ""
@@ -36,21 +37,24 @@ def run_preparation(
             free -= shape.slots
 
     while groups.busy:
-        if stop_requested() and not groups.stopping:
+        if (reason := stop_requested()) and not groups.stopping:
+            display.say(f"Stopping for {reason}.")
             groups.request_stop()
         for event, ended_job in groups.poll():
             if isinstance(event, Preparing):
                 display.preparing(event)
             elif isinstance(event, Notice):
                 display.notice(event)
-            elif isinstance(event, JobEnded) and event.error and event.bad_input:
-                raise UsageError(event.error)
-            elif isinstance(event, JobEnded | GroupEnded) and event.error and ended_job:
+            elif isinstance(event, JobEnded) and event.failure:
+                if event.failure.kind == "input":
+                    raise UsageError(event.failure.message)
+                raise RunError(f"Preparing the data failed: {event.failure.message}")
+            elif isinstance(event, GroupEnded) and ended_job:
                 raise RunError(f"Preparing the data failed: {event.error}")
 
     dataset = store.prepared.dataset(job.dataset)
     if dataset is None or groups.stopping:
-        raise Stopped("Stopped before training began. The same command continues.")
+        raise Stopped(STOPPED_EARLY)
     return dataset
 
 

@@ -2,17 +2,19 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.status import StageStatus, stage_status
+from orchestrator.upkeep import Collected, collect, roll_back_stages
 from schemas.config import Config, DeviceChoice
 from schemas.config_file import CONFIG_SUFFIXES, ConfigSource, load_config, locate
 from schemas.errors import UsageError
 from schemas.records import Version
 from schemas.stage import Sampler
 from workers.store import RunStore
+from workers.store.verification import Verification, verify_run
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -38,11 +40,16 @@ class Run:
         stages = self._config.stages if self._config else []
         return [StageStatus(name=stage.name, step=0, steps=stage.steps, state="waiting") for stage in stages]
 
-    def history(self) -> list[Version]:
-        """The versions that led to each stage's latest, oldest first."""
-        start = self._store.latest_start()
-        lineages = [list(self._store.stage(s.name).lineage()) for s in (start.config.stages if start else [])]
-        return [version for lineage in lineages for version in reversed(lineage)]
+    def history(self, *, abandoned: bool = False) -> list[Version]:
+        """The versions that led to each stage's latest, oldest first.
+
+        `abandoned` adds those that a rollback or damage has left behind.
+        """
+        start, versions = self._store.latest_start(), list[Version]()
+        for stage in (self._store.stage(config.name) for config in (start.config.stages if start else [])):
+            found = filter(None, map(stage.version, stage.numbers())) if abandoned else stage.lineage()
+            versions += sorted(found, key=lambda version: version.number)
+        return versions
 
     def sample(
         self,
@@ -75,6 +82,7 @@ class Run:
             image=image,
             to_stage=to_stage,
             device=device,
+            config=self._config,
         )
         for note in samples.notes:
             warnings.warn(note, stacklevel=2)
@@ -86,20 +94,40 @@ class Run:
 
         return export_run(self._store, Path(out), format)
 
+    def verify(self) -> Verification:
+        """Reads the whole run, and checks it against its checksums."""
+        self._store.current_start()
+        return verify_run(self._store)
+
+    def rollback(
+        self, stages: str | Sequence[str] = (), *, version: int | None = None, step: int | None = None
+    ) -> list[Version]:
+        """Makes an earlier version the latest: by default, the one before. Returns the new versions.
+
+        Without `stages`, every stage goes back to `version` or `step`.
+        """
+        return roll_back_stages(self._store, [stages] if isinstance(stages, str) else stages, version, step)
+
+    def gc(self, *, dry_run: bool = False) -> Collected:
+        """Deletes the weights that `keep` does not spare: the config's, if the run was opened by one."""
+        return collect(self._store, self._config, dry_run=dry_run)
+
 
 def load(run: ConfigSource, *, storage_options: Mapping[str, Any] | None = None) -> Run:
     """Opens a run, given its store (a folder or URL) or its config."""
     return Run(*open_store(run, storage_options))
 
 
-def open_store(run: ConfigSource, storage_options: Mapping[str, Any] | None = None) -> tuple[RunStore, Config | None]:
+def open_store(
+    run: ConfigSource, storage_options: Mapping[str, Any] | None = None, warn: Callable[[str], None] = warnings.warn
+) -> tuple[RunStore, Config | None]:
     if isinstance(run, str | os.PathLike) and not _is_config_file(os.fspath(run)):
-        store = RunStore.at(locate(os.fspath(run), Path.cwd()), storage_options)
+        store = RunStore.at(locate(os.fspath(run), Path.cwd()), storage_options, warn=warn)
         if not store.exists():
             raise UsageError(f"There is no run at {store.location}. Give a run's store, or its config file.")
         return store, None
     config = load_config(run)
-    store = RunStore.at(config.store, config.storage_options | dict(storage_options or {}))
+    store = RunStore.at(config.store, config.storage_options | dict(storage_options or {}), warn=warn)
     store.check_usable()
     return store, config
 

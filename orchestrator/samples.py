@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from PIL import Image
 
-from schemas.config import DeviceChoice
+from schemas.config import Config, DeviceChoice
 from schemas.errors import UsageError, suggest
-from schemas.records import Start, Version
+from schemas.records import Encoder, Start
 from schemas.stage import MOST_SAMPLING_STEPS, Sampler
 from workers.data.captions import METADATA_FILE
+from workers.data.folder import SAMPLES_MARKER
 from workers.data.images import UnreadableImage, flattened, read_image, square
 from workers.store import RunStore
 
@@ -43,6 +44,8 @@ class Samples:
     def save(self, folder: Path) -> list[Path]:
         """Adds to the folder: earlier samples there keep their files and their lines."""
         folder.mkdir(parents=True, exist_ok=True)
+        if not any(folder.iterdir()):
+            (folder / SAMPLES_MARKER).touch()
         taken = (int(match[0]) for path in folder.glob("*.png") if (match := re.match(r"\d+", path.name)))
         first = max(taken, default=-1) + 1
         pictures, paths = self.pictures(), []
@@ -69,12 +72,13 @@ def draw_samples(
     image: ImageSource | None = None,
     to_stage: str | None = None,
     device: DeviceChoice = "auto",
+    config: Config | None = None,
 ) -> Samples:
     start = store.current_start()
     overrides = {key: value for key, value in settings.items() if value is not None}
     _check_arguments(start, prompts, n, overrides, device)
-    versions, notes = _choose_stages(store, start, from_stage, to_stage)
-    picture = _input_picture(start, versions[0].stage, image)
+    names, notes = _choose_stages(store, start, from_stage, to_stage)
+    picture = _input_picture(start, names[0], image)
     if start.encoder and not prompts:
         dataset = store.prepared.dataset(start.dataset)
         preview = start.config.preview
@@ -90,14 +94,24 @@ def draw_samples(
 
     target, embeddings = torch.device(local_device_kind(device)), None
     if start.encoder:
-        encoder = TextEncoder(start.encoder, torch.device("cpu"))
+        encoder = TextEncoder(_located(start.encoder, config), torch.device("cpu"))
         embeddings = encoder.encode(["", *prompts])
         if cut := encoder.count_truncated(prompts):
             notes.append(f"{cut} of the prompts were cut to the run's {start.encoder.max_tokens} tokens.")
         del encoder
     request = SampleRequest(prompts, embeddings, n, seed, overrides)
     first_input = as_input(picture, len(prompts) * n) if picture else None
-    return Samples(prompts, seed, sample_stages(store, start, versions, request, target, first_input), notes)
+    return Samples(prompts, seed, sample_stages(store, start, names, request, target, first_input), notes)
+
+
+def _located(encoder: Encoder, config: Config | None) -> Encoder:
+    """A run that was moved remembers its encoder's old folder. The config may name the new one."""
+    if config and config.text and config.text.encoder != encoder.source:
+        from workers.models.encoder_lookup import look_up_encoder
+
+        if (found := look_up_encoder(config.text)).revision == encoder.revision:
+            return encoder.model_copy(update={"source": found.source})
+    return encoder
 
 
 def _check_arguments(start: Start, prompts: list[str], n: int, settings: Mapping[str, Any], device: str) -> None:
@@ -116,7 +130,7 @@ def _check_arguments(start: Start, prompts: list[str], n: int, settings: Mapping
 
 def _choose_stages(
     store: RunStore, start: Start, from_stage: str | None, to_stage: str | None
-) -> tuple[list[Version], list[str]]:
+) -> tuple[list[str], list[str]]:
     config = start.config
     first = from_stage and config.stage(from_stage).name
     ends = [to_stage] if to_stage else [stage.name for stage in reversed(config.stages)]
@@ -127,16 +141,16 @@ def _choose_stages(
 
     latest = {stage.name: store.stage(stage.name).latest() for stage in config.stages}
     chain = next((chain for chain in chains if latest[chain[0]]), chains[0])
-    versions, notes = [], []
+    names, notes = [], []
     for name in chain:
-        if version := latest[name]:
-            versions.append(version)
-        elif versions and not to_stage:
-            notes.append(f"Stopped at '{versions[-1].stage}', the last trained stage: '{name}' is not trained yet.")
+        if latest[name]:
+            names.append(name)
+        elif names and not to_stage:
+            notes.append(f"Stopped at '{names[-1]}', the last trained stage: '{name}' is not trained yet.")
             break
         else:
             raise UsageError(f"Stage '{name}' is not trained yet. Train it, or sample from stages that are.")
-    return versions, notes
+    return names, notes
 
 
 def _input_picture(start: Start, first: str, image: ImageSource | None) -> Image.Image | None:

@@ -1,27 +1,62 @@
-"""Turns the signals that ask a program to end into a request to save and stop."""
+"""Turns a time limit, and the signals that ask a program to end, into a request to save and stop."""
 
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
+
+from schemas.errors import Stopped
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
+# Returns why to stop, or None to go on.
+StopRequest = Callable[[], str | None]
+
+STOPPED_EARLY = "Stopped before training began. The same command continues."
+
+
+class _Interrupt(BaseException):
+    """No `except Exception` on its way may take it for a failure of its own."""
+
+
+class StopRequests:
+    def __init__(self, deadline: float | None) -> None:
+        self._deadline = deadline
+        self._signal: str | None = None
+        self._interrupting = False
+
+    def reason(self) -> str | None:
+        overdue = self._deadline is not None and time.monotonic() >= self._deadline
+        return self._signal or ("the time limit" if overdue else None)
+
+    @contextlib.contextmanager
+    def interrupting(self) -> Iterator[None]:
+        """For work that has nothing to save: a signal ends it at once."""
+        try:
+            self._interrupting = True
+            yield
+        except _Interrupt:
+            raise Stopped(STOPPED_EARLY) from None
+        finally:
+            self._interrupting = False
+
+    def receive(self, number: int, _: object) -> None:
+        if self._signal and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._signal = self._signal or signal.Signals(number).name
+        if self._interrupting:
+            raise _Interrupt
+
 
 @contextlib.contextmanager
-def stop_on_signals() -> Iterator[Callable[[], bool]]:
-    """Yields whether a stop was requested. A second Ctrl-C raises `KeyboardInterrupt`."""
-    received: list[int] = []
-
-    def handle(number: int, _: object) -> None:
-        if received and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        received.append(number)
-
+def stop_requests(deadline: float | None) -> Iterator[StopRequests]:
+    """`deadline` is on the monotonic clock. A second Ctrl-C raises `KeyboardInterrupt`."""
+    requests = StopRequests(deadline)
     on_main_thread = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handle) for number in _SIGNALS} if on_main_thread else {}
+    before = {number: signal.signal(number, requests.receive) for number in _SIGNALS} if on_main_thread else {}
     try:
-        yield lambda: bool(received)
+        yield requests
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

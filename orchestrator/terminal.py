@@ -1,5 +1,6 @@
 """Text for terminals and logs. Captions, names and paths are never read as markup or as control codes."""
 
+import os
 import re
 
 from rich.console import Console
@@ -11,8 +12,15 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Carries on unheard. Ctrl-C also ends the `tee` behind a pipe, just when the jobs have to save."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def console(*, stderr: bool = False, quiet: bool = False) -> Console:
-    return Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    return _Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def duration(seconds: float) -> str:

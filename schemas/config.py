@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from schemas.errors import UsageError, suggest
-from schemas.fields import Byte, Count, KeyProblem, Natural, Section, Share, ShareBelowOne
+from schemas.fields import Byte, Count, KeyProblem, Natural, Seconds, Section, Share, ShareBelowOne
 from schemas.stage import ALTERNATIVES, StageConfig
 
 DeviceKind = Literal["cuda", "mps", "cpu"]
@@ -116,6 +116,8 @@ class Config(Cascade):
     """A folder or an fsspec URL."""
     storage_options: dict[str, Any] = Field(default={}, repr=False)
     """Passed to the store's file system, and never written anywhere."""
+    retry_for: Seconds = 180
+    """How long training waits for a store that does not answer."""
 
     def cascade(self) -> Cascade:
         return Cascade.model_validate(self.model_dump(include=set(Cascade.model_fields)))

@@ -97,7 +97,7 @@ def _unknown_key(location: Location) -> str:
 def _sentence(alternatives: list[ErrorDetails]) -> str:
     """One sentence for a key. A value that fits no member of a union has a finding for each."""
     first = alternatives[0]
-    given = reprlib.repr(first["input"])
+    given = "this" if "storage_options" in first["loc"] else reprlib.repr(first["input"])
     match first["type"]:
         case "extra_forbidden":
             return _unknown_key(first["loc"])

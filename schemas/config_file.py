@@ -43,6 +43,9 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
 
     config.store = locate(config.store, folder)
     config.data.path = locate(config.data.path, folder)
+    for stage in config.stages:
+        if stage.init_from:
+            stage.init_from.path = locate(stage.init_from.path, folder)
     if config.text:
         # A name that is no folder is taken for a model on the Hub.
         encoder = locate(config.text.encoder, folder)
@@ -144,6 +147,9 @@ def _false_as_null(value: Any) -> Any:
         "min_snr_gamma",
         "crop_size",
         "micro_batch_size",
+        "save_every",
+        "init_from",
+        "best",
     )
     if isinstance(value, dict):
         return {k: None if v is False and k in nullable else _false_as_null(v) for k, v in value.items()}

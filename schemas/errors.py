@@ -14,6 +14,10 @@ class RunError(CascadeError):
     """Training, or reading a run, failed."""
 
 
+class StoreError(RunError):
+    """The store is full, unreachable or closed to this user. This says nothing of what it holds."""
+
+
 class UsageError(CascadeError):
     """The config, the data or the arguments are wrong."""
 

@@ -1,5 +1,7 @@
 """What workers and backends tell the driver."""
 
+from typing import Literal
+
 from schemas.records import Preview, Record, Version
 
 
@@ -29,21 +31,31 @@ class Uploading(Record):
 
 
 class Committed(Record):
-    """`version` is the stage's latest; `own` unless it was found in the store."""
-
     version: Version
-    own: bool = True
+
+
+class Resumed(Record):
+    """A job has read the stage from the store. After damage, `step` is lower than the driver knew."""
+
+    stage: str
+    step: int
 
 
 class Outrun(Record):
     """Another writer took the version's number first, and the work was dropped."""
 
-    winner: Version
+    stage: str
+    winner: Version | None
+
+
+class Failure(Record):
+    message: str
+    kind: Literal["input", "store", "other"] = "other"
 
 
 class StageFailed(Record):
     stage: str
-    message: str
+    failure: Failure
 
 
 class PreviewSaved(Record):
@@ -55,8 +67,7 @@ class JobEnded(Record):
     """The group is free again. A training job's upload may still be in flight."""
 
     group: int
-    error: str | None = None
-    bad_input: bool = False
+    failure: Failure | None = None
     fatal: bool = False
     """The failure also ends the group."""
 
@@ -78,6 +89,7 @@ Event = (
     | Progress
     | Uploading
     | Committed
+    | Resumed
     | Outrun
     | StageFailed
     | PreviewSaved

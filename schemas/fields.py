@@ -1,5 +1,6 @@
 """The base class and the number types that config sections share."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -32,3 +33,23 @@ NonNegative = Annotated[float, Field(ge=0), _number]
 Share = Annotated[float, Field(ge=0, le=1), _number]
 ShareBelowOne = Annotated[float, Field(ge=0, lt=1), _number]
 Byte = Annotated[int, Field(ge=0, le=255), _number]
+
+
+_UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def parse_duration(value: Any) -> Any:
+    """Seconds, from a number of them, from `1h30m`, or from `01:30:00`."""
+    if not isinstance(value, str):
+        return _refuse_booleans(value)
+    text, number = value.replace(" ", "").lower(), r"\d+(?:\.\d+)?"
+    if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text):
+        text = "{}h{}m{}s".format(*clock.groups())
+    if re.fullmatch(number, text):
+        return float(text)
+    if not re.fullmatch(f"({number}[dhms])+", text):
+        raise ValueError(f"{value!r} is not a length of time. Write it as 90s, 15m, 1h30m, 2d or 01:30:00.")
+    return sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in re.findall(f"({number})([dhms])", text))
+
+
+Seconds = Annotated[float, Field(gt=0), BeforeValidator(parse_duration)]

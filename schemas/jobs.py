@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
-from schemas.config import Cascade, DeviceKind
+from schemas.config import Cascade, Config, DeviceKind
 from schemas.records import Encoder, Record, Start
 
 
@@ -13,7 +13,16 @@ class Workplace(Record):
 
     store: str
     storage_options: dict[str, Any] = Field(repr=False)
+    retry_for: float
     device: DeviceKind
+    credentials: dict[str, str] = Field(default={}, repr=False)
+    """Environment variables, for workers that do not inherit the driver's."""
+
+    @classmethod
+    def of(cls, config: Config, device: DeviceKind) -> "Workplace":
+        return cls(
+            store=config.store, storage_options=config.storage_options, retry_for=config.retry_for, device=device
+        )
 
 
 class PrepareJob(Record):
@@ -30,7 +39,7 @@ class TrainJob(Record):
     stage: str
     to_step: int
     resumed_version: int
-    """The stage's latest version when the command began. A later one with another recipe is a rival's."""
+    """The stage's highest number when the command began. A later rollback or other recipe is a rival's."""
 
 
 class PreviewJob(Record):

@@ -73,11 +73,13 @@ class Start(Record):
     encoder: Encoder | None
     dataset: Hex
     plans: dict[str, StagePlan]
+    changes: list[str] = []
+    """How it differs from the start before it."""
 
     def recipe(self, stage: str) -> str:
         """Equal for two starts whose jobs may continue each other's work on this stage."""
         incidental = {"steps", "epochs", "steps_per_job", "epochs_per_job", "devices", "threads"}
-        incidental |= {"micro_batch_size", "gradient_checkpointing", "sampling", "keep"}
+        incidental |= {"micro_batch_size", "gradient_checkpointing", "sampling", "keep", "save_every", "init_from"}
         return digest([self.config.seed, self.config.stage(stage).model_dump(mode="json", exclude=incidental)])
 
 
@@ -110,6 +112,11 @@ class Position(Record):
     scaler: dict[str, float | int] | None = None
 
 
+class Best(Record):
+    version: VersionId
+    loss: float
+
+
 class Version(Position):
     """The commit record of one published state of a stage."""
 
@@ -123,12 +130,32 @@ class Version(Position):
     from_step: int
     loss: float | None
     """The mean over the job's finite steps."""
+    round: int | None = None
+    """The round that this version ends, unless a stop or the clock made it."""
+    best: Best | None = None
+    """Among it and its ancestors that end a round, the one of the lowest loss."""
     precision: str
+    micro_batch_size: int | None = None
     started: float
     finished: float
     train_seconds: float
     workers: list[WorkerInfo]
     files: dict[str, StoredFile] = {}
+    seal: str = ""
+    """A digest of the fields that resuming relies on, since an altered digit would still parse."""
+
+    def _expected_seal(self) -> str:
+        position = [self.step, self.cursor, self.ema_updates, self.skipped_steps, self.nonfinite_streak, self.scaler]
+        files = {name: file.sha256 for name, file in self.files.items()}
+        parent = self.parent and [self.parent.number, self.parent.nonce]
+        return digest([self.number, self.nonce, parent, position, self.micro_batch_size, files])
+
+    def sealed(self) -> "Version":
+        return self.model_copy(update={"seal": self._expected_seal()})
+
+    @property
+    def is_sealed(self) -> bool:
+        return self.seal == self._expected_seal()
 
     @property
     def id(self) -> VersionId:
@@ -191,3 +218,7 @@ class Dataset(Record):
     index: list[Shard]
     images: dict[int, list[Shard]]
     embeddings: list[Shard]
+
+    def has_examples_of(self, other: "Dataset") -> bool:
+        sizes = self.images.keys() & other.images.keys()
+        return self.index == other.index and all(self.images[size] == other.images[size] for size in sizes)

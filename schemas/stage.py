@@ -1,11 +1,12 @@
 """The settings of one stage."""
 
+import os
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from schemas.fields import Count, KeyProblem, Natural, NonNegative, Positive, Section, Share, ShareBelowOne
+from schemas.fields import Count, KeyProblem, Natural, NonNegative, Positive, Seconds, Section, Share, ShareBelowOne
 from schemas.unet import UNetConfig
 
 TIMESTEPS = 1000
@@ -83,6 +84,24 @@ class SamplingConfig(Section):
 class KeepConfig(Section):
     last: Count | Literal["all"] = 3
     """How many versions keep their weights. The last two always do."""
+    every: Count | None = None
+    """Also keep the version that ends every n-th round."""
+    best: Literal["loss"] | None = None
+    """Also keep the version that is best by this measure."""
+
+
+class InitFrom(Section):
+    path: str = Field(min_length=1)
+    """Another run's store, an export's folder, or one exported file."""
+    stage: str | None = None
+    """Which stage there. By default, the one of the same name."""
+
+    @field_validator("path")
+    @classmethod
+    def _holds_no_password(cls, path: str) -> str:
+        if re.search(r"://[^/]*:[^/]*@", path):
+            raise ValueError("holds a password, which would be recorded in the run. Use `storage_options`.")
+        return path
 
 
 class StageConfig(Section):
@@ -101,7 +120,11 @@ class StageConfig(Section):
     epochs_per_job: Positive | None = None
     batch_size: Count = 32
     """Examples in a step, over all workers."""
-    micro_batch_size: Count | None = None
+    save_every: Seconds | None = 900
+    """A job that takes longer than this publishes on its way."""
+    init_from: InitFrom | None = None
+    """The weights that a stage without any version starts from."""
+    micro_batch_size: Count | Literal["auto"] | None = None
     """The most examples in one forward pass on one worker; gradients are accumulated."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     gradient_checkpointing: bool = False
@@ -116,6 +139,11 @@ class StageConfig(Section):
     diffusion: DiffusionConfig = DiffusionConfig()
     sampling: SamplingConfig = SamplingConfig()
     keep: KeepConfig = KeepConfig()
+
+    @field_validator("init_from", mode="before")
+    @classmethod
+    def _path_alone(cls, value: Any) -> Any:
+        return {"path": os.fspath(value)} if isinstance(value, str | os.PathLike) else value
 
     @field_validator("name")
     @classmethod

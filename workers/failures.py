@@ -1,21 +1,34 @@
 """Says why a job failed, as briefly as its cause allows."""
 
-import errno
 import traceback
 
 import torch
 
-from schemas.errors import CascadeError
+from schemas.errors import CascadeError, StoreError, UsageError
+from schemas.events import Failure
+from schemas.jobs import Job, PrepareJob, PreviewJob
 
 
-def describe_failure(error: BaseException) -> str:
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only CUDA's allocator has an exception of its own.
+    phrases = ("can't allocate memory", "backend out of memory", "bad_alloc")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)
+
+
+def describe_failure(error: BaseException, job: Job | None = None) -> Failure:
+    if isinstance(error, StoreError):
+        return Failure(message=str(error), kind="store")
+    if isinstance(error, UsageError):
+        return Failure(message=str(error), kind="input")
     if isinstance(error, CascadeError):
-        return str(error)
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-        return (
-            "it ran out of memory. Lower `micro_batch_size`, which leaves the batch as it is, "
-            "or set `gradient_checkpointing: true`."
+        return Failure(message=str(error))
+    if is_out_of_memory(error) and isinstance(job, PrepareJob):
+        return Failure(message="it ran out of memory. Use a smaller `text.encoder`, or a machine with more.")
+    if is_out_of_memory(error) and isinstance(job, PreviewJob):
+        return Failure(message="it ran out of memory. Lower `preview.count`, or set `preview: null`.")
+    if is_out_of_memory(error):
+        return Failure(
+            message="it ran out of memory. Set `micro_batch_size` to `auto` or lower it, which leaves the batch "
+            "as it is, or set `gradient_checkpointing: true`."
         )
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
-        return f"the disk is full ({error}). Earlier versions are intact. Free some space, or lower `keep.last`."
-    return "".join(traceback.format_exception(error)).rstrip()
+    return Failure(message="".join(traceback.format_exception(error)).rstrip())

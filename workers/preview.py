@@ -1,7 +1,7 @@
 """The preview job: the whole cascade on fixed prompts and seeds, saved as a grid."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import safetensors.torch
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from schemas.events import PreviewSaved
 from schemas.jobs import PreviewJob
-from schemas.records import Encoder, Preview, Version, digest
+from schemas.records import Encoder, Preview, digest
 from workers.grid import draw_grid
 from workers.models.text import TextEncoder
 from workers.sampling import SampleRequest, StageSamples, sample_stages
@@ -25,14 +25,16 @@ def samples_grid(prompts: Sequence[str], samples: Mapping[str, StageSamples]) ->
     return draw_grid(prompts, panels)
 
 
-def make_preview(job: PreviewJob, store: RunStore, device: torch.device) -> PreviewSaved | None:
+def make_preview(
+    job: PreviewJob, store: RunStore, device: torch.device, before_pass: Callable[[], None]
+) -> PreviewSaved | None:
     """Shows every trained stage that has its input; None if there is none."""
     start, settings = job.start, job.start.config.preview
-    versions: dict[str, Version] = {}
+    names: list[str] = []
     for stage in start.config.stages:
-        if (stage.upsamples is None or stage.upsamples in versions) and (v := store.stage(stage.name).latest()):
-            versions[stage.name] = v
-    if not versions or settings is None:
+        if stage.upsamples in (None, *names) and store.stage(stage.name).latest():
+            names.append(stage.name)
+    if not names or settings is None:
         return None
 
     dataset = store.prepared.dataset(start.dataset)
@@ -42,8 +44,9 @@ def make_preview(job: PreviewJob, store: RunStore, device: torch.device) -> Prev
         embeddings=_embeddings(store, start.encoder, ["", *prompts]) if start.encoder else None,
         per_prompt=max(settings.count // len(prompts), 1),
         seed=start.config.seed,
+        before_pass=before_pass,
     )
-    samples = sample_stages(store, start, list(versions.values()), request, device)
+    samples = sample_stages(store, start, names, request, device)
 
     png = io.BytesIO()
     samples_grid(prompts, samples).save(png, "PNG")

@@ -1,6 +1,6 @@
 """Draws images through a run's stages, with one stage on the device at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,8 @@ class SampleRequest:
     seed: int
     overrides: Mapping[str, Any] = field(default_factory=dict)
     """Keys of `sampling` that replace every stage's own."""
+    before_pass: Callable[[], None] = lambda: None
+    """Called before each pass through a UNet. It may raise, to give up."""
 
 
 @dataclass(frozen=True)
@@ -52,31 +54,35 @@ def as_input(picture: Image.Image, copies: int) -> Tensor:
 def sample_stages(
     store: RunStore,
     start: Start,
-    versions: Sequence[Version],
+    names: Sequence[str],
     request: SampleRequest,
     device: torch.device,
     first_input: Tensor | None = None,
 ) -> dict[str, StageSamples]:
     """Runs the given stages in order. One whose source is not among them enlarges `first_input`."""
     samples: dict[str, StageSamples] = {}
-    for version in versions:
-        source = start.config.stage(version.stage).upsamples
+    for name in names:
+        source = start.config.stage(name).upsamples
         low_resolution = samples[source].images if source in samples else first_input if source else None
-        samples[version.stage] = _sample_stage(store, start, version, request, device, low_resolution)
+        samples[name] = _sample_stage(store, start, name, request, device, low_resolution)
     return samples
 
 
 def _sample_stage(
     store: RunStore,
     start: Start,
-    version: Version,
+    name: str,
     request: SampleRequest,
     device: torch.device,
     low_resolution: Tensor | None,
 ) -> StageSamples:
-    stage, stage_store = DiffusionStage(start, version.stage), store.stage(version.stage)
-    version, blobs = stage_store.read_following(version, lambda v: read_snapshot(stage_store, v, [v.sampling_blob]))
-    unet = restored_module(stage, blobs.pop(version.sampling_blob), device).eval()
+    stage, stage_store = DiffusionStage(start, name), store.stage(name)
+    _, loaded = stage_store.load(lambda version: read_snapshot(stage_store, version, [version.sampling_blob]))
+    if loaded is None:
+        raise RunError(f"Stage '{name}' has no whole version to sample from. Train it again.")
+    version = loaded.version
+    unet = restored_module(stage, loaded.value.pop(version.sampling_blob), device).eval()
+    unet.register_forward_pre_hook(lambda *_: request.before_pass())
     settings = stage.config.sampling.model_copy(update=request.overrides)
     precision = resolve_precision(stage.config.precision, device) if device.type == "cuda" else "fp32"
 

@@ -1,14 +1,13 @@
 """A worker: takes jobs until there are no more. Every backend runs this same loop."""
 
 import os
-import tempfile
 from pathlib import Path
 from typing import Protocol
 
 import torch
 
 from schemas.errors import RunError, Stopped, UsageError
-from schemas.events import Event, GroupReady, JobEnded, Preparing
+from schemas.events import Event, GroupReady, JobEnded, Notice, Preparing
 from schemas.jobs import Job, PrepareJob, PreviewJob, TrainJob, Workplace
 from workers.data.batches import PreparedData
 from workers.data.prepare import prepare
@@ -16,6 +15,8 @@ from workers.devices import cpu_threads, kernels
 from workers.failures import describe_failure
 from workers.preview import make_preview
 from workers.store import RunStore
+from workers.store.credentials import adopt_credentials
+from workers.store.scratch import scratch_folder
 from workers.training.job import StageJobs
 from workers.training.team import Team
 
@@ -38,8 +39,9 @@ def serve(workplace: Workplace, team: Team, link: Link) -> None:
     """Returns once all uploads have ended. In a team of several, a failed job ends the whole team."""
     # cuBLAS reads this when it starts, and is not reproducible without it.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    with tempfile.TemporaryDirectory(prefix="cascade-", ignore_cleanup_errors=True) as scratch:
-        worker = _Worker(workplace, team, link, Path(scratch))
+    adopt_credentials(workplace.credentials)
+    with scratch_folder() as scratch:
+        worker = _Worker(workplace, team, link, scratch)
         worker.emit(GroupReady(group=link.group))
         try:
             while job := link.next_job():
@@ -50,8 +52,7 @@ def serve(workplace: Workplace, team: Team, link: Link) -> None:
                 except Exception as error:
                     # The others may be waiting for this worker in a collective.
                     fatal = team.size > 1 and isinstance(job, TrainJob)
-                    message, bad_input = describe_failure(error), isinstance(error, UsageError)
-                    link.emit(JobEnded(group=link.group, error=message, bad_input=bad_input, fatal=fatal))
+                    link.emit(JobEnded(group=link.group, failure=describe_failure(error, job), fatal=fatal))
                     if fatal:
                         raise
                 else:
@@ -62,7 +63,13 @@ def serve(workplace: Workplace, team: Team, link: Link) -> None:
 
 class _Worker:
     def __init__(self, workplace: Workplace, team: Team, link: Link, scratch: Path) -> None:
-        self._store = RunStore.at(workplace.store, workplace.storage_options)
+        self._workplace = workplace
+        self._store = RunStore.at(
+            workplace.store,
+            workplace.storage_options,
+            retry_for=workplace.retry_for,
+            warn=lambda text: self.emit(Notice(text=text, warning=True)),
+        )
         self._team = team
         self._link = link
         self._scratch = scratch
@@ -90,7 +97,7 @@ class _Worker:
     def _train(self, job: TrainJob) -> None:
         self._free_device(keep=job.stage)
         if job.stage not in self._stages:
-            self._stages[job.stage] = StageJobs(self._store, job.stage, self._team, self.emit)
+            self._stages[job.stage] = StageJobs(self._workplace, self._store, job.stage, self._team, self.emit)
         with (
             cpu_threads(job.start.plans[job.stage].threads),
             kernels(deterministic=job.start.config.deterministic),
@@ -101,7 +108,7 @@ class _Worker:
         if self._team.size == 1:  # a larger team would have to read its state from the store again
             self._free_device()
         with cpu_threads(job.threads):
-            if saved := make_preview(job, self._store, self._team.device):
+            if saved := make_preview(job, self._store, self._team.device, self._give_up_if_stopping):
                 self.emit(saved)
 
     def _prepared(self, dataset_id: str) -> PreparedData:
@@ -114,6 +121,10 @@ class _Worker:
 
     def _report_preparation(self, what: str, done: int, total: int) -> None:
         self.emit(Preparing(what=what, done=done, total=total))
+        self._give_up_if_stopping()
+
+    def _give_up_if_stopping(self) -> None:
+        """For jobs that have nothing to save."""
         if self._link.stop_requested():
             raise Stopped
 

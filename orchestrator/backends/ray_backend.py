@@ -7,6 +7,7 @@ import contextlib
 import logging
 import tempfile
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,9 @@ from schemas.config import Config, DeviceChoice
 from schemas.errors import RunError, UsageError
 from schemas.events import Event, GroupEnded
 from schemas.jobs import Job, Workplace
+from workers.store.credentials import credential_variables
+
+_ABORT_SECONDS = 30
 
 
 class RayBackend:
@@ -27,7 +31,9 @@ class RayBackend:
             raise UsageError("store: Ray's workers cannot see memory://. Use a folder, or --backend sequential.")
         self._open = contextlib.ExitStack()
         self._embedded = address in (None, "local") and not already_connected()
+        self._borrowed = already_connected()
         self._switchboard: Any = None
+        self._threads: list[threading.Thread] = []
         self._sizes: dict[int, int] = {}
         try:
             if address and not self._embedded and not already_connected():
@@ -38,9 +44,8 @@ class RayBackend:
         except BaseException:
             self.close()
             raise
-        self._workplace = Workplace(
-            store=config.store, storage_options=config.storage_options, device=self.resources.device
-        )
+        credentials = {} if self._embedded else credential_variables()
+        self._workplace = Workplace.of(config, self.resources.device).model_copy(update={"credentials": credentials})
 
     def _begin(self) -> None:
         """Put off until there is a job, so that a run with nothing to do starts no Ray."""
@@ -58,6 +63,7 @@ class RayBackend:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         actor = ray.remote(num_cpus=0, max_concurrency=100_000, scheduling_strategy=here)(Switchboard)
         self._switchboard = actor.remote()
+        self._call("set_workplace", self._workplace)
         self._open.callback(ray.kill, self._switchboard)
 
     def start_group(self, group: int, shape: Shape) -> None:
@@ -71,7 +77,7 @@ class RayBackend:
             # On a private Ray the scheduler alone divides the cores, and may run more workers than cores.
             resources_each = {"CPU": 0.01 if self._embedded else shape.slots_each}
         local = (self._folder / f"group-{group}", Path.cwd()) if self._embedded else (None, None)
-        spec = GroupSpec(group, shape.workers, resources_each, self._workplace, self._switchboard, *local)
+        spec = GroupSpec(group, shape.workers, resources_each, self._switchboard, *local)
         self._sizes[group] = shape.workers
 
         def run() -> None:
@@ -84,7 +90,8 @@ class RayBackend:
                 spec.switchboard.emit.remote(GroupEnded(group=group, error=failure))
 
         # Off the main thread, `fit` leaves the signal handlers alone.
-        threading.Thread(target=run, daemon=True).start()
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), threading.Thread(target=run, daemon=True)]
+        self._threads[-1].start()
 
     def _call(self, method: str, *arguments: Any) -> Any:
         import ray
@@ -110,6 +117,15 @@ class RayBackend:
 
     def close(self) -> None:
         self._sizes.clear()
+        # Disconnecting under a `fit` that is still running crashes the process.
+        deadline = time.monotonic() + _ABORT_SECONDS
+        while not self._borrowed and time.monotonic() < deadline:
+            if not (running := [thread for thread in self._threads if thread.is_alive()]):
+                break
+            from orchestrator.backends.ray_group import abort_groups
+
+            abort_groups()
+            running[0].join(0.2)
         self._open.close()
 
 

@@ -1,8 +1,10 @@
 """A group of workers as one `TorchTrainer`, whose train function takes jobs until told to stop."""
 
+import contextlib
 import os
 import uuid
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,9 @@ from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
 
 from orchestrator.backends.ray_switchboard import ActorLink
-from schemas.jobs import Workplace
+
+# The other ranks wait in a collective while the leader waits for an upload. Ray notices a dead rank itself.
+_COLLECTIVE_SECONDS = 6 * 3600
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,6 @@ class GroupSpec:
     id: int
     workers: int
     resources_each: dict[str, float]
-    workplace: Workplace
     switchboard: Any
     rendezvous: Path | None
     """On one machine, the ranks meet in this file. torch's TCP rendezvous listens on every interface."""
@@ -44,7 +47,7 @@ def run_group(spec: GroupSpec, folder: Path) -> None:
     TorchTrainer(
         _work,
         train_loop_config={"spec": spec},
-        torch_config=_OwnRendezvous() if spec.rendezvous else TorchConfig(),
+        torch_config=_OwnRendezvous() if spec.rendezvous else TorchConfig(timeout_s=_COLLECTIVE_SECONDS),
         scaling_config=ScalingConfig(
             num_workers=spec.workers,
             use_gpu="GPU" in spec.resources_each,
@@ -58,23 +61,36 @@ def run_group(spec: GroupSpec, folder: Path) -> None:
     ).fit()
 
 
+def abort_groups() -> None:
+    """Ends every `fit` of this driver, for which Ray Train has no public call, by killing its controller."""
+    core = ray._private.worker.global_worker.core_worker
+    for actor in ray._private.state.actors(job_id=core.get_current_job_id()).values():
+        if actor["ActorClassName"] == "TrainController" and actor["State"] != "DEAD":
+            with contextlib.suppress(ValueError):  # it has ended meanwhile
+                core.kill_actor(ray.ActorID.from_hex(actor["ActorID"]), True)
+
+
 def _work(config: dict[str, GroupSpec]) -> None:
     spec = config["spec"]
     if spec.directory:
         os.chdir(spec.directory)
-    from accelerate.utils import check_cuda_p2p_ib_support
-
-    from workers.training.team import Team
+    from workers.training.team import Team, suit_nccl_to_the_cards
     from workers.worker import serve
 
-    rank, device = ray.train.get_context().get_world_rank(), spec.workplace.device
-    if device == "cuda" and not check_cuda_p2p_ib_support():  # accelerate refuses RTX 40 cards otherwise
-        os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
+    workplace = ray.get(spec.switchboard.workplace.remote())
+    rank, device = ray.train.get_context().get_world_rank(), workplace.device
+    suit_nccl_to_the_cards(device)
     if spec.rendezvous and spec.workers > 1:
         backend = "nccl" if device == "cuda" else "gloo"
-        dist.init_process_group(backend, spec.rendezvous.as_uri(), rank=rank, world_size=spec.workers)
+        dist.init_process_group(
+            backend,
+            spec.rendezvous.as_uri(),
+            rank=rank,
+            world_size=spec.workers,
+            timeout=timedelta(seconds=_COLLECTIVE_SECONDS),
+        )
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
         os.environ.update(WORLD_SIZE=str(spec.workers), LOCAL_WORLD_SIZE=str(spec.workers))
     team = Team(device, rank, spec.workers, ray.get_gpu_ids())
     os.environ["ACCELERATE_TORCH_DEVICE"] = str(team.device)
-    serve(spec.workplace, team, ActorLink(spec.switchboard, spec.id, rank))
+    serve(workplace, team, ActorLink(spec.switchboard, spec.id, rank))

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from schemas.events import Event, Progress
-from schemas.jobs import Job
+from schemas.jobs import Job, Workplace
 
 
 class Switchboard:
@@ -17,6 +17,13 @@ class Switchboard:
         self._jobs: defaultdict[tuple[int, int], asyncio.Queue[Job | None]] = defaultdict(asyncio.Queue)
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._stop = asyncio.Event()
+
+    async def set_workplace(self, workplace: Workplace) -> None:
+        self._workplace = workplace
+
+    async def workplace(self) -> Workplace:
+        """It holds credentials, so it travels here and not in a trainer's config, which Ray shows and logs."""
+        return self._workplace
 
     async def send(self, group: int, workers: int, job: Job | None) -> None:
         for rank in range(workers):

@@ -1,5 +1,6 @@
 """One worker, in a thread of this process. The stages take turns on its device."""
 
+import atexit
 import contextlib
 import queue
 import threading
@@ -33,16 +34,16 @@ class SequentialBackend:
 
     def __init__(self, config: Config) -> None:
         self.resources = local_resources(config, concurrent=False)
-        self._workplace = Workplace(
-            store=config.store, storage_options=config.storage_options, device=self.resources.device
-        )
+        self._workplace = Workplace.of(config, self.resources.device)
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._stop = threading.Event()
         self._links: dict[int, _ThreadLink] = {}
 
     def start_group(self, group: int, shape: Shape) -> None:
         self._links[group] = link = _ThreadLink(group, self._events, self._stop)
-        threading.Thread(target=self._work, args=(link,), daemon=True).start()
+        thread = threading.Thread(target=self._work, args=(link,), daemon=True)
+        thread.start()
+        atexit.register(thread.join)  # an interpreter that ends while the thread is inside torch aborts
 
     def _work(self, link: _ThreadLink) -> None:
         from workers.failures import describe_failure
@@ -53,7 +54,7 @@ class SequentialBackend:
 
             serve(self._workplace, Team(self._workplace.device), link)
         except BaseException as error:
-            link.emit(GroupEnded(group=link.group, error=describe_failure(error)))
+            link.emit(GroupEnded(group=link.group, error=describe_failure(error).message))
         else:
             link.emit(GroupEnded(group=link.group))
 

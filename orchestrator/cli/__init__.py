@@ -21,6 +21,7 @@ def _quiet_libraries() -> None:
 
 def main() -> None:
     _quiet_libraries()
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # a stray call must never start a Ray with default settings
     for stream in (sys.stdout, sys.stderr):  # a caption must not crash a terminal that cannot show it
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

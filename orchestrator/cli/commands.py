@@ -1,45 +1,23 @@
-"""Each command's arguments and output. Heavy libraries are imported by the commands that need them."""
+"""The commands that train and use a cascade. Heavy libraries are imported by the commands that need them."""
 
 import importlib.metadata
-import json
-import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.table import Table
 
 import orchestrator
 from orchestrator.backends import BackendChoice
+from orchestrator.cli import store_commands
+from orchestrator.cli.output import RunArgument, open_run, say, store_warning, warn
 from orchestrator.run import open_store
-from orchestrator.terminal import console, counted, duration, printable
+from orchestrator.terminal import counted
 from schemas.config import DeviceChoice
 from schemas.config_file import parse_overrides
 from schemas.errors import UsageError
 from schemas.stage import Sampler
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's store (a folder or URL), or its config.")]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
-
-
-def _say(text: str) -> None:
-    console().print(printable(text))
-
-
-def _warn(text: str) -> None:
-    console(stderr=True).print(printable(text), style="yellow")
-
-
-def _print_table(headers: list[str], rows: list[list[str]]) -> None:
-    table = Table(*headers, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*map(printable, row))
-    out = console()
-    if not out.is_terminal:
-        out.width = 1000  # a log or a pipe gets whole lines
-    out.print(table)
 
 
 def _check_folder(out: Path) -> None:
@@ -49,7 +27,7 @@ def _check_folder(out: Path) -> None:
 
 def _show_version(asked: bool) -> None:
     if asked:
-        _say(f"cascade {importlib.metadata.version('cascade-trainer')}")
+        say(f"cascade {importlib.metadata.version('cascade-trainer')}")
         raise typer.Exit
 
 
@@ -80,7 +58,7 @@ def init(
     from orchestrator.cli.init import write_config
 
     for line in write_config(data, out):
-        _say(line)
+        say(line)
 
 
 @app.command()
@@ -93,55 +71,13 @@ def train(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="As in stages.base.steps=2000. Repeatable."),
     ] = None,
+    max_time: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Save and exit with 75 after this long: 90s, 1h30m, 01:30:00.")
+    ] = None,
 ) -> None:
     """Start or resume a run."""
     overrides = parse_overrides(assignments or [])
-    orchestrator.train(config, backend=backend, address=address, stages=stage, overrides=overrides)
-
-
-@app.command()
-def status(run: RunArgument, as_json: JsonOption = False) -> None:
-    """Show each stage's step and state."""
-    stages = orchestrator.load(run).status()
-    if as_json:
-        print(json.dumps({"format": 1, "stages": [stage.model_dump() for stage in stages]}))
-        return
-    if not stages:
-        _say("No stage has started yet.")
-        return
-    rows = [[s.name, s.state, f"{s.step:,}", f"{s.steps:,}" if s.steps else "?", _loss(s.loss)] for s in stages]
-    _print_table(["stage", "state", "step", "of", "loss"], rows)
-    for stage in stages:
-        if stage.error:
-            _say(f"\n'{stage.name}' failed: {stage.error}")
-
-
-def _loss(loss: float | None) -> str:
-    return "-" if loss is None else f"{loss:.4f}"
-
-
-@app.command()
-def history(run: RunArgument, as_json: JsonOption = False) -> None:
-    """List the published versions."""
-    versions = orchestrator.load(run).history()
-    if as_json:
-        shown = {"from_step", "step", "loss", "started", "finished", "train_seconds", "workers"}
-        for version in versions:
-            print(json.dumps({"stage": version.stage, "version": version.number} | version.model_dump(include=shown)))
-        return
-    rows = [
-        [
-            version.stage,
-            str(version.number),
-            f"{version.from_step:,}-{version.step:,}",
-            _loss(version.loss),
-            time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(version.finished)),
-            duration(version.train_seconds),
-            str(len(version.workers)),
-        ]
-        for version in versions
-    ]
-    _print_table(["stage", "version", "steps", "loss", "finished", "took", "workers"], rows)
+    orchestrator.train(config, backend=backend, address=address, stages=stage, overrides=overrides, max_time=max_time)
 
 
 @app.command()
@@ -164,7 +100,7 @@ def sample(
     from orchestrator.samples import draw_samples
 
     _check_folder(out)
-    store, _ = open_store(run)
+    store, config = open_store(run, warn=store_warning)
     samples = draw_samples(
         store,
         prompts or [],
@@ -175,15 +111,16 @@ def sample(
         image=image,
         to_stage=to_stage,
         device=device,
+        config=config,
     )
     for note in samples.notes:
-        _warn(note)
+        warn(note)
     through = " -> ".join(f"{name} (step {drawn.version.step:,})" for name, drawn in samples.stages.items())
-    _say(f"Wrote {counted(len(samples.save(out)), 'image')} to {out}, from {through}.")
+    say(f"Wrote {counted(len(samples.save(out)), 'image')} to {out}, from {through}.")
     if grid:
         grid.parent.mkdir(parents=True, exist_ok=True)
         samples.grid().save(grid, "PNG")
-        _say(f"Wrote the grid to {grid}.")
+        say(f"Wrote the grid to {grid}.")
 
 
 @app.command()
@@ -194,9 +131,12 @@ def export(
 ) -> None:
     """Write each stage's EMA weights."""
     _check_folder(out)
-    opened = orchestrator.load(run)
+    opened = open_run(run)
     for path in opened.export(out, format=format):
-        _say(f"Wrote {path}")
+        say(f"Wrote {path}")
     for stage in opened.status():
         if not stage.step:
-            _warn(f"Left out '{stage.name}', which is not trained yet.")
+            warn(f"Left out '{stage.name}', which is not trained yet.")
+
+
+app.add_typer(store_commands.app)

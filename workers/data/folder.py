@@ -7,6 +7,7 @@ from pathlib import Path
 from schemas.errors import UsageError
 from workers.store.run_store import RUN_FILE
 
+SAMPLES_MARKER = ".cascade-samples"
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".ppm"}
 _CLUTTER = {"__MACOSX", "Thumbs.db", "desktop.ini", "__pycache__", "@eaDir"}
 
@@ -34,8 +35,8 @@ def list_files(folder: str) -> dict[str, Path]:
 
 def _collect(folder: Path, prefix: str, files: dict[str, Path], ancestors: set[Path]) -> None:
     real = folder.resolve()
-    # A link back up would never end, and a run kept inside the data would feed it its own previews.
-    if real in ancestors or (prefix and (folder / RUN_FILE).exists()):
+    # A link back up would never end, and a run or its samples kept inside the data would feed it its own pictures.
+    if real in ancestors or (prefix and any((folder / name).exists() for name in (RUN_FILE, SAMPLES_MARKER))):
         return
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)

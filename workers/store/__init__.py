@@ -1,6 +1,7 @@
 """The run store, on any fsspec file system. Only this package knows the paths inside a run."""
 
+from workers.store.files import BlobWriter
 from workers.store.run_store import RunStore
-from workers.store.versions import BlobWriter, DamagedVersion, LostRace, StageStore, VersionGone
+from workers.store.versions import DamagedVersion, LostRace, StageStore
 
-__all__ = ["BlobWriter", "DamagedVersion", "LostRace", "RunStore", "StageStore", "VersionGone"]
+__all__ = ["BlobWriter", "DamagedVersion", "LostRace", "RunStore", "StageStore"]

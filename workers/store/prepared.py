@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from schemas.errors import RunError
 from schemas.records import Dataset, Shard
-from workers.store.files import Files, sha256_of
+from workers.store.files import Files
 
 
 class PreparedStore:
@@ -22,8 +22,8 @@ class PreparedStore:
     def fetch_shard(self, shard: Shard, scratch: Path) -> Path:
         """A local file with the shard's contents, after checking them."""
         try:
-            local = self._files.fetch(_shard_path(shard), scratch)
-            if sha256_of(local) == shard.sha256:
+            local, sha256 = self._files.fetch(_shard_path(shard), scratch)
+            if sha256 == shard.sha256:
                 return local
         except FileNotFoundError:
             pass

@@ -3,33 +3,48 @@
 import re
 import time
 import uuid
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import ValidationError
 
-from schemas.errors import RunError, UsageError
+from schemas.errors import UsageError
 from schemas.records import STORE_FORMAT, Preview, RunRecord, Start
-from workers.store.files import Files, open_files
+from workers.store.files import Files
+from workers.store.opening import open_files
 from workers.store.prepared import PreparedStore
 from workers.store.versions import StageStore
 
 RUN_FILE = "run.json"
+BRIEF_PATIENCE_SECONDS = 10  # for someone who is waiting at a prompt
 _CLUTTER = {".DS_Store", "Thumbs.db", "lost+found", ".gitkeep", ".gitignore"}
 
 
 class RunStore:
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, warn: Callable[[str], None] = warnings.warn) -> None:
+        self.warn = warn
         self._files = files
         self.location = files.location()
         self.prepared = PreparedStore(files)
 
     @classmethod
-    def at(cls, url: str, options: Mapping[str, Any] | None = None) -> "RunStore":
-        return cls(open_files(url, options or {}))
+    def at(
+        cls,
+        url: str,
+        options: Mapping[str, Any] | None = None,
+        *,
+        retry_for: float = BRIEF_PATIENCE_SECONDS,
+        warn: Callable[[str], None] = warnings.warn,
+    ) -> "RunStore":
+        """`warn` hears of retries, and of damage that was worked around."""
+        return cls(open_files(url, options or {}, retry_for, warn), warn)
+
+    def stage_names(self) -> list[str]:
+        return [name for name in self._files.names("stages") if name not in _CLUTTER]
 
     def stage(self, name: str) -> StageStore:
-        return StageStore(self._files, name)
+        return StageStore(self._files, name, self.warn)
 
     def can_fence(self) -> bool:
         return self._files.can_fence()
@@ -72,26 +87,34 @@ class RunStore:
         self.check_usable()
         if not self.exists():
             run = RunRecord(format=STORE_FORMAT, id=uuid.uuid4().hex, created=time.time())
-            self._files.create(RUN_FILE, run.model_dump_json(indent=1).encode())
+            try:
+                self._files.create(RUN_FILE, run.model_dump_json(indent=1).encode())
+            except FileNotFoundError:
+                raise UsageError(f"store: the bucket of {self.location} does not exist. Create it first.") from None
 
-    def _last_start_number(self) -> int:
+    def remove_leftovers(self, *, dry_run: bool) -> int:
+        leftovers = self._files.leftovers()
+        for path in [] if dry_run else leftovers:
+            self._files.delete(path)
+        return len(leftovers)
+
+    def start_numbers(self) -> list[int]:
         names = self._files.names("starts")
-        return max((int(name[:-5]) for name in names if re.fullmatch(r"\d+\.json", name)), default=0)
+        return sorted(int(name[:-5]) for name in names if re.fullmatch(r"\d+\.json", name))
 
     def start(self, number: int) -> Start | None:
-        data = self._files.read(_start_path(number))
-        if data is None:
-            return None
+        """None if it is absent or damaged."""
         try:
-            return Start.model_validate_json(data, extra="ignore")
-        except ValidationError as error:
-            raise RunError(
-                f"Cannot read {self._files.location(_start_path(number))}: {error.errors()[0]['msg']}. "
-                "Restore it from a backup, or upgrade cascade-trainer if a later release wrote it."
-            ) from None
+            return Start.model_validate_json(self._files.read(_start_path(number)) or b"", extra="ignore")
+        except ValidationError:
+            return None
 
     def latest_start(self) -> Start | None:
-        return self.start(self._last_start_number())
+        for number in reversed(self.start_numbers()):
+            if start := self.start(number):
+                return start
+            self.warn(f"{self._files.location(_start_path(number))} is damaged, or from a later release. Ignoring it.")
+        return None
 
     def current_start(self) -> Start:
         """The start that defines the cascade, for those who need one."""
@@ -101,7 +124,7 @@ class RunStore:
         return start
 
     def add_start(self, draft: Start) -> Start:
-        number = self._last_start_number()
+        number = max(self.start_numbers(), default=0)
         while True:
             number += 1
             start = draft.model_copy(update={"number": number})

@@ -8,36 +8,50 @@ import contextlib
 import json
 import re
 import secrets
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from pydantic import ValidationError
 
-from schemas.errors import RunError
+from schemas.errors import RunError, StoreError
 from schemas.records import Heartbeat, StepMetrics, StoredFile, Version, VersionId
-from workers.store.files import Files, sha256_of
+from workers.store.files import BlobWriter, Files
 
 T = TypeVar("T")
-BlobWriter = Callable[[Path], None]
 
 # How many missing numbers in a row end the search for later records.
 _GAP = 3
 
 
 class LostRace(Exception):
-    def __init__(self, winner: Version) -> None:
-        super().__init__(f"another writer published version {winner.number} of '{winner.stage}' first")
+    def __init__(self, number: int, winner: Version | None) -> None:
+        super().__init__(f"another writer published version {number} first")
         self.winner = winner
 
 
 class DamagedVersion(RunError):
-    """What is stored is not what was published."""
+    """What is stored is not what was published. A read that merely fails is a `StoreError`."""
 
 
 class VersionGone(DamagedVersion):
-    """A blob is absent. Retention may have removed it while it was being read."""
+    """A blob is absent, which retention may explain."""
+
+
+@dataclass(frozen=True)
+class Head:
+    number: int
+    """The highest number that is taken, or 0."""
+    version: Version | None
+    """The newest version whose record can be read."""
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Loaded(Generic[T]):
+    version: Version
+    value: T
 
 
 def new_nonce() -> str:
@@ -45,10 +59,11 @@ def new_nonce() -> str:
 
 
 class StageStore:
-    def __init__(self, files: Files, stage: str) -> None:
+    def __init__(self, files: Files, stage: str, warn: Callable[[str], None]) -> None:
+        self.name = stage
         self._files = files
-        self._stage = stage
         self._folder = f"stages/{stage}"
+        self._warn = warn
 
     def _record_path(self, number: int) -> str:
         return f"{self._folder}/versions/{number:08d}.json"
@@ -59,42 +74,59 @@ class StageStore:
     def _metrics_path(self, version: VersionId) -> str:
         return f"{self._folder}/metrics/{version.number:08d}-{version.nonce}.jsonl"
 
-    def version(self, number: int) -> Version | None:
-        data = self._files.read(self._record_path(number))
-        if data is None:
-            return None
+    def _parse(self, number: int, data: bytes | None) -> Version | None:
         try:
-            return Version.model_validate_json(data)
+            version = Version.model_validate_json(data or b"")
         except ValidationError:
-            raise DamagedVersion(
-                f"{self._files.location(self._record_path(number))} is damaged. Restore it from a backup."
-            ) from None
+            return None
+        return version if version.number == number and version.is_sealed else None
+
+    def version(self, number: int) -> Version | None:
+        """None if the record is absent or damaged."""
+        return self._parse(number, self._files.read(self._record_path(number)))
+
+    def numbers(self) -> list[int]:
+        names = self._files.names(f"{self._folder}/versions")
+        return [int(name[:8]) for name in names if re.fullmatch(r"\d{8}\.json", name)]
+
+    def head(self) -> Head:
+        hint = self._hint()
+        highest, data = hint, self._files.read(self._record_path(hint)) if hint else None
+        if data is None:
+            highest = max(self.numbers(), default=0)
+            data = self._files.read(self._record_path(highest)) if highest else None
+        number = highest + 1
+        while highest and number <= highest + _GAP:
+            if (later := self._files.read(self._record_path(number))) is not None:
+                highest, data = number, later
+            number += 1
+
+        version = self._parse(highest, data)
+        if highest and version is None:
+            return Head(highest, self._readable_below(highest), f"the record of version {highest} is damaged")
+        return Head(highest, version, f"the record of version {hint} is missing" if hint > highest else None)
+
+    def _hint(self) -> int:
+        try:
+            return max(int(json.loads(self._files.read(f"{self._folder}/latest.json") or b"")["number"]), 0)
+        except (ValueError, KeyError, TypeError, OverflowError):
+            return 0
+
+    def _readable_below(self, number: int) -> Version | None:
+        return next(filter(None, (self.version(n) for n in reversed(self.numbers()) if n < number)), None)
 
     def latest(self) -> Version | None:
-        found = self.version(hint) if (hint := self._hint()) else None
-        if found is None:
-            names = self._files.names(f"{self._folder}/versions")
-            numbers = [int(name[:8]) for name in names if re.fullmatch(r"\d{8}\.json", name)]
-            return self.version(max(numbers)) if numbers else None
-        number = found.number + 1
-        while number <= found.number + _GAP:
-            found = self.version(number) or found
-            number += 1
-        return found
-
-    def _hint(self) -> int | None:
-        try:
-            return int(json.loads(self._files.read(f"{self._folder}/latest.json") or b"")["number"])
-        except (ValueError, KeyError, TypeError):
-            return None
+        return self.head().version
 
     def lineage(self, version: Version | None = None) -> Iterator[Version]:
-        """`version`, by default the latest, and then its ancestors."""
+        """`version`, by default the latest, and then its ancestors. A lost record is stepped over."""
         version = version or self.latest()
         while version:
             yield version
-            parent = version.parent
-            version = self.version(parent.number) if parent and parent.number < version.number else None
+            if version.parent is None or version.parent.number >= version.number:
+                return
+            parent = self.version(version.parent.number)
+            version = parent if parent and parent.id == version.parent else self._readable_below(version.parent.number)
 
     def publish(self, draft: Version, blobs: Mapping[str, BlobWriter], metrics: Sequence[StepMetrics] = ()) -> Version:
         """Commits `draft` with its blobs, or raises `LostRace` and leaves nothing behind."""
@@ -107,82 +139,92 @@ class StageStore:
             lines = "".join(f"{step.model_dump_json()}\n" for step in metrics)
             self._files.write(self._metrics_path(draft.id), lines.encode())
         except Exception as error:
-            self._discard(draft.id)
-            # A winner's clean-up may have removed the folder that was being written.
-            if winner := self.version(draft.number):
-                raise LostRace(winner) from error
+            with contextlib.suppress(StoreError):  # retention gets whatever is left
+                self.discard(draft.id)
+                # A winner's clean-up may have removed the folder that was being written.
+                if winner := self.version(draft.number):
+                    raise LostRace(draft.number, winner) from error
             raise
 
-        version = draft.model_copy(update={"files": files})
+        version = draft.model_copy(update={"files": files}).sealed()
+        # Should this raise, the record may yet appear, so the blobs must stay.
         if not self._files.create(self._record_path(version.number), version.model_dump_json(indent=1).encode()):
-            self._discard(draft.id)
-            raise LostRace(self.version(version.number) or version)
-        # The version is committed, and `latest` copes with a stale hint.
-        with contextlib.suppress(OSError):
+            with contextlib.suppress(StoreError):
+                self.discard(draft.id)
+            raise LostRace(version.number, self.version(version.number))
+        with contextlib.suppress(StoreError):  # the version is committed, and `head` copes with a stale hint
             self._files.write(f"{self._folder}/latest.json", json.dumps({"number": version.number}).encode())
         return version
-
-    def _discard(self, version: VersionId) -> None:
-        with contextlib.suppress(OSError):  # `prune` gets whatever is left
-            self._files.delete(self._blob_folder(version))
-            self._files.delete(self._metrics_path(version))
 
     @contextlib.contextmanager
     def blob(self, version: Version, name: str) -> Iterator[Path]:
         """A local file with the blob's contents, after checking them against the record."""
         stored = version.files[name]
         path = f"{self._blob_folder(version.id)}/{stored.file}"
-        described = f"Version {version.number} of stage '{self._stage}'"
-        with tempfile.TemporaryDirectory(prefix="cascade-") as scratch:
+        with self._files.scratch() as scratch:
             try:
-                local = self._files.fetch(path, Path(scratch))
-                if sha256_of(local) != stored.sha256:
-                    raise DamagedVersion(
-                        f"{described} is damaged: {self._files.location(path)} does not match its checksum. "
-                        "Restore that file from a backup."
-                    )
+                local, sha256 = self._files.fetch(path, scratch)
+                if sha256 != stored.sha256:  # once more, in case it was the transfer that went wrong
+                    local, sha256 = self._files.fetch(path, scratch)
+                if sha256 != stored.sha256:
+                    raise DamagedVersion(f"{self._files.location(path)} does not match its checksum")
                 yield local
             except FileNotFoundError:
-                raise VersionGone(
-                    f"{described} is incomplete: {self._files.location(path)} is missing. "
-                    "Restore that file from a backup."
-                ) from None
+                raise VersionGone(f"{self._files.location(path)} is missing") from None
 
-    def read_following(self, version: Version, read: Callable[[Version], T]) -> tuple[Version, T]:
-        """Calls `read` on `version`, moving on to the latest if retention overtakes it."""
-        while True:
+    def check(self, version: Version) -> None:
+        for name in version.files:
+            with self.blob(version, name):
+                pass
+
+    def load(self, read: Callable[[Version], T]) -> tuple[Head, Loaded[T] | None]:
+        """Calls `read` on the newest undamaged version, and warns of any that it had to pass over."""
+        head = self.head()
+        problem, version = head.problem, head.version
+        ancestors = self.lineage(version) if version else iter(())
+        while version := next(ancestors, None):
             try:
-                return version, read(version)
-            except VersionGone:
-                latest = self.latest()
-                if latest is None or latest.number <= version.number:
-                    raise
-                version = latest
+                value = read(version)
+            except DamagedVersion as damage:
+                if (newer := self.head()).number != head.number and newer.version:  # overtaken by retention
+                    head, problem, ancestors = newer, newer.problem, self.lineage(newer.version)
+                else:
+                    problem = problem or f"version {version.number} is damaged: {damage}"
+                continue
+            if problem:
+                self._warn(
+                    f"In stage '{self.name}', {problem}. Using version {version.number}, at step {version.step:,}."
+                )
+            return head, Loaded(version, value)
+
+        # Losing a stage's only version costs one job. Any more is not given up without a word from the user.
+        if head.number > 1:
+            raise DamagedVersion(
+                f"In stage '{self.name}', {problem}, and no earlier version is whole. Restore its files from a "
+                f"backup, or move {self._files.location(self._folder)} away to train it anew."
+            )
+        if problem:
+            self._warn(f"In stage '{self.name}', {problem}. There is no earlier version.")
+        return head, None
 
     def metrics(self, version: Version) -> list[StepMetrics]:
-        lines = (self._files.read(self._metrics_path(version.id)) or b"").splitlines()
-        return [StepMetrics.model_validate_json(line) for line in lines]
+        data = self._files.read(self._metrics_path(version.id))
+        if data is not None:
+            with contextlib.suppress(ValidationError):
+                return [StepMetrics.model_validate_json(line) for line in data.splitlines()]
+        raise DamagedVersion(f"{self._files.location(self._metrics_path(version.id))} is missing or damaged")
 
-    def prune(self, newest: Version, keep_last: int | None) -> None:
-        """Deletes blobs that lost a race or a writer, and those of all but the last versions."""
-        kept: set[VersionId] = set()
-        if keep_last is not None:
-            for version in self.lineage(newest):
-                kept.add(version.id)
-                # Through a streak of skipped steps, hold on to the last healthy version too.
-                if len(kept) >= max(keep_last, 2) and not version.nonfinite_streak:
-                    break
-        for name in self._files.names(f"{self._folder}/blobs"):
-            if not (match := re.fullmatch(r"(\d{8})-([0-9a-f]+)", name)):
-                continue
-            blobs = VersionId(number=int(match[1]), nonce=match[2])
-            # A higher number may be another writer's, about to be committed.
-            if blobs in kept or blobs.number > newest.number or not (record := self.version(blobs.number)):
-                continue
-            if record.id != blobs:
-                self._discard(blobs)
-            elif keep_last is not None:
-                self._files.delete(self._blob_folder(blobs))
+    def with_blobs(self) -> list[VersionId]:
+        """Every blob folder, committed or not."""
+        matches = (re.fullmatch(r"(\d{8})-([0-9a-f]+)", name) for name in self._files.names(f"{self._folder}/blobs"))
+        return [VersionId(number=int(match[1]), nonce=match[2]) for match in matches if match]
+
+    def delete_blobs(self, version: VersionId) -> None:
+        self._files.delete_folder(self._blob_folder(version))
+
+    def discard(self, uncommitted: VersionId) -> None:
+        self._files.delete(self._metrics_path(uncommitted))
+        self.delete_blobs(uncommitted)
 
     def beat(self, heartbeat: Heartbeat) -> None:
         self._files.write(f"{self._folder}/heartbeat.json", heartbeat.model_dump_json().encode())

@@ -5,18 +5,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from schemas.errors import RunError
-from schemas.events import Event, Progress
+from schemas.events import Event, Notice, Progress
 from schemas.records import StepMetrics
 from schemas.stage import StageConfig
 from workers.data.batches import Batch, ExampleStream
+from workers.training.drafts import mean_loss
 from workers.training.trainer import Trainer
 
 _REPORT_SECONDS = 0.5
-
-
-def mean_loss(metrics: list[StepMetrics]) -> float | None:
-    losses = [step.loss for step in metrics if step.loss is not None]
-    return sum(losses) / len(losses) if losses else None
 
 
 def train_up_to(
@@ -43,21 +39,34 @@ def train_up_to(
                 upcoming = loader.submit(load, trainer.position.cursor + stage.batch_size)
             step, stop = trainer.step(batches, wants_stop=wants_stop())
             metrics.append(step)
+            _check_streak(trainer, stage)
 
-            if trainer.position.nonfinite_streak >= stage.max_skipped_steps:
-                raise RunError(_divergence(trainer, stage))
             if (now := time.monotonic()) - reported >= _REPORT_SECONDS or step.step == to_step:
-                reported = now
-                pace = (now - began) / len(metrics)
+                reported, pace = now, (now - began) / len(metrics)
                 emit(Progress(stage=stage.name, step=step.step, loss=mean_loss(metrics[-50:]), seconds_per_step=pace))
+
+    # Weights that give nothing but NaN can be finite themselves. Before they are published in the middle
+    # of a streak, look ahead to see it end. Skipped steps change no weight, so this foresees the real ones.
+    with trainer.looking_ahead():
+        while trainer.position.nonfinite_streak:
+            trainer.step(load(trainer.position.cursor))
+            _check_streak(trainer, stage)
+
+    # fp16 skips a step now and then by design, as its scaler probes for the largest safe scale.
+    if (skipped := sum(step.loss is None for step in metrics)) and trainer.precision != "fp16":
+        text = f"{stage.name}: skipped {skipped} of {len(metrics)} steps, whose loss or gradient was not finite."
+        emit(Notice(text=text, warning=True))
     return metrics
 
 
-def _divergence(trainer: Trainer, stage: StageConfig) -> str:
+def _check_streak(trainer: Trainer, stage: StageConfig) -> None:
     position = trainer.position
+    if position.nonfinite_streak < stage.max_skipped_steps:
+        return
     precision = ", or use `precision: bf16` or `fp32`" if trainer.precision == "fp16" else ""
-    return (
-        f"it diverged: the loss or its gradient was not finite for {position.nonfinite_streak} steps in a row, "
-        f"up to step {position.step}. Those steps changed no weights. "
-        f"Lower `optimizer.lr` (now {stage.optimizer.lr:g}), or lengthen `optimizer.warmup_steps`{precision}."
+    raise RunError(
+        f"it diverged: from step {position.step - position.nonfinite_streak + 1:,}, the loss or its gradient was "
+        f"not finite for {position.nonfinite_streak} steps in a row. Lower `optimizer.lr` (now "
+        f"{stage.optimizer.lr:g}) or lengthen `optimizer.warmup_steps`{precision}, and train again. "
+        "If it diverges at once, `cascade rollback` goes further back."
     )

@@ -6,9 +6,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from schemas.errors import RunError
 from schemas.events import Committed, Event, Notice, Outrun, StageFailed, Uploading
 from schemas.records import StepMetrics, Version
-from schemas.stage import StageConfig
+from schemas.stage import KeepConfig
 from workers.failures import describe_failure
 from workers.store import LostRace, StageStore
+from workers.store.retention import prune
 from workers.training.snapshot import Snapshot, writers
 
 
@@ -28,19 +29,16 @@ class Publisher:
         """Whether the last upload has failed, which makes worthless all that was trained on top of it."""
         return self._upload is not None and self._upload.done() and not self._upload.result()
 
-    def wait(self) -> bool:
-        """Waits for the last upload, and says whether it was committed."""
-        return self._upload is None or self._upload.result()
+    def settle(self) -> bool:
+        """Waits for the last upload, and forgets it. False if it was dropped."""
+        upload, self._upload = self._upload, None
+        return upload is None or upload.result()
 
-    def forget(self) -> None:
-        self.wait()
-        self._upload = None
-
-    def submit(self, draft: Version, snapshot: Snapshot, metrics: list[StepMetrics], stage: StageConfig) -> None:
+    def submit(self, draft: Version, snapshot: Snapshot, metrics: list[StepMetrics], keep: KeepConfig) -> None:
         self._emit(Uploading(stage=draft.stage, step=draft.step))
-        self._upload = self._thread.submit(self._publish, draft, snapshot, metrics, stage)
+        self._upload = self._thread.submit(self._publish, draft, snapshot, metrics, keep)
 
-    def _publish(self, draft: Version, snapshot: Snapshot, metrics: list[StepMetrics], stage: StageConfig) -> bool:
+    def _publish(self, draft: Version, snapshot: Snapshot, metrics: list[StepMetrics], keep: KeepConfig) -> bool:
         try:
             for blob, tensors in snapshot.items():
                 if name := tensors.first_nonfinite():
@@ -50,16 +48,16 @@ class Publisher:
                     )
             version = self._store.publish(draft, writers(snapshot), metrics)
         except LostRace as race:
-            self._emit(Outrun(winner=race.winner))
+            self._emit(Outrun(stage=draft.stage, winner=race.winner))
             return False
         except Exception as error:
-            self._emit(StageFailed(stage=draft.stage, message=describe_failure(error)))
+            self._emit(StageFailed(stage=draft.stage, failure=describe_failure(error)))
             return False
         self._emit(Committed(version=version))
         try:
-            self._store.prune(version, None if stage.keep.last == "all" else stage.keep.last)
+            prune(self._store, version, keep)
         except Exception as error:  # the version is safe, and the next commit prunes again
-            self._emit(Notice(text=f"Could not delete old versions of '{stage.name}': {error}", warning=True))
+            self._emit(Notice(text=f"Could not delete old versions of '{draft.stage}': {error}", warning=True))
         return True
 
     def close(self) -> None:

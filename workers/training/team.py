@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from accelerate.utils import GradientAccumulationPlugin
+from accelerate.state import AcceleratorState, is_initialized
+from accelerate.utils import GradientAccumulationPlugin, check_cuda_p2p_ib_support
 from torch import Tensor
 
 from schemas.config import DeviceKind
-from schemas.errors import RunError
+from schemas.errors import RunError, UsageError
 from schemas.records import WorkerInfo
 
 T = TypeVar("T")
@@ -20,8 +21,15 @@ T = TypeVar("T")
 _BUCKET_ELEMENTS = 2**26
 
 
+def suit_nccl_to_the_cards(kind: DeviceKind) -> None:
+    """accelerate refuses to start otherwise on a machine with several RTX 40 cards and an old driver."""
+    if kind == "cuda" and not check_cuda_p2p_ib_support():
+        os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
+
+
 class Team:
     def __init__(self, kind: DeviceKind, rank: int = 0, size: int = 1, gpu_ids: Sequence[int | str] = ()) -> None:
+        suit_nccl_to_the_cards(kind)
         self.rank = rank
         self.size = size
         self.device = torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
@@ -35,6 +43,11 @@ class Team:
 
     def accelerator(self) -> Accelerator:
         """accelerate's precision and accumulation are process-wide, so they stay off and each stage has its own."""
+        if is_initialized() and AcceleratorState().mixed_precision != "no":
+            raise UsageError(
+                "this process has set up accelerate with mixed precision, which would override the stage's "
+                "`precision`. Train before creating that Accelerator, or with the Ray backend."
+            )
         accelerator = Accelerator(
             cpu=self.size > 1 and self.device.type == "cpu",
             mixed_precision="no",

@@ -1,7 +1,8 @@
 """One stage on its device: model, optimizer, EMA and scaler, and the training step."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from accelerate import init_empty_weights
@@ -9,16 +10,21 @@ from torch import Tensor, nn
 
 from schemas.errors import RunError
 from schemas.records import Position, Start, StepMetrics
-from workers.data.batches import Batch
+from workers.data.batches import Batch, ExampleStream
 from workers.devices import autocast, resolve_precision
 from workers.models.diffusion import DiffusionStage
 from workers.randomness import derive
 from workers.training.ema import Ema
+from workers.training.micro_batch import largest_that_fits
 from workers.training.optimizer import build_optimizer, learning_rate
 from workers.training.snapshot import Snapshot, Tensors
 from workers.training.team import Team
 
 _OPTIMIZER = "main"
+
+
+class WeightsDoNotFit(RunError):
+    pass
 
 
 def restored_module(stage: DiffusionStage, weights: Tensors, device: torch.device) -> nn.Module:
@@ -29,10 +35,8 @@ def restored_module(stage: DiffusionStage, weights: Tensors, device: torch.devic
     try:
         module.load_state_dict(weights.by_name())
     except RuntimeError as error:
-        raise RunError(
-            f"The stored weights of '{stage.config.name}' do not fit its model: {str(error)[:300]} "
-            "Use the config and the diffusers release that trained them."
-        ) from None
+        detail = str(error).splitlines()[1].strip()[:300]
+        raise WeightsDoNotFit(f"The weights do not fit the model of '{stage.config.name}': {detail}") from None
     return module
 
 
@@ -59,7 +63,9 @@ class Trainer:
         )
         self._scaler = torch.amp.GradScaler(team.device.type, enabled=self.precision == "fp16")
         self._ema = Ema(config.ema, dict(self._parameters)) if config.ema else None
+        self.micro_batch_size = None if config.micro_batch_size == "auto" else config.micro_batch_size
         self._position = Position()
+        self._looking_ahead = False
         if saved:
             self._restore(*saved)
 
@@ -70,7 +76,7 @@ class Trainer:
     def micro_batches(self, cursor: int) -> list[range]:
         """This worker's positions in the step that begins at `cursor`."""
         share = self._team.share(range(cursor, cursor + self._config.batch_size))
-        size = self._config.micro_batch_size or len(share)
+        size = self.micro_batch_size or len(share)
         return [share[first : first + size] for first in range(0, len(share), size)]
 
     def step(self, batches: Sequence[Batch], *, wants_stop: bool = False) -> tuple[StepMetrics, bool]:
@@ -80,10 +86,7 @@ class Trainer:
 
         loss = torch.zeros((), device=device)
         for batch in batches:
-            with autocast(self.precision, device):
-                part = self._stage.losses(self._module, batch.to(device)).sum() / config.batch_size
-            self._accelerator.backward(self._scaler.scale(part))
-            loss += part.detach()
+            loss += self._accumulate(batch)
 
         votes = torch.full((), float(wants_stop), device=device)
         gradients = [p.grad for p in self._parameters.values() if p.grad is not None]
@@ -94,7 +97,8 @@ class Trainer:
 
         lr = learning_rate(config.optimizer, step, self._steps)
         finite = math.isfinite(mean_loss) and math.isfinite(grad_norm)
-        if finite:
+        updates = finite and not self._looking_ahead
+        if updates:
             if config.optimizer.clip and grad_norm > config.optimizer.clip:
                 torch._foreach_mul_(gradients, config.optimizer.clip / grad_norm)
             for group in self._optimizer.param_groups:
@@ -104,7 +108,7 @@ class Trainer:
         self._optimizer.zero_grad(set_to_none=True)
 
         ema_updates = before.ema_updates
-        if self._ema and finite and step % self._ema.config.every == 0:
+        if self._ema and updates and step % self._ema.config.every == 0:
             ema_updates += 1
             self._ema.update(ema_updates)
 
@@ -120,6 +124,43 @@ class Trainer:
             step=step, loss=mean_loss if finite else None, grad_norm=grad_norm if finite else None, lr=lr
         )
         return metrics, stop_votes > 0
+
+    def _accumulate(self, batch: Batch) -> Tensor:
+        """Adds to the gradients, and returns this batch's part of the step's mean loss."""
+        with autocast(self.precision, self._team.device):
+            part = self._stage.losses(self._module, batch.to(self._team.device)).sum() / self._config.batch_size
+        self._accelerator.backward(self._scaler.scale(part))
+        return part.detach()
+
+    @contextlib.contextmanager
+    def looking_ahead(self) -> Iterator[None]:
+        """Steps taken inside change no weight, and are forgotten afterwards."""
+        position, scaler = self._position, self._scaler.state_dict()
+        self._looking_ahead = True
+        try:
+            yield
+        finally:
+            self._looking_ahead, self._position = False, position
+            if scaler:
+                self._scaler.load_state_dict(scaler)
+
+    def fit_micro_batch(self, stream: ExampleStream, at_most: int | None) -> int:
+        """Tries passes without an update, while holding back the memory that the optimizer has yet to take."""
+        device, share = self._team.device, math.ceil(self._config.batch_size / self._team.size)
+        moments = 0 if self._optimizer.state else 2 if self._config.optimizer.kind == "adamw" else 1
+        reserve = moments * sum(parameter.nbytes for parameter in self._parameters.values())
+        if device.type == "cuda":  # a margin for fragmentation
+            reserve += torch.cuda.get_device_properties(device).total_memory // 20
+
+        def attempt(size: int) -> None:
+            try:
+                _held_back = torch.empty(reserve, dtype=torch.uint8, device=device)
+                for _ in range(1 if size == share else 2):  # a second pass finds the gradients in its way
+                    self._accumulate(stream.batch(range(size)))
+            finally:
+                self._optimizer.zero_grad(set_to_none=True)
+
+        return largest_that_fits(share, at_most or share, attempt)
 
     def snapshot(self) -> Snapshot:
         optimizer_state = {
@@ -144,7 +185,7 @@ class Trainer:
         if position.scaler and self._scaler.is_enabled():
             self._scaler.load_state_dict(position.scaler)
 
-        saved = snapshot["optimizer"]
+        saved = snapshot.get("optimizer", Tensors({}))
         for key, value in {**saved.by_name(), **saved.numbers}.items():
             _, name, field = key.split("/")
             parameter = self._parameters[name]

@@ -1,0 +1,80 @@
+"""Rolling back and collecting garbage, as users ask for them."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from orchestrator.changes import describe_changes
+from schemas.config import Cascade
+from schemas.errors import UsageError
+from schemas.records import Version
+from workers.store import DamagedVersion, RunStore, StageStore
+from workers.store.retention import collect_garbage
+from workers.store.rollback import roll_back
+
+_MOST_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Collected:
+    versions: dict[str, list[int]]
+    """For each stage, the versions that lost their weights. Their records and metrics stay."""
+    bytes: int
+    """The size of those weights."""
+    leftovers: int
+    """Uploads and temporary files of writers that lost a race or were killed."""
+
+
+def collect(store: RunStore, config: Cascade | None, *, dry_run: bool) -> Collected:
+    """A `config` may bring other `keep` settings, which are then recorded, as `verify` goes by them."""
+    start = store.current_start()
+    keeps = {stage.name: stage.keep for stage in config.stages} if config else {}
+    stages = [stage.model_copy(update={"keep": keeps.get(stage.name, stage.keep)}) for stage in start.config.stages]
+    versions, size, leftovers = {}, 0, store.remove_leftovers(dry_run=dry_run)
+    for stage in stages:
+        garbage = collect_garbage(store.stage(stage.name), stage.keep, dry_run=dry_run)
+        retired = [item.version for item in garbage if item.version]
+        versions[stage.name] = [version.number for version in retired]
+        size += sum(file.size for version in retired for file in version.files.values())
+        leftovers += len(garbage) - len(retired)
+    updated = start.config.model_copy(update={"stages": stages})
+    if not dry_run and (changes := describe_changes(start.config, updated)):
+        store.add_start(start.model_copy(update={"config": updated, "changes": changes, "time": time.time()}))
+    return Collected(versions, size, leftovers)
+
+
+def roll_back_stages(store: RunStore, names: Sequence[str], version: int | None, step: int | None) -> list[Version]:
+    """Every target is found and checked before any stage is changed."""
+    config = store.current_start().config
+    if version is not None and step is not None:
+        raise UsageError("Give either a version or a step to roll back to, not both.")
+    if not names and version is None and step is None and len(config.stages) > 1:
+        raise UsageError("Say what to roll back: --stage NAME for one version back, or --version or --step.")
+    chosen = [config.stage(name) for name in dict.fromkeys(names)] or config.stages
+    stages = [store.stage(stage.name) for stage in chosen]
+    targets = [_target(stage, version, step) for stage in stages]
+    return [roll_back(stage, target) for stage, target in zip(stages, targets, strict=True)]
+
+
+def _target(stage: StageStore, number: int | None, step: int | None) -> Version:
+    latest, with_blobs = stage.latest(), stage.with_blobs()
+    if latest is None:
+        raise UsageError(f"Stage '{stage.name}' has no version yet. Name other stages with --stage.")
+    if number is not None:
+        target, wanted = stage.version(number), f"version {number}"
+    elif step is not None:
+        at_step = (version for version in stage.lineage(latest) if version.step == step and version.id in with_blobs)
+        target, wanted = next(at_step, None), f"step {step:,}"
+    else:
+        earlier = (version for version in stage.lineage(latest) if version.step < latest.step)
+        target, wanted = next(earlier, None), "the version before its latest"
+
+    if target is None or target.id not in with_blobs:
+        kept = (stage.version(blobs.number) for blobs in with_blobs[-_MOST_LISTED:])
+        choices = ", ".join(f"version {v.number} (step {v.step:,})" for v in kept if v and v.id in with_blobs)
+        raise UsageError(f"Stage '{stage.name}' has no weights for {wanted}. It has them for {choices or 'none'}.")
+    try:
+        stage.check(target)
+    except DamagedVersion as damage:
+        raise UsageError(f"Version {target.number} of '{stage.name}' is damaged: {damage}. Choose another.") from None
+    return target

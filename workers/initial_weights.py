@@ -1,0 +1,93 @@
+"""`init_from`: the weights of another run or of an export, and whether they fit a stage. Needs no torch."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from schemas.config import Cascade
+from schemas.errors import UsageError, suggest
+from schemas.records import Encoder, Start, Version
+from schemas.stage import InitFrom
+from workers.models.unet_arguments import unet_arguments
+from workers.store import RunStore
+from workers.store.scratch import scratch_folder
+
+
+class InitialWeights:
+    def __init__(
+        self, stage: str, source: InitFrom, store: str, storage_options: Mapping[str, Any], warn: Callable[[str], None]
+    ) -> None:
+        """The run's own `store` lends its `storage_options` to a source of the same protocol."""
+        self.key = f"stages.{stage}.init_from"
+        self._own_name = stage
+        self._name = source.stage or stage
+        self._warn = warn
+        path = Path(source.path)
+        self._file = next((file for file in (path, path / f"{self._name}.safetensors") if file.is_file()), None)
+        same_protocol = source.path.partition("://")[0] == store.partition("://")[0]
+        self._run = RunStore.at(source.path, storage_options if same_protocol else {}, warn=warn)
+        self.location = str(self._file or self._run.location)
+
+    def check(self, config: Cascade, encoder: Encoder | None) -> None:
+        """Refuses weights that are known not to fit. Loading them checks every tensor once more."""
+        wanted = _shape(config, encoder, self._own_name)
+        found = self._exported_shape() if self._file else self._trained_shape(config, encoder)
+        for argument in (found | wanted) if found else ():
+            if argument != "sample_size" and found.get(argument) != wanted.get(argument):
+                raise UsageError(
+                    f"{self.key}: the UNet in {self.location} has {argument} {found.get(argument)}, and this "
+                    f"stage's has {wanted.get(argument)}. Give it the same `model`, `data.channels` and text encoder."
+                )
+
+    def _exported_shape(self) -> dict[str, Any]:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            arguments = dict(json.loads(Path(self.location).with_suffix(".json").read_bytes()))
+            return arguments if "block_out_channels" in arguments else {}
+        return {}
+
+    def _trained_shape(self, config: Cascade, encoder: Encoder | None) -> dict[str, Any]:
+        start = self._source_start()
+        theirs, ours = start.config.stage(self._name).diffusion, config.stage(self._own_name).diffusion
+        same_diffusion = (theirs.prediction, theirs.schedule) == (ours.prediction, ours.schedule)
+        if not same_diffusion or (start.encoder and start.encoder.revision) != (encoder and encoder.revision):
+            self._warn(
+                f"{self.key} was trained with another text encoder or `diffusion`, and has to adapt to this one."
+            )
+        return _shape(start.config, start.encoder, self._name)
+
+    def _source_start(self) -> Start:
+        start = self._run.latest_start() if self._run.exists() else None
+        if start is None:
+            raise UsageError(
+                f"{self.key}: {self.location} is not a run, and holds no {self._name}.safetensors. "
+                "Give a run's store, an export's folder, or an exported file."
+            )
+        trained = [stage.name for stage in start.config.stages if self._run.stage(stage.name).latest()]
+        if self._name not in trained:
+            remedy = f"Name one in `init_from.stage`. {suggest(self._name, trained)}" if trained else "Train it first."
+            raise UsageError(f"{self.key}: {self.location} has no trained stage '{self._name}'. {remedy}")
+        return start
+
+    @contextlib.contextmanager
+    def file(self) -> Iterator[Path]:
+        """A local safetensors file. From a run, it holds the EMA weights, as an export would."""
+        if self._file:
+            yield self._file
+            return
+        stage = self._run.stage(self._name)
+        with scratch_folder() as scratch:
+
+            def copy(version: Version) -> None:
+                with stage.blob(version, version.sampling_blob) as weights:
+                    shutil.copyfile(weights, scratch / "weights")
+
+            if stage.load(copy)[1] is None:
+                raise UsageError(f"{self.key}: a worker finds no weights in {self.location}. Every node must see it.")
+            yield scratch / "weights"
+
+
+def _shape(config: Cascade, encoder: Encoder | None, stage: str) -> dict[str, Any]:
+    return unet_arguments(config.stage(stage), config.data.channels, encoder.dim if encoder else None)

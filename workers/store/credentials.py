@@ -1,0 +1,44 @@
+"""Credentials for stores: which variables hold them, and keeping them out of messages."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+# Values only. Variables that name files or profiles, such as AWS_PROFILE, belong to their machine.
+_VARIABLE = re.compile(
+    r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|(DEFAULT_)?REGION|ENDPOINT_URL(_S3)?|EC2_METADATA_DISABLED)"
+    r"|AZURE_STORAGE_\w+|AZURE_(TENANT_ID|CLIENT_ID|CLIENT_SECRET)|GOOGLE_CLOUD_PROJECT|FSSPEC_[A-Z0-9]+_\w+|HF_TOKEN"
+)
+_SECRET_NAME = re.compile(r"key|secret|token|password|credential|connection_string", re.IGNORECASE)
+_SHORTEST_SECRET = 6  # hiding less would garble ordinary words
+
+
+def credential_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _VARIABLE.fullmatch(name)}
+
+
+def adopt_credentials(variables: Mapping[str, str]) -> None:
+    if "AWS_ACCESS_KEY_ID" in variables:  # this machine's token would not belong to that key
+        os.environ.pop("AWS_SESSION_TOKEN", None)
+    os.environ.update(variables)
+
+
+def secrets_in(url: str, options: Mapping[str, Any]) -> list[str]:
+    found = [*_secret_values(options), *_secret_values(credential_variables()), urlsplit(url).password or ""]
+    return sorted((secret for secret in found if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+
+def _secret_values(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secret_values(value)
+        elif isinstance(value, str) and _SECRET_NAME.search(str(name)):
+            yield value
+
+
+def hidden(text: str, secrets: list[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, "***")
+    return text

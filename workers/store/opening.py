@@ -1,0 +1,34 @@
+"""From a path or URL to its files."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from schemas.errors import UsageError
+from workers.store.credentials import hidden, secrets_in
+from workers.store.files import Files
+from workers.store.local_files import LocalFiles
+from workers.store.retries import Retrier
+
+
+def open_files(url: str, options: Mapping[str, Any], patience: float, warn: Callable[[str], None]) -> Files:
+    if "://" not in url:
+        root = Path(url).absolute().as_posix()
+        return LocalFiles(LocalFileSystem(), root, Retrier(root, patience, [], warn))
+    protocol, secrets = url.partition("://")[0], []
+    try:
+        secrets = secrets_in(url, options)
+        # A cached listing would hide what other writers have published.
+        fs, root = fsspec.url_to_fs(url, **{**options, "use_listings_cache": False})
+    except ImportError as error:
+        raise UsageError(f"store: {protocol}:// needs a package that is not installed. {error}.") from None
+    except Exception as error:  # some file systems connect and log in here
+        raise UsageError(
+            f"store: cannot open a {protocol}:// URL ({hidden(str(error), secrets)}). "
+            "Check the URL and `storage_options`."
+        ) from None
+    kind = LocalFiles if isinstance(fs, LocalFileSystem) else Files
+    return kind(fs, root, Retrier(fs.unstrip_protocol(root), patience, secrets, warn))

@@ -1,0 +1,64 @@
+"""Which of a stage's blobs may go. Decided from the store alone, so any process may do it at any time."""
+
+import itertools
+from dataclasses import dataclass
+
+from schemas.records import Version, VersionId
+from schemas.stage import KeepConfig
+from workers.store.versions import StageStore
+
+
+@dataclass(frozen=True)
+class Garbage:
+    blobs: VersionId
+    version: Version | None
+    """None if they were never committed."""
+
+
+def is_milestone(version: Version, keep: KeepConfig) -> bool:
+    return bool(keep.every and version.round and version.round % keep.every == 0)
+
+
+def recent_versions(stage: StageStore, newest: Version, keep: KeepConfig) -> list[Version]:
+    return list(itertools.islice(stage.lineage(newest), None if keep.last == "all" else max(keep.last, 2)))
+
+
+def find_garbage(stage: StageStore, newest: Version, keep: KeepConfig) -> list[Garbage]:
+    recent = [] if keep.last == "all" else recent_versions(stage, newest, keep)
+    kept = {version.id for version in recent}
+    # A rollback can be undone for as long as it is among the recent versions itself.
+    undoable = [range(v.parent.number, v.number) for v in recent if v.kind == "rollback" and v.parent]
+
+    garbage = []
+    for blobs in stage.with_blobs():
+        # A higher number may be another writer's, about to be committed.
+        if blobs in kept or blobs.number > newest.number or not (version := stage.version(blobs.number)):
+            continue
+        if version.id != blobs:
+            garbage.append(Garbage(blobs, None))
+        elif not (
+            keep.last == "all"
+            or is_milestone(version, keep)
+            or (keep.best and newest.best and newest.best.version == blobs)
+            or any(version.number in numbers for numbers in undoable)
+        ):
+            garbage.append(Garbage(blobs, version))
+    return garbage
+
+
+def remove(stage: StageStore, garbage: list[Garbage]) -> None:
+    for item in garbage:
+        (stage.delete_blobs if item.version else stage.discard)(item.blobs)
+
+
+def prune(stage: StageStore, newest: Version, keep: KeepConfig) -> None:
+    remove(stage, find_garbage(stage, newest, keep))
+
+
+def collect_garbage(stage: StageStore, keep: KeepConfig, *, dry_run: bool = False) -> list[Garbage]:
+    """Counts from the newest version that is whole, so that it never deletes the one a run would fall back to."""
+    _, sound = stage.load(stage.check)
+    garbage = find_garbage(stage, sound.version, keep) if sound else []
+    if not dry_run:
+        remove(stage, garbage)
+    return garbage

@@ -1,0 +1,37 @@
+"""Makes an earlier version the latest, by publishing a copy of it."""
+
+import contextlib
+import functools
+import os
+import shutil
+import socket
+import time
+
+from schemas.errors import RunError
+from schemas.records import Version, WorkerInfo
+from workers.store.versions import LostRace, StageStore, new_nonce
+
+_ATTEMPTS = 5
+
+
+def roll_back(stage: StageStore, target: Version) -> Version:
+    started = time.time()
+    with contextlib.ExitStack() as opened:
+        sources = {name: opened.enter_context(stage.blob(target, name)) for name in target.files}
+        blobs = {name: functools.partial(shutil.copyfile, source) for name, source in sources.items()}
+        for _ in range(_ATTEMPTS):
+            changes = {
+                "kind": "rollback",
+                "number": stage.head().number + 1,
+                "nonce": new_nonce(),
+                "parent": target.id,
+                "from_step": target.step,
+                "round": None,
+                "started": started,
+                "finished": time.time(),
+                "train_seconds": 0.0,
+                "workers": [WorkerInfo(host=socket.gethostname(), pid=os.getpid(), gpu_ids=[])],
+            }
+            with contextlib.suppress(LostRace):
+                return stage.publish(target.model_copy(update=changes), blobs)
+    raise RunError(f"Stage '{stage.name}' keeps getting new versions. Stop its training, and roll back then.")

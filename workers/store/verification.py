@@ -1,0 +1,102 @@
+"""Checks everything in a run against its checksums and its records."""
+
+from dataclasses import dataclass, field
+
+from schemas.errors import RunError, StoreError
+from schemas.records import Start, Version
+from schemas.stage import KeepConfig
+from workers.store.retention import is_milestone, recent_versions
+from workers.store.run_store import RunStore
+from workers.store.scratch import scratch_folder
+from workers.store.versions import DamagedVersion, StageStore, VersionGone
+
+
+@dataclass
+class Verification:
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """Damage that training has already left behind."""
+    versions: int = 0
+    files: int = 0
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+def verify_run(store: RunStore) -> Verification:
+    result = Verification()
+    starts = []
+    numbers = store.start_numbers()
+    for number in range(1, max(numbers, default=0) + 1):
+        if start := store.start(number):
+            starts.append(start)
+        else:
+            (result.problems if number == max(numbers) else result.notes).append(f"start {number} cannot be read")
+    configured = {stage.name for start in starts for stage in start.config.stages}
+    for name in sorted({*store.stage_names(), *configured}):
+        policies = [stage.keep for start in starts for stage in start.config.stages if stage.name == name]
+        _verify_stage(store.stage(name), policies or [KeepConfig(last=2)], result)
+    if starts:
+        _verify_data(store, starts[-1], result)
+    return result
+
+
+def _verify_stage(stage: StageStore, policies: list[KeepConfig], result: Verification) -> None:
+    head = stage.head()
+    if head.problem:
+        result.problems.append(f"{stage.name}: {head.problem}")
+    if head.version is None:
+        return
+    lineage = {version.number: version for version in stage.lineage(head.version)}
+    parents = {version.parent.number for version in lineage.values() if version.parent}
+    with_blobs = set(stage.with_blobs())
+    required = _required(stage, head.version, list(lineage.values()), policies)
+
+    for number in range(1, head.version.number + 1):
+        findings = result.problems if number in lineage or number in parents else result.notes
+        version = lineage.get(number) or stage.version(number)
+        if version is None:
+            findings.append(f"{stage.name}: the record of version {number} is missing or damaged")
+            continue
+        result.versions += 1
+        try:
+            if len(stage.metrics(version)) != version.step - version.from_step:
+                raise DamagedVersion("some of its steps' metrics are missing")
+        except DamagedVersion as damage:
+            findings.append(f"{stage.name}, version {number}: {damage}")
+        for name in version.files if version.id in with_blobs or number in required else ():
+            try:
+                with stage.blob(version, name):
+                    result.files += 1
+            except DamagedVersion as damage:
+                # Training may have moved on since the head was read, and retention with it.
+                if not isinstance(damage, VersionGone) or (number in required and stage.head().number == head.number):
+                    findings.append(f"{stage.name}, version {number}: {damage}")
+
+
+def _required(stage: StageStore, newest: Version, lineage: list[Version], policies: list[KeepConfig]) -> set[int]:
+    """The versions that no retention of this run's starts can have deleted."""
+    distinct = list({keep.model_dump_json(): keep for keep in policies}.values())
+    required = {version.number for version in lineage if all(is_milestone(version, keep) for keep in distinct)}
+    for version in min((recent_versions(stage, newest, keep) for keep in distinct), key=len):
+        required.add(version.number)
+        if version.parent and version.parent.number != version.number - 1:
+            break  # what lies before a rollback or a fallback was not recent until then
+    return required
+
+
+def _verify_data(store: RunStore, start: Start, result: Verification) -> None:
+    dataset = store.prepared.dataset(start.dataset)
+    if dataset is None:
+        result.problems.append("the manifest of the prepared data is missing or damaged")
+        return
+    for shard in [*dataset.index, *dataset.embeddings, *(s for shards in dataset.images.values() for s in shards)]:
+        try:
+            with scratch_folder() as scratch:
+                store.prepared.fetch_shard(shard, scratch)
+            result.files += 1
+        except StoreError:
+            raise
+        except RunError as damage:
+            result.problems.append(str(damage))

@@ -1,0 +1,53 @@
+"""The record of a version that is about to be published."""
+
+import time
+
+from schemas.records import Best, Position, Start, StepMetrics, Version, VersionId, WorkerInfo
+
+
+def mean_loss(metrics: list[StepMetrics]) -> float | None:
+    losses = [step.loss for step in metrics if step.loss is not None]
+    return sum(losses) / len(losses) if losses else None
+
+
+def draft_version(
+    start: Start,
+    stage: str,
+    identity: VersionId,
+    parent: Version | None,
+    position: Position,
+    metrics: list[StepMetrics],
+    *,
+    precision: str,
+    micro_batch_size: int | None,
+    started: float,
+    train_seconds: float,
+    workers: list[WorkerInfo],
+) -> Version:
+    """A version without any step is an import."""
+    plan, loss = start.plans[stage], mean_loss(metrics)
+    rounds = plan.rounds_done(position.step)
+    ends_round = bool(metrics) and position.step == plan.end_of_round(rounds)
+    # Only whole rounds compete: the few steps before a stop can have any loss.
+    best = parent.best if parent else None
+    if ends_round and loss is not None and (best is None or loss < best.loss):
+        best = Best(version=identity, loss=loss)
+    return Version(
+        **position.model_dump(),
+        **identity.model_dump(),
+        kind="train" if metrics else "import",
+        stage=stage,
+        parent=parent.id if parent else None,
+        start=start.number,
+        recipe=start.recipe(stage),
+        from_step=position.step - len(metrics),
+        loss=loss,
+        round=rounds if ends_round else None,
+        best=best,
+        precision=precision,
+        micro_batch_size=micro_batch_size,
+        started=started,
+        finished=time.time(),
+        train_seconds=train_seconds,
+        workers=workers,
+    )
