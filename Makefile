@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint format
+.PHONY: install minio demo test lint format
 
 install: $(INSTALLED)
 
@@ -12,6 +12,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+# The S3 server of the tests, which skip without one.
+minio:
+	test -x .tools/bin/minio || micromamba create --yes --prefix "$(CURDIR)/.tools" --channel conda-forge minio-server
 
 demo: $(INSTALLED)
 	$(BIN)/cascade demo

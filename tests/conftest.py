@@ -4,12 +4,14 @@ import subprocess
 import pytest
 from hypothesis import settings
 
-from tests.support import COMMAND, WORDS, changed, tiny_config, train, write_images
+from tests.minio import Minio, find_minio
+from tests.support import COMMAND, changed, tiny_config, train, write_images, write_t5
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 os.environ.pop("RAY_ADDRESS", None)
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 def pytest_runtest_setup(item):
@@ -27,17 +29,17 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def encoder(tmp_path_factory):
-    """A real T5 of one small layer, so that no test but the demo's needs the network."""
-    import torch
-    from transformers import T5Config, T5EncoderModel, T5Tokenizer
+    return write_t5(tmp_path_factory.mktemp("t5"))
 
-    folder = tmp_path_factory.mktemp("t5")
-    vocabulary = [(piece, 0.0) for piece in ["<pad>", "</s>", "<unk>", "▁", *(f"▁{word}" for word in WORDS)]]
-    T5Tokenizer(vocab=vocabulary, extra_ids=0).save_pretrained(folder)
-    torch.manual_seed(0)
-    shape = T5Config(vocab_size=len(vocabulary), d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
-    T5EncoderModel(shape).save_pretrained(folder)
-    return folder
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    if find_minio() is None:
+        if os.environ.get("CASCADE_REQUIRE_MINIO"):
+            pytest.fail("MinIO is required, and was not found")
+        pytest.skip("needs MinIO: `make minio` installs it with micromamba, or put `minio` on the PATH")
+    with Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
 
 
 @pytest.fixture

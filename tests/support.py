@@ -35,6 +35,19 @@ def write_images(folder, count=24, size=16, captions=True):
     return folder
 
 
+def write_t5(folder):
+    """A real T5 of one small layer, so that no test but the demo's needs the network."""
+    import torch
+    from transformers import T5Config, T5EncoderModel, T5Tokenizer
+
+    vocabulary = [(piece, 0.0) for piece in ["<pad>", "</s>", "<unk>", "▁", *(f"▁{word}" for word in WORDS)]]
+    T5Tokenizer(vocab=vocabulary, extra_ids=0).save_pretrained(folder)
+    torch.manual_seed(0)
+    shape = T5Config(vocab_size=len(vocabulary), d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
+    T5EncoderModel(shape).save_pretrained(folder)
+    return folder
+
+
 def tiny_config(store, data, encoder=None):
     return {
         "store": str(store),
@@ -103,9 +116,9 @@ def draft_after(parent, nonce, **fields):
     )
 
 
-def checksums(store):
+def checksums(store, options=None):
     """Each stage's step, and the SHA-256 of its weights, EMA and optimizer state."""
-    run = RunStore.at(str(store))
+    run = RunStore.at(str(store), options)
     versions = [run.stage(stage.name).latest() for stage in run.latest_start().config.stages]
     return {v.stage: (v.step, {name: file.sha256 for name, file in v.files.items()}) for v in versions}
 
@@ -121,6 +134,22 @@ def difference(first, second):
     """The distance between two sets of weights, as a root mean square."""
     squares = sum((first[name] - second[name]).square().sum().item() for name in first)
     return (squares / sum(tensor.numel() for tensor in first.values())) ** 0.5
+
+
+def damage(path):
+    """Flips one bit, as a failing disk would."""
+    contents = bytearray(path.read_bytes())
+    contents[-1] ^= 1
+    path.write_bytes(contents)
+
+
+def blob_file(store, number, name="weights", stage="base"):
+    (path,) = Path(store).glob(f"stages/{stage}/blobs/{number:08d}-*/{name}.safetensors")
+    return path
+
+
+def numbers_with_weights(store, stage="base"):
+    return [blobs.number for blobs in RunStore.at(str(store)).stage(stage).with_blobs()]
 
 
 def files_of(folder):
@@ -144,8 +173,8 @@ def history(run):
     return [json.loads(line) for line in cascade("history", run, "--json").stdout.splitlines()]
 
 
-def versions_of(store, stage):
-    return list(RunStore.at(str(store)).stage(stage).lineage())
+def versions_of(store, stage, options=None):
+    return list(RunStore.at(str(store), options).stage(stage).lineage())
 
 
 def wait_until(condition, process=None, seconds=300):

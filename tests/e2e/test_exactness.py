@@ -3,10 +3,23 @@
 import json
 import os
 import signal
+import subprocess
 
 import pytest
 
-from tests.support import cascade, changed, checksums, files_of, history, train, versions_of, wait_until, write_config
+from tests.support import (
+    COMMAND,
+    base_only,
+    cascade,
+    changed,
+    checksums,
+    files_of,
+    history,
+    train,
+    versions_of,
+    wait_until,
+    write_config,
+)
 
 ENDLESS = ("--set", "defaults.steps=100000")
 
@@ -62,6 +75,28 @@ def test_sigterm_saves_the_step_that_a_job_has_reached(config_file, launch, tmp_
     (version,) = history(tmp_path / "run")
     assert 0 < version["step"] < 100000
     assert f"Stopped, with base at step {version['step']}" in process.log.read_text()
+
+
+def test_ctrl_c_saves_although_it_also_ends_the_reader_of_the_output(config_file, tmp_path):
+    arguments = [COMMAND, "train", config_file, *ENDLESS, "--set", "defaults.steps_per_job=100000"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        try:
+            wait_until(lambda: (tmp_path / "run/starts").exists() and states(tmp_path / "run")[0] == "running", process)
+            process.stdout.close()
+            process.send_signal(signal.SIGINT)
+            assert process.wait(120) == 75
+        finally:
+            process.kill()
+    assert versions_of(tmp_path / "run", "base")[0].step > 0
+
+
+def test_two_commands_on_one_stage_lose_and_mix_nothing(config, config_file, launch, tmp_path):
+    processes = [launch("train", config_file, "--stage", "base", "--set", "defaults.steps=60") for _ in range(2)]
+    assert {process.wait(300) for process in processes} in ({0}, {0, 1})
+    assert [version.step for version in versions_of(tmp_path / "run", "base")] == list(range(60, 0, -5))
+    train(base_only(config, store=tmp_path / "alone", defaults__steps=60))
+    assert versions_of(tmp_path / "run", "base")[0].files == versions_of(tmp_path / "alone", "base")[0].files
+    cascade("verify", config_file)
 
 
 def test_two_commands_can_train_a_stage_each(config_file, trained, launch, tmp_path):

@@ -5,12 +5,16 @@ import ipaddress
 import itertools
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
+from orchestrator import load
 from orchestrator.backends.embedded_ray import CLIENT_ENVIRONMENT, EmbeddedRay
+from tests.minio import SECRET
 from tests.support import (
     base_only,
     cascade,
@@ -116,16 +120,30 @@ def test_three_workers_stop_together_resume_exactly_and_agree_with_one(config, l
     assert difference(three, one) < difference(three, other) / 100
 
 
-def test_on_a_cluster_with_one_cpu_the_stages_take_turns(config, trained, tmp_path):
+def test_a_stop_while_workers_start_leaves_the_process_sound(config, tmp_path):
+    file = write_config(tmp_path / "cascade.yaml", config)
+    script = """import orchestrator, sys
+try: orchestrator.train(sys.argv[1], backend="ray", max_time=1)
+except orchestrator.Stopped: print("stopped")"""
+    done = subprocess.run([sys.executable, "-c", script, file], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "stopped"), done.stderr
+
+
+def test_on_a_cluster_with_one_cpu_the_stages_take_turns_with_the_drivers_credentials(config, trained, minio, tmp_path):
+    config = changed(config, store=minio.new_store())
     file = write_config(tmp_path / "cascade.yaml", changed(config, defaults__steps_per_job=10))
     with contextlib.closing(EmbeddedRay(cpus=1, gpus=0)) as cluster:
-        environment = CLIENT_ENVIRONMENT | {"RAY_ADDRESS": cluster.address()}
+        environment = CLIENT_ENVIRONMENT | minio.environment | {"RAY_ADDRESS": cluster.address()}
         refused = cascade("train", file, "--set", "device=cuda", env=environment, expect=2)
         done = cascade("train", file, env=environment)
+        logs = [path.read_bytes() for path in cluster.folder.rglob("*") if path.is_file()]
+    assert logs
+    assert not any(SECRET.encode() in text for text in [*logs, done.stdout.encode(), done.stderr.encode()])
     assert "the cluster has 0 GPUs and 1 CPUs" in refused.stderr
     assert "the stages take turns" in done.stdout
-    assert [v["stage"] for v in sorted(history(file), key=lambda v: v["started"])] == ["base", "sr", "base", "sr"]
-    assert checksums(config["store"]) == checksums(trained["store"])
+    versions = sorted(load(file, storage_options=minio.options).history(), key=lambda version: version.started)
+    assert [version.stage for version in versions] == ["base", "sr", "base", "sr"]
+    assert checksums(config["store"], minio.options) == checksums(trained["store"])
 
 
 @pytest.mark.gpu

@@ -9,6 +9,8 @@ from PIL import Image
 
 import orchestrator
 from orchestrator import UsageError
+from orchestrator.preflight import Preflight
+from schemas.config_file import load_config
 from tests.support import base_only, changed, checksums, files_of, train, versions_of, write_images
 from workers import worker
 from workers.store import RunStore
@@ -130,3 +132,7 @@ def test_unreadable_data_are_a_usage_error(config, tmp_path):
     (tmp_path / "broken/a.jpg").write_text("<html>")
     with pytest.raises(UsageError, match=r"not an image \(1, such as a\.jpg\)"):
         train(changed(config, text=None, data__path=tmp_path / "broken"))
+
+
+def test_a_finished_stage_is_given_no_devices(trained):
+    assert Preflight(load_config(changed(trained, stages__sr__steps=21)), None, print).unfinished() == ["sr"]

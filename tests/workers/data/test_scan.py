@@ -76,8 +76,10 @@ def test_images_without_a_caption_and_captions_without_an_image_are_counted(tmp_
 
 
 def test_clutter_runs_and_link_loops_are_left_out(tmp_path):
-    clutter = ["._a.png", "__MACOSX/a.png", ".ipynb_checkpoints/a.png", "runs/x/previews/latest.png"]
-    root = folder_of(tmp_path, dict.fromkeys(["a.png", *clutter]) | {"runs/x/run.json": "{}"})
+    clutter = ["._a.png", "__MACOSX/a.png", ".ipynb_checkpoints/a.png", "runs/x/previews/latest.png", "out/0.png"]
+    root = folder_of(
+        tmp_path, dict.fromkeys(["a.png", *clutter]) | {"runs/x/run.json": "{}", "out/.cascade-samples": ""}
+    )
     (root / "loop").symlink_to(root)
     assert list(captions(root, captioned=False)) == ["a.png"]
 

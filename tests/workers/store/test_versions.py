@@ -2,38 +2,20 @@ import errno
 import json
 import multiprocessing
 import os
-import shutil
 
 import pytest
 
-from schemas.errors import UsageError
-from schemas.records import StepMetrics
+from schemas.errors import StoreError, UsageError
 from tests.support import draft_after
+from tests.workers.store.support import contents, publish, publish_many
 from workers.store import DamagedVersion, LostRace, RunStore
-from workers.store.files import Files, LocalFiles
+from workers.store.files import Files
+from workers.store.local_files import LocalFiles
 
 
 @pytest.fixture(params=["folder", "memory"])
 def stage(request, tmp_path):
     return RunStore.at(str(tmp_path) if request.param == "folder" else f"memory:/{tmp_path}").stage("base")
-
-
-def publish(stage, parent, nonce="aa", **fields):
-    blobs = {"weights": lambda path: path.write_text(nonce)}
-    metrics = [StepMetrics(step=1, loss=0.5, grad_norm=1, lr=0.1)]
-    return stage.publish(draft_after(parent, nonce, **fields), blobs, metrics)
-
-
-def publish_many(stage, count):
-    versions = [None]
-    for _ in range(count):
-        versions.append(publish(stage, versions[-1]))
-    return versions[1:]
-
-
-def contents(stage, version):
-    with stage.blob(version, "weights") as path:
-        return path.read_text()
 
 
 def test_the_latest_version_and_its_ancestors_read_back(stage):
@@ -86,7 +68,7 @@ def test_a_failed_blob_leaves_the_version_absent(stage):
         path.write_text("half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(StoreError, match="ran out of space"):
         stage.publish(draft_after(first, "bb"), {"weights": lambda path: path.write_text("whole"), "ema": fail})
     assert stage.latest() == first
 
@@ -134,35 +116,7 @@ def test_a_record_cannot_point_outside_its_run_but_may_hold_unknown_fields(tmp_p
     path.write_text(json.dumps(record | {"from_the_future": 1}))
     assert stage.latest() == version
     path.write_text(json.dumps(record).replace("weights.safetensors", "../../../../secret"))
-    with pytest.raises(DamagedVersion):
-        stage.version(1)
-
-
-def test_retention_keeps_two_versions_all_records_and_all_metrics(stage):
-    versions = publish_many(stage, 5)
-    stage.prune(versions[-1], keep_last=1)
-    assert [contents(stage, version) for version in versions[3:]] == ["aa", "aa"]
-    with pytest.raises(DamagedVersion, match="missing"):
-        contents(stage, versions[2])
-    assert [len(stage.metrics(version)) for version in stage.lineage()] == [1] * 5
-    assert stage.read_following(versions[0], lambda version: contents(stage, version)) == (versions[-1], "aa")
-
-
-def test_retention_keeps_the_last_healthy_version_through_a_streak(stage):
-    version = healthy = publish(stage, None)
-    for streak in (1, 2, 3):
-        version = publish(stage, version, nonfinite_streak=streak)
-    stage.prune(version, keep_last=2)
-    assert contents(stage, healthy) == "aa"
-
-
-def test_retention_removes_a_dead_writers_blobs_but_not_those_in_flight(tmp_path):
-    stage = RunStore.at(str(tmp_path)).stage("base")
-    version, blobs = publish(stage, None), tmp_path / "stages/base/blobs"
-    for name in ("00000001-dead", "00000002-feed"):
-        shutil.copytree(blobs / "00000001-aa", blobs / name)
-    stage.prune(version, keep_last=None)
-    assert sorted(path.name for path in blobs.iterdir()) == ["00000001-aa", "00000002-feed"]
+    assert stage.version(1) is None
 
 
 def test_a_folder_without_hard_links_works_and_says_that_it_cannot_fence(tmp_path, monkeypatch):

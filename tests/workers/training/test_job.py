@@ -1,6 +1,5 @@
 """A stage's weights are a function of config, data and step; and no bad state is published."""
 
-import errno
 import gc
 import weakref
 
@@ -8,6 +7,7 @@ import pytest
 import torch
 
 from orchestrator import RunError, load
+from schemas.errors import StoreError
 from tests.support import base_only, changed, checksums, difference, tensors, train, versions_of
 from workers.models.diffusion import DiffusionStage
 from workers.store import RunStore, StageStore
@@ -118,11 +118,11 @@ def test_nothing_is_committed_on_top_of_a_failed_upload(config, monkeypatch):
 
     def fill_the_disk(self, draft, *rest):
         if draft.number == 2:
-            raise OSError(errno.ENOSPC, "No space left on device")
+            raise StoreError("No space left on device")
         return publish(self, draft, *rest)
 
     monkeypatch.setattr(StageStore, "publish", fill_the_disk)
-    with pytest.raises(RunError, match="saved at step 2: the disk is full"):
+    with pytest.raises(RunError, match=r"saved at step 2: .*No space left"):
         train(base_only(config, defaults__steps_per_job=2))
     assert [version.step for version in versions_of(config["store"], "base")] == [2]
 

@@ -1,0 +1,68 @@
+"""A real S3 server on loopback, with dummy keys."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import urllib.request
+import uuid
+
+import fsspec
+
+from tests.support import REPOSITORY, wait_until
+
+KEY, SECRET = "dummykey", "dummysecret123"
+
+
+def find_minio():
+    return shutil.which("minio", path=os.pathsep.join([str(REPOSITORY / ".tools/bin"), os.environ["PATH"]]))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Minio:
+    def __init__(self, folder):
+        self.folder, self.port = folder, free_port()
+        self.endpoint = f"http://127.0.0.1:{self.port}"
+        self.options = {"key": KEY, "secret": SECRET, "endpoint_url": self.endpoint}
+        self.environment = {
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        self.fs = fsspec.filesystem("s3", use_listings_cache=False, **self.options)
+
+    def __enter__(self):
+        settings = {
+            "MINIO_ROOT_USER": KEY,
+            "MINIO_ROOT_PASSWORD": SECRET,
+            "MINIO_UPDATE": "off",
+            "MINIO_BROWSER": "off",
+        }
+        self._process = subprocess.Popen(
+            [find_minio(), "server", self.folder / "disk", "--address", f"127.0.0.1:{self.port}", "--quiet"],
+            env=os.environ | settings | {"HOME": str(self.folder)},
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        wait_until(self._is_ready, self._process, seconds=60)
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.wait()
+
+    def _is_ready(self):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with contextlib.suppress(OSError), direct.open(f"{self.endpoint}/minio/health/cluster", timeout=5):
+            return True
+
+    def new_store(self):
+        bucket = uuid.uuid4().hex
+        self.fs.mkdir(bucket)
+        return f"s3://{bucket}/runs/run [1]"

@@ -1,0 +1,93 @@
+import os
+import shutil
+
+import pytest
+
+from schemas.records import Best
+from schemas.stage import KeepConfig
+from tests.support import blob_file, damage, numbers_with_weights
+from tests.workers.store.support import contents, publish, publish_many
+from workers.store import RunStore
+from workers.store.retention import collect_garbage, prune
+from workers.store.rollback import roll_back
+from workers.store.scratch import _sweep, scratch_folder
+
+
+@pytest.fixture
+def stage(tmp_path):
+    return RunStore.at(str(tmp_path), warn=lambda _: None).stage("base")
+
+
+@pytest.mark.parametrize(
+    ("keep", "kept"),
+    [
+        ({"last": 1}, [7, 8]),
+        ({"last": 3}, [6, 7, 8]),
+        ({"last": "all"}, list(range(1, 9))),
+        ({"last": 2, "every": 3}, [3, 6, 7, 8]),
+        ({"last": 2, "best": "loss"}, [2, 7, 8]),
+    ],
+)
+def test_retention_spares_what_it_is_told_to_and_all_records_and_metrics(stage, tmp_path, keep, kept):
+    versions = publish_many(stage, 7)
+    newest = publish(stage, versions[-1], best=Best(version=versions[1].id, loss=0.1))
+    prune(stage, newest, KeepConfig(**keep))
+    assert numbers_with_weights(tmp_path) == kept
+    assert [len(stage.metrics(version)) for version in stage.lineage()] == [10] * 8
+
+
+def test_a_dead_writers_blobs_go_but_not_those_in_flight(stage, tmp_path):
+    version, blobs = publish(stage, None), tmp_path / "stages/base/blobs"
+    for name in ("00000001-dead", "00000002-feed"):
+        shutil.copytree(blobs / "00000001-aa", blobs / name)
+    prune(stage, version, KeepConfig(last="all"))
+    assert sorted(path.name for path in blobs.iterdir()) == ["00000001-aa", "00000002-feed"]
+
+
+def test_what_a_rollback_left_stays_while_the_rollback_is_recent(stage, tmp_path):
+    version = roll_back(stage, publish_many(stage, 4)[1])
+    assert [ancestor.number for ancestor in stage.lineage()] == [5, 2, 1]
+    for kept in ([2, 3, 4, 5], [2, 3, 4, 5, 6], [6, 7]):
+        prune(stage, version, KeepConfig(last=2))
+        assert numbers_with_weights(tmp_path) == kept
+        version = publish(stage, version)
+
+
+def test_gc_counts_from_the_newest_version_that_is_whole(stage, tmp_path):
+    publish_many(stage, 6)
+    for number in (5, 6):
+        damage(blob_file(tmp_path, number))
+    assert len(collect_garbage(stage, KeepConfig(last=2), dry_run=True)) == 2
+    assert numbers_with_weights(tmp_path) == [1, 2, 3, 4, 5, 6]
+    collect_garbage(stage, KeepConfig(last=2))
+    assert numbers_with_weights(tmp_path) == [3, 4, 5, 6]
+
+
+def test_a_reader_that_retention_overtakes_moves_on_without_a_warning(tmp_path):
+    stage = RunStore.at(str(tmp_path), warn=pytest.fail).stage("base")
+    publish(stage, None)
+
+    def slow_read(version):
+        if version.number == 1:
+            prune(stage, publish(stage, publish(stage, version), "cc"), KeepConfig(last=2))
+        return contents(stage, version)
+
+    assert stage.load(slow_read)[1].value == "cc"
+
+
+def test_only_long_abandoned_temporary_files_are_removed(tmp_path):
+    for name in (".tmp-old", ".tmp-new"):
+        (tmp_path / name).touch()
+    os.utime(tmp_path / ".tmp-old", (0, 0))
+    assert RunStore.at(str(tmp_path)).remove_leftovers(dry_run=False) == 1
+    assert [path.name for path in tmp_path.iterdir()] == [".tmp-new"]
+
+
+def test_a_killed_process_scratch_folder_is_swept_and_a_living_ones_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with scratch_folder() as living:
+        dead = shutil.copytree(living, tmp_path / f"{living.name}-dead")
+        for folder in (living, dead):
+            os.utime(folder, (0, 0))
+        _sweep.__wrapped__(str(tmp_path))
+        assert list(tmp_path.iterdir()) == [living]
