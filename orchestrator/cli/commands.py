@@ -132,10 +132,11 @@ def export(
     """Write each stage's EMA weights."""
     _check_folder(out)
     opened = open_run(run)
-    for path in opened.export(out, format=format):
+    paths = opened.export(out, format=format)
+    for path in paths:
         say(f"Wrote {path}")
     for stage in opened.status():
-        if not stage.step:
+        if stage.name not in (path.stem for path in paths):
             warn(f"Left out '{stage.name}', which is not trained yet.")
 
 

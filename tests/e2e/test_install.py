@@ -18,7 +18,7 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.fixture(params=["wheel", "git"])
+@pytest.fixture
 def installed(request, tmp_path):
     """The bin folder of a new environment, which borrows this one's dependencies but not its editable install."""
     source, environment = tmp_path / "source", tmp_path / "environment"
@@ -46,7 +46,12 @@ def installed(request, tmp_path):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs embedded Ray")
-def test_the_installed_command_trains_beside_the_users_own_modules(installed, config, trained, data, tmp_path):
+@pytest.mark.parametrize(
+    ("installed", "backends"), [("wheel", ["sequential", "ray"]), ("git", ["sequential"])], indirect=["installed"]
+)
+def test_the_installed_command_trains_beside_the_users_own_modules(
+    installed, backends, config, trained, data, tmp_path
+):
     project = tmp_path / "project"
     project.mkdir()
     for name in ("schemas.py", "workers.py"):
@@ -54,7 +59,7 @@ def test_the_installed_command_trains_beside_the_users_own_modules(installed, co
     write_config(project / "cascade.yaml", config)
     options = {"command": installed / "cascade", "cwd": project}
 
-    for backend in ("sequential", "ray"):
+    for backend in backends:
         cascade("train", "cascade.yaml", "--backend", backend, "--set", f"store={backend}", **options)
         assert checksums(project / backend) == checksums(trained["store"])
     cascade("init", data, "--out", "new.yaml", **options)

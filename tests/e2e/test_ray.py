@@ -119,6 +119,10 @@ def test_three_workers_stop_together_resume_exactly_and_agree_with_one(config, l
     three, one, other = (tensors(tmp_path / store) for store in ("run", "one", "other"))
     assert difference(three, one) < difference(three, other) / 100
 
+    for store in ("run", "one"):  # and the three workers' state goes on with one
+        train(changed(config, store=tmp_path / store, defaults__steps=steps + 2, defaults__devices=1))
+    assert difference(tensors(tmp_path / "run"), tensors(tmp_path / "one")) < difference(three, other) / 100
+
 
 def test_a_stop_while_workers_start_leaves_the_process_sound(config, tmp_path):
     file = write_config(tmp_path / "cascade.yaml", config)

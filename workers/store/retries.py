@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 # Answers, not faults.
 _ANSWERS = (FileNotFoundError, FileExistsError, NotADirectoryError)
-_FULL = re.compile(r"No space left|quota exceeded|minimum free drive threshold|StorageFull", re.IGNORECASE)
+# Not any "quota exceeded": GCS says that of request rates, which pass.
+_FULL = re.compile(
+    r"No space left|(disk|bucket) quota exceeded|minimum free drive threshold|StorageFull", re.IGNORECASE
+)
 _DENIED = re.compile(r"^Forbidden|NoCredentials|PartialCredentials|Authentication|Authorization|Invalid Credentials")
 _LASTING = {errno.EROFS, errno.EFBIG, errno.EINVAL, errno.EISDIR, errno.ENAMETOOLONG}
 _REPORT_SECONDS = 60
