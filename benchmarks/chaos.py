@@ -88,7 +88,8 @@ class ChaosRun:
             if self._driver:
                 self._driver.kill()
 
-        final = changed(self._config, defaults__steps=max(self._published().values()) + STEPS_PER_JOB + 1)
+        ends = {f"stages__{name}__steps": step + STEPS_PER_JOB + 1 for name, step in self._published().items()}
+        final = changed(self._config, **ends)
         cascade("train", write_config(self._file, final), "--backend", self._backend)
         undisturbed = self._folder / "undisturbed"
         train(changed(final, store=undisturbed, storage_options={}, defaults__steps_per_job=10**6))
@@ -171,8 +172,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", choices=["sequential", "ray"], action="append")
+    parser.add_argument("--store", choices=["folder", "MinIO"], action="append")
     parser.add_argument("--sequential-kills", type=int, default=36, help="for each store")
-    parser.add_argument("--ray-kills", type=int, default=16, help="for each store")
+    parser.add_argument("--ray-kills", type=int, default=14, help="for each store")
     arguments = parser.parse_args()
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
@@ -180,7 +182,9 @@ def main() -> None:
     print("| Backend | Store | Kills | Of workers | Mid-publish | Most steps lost | Bit-identical | `verify` |")
     with tempfile.TemporaryDirectory() as name, Minio(Path(name)) as minio:
         data, encoder = write_images(Path(name, "data")), write_t5(Path(name, "t5"))
-        for backend, store in itertools.product(arguments.backend or ["sequential", "ray"], ["folder", "MinIO"]):
+        for backend, store in itertools.product(
+            arguments.backend or ["sequential", "ray"], arguments.store or ["folder", "MinIO"]
+        ):
             folder, rng = Path(name, f"{backend}-{store}"), random.Random(f"{arguments.seed} {backend} {store}")
             folder.mkdir()
             config = changed(tiny_config(folder / "run", data, encoder), preview={"count": 1, "every": 3})

@@ -89,8 +89,8 @@ class Driver:
                 stage.group, stage.busy = self._groups.assign(place, job), True
             case MakePreview(place, round_):
                 threads = min(stage.plan.threads for stage in self._stages.values())
-                self._groups.assign(place, PreviewJob(start=self._start, round=round_, threads=threads))
-                self._state.previewed_round, self._state.previewing = round_, True
+                group = self._groups.assign(place, PreviewJob(start=self._start, round=round_, threads=threads))
+                self._state.previewed_round, self._state.previewing = round_, group
             case StopGroup(group):
                 self._groups.dismiss(group)
 
@@ -125,7 +125,7 @@ class Driver:
             if failure:
                 self._books.fail(job.stage, failure)
         elif isinstance(job, PreviewJob):
-            self._state.previewing = False
+            self._state.previewing = None
             if failure:
                 self._display.warn(f"The preview of round {job.round} failed, and training goes on: {failure.message}")
 

@@ -63,7 +63,8 @@ class State:
     groups: list[Group] = field(default_factory=list)
     preview_every: int | None = None
     previewed_round: int = 0
-    previewing: bool = False
+    previewing: int | None = None
+    """The group that is making a preview."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ def schedule(state: State) -> list[Action]:
         ready = [stage for stage in ready if stage not in held]
         committed = all(stage.committed >= stage.plan.end_of_round(round_) for stage in state.stages)
         place = pool.take_for_preview(state.stages, held)
-        if place is not None and committed and not state.previewing:
+        if place is not None and committed and state.previewing is None:
             actions.append(MakePreview(place, round_))
 
     for position, stage in enumerate(ready):
@@ -140,6 +141,7 @@ class _Pool:
         self._free = state.capacity - sum(group.shape.slots for group in state.groups)
         self._closing = sum(group.shape.slots for group in state.groups if group.closing)
         self._taken = [group.shape for group in state.groups if group.busy]
+        self._previewing = state.previewing
 
     def _take(self, group: Group) -> int:
         self.idle.remove(group)
@@ -158,7 +160,9 @@ class _Pool:
             return None if self._taken else self._start(min((s.shape for s in stages), key=lambda s: s.slots))
         needed = {stage.group for stage in stages if not stage.finished}
         paused = {stage.group for stage in held}
-        return self._take(min(self.idle, key=lambda group: (group.id in needed, group.id not in paused)))
+        chosen = self._take(min(self.idle, key=lambda group: (group.id in needed, group.id not in paused)))
+        self._previewing = chosen if self._previewing is None else self._previewing
+        return chosen
 
     def take_for(self, stage: Stage, others: list[Stage]) -> int | Shape | None:
         suitable = [group for group in self.idle if group.shape.suits(stage.shape)]
@@ -168,6 +172,8 @@ class _Pool:
             return None
         if spare := [group for group in suitable if all(other.group != group.id for other in others)]:
             return self._take(spare[0])
+        if stage.group is not None and stage.group == self._previewing:
+            return None  # a new group for every preview would cost more than the wait
         return self._start(stage.shape) or (self._take(suitable[0]) if suitable else None)
 
     def will_free_group_for(self, stage: Stage) -> bool:

@@ -69,10 +69,13 @@ def _connection(address: str, runtime_env: dict[str, Any]) -> Iterator[None]:
 
     with _undisturbed():
         ray.init(address, runtime_env=runtime_env, log_to_driver=False, logging_level=logging.CRITICAL)
+    # Ray prints its own account of a dead worker whatever `log_to_driver` says. The driver gives ours.
+    printer, ray._private.worker.print_to_stdstream = ray._private.worker.print_to_stdstream, lambda *_, **__: None
     try:
         yield
     finally:
         ray.shutdown()
+        ray._private.worker.print_to_stdstream = printer
 
 
 @contextlib.contextmanager

@@ -82,6 +82,7 @@ def test_stages_run_at_once_privately_and_survive_kills(config, launch, tmp_path
     os.kill(base.workers[0].pid, signal.SIGKILL)
     wait_until(lambda: versions_of(store, "base")[0].workers != base.workers, process)
     assert "base: a worker process died" in process.log.read_text()
+    assert "raylet" not in process.log.read_text()
 
     family = psutil.Process(process.pid).children(recursive=True)
     process.kill()

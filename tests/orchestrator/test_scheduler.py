@@ -42,6 +42,11 @@ def test_a_preview_waits_for_the_commit_while_a_faster_stage_runs_ahead():
     assert schedule(state) == [MakePreview(2, 1), Train(1, "a", 30)]
 
 
+def test_a_stage_waits_for_its_group_to_finish_a_preview_although_there_is_room_for_another():
+    stages, groups = [stage("a", committed=10, group=1)], [Group(1, ONE, busy=True)]
+    assert schedule(State(2, stages, groups, preview_every=1, previewed_round=1, previewing=1)) == []
+
+
 def test_jobs_measured_in_epochs_end_with_their_epochs():
     plan = StagePlan(steps=13, steps_per_job=Fraction(50, 16), devices=1, threads=1)
     assert [plan.end_of_round(round_) for round_ in range(1, 5)] == [4, 7, 10, 13]
@@ -72,8 +77,8 @@ class Simulation:
         elif isinstance(action, MakePreview):
             assert all(s.committed >= s.plan.end_of_round(action.round) for s in self.state.stages)
             self.previews.append(action.round)
-            self.state.previewed_round, self.state.previewing = action.round, True
-            self.pending.append(lambda: (setattr(group, "busy", False), setattr(self.state, "previewing", False)))
+            self.state.previewed_round, self.state.previewing = action.round, group.id
+            self.pending.append(lambda: (setattr(group, "busy", False), setattr(self.state, "previewing", None)))
         else:
             (stage,) = [stage for stage in self.state.stages if stage.name == action.stage]
             assert group.shape.suits(stage.shape)
