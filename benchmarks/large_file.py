@@ -46,13 +46,15 @@ def measured(label: str) -> Iterator[None]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=5.5)
-    count = round(parser.parse_args().gigabytes * 1e9 / _TENSOR_BYTES)
+    parser.add_argument("--store", choices=["folder", "MinIO"], action="append")
+    arguments = parser.parse_args()
+    count = round(arguments.gigabytes * 1e9 / _TENSOR_BYTES)
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
     def tensor(number: int) -> torch.Tensor:
         return torch.arange(_TENSOR_BYTES // 4, dtype=torch.int32) + number
 
-    for kind in ("folder", "MinIO"):
+    for kind in arguments.store or ("folder", "MinIO"):
         with tempfile.TemporaryDirectory() as name, Minio(Path(name)) as minio:
             store = RunStore.at(f"{name}/run") if kind == "folder" else RunStore.at(minio.new_store(), minio.options)
             stage, snapshot = store.stage("base"), {"weights": Tensors({str(n): tensor(n) for n in range(count)})}
