@@ -1,39 +1,46 @@
 """The driver's loop: asks the scheduler, sends jobs, and follows what comes back."""
 
+from collections.abc import Sequence
+
 from orchestrator import scheduler
 from orchestrator.display import Display, StageRow
-from orchestrator.groups import Groups
-from orchestrator.heartbeat import Heartbeats
-from orchestrator.scheduler import MakePreview, StopGroup, Train
+from orchestrator.groups import Groups, Report
+from orchestrator.heartbeat import Heartbeats, StageNews
+from orchestrator.scheduler import MakePreview, Resize, StopGroup, Train
+from orchestrator.shortages import Shortages
 from orchestrator.signals import StopRequest
 from orchestrator.stage_books import StageBook, StageBooks
+from orchestrator.terminal import counted
 from schemas import events
-from schemas.events import Event, Failure
+from schemas.events import Failure
 from schemas.jobs import Job, PreviewJob, TrainJob
 from schemas.records import StageState, Start
 from workers.store import RunStore
 
 
-def previewed_round(store: RunStore, stages: list[scheduler.Stage]) -> int:
+def previewed_round(store: RunStore, stages: Sequence[scheduler.Stage]) -> int:
     """Counts the current round as previewed only if the last preview shows all of it."""
     round_, preview = scheduler.current_round(stages), store.latest_preview()
     shown = preview.steps if preview else {}
-    complete = all(shown.get(stage.name, 0) >= stage.plan.end_of_round(round_) for stage in stages)
+    complete = all(shown.get(stage.name, 0) >= stage.end_of_round(round_) for stage in stages)
     return round_ if complete else round_ - 1
 
 
 class Driver:
     def __init__(
-        self, store: RunStore, start: Start, books: StageBooks, capacity: int, groups: Groups, display: Display
+        self, store: RunStore, start: Start, books: StageBooks, groups: Groups, shortages: Shortages, display: Display
     ) -> None:
         self._store = store
         self._start = start
         self._books = books
         self._stages = books.all
         self._groups = groups
+        self._shortages = shortages
         self._display = display
+        self._evicted = False
+        self._workers = {name: stage.shape.workers for name, stage in books.all.items()}
         self._state = scheduler.State(
-            capacity,
+            groups.backend.pools(),
             books.in_training(),
             preview_every=start.config.preview.every if start.config.preview else None,
             previewed_round=previewed_round(store, books.in_training()),
@@ -42,25 +49,30 @@ class Driver:
     def run(self, stop_request: StopRequest) -> None:
         with Heartbeats(self._store) as heartbeats:
             while True:
-                self._state.stages = self._books.in_training()
-                if not self._groups.stopping and (reason := stop_request() or self._store_failure()):
+                self._refresh()
+                if not self._groups.stopping and (reason := stop_request() or self._own_reason_to_stop()):
                     again = " Ctrl-C again quits at once." * (reason == "SIGINT")
                     self._display.say(f"Stopping for {reason}: each job saves the step it has reached.{again}")
                     self._groups.request_stop()
                 if not self._groups.stopping:
                     self._dispatch()
                 stages = self._stages.values()
-                heartbeats.update(
-                    {s.name: (self._state_of(s), s.failure.message if s.failure else None) for s in stages}
-                )
-                self._display.show([self._row(stage) for stage in stages], self._state.capacity)
+                heartbeats.update({stage.name: self._news(stage) for stage in stages})
+                self._display.show([self._row(s) for s in stages], sum(pool.slots for pool in self._state.pools))
                 if self._at_rest():
                     return
-                for event, ended_job in self._groups.poll():
-                    self._handle(event, ended_job)
+                for report in self._groups.poll():
+                    self._handle(report)
 
-    def _store_failure(self) -> str | None:
-        """What keeps one stage from saving will do the same to the others."""
+    def _refresh(self) -> None:
+        self._books.refresh(self._groups.now(), self._groups.start_seconds)
+        self._state.stages = self._books.in_training()
+        self._state.pools, self._state.groups = self._groups.backend.pools(), self._groups.all()
+
+    def _own_reason_to_stop(self) -> str | None:
+        if self._evicted:
+            return "the draining of the driver's node"
+        # What keeps one stage from saving will do the same to the others.
         failures = (stage.failure for stage in self._stages.values())
         return "the store's failure" if any(failure and failure.kind == "store" for failure in failures) else None
 
@@ -68,42 +80,61 @@ class Driver:
         if self._groups.busy or any(stage.uploading is not None for stage in self._stages.values()):
             return False
         finished = all(stage.finished for stage in self._state.stages)
-        return self._groups.stopping or (finished and scheduler.due_preview(self._state) is None)
+        preview_follows = scheduler.due_preview(self._state) is not None and self._groups.all()
+        return self._groups.stopping or (finished and not preview_follows)
 
     def _dispatch(self) -> None:
-        # A preview that has begun releases the stages that waited for it, hence the repetition.
-        while True:
-            self._state.groups = self._groups.all()
-            for action in scheduler.schedule(self._state):
+        while actions := scheduler.schedule(self._state):
+            for action in actions:
                 self._apply(action)
-                if isinstance(action, MakePreview):
-                    break
-            else:
-                return
+            self._state.groups = self._groups.all()
+        shapes = {stage.name: stage.shape for stage in self._state.active() if not stage.busy}
+        running = [stage.shape for stage in self._state.active() if stage.busy]
+        for name, message in self._shortages.review(shapes, running, self._groups.now()).items():
+            self._books.fail(name, Failure(message=message))
 
     def _apply(self, action: scheduler.Action) -> None:
         match action:
             case Train(place, name, to_step):
                 stage = self._stages[name]
-                job = TrainJob(start=self._start, stage=name, to_step=to_step, resumed_version=stage.resumed_version)
-                stage.group, stage.busy = self._groups.assign(place, job), True
+                job = TrainJob(
+                    start=self._start,
+                    stage=name,
+                    to_step=to_step,
+                    resumed_version=stage.resumed_version,
+                    elastic=stage.elastic,
+                )
+                stage.group = self._groups.assign(place, job, self._start.config.stage(name).watchdog)
+                stage.busy = True
+                self._announce_workers(stage)
             case MakePreview(place, round_):
                 threads = min(stage.plan.threads for stage in self._stages.values())
-                group = self._groups.assign(place, PreviewJob(start=self._start, round=round_, threads=threads))
+                watchdog = max(filter(None, (stage.watchdog for stage in self._start.config.stages)), default=None)
+                preview = PreviewJob(start=self._start, round=round_, threads=threads)
+                group = self._groups.assign(place, preview, watchdog)
                 self._state.previewed_round, self._state.previewing = round_, group
             case StopGroup(group):
                 self._groups.dismiss(group)
+            case Resize(name, workers):
+                self._stages[name].shape = self._stages[name].shape.of(workers)
 
-    def _handle(self, event: Event, ended_job: Job | None) -> None:
-        match event:
+    def _announce_workers(self, stage: StageBook) -> None:
+        before, self._workers[stage.name] = self._workers[stage.name], stage.shape.workers
+        if before != stage.shape.workers:
+            self._display.say(
+                f"'{stage.name}' goes on with {counted(stage.shape.workers, 'GPU')} in place of {before}."
+            )
+
+    def _handle(self, report: Report) -> None:
+        match event := report.event:
             case events.Progress():
                 self._stages[event.stage].progress = event
             case events.Resumed():
                 self._stages[event.stage].committed, self._stages[event.stage].progress = event.step, None
             case events.Uploading():
-                self._stages[event.stage].uploading = event.step
+                self._books.uploading(event.stage, event.step, self._groups.now())
             case events.Committed():
-                self._books.committed(event.version)
+                self._books.committed(event.version, self._groups.now())
                 self._display.published(event.version, self._row(self._stages[event.version.stage]))
             case events.Outrun():
                 self._books.outrun(event.stage, event.winner)
@@ -111,9 +142,13 @@ class Driver:
                 self._stages[event.stage].uploading = None
                 self._books.fail(event.stage, event.failure)
             case events.JobEnded():
-                self._job_ended(ended_job, event.failure)
+                self._job_ended(report.ended_job, event.failure)
             case events.GroupEnded():
-                self._group_ended(event, ended_job)
+                self._group_ended(report.group, event, report.ended_job)
+            case events.Draining() if report.group is None:
+                self._evicted = True
+            case events.Draining():
+                self._display.say(f"The node {event.host} is being drained, so its workers save and move.")
             case events.PreviewSaved():
                 self._display.say(f"Preview of round {event.preview.round}: {event.location}")
             case events.Notice():
@@ -129,15 +164,17 @@ class Driver:
             if failure:
                 self._display.warn(f"The preview of round {job.round} failed, and training goes on: {failure.message}")
 
-    def _group_ended(self, event: events.GroupEnded, job: Job | None) -> None:
-        cause = event.error or "its workers ended"
+    def _group_ended(self, group: int | None, event: events.GroupEnded, job: Job | None) -> None:
         if isinstance(job, PreviewJob):
-            self._job_ended(job, Failure(message=cause))
+            self._job_ended(job, Failure(message=event.error) if event.error else None)
         for stage in self._stages.values():
-            if stage.group == event.group and (stage.busy or stage.uploading is not None):
+            if stage.group == group and (stage.busy or stage.uploading is not None):
                 stage.busy, stage.uploading, stage.progress = False, None, None
                 self._books.note(self._store.stage(stage.name).latest())
-                self._books.setback(stage.name, cause, remedy="If memory ran out, lower `micro_batch_size`.")
+                if event.unplaced:
+                    self._display.warn(f"{stage.name}: {event.error}. Asking again.")
+                elif event.error:
+                    self._books.lost_group(stage.name, event.error, self._groups.now())
 
     def _state_of(self, stage: StageBook) -> StageState:
         if stage.failure:
@@ -146,6 +183,13 @@ class Driver:
             return "done"
         active = (stage.busy and self._groups.is_ready(stage.group)) or stage.uploading is not None
         return "running" if active else "waiting"
+
+    def _news(self, stage: StageBook) -> StageNews:
+        state, waiting_for = self._state_of(stage), self._shortages.waiting_for.get(stage.name)
+        if awaited := self._state.awaited_by(stage):
+            waiting_for = " and ".join(f"'{name}'" for name in awaited) + " to finish"
+        error = stage.failure.message if stage.failure else None
+        return StageNews(state, error, waiting_for if state == "waiting" else None)
 
     def _row(self, stage: StageBook) -> StageRow:
         progress = stage.progress

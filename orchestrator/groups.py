@@ -3,44 +3,65 @@
 import contextlib
 import itertools
 import time
-from dataclasses import dataclass, field
-from typing import Self
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 from orchestrator.backends import Backend
-from orchestrator.scheduler import Group, Shape
+from orchestrator.scheduler import Group, NewGroup
+from orchestrator.terminal import counted, duration
+from schemas import events
 from schemas.errors import RunError
-from schemas.events import Event, GroupEnded, GroupReady, JobEnded, Notice
+from schemas.events import Event
 from schemas.jobs import Job
 
-_PATIENCE_SECONDS = 60
 _POLL_SECONDS = 0.2
+_PATIENCE_SECONDS = 60
+_LONGEST_START_SECONDS = 1800
+_LONGEST_ABORT_SECONDS = 120
 _FAREWELL_SECONDS = 30
+# A longer gap between two polls means that the driver itself was suspended, and its workers with it.
+_LONGEST_GAP_SECONDS = 60
+
+
+class Report(NamedTuple):
+    group: int | None
+    event: Event
+    ended_job: Job | None = None
 
 
 @dataclass
 class _Group(Group):
     job: Job | None = None
     ready: bool = False
-    last_word: float = field(default_factory=time.monotonic)
+    uploads: int = 0
+    watchdog: float | None = None
+    silence: float = 0
+    broken: str | None = None
+    """Why it cannot go on."""
+    aborted: bool = False
 
 
 class Groups:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, clock: Callable[[], float] = time.monotonic) -> None:
+        self.backend = backend
+        self.now = clock
         self._groups: dict[int, _Group] = {}
         self._ids = itertools.count(1)
+        self._polled = clock()
         self.stopping = False
+        self.start_seconds = 30.0
+        """How long the last group took to start."""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
-            self._dismiss_all()
+            self._take_leave()
         elif issubclass(kind, Exception):  # and not a second Ctrl-C, which waits for nothing
             with contextlib.suppress(RunError):  # Ray may be what failed
-                self.request_stop()
-                self._dismiss_all()
+                self._take_leave()
 
     def all(self) -> list[Group]:
         return list(self._groups.values())
@@ -52,63 +73,101 @@ class Groups:
     def is_ready(self, group: int | None) -> bool:
         return group in self._groups and self._groups[group].ready
 
-    def start(self, shape: Shape) -> int:
-        group = _Group(next(self._ids), shape)
-        self._backend.start_group(group.id, shape)
+    def start(self, new: NewGroup) -> int:
+        group = _Group(next(self._ids), new.shape, new.seats)
+        self.backend.start_group(group.id, new)
         self._groups[group.id] = group
         return group.id
 
-    def assign(self, place: int | Shape, job: Job) -> int:
+    def assign(self, place: int | NewGroup, job: Job, watchdog: float | None = None) -> int:
         """A group that is still starting gets the job once it is ready."""
-        group = self._groups[self.start(place) if isinstance(place, Shape) else place]
-        group.job, group.busy = job, True
+        group = self._groups[self.start(place) if isinstance(place, NewGroup) else place]
+        group.job, group.busy, group.watchdog = job, True, watchdog
         if group.ready:
-            self._backend.send(group.id, job)
+            group.silence = 0
+            self.backend.send(group.id, job)
         return group.id
 
     def dismiss(self, group: int) -> None:
-        self._groups[group].closing = True
-        self._backend.send(group, None)
+        if group in self._groups and not self._groups[group].closing:
+            self._groups[group].closing = True
+            self.backend.dismiss(group)
 
     def request_stop(self) -> None:
+        """Every job saves the step that it has reached."""
         self.stopping = True
-        self._backend.request_stop()
         for group in self._groups.values():
+            self.dismiss(group.id)
             if not group.ready:
                 group.job, group.busy = None, False
 
-    def poll(self) -> list[tuple[Event, Job | None]]:
-        """New events, each with the job that it ends, if any."""
-        events = [(event, self._follow(event)) for event in self._backend.events(_POLL_SECONDS)]
-        for group in self._groups.values():
-            if not group.ready and time.monotonic() - group.last_word > _PATIENCE_SECONDS:
-                group.last_word = time.monotonic()
-                unit = "GPUs" if self._backend.resources.device == "cuda" else "CPUs"
-                text = f"Still waiting for a group of workers to start. It needs {group.shape.slots} free {unit}."
-                events.append((Notice(text=text, warning=True), None))
-        return events
+    def poll(self) -> list[Report]:
+        messages = self.backend.messages(_POLL_SECONDS)
+        gap, self._polled = min(self.now() - self._polled, _LONGEST_GAP_SECONDS), self.now()
+        reports = [report for message in messages if (report := self._follow(*message))]
+        heard = {group for group, _ in messages}
+        for group in [group for group in self._groups.values() if group.id not in heard]:
+            if (event := self._watch(group, gap)) and (report := self._follow(group.id, event)):
+                reports.append(report)
+        return reports
 
-    def _follow(self, event: Event) -> Job | None:
-        if not isinstance(event, GroupReady | JobEnded | GroupEnded) or event.group not in self._groups:
+    def _follow(self, number: int | None, event: Event) -> Report | None:
+        if number is None:
+            return Report(None, event)
+        group = self._groups.get(number)
+        if group is None:  # it has ended, and its stages have been read from the store since
             return None
-        group = self._groups[event.group]
-        if isinstance(event, GroupReady):
-            group.ready = True
-            if group.job:
-                self._backend.send(group.id, group.job)
-            return None
-        job, group.job, group.busy = group.job, None, False
-        if isinstance(event, GroupEnded):
-            del self._groups[group.id]
-        elif event.fatal:
-            group.closing = True
-        return job
+        if isinstance(event, events.GroupReady):
+            group.ready, self.start_seconds = True, group.silence
+            if group.job and not group.closing:
+                self.backend.send(group.id, group.job)
+        if group.ready and not isinstance(event, events.Notice | events.Draining):
+            group.silence = 0
 
-    def _dismiss_all(self) -> None:
-        """Lets running groups finish tidying the store. Those that are still starting hold nothing."""
-        for group in self._groups.values():
-            if not group.closing:
+        match event:
+            case events.Uploading():
+                group.uploads += 1
+            case events.Committed() | events.Outrun() | events.StageFailed():
+                group.uploads -= 1
+            case events.Draining():
                 self.dismiss(group.id)
-        deadline = time.monotonic() + _FAREWELL_SECONDS
-        while any(group.ready for group in self._groups.values()) and time.monotonic() < deadline:
+            case events.GroupBroken() if group.broken is None:
+                group.broken, group.closing = event.cause, True
+            case events.JobEnded():
+                job, group.job, group.busy = group.job, None, False
+                group.closing |= event.fatal
+                return Report(number, event, job)
+            case events.GroupEnded():
+                del self._groups[number]
+                error = group.broken if group.aborted else event.error or group.broken
+                return Report(number, event.model_copy(update={"error": error}), group.job)
+        return Report(number, event)
+
+    def _watch(self, group: _Group, gap: float) -> Event | None:
+        """The watchdog. A group that owes a report and stays silent is aborted."""
+        if group.ready and not (group.busy or group.uploads or group.closing):
+            return None
+        before, group.silence = group.silence, group.silence + gap
+        if group.broken:
+            return events.GroupEnded() if group.silence > _LONGEST_ABORT_SECONDS else None
+
+        limit = group.watchdog if group.ready else _LONGEST_START_SECONDS
+        if limit is not None and before <= limit < group.silence:
+            what = "reported nothing for" if group.ready else "did not start within"
+            cause = f"its workers {what} {duration(limit)}"
+            if not self.backend.resources.concurrent:
+                return events.Notice(text=f"The job seems to hang: {cause}. Only Ray can restart it.", warning=True)
+            self.backend.abort(group.id)
+            group.silence, group.aborted = 0, True
+            return events.GroupBroken(cause=cause + " (see `watchdog`)" * group.ready)
+        if not group.ready and before // _PATIENCE_SECONDS < group.silence // _PATIENCE_SECONDS:
+            need = counted(group.shape.slots, self.backend.resources.unit)
+            return events.Notice(text=f"Still waiting for a group of workers to start on {need}.")
+        return None
+
+    def _take_leave(self) -> None:
+        """Lets running groups finish tidying the store. Those that are still starting hold nothing."""
+        self.request_stop()
+        deadline = self.now() + _FAREWELL_SECONDS
+        while any(group.ready for group in self._groups.values()) and self.now() < deadline:
             self.poll()

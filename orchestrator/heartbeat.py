@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Mapping
-from typing import Self
+from typing import NamedTuple, Self
 
 import psutil
 
@@ -17,7 +17,14 @@ from workers.store import RunStore
 _INTERVAL_SECONDS = 10
 _STALE_SECONDS = 60
 
-States = Mapping[str, tuple[StageState, str | None]]
+
+class StageNews(NamedTuple):
+    state: StageState
+    error: str | None
+    waiting_for: str | None
+
+
+States = Mapping[str, StageNews]
 
 
 def is_alive(heartbeat: Heartbeat) -> bool:
@@ -61,8 +68,9 @@ class Heartbeats:
             self._changed.wait(_INTERVAL_SECONDS)
             self._changed.clear()
             ending = self._ending
-            for name, (state, error) in self._states.items():
-                state = "stopped" if ending and state in ("running", "waiting") else state
-                beat = Heartbeat(state=state, time=time.time(), host=socket.gethostname(), pid=os.getpid(), error=error)
+            for name, news in self._states.items():
+                if ending and news.state in ("running", "waiting"):
+                    news = StageNews("stopped", None, None)
+                beat = Heartbeat(**news._asdict(), time=time.time(), host=socket.gethostname(), pid=os.getpid())
                 with contextlib.suppress(OSError, StoreError):  # a store that is really down fails the next publish
                     self._store.stage(name).beat(beat)

@@ -1,73 +1,70 @@
 """Resolves what a config leaves open: each stage's length in steps, its workers and their threads."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
+from orchestrator import scheduler
 from orchestrator.backends import Resources
-from orchestrator.scheduler import Shape
+from orchestrator.paces import Paces
+from orchestrator.scheduler import Pool, Room, Shape
+from orchestrator.scheduler.forecast import Phase, first_workers, forecast
+from orchestrator.shortages import refuse_the_impossible
+from schemas.config import Cascade
 from schemas.errors import UsageError
-from schemas.records import Position, StagePlan, Start
+from schemas.records import Position, StagePlan, Start, Version
 from schemas.stage import StageConfig
 
 _MOST_THREADS = {"cpu": 16, "cuda": 8, "mps": 8}
+
+Versions = Mapping[str, Version | None]
 
 
 @dataclass(frozen=True)
 class Placement:
     threads: int
     shape: Shape
+    elastic: bool = False
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """A run from here on, on the devices that there are now."""
+
+    plans: dict[str, StagePlan]
+    stages: list[scheduler.Stage]
+    """Those to train, at the shapes in which they begin."""
+    phases: list[Phase]
+    paces: Paces
 
 
 def place_stages(
     stages: Sequence[StageConfig], training: Sequence[str], resources: Resources, previous: Start | None
-) -> tuple[dict[str, Placement], int]:
-    """Each stage's workers, and the slots that there are in all."""
-    active = [stage for stage in stages if stage.name in training]
-    workers = {stage.name: 1 for stage in stages} | _workers(active, resources)
-    at_once = sum(workers[name] for name in training) if resources.concurrent else 1
-    if resources.device != "cpu":
-        at_once = min(at_once, resources.gpus or 1)
+) -> dict[str, Placement]:
+    """A stage with `devices: auto` has one worker so far."""
+    trained = {stage.name: stage for stage in stages if stage.name in training and resources.concurrent}
+    workers = {name: 1 if stage.devices == "auto" else stage.devices for name, stage in trained.items()}
+    on_gpus = resources.unit == "GPU" and resources.device != "mps"
+    elastic = {name for name, stage in trained.items() if stage.devices == "auto" and on_gpus}
+    at_once = max(sum(workers.values()), 1)
+    if resources.unit == "GPU":
+        at_once = max(resources.gpus if elastic else min(at_once, resources.gpus), 1)
     automatic = max(min(resources.cpus // at_once, resources.node_cpus, _MOST_THREADS[resources.device]), 1)
 
     placements = {}
     for stage in stages:
         recorded = previous.plans.get(stage.name) if previous else None
         threads = stage.threads if stage.threads != "auto" else recorded.threads if recorded else automatic
-        count, slots_each = workers[stage.name], 1
-        if resources.concurrent and resources.device == "cpu":
+        count, slots_each = workers.get(stage.name, 1), 1
+        if resources.concurrent and resources.unit == "CPU":
             # More threads than cores are slow, but give the weights that were asked for.
             slots_each = max(min(threads, resources.node_cpus, resources.cpus // count), 1)
-        placements[stage.name] = Placement(threads, Shape(count, slots_each))
-
-    if not resources.concurrent or resources.device == "mps":
-        return placements, 1
-    if resources.device == "cuda":
-        return placements, resources.gpus
-    return placements, max(resources.cpus, *workers.values())
-
-
-def _workers(stages: Sequence[StageConfig], resources: Resources) -> dict[str, int]:
-    if not resources.concurrent:
-        return {}
-    asked = {stage.name: stage.devices for stage in stages if stage.devices != "auto"}
-    limit, unit = {
-        "cuda": (resources.gpus, "GPUs"),
-        "mps": (1, "MPS device"),
-        "cpu": (math.inf if resources.local else resources.cpus, "CPUs"),
-    }[resources.device]
-    for name, count in asked.items():
-        if count > limit:
-            raise UsageError(
-                f"stages.{name}.devices: {count} were asked for, but {resources.place} has {limit} {unit}. "
-                "Lower it, or use `devices: auto`."
-            )
-    automatic = [stage for stage in stages if stage.devices == "auto"]
-    if resources.device != "cuda" or not automatic:
-        return asked
-    share, extra = divmod(max(resources.gpus - sum(asked.values()), 0), len(automatic))
-    return asked | {s.name: max(min(share + (i < extra), s.batch_size), 1) for i, s in enumerate(automatic)}
+        shape = Shape(count, slots_each)
+        if stage.name in trained:
+            shape = replace(shape, gpu_type=stage.gpu_type, resources=tuple(sorted(stage.resources.items())))
+        placements[stage.name] = Placement(threads, shape, stage.name in elastic)
+    return placements
 
 
 def plan_stage(stage: StageConfig, placement: Placement, examples: int, position: Position | None) -> StagePlan:
@@ -86,3 +83,92 @@ def plan_stage(stage: StageConfig, placement: Placement, examples: int, position
         devices=placement.shape.workers,
         threads=placement.threads,
     )
+
+
+def scheduled_stages(
+    config: Cascade, names: Sequence[str], plans: Mapping[str, StagePlan], versions: Versions
+) -> list[scheduler.Stage]:
+    """The stages as the scheduler sees them, on one worker each."""
+
+    def rounds_before(name: str) -> int:
+        earlier = config.stage(name).after
+        return max(
+            (rounds_before(other) + plans[other].rounds_done(plans[other].steps) for other in earlier), default=0
+        )
+
+    return [
+        scheduler.Stage(
+            name,
+            plans[name],
+            Shape(1),
+            committed=version.step if (version := versions[name]) else 0,
+            after=config.stage(name).after,
+            rounds_before=rounds_before(name),
+            batch_size=config.stage(name).batch_size,
+        )
+        for name in names
+    ]
+
+
+def look_ahead(
+    config: Cascade,
+    names: Sequence[str],
+    examples: int,
+    versions: Versions,
+    previous: Start | None,
+    resources: Resources,
+    pools: Sequence[Pool],
+) -> Outlook:
+    """Raises `UsageError` for a stage that the cluster can never have room for."""
+    lengths = {s.name: plan_stage(s, Placement(1, Shape(1)), examples, versions[s.name]) for s in config.stages}
+    stages = scheduled_stages(config, names, lengths, versions)
+    unfinished = [stage for stage in stages if not stage.finished]
+    _check_awaited(config, unfinished, lengths, versions)
+    placements = place_stages(config.stages, [stage.name for stage in unfinished], resources, previous)
+    refuse_the_impossible({stage.name: placements[stage.name].shape for stage in unfinished}, pools, resources)
+
+    paces = Paces(config)
+    if previous and previous.device == resources.device:
+        for version in filter(None, versions.values()):
+            paces.note(version)
+    for stage in stages:
+        stage.shape, stage.elastic = placements[stage.name].shape, placements[stage.name].elastic
+        stage.seconds_per_example = paces.seconds_per_example(stage.name)
+    if config.deterministic:
+        _pin_workers(unfinished, versions, previous, pools)
+
+    phases = forecast(pools, stages)
+    workers = first_workers(phases)
+    for stage in stages:
+        stage.shape = stage.shape.of(workers.get(stage.name, stage.shape.workers))
+        placements[stage.name] = replace(placements[stage.name], shape=stage.shape)
+    plans = {s.name: plan_stage(s, placements[s.name], examples, versions[s.name]) for s in config.stages}
+    return Outlook(plans, [replace(stage, plan=plans[stage.name]) for stage in stages], phases, paces)
+
+
+def _check_awaited(
+    config: Cascade, stages: Sequence[scheduler.Stage], plans: Mapping[str, StagePlan], versions: Versions
+) -> None:
+    training = {stage.name for stage in stages}
+    for stage in stages:
+        for other in scheduled_stages(config, stage.after, plans, versions):
+            if other.name not in training and not other.finished:
+                raise UsageError(
+                    f"stages.{stage.name}.after: '{other.name}' is at step {other.committed:,} of "
+                    f"{other.plan.steps:,}, and this command does not train it. Add --stage {other.name}."
+                )
+
+
+def _pin_workers(
+    stages: Sequence[scheduler.Stage], versions: Versions, previous: Start | None, pools: Sequence[Pool]
+) -> None:
+    """The number of workers changes the rounding, so a deterministic run divides its GPUs once."""
+    divided_before = previous and previous.backend == "ray" and previous.config.deterministic
+    for stage in stages:
+        if stage.elastic and divided_before and (version := versions[stage.name]):
+            shape = stage.shape.of(min(len(version.workers), stage.batch_size) or 1)
+            if Room.without_other_jobs(pools).fits(shape):
+                stage.shape, stage.elastic = shape, False
+    workers = first_workers(forecast(pools, stages))
+    for stage in stages:
+        stage.shape, stage.elastic = stage.shape.of(workers[stage.name]), False

@@ -5,25 +5,16 @@ from dataclasses import dataclass
 
 from orchestrator import scheduler
 from orchestrator.display import Display
-from orchestrator.scheduler import Shape
+from orchestrator.planning import Outlook
+from orchestrator.terminal import duration
 from schemas.events import Failure, Progress
 from schemas.records import Start, Version
 from workers.training.rivals import describe_writer, objection_to
 
-# Setbacks in a row, without a version of its own in between, after which a stage is given up.
-_MOST_SETBACKS = 3
-
-
-@dataclass(frozen=True)
-class Standing:
-    """Where a stage stood in the store when the command began."""
-
-    highest: int
-    version: Version | None
-
-    @property
-    def step(self) -> int:
-        return self.version.step if self.version else 0
+# Races lost in a row, without a version of its own in between, after which a stage is given up.
+_MOST_LOST_RACES = 3
+_FIRST_PAUSE_SECONDS = 5
+_LONGEST_PAUSE_SECONDS = 300
 
 
 @dataclass
@@ -31,63 +22,98 @@ class StageBook(scheduler.Stage):
     highest: int = 0
     resumed_version: int = 0
     progress: Progress | None = None
-    setbacks: int = 0
+    lost_races: int = 0
+    lost_groups: int = 0
+    rests_until: float = 0
+    upload_began: float = 0
+    upload_seconds: float = 0
     failure: Failure | None = None
 
 
 class StageBooks:
-    def __init__(
-        self, start: Start, shapes: Mapping[str, Shape], standings: Mapping[str, Standing], display: Display
-    ) -> None:
+    def __init__(self, start: Start, outlook: Outlook, highest: Mapping[str, int], display: Display) -> None:
+        """`highest` is each stage's highest version number when the command began."""
         self._start = start
+        self._paces = outlook.paces
         self._display = display
         self.all = {
-            name: StageBook(
-                name,
-                start.plans[name],
-                shape,
-                committed=standings[name].step,
-                highest=standings[name].highest,
-                resumed_version=standings[name].highest,
-            )
-            for name, shape in shapes.items()
+            stage.name: StageBook(**vars(stage), highest=highest[stage.name], resumed_version=highest[stage.name])
+            for stage in outlook.stages
         }
 
-    def in_training(self) -> list[scheduler.Stage]:
+    def in_training(self) -> list[StageBook]:
         return [stage for stage in self.all.values() if stage.failure is None]
+
+    def refresh(self, now: float, group_start_seconds: float) -> None:
+        """Brings up to date what the scheduler reads."""
+        for stage in self.all.values():
+            stage.resting = now < stage.rests_until
+            stage.under_way = stage.progress.step if stage.progress and stage.busy else 0
+            stage.seconds_per_example = self._paces.seconds_per_example(stage.name)
+            stage.restart_seconds = group_start_seconds + 2 * stage.upload_seconds  # to the store, and back
 
     def note(self, version: Version | None) -> None:
         if version and version.number > (stage := self.all[version.stage]).highest:
             stage.highest, stage.committed = version.number, version.step
 
-    def committed(self, version: Version) -> None:
+    def uploading(self, name: str, step: int, now: float) -> None:
+        self.all[name].uploading, self.all[name].upload_began = step, now
+
+    def committed(self, version: Version, now: float) -> None:
         stage = self.all[version.stage]
         stage.highest, stage.committed = version.number, version.step
-        stage.uploading, stage.setbacks = None, 0
+        stage.uploading, stage.upload_seconds = None, now - stage.upload_began
+        stage.lost_races = stage.lost_groups = 0
+        self._paces.note(version)
 
     def outrun(self, name: str, winner: Version | None) -> None:
-        self.all[name].uploading = None
+        stage = self.all[name]
+        stage.uploading = None
+        stage.lost_races += 1
         self.note(winner)
+        cause = f"another writer{f' ({describe_writer(winner)})' if winner else ''} published first"
         if winner and (objection := objection_to(winner, self._start)):
             self.fail(name, Failure(message=objection))
-        else:
-            writer = f" ({describe_writer(winner)})" if winner else ""
-            remedy = "Stop one of the two commands, or give each its own --stage."
-            self.setback(name, f"another writer{writer} published first", remedy)
-
-    def setback(self, name: str, cause: str, remedy: str) -> None:
-        stage = self.all[name]
-        stage.setbacks += 1
-        if stage.finished or stage.failure:
+        elif stage.finished or stage.failure:
             return
-        if stage.setbacks >= _MOST_SETBACKS:
-            self.fail(name, Failure(message=f"{cause}, {stage.setbacks} times in a row. {remedy}"))
+        elif stage.lost_races >= _MOST_LOST_RACES:
+            remedy = "Stop one of the two commands, or give each its own --stage."
+            self.fail(name, Failure(message=f"{cause}, {stage.lost_races} times in a row. {remedy}"))
         else:
             self._display.warn(f"{name}: {cause}. Continuing from step {stage.committed:,}.")
+
+    def lost_group(self, name: str, cause: str, now: float) -> None:
+        stage, retries = self.all[name], self._start.config.stage(name).retries
+        stage.lost_groups += 1
+        if stage.finished or stage.failure:
+            return
+        if stage.lost_groups > retries:
+            times = f", {stage.lost_groups} times in a row" * (stage.lost_groups > 1)
+            remedy = "If memory ran out, lower `micro_batch_size`; if the machines are at fault, raise `retries`."
+            self.fail(name, Failure(message=f"{cause}{times}. {remedy}"))
+            return
+        pause = pause_before_retry(stage.lost_groups)
+        stage.rests_until = now + pause
+        self._display.warn(
+            f"{name}: {cause}. Continuing from step {stage.committed:,}{f' in {duration(pause)}' * (pause > 0)} "
+            f"(retry {stage.lost_groups} of {retries})."
+        )
 
     def fail(self, name: str, failure: Failure) -> None:
         if self.all[name].failure:
             return
         self.all[name].failure = failure
+        self._fail_followers(name, failure)
         if failure.kind != "store" and any(not other.finished for other in self.in_training()):
             self._display.warn(f"Stage '{name}' failed, and the others go on: {failure.message.splitlines()[-1]}")
+
+    def _fail_followers(self, name: str, failure: Failure) -> None:
+        for stage in self.in_training():
+            if name in stage.after and not stage.finished and not stage.failure:
+                stage.failure = Failure(message=f"it comes after '{name}', which did not finish.", kind=failure.kind)
+                self._fail_followers(stage.name, failure)
+
+
+def pause_before_retry(retry: int) -> float:
+    """The first retry follows at once, since most losses are single ones."""
+    return 0 if retry == 1 else min(_FIRST_PAUSE_SECONDS << min(retry - 2, 16), _LONGEST_PAUSE_SECONDS)

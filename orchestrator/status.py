@@ -16,6 +16,8 @@ class StageStatus(BaseModel):
     state: StageState
     loss: float | None = None
     error: str | None = None
+    waiting_for: str | None = None
+    """What a waiting stage lacks, if it is more than its turn."""
 
 
 def stage_status(store: RunStore, start: Start, name: str) -> StageStatus:
@@ -30,5 +32,12 @@ def stage_status(store: RunStore, start: Start, name: str) -> StageStatus:
         state = heartbeat.state
     else:
         state = "stopped"
-    error = heartbeat.error if heartbeat and state == "failed" else None
-    return StageStatus(name=name, step=step, steps=steps, state=state, loss=version and version.loss, error=error)
+    return StageStatus(
+        name=name,
+        step=step,
+        steps=steps,
+        state=state,
+        loss=version and version.loss,
+        error=heartbeat.error if heartbeat and state == "failed" else None,
+        waiting_for=heartbeat.waiting_for if heartbeat and state == "waiting" else None,
+    )

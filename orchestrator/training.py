@@ -14,11 +14,12 @@ from orchestrator.changes import describe_changes
 from orchestrator.display import Display
 from orchestrator.driver import Driver
 from orchestrator.groups import Groups
-from orchestrator.planning import Placement, place_stages, plan_stage
+from orchestrator.planning import Outlook
 from orchestrator.preflight import Preflight
 from orchestrator.preparation import describe_dataset, run_preparation
 from orchestrator.run import Run, load
-from orchestrator.signals import StopRequest, stop_requests
+from orchestrator.shortages import Shortages
+from orchestrator.signals import StopRequests, stop_requests
 from orchestrator.stage_books import StageBooks
 from orchestrator.terminal import counted
 from schemas.config_file import ConfigSource, load_config
@@ -53,13 +54,12 @@ def train(
     with stop_requests(deadline) as signals, Display(quiet=quiet) as display:
         with signals.interrupting():
             run = Preflight(loaded, [stages] if isinstance(stages, str) else stages, display.warn)
-            complete = run.is_complete()
-            dataset_id = "" if complete else run.dataset_id
-        if complete:
+            data = None if run.is_complete() else run.data
+        if data is None:
             display.say(f"Nothing to do: {run.store.location} has reached its steps.")
         else:
             with contextlib.closing(open_backend(loaded, backend, address)) as opened:
-                books, stopped = _drive(run, dataset_id, opened, display, signals.reason)
+                books, stopped = _drive(run, opened, display, signals)
             _conclude(books, display, stopped=stopped)
     return load(loaded)
 
@@ -73,39 +73,37 @@ def _deadline(max_time: float | str | None) -> float | None:
         ) from None
 
 
-def _drive(
-    run: Preflight, dataset_id: str, backend: Backend, display: Display, stop: StopRequest
-) -> tuple[StageBooks, bool]:
-    unfinished = run.unfinished()
-    placements, capacity = place_stages(run.config.stages, unfinished, backend.resources, run.previous)
-    shapes = {name: placements[name].shape for name in run.names}
-    run.store.create()
-    _announce(run, backend, display, take_turns=sum(shapes[name].slots for name in unfinished) > capacity)
+def _drive(run: Preflight, backend: Backend, display: Display, signals: StopRequests) -> tuple[StageBooks, bool]:
+    dataset = run.store.prepared.dataset(run.data.id)
+    outlook = run.look_ahead(dataset.train if dataset else run.data.examples, backend.resources, backend.pools())
+    run_id = run.store.create()
+    with signals.interrupting():
+        backend.check_nodes(run_id, run.paths_for_workers(prepared=dataset is not None))
+    _announce(run, backend, outlook, display)
 
+    shortages = Shortages(backend, run.config.cluster.wait_for_nodes, display)
     with Groups(backend) as groups:
-        dataset = run.store.prepared.dataset(dataset_id)
         if dataset is None:
-            job = PrepareJob(dataset=dataset_id, config=run.cascade, encoder=run.encoder)
-            dataset = run_preparation(
-                job, run.store, groups, [shapes[name] for name in unfinished], capacity, display, stop
-            )
+            job = PrepareJob(dataset=run.data.id, config=run.cascade, encoder=run.encoder)
+            dataset = run_preparation(job, run.store, groups, outlook.stages, shortages, display, signals.reason)
+            outlook = run.look_ahead(dataset.train, backend.resources, backend.pools())
         describe_dataset(dataset, run.cascade, display)
 
-        start = _record_start(run, backend, placements, dataset)
+        start = _record_start(run, backend, outlook, dataset)
         for change in start.changes:
             display.say(f"Changed: {change}")
-        for name in run.names:
-            plan = start.plans[name]
+        for stage in outlook.stages:
+            plan, after = stage.plan, "".join(f", after '{name}'" for name in stage.after)
             display.say(
-                f"Stage '{name}': {run.config.stage(name).image_size} px, from step {run.standings[name].step:,} of "
-                f"{plan.steps:,}, {counted(plan.devices, 'worker')} with {counted(plan.threads, 'thread')}"
+                f"Stage '{stage.name}': {run.config.stage(stage.name).image_size} px, from step {stage.committed:,} of "
+                f"{plan.steps:,}, {counted(plan.devices, 'worker')} with {counted(plan.threads, 'thread')}{after}"
             )
-        books = StageBooks(start, shapes, run.standings, display)
-        Driver(run.store, start, books, capacity, groups, display).run(stop)
+        books = StageBooks(start, outlook, run.highest, display)
+        Driver(run.store, start, books, groups, shortages, display).run(signals.reason)
         return books, groups.stopping
 
 
-def _record_start(run: Preflight, backend: Backend, placements: Mapping[str, Placement], dataset: Dataset) -> Start:
+def _record_start(run: Preflight, backend: Backend, outlook: Outlook, dataset: Dataset) -> Start:
     changes = describe_changes(run.previous.config, run.cascade) if run.previous else []
     before = run.store.prepared.dataset(run.previous.dataset) if run.previous else None
     if before and not before.has_examples_of(dataset):
@@ -119,29 +117,29 @@ def _record_start(run: Preflight, backend: Backend, placements: Mapping[str, Pla
         config=run.cascade,
         encoder=run.encoder,
         dataset=dataset.id,
-        plans={
-            stage.name: plan_stage(stage, placements[stage.name], dataset.train, run.standings[stage.name].version)
-            for stage in run.config.stages
-        },
+        plans=outlook.plans,
         changes=changes,
     )
     return run.store.add_start(draft)
 
 
-def _announce(run: Preflight, backend: Backend, display: Display, *, take_turns: bool) -> None:
+def _announce(run: Preflight, backend: Backend, outlook: Outlook, display: Display) -> None:
     resources = backend.resources
-    size = counted(resources.gpus, "GPU") if resources.device == "cuda" else counted(resources.cpus, "core")
     display.say(f"{'Resuming' if run.previous else 'New run'}: {run.store.location}")
-    turns = "; the stages take turns" if take_turns else ""
-    display.say(f"Backend: {backend.name}. Device: {resources.device} ({resources.place} has {size}){turns}")
+    turns = "; the stages take turns" * any(p.in_turns and len(p.workers) > 1 for p in outlook.phases)
+    display.say(f"Backend: {backend.name}. Device: {resources.describe()}{turns}")
+    if resources.gpus and resources.device == "cpu" and run.config.device == "auto":
+        display.warn("Ray lists GPUs, but torch finds none on their nodes, so their workers compute on the CPU.")
     if resources.concurrent:
         display.say("Ray's workers take about half a minute to start.")
-    for name in run.names:
-        if not resources.concurrent and (asked := run.config.stage(name).devices) not in ("auto", 1):
+    for stage in [] if resources.concurrent else map(run.config.stage, run.names):
+        if stage.devices not in ("auto", 1):
             display.warn(
-                f"Stage '{name}' asks for {asked} devices, but the sequential backend uses one. "
+                f"Stage '{stage.name}' asks for {stage.devices} devices, but the sequential backend uses one. "
                 "The batch stays the same; --backend ray uses them all."
             )
+        if stage.gpu_type or stage.resources:
+            display.warn(f"The sequential backend ignores the `gpu_type` and `resources` of stage '{stage.name}'.")
     if not run.store.can_fence():
         display.warn("This store cannot create a file only if it is absent, so never run two commands on one stage.")
 

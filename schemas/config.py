@@ -1,9 +1,11 @@
 """The config of a run."""
 
+import graphlib
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from schemas.cluster import ClusterConfig
 from schemas.errors import UsageError, suggest
 from schemas.fields import Byte, Count, KeyProblem, Natural, Seconds, Section, Share, ShareBelowOne
 from schemas.stage import ALTERNATIVES, StageConfig
@@ -93,6 +95,7 @@ class Cascade(Section):
                     "is false, which leaves nothing to attend to with `text: null`. Set it to true.",
                 )
             earlier[stage.name] = stage
+        _check_order(self.stages)
         if self.text is None and self.preview and self.preview.prompts:
             raise KeyProblem("preview.prompts", "cannot be used with `text: null`. Remove one of them.")
         return self
@@ -118,6 +121,7 @@ class Config(Cascade):
     """Passed to the store's file system, and never written anywhere."""
     retry_for: Seconds = 180
     """How long training waits for a store that does not answer."""
+    cluster: ClusterConfig = ClusterConfig()
 
     def cascade(self) -> Cascade:
         return Cascade.model_validate(self.model_dump(include=set(Cascade.model_fields)))
@@ -134,6 +138,21 @@ def _check_source(stage: StageConfig, earlier: dict[str, StageConfig]) -> None:
             f"{stage.image_size} is not larger than the {source.image_size} px of '{source.name}', which it "
             "upsamples. List the stages from small to large, or set `upsamples: null` to make it a base stage.",
         )
+
+
+def _check_order(stages: list[StageConfig]) -> None:
+    waits = {stage.name: stage.after for stage in stages}
+    for name, others in waits.items():
+        for other in others:
+            if other not in waits:
+                raise KeyProblem(f"stages.{name}.after", f"there is no stage '{other}'. {suggest(other, waits)}")
+    try:
+        graphlib.TopologicalSorter(waits).prepare()
+    except graphlib.CycleError as error:
+        circle = error.args[1][::-1]
+        raise KeyProblem(
+            f"stages.{circle[0]}.after", f"{' waits for '.join(circle)}, so none could begin. Remove one of them."
+        ) from None
 
 
 def _with_defaults(stage: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:

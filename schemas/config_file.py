@@ -150,6 +150,8 @@ def _false_as_null(value: Any) -> Any:
         "save_every",
         "init_from",
         "best",
+        "watchdog",
+        "gpu_type",
     )
     if isinstance(value, dict):
         return {k: None if v is False and k in nullable else _false_as_null(v) for k, v in value.items()}

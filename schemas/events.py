@@ -23,6 +23,10 @@ class Progress(Record):
     seconds_per_step: float
 
 
+class Working(Record):
+    """A sign of life for the watchdog, from a job that has no steps to report."""
+
+
 class Uploading(Record):
     """A job has reached `step`. `Committed`, `Outrun` or `StageFailed` follows."""
 
@@ -66,27 +70,40 @@ class PreviewSaved(Record):
 class JobEnded(Record):
     """The group is free again. A training job's upload may still be in flight."""
 
-    group: int
     failure: Failure | None = None
     fatal: bool = False
     """The failure also ends the group."""
 
 
 class GroupReady(Record):
-    group: int
+    """All of the group's workers have started."""
+
+
+class GroupBroken(Record):
+    """The group cannot go on, through no fault of its job. `GroupEnded` follows."""
+
+    cause: str
+
+
+class Draining(Record):
+    """A node is about to be taken away: one of the group's, or without a group, the driver's own."""
+
+    host: str
 
 
 class GroupEnded(Record):
     """The group's workers are gone, and so is anything that they had not committed."""
 
-    group: int
     error: str | None = None
+    unplaced: bool = False
+    """It never began, since the cluster gave its devices to another job."""
 
 
 Event = (
     Notice
     | Preparing
     | Progress
+    | Working
     | Uploading
     | Committed
     | Resumed
@@ -95,5 +112,10 @@ Event = (
     | PreviewSaved
     | JobEnded
     | GroupReady
+    | GroupBroken
+    | Draining
     | GroupEnded
 )
+
+# An event, and the group that it comes from.
+Message = tuple[int | None, Event]

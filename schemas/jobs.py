@@ -40,6 +40,8 @@ class TrainJob(Record):
     to_step: int
     resumed_version: int
     """The stage's highest number when the command began. A later rollback or other recipe is a rival's."""
+    elastic: bool = False
+    """The number of workers may change from job to job, and each one's share of the batch with it."""
 
 
 class PreviewJob(Record):

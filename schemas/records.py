@@ -51,6 +51,7 @@ class StagePlan(Record):
     steps_per_job: Fraction
     """A fraction when it comes from epochs, so that rounding never adds up over jobs."""
     devices: int
+    """At the start. `devices: auto` may change them later."""
     threads: int
 
     def end_of_round(self, round_: int) -> int:
@@ -80,6 +81,7 @@ class Start(Record):
         """Equal for two starts whose jobs may continue each other's work on this stage."""
         incidental = {"steps", "epochs", "steps_per_job", "epochs_per_job", "devices", "threads"}
         incidental |= {"micro_batch_size", "gradient_checkpointing", "sampling", "keep", "save_every", "init_from"}
+        incidental |= {"gpu_type", "resources", "shard_optimizer", "after", "retries", "watchdog"}
         return digest([self.config.seed, self.config.stage(stage).model_dump(mode="json", exclude=incidental)])
 
 
@@ -98,6 +100,8 @@ class WorkerInfo(Record):
     host: str
     pid: int
     gpu_ids: list[int | str]
+    node: str | None = None
+    """Ray's id of the node. GPU ids count within it."""
 
 
 class Position(Record):
@@ -183,6 +187,7 @@ class Heartbeat(Record):
     host: str
     pid: int
     error: str | None = None
+    waiting_for: str | None = None
 
 
 class Preview(Record):

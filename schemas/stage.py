@@ -130,8 +130,20 @@ class StageConfig(Section):
     gradient_checkpointing: bool = False
     devices: Count | Literal["auto"] = "auto"
     """GPUs, or CPU processes without any."""
+    gpu_type: Annotated[str, Field(min_length=1)] | None = None
+    """Ray's name for the GPUs that it must run on, such as `A100`."""
+    resources: dict[str, Positive] = {}
+    """Further Ray resources that each worker takes."""
+    shard_optimizer: bool = False
+    """Divide the optimizer's state and the EMA among the workers."""
     threads: Count | Literal["auto"] = "auto"
     """CPU threads of each worker."""
+    after: list[str] = []
+    """Stages that must finish before this one begins."""
+    retries: Natural = 5
+    """How many times in a row it is started again after losing its workers."""
+    watchdog: Seconds | None = 1800
+    """Workers that report nothing for this long are taken for hung."""
     max_skipped_steps: Count = 25
     """The stage fails after this many steps in a row with a non-finite loss or gradient."""
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -144,6 +156,18 @@ class StageConfig(Section):
     @classmethod
     def _path_alone(cls, value: Any) -> Any:
         return {"path": os.fspath(value)} if isinstance(value, str | os.PathLike) else value
+
+    @field_validator("after", mode="before")
+    @classmethod
+    def _name_alone(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("resources")
+    @classmethod
+    def _gpus_are_devices(cls, resources: dict[str, float]) -> dict[str, float]:
+        if "GPU" in resources:
+            raise ValueError("cannot ask for GPUs, since every worker has one. Set `devices` instead.")
+        return resources
 
     @field_validator("name")
     @classmethod

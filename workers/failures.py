@@ -9,9 +9,24 @@ from schemas.events import Failure
 from schemas.jobs import Job, PrepareJob, PreviewJob
 
 
+class TeamBroken(Exception):
+    """A collective failed, which usually means that another worker has died."""
+
+
+def machine_fault(error: BaseException) -> str | None:
+    """What went wrong, if new workers stand a chance of doing better."""
+    detail = str(error).strip().partition("\n")[0][:300]
+    if isinstance(error, TeamBroken):
+        return f"its workers lost contact with each other ({detail})"
+    from_cuda = isinstance(error, torch.AcceleratorError) or detail.startswith("CUDA error")
+    if from_cuda and not is_out_of_memory(error) and "device-side assert" not in detail:
+        return f"a GPU failed ({detail})"
+    return None
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     # Only CUDA's allocator has an exception of its own.
-    phrases = ("can't allocate memory", "backend out of memory", "bad_alloc")
+    phrases = ("can't allocate memory", "backend out of memory", "bad_alloc", "CUDA error: out of memory")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)
 
 

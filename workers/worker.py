@@ -7,12 +7,12 @@ from typing import Protocol
 import torch
 
 from schemas.errors import RunError, Stopped, UsageError
-from schemas.events import Event, GroupReady, JobEnded, Notice, Preparing
+from schemas.events import Event, GroupBroken, GroupReady, JobEnded, Notice, Preparing, Working
 from schemas.jobs import Job, PrepareJob, PreviewJob, TrainJob, Workplace
 from workers.data.batches import PreparedData
 from workers.data.prepare import prepare
 from workers.devices import cpu_threads, kernels
-from workers.failures import describe_failure
+from workers.failures import describe_failure, machine_fault
 from workers.preview import make_preview
 from workers.store import RunStore
 from workers.store.credentials import adopt_credentials
@@ -23,8 +23,6 @@ from workers.training.team import Team
 
 class Link(Protocol):
     """A worker's connection to the driver."""
-
-    group: int
 
     def next_job(self) -> Job | None:
         """Waits for the group's next job; None when there are no more."""
@@ -42,21 +40,24 @@ def serve(workplace: Workplace, team: Team, link: Link) -> None:
     adopt_credentials(workplace.credentials)
     with scratch_folder() as scratch:
         worker = _Worker(workplace, team, link, scratch)
-        worker.emit(GroupReady(group=link.group))
+        worker.emit(GroupReady())
         try:
             while job := link.next_job():
                 try:
                     worker.run(job)
                 except Stopped:
-                    worker.emit(JobEnded(group=link.group))
+                    worker.emit(JobEnded())
                 except Exception as error:
+                    if cause := machine_fault(error):
+                        link.emit(GroupBroken(cause=cause))
+                        raise
                     # The others may be waiting for this worker in a collective.
                     fatal = team.size > 1 and isinstance(job, TrainJob)
-                    link.emit(JobEnded(group=link.group, failure=describe_failure(error, job), fatal=fatal))
+                    link.emit(JobEnded(failure=describe_failure(error, job), fatal=fatal))
                     if fatal:
                         raise
                 else:
-                    worker.emit(JobEnded(group=link.group))
+                    worker.emit(JobEnded())
         finally:
             worker.close()
 
@@ -108,7 +109,7 @@ class _Worker:
         if self._team.size == 1:  # a larger team would have to read its state from the store again
             self._free_device()
         with cpu_threads(job.threads):
-            if saved := make_preview(job, self._store, self._team.device, self._give_up_if_stopping):
+            if saved := make_preview(job, self._store, self._team.device, self._before_preview_pass):
                 self.emit(saved)
 
     def _prepared(self, dataset_id: str) -> PreparedData:
@@ -121,6 +122,10 @@ class _Worker:
 
     def _report_preparation(self, what: str, done: int, total: int) -> None:
         self.emit(Preparing(what=what, done=done, total=total))
+        self._give_up_if_stopping()
+
+    def _before_preview_pass(self) -> None:
+        self.emit(Working())
         self._give_up_if_stopping()
 
     def _give_up_if_stopping(self) -> None:

@@ -1,13 +1,15 @@
 """Where jobs run. Every backend runs `workers.worker.serve` in groups of workers."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, get_args
 
-from orchestrator.scheduler import Shape
+from orchestrator.scheduler import NewGroup, Pool, Shape
+from orchestrator.terminal import counted
 from schemas.config import Config, DeviceKind
 from schemas.errors import UsageError, suggest
-from schemas.events import Event
+from schemas.events import Message
 from schemas.jobs import Job
 
 BackendChoice = Literal["auto", "sequential", "ray"]
@@ -16,6 +18,8 @@ BackendChoice = Literal["auto", "sequential", "ray"]
 @dataclass(frozen=True)
 class Resources:
     device: DeviceKind
+    unit: Literal["GPU", "CPU"]
+    """What the scheduler gives out. With logical GPUs, these are GPUs although the device is the CPU."""
     gpus: int
     cpus: int
     node_cpus: int
@@ -23,26 +27,43 @@ class Resources:
     concurrent: bool
     """Whether more than one worker can run."""
     local: bool
+    autoscaling: bool = False
 
     @property
     def place(self) -> str:
         return "this machine" if self.local else "the cluster"
+
+    def describe(self) -> str:
+        gpu = "logical GPU" if self.device == "cpu" else "GPU"
+        size = counted(self.gpus, gpu) if self.gpus or self.device == "cuda" else counted(self.cpus, "core")
+        return f"{self.device} ({self.place} has {size}{', and autoscales' * self.autoscaling})"
 
 
 class Backend(Protocol):
     name: str
     resources: Resources
 
-    def start_group(self, group: int, shape: Shape) -> None:
+    def pools(self) -> Sequence[Pool]:
+        """The nodes that can take workers, as of the last `messages`."""
+
+    def check_nodes(self, run_id: str, paths: dict[str, str]) -> None:
+        """Refuses a node that does not see the run, or one of these files, which are named by their config keys."""
+
+    def ask_for(self, shapes: Sequence[Shape]) -> None:
+        """Tells an autoscaler what the cluster should have room for."""
+
+    def start_group(self, group: int, new: NewGroup) -> None:
         """Returns at once. `GroupReady` or `GroupEnded` follows."""
 
-    def send(self, group: int, job: Job | None) -> None:
-        """None ends the group, once its uploads have."""
+    def send(self, group: int, job: Job) -> None: ...
 
-    def request_stop(self) -> None:
-        """Makes every running job publish the step that it has reached."""
+    def dismiss(self, group: int) -> None:
+        """Makes its job publish the step that it has reached, and ends it once its uploads have."""
 
-    def events(self, timeout: float) -> list[Event]:
+    def abort(self, group: int) -> None:
+        """Kills its workers. Only a `concurrent` backend can."""
+
+    def messages(self, timeout: float) -> list[Message]:
         """All that has happened since the last call, waiting this long for the first of it."""
 
     def close(self) -> None:
@@ -54,7 +75,17 @@ def local_resources(config: Config, *, concurrent: bool) -> Resources:
 
     device, cores = local_device_kind(config.device), available_cores()
     gpus = local_gpus() if device == "cuda" else 0
-    return Resources(device, gpus, cpus=cores, node_cpus=cores, concurrent=concurrent, local=True)
+    unit: Literal["GPU", "CPU"] = "CPU" if device == "cpu" else "GPU"
+    return Resources(device, unit, gpus, cpus=cores, node_cpus=cores, concurrent=concurrent, local=True)
+
+
+def local_pool(config: Config, resources: Resources, gpu_type: str | None = None) -> Pool:
+    if not resources.concurrent or resources.device == "mps":
+        return Pool("local", 1)
+    if resources.device == "cuda":
+        return Pool("local", resources.gpus, gpu_type)
+    # More processes than cores are slow, but give the weights that were asked for.
+    return Pool("local", max(resources.cpus, *(s.devices if s.devices != "auto" else 1 for s in config.stages)))
 
 
 def check_launch(choice: str, address: str | None) -> None:
@@ -69,15 +100,22 @@ def check_launch(choice: str, address: str | None) -> None:
         )
 
 
+def ray_address(address: str | None) -> str | None:
+    return address or os.environ.get("RAY_ADDRESS") or None
+
+
+def resolve_backend(config: Config, choice: BackendChoice, address: str | None) -> BackendChoice:
+    if choice != "auto":
+        return choice
+    return "ray" if ray_address(address) or local_resources(config, concurrent=True).gpus > 1 else "sequential"
+
+
 def open_backend(config: Config, choice: BackendChoice, address: str | None) -> Backend:
-    address = address or os.environ.get("RAY_ADDRESS") or None
-    if choice == "auto":
-        choice = "ray" if address or local_resources(config, concurrent=True).gpus > 1 else "sequential"
-    if choice == "sequential":
+    if resolve_backend(config, choice, address) == "sequential":
         from orchestrator.backends.sequential import SequentialBackend
 
         return SequentialBackend(config)
 
     from orchestrator.backends.ray_backend import RayBackend
 
-    return RayBackend(config, address)
+    return RayBackend(config, ray_address(address))

@@ -1,12 +1,15 @@
-"""A private Ray on this machine: on loopback, behind a token, and silent towards the outside."""
+"""Ray nodes that this process hosts: behind a token, silent towards the outside, and on loopback if they can be."""
 
+import json
 import os
 import secrets
 import site
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from schemas.errors import RunError, UsageError
 
@@ -17,43 +20,41 @@ _LONGEST_TEMPORARY_FOLDER = 20
 # Ray keeps the first token that a process reads, so every Ray of this process has the same.
 _TOKEN = secrets.token_hex(32)
 
-CLIENT_ENVIRONMENT = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on loopback
-    "RAY_AUTH_MODE": "token",
-    "RAY_AUTH_TOKEN": _TOKEN,
+QUIET_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # some set-ups report once that reports are off
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would copy the working directory
 }
+PRIVATE_ENVIRONMENT = QUIET_ENVIRONMENT | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
+# On Linux too, this is what keeps Ray on loopback.
+CLIENT_ENVIRONMENT = PRIVATE_ENVIRONMENT | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+LOOPBACK_ENVIRONMENT = CLIENT_ENVIRONMENT | {
+    "GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
+}
 
 
-class EmbeddedRay:
-    """Starts in the background; `address` waits for it."""
+class _HostedRay:
+    """Starts in the background, and ends with `close` or with this process, however that ends."""
 
-    def __init__(self, cpus: int, gpus: int) -> None:
+    def __init__(self) -> None:
         if os.name != "posix":
             raise UsageError("Embedded Ray needs Linux or macOS. Use --backend sequential, or --address.")
         short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER
         self.folder = Path(tempfile.mkdtemp(prefix="cascade-", dir=None if short else "/tmp"))
-        # Without this file in its home, Ray asks the clouds' metadata services where it is running.
-        (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
-        self.worker_environment = {"HOME": str(Path.home()), "TMPDIR": tempfile.gettempdir()}
 
+    def _launch(self, task: Mapping[str, Any], settings: Mapping[str, str], prefix: Sequence[str] = ()) -> None:
         environment = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
-        environment |= CLIENT_ENVIRONMENT | {
-            "HOME": str(self.folder),
-            "PYTHONUSERBASE": site.getuserbase(),
-            "TMPDIR": str(self.folder),
+        environment |= {
             "RAY_TMPDIR": str(self.folder),
-            "GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
-            "NCCL_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
             "RAY_enable_worker_prestart": "0",  # they would lack the workers' environment, and go unused
             "RAY_prestart_worker_first_driver": "0",
+            **settings,
         }
         script = Path(__file__).with_name("ray_host.py")
         with (self.folder / "host.log").open("w") as log:
             self._host = subprocess.Popen(
-                [sys.executable, "-P", str(script), str(self.folder), str(cpus), str(gpus)],
+                [*prefix, sys.executable, "-P", str(script), str(self.folder), json.dumps(task)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -63,12 +64,49 @@ class EmbeddedRay:
                 text=True,
             )
 
-    def address(self) -> str:
-        reply = self._host.stdout.readline().strip() if self._host.stdout else ""
-        if not reply or reply.startswith("!"):
-            cause = reply.lstrip("! ") or (self.folder / "host.log").read_text()[-2000:]
-            raise RunError(f"Ray did not start: {cause}\n--backend sequential trains without it.")
-        return reply
+    def _reply(self) -> str:
+        return self._host.stdout.readline().strip() if self._host.stdout else ""
+
+    def _log(self) -> str:
+        return (self.folder / "host.log").read_text()[-2000:]
 
     def close(self) -> None:
-        self._host.communicate()
+        if self._host.returncode is None:
+            self._host.communicate()
+
+
+class EmbeddedRay(_HostedRay):
+    """A head node. With an `ip`, other machines can join it there."""
+
+    def __init__(self, cpus: int, gpus: int, ip: str | None = None) -> None:
+        super().__init__()
+        # Without this file in its home, Ray asks the clouds' metadata services where it is running.
+        (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
+        self.worker_environment = {"HOME": str(Path.home()), "TMPDIR": tempfile.gettempdir()}
+        home = {"HOME": str(self.folder), "PYTHONUSERBASE": site.getuserbase(), "TMPDIR": str(self.folder)}
+        options = {"num_cpus": cpus, "num_gpus": gpus} | ({"_node_ip_address": ip} if ip else {})
+        self._launch({"head": options}, (PRIVATE_ENVIRONMENT if ip else LOOPBACK_ENVIRONMENT) | home)
+
+    def address(self) -> str:
+        """Waits for it to start."""
+        reply = self._reply()
+        if not reply or reply.startswith("!"):
+            raise RunError(
+                f"Ray did not start: {reply.lstrip('! ') or self._log()}\n--backend sequential needs no Ray."
+            )
+        return reply
+
+
+class JoinedNode(_HostedRay):
+    """A node of another process's head. `options` are for `ray start`, and `prefix` is a command to run it under."""
+
+    def __init__(
+        self, address: str, options: Sequence[str], environment: Mapping[str, str], prefix: Sequence[str] = ()
+    ) -> None:
+        super().__init__()
+        self._launch({"join": [f"--address={address}", *options]}, environment, prefix)
+
+    def wait(self) -> str:
+        """Returns once the node has ended by itself, with the end of its log."""
+        self._reply()
+        return self._log()

@@ -4,23 +4,30 @@ Ray is imported late throughout, since it reads its network settings when it is 
 """
 
 import contextlib
+import functools
 import logging
 import tempfile
 import threading
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from orchestrator.backends import Resources, local_resources
+from orchestrator.backends import local_pool, local_resources
 from orchestrator.backends.ray_connection import already_connected, cluster_connection, embedded_connection
-from orchestrator.scheduler import Shape
-from schemas.config import Config, DeviceChoice
+from orchestrator.backends.ray_probes import blind_spot
+from orchestrator.scheduler import NewGroup, Pool, Shape
+from schemas.config import Config
 from schemas.errors import RunError, UsageError
-from schemas.events import Event, GroupEnded
+from schemas.events import Draining, Message
 from schemas.jobs import Job, Workplace
 from workers.store.credentials import credential_variables
 
+if TYPE_CHECKING:
+    from orchestrator.backends.ray_cluster import Cluster
+
 _ABORT_SECONDS = 30
+_SURVEY_SECONDS = 1
 
 
 class RayBackend:
@@ -30,29 +37,51 @@ class RayBackend:
         if config.store.startswith("memory://"):
             raise UsageError("store: Ray's workers cannot see memory://. Use a folder, or --backend sequential.")
         self._open = contextlib.ExitStack()
-        self._embedded = address in (None, "local") and not already_connected()
         self._borrowed = already_connected()
+        self._cluster: Cluster | None = None
+        self._folder: Path | None = None
         self._switchboard: Any = None
         self._threads: list[threading.Thread] = []
         self._sizes: dict[int, int] = {}
+        self._wish: Sequence[Shape] = ()
+        self._surveyed = time.monotonic()
+        self._told_of_drain: set[int | None] = set()
         try:
-            if address and not self._embedded and not already_connected():
-                self._open.enter_context(cluster_connection(address))
-            self.resources = (
-                local_resources(config, concurrent=True) if self._embedded else _cluster_resources(config.device)
-            )
+            if self._borrowed or address not in (None, "local"):
+                self._join(config, address)
+            else:
+                self._stay_local(config)
         except BaseException:
             self.close()
             raise
-        credentials = {} if self._embedded else credential_variables()
+        credentials: dict[str, str] = credential_variables(also=config.cluster.secrets) if self._cluster else {}
         self._workplace = Workplace.of(config, self.resources.device).model_copy(update={"credentials": credentials})
 
-    def _begin(self) -> None:
-        """Put off until there is a job, so that a run with nothing to do starts no Ray."""
-        if self._embedded:
+    def _join(self, config: Config, address: str | None) -> None:
+        if address and not self._borrowed:
+            self._open.enter_context(cluster_connection(address))
+        from orchestrator.backends.ray_cluster import Cluster, cluster_resources
+
+        self.resources = cluster_resources(config)
+        self._cluster = Cluster(config, self.resources)
+        self._folder = Path(self._open.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+
+    def _stay_local(self, config: Config) -> None:
+        self.resources, gpu_type = local_resources(config, concurrent=True), None
+        if self.resources.gpus and any(stage.gpu_type for stage in config.stages):
+            self._own_folder()  # only a running Ray can say what it calls these GPUs
+            from orchestrator.backends.ray_cluster import living_nodes
+
+            gpu_type = living_nodes()[0].gpu_type
+        self._local_pool = local_pool(config, self.resources, gpu_type)
+
+    def _own_folder(self) -> Path:
+        """Starts the embedded Ray on first use, so that a refused run starts none."""
+        if self._folder is None:
             self._folder = self._open.enter_context(embedded_connection(self.resources.cpus, self.resources.gpus))
-        else:
-            self._folder = Path(self._open.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        return self._folder
+
+    def _begin(self) -> None:
         import ray.train.torch
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -66,28 +95,39 @@ class RayBackend:
         self._call("set_workplace", self._workplace)
         self._open.callback(ray.kill, self._switchboard)
 
-    def start_group(self, group: int, shape: Shape) -> None:
+    def pools(self) -> Sequence[Pool]:
+        return self._cluster.pools if self._cluster else [self._local_pool]
+
+    def check_nodes(self, run_id: str, paths: dict[str, str]) -> None:
+        if self._cluster:
+            needs_cuda = self.resources.device == "cuda"
+            self._cluster.check_nodes(
+                functools.partial(blind_spot, self._workplace, run_id, paths, needs_cuda=needs_cuda)
+            )
+
+    def ask_for(self, shapes: Sequence[Shape]) -> None:
+        self._wish = shapes
+
+    def start_group(self, group: int, new: NewGroup) -> None:
+        folder, workers = self._own_folder(), new.shape.workers
         if self._switchboard is None:
             self._begin()
         from orchestrator.backends.ray_group import GroupSpec, run_group
 
-        if self.resources.device == "cuda":
-            resources_each = {"GPU": 1.0}
+        if self._cluster:
+            spec = GroupSpec(
+                group, workers, self._cluster.bundle(new.shape), self._cluster.labels(new), self._switchboard
+            )
         else:
             # On a private Ray the scheduler alone divides the cores, and may run more workers than cores.
-            resources_each = {"CPU": 0.01 if self._embedded else shape.slots_each}
-        local = (self._folder / f"group-{group}", Path.cwd()) if self._embedded else (None, None)
-        spec = GroupSpec(group, shape.workers, resources_each, self._switchboard, *local)
-        self._sizes[group] = shape.workers
+            each = {"GPU": 1.0} if self.resources.gpus else {"CPU": 0.01}
+            spec = GroupSpec(group, workers, each, None, self._switchboard, folder / f"group-{group}", Path.cwd())
+        self._sizes[group] = workers
 
         def run() -> None:
-            failure = None
-            try:
-                run_group(spec, self._folder)
-            except Exception as error:
-                failure = _cause(error)
+            ended = run_group(spec, folder)
             if self._sizes:  # after `close`, any call to Ray would start a new one
-                spec.switchboard.emit.remote(GroupEnded(group=group, error=failure))
+                spec.switchboard.emit.remote(group, ended)
 
         # Off the main thread, `fit` leaves the signal handlers alone.
         self._threads = [*filter(threading.Thread.is_alive, self._threads), threading.Thread(target=run, daemon=True)]
@@ -96,27 +136,47 @@ class RayBackend:
     def _call(self, method: str, *arguments: Any) -> Any:
         import ray
 
-        try:
+        with _while_connected():
             return ray.get(getattr(self._switchboard, method).remote(*arguments))
-        except ray.exceptions.RayError as error:
-            raise RunError(
-                f"The connection to Ray was lost ({type(error).__name__}). Every published version is safe, "
-                "and the same command continues."
-            ) from None
 
-    def send(self, group: int, job: Job | None) -> None:
+    def send(self, group: int, job: Job) -> None:
         self._call("send", group, self._sizes[group], job)
 
-    def request_stop(self) -> None:
-        if self._switchboard is not None:
-            self._call("request_stop")
+    def dismiss(self, group: int) -> None:
+        self._call("send", group, self._sizes[group], None)
 
-    def events(self, timeout: float) -> list[Event]:
-        events: list[Event] = self._call("events", timeout)
-        return events
+    def abort(self, group: int) -> None:
+        self._call("abort", group)
+
+    def messages(self, timeout: float) -> list[Message]:
+        messages: list[Message] = []
+        if self._switchboard is None:
+            time.sleep(timeout)
+        else:
+            messages = self._call("messages", timeout)
+        if self._cluster and time.monotonic() - self._surveyed >= _SURVEY_SECONDS:
+            with _while_connected():
+                messages += [(None, notice) for notice in self._cluster.survey()] + self._drains(self._cluster)
+                self._cluster.ask_for(self._wish)
+            self._surveyed = time.monotonic()
+        return messages
+
+    def _drains(self, cluster: "Cluster") -> list[Message]:
+        import ray
+
+        hit: dict[int | None, str] = {None: ray.get_runtime_context().get_node_id()}
+        if cluster.draining and self._switchboard is not None:
+            hit |= self._call("groups_on", cluster.draining)
+        news = {group: node for group, node in hit.items() if node in cluster.draining}
+        news = {group: node for group, node in news.items() if group not in self._told_of_drain}
+        self._told_of_drain |= news.keys()
+        return [(group, Draining(host=cluster.draining[node])) for group, node in news.items()]
 
     def close(self) -> None:
         self._sizes.clear()
+        if self._cluster:
+            with contextlib.suppress(RunError), _while_connected():
+                self._cluster.ask_for(())
         # Disconnecting under a `fit` that is still running crashes the process.
         deadline = time.monotonic() + _ABORT_SECONDS
         while not self._borrowed and time.monotonic() < deadline:
@@ -129,23 +189,14 @@ class RayBackend:
         self._open.close()
 
 
-def _cause(error: Exception) -> str:
-    failures = list(getattr(error, "worker_failures", {}).values())
-    if any(type(failure).__name__ == "WorkerHealthCheckFailedError" for failure in failures):
-        return "a worker process died (it was killed, ran out of memory, or lost its machine)"
-    return str(failures[0] if failures else error).strip()
-
-
-def _cluster_resources(choice: DeviceChoice) -> Resources:
+@contextlib.contextmanager
+def _while_connected() -> Iterator[None]:
     import ray
 
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    gpus, cpus = (sum(int(node.get(kind, 0)) for node in nodes) for kind in ("GPU", "CPU"))
-    device = choice if choice != "auto" else "cuda" if gpus else "cpu"
-    if device == "mps" or not (gpus if device == "cuda" else cpus):
-        raise UsageError(
-            f"device: '{device}' is needed, but the cluster has {gpus} GPUs and {cpus} CPUs. "
-            "Add nodes, or choose another `device`."
-        )
-    node_cpus = max(int(node.get("CPU", 0)) for node in nodes)
-    return Resources(device, gpus if device == "cuda" else 0, cpus, node_cpus, concurrent=True, local=False)
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        raise RunError(
+            f"The connection to Ray was lost ({type(error).__name__}). Every published version is safe, "
+            "and the same command continues."
+        ) from None

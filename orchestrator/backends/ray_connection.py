@@ -101,6 +101,8 @@ def cluster_connection(address: str) -> Iterator[None]:
     """Ships this package, so that the workers run the driver's own code."""
     _check_reachable(address)
     packages = [package.__path__[0] for package in (orchestrator, workers, schemas)]
+    # Ray Train's clean-up would otherwise look for the cluster itself, and fail where a machine has several.
+    variables = _TRAIN_SETTINGS | ({} if address == "auto" else {"RAY_ADDRESS": address})
     with (
         _environment({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"} | _TRAIN_SETTINGS),
         contextlib.ExitStack() as stack,
@@ -108,7 +110,7 @@ def cluster_connection(address: str) -> Iterator[None]:
         import ray
 
         try:
-            stack.enter_context(_connection(address, {"py_modules": packages, "env_vars": _TRAIN_SETTINGS}))
+            stack.enter_context(_connection(address, {"py_modules": packages, "env_vars": variables}))
         except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
             raise UsageError(
                 f"Cannot join the Ray cluster at {address}: {str(error).strip().splitlines()[0]} "
@@ -121,7 +123,10 @@ def _check_reachable(address: str) -> None:
     """Ray itself would retry for minutes."""
     if address == "auto":
         return
-    remedy = "Run this command on a node of the cluster, with the head's HOST:PORT (usually 6379) or `auto`."
+    remedy = (
+        "Run this command on a node of the cluster, with the head's HOST:PORT (usually 6379) or `auto`. "
+        "From elsewhere, use `cascade submit --via ray`."
+    )
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port

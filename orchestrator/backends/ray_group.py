@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import uuid
 from dataclasses import dataclass
 from datetime import timedelta
@@ -9,15 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import ray
+import torch
 import torch.distributed as dist
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from orchestrator.backends.ray_switchboard import ActorLink
+from schemas.events import GroupEnded
+from workers.failures import machine_fault
 
-# The other ranks wait in a collective while the leader waits for an upload. Ray notices a dead rank itself.
-_COLLECTIVE_SECONDS = 6 * 3600
+# The other ranks wait in a collective while the leader waits for an upload. Hangs are the watchdog's to find.
+_COLLECTIVE_PATIENCE = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -25,10 +30,12 @@ class GroupSpec:
     id: int
     workers: int
     resources_each: dict[str, float]
+    labels: list[dict[str, str]] | None
+    """For each worker, the nodes that it may run on."""
     switchboard: Any
-    rendezvous: Path | None
-    """On one machine, the ranks meet in this file. torch's TCP rendezvous listens on every interface."""
-    directory: Path | None
+    rendezvous: Path | None = None
+    """On one machine, the ranks meet in this file, so that nothing more listens."""
+    directory: Path | None = None
     """On one machine, the user's own, where relative paths to caches and credentials start."""
 
 
@@ -37,28 +44,46 @@ class _NoRendezvous(Backend):  # type: ignore[misc]
 
 
 class _OwnRendezvous(TorchConfig):  # type: ignore[misc]
+    """Ray's own listens on every interface, and a hang in it is out of the watchdog's reach."""
+
     @property
     def backend_cls(self) -> type:
         return _NoRendezvous
 
 
-def run_group(spec: GroupSpec, folder: Path) -> None:
+def run_group(spec: GroupSpec, folder: Path) -> GroupEnded:
     """Returns when the group has ended. `folder` is for Ray Train's own notes."""
-    TorchTrainer(
-        _work,
-        train_loop_config={"spec": spec},
-        torch_config=_OwnRendezvous() if spec.rendezvous else TorchConfig(timeout_s=_COLLECTIVE_SECONDS),
-        scaling_config=ScalingConfig(
-            num_workers=spec.workers,
-            use_gpu="GPU" in spec.resources_each,
-            resources_per_worker=spec.resources_each,
-        ),
-        run_config=RunConfig(
-            name=f"cascade-{uuid.uuid4().hex}",  # a name used before would inherit that run's state
-            storage_path=str(folder),
-            failure_config=FailureConfig(max_failures=0),  # the driver decides on retries
-        ),
-    ).fit()
+    try:
+        TorchTrainer(
+            _work,
+            train_loop_config={"spec": spec},
+            torch_config=_OwnRendezvous(),
+            scaling_config=ScalingConfig(
+                num_workers=spec.workers,
+                use_gpu="GPU" in spec.resources_each,
+                resources_per_worker=spec.resources_each,
+                label_selector=spec.labels,
+            ),
+            run_config=RunConfig(
+                name=f"cascade-{uuid.uuid4().hex}",  # a name used before would inherit that run's state
+                storage_path=str(folder),
+                # The driver decides on retries. Ray's own would go on for ever.
+                failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
+            ),
+        ).fit()
+    except Exception as error:
+        return _explain(error)
+    return GroupEnded()
+
+
+def _explain(error: Exception) -> GroupEnded:
+    failures = list(getattr(error, "worker_failures", {}).values()) or [getattr(error, "controller_failure", error)]
+    kinds = {type(failure).__name__ for failure in failures}
+    if "WorkerGroupStartupTimeoutError" in kinds:
+        return GroupEnded(error="Ray did not find its workers free devices in time", unplaced=True)
+    if "WorkerHealthCheckFailedError" in kinds or "PreemptionError" in kinds:
+        return GroupEnded(error="a worker process died (it was killed, ran out of memory, or lost its machine)")
+    return GroupEnded(error=str(failures[0]).strip())
 
 
 def abort_groups() -> None:
@@ -71,26 +96,51 @@ def abort_groups() -> None:
 
 
 def _work(config: dict[str, GroupSpec]) -> None:
-    spec = config["spec"]
+    spec, context, process = config["spec"], ray.train.get_context(), ray.get_runtime_context()
+    rank, node = context.get_world_rank(), process.get_node_id()
+    workplace = ray.get(spec.switchboard.arrive.remote(spec.id, process.current_actor, node))
     if spec.directory:
         os.chdir(spec.directory)
-    from workers.training.team import Team, suit_nccl_to_the_cards
+    from workers.training.team import Team
     from workers.worker import serve
 
-    workplace = ray.get(spec.switchboard.workplace.remote())
-    rank, device = ray.train.get_context().get_world_rank(), workplace.device
-    suit_nccl_to_the_cards(device)
-    if spec.rendezvous and spec.workers > 1:
-        backend = "nccl" if device == "cuda" else "gloo"
+    if workplace.device == "cuda":
+        torch.cuda.set_device(ray.train.torch.get_device())
+    team = Team(workplace.device, rank, spec.workers, ray.get_gpu_ids(), node)
+    os.environ["ACCELERATE_TORCH_DEVICE"] = str(team.device)
+    if spec.workers > 1:
+        on_gpus = workplace.device == "cuda"
         dist.init_process_group(
-            backend,
-            spec.rendezvous.as_uri(),
+            "nccl" if on_gpus else "gloo",
+            store=_meeting_place(spec, rank),
             rank=rank,
             world_size=spec.workers,
-            timeout=timedelta(seconds=_COLLECTIVE_SECONDS),
+            timeout=_COLLECTIVE_PATIENCE,
+            device_id=team.device if on_gpus else None,
         )
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
-        os.environ.update(WORLD_SIZE=str(spec.workers), LOCAL_WORLD_SIZE=str(spec.workers))
-    team = Team(device, rank, spec.workers, ray.get_gpu_ids())
-    os.environ["ACCELERATE_TORCH_DEVICE"] = str(team.device)
-    serve(workplace, team, ActorLink(spec.switchboard, spec.id, rank))
+        # For accelerate, which finds the process group in place and so never calls the address.
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(spec.workers), MASTER_ADDR="127.0.0.1")
+        os.environ.update(
+            LOCAL_RANK=str(context.get_local_rank()), LOCAL_WORLD_SIZE=str(context.get_local_world_size())
+        )
+    try:
+        serve(workplace, team, ActorLink(spec.switchboard, spec.id, rank))
+    except Exception as error:
+        # The driver has been told. The original may not survive pickling on its way to Ray's controller.
+        raise RuntimeError(machine_fault(error) or repr(error)) from None
+
+
+def _meeting_place(spec: GroupSpec, rank: int) -> Store:
+    if spec.rendezvous:
+        return FileStore(str(spec.rendezvous), spec.workers)
+    if rank:
+        host, port = ray.get(spec.switchboard.leader.remote(spec.id))
+        return TCPStore(host, port, spec.workers, timeout=_COLLECTIVE_PATIENCE)
+    host = ray.util.get_node_ip_address()
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family, backlog=spec.workers)
+    port = listener.getsockname()[1]
+    spec.switchboard.set_leader.remote(spec.id, host, port)
+    return TCPStore(
+        host, port, spec.workers, is_master=True, timeout=_COLLECTIVE_PATIENCE, master_listen_fd=listener.detach()
+    )

@@ -1,36 +1,47 @@
-"""Hosts an embedded Ray for as long as standard input stays open. Run as a script, in its own session.
+"""Hosts a Ray node for as long as standard input stays open. Run as a script, in its own session.
 
 The driver holds the other end of that pipe, so Ray ends however the driver does, even by SIGKILL. And
 signals sent to the driver's process group miss the workers, which are left the time to save.
 """
 
 import contextlib
+import json
 import os
 import shutil
+import signal
+import subprocess
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 _OBJECT_STORE_BYTES = 128 * 2**20  # only jobs and events pass through it
 
 
-def _start(cpus: int, gpus: int, replies: int) -> None:
+def _start_head(options: dict[str, Any], replies: int) -> None:
     import ray
 
     context = ray.init(
         address="local",
-        num_cpus=cpus,
-        num_gpus=gpus,
         object_store_memory=_OBJECT_STORE_BYTES,
         # Ray Train frees the devices of a failed group through the dashboard's API.
         include_dashboard=True,
         dashboard_host="127.0.0.1",
         dashboard_port=0,
         log_to_driver=False,
+        **options,
     )
     os.write(replies, f"{context.address_info['gcs_address']}\n".encode())
+
+
+def _join(options: list[str], folder: Path, replies: int) -> None:
+    # Any free ports will do, and others may be running Ray on this machine.
+    ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+    own = [f"--object-store-memory={_OBJECT_STORE_BYTES}", f"--temp-dir={folder}", *ports]
+    command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block", *own, *options]
+    os.write(replies, f"! {subprocess.run(command, stdin=subprocess.DEVNULL).returncode}\n".encode())
 
 
 def _end_session(folder: Path) -> None:
@@ -53,7 +64,9 @@ def _end_session(folder: Path) -> None:
     os._exit(0)
 
 
-def main(folder: Path, cpus: int, gpus: int) -> None:
+def main(folder: Path, task: dict[str, Any]) -> None:
+    # Slurm and systemd signal every process of a job. Ray's inherit this mask, and so outlast the saving.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2])
     replies = os.dup(1)
     os.dup2(2, 1)
 
@@ -64,11 +77,14 @@ def main(folder: Path, cpus: int, gpus: int) -> None:
     watcher = threading.Thread(target=watch)
     watcher.start()
     try:
-        _start(cpus, gpus, replies)
+        if "head" in task:
+            _start_head(task["head"], replies)
+        else:
+            _join(task["join"], folder, replies)
     except Exception as error:
         os.write(replies, f"! {error!r}\n".encode())
     watcher.join()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+    main(Path(sys.argv[1]), json.loads(sys.argv[2]))

@@ -4,70 +4,103 @@ import asyncio
 import contextlib
 import threading
 from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 
-from schemas.events import Event, Progress
+from schemas.events import Event, GroupEnded, Message, Progress, Working
 from schemas.jobs import Job, Workplace
+
+
+@dataclass
+class _Line:
+    """All that concerns one group."""
+
+    jobs: defaultdict[int, asyncio.Queue[Job | None]] = field(default_factory=lambda: defaultdict(asyncio.Queue))
+    workers: list[Any] = field(default_factory=list)
+    nodes: set[str] = field(default_factory=set)
+    dismissed: asyncio.Event = field(default_factory=asyncio.Event)
+    leader: asyncio.Future[tuple[str, int]] = field(default_factory=asyncio.Future)
 
 
 class Switchboard:
     def __init__(self) -> None:
-        self._jobs: defaultdict[tuple[int, int], asyncio.Queue[Job | None]] = defaultdict(asyncio.Queue)
-        self._events: asyncio.Queue[Event] = asyncio.Queue()
-        self._stop = asyncio.Event()
+        self._lines: defaultdict[int, _Line] = defaultdict(_Line)
+        self._messages: asyncio.Queue[Message] = asyncio.Queue()
 
     async def set_workplace(self, workplace: Workplace) -> None:
         self._workplace = workplace
 
-    async def workplace(self) -> Workplace:
-        """It holds credentials, so it travels here and not in a trainer's config, which Ray shows and logs."""
+    async def arrive(self, group: int, worker: Any, node: str) -> Workplace:
+        """The workplace holds credentials, so it travels here and not in a trainer's config, which Ray logs."""
+        self._lines[group].workers.append(worker)
+        self._lines[group].nodes.add(node)
         return self._workplace
 
+    async def set_leader(self, group: int, host: str, port: int) -> None:
+        self._lines[group].leader.set_result((host, port))
+
+    async def leader(self, group: int) -> tuple[str, int]:
+        return await self._lines[group].leader
+
     async def send(self, group: int, workers: int, job: Job | None) -> None:
+        """None dismisses the group."""
         for rank in range(workers):
-            self._jobs[group, rank].put_nowait(job)
+            self._lines[group].jobs[rank].put_nowait(job)
+        if job is None:
+            self._lines[group].dismissed.set()
 
     async def next_job(self, group: int, rank: int) -> Job | None:
-        return await self._jobs[group, rank].get()
+        return await self._lines[group].jobs[rank].get()
 
-    async def emit(self, event: Event) -> None:
-        self._events.put_nowait(event)
+    async def until_dismissed(self, group: int) -> None:
+        await self._lines[group].dismissed.wait()
 
-    async def events(self, timeout: float) -> list[Event]:
-        events = []
+    async def abort(self, group: int) -> None:
+        for worker in self._lines[group].workers:
+            ray.kill(worker)
+
+    async def groups_on(self, nodes: Collection[str]) -> dict[int, str]:
+        """Each with one of those nodes that it has a worker on."""
+        return {group: node for group, line in self._lines.items() for node in line.nodes if node in nodes}
+
+    async def emit(self, group: int, event: Event) -> None:
+        self._messages.put_nowait((group, event))
+        if isinstance(event, GroupEnded) and (line := self._lines.pop(group, None)):
+            # Ends the calls that its workers left waiting.
+            line.dismissed.set()
+            for jobs in line.jobs.values():
+                jobs.put_nowait(None)
+
+    async def messages(self, timeout: float) -> list[Message]:
+        messages = []
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                events.append(await self._events.get())
-        while not self._events.empty():
-            events.append(self._events.get_nowait())
-        return events
-
-    async def request_stop(self) -> None:
-        self._stop.set()
-
-    async def until_stop(self) -> None:
-        await self._stop.wait()
+                messages.append(await self._messages.get())
+        while not self._messages.empty():
+            messages.append(self._messages.get_nowait())
+        return messages
 
 
 class ActorLink:
     """Every rank waits here for its jobs, rather than in a collective that would time out."""
 
     def __init__(self, switchboard: Any, group: int, rank: int) -> None:
-        self.group = group
         self._switchboard = switchboard
+        self._group = group
         self._rank = rank
         self._stop = threading.Event()
-        switchboard.until_stop.remote().future().add_done_callback(lambda _: self._stop.set())
+        switchboard.until_dismissed.remote(group).future().add_done_callback(lambda _: self._stop.set())
 
     def next_job(self) -> Job | None:
-        job: Job | None = ray.get(self._switchboard.next_job.remote(self.group, self._rank))
+        job: Job | None = ray.get(self._switchboard.next_job.remote(self._group, self._rank))
         return job
 
     def emit(self, event: Event) -> None:
-        sent = self._switchboard.emit.remote(event)
-        if not isinstance(event, Progress):  # an async actor keeps the order only of calls that are awaited
+        sent = self._switchboard.emit.remote(self._group, event)
+        if not isinstance(event, Progress | Working):  # an async actor keeps the order only of calls that are awaited
             ray.get(sent)
 
     def stop_requested(self) -> bool:

@@ -4,29 +4,30 @@ import atexit
 import contextlib
 import queue
 import threading
+from collections.abc import Sequence
 
-from orchestrator.backends import local_resources
-from orchestrator.scheduler import Shape
+from orchestrator.backends import local_pool, local_resources
+from orchestrator.scheduler import NewGroup, Pool, Shape
 from schemas.config import Config
-from schemas.events import Event, GroupEnded
+from schemas.events import Event, GroupEnded, Message
 from schemas.jobs import Job, Workplace
 
 
 class _ThreadLink:
-    def __init__(self, group: int, events: queue.SimpleQueue[Event], stop: threading.Event) -> None:
-        self.group = group
+    def __init__(self, group: int, messages: queue.SimpleQueue[Message]) -> None:
         self.jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._events = events
-        self._stop = stop
+        self.stop = threading.Event()
+        self._group = group
+        self._messages = messages
 
     def next_job(self) -> Job | None:
         return self.jobs.get()
 
     def emit(self, event: Event) -> None:
-        self._events.put(event)
+        self._messages.put((self._group, event))
 
     def stop_requested(self) -> bool:
-        return self._stop.is_set()
+        return self.stop.is_set()
 
 
 class SequentialBackend:
@@ -35,12 +36,21 @@ class SequentialBackend:
     def __init__(self, config: Config) -> None:
         self.resources = local_resources(config, concurrent=False)
         self._workplace = Workplace.of(config, self.resources.device)
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._stop = threading.Event()
+        self._pool = local_pool(config, self.resources)
+        self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._links: dict[int, _ThreadLink] = {}
 
-    def start_group(self, group: int, shape: Shape) -> None:
-        self._links[group] = link = _ThreadLink(group, self._events, self._stop)
+    def pools(self) -> Sequence[Pool]:
+        return [self._pool]
+
+    def check_nodes(self, run_id: str, paths: dict[str, str]) -> None:
+        """The worker sees what the driver sees."""
+
+    def ask_for(self, shapes: Sequence[Shape]) -> None:
+        """This machine does not grow."""
+
+    def start_group(self, group: int, new: NewGroup) -> None:
+        self._links[group] = link = _ThreadLink(group, self._messages)
         thread = threading.Thread(target=self._work, args=(link,), daemon=True)
         thread.start()
         atexit.register(thread.join)  # an interpreter that ends while the thread is inside torch aborts
@@ -54,25 +64,29 @@ class SequentialBackend:
 
             serve(self._workplace, Team(self._workplace.device), link)
         except BaseException as error:
-            link.emit(GroupEnded(group=link.group, error=describe_failure(error).message))
+            link.emit(GroupEnded(error=describe_failure(error).message))
         else:
-            link.emit(GroupEnded(group=link.group))
+            link.emit(GroupEnded())
 
-    def send(self, group: int, job: Job | None) -> None:
+    def send(self, group: int, job: Job) -> None:
         self._links[group].jobs.put(job)
 
-    def request_stop(self) -> None:
-        self._stop.set()
+    def dismiss(self, group: int) -> None:
+        self._links[group].stop.set()
+        self._links[group].jobs.put(None)
 
-    def events(self, timeout: float) -> list[Event]:
-        events = []
+    def abort(self, group: int) -> None:
+        """A thread cannot be killed, only asked."""
+        self.dismiss(group)
+
+    def messages(self, timeout: float) -> list[Message]:
+        messages = []
         with contextlib.suppress(queue.Empty):
-            events.append(self._events.get(timeout=timeout))
+            messages.append(self._messages.get(timeout=timeout))
             while True:
-                events.append(self._events.get_nowait())
-        return events
+                messages.append(self._messages.get_nowait())
+        return messages
 
     def close(self) -> None:
-        self._stop.set()
-        for link in self._links.values():
-            link.jobs.put(None)
+        for group in self._links:
+            self.dismiss(group)

@@ -34,6 +34,8 @@ def status(run: RunArgument, as_json: JsonOption = False) -> None:
     for stage in stages:
         if stage.error:
             say(f"\n'{stage.name}' failed: {stage.error}")
+        if stage.waiting_for:
+            say(f"\n'{stage.name}' waits for {stage.waiting_for}.")
 
 
 @app.command()

@@ -5,6 +5,7 @@ What stands at a position depends on nothing but the seed, the stage's name and 
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,9 +31,18 @@ class Batch:
     """The same pictures at the size of the stage that this one upsamples."""
     text: Tensor | None
 
+    def _mapped(self, move: Callable[[Tensor], Tensor]) -> "Batch":
+        low, text = (None if t is None else move(t) for t in (self.low_resolution, self.text))
+        return Batch(self.positions, self.seeds, move(self.images), low, text)
+
+    def pinned_for(self, device: torch.device) -> "Batch":
+        if device.type != "cuda":
+            return self
+        with torch.cuda.device(device):  # a new thread would otherwise open a context on the first GPU
+            return self._mapped(lambda tensor: tensor.pin_memory())
+
     def to(self, device: torch.device) -> "Batch":
-        low, text = (None if t is None else t.to(device) for t in (self.low_resolution, self.text))
-        return Batch(self.positions, self.seeds, self.images.to(device), low, text)
+        return self._mapped(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
 
 
 class PreparedData:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,8 +15,8 @@ _SECRET_NAME = re.compile(r"key|secret|token|password|credential|connection_stri
 _SHORTEST_SECRET = 6  # hiding less would garble ordinary words
 
 
-def credential_variables() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if _VARIABLE.fullmatch(name)}
+def credential_variables(also: Collection[str] = ()) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name in also or _VARIABLE.fullmatch(name)}
 
 
 def adopt_credentials(variables: Mapping[str, str]) -> None:

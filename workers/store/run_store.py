@@ -51,12 +51,15 @@ class RunStore:
 
     def exists(self) -> bool:
         """Whether there is a run here. Raises if there is one that this release cannot read."""
+        return self.run_id() is not None
+
+    def run_id(self) -> str | None:
         try:
             data = self._files.read(RUN_FILE)
         except NotADirectoryError:
             raise UsageError(f"store: {self.location} is a file, or lies inside one. Give a folder.") from None
         if data is None:
-            return False
+            return None
         try:
             run = RunRecord.model_validate_json(data)
         except ValidationError:
@@ -69,7 +72,7 @@ class RunStore:
                 f"store: {self.location} has format {run.format}, and this release reads up to {STORE_FORMAT}. "
                 "Upgrade cascade-trainer."
             )
-        return True
+        return run.id
 
     def check_usable(self) -> None:
         """Refuses a place that holds something other than a run."""
@@ -82,15 +85,16 @@ class RunStore:
                 "Choose a new or empty folder."
             )
 
-    def create(self) -> None:
-        """Makes this place a run, unless it is one."""
+    def create(self) -> str:
+        """Makes this place a run, unless it is one. Returns the run's id."""
         self.check_usable()
+        run = RunRecord(format=STORE_FORMAT, id=uuid.uuid4().hex, created=time.time())
         if not self.exists():
-            run = RunRecord(format=STORE_FORMAT, id=uuid.uuid4().hex, created=time.time())
             try:
                 self._files.create(RUN_FILE, run.model_dump_json(indent=1).encode())
             except FileNotFoundError:
                 raise UsageError(f"store: the bucket of {self.location} does not exist. Create it first.") from None
+        return self.run_id() or run.id
 
     def remove_leftovers(self, *, dry_run: bool) -> int:
         leftovers = self._files.leftovers()

@@ -23,4 +23,5 @@ class Ema:
         self._live = [tensor.detach() for tensor in weights.values()]
 
     def update(self, update: int) -> None:
-        torch._foreach_lerp_(list(self.weights.values()), self._live, 1 - ema_decay(self.config, update))
+        if self._live:  # with more workers than parameters, a shard is empty
+            torch._foreach_lerp_(list(self.weights.values()), self._live, 1 - ema_decay(self.config, update))

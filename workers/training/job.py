@@ -1,11 +1,13 @@
 """A training job: take up the stage's latest state, train it up to a step, publish."""
 
 import gc
+import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from safetensors import SafetensorError
+from torch import Tensor
 
 from schemas.errors import RunError, UsageError
 from schemas.events import Event, Notice, Resumed
@@ -72,8 +74,10 @@ class StageJobs:
         stage = job.start.config.stage(self._name)
         stream = ExampleStream(data, job.start, self._name)
         trainer, held = self._take_up(job)
-        if stage.micro_batch_size == "auto":
-            self._fit_micro_batch(trainer, stream, held.version)
+        # With fewer GPUs than before, a worker's share may no longer fit in one pass.
+        share_varies = job.elastic and stage.micro_batch_size is None and self._team.device.type == "cuda"
+        if stage.micro_batch_size == "auto" or share_varies:
+            self._fit_micro_batch(trainer, stream, stage.batch_size, held.version)
         if held.version is None and stage.init_from:
             # Published first, so that the stage no longer depends on a source that may change.
             held = self._publish(job, trainer, held, [], started, 0) or held
@@ -92,8 +96,7 @@ class StageJobs:
         self, job: TrainJob, trainer: Trainer, held: _Held, metrics: list[StepMetrics], started: float, seconds: float
     ) -> _Held | None:
         # A version commits only after its parent has; otherwise both are dropped.
-        reports = self._team.gather((self._publisher.settle(), new_nonce(), self._team.info))
-        parent_committed, nonce, _ = reports[0]
+        parent_committed, nonce = self._team.announce((self._publisher.settle(), new_nonce()))
         if not parent_committed:
             self._held = self._trainer = None
             return None
@@ -108,19 +111,26 @@ class StageJobs:
             micro_batch_size=trainer.micro_batch_size,
             started=started,
             train_seconds=seconds,
-            workers=[info for _, _, info in reports],
+            workers=self._team.gather(self._team.info),
         )
         held.snapshot = None  # freed before the next is made
         self._held = _Held(draft, draft.number)
+        snapshot = trainer.snapshot()
         if self._team.leads:
-            snapshot = trainer.snapshot()
             self._held.snapshot = snapshot if self._team.size == 1 else None
             self._publisher.submit(draft, snapshot, metrics, job.start.config.stage(self._name).keep)
+        if self._team.size > 1 and len(set(self._team.gather(trainer.fingerprint()))) > 1:
+            self._trainer = None
+            text = (
+                f"{self._name}: its workers' weights differ at step {draft.step:,}, so all go on from the first "
+                "one's. GPUs of mixed types can do this (set `gpu_type`), and so can a faulty one."
+            )
+            self._emit(Notice(text=text, warning=True))
         return self._held
 
     def _take_up(self, job: TrainJob) -> tuple[Trainer, _Held]:
         """A trainer at the stage's latest state, which is read from the store only if it is not at hand."""
-        at_hand = self._team.gather(self._team.leads and self._holds_latest())[0]
+        at_hand = self._team.announce(self._team.leads and self._holds_latest())
         if at_hand and self._held:
             if self._trainer is None and self._held.version and self._held.snapshot:
                 self._trainer = Trainer(job.start, self._name, self._team, (self._held.version, self._held.snapshot))
@@ -128,20 +138,22 @@ class StageJobs:
                 return self._trainer, self._held
 
         self._held = self._trainer = None
+        held, snapshot = self._read_latest(job) if self._team.leads else (_Held(None, 0), {})
+        held, snapshot = self._team.announce(held), _hand_around(self._team, snapshot)
+        if held.version:
+            self._trainer = Trainer(job.start, self._name, self._team, (held.version, snapshot))
+        else:
+            self._trainer = self._first_trainer(job)
+        self._held = held
+        self._emit(Resumed(stage=self._name, step=self._trainer.position.step))
+        return self._trainer, held
+
+    def _read_latest(self, job: TrainJob) -> tuple[_Held, Snapshot]:
         head, loaded = self._store.load(lambda version: read_snapshot(self._store, version, version.files))
         rival = head.version if head.version and head.version.number > job.resumed_version else None
         if rival and (objection := objection_to(rival, job.start)):
             raise RunError(objection)
-        if len(set(self._team.gather((head.number, loaded and loaded.version.id)))) > 1:
-            return self._take_up(job)  # another writer published while the workers were reading
-
-        if loaded:
-            self._trainer = Trainer(job.start, self._name, self._team, (loaded.version, loaded.value))
-        else:
-            self._trainer = self._first_trainer(job)
-        self._held = _Held(loaded.version if loaded else None, head.number)
-        self._emit(Resumed(stage=self._name, step=self._trainer.position.step))
-        return self._trainer, self._held
+        return _Held(loaded.version if loaded else None, head.number), loaded.value if loaded else {}
 
     def _holds_latest(self) -> bool:
         held = self._held if self._held and (self._trainer or self._held.snapshot) else None
@@ -166,10 +178,24 @@ class StageJobs:
                 f"{weights.key}: cannot start from {weights.location}: {error} Give an export of the same `model`."
             ) from None
 
-    def _fit_micro_batch(self, trainer: Trainer, stream: ExampleStream, version: Version | None) -> None:
+    def _fit_micro_batch(self, trainer: Trainer, stream: ExampleStream, batch: int, version: Version | None) -> None:
         if self._fitted_micro_batch is None:
             recorded = version.micro_batch_size if version else None
-            self._fitted_micro_batch = min(self._team.gather(trainer.fit_micro_batch(stream, at_most=recorded)))
+            # A worker's whole share says nothing of the memory that a larger one would find.
+            was_split = version and recorded and recorded < math.ceil(batch / max(len(version.workers), 1))
+            fitted = trainer.fit_micro_batch(stream, at_most=recorded if was_split else None)
+            self._fitted_micro_batch = min(self._team.gather(fitted))
             if self._fitted_micro_batch != recorded:
                 self._emit(Notice(text=f"{self._name}: micro_batch_size is {self._fitted_micro_batch}, which fits."))
         trainer.micro_batch_size = self._fitted_micro_batch
+
+
+def _hand_around(team: Team, snapshot: Snapshot) -> Snapshot:
+    """The leader's snapshot on every worker, which spares the store one download for each."""
+    if team.size == 1:
+        return snapshot
+    outlines = team.announce({blob: replace(tensors, tensors={}) for blob, tensors in snapshot.items()})
+    for blob, outline in outlines.items():
+        received = team.send(snapshot[blob].tensors if team.leads else {}, source=0)
+        outline.tensors.update({name: value for name, value in received.items() if isinstance(value, Tensor)})
+    return snapshot if team.leads else outlines

@@ -26,7 +26,7 @@ def train_up_to(
     """Trains until `to_step`, or until a worker wants to stop, and returns each step's metrics."""
 
     def load(cursor: int) -> list[Batch]:
-        return [stream.batch(positions) for positions in trainer.micro_batches(cursor)]
+        return [stream.batch(positions).pinned_for(trainer.device) for positions in trainer.micro_batches(cursor)]
 
     metrics: list[StepMetrics] = []
     began = reported = time.monotonic()

@@ -37,7 +37,10 @@ class Tensors:
             elif (first := first_names.setdefault(id(value), name)) != name:
                 copied.aliases[name] = first
             else:
-                copied.tensors[name] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+                host = torch.empty(value.shape, dtype=value.dtype, pin_memory=value.is_cuda)
+                copied.tensors[name] = host.copy_(value.detach(), non_blocking=value.is_cuda)
+        for device in {value.device for value in values.values() if isinstance(value, Tensor) and value.is_cuda}:
+            torch.cuda.synchronize(device)
         return copied
 
     @classmethod

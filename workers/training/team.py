@@ -1,8 +1,9 @@
 """The workers that train a stage together, as one of them sees them."""
 
+import contextlib
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,8 +16,10 @@ from torch import Tensor
 from schemas.config import DeviceKind
 from schemas.errors import RunError, UsageError
 from schemas.records import WorkerInfo
+from workers.failures import TeamBroken, is_out_of_memory
 
 T = TypeVar("T")
+Values = Mapping[str, Tensor | float]
 
 _BUCKET_ELEMENTS = 2**26
 
@@ -28,14 +31,16 @@ def suit_nccl_to_the_cards(kind: DeviceKind) -> None:
 
 
 class Team:
-    def __init__(self, kind: DeviceKind, rank: int = 0, size: int = 1, gpu_ids: Sequence[int | str] = ()) -> None:
+    def __init__(
+        self, kind: DeviceKind, rank: int = 0, size: int = 1, gpu_ids: Sequence[int | str] = (), node: str | None = None
+    ) -> None:
         suit_nccl_to_the_cards(kind)
         self.rank = rank
         self.size = size
         self.device = torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
         if kind == "cuda" and not gpu_ids:
             gpu_ids = [self.device.index]
-        self.info = WorkerInfo(host=socket.gethostname(), pid=os.getpid(), gpu_ids=list(gpu_ids))
+        self.info = WorkerInfo(host=socket.gethostname(), pid=os.getpid(), gpu_ids=list(gpu_ids), node=node)
 
     @property
     def leads(self) -> bool:
@@ -70,8 +75,31 @@ class Team:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        with _collective():
+            dist.all_gather_object(values, value)
         return values
+
+    def announce(self, value: T, source: int = 0) -> T:
+        """The value that `source` gave."""
+        box = [value]
+        if self.size > 1:
+            with _collective():
+                dist.broadcast_object_list(box, source)
+        return box[0]
+
+    def send(self, values: Values, *, source: int, keep: bool = True) -> dict[str, Tensor | float]:
+        """Copies the values of `source` into the host memory of the others who `keep` them, one at a time."""
+        sends = self.rank == source
+        layout = {name: (v.shape, v.dtype) if isinstance(v, Tensor) else v for name, v in values.items() if sends}
+        received: dict[str, Tensor | float] = {}
+        for name, entry in self.announce(layout, source).items():
+            if isinstance(entry, tuple):
+                buffer = torch.empty(entry[0], dtype=entry[1], device=self.device)
+                with _collective():
+                    dist.broadcast(buffer.copy_(torch.as_tensor(values[name])) if sends else buffer, source)
+            if keep and not sends:
+                received[name] = buffer.cpu() if isinstance(entry, tuple) else entry
+        return received
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
         """Replaces each tensor by its sum over the team.
@@ -79,13 +107,31 @@ class Team:
         The layout is fixed. DDP regroups its buckets after its first step, which changes the rounding
         with three workers or more, so that a resumed run would differ from an unbroken one.
         """
+        self._in_buckets(tensors, dist.all_reduce)
+
+    def overwrite(self, tensors: Sequence[Tensor], *, source: int) -> None:
+        """Replaces each tensor by that of `source`."""
+        self._in_buckets(tensors, lambda flat: dist.broadcast(flat, source))
+
+    def _in_buckets(self, tensors: Sequence[Tensor], exchange: Callable[[Tensor], object]) -> None:
         if self.size == 1:
             return
         for bucket in _buckets(tensors):
             flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
-            dist.all_reduce(flat)
-            for tensor, total in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
-                tensor.copy_(total.view(tensor.shape))
+            with _collective():
+                exchange(flat)
+            for tensor, result in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
+                tensor.copy_(result.view(tensor.shape))
+
+
+@contextlib.contextmanager
+def _collective() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # gloo has no exception of its own
+        if is_out_of_memory(error):
+            raise
+        raise TeamBroken(str(error)) from error
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:

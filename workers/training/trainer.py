@@ -17,6 +17,7 @@ from workers.randomness import derive
 from workers.training.ema import Ema
 from workers.training.micro_batch import largest_that_fits
 from workers.training.optimizer import build_optimizer, learning_rate
+from workers.training.shards import Shards
 from workers.training.snapshot import Snapshot, Tensors
 from workers.training.team import Team
 
@@ -46,7 +47,9 @@ class Trainer:
         self._config = config = self._stage.config
         self._steps = start.plans[name].steps
         self._team = team
-        self.precision = resolve_precision(config.precision, team.device)
+        # `auto` differs between GPUs with and without bf16, and a team needs one.
+        precisions = set(team.gather(resolve_precision(config.precision, team.device)))
+        self.precision = precisions.pop() if len(precisions) == 1 else "fp16"
 
         if saved:
             module = restored_module(self._stage, saved[1]["weights"], team.device)
@@ -62,7 +65,8 @@ class Trainer:
             build_optimizer(config.optimizer, self._parameters.values())
         )
         self._scaler = torch.amp.GradScaler(team.device.type, enabled=self.precision == "fp16")
-        self._ema = Ema(config.ema, dict(self._parameters)) if config.ema else None
+        self._shards = Shards(self._parameters, team, sharded=config.shard_optimizer)
+        self._ema = Ema(config.ema, dict(self._shards.own)) if config.ema else None
         self.micro_batch_size = None if config.micro_batch_size == "auto" else config.micro_batch_size
         self._position = Position()
         self._looking_ahead = False
@@ -72,6 +76,15 @@ class Trainer:
     @property
     def position(self) -> Position:
         return self._position
+
+    @property
+    def device(self) -> torch.device:
+        return self._team.device
+
+    def fingerprint(self) -> int:
+        """The sum of the weights' bits, to compare with other workers."""
+        sums = [parameter.detach().view(torch.int32).sum() for parameter in self._parameters.values()]
+        return int(torch.stack(sums).sum())
 
     def micro_batches(self, cursor: int) -> list[range]:
         """This worker's positions in the step that begins at `cursor`."""
@@ -103,7 +116,9 @@ class Trainer:
                 torch._foreach_mul_(gradients, config.optimizer.clip / grad_norm)
             for group in self._optimizer.param_groups:
                 group["lr"] = lr
+            self._shards.keep_own_gradients()
             self._optimizer.step()
+            self._shards.exchange_weights()
         self._scaler.update()
         self._optimizer.zero_grad(set_to_none=True)
 
@@ -148,7 +163,7 @@ class Trainer:
         """Tries passes without an update, while holding back the memory that the optimizer has yet to take."""
         device, share = self._team.device, math.ceil(self._config.batch_size / self._team.size)
         moments = 0 if self._optimizer.state else 2 if self._config.optimizer.kind == "adamw" else 1
-        reserve = moments * sum(parameter.nbytes for parameter in self._parameters.values())
+        reserve = moments * sum(parameter.nbytes for parameter in self._shards.own.values())
         if device.type == "cuda":  # a margin for fragmentation
             reserve += torch.cuda.get_device_properties(device).total_memory // 20
 
@@ -163,15 +178,21 @@ class Trainer:
         return largest_that_fits(share, at_most or share, attempt)
 
     def snapshot(self) -> Snapshot:
-        optimizer_state = {
-            f"{_OPTIMIZER}/{name}/{key}": value
-            for name, parameter in self._parameters.items()
-            for key, value in self._optimizer.state.get(parameter, {}).items()
-        }
+        """The whole state for the leader, and nothing for the others, who must call it too."""
+        optimizer_state = self._shards.collect(
+            {
+                f"{_OPTIMIZER}/{name}/{key}": value
+                for name, parameter in self._shards.own.items()
+                for key, value in self._optimizer.state.get(parameter, {}).items()
+            }
+        )
+        ema = self._shards.collect(self._ema.weights) if self._ema else None
+        if not self._team.leads:
+            return {}
         weights = self._module.state_dict(keep_vars=True)
         snapshot = {"weights": Tensors.copy_of(weights), "optimizer": Tensors.copy_of(optimizer_state)}
-        if self._ema:
-            averages = {id(self._parameters[name]): tensor for name, tensor in self._ema.weights.items()}
+        if ema is not None:
+            averages = {id(self._parameters[name]): tensor for name, tensor in ema.items()}
             snapshot["ema"] = Tensors.copy_of({name: averages.get(id(t), t) for name, t in weights.items()})
         return snapshot
 
@@ -189,6 +210,8 @@ class Trainer:
         for key, value in {**saved.by_name(), **saved.numbers}.items():
             _, name, field = key.split("/")
             parameter = self._parameters[name]
+            if name not in self._shards.own:
+                continue
             if isinstance(value, Tensor):
                 # Fused AdamW walks memory in order, so a moment needs its parameter's strides.
                 like = parameter if value.shape == parameter.shape else value

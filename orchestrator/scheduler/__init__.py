@@ -1,0 +1,27 @@
+"""What runs next, and where: a pure function from the state of a run to actions.
+
+`schedule` is that function. Nothing here reads a clock, a store or a cluster.
+"""
+
+from orchestrator.scheduler.jobs import current_round, due_preview, schedule
+from orchestrator.scheduler.room import NewGroup, Pool, Room, Seats, Shape
+from orchestrator.scheduler.state import Action, Group, MakePreview, Resize, Stage, State, StopGroup, Train
+
+__all__ = [
+    "Action",
+    "Group",
+    "MakePreview",
+    "NewGroup",
+    "Pool",
+    "Resize",
+    "Room",
+    "Seats",
+    "Shape",
+    "Stage",
+    "State",
+    "StopGroup",
+    "Train",
+    "current_round",
+    "due_preview",
+    "schedule",
+]

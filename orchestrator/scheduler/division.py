@@ -1,0 +1,82 @@
+"""`devices: auto`: divides the GPUs so that the stages finish together, and only restarts when that pays."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from orchestrator.scheduler.room import Room
+from orchestrator.scheduler.state import Stage, State
+
+Workers = dict[str, int]
+
+# Measured speeds wobble. GPUs are only taken from a running stage for a gain above this share.
+_MARGIN = 0.04
+
+
+def divide(state: State) -> Workers:
+    """The number of workers for each active stage that leaves it to the scheduler."""
+    active = state.active()
+    room = Room(state.pools, (stage.shape for stage in active))
+    elastic = [stage for stage in active if stage.elastic and room.fits(stage.shape.of(1))]
+    stranded = {stage.name: 1 for stage in active if stage.elastic and stage not in elastic}
+    if not elastic:
+        return stranded
+
+    whole = room.copy()
+    fixed = sorted((stage.shape for stage in active if not stage.elastic), key=lambda shape: -shape.workers)
+    seated = [shape.workers for shape in fixed if room.seat(shape)]
+    least = {stage.name: 1 for stage in elastic}
+    if not _fit(room, elastic, least):
+        # They will take turns. At the size of the largest, a turn leaves no GPU idle and needs no restart.
+        size = max(seated, default=1)
+        return stranded | {s.name: min(size, s.batch_size, whole.most_workers(s.shape)) for s in elastic}
+
+    running = {s.name: s.shape.workers for s in elastic if (g := state.group_of(s)) and g.shape.suits(s.shape)}
+    afresh = _hand_out(room, elastic, least)
+    if not _fit(room, elastic, least | running):
+        return stranded | afresh
+    grown = _grow_where_it_pays(room, elastic, least | running, running)
+    better = _finish(elastic, afresh, running) < _finish(elastic, grown, running) * (1 - _MARGIN)
+    return stranded | (afresh if better else grown)
+
+
+def _fit(room: Room, stages: Sequence[Stage], workers: Mapping[str, int]) -> bool:
+    return room.copy().seat_all(stage.shape.of(workers[stage.name]) for stage in stages)
+
+
+def _finish_of(stage: Stage, workers: int, running: Mapping[str, int]) -> float:
+    restarts = running.get(stage.name, workers) != workers
+    return stage.seconds_left(workers) + restarts * stage.restart_seconds
+
+
+def _finish(stages: Sequence[Stage], workers: Mapping[str, int], running: Mapping[str, int]) -> float:
+    return max(_finish_of(stage, workers[stage.name], running) for stage in stages)
+
+
+def _hand_out(room: Room, stages: Sequence[Stage], workers: Workers, frozen: Sequence[str] = ()) -> Workers:
+    """Gives the stage that would finish last enough workers to shorten its step, until none can have more."""
+    workers, growing = dict(workers), [stage for stage in stages if stage.name not in frozen]
+    while growing:
+        last = max(growing, key=lambda stage: stage.seconds_left(workers[stage.name]))
+        share = math.ceil(last.batch_size / workers[last.name])
+        more = workers | {last.name: math.ceil(last.batch_size / max(share - 1, 1))}
+        if share > 1 and _fit(room, stages, more):
+            workers = more
+        else:
+            growing.remove(last)
+    return workers
+
+
+def _grow_where_it_pays(room: Room, stages: Sequence[Stage], workers: Workers, running: Workers) -> Workers:
+    """Hands out the idle GPUs, and takes none from a running stage."""
+    frozen: list[str] = []
+    while True:
+        grown = _hand_out(room, stages, workers, frozen)
+        losers = [
+            stage.name
+            for stage in stages
+            if grown[stage.name] != running.get(stage.name, grown[stage.name])
+            and _finish_of(stage, grown[stage.name], running) >= stage.seconds_left(running[stage.name])
+        ]
+        if not losers:
+            return grown
+        frozen += losers

@@ -1,0 +1,133 @@
+"""What workers need, what nodes have, and which workers fit where.
+
+Capacity is counted in slots: GPUs, or CPU cores without any.
+"""
+
+import copy
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+# How many of a group's workers are in each pool.
+Seats = Mapping[str, int]
+
+SLOTS = ""  # their name among the resources
+_ROUNDING = 1e-6
+
+
+@dataclass(frozen=True)
+class Shape:
+    workers: int
+    slots_each: int = 1
+    gpu_type: str | None = None
+    resources: tuple[tuple[str, float], ...] = ()
+    """What else each worker takes."""
+
+    @property
+    def slots(self) -> int:
+        return self.workers * self.slots_each
+
+    @property
+    def each(self) -> dict[str, float]:
+        return {SLOTS: self.slots_each, **dict(self.resources)}
+
+    @property
+    def is_choosy(self) -> bool:
+        return bool(self.gpu_type or self.resources)
+
+    def of(self, workers: int) -> "Shape":
+        return replace(self, workers=workers)
+
+    def suits(self, needed: "Shape") -> bool:
+        return self.slots_each >= needed.slots_each and replace(self, slots_each=needed.slots_each) == needed
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Nodes that are interchangeable for this run. Which of them a worker gets is the backend's choice."""
+
+    name: str
+    slots: int
+    gpu_type: str | None = None
+    resources: Mapping[str, float] = field(default_factory=dict)
+    lent: Mapping[str, float] = field(default_factory=dict)
+    """What other jobs hold of its slots and resources."""
+
+    @property
+    def amounts(self) -> dict[str, float]:
+        return {SLOTS: self.slots, **self.resources}
+
+    def serves(self, shape: Shape) -> bool:
+        right_type = shape.gpu_type is None or shape.gpu_type.casefold() == (self.gpu_type or "").casefold()
+        return right_type and all(name in self.resources for name, _ in shape.resources)
+
+
+@dataclass(frozen=True)
+class NewGroup:
+    shape: Shape
+    seats: Seats
+
+
+class Room:
+    """What is left of some pools while groups are being placed in them."""
+
+    def __init__(self, pools: Sequence[Pool], expected: Iterable[Shape] = ()) -> None:
+        """Pools that the choosy among the `expected` shapes depend on are given out last."""
+        self._pools = pools
+        self._left = {pool.name: {k: v - pool.lent.get(k, 0) for k, v in pool.amounts.items()} for pool in pools}
+        choosy = [shape for shape in expected if shape.is_choosy]
+        self._contested = {pool.name: sum(map(pool.serves, choosy)) for pool in pools}
+
+    @classmethod
+    def without_other_jobs(cls, pools: Sequence[Pool]) -> "Room":
+        return cls([replace(pool, lent={}) for pool in pools])
+
+    def copy(self) -> "Room":
+        other = copy.copy(self)
+        other._left = {name: dict(left) for name, left in self._left.items()}
+        return other
+
+    def _vacancies(self, shape: Shape) -> dict[str, int]:
+        each = shape.each.items()
+        return {
+            pool.name: max(min(math.floor(self._left[pool.name][k] / need + _ROUNDING) for k, need in each), 0)
+            for pool in self._pools
+            if pool.serves(shape)
+        }
+
+    def most_workers(self, shape: Shape) -> int:
+        return sum(self._vacancies(shape).values())
+
+    def fits(self, shape: Shape) -> bool:
+        return self.most_workers(shape) >= shape.workers
+
+    def seat(self, shape: Shape) -> NewGroup | None:
+        """Takes room for the shape, in as few pools as it can, or else takes nothing."""
+        vacancies, seats, missing = self._vacancies(shape), {}, shape.workers
+        if sum(vacancies.values()) < missing:
+            return None
+
+        def preference(name: str) -> tuple[int, bool, int]:
+            too_small = vacancies[name] < shape.workers
+            return self._contested[name], too_small, -vacancies[name] if too_small else vacancies[name]
+
+        for name in sorted(vacancies, key=preference):
+            if count := min(vacancies[name], missing):
+                seats[name], missing = count, missing - count
+        self.occupy(shape, seats)
+        return NewGroup(shape, seats)
+
+    def seat_all(self, shapes: Iterable[Shape]) -> bool:
+        """The choosiest go first. After a failure, the room is of no further use."""
+        ordered = sorted(shapes, key=lambda shape: sum(pool.slots for pool in self._pools if pool.serves(shape)))
+        return all(self.seat(shape) for shape in ordered)
+
+    def occupy(self, shape: Shape, seats: Seats) -> None:
+        for name, workers in seats.items():
+            left = self._left.get(name, {})  # the pool may have left the cluster
+            for resource, need in shape.each.items():
+                if resource in left:
+                    left[resource] -= workers * need
+
+    def vacate(self, shape: Shape, seats: Seats) -> None:
+        self.occupy(shape, {name: -workers for name, workers in seats.items()})

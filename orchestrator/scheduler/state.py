@@ -1,0 +1,117 @@
+"""What the scheduler knows, and what it can decide."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from orchestrator.scheduler.room import NewGroup, Pool, Seats, Shape
+from schemas.records import StagePlan
+
+
+@dataclass
+class Stage:
+    name: str
+    plan: StagePlan
+    shape: Shape
+    committed: int = 0
+    uploading: int | None = None
+    """The step of a version that is not committed yet. Until it is, only `group` can continue from it."""
+    under_way: int = 0
+    """The step that its running job last reported."""
+    group: int | None = None
+    """The group that ran its last job."""
+    busy: bool = False
+    resting: bool = False
+    """It is backing off after a failure."""
+    after: Sequence[str] = ()
+    rounds_before: int = 0
+    """The rounds of the stages that it comes after. Its own are counted on from there."""
+    elastic: bool = False
+    """The scheduler chooses its number of workers."""
+    batch_size: int = 1
+    seconds_per_example: float = 1
+    """On one worker."""
+    restart_seconds: float = 0
+    """What it loses by changing groups."""
+
+    @property
+    def reached(self) -> int:
+        return max(self.uploading or 0, self.committed)
+
+    @property
+    def finished(self) -> bool:
+        return self.reached >= self.plan.steps
+
+    @property
+    def rounds_done(self) -> int:
+        return self.rounds_before + self.plan.rounds_done(self.reached)
+
+    def end_of_round(self, round_: int) -> int:
+        return self.plan.end_of_round(max(round_ - self.rounds_before, 0))
+
+    def seconds_per_step(self, workers: int) -> float:
+        """A step lasts as long as the largest share of the batch."""
+        return math.ceil(self.batch_size / workers) * self.seconds_per_example
+
+    def seconds_left(self, workers: int) -> float:
+        return max(self.plan.steps - max(self.reached, self.under_way), 0) * self.seconds_per_step(workers)
+
+
+@dataclass
+class Group:
+    id: int
+    shape: Shape
+    seats: Seats
+    busy: bool = False
+    closing: bool = False
+
+
+@dataclass
+class State:
+    pools: Sequence[Pool]
+    stages: Sequence[Stage]
+    """Those in training, in the config's order."""
+    groups: Sequence[Group] = field(default_factory=list)
+    preview_every: int | None = None
+    previewed_round: int = 0
+    previewing: int | None = None
+    """The group that is making a preview."""
+
+    def awaited_by(self, stage: Stage) -> list[str]:
+        return [s.name for s in self.stages if s.name in stage.after and s.committed < s.plan.steps]
+
+    def active(self) -> list[Stage]:
+        """The stages that have steps left, and wait for no other."""
+        return [stage for stage in self.stages if not stage.finished and not self.awaited_by(stage)]
+
+    def group_of(self, stage: Stage) -> Group | None:
+        return next((group for group in self.groups if group.id == stage.group and not group.closing), None)
+
+
+@dataclass(frozen=True)
+class Train:
+    group: int | NewGroup
+    stage: str
+    to_step: int
+
+
+@dataclass(frozen=True)
+class MakePreview:
+    group: int | NewGroup
+    round: int
+
+
+@dataclass(frozen=True)
+class StopGroup:
+    """A job that the group is running saves the step that it has reached."""
+
+    group: int
+
+
+@dataclass(frozen=True)
+class Resize:
+    stage: str
+    workers: int
+
+
+Action = Train | MakePreview | StopGroup | Resize

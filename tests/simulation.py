@@ -1,0 +1,275 @@
+"""A cluster on a virtual clock, under the real driver and scheduler. It hands out single GPUs, and never twice."""
+
+import heapq
+import itertools
+import math
+import random
+import uuid
+from dataclasses import dataclass, field
+
+from orchestrator.backends import Resources
+from orchestrator.driver import Driver
+from orchestrator.groups import Groups
+from orchestrator.planning import look_ahead
+from orchestrator.scheduler import Pool
+from orchestrator.shortages import Shortages
+from orchestrator.stage_books import StageBooks
+from schemas import events
+from schemas.config_file import load_config
+from schemas.jobs import PreviewJob
+from schemas.records import Position, Start, StepMetrics, VersionId, WorkerInfo
+from workers.store import RunStore
+from workers.training.drafts import draft_version
+
+_LONGEST_POLL = 30
+
+
+@dataclass(eq=False)
+class Node:
+    gpus: int
+    gpu_type: str = "A"
+    draining: bool = False
+    owners: dict = field(default_factory=dict)
+    """The group on each of its GPUs that is taken."""
+
+
+@dataclass
+class Work:
+    job: object
+    from_step: int
+    began: float
+    pace: float
+    to_step: int = 0
+
+    def step_at(self, now):
+        return self.from_step + max(int((now - self.began) / self.pace), 0)
+
+
+@dataclass(eq=False)
+class SimulatedGroup:
+    id: int
+    workers: int
+    ready: bool = False
+    dismissed: bool = False
+    hung: bool = False
+    work: Work | None = None
+    holds: tuple = ()
+    """The stage and step that are on its GPUs."""
+    uploads_until: float = 0
+
+
+class Screen:
+    """Stands in for the display."""
+
+    def __init__(self, clock):
+        self.lines, self._clock = [], clock
+
+    def say(self, text):
+        self.lines.append((self._clock(), text))
+
+    warn = say
+
+    def notice(self, notice):
+        self.say(notice.text)
+
+    def show(self, *_):
+        pass
+
+    published = show
+
+
+class SimulatedCluster:
+    """A backend. `costs` are each stage's true seconds for one example on one GPU, which the driver does not know."""
+
+    name = "simulated"
+
+    def __init__(self, nodes, costs, *, start=60, transfer=20, wobble=0.03, seed=0, autoscaling=False):
+        self.nodes, self.now, self.rng = list(nodes), 0.0, random.Random(seed)
+        self._costs, self._start, self._transfer, self._wobble = costs, start, transfer, wobble
+        gpus = sum(node.gpus for node in nodes)
+        self.resources = Resources("cuda", "GPU", gpus, 8 * gpus, 64, True, local=False, autoscaling=autoscaling)
+        self.groups, self.versions, self.starts, self.wish = {}, [], [], ()
+        self._agenda, self._order, self._outbox = [], itertools.count(), []
+        self.screen = Screen(lambda: self.now)
+
+    def train(self, stages, days=30, **settings):
+        """Returns the driver's books once the run has ended."""
+        config = load_config({"store": "-", "data": {"path": "-"}, "preview": None, "stages": stages} | settings)
+        names = [stage.name for stage in config.stages]
+        outlook = look_ahead(config.cascade(), names, 1, dict.fromkeys(names), None, self.resources, self.pools())
+        where = {"time": 0, "host": "", "pid": 1, "backend": "ray", "device": "cuda", "encoder": None, "dataset": "0"}
+        start = Start(config=config.cascade(), plans=outlook.plans, **where)
+        books = StageBooks(start, outlook, dict.fromkeys(names, 0), self.screen)
+        shortages = Shortages(self, config.cluster.wait_for_nodes, self.screen)
+        store = RunStore.at(f"memory://{uuid.uuid4().hex}")
+        self._deadline = days * 86400
+        with Groups(self, clock=lambda: self.now) as groups:
+            Driver(store, start, books, groups, shortages, self.screen).run(lambda: None)
+            self.finished = self.now
+        return books.all
+
+    def after(self, seconds, action, group=None):
+        """What belongs to a group does not happen once it has ended or hung."""
+        heapq.heappush(self._agenda, (self.now + seconds, next(self._order), action, group))
+
+    def step_of(self, stage):
+        return max((version.step for version in self.versions if version.stage == stage), default=0)
+
+    def said(self, text):
+        return [when for when, line in self.screen.lines if text in line]
+
+    # What can go wrong.
+
+    def kill(self, group, error="a worker died"):
+        del self.groups[group.id]
+        for node in self.nodes:
+            node.owners = {gpu: owner for gpu, owner in node.owners.items() if owner is not group}
+        self._emit(group, events.GroupEnded(error=error))
+
+    def remove(self, node):
+        for group in dict.fromkeys(node.owners.values()):
+            self.kill(group)
+        self.nodes.remove(node)
+
+    def drain(self, node):
+        node.draining = True
+        for group in dict.fromkeys(node.owners.values()):
+            self._emit(group, events.Draining(host="node"))
+
+    # The backend's interface.
+
+    def pools(self):
+        kinds = sorted({node.gpu_type for node in self.nodes})
+        return [Pool(k, sum(n.gpus for n in self.nodes if n.gpu_type == k and not n.draining), k) for k in kinds]
+
+    def ask_for(self, shapes):
+        self.wish = shapes
+
+    def start_group(self, number, new):
+        self.groups[number] = group = SimulatedGroup(number, new.shape.workers)
+        assert sum(new.seats.values()) == group.workers
+        for kind, count in new.seats.items():
+            assert new.shape.gpu_type in (None, kind)
+            nodes = [node for node in self.nodes if node.gpu_type == kind and not node.draining]
+            free = [(node, gpu) for node in nodes for gpu in range(node.gpus) if gpu not in node.owners]
+            assert len(free) >= count, "a GPU would be given out twice"
+            for node, gpu in free[:count]:
+                node.owners[gpu] = group
+        self.starts.append((self.now, group.workers))
+        self.after(self._start, lambda: self._become_ready(group), group)
+
+    def send(self, number, job):
+        if (group := self.groups.get(number)) is None:
+            return
+        assert group.work is None
+        if isinstance(job, PreviewJob):
+            group.work = Work(job, 0, self.now, math.inf)
+            self.after(10, lambda: self._end_job(group), group)
+            return
+        assert not any(getattr(g.work and g.work.job, "stage", None) == job.stage for g in self.groups.values())
+        stage, step = job.start.config.stage(job.stage), self.step_of(job.stage)
+        assert all(self.step_of(other) == job.start.plans[other].steps for other in stage.after)
+        at_hand = group.holds and group.holds[0] == job.stage and group.holds[1] >= step
+        pace = self._costs[job.stage] * math.ceil(stage.batch_size / group.workers)
+        pace *= self.rng.uniform(1 - self._wobble, 1 + self._wobble)
+        group.work = work = Work(job, group.holds[1] if at_hand else step, self.now + self._transfer * (not at_hand), pace)
+        self._end_at(group, min(job.to_step, work.from_step + math.ceil(stage.save_every / pace)))
+
+    def dismiss(self, number):
+        if group := self.groups.get(number):
+            group.dismissed = True
+            if group.work and not isinstance(group.work.job, PreviewJob):
+                self._end_at(group, min(group.work.to_step, group.work.step_at(self.now) + 1))
+            self._leave_if_done(group)
+
+    def abort(self, number):
+        self.after(5, lambda: number in self.groups and self.kill(self.groups[number]))
+
+    def messages(self, timeout):
+        assert self.now < self._deadline, "the run never ended"
+        if not self._outbox:
+            self.now = min(self._agenda[0][0] if self._agenda else math.inf, self.now + _LONGEST_POLL)
+        while self._agenda and self._agenda[0][0] <= self.now:
+            _, _, action, group = heapq.heappop(self._agenda)
+            if group is None or (group.id in self.groups and not group.hung):
+                action()
+        for group in self.groups.values():
+            if (work := group.work) and not group.hung and (step := work.step_at(self.now)) > work.from_step:
+                self._emit(group, events.Progress(stage=work.job.stage, step=step, loss=1, seconds_per_step=work.pace))
+        messages, self._outbox = self._outbox, []
+        return messages
+
+    def _emit(self, group, event):
+        self._outbox.append((group.id, event))
+
+    def _become_ready(self, group):
+        group.ready = True
+        self._emit(group, events.GroupReady())
+        self._leave_if_done(group)
+
+    def _end_at(self, group, step):
+        work = group.work
+        work.to_step = step
+        end = work.began + (step - work.from_step) * work.pace
+        # One upload at a time.
+        self.after(max(end, group.uploads_until) - self.now, lambda: group.work is work and self._publish(group), group)
+
+    def _publish(self, group):
+        work, name = group.work, group.work.job.stage
+        steps = work.to_step - work.from_step
+        version = draft_version(
+            work.job.start,
+            name,
+            VersionId(number=len(self.versions) + 1, nonce="0"),
+            None,
+            Position(step=work.to_step),
+            [StepMetrics(step=0, loss=None, grad_norm=None, lr=0)] * steps,
+            precision="bf16",
+            micro_batch_size=None,
+            started=work.began,
+            train_seconds=steps * work.pace,
+            workers=[WorkerInfo(host="", pid=0, gpu_ids=[])] * group.workers,
+        )
+
+        def commit():
+            assert version.from_step == self.step_of(name)
+            self.versions.append(version)
+            self._emit(group, events.Committed(version=version))
+
+        group.holds, group.uploads_until = (name, work.to_step), self.now + self._transfer
+        self._emit(group, events.Uploading(stage=name, step=work.to_step))
+        self.after(self._transfer, commit, group)
+        self._end_job(group)
+
+    def _end_job(self, group):
+        group.work = None
+        self._emit(group, events.JobEnded())
+        self._leave_if_done(group)
+
+    def _leave_if_done(self, group):
+        if group.ready and group.dismissed and group.work is None:
+            self.after(max(group.uploads_until - self.now, 0) + 2, lambda: self.kill(group, error=None), group)
+
+
+def nodes_of(gpus, size=8, **options):
+    return [Node(min(size, gpus - first), **options) for first in range(0, gpus, size)]
+
+
+def imagen_like(gpus, hours, seed, batch_size=2048):
+    """Three stages, whose work adds up to `hours` on all GPUs. Returns the time taken over that, and the restarts.
+
+    Their shares of the work are random, up to 10 to 1, so the driver's first guess at them is wrong.
+    """
+    rng = random.Random(f"{gpus} {seed}")
+    weights = {name: 10 ** rng.random() for name in ("base", "sr256", "sr1024")}
+    steps = {name: rng.randrange(1500, 6000) * hours for name in weights}
+    seconds = {name: weight / sum(weights.values()) * gpus * hours * 3600 for name, weight in weights.items()}
+    cluster = SimulatedCluster(nodes_of(gpus), {n: seconds[n] / steps[n] / batch_size for n in weights}, seed=seed)
+    stages = [
+        {"name": "base", "image_size": 64, "model": {"preset": "imagen-64"}},
+        {"name": "sr256", "image_size": 256, "model": {"preset": "imagen-256"}},
+        {"name": "sr1024", "image_size": 1024, "crop_size": 256, "model": {"preset": "imagen-1024"}},
+    ]
+    books = cluster.train([stage | {"steps": steps[stage["name"]], "batch_size": batch_size} for stage in stages])
+    assert all(book.committed == steps[name] for name, book in books.items())
+    return cluster.finished / (hours * 3600), len(cluster.starts) - len(stages)
