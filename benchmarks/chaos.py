@@ -4,7 +4,6 @@ python -m benchmarks.chaos
 """
 
 import argparse
-import contextlib
 import itertools
 import os
 import random
@@ -23,6 +22,8 @@ from orchestrator import load
 from tests.minio import Minio
 from tests.support import (
     COMMAND,
+    STEP_HOOKS,
+    alive,
     cascade,
     changed,
     checksums,
@@ -98,7 +99,7 @@ class ChaosRun:
 
     def _launch(self) -> subprocess.Popen[bytes]:
         self._trace.write_text("")
-        tracing = {"PYTHONPATH": str(Path(__file__).with_name("step_trace")), "STEP_TRACE": str(self._trace)}
+        tracing = {"PYTHONPATH": STEP_HOOKS, "STEP_TRACE": str(self._trace)}
         with (self._folder / "log").open("a") as log:
             arguments = [COMMAND, "train", self._file, "--backend", self._backend]
             return subprocess.Popen(arguments, stdout=log, stderr=log, env=os.environ | tracing)
@@ -153,19 +154,13 @@ class ChaosRun:
             family, hit = [psutil.Process(self._traced()[stage][1])], (stage,)
             os.kill(family[0].pid, signal.SIGKILL)
         self._dead |= {process.pid for process in family}
-        wait_until(lambda: not any(map(_lives, family)), seconds=60)
+        wait_until(lambda: not alive(family), seconds=60)
 
         traced, published = self._traced(), self._published()
         orphans = {blobs for name, blobs in self._uncommitted() if name in hit}
         self._orphans |= orphans
         lost = max((traced[name][0] - published[name] for name in hit if name in traced), default=0)
         return Kill(victim, moment, bool(orphans), lost)
-
-
-def _lives(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ from schemas.records import Position, Start, StepMetrics, VersionId, WorkerInfo
 from workers.store import RunStore
 from workers.training.drafts import draft_version
 
-_LONGEST_POLL = 30
+_LONGEST_POLL = 60
 
 
 @dataclass(eq=False)
@@ -172,7 +172,9 @@ class SimulatedCluster:
         at_hand = group.holds and group.holds[0] == job.stage and group.holds[1] >= step
         pace = self._costs[job.stage] * math.ceil(stage.batch_size / group.workers)
         pace *= self.rng.uniform(1 - self._wobble, 1 + self._wobble)
-        group.work = work = Work(job, group.holds[1] if at_hand else step, self.now + self._transfer * (not at_hand), pace)
+        group.work = work = Work(
+            job, group.holds[1] if at_hand else step, self.now + self._transfer * (not at_hand), pace
+        )
         self._end_at(group, min(job.to_step, work.from_step + math.ceil(stage.save_every / pace)))
 
     def dismiss(self, number):

@@ -1,6 +1,8 @@
 """Tiny configs, data and helpers that the tests share."""
 
+import contextlib
 import copy
+import ipaddress
 import json
 import os
 import subprocess
@@ -9,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import yaml
 from PIL import Image
 
@@ -19,6 +22,7 @@ from workers.store import RunStore
 
 REPOSITORY = Path(__file__).parent.parent
 COMMAND = str(Path(sys.executable).with_name("cascade"))
+STEP_HOOKS = str(REPOSITORY / "tests/step_hooks")
 WORDS = ["a", "red", "green", "blue", "square", "dot"]
 
 
@@ -184,3 +188,19 @@ def wait_until(condition, process=None, seconds=300):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
     return result
+
+
+def alive(processes):
+    def lives(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return [process for process in processes if lives(process)]
+
+
+def addresses(processes):
+    found = set()
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found |= {end.ip for socket in process.net_connections() for end in (socket.laddr, socket.raddr) if end}
+    return {ipaddress.ip_address(ip.removeprefix("::ffff:")) for ip in found}

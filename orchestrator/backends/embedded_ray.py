@@ -34,7 +34,7 @@ LOOPBACK_ENVIRONMENT = CLIENT_ENVIRONMENT | {
 }
 
 
-class _HostedRay:
+class HostedRay:
     """Starts in the background, and ends with `close` or with this process, however that ends."""
 
     def __init__(self) -> None:
@@ -42,6 +42,11 @@ class _HostedRay:
             raise UsageError("Embedded Ray needs Linux or macOS. Use --backend sequential, or --address.")
         short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER
         self.folder = Path(tempfile.mkdtemp(prefix="cascade-", dir=None if short else "/tmp"))
+
+    def _private_home(self) -> dict[str, str]:
+        # Without this file in its home, a head asks the clouds' metadata services where it is running.
+        (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
+        return {"HOME": str(self.folder), "PYTHONUSERBASE": site.getuserbase(), "TMPDIR": str(self.folder)}
 
     def _launch(self, task: Mapping[str, Any], settings: Mapping[str, str], prefix: Sequence[str] = ()) -> None:
         environment = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
@@ -75,17 +80,14 @@ class _HostedRay:
             self._host.communicate()
 
 
-class EmbeddedRay(_HostedRay):
+class EmbeddedRay(HostedRay):
     """A head node. With an `ip`, other machines can join it there."""
 
     def __init__(self, cpus: int, gpus: int, ip: str | None = None) -> None:
         super().__init__()
-        # Without this file in its home, Ray asks the clouds' metadata services where it is running.
-        (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
         self.worker_environment = {"HOME": str(Path.home()), "TMPDIR": tempfile.gettempdir()}
-        home = {"HOME": str(self.folder), "PYTHONUSERBASE": site.getuserbase(), "TMPDIR": str(self.folder)}
         options = {"num_cpus": cpus, "num_gpus": gpus} | ({"_node_ip_address": ip} if ip else {})
-        self._launch({"head": options}, (PRIVATE_ENVIRONMENT if ip else LOOPBACK_ENVIRONMENT) | home)
+        self._launch({"head": options}, (PRIVATE_ENVIRONMENT if ip else LOOPBACK_ENVIRONMENT) | self._private_home())
 
     def address(self) -> str:
         """Waits for it to start."""
@@ -97,14 +99,14 @@ class EmbeddedRay(_HostedRay):
         return reply
 
 
-class JoinedNode(_HostedRay):
+class JoinedNode(HostedRay):
     """A node of another process's head. `options` are for `ray start`, and `prefix` is a command to run it under."""
 
     def __init__(
         self, address: str, options: Sequence[str], environment: Mapping[str, str], prefix: Sequence[str] = ()
     ) -> None:
         super().__init__()
-        self._launch({"join": [f"--address={address}", *options]}, environment, prefix)
+        self._launch({"start": [f"--address={address}", *options]}, environment, prefix)
 
     def wait(self) -> str:
         """Returns once the node has ended by itself, with the end of its log."""

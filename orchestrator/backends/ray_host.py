@@ -36,7 +36,7 @@ def _start_head(options: dict[str, Any], replies: int) -> None:
     os.write(replies, f"{context.address_info['gcs_address']}\n".encode())
 
 
-def _join(options: list[str], folder: Path, replies: int) -> None:
+def _ray_start(options: list[str], folder: Path, replies: int) -> None:
     # Any free ports will do, and others may be running Ray on this machine.
     ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
     own = [f"--object-store-memory={_OBJECT_STORE_BYTES}", f"--temp-dir={folder}", *ports]
@@ -80,7 +80,7 @@ def main(folder: Path, task: dict[str, Any]) -> None:
         if "head" in task:
             _start_head(task["head"], replies)
         else:
-            _join(task["join"], folder, replies)
+            _ray_start(task["start"], folder, replies)
     except Exception as error:
         os.write(replies, f"! {error!r}\n".encode())
     watcher.join()

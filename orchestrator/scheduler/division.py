@@ -1,15 +1,17 @@
 """`devices: auto`: divides the GPUs so that the stages finish together, and only restarts when that pays."""
 
+import bisect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from orchestrator.scheduler.room import Room
+from orchestrator.scheduler.room import Room, Shape
 from orchestrator.scheduler.state import Stage, State
 
 Workers = dict[str, int]
 
-# Measured speeds wobble. GPUs are only taken from a running stage for a gain above this share.
-_MARGIN = 0.04
+# A stage that ends early hands its GPUs on, so a small imbalance loses nothing, while every restart does.
+# GPUs are only taken from a running stage to bring the end nearer by more than this share.
+_MARGIN = 0.15
 
 
 def divide(state: State) -> Workers:
@@ -53,17 +55,23 @@ def _finish(stages: Sequence[Stage], workers: Mapping[str, int], running: Mappin
 
 
 def _hand_out(room: Room, stages: Sequence[Stage], workers: Workers, frozen: Sequence[str] = ()) -> Workers:
-    """Gives the stage that would finish last enough workers to shorten its step, until none can have more."""
-    workers, growing = dict(workers), [stage for stage in stages if stage.name not in frozen]
-    while growing:
-        last = max(growing, key=lambda stage: stage.seconds_left(workers[stage.name]))
-        share = math.ceil(last.batch_size / workers[last.name])
-        more = workers | {last.name: math.ceil(last.batch_size / max(share - 1, 1))}
-        if share > 1 and _fit(room, stages, more):
-            workers = more
-        else:
-            growing.remove(last)
+    """Gives more workers to the stage that would finish last, again and again, until none can have more."""
+    growing, gpus = [stage for stage in stages if stage.name not in frozen], room.most_workers(Shape(1))
+    while rungs := list(_ladder(growing, workers, gpus)):
+        fitting = bisect.bisect_left(rungs, True, key=lambda rung: not _fit(room, stages, rung[1]))
+        workers = rungs[fitting - 1][1] if fitting else workers
+        if fitting < len(rungs):
+            growing.remove(rungs[fitting][0])
     return workers
+
+
+def _ladder(stages: Sequence[Stage], workers: Workers, gpus: int) -> Iterator[tuple[Stage, Workers]]:
+    """Ever larger divisions, each with the stage that grew: by just enough to shorten its step."""
+    while sum(workers.values()) <= gpus and (able := [s for s in stages if workers[s.name] < s.batch_size]):
+        last = max(able, key=lambda stage: stage.seconds_left(workers[stage.name]))
+        share = math.ceil(last.batch_size / workers[last.name])
+        workers = workers | {last.name: math.ceil(last.batch_size / (share - 1))}
+        yield last, workers
 
 
 def _grow_where_it_pays(room: Room, stages: Sequence[Stage], workers: Workers, running: Workers) -> Workers:

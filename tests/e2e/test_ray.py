@@ -1,7 +1,5 @@
-"""Real Ray, on loopback: embedded in the command, and as a cluster that the command joins."""
+"""Real Ray, embedded in the command."""
 
-import contextlib
-import ipaddress
 import itertools
 import os
 import signal
@@ -12,10 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from orchestrator import load
-from orchestrator.backends.embedded_ray import CLIENT_ENVIRONMENT, EmbeddedRay
-from tests.minio import SECRET
 from tests.support import (
+    addresses,
+    alive,
     base_only,
     cascade,
     changed,
@@ -31,22 +28,6 @@ from tests.support import (
 from workers.devices import available_cores
 
 needs_two_cores = pytest.mark.skipif(available_cores() < 2, reason="on one core the stages take turns")
-
-
-def alive(processes):
-    def lives(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
-    return [process for process in processes if lives(process)]
-
-
-def addresses(processes):
-    found = set()
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            found |= {end.ip for socket in process.net_connections() for end in (socket.laddr, socket.raddr) if end}
-    return {ipaddress.ip_address(ip.removeprefix("::ffff:")) for ip in found}
 
 
 def overlapping(store):
@@ -132,23 +113,6 @@ try: orchestrator.train(sys.argv[1], backend="ray", max_time=1)
 except orchestrator.Stopped: print("stopped")"""
     done = subprocess.run([sys.executable, "-c", script, file], capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "stopped"), done.stderr
-
-
-def test_on_a_cluster_with_one_cpu_the_stages_take_turns_with_the_drivers_credentials(config, trained, minio, tmp_path):
-    config = changed(config, store=minio.new_store())
-    file = write_config(tmp_path / "cascade.yaml", changed(config, defaults__steps_per_job=10))
-    with contextlib.closing(EmbeddedRay(cpus=1, gpus=0)) as cluster:
-        environment = CLIENT_ENVIRONMENT | minio.environment | {"RAY_ADDRESS": cluster.address()}
-        refused = cascade("train", file, "--set", "device=cuda", env=environment, expect=2)
-        done = cascade("train", file, env=environment)
-        logs = [path.read_bytes() for path in cluster.folder.rglob("*") if path.is_file()]
-    assert logs
-    assert not any(SECRET.encode() in text for text in [*logs, done.stdout.encode(), done.stderr.encode()])
-    assert "the cluster has 0 GPUs and 1 CPUs" in refused.stderr
-    assert "the stages take turns" in done.stdout
-    versions = sorted(load(file, storage_options=minio.options).history(), key=lambda version: version.started)
-    assert [version.stage for version in versions] == ["base", "sr", "base", "sr"]
-    assert checksums(config["store"], minio.options) == checksums(trained["store"])
 
 
 @pytest.mark.gpu

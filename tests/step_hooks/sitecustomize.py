@@ -1,14 +1,27 @@
-"""On PYTHONPATH, makes every process log each training step to $STEP_TRACE, so that a kill's cost can be counted."""
+"""On PYTHONPATH, lets a test follow and steer the training steps of other processes.
+
+Each step is logged to $STEP_TRACE. Before a step, a worker obeys the file $STEP_ORDERS/<stage>.<step>.<rank>.
+"""
 
 import importlib.abc
 import importlib.machinery
 import os
 import sys
+import time
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 _MODULE = "workers.training.trainer"
+
+
+def _obey(order: Path, trainer: Any) -> None:
+    if order.exists() and order.read_text() == "raise":
+        raise ZeroDivisionError("a bug in the model")
+    if order.exists():
+        order.write_text(trainer._team.info.model_dump_json())
+    while order.exists():
+        time.sleep(0.05)
 
 
 class _Tracing(importlib.machinery.SourceFileLoader):
@@ -17,9 +30,12 @@ class _Tracing(importlib.machinery.SourceFileLoader):
         step = module.Trainer.step
 
         def traced(trainer: Any, *arguments: Any, **options: Any) -> Any:
+            if orders := os.environ.get("STEP_ORDERS"):
+                _obey(Path(orders, f"{trainer._config.name}.{trainer.position.step + 1}.{trainer._team.rank}"), trainer)
             result = step(trainer, *arguments, **options)
-            with Path(os.environ["STEP_TRACE"]).open("a") as trace:
-                trace.write(f"{trainer._config.name} {trainer.position.step} {os.getpid()}\n")
+            if path := os.environ.get("STEP_TRACE"):
+                with Path(path).open("a") as trace:
+                    trace.write(f"{trainer._config.name} {trainer.position.step} {os.getpid()}\n")
             return result
 
         module.Trainer.step = traced

@@ -1,0 +1,181 @@
+"""The real driver and scheduler, on clusters and over times that only a simulation can give."""
+
+import itertools
+import random
+
+import pytest
+
+from tests.simulation import Node, SimulatedCluster, imagen_like, nodes_of
+
+HOUR = 3600
+
+
+def stage(name, **settings):
+    return {"name": name, "image_size": 64, "upsamples": None, "steps": 20_000, "batch_size": 240} | settings
+
+
+def cluster_of(gpus, names="ab", **options):
+    """A stage takes an hour on 8 GPUs."""
+    return SimulatedCluster(nodes_of(gpus, size=4), dict.fromkeys(names, 8 * HOUR / 20_000 / 240), **options)
+
+
+def finished_at(cluster, name):
+    last = max((version for version in cluster.versions if version.stage == name), key=lambda version: version.step)
+    return last.started + last.train_seconds
+
+
+def workers_over_time(cluster, name):
+    return [count for count, _ in itertools.groupby(len(v.workers) for v in cluster.versions if v.stage == name)]
+
+
+@pytest.mark.parametrize("gpus", [8, 24, 128, 1024])
+def test_a_run_ends_within_5_percent_of_the_lower_bound(gpus):
+    ratio, _ = imagen_like(gpus, hours=12, seed=0)
+    assert 0.97 < ratio < 1.05  # speeds wobble by 3%
+
+
+def test_stages_finish_together_although_the_first_guess_is_wrong():
+    cluster = SimulatedCluster(nodes_of(16), {"a": 0.024, "b": 0.006})
+    cluster.train([stage("a"), stage("b")])
+    assert workers_over_time(cluster, "a")[0] == 8
+    assert abs(finished_at(cluster, "a") - finished_at(cluster, "b")) < 0.15 * cluster.finished  # at 8 each: 0.6
+
+
+def test_nodes_that_join_are_used_and_a_lost_one_leaves_the_other_stage_running():
+    cluster = cluster_of(8)
+    cluster.after(HOUR / 4, lambda: cluster.nodes.extend(nodes_of(4)))
+    cluster.after(HOUR / 2, lambda: cluster.nodes.extend(nodes_of(4)))
+    cluster.train([stage("a"), stage("b")])
+    assert [workers_over_time(cluster, name)[-1] for name in "ab"] == [8, 8]
+
+    cluster = cluster_of(16)
+    cluster.after(HOUR / 2, lambda: cluster.remove(cluster.nodes[0]))
+    books = cluster.train([stage("a"), stage("b", devices=8)])
+    assert [workers_over_time(cluster, name)[:2] for name in "ab"] == [[8, 4], [8]]
+    assert [bool(cluster.said(f"{name}: a worker died")) for name in "ab"] == [True, False]
+    assert [book.committed for book in books.values()] == [20_000, 20_000]
+
+
+def test_stages_of_unequal_sizes_take_turns_and_keep_pace():
+    cluster = cluster_of(8, "abc")
+    cluster.train([stage("a", devices=8), stage("b", devices=6), stage("c", devices=3)], preview={})
+    steps = dict.fromkeys("abc", 0)
+    for version in cluster.versions:
+        steps[version.stage] = version.step
+        assert max(steps.values()) - min(steps.values()) <= 2000
+    assert set(steps.values()) == {20_000}
+
+
+def test_a_stage_that_comes_after_another_starves_no_third():
+    cluster = cluster_of(4, "abc")
+    cluster.train([stage("a", steps=5000, devices=4), stage("b", after="a", devices=4), stage("c", devices=4)])
+    order = "".join(version.stage for version in cluster.versions)
+    assert order.startswith("ac" * 5 + "bc" * 15)
+
+
+def test_a_drain_loses_no_step():
+    cluster = cluster_of(12)
+    node = cluster.nodes[0]
+    cluster.after(1000, lambda: cluster.drain(node))
+    cluster.after(1030, lambda: cluster.remove(node))
+    cluster.train([stage("a", devices=4), stage("b", devices=4)])
+    (saved,) = [version for version in cluster.versions if version.round is None]
+    assert saved.started + saved.train_seconds == pytest.approx(1000, abs=1)
+    assert cluster.said("is being drained")
+    assert not cluster.said("retry")
+
+
+def test_the_watchdog_ends_a_hung_group_and_no_other():
+    cluster = cluster_of(8)
+    cluster.after(1000, lambda: setattr(cluster.groups[1], "hung", True))
+    books = cluster.train([stage("a", devices=4, watchdog="5m"), stage("b", devices=4, watchdog="5m")])
+    assert cluster.said("a: its workers reported nothing for 5m") == [pytest.approx(1300, abs=125)]
+    assert len(cluster.starts) == 3
+    assert [book.committed for book in books.values()] == [20_000, 20_000]
+
+
+def crash_at_each_start(cluster, times):
+    start_group, count = cluster.start_group, itertools.count(1)
+
+    def start_and_crash(number, new):
+        start_group(number, new)
+        if new.shape.workers == 3 and (crash := times(next(count))):
+            cluster.after(crash, lambda: number in cluster.groups and cluster.kill(cluster.groups[number]))
+
+    cluster.start_group = start_and_crash
+
+
+def test_retries_back_off_and_run_out_and_the_others_go_on():
+    cluster = cluster_of(8, "abc")
+    crash_at_each_start(cluster, lambda _: 1)
+    books = cluster.train([stage("a", devices=3, retries=8), stage("b", devices=4), stage("c", after="a")])
+    starts = [when for when, workers in cluster.starts if workers == 3]
+    pauses = [later - earlier - 1 for earlier, later in itertools.pairwise(starts)]
+    assert all(0 <= pause - least <= 60 for pause, least in zip(pauses, [0, 5, 10, 20, 40, 80, 160, 300], strict=True))
+    assert "a worker died, 9 times in a row" in books["a"].failure.message
+    assert "comes after 'a'" in books["c"].failure.message
+    assert books["b"].committed == 20_000
+
+
+def test_retries_refill_after_progress():
+    cluster = cluster_of(8)
+    crash_at_each_start(cluster, lambda count: 1 if count % 2 else 1500)
+    books = cluster.train([stage("a", devices=3, retries=2)])
+    assert len(cluster.said("retry")) > 10
+    assert books["a"].committed == 20_000
+
+
+def test_a_stage_waits_a_while_for_a_lost_node():
+    def run(replaced_after):
+        cluster = cluster_of(8)
+        cluster.after(1000, lambda: cluster.remove(cluster.nodes[0]))
+        cluster.after(1000 + replaced_after, lambda: cluster.nodes.append(Node(4)))
+        book = cluster.train([stage("a", devices=8)])["a"]
+        assert cluster.said("'a' waits for 8 GPUs, for up to 10m 00s; the cluster has 4 GPUs")
+        return book
+
+    assert run(replaced_after=500).committed == 20_000
+    assert "it waited 10m 00s for 8 GPUs, but the cluster has 4 GPUs" in run(replaced_after=800).failure.message
+
+
+def test_on_an_autoscaling_cluster_a_stage_waits_as_long_as_it_takes_and_asks_for_nodes():
+    cluster, wishes = cluster_of(4, autoscaling=True), []
+    cluster.after(5 * HOUR, lambda: (wishes.extend(cluster.wish), cluster.nodes.append(Node(8, "H100"))))
+    books = cluster.train([stage("a", devices=8, gpu_type="H100"), stage("b")])
+    assert [(shape.workers, shape.gpu_type) for shape in wishes] == [(8, "H100")]
+    assert len(cluster.said("'a' waits for 8 GPUs of type H100 from the autoscaler")) > 10
+    assert finished_at(cluster, "b") < 3 * HOUR
+    assert books["a"].committed == 20_000
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_with_random_failures_no_gpu_is_given_out_twice_and_the_run_ends(seed):
+    rng = random.Random(seed)
+    gpus = rng.choice([8, 16, 64, 256, 1024])
+    nodes = nodes_of(gpus // 2, 4, gpu_type="A") + nodes_of(gpus // 2, 4, gpu_type="B")
+    cluster = SimulatedCluster(nodes, {name: rng.uniform(1, 3) * gpus / 8e4 / 2.048 for name in "abcd"}, seed=seed)
+
+    def mishap():
+        node, group = rng.choice(cluster.nodes), rng.choice([*cluster.groups.values(), None])
+        kind = rng.choice(["kill", "hang", "lose", "drain"])
+        if kind == "kill" and group:
+            cluster.kill(group)
+        elif kind == "hang" and group:
+            group.hung = True
+        elif kind in ("lose", "drain") and not node.draining:
+            if kind == "drain":
+                cluster.drain(node)
+            cluster.after(rng.uniform(0, 60) * (kind == "drain"), lambda: cluster.remove(node))
+            cluster.after(rng.uniform(60, 400), lambda: cluster.nodes.append(Node(node.gpus, node.gpu_type)))
+        cluster.after(rng.uniform(400, 1200), mishap)
+
+    cluster.after(100, mishap)
+    stages = [
+        stage(name, batch_size=2048, retries=30, watchdog="5m", gpu_type=rng.choice([None, None, "A", "B"]))
+        | {"devices": rng.choice(["auto", "auto", rng.randint(gpus // 4, gpus // 2)])}
+        for name in "abcd"
+    ]
+    stages[3]["after"] = rng.choice([[], ["a"], ["a", "c"]])
+    books = cluster.train(stages, preview=rng.choice([None, {}]))
+    assert [(book.failure, book.committed) for book in books.values()] == [(None, 20_000)] * 4
+    assert cluster.said("retry") or cluster.said("drained")
