@@ -121,7 +121,7 @@ def load(run: ConfigSource, *, storage_options: Mapping[str, Any] | None = None)
 def open_store(
     run: ConfigSource, storage_options: Mapping[str, Any] | None = None, warn: Callable[[str], None] = warnings.warn
 ) -> tuple[RunStore, Config | None]:
-    if isinstance(run, str | os.PathLike) and not _is_config_file(os.fspath(run)):
+    if isinstance(run, str | os.PathLike) and not is_config_file(os.fspath(run)):
         store = RunStore.at(locate(os.fspath(run), Path.cwd()), storage_options, warn=warn)
         if not store.exists():
             raise UsageError(f"There is no run at {store.location}. Give a run's store, or its config file.")
@@ -132,6 +132,6 @@ def open_store(
     return store, config
 
 
-def _is_config_file(run: str) -> bool:
+def is_config_file(run: str) -> bool:
     path = Path(run)
     return "://" not in run and (path.is_file() or (path.suffix.lower() in CONFIG_SUFFIXES and not path.is_dir()))

@@ -27,6 +27,7 @@ from schemas.errors import RunError, Stopped, UsageError
 from schemas.fields import Seconds
 from schemas.jobs import PrepareJob
 from schemas.records import Dataset, Start
+from workers.models.unet_cost import attention_warning
 
 
 def train(
@@ -140,6 +141,8 @@ def _announce(run: Preflight, backend: Backend, outlook: Outlook, display: Displ
             )
         if stage.gpu_type or stage.resources:
             display.warn(f"The sequential backend ignores the `gpu_type` and `resources` of stage '{stage.name}'.")
+    for warning in filter(None, map(attention_warning, map(run.config.stage, run.names))):
+        display.warn(warning)
     if not run.store.can_fence():
         display.warn("This store cannot create a file only if it is absent, so never run two commands on one stage.")
 

@@ -83,6 +83,15 @@ class ClusterConfig(Section):
     autoscaling: bool | Literal["auto"] = "auto"
     raw: RawAdditions = RawAdditions()
 
+    @field_validator("time", mode="before")
+    @classmethod
+    def _as_slurm_users_write_it(cls, value: Any) -> Any:
+        if isinstance(value, int) and value < 3600:  # YAML has already made seconds of 12:00:00
+            raise ValueError(f"{value} could be seconds, or minutes as in Slurm. Write it as 90m, 12h or 12:00:00.")
+        if isinstance(value, str) and (parts := re.fullmatch(r"(\d+)-(\d+)(?::(\d\d))?(?::(\d\d))?", value)):
+            return "{}d{}h{}m{}s".format(*parts.groups("0"))
+        return value
+
     @field_validator("env")
     @classmethod
     def _are_variables(cls, env: dict[str, str]) -> dict[str, str]:

@@ -123,6 +123,15 @@ class Config(Cascade):
     """How long training waits for a store that does not answer."""
     cluster: ClusterConfig = ClusterConfig()
 
+    @property
+    def gpus_per_node(self) -> int:
+        asked = self.cluster.gpus_per_node
+        return int(self.device != "cpu") if asked is None else asked
+
+    @property
+    def cpus_per_node(self) -> int:
+        return self.cluster.cpus_per_node or max(4 * self.gpus_per_node, 2)
+
     def cascade(self) -> Cascade:
         return Cascade.model_validate(self.model_dump(include=set(Cascade.model_fields)))
 
@@ -157,12 +166,12 @@ def _check_order(stages: list[StageConfig]) -> None:
 
 def _with_defaults(stage: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     overruled = {key for pair in ALTERNATIVES if any(key in stage for key in pair) for key in pair}
-    return _merged({key: value for key, value in defaults.items() if key not in overruled}, stage)
+    return merged({key: value for key, value in defaults.items() if key not in overruled}, stage)
 
 
-def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(under)
+def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    result = dict(under)
     for key, value in over.items():
         both_sections = isinstance(value, dict) and isinstance(under.get(key), dict)
-        merged[key] = _merged(under[key], value) if both_sections else value
-    return merged
+        result[key] = merged(under[key], value) if both_sections else value
+    return result

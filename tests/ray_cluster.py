@@ -16,13 +16,14 @@ from tests.support import STEP_HOOKS, wait_until
 class Head(HostedRay):
     """Started by `ray start`, as a user's would be."""
 
-    def __init__(self, options, environment):
+    def __init__(self, options, environment, python):
         super().__init__()
         self.port, dashboard_port = free_port(), free_port()
         self.address, self.dashboard = f"127.0.0.1:{self.port}", f"http://127.0.0.1:{dashboard_port}"
         ports = [f"--port={self.port}", f"--dashboard-port={dashboard_port}", f"--ray-client-server-port={free_port()}"]
         where = ["--head", "--node-ip-address=127.0.0.1", "--dashboard-host=127.0.0.1", *ports]
-        self._launch({"start": [*where, *options]}, environment | self._private_home())
+        prefix = ["sh", "-c", 'shift && exec "$0" "$@"', str(python)]  # in place of this Python
+        self._launch({"start": [*where, *options]}, environment | self._private_home(), prefix)
 
 
 class Orders:
@@ -49,16 +50,16 @@ def held_worker(order, process=None):
 
 
 class RayCluster(contextlib.ExitStack):
-    def __init__(self, head_options=("--num-cpus=0",), environment=None):
+    def __init__(self, head_options=("--num-cpus=0",), environment=None, python=sys.executable):
         super().__init__()
         self._environment = LOOPBACK_ENVIRONMENT | (environment or {})
-        self._head_options = head_options
+        self._head = head_options, self._environment, python
 
     def __enter__(self):
-        self.head = self.enter_context(contextlib.closing(Head(self._head_options, self._environment)))
+        self.head = self.enter_context(contextlib.closing(Head(*self._head)))
         self.client = LOOPBACK_ENVIRONMENT | {"RAY_ADDRESS": self.head.address}
         try:
-            wait_until(self.nodes, seconds=120)
+            wait_until(self.nodes, seconds=120, pause=0.5)
         except BaseException:
             print(self.head._log())
             self.close()
@@ -85,7 +86,8 @@ class RayCluster(contextlib.ExitStack):
         options = [f"--node-name={name}", "--num-cpus=2", f"--num-gpus={gpus}", f"--resources={json.dumps(resources)}"]
         node = JoinedNode(self.head.address, options, self._environment, prefix)
         self.callback(node.close)
-        node.id = wait_until(lambda: self.nodes().get(name), seconds=120)
+        node.wait_until_joined()
+        node.id = wait_until(lambda: self.nodes().get(name), seconds=120, pause=0.5)
         return node
 
     def drain(self, node_id):

@@ -7,7 +7,9 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 import time
+import venv
 from pathlib import Path
 
 import numpy as np
@@ -173,6 +175,14 @@ def cascade(*arguments, expect=0, command=COMMAND, env=None, **options):
     return done
 
 
+def borrowing_environment(folder):
+    """The bin folder of a new environment, which borrows this one's dependencies but not its editable install."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    return folder / "bin"
+
+
 def history(run):
     return [json.loads(line) for line in cascade("history", run, "--json").stdout.splitlines()]
 
@@ -181,12 +191,12 @@ def versions_of(store, stage, options=None):
     return list(RunStore.at(str(store), options).stage(stage).lineage())
 
 
-def wait_until(condition, process=None, seconds=300):
+def wait_until(condition, process=None, seconds=300, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert process is None or process.poll() is None, f"the command ended with {process.returncode}"
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 

@@ -27,6 +27,11 @@ def local_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
+def gpu_memory() -> int:
+    """Of the smallest GPU here."""
+    return int(min(torch.cuda.get_device_properties(number).total_memory for number in range(local_gpus())))
+
+
 def local_device_kind(choice: DeviceChoice) -> DeviceKind:
     present: dict[DeviceKind, bool] = {
         "cuda": torch.cuda.is_available(),

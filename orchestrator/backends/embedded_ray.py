@@ -3,10 +3,12 @@
 import json
 import os
 import secrets
+import select
 import site
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -108,7 +110,8 @@ class JoinedNode(HostedRay):
         super().__init__()
         self._launch({"start": [f"--address={address}", *options]}, environment, prefix)
 
-    def wait(self) -> str:
-        """Returns once the node has ended by itself, with the end of its log."""
-        self._reply()
-        return self._log()
+    def wait_until_joined(self) -> None:
+        while not (self.folder / "ray_current_cluster").exists():  # the last thing that `ray start` does
+            if self._host.stdout and select.select([self._host.stdout], [], [], 0)[0]:
+                raise RunError(f"Ray did not start on this node: {self._log()}")
+            time.sleep(0.1)

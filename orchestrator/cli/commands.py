@@ -8,8 +8,19 @@ import typer
 
 import orchestrator
 from orchestrator.backends import BackendChoice
-from orchestrator.cli import store_commands
-from orchestrator.cli.output import RunArgument, open_run, say, store_warning, warn
+from orchestrator.cli import cluster_commands, plan, store_commands
+from orchestrator.cli.output import (
+    BackendOption,
+    ConfigArgument,
+    HeadOption,
+    RunArgument,
+    SetOption,
+    StageOption,
+    open_run,
+    say,
+    store_warning,
+    warn,
+)
 from orchestrator.run import open_store
 from orchestrator.terminal import counted
 from schemas.config import DeviceChoice
@@ -63,14 +74,11 @@ def init(
 
 @app.command()
 def train(
-    config: Annotated[Path, typer.Argument(help="A YAML, JSON or TOML file.")],
-    backend: Annotated[BackendChoice, typer.Option(help="auto: Ray with an address or several GPUs.")] = "auto",
-    address: Annotated[str | None, typer.Option(help="A Ray cluster's HOST:PORT. Default: RAY_ADDRESS.")] = None,
-    stage: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Train only this stage. Repeatable.")] = None,
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="As in stages.base.steps=2000. Repeatable."),
-    ] = None,
+    config: ConfigArgument,
+    backend: BackendOption = "auto",
+    address: HeadOption = None,
+    stage: StageOption = None,
+    assignments: SetOption = None,
     max_time: Annotated[
         str | None, typer.Option(metavar="TIME", help="Save and exit with 75 after this long: 90s, 1h30m, 01:30:00.")
     ] = None,
@@ -140,4 +148,6 @@ def export(
             warn(f"Left out '{stage.name}', which is not trained yet.")
 
 
+app.add_typer(plan.app)
+app.add_typer(cluster_commands.app)
 app.add_typer(store_commands.app)

@@ -1,14 +1,23 @@
 """What the commands share: their arguments, and their ways of printing."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.table import Table
 
+from orchestrator.backends import BackendChoice
 from orchestrator.run import Run, open_store
 from orchestrator.terminal import console, printable
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's store (a folder or URL), or its config.")]
+ConfigArgument = Annotated[Path, typer.Argument(help="A YAML, JSON or TOML file.")]
+BackendOption = Annotated[BackendChoice, typer.Option(help="auto: Ray with an address or several GPUs.")]
+HeadOption = Annotated[str | None, typer.Option(help="A Ray cluster's HOST:PORT. Default: RAY_ADDRESS.")]
+StageOption = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Train only this stage. Repeatable.")]
+SetOption = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="As in stages.base.steps=2000. Repeatable.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
 
 

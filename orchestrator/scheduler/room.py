@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 Seats = Mapping[str, int]
 
 SLOTS = ""  # their name among the resources
+ANY_TYPE = "*"  # of a pool that is only imagined
 _ROUNDING = 1e-6
 
 
@@ -58,7 +59,7 @@ class Pool:
         return {SLOTS: self.slots, **self.resources}
 
     def serves(self, shape: Shape) -> bool:
-        right_type = shape.gpu_type is None or shape.gpu_type.casefold() == (self.gpu_type or "").casefold()
+        right_type = shape.gpu_type is None or (self.gpu_type or "").casefold() in (shape.gpu_type.casefold(), ANY_TYPE)
         return right_type and all(name in self.resources for name, _ in shape.resources)
 
 

@@ -139,7 +139,7 @@ def test_what_the_cluster_lacks_is_refused_and_what_another_job_holds_is_waited_
         assert message in cascade("train", file, "--set", setting, env=cluster.client, expect=2).stderr
     assert not (tmp_path / "run").exists()
 
-    script = "import ray, sys; ray.init(); ray.get(ray.util.placement_group([{'GPU': 1}]).ready()); print(flush=True); input()"
+    script = "import ray; ray.init(); ray.get(ray.util.placement_group([{'GPU': 1}]).ready()); input('held\\n')"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], env=os.environ | cluster.client, **pipes) as other:
         other.stdout.readline()

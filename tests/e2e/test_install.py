@@ -4,12 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
-import venv
 
 import pytest
 
-from tests.support import REPOSITORY, cascade, checksums, write_config
+from tests.support import REPOSITORY, borrowing_environment, cascade, checksums, write_config
 
 
 def run(*command, **options):
@@ -20,7 +18,7 @@ def run(*command, **options):
 
 @pytest.fixture
 def installed(request, tmp_path):
-    """The bin folder of a new environment, which borrows this one's dependencies but not its editable install."""
+    """The bin folder of a new environment with the package in it."""
     source, environment = tmp_path / "source", tmp_path / "environment"
     for package in ("orchestrator", "workers", "schemas"):
         shutil.copytree(REPOSITORY / package, source / package, ignore=shutil.ignore_patterns("__pycache__"))
@@ -34,9 +32,7 @@ def installed(request, tmp_path):
             run("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *arguments, cwd=source)
         requirement = f"git+{source.as_uri()}"
 
-    venv.create(environment, symlinks=True)
-    (packages,) = environment.glob("lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    borrowing_environment(environment)
     options = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
     run(environment / "bin/python", "-m", "pip", "install", *options, requirement, cwd=tmp_path)
     shutil.rmtree(source)

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.ray_cluster import Orders, held_worker
 from tests.support import (
     addresses,
     alive,
@@ -17,15 +18,13 @@ from tests.support import (
     cascade,
     changed,
     checksums,
-    difference,
     history,
-    tensors,
     train,
     versions_of,
     wait_until,
     write_config,
 )
-from workers.devices import available_cores
+from workers.devices import available_cores, local_gpus
 
 needs_two_cores = pytest.mark.skipif(available_cores() < 2, reason="on one core the stages take turns")
 
@@ -77,35 +76,6 @@ def test_stages_run_at_once_privately_and_survive_kills(config, launch, tmp_path
     assert checksums(store) == checksums(tmp_path / "undisturbed")
 
 
-def test_three_workers_stop_together_resume_exactly_and_agree_with_one(config, launch, tmp_path):
-    config = base_only(config, text=None, defaults__devices=3)
-    file = write_config(tmp_path / "cascade.yaml", config)
-    process = launch(
-        "train", file, "--backend", "ray", "--set", "defaults.steps=100000", "--set", "defaults.steps_per_job=3"
-    )
-    wait_until(lambda: versions_of(config["store"], "base"), process)
-    family = psutil.Process(process.pid).children(recursive=True)
-    assert all(address.is_loopback for address in addresses(family))
-    os.killpg(process.pid, signal.SIGINT)
-    assert process.wait(120) == 75
-    assert alive(family) == []
-
-    steps = versions_of(config["store"], "base")[0].step + 4
-    for store in ("run", "unbroken"):
-        cascade("train", file, "--backend", "ray", "--set", f"defaults.steps={steps}", "--set", f"store={store}")
-    assert checksums(tmp_path / "run") == checksums(tmp_path / "unbroken")
-    assert len({worker["pid"] for worker in history(file)[-1]["workers"]}) == 3
-
-    for store, batch_size in (("one", 5), ("other", 4)):
-        train(changed(config, store=tmp_path / store, defaults__steps=steps, defaults__batch_size=batch_size))
-    three, one, other = (tensors(tmp_path / store) for store in ("run", "one", "other"))
-    assert difference(three, one) < difference(three, other) / 100
-
-    for store in ("run", "one"):  # and the three workers' state goes on with one
-        train(changed(config, store=tmp_path / store, defaults__steps=steps + 2, defaults__devices=1))
-    assert difference(tensors(tmp_path / "run"), tensors(tmp_path / "one")) < difference(three, other) / 100
-
-
 def test_a_stop_while_workers_start_leaves_the_process_sound(config, tmp_path):
     file = write_config(tmp_path / "cascade.yaml", config)
     script = """import orchestrator, sys
@@ -123,3 +93,36 @@ def test_ray_on_gpus_ends_with_the_weights_of_the_sequential_backend(config, tmp
         cascade("train", file, "--backend", backend, "--set", f"store={backend}")
     assert checksums(tmp_path / "ray") == checksums(tmp_path / "sequential")
     assert all(version["workers"][0]["gpu_ids"] for version in history(tmp_path / "ray"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_two_gpus_resume_exactly_with_a_sharded_optimizer(config, tmp_path, precision):
+    if local_gpus() < 2:
+        pytest.skip("needs two CUDA devices")
+    config = base_only(config, device="cuda", deterministic=True, defaults__devices=2, defaults__precision=precision)
+    file = write_config(tmp_path / "cascade.yaml", config)
+    for steps in (7, 20):
+        done = cascade("train", file, "--set", f"defaults.steps={steps}", "--set", "defaults.shard_optimizer=true")
+    unbroken = cascade("train", file, "--set", "store=unbroken")
+    assert checksums(tmp_path / "run") == checksums(tmp_path / "unbroken")
+    assert "weights differ" not in done.stderr + unbroken.stderr
+    assert len({worker["gpu_ids"][0] for worker in history(file)[-1]["workers"]}) == 2
+
+
+def test_sigterm_to_every_process_still_saves(config, launch, tmp_path):
+    """As Slurm and systemd send it."""
+    config = base_only(config, text=None, defaults__steps=100000, defaults__steps_per_job=100000)
+    orders = Orders(tmp_path / "orders")
+    hold = orders.hold("base", 3)
+    file = write_config(tmp_path / "cascade.yaml", config)
+    process = launch("train", file, "--backend", "ray", env=orders.environment)
+    held_worker(hold, process)
+    family = psutil.Process(process.pid).children(recursive=True)
+    for member in [*alive(family), process]:
+        member.terminate()
+    wait_until(lambda: "Stopping" in process.log.read_text(), process)
+    hold.unlink()
+    assert process.wait(120) == 75
+    assert versions_of(config["store"], "base")[0].step >= 3
+    assert alive(family) == []

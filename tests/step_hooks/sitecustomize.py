@@ -3,8 +3,10 @@
 Each step is logged to $STEP_TRACE. Before a step, a worker obeys the file $STEP_ORDERS/<stage>.<step>.<rank>.
 """
 
+import hashlib
 import importlib.abc
 import importlib.machinery
+import json
 import os
 import sys
 import time
@@ -19,7 +21,8 @@ def _obey(order: Path, trainer: Any) -> None:
     if order.exists() and order.read_text() == "raise":
         raise ZeroDivisionError("a bug in the model")
     if order.exists():
-        order.write_text(trainer._team.info.model_dump_json())
+        weights = b"".join(tensor.numpy().tobytes() for tensor in trainer._module.state_dict().values())
+        order.write_text(json.dumps(trainer._team.info.model_dump() | {"weights": hashlib.sha256(weights).hexdigest()}))
     while order.exists():
         time.sleep(0.05)
 

@@ -1,6 +1,9 @@
 """The arithmetic in one pass through a stage's UNet, estimated from its shape alone. Needs no torch."""
 
 from schemas.stage import StageConfig
+from workers.models.unet_arguments import unet_arguments
+
+_LARGEST_ATTENTION_PX = 64
 
 
 def forward_flops(stage: StageConfig, text_tokens: int) -> float:
@@ -28,3 +31,18 @@ def forward_flops(stage: StageConfig, text_tokens: int) -> float:
         else:
             total += 2 * residual(dim, dim, pixels) + attention(dim, pixels)
     return total
+
+
+def attention_warning(stage: StageConfig) -> str | None:
+    """Self-attention compares every pixel with every other, also when a stage that trains on crops samples."""
+    shape = stage.model
+    level = next((level for level, attends in enumerate(shape.attention) if attends), len(shape.dims) - 1)
+    if not shape.self_attention or (size := stage.image_size >> level) <= _LARGEST_ATTENTION_PX:
+        return None
+    heads = shape.dims[level] // unet_arguments(stage, 3, None)["attention_head_dim"]
+    remedy = "Turn it off there in `model.attention`" if shape.attention[level] else "Add levels to `model.dims`"
+    return (
+        f"Stage '{stage.name}' has self-attention at {size} px: {2 * heads * size**4 / 1e9:,.1f} GB of scores for one "
+        f"image in one layer. That cannot fit without a fused kernel, and is very slow with one. {remedy}, "
+        "or set `model.self_attention: false`."
+    )

@@ -30,6 +30,10 @@ def secrets_in(url: str, options: Mapping[str, Any]) -> list[str]:
     return sorted((secret for secret in found if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
 
 
+def names_secrets(url: str, options: Mapping[str, Any]) -> bool:
+    return any(_secret_values(options)) or re.search(r"://[^/]*:[^/]*@", url) is not None
+
+
 def _secret_values(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):

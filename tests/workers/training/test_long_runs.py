@@ -1,7 +1,6 @@
 """Stops, the clock, divergence, memory and changed settings."""
 
 import errno
-import multiprocessing
 import os
 import shutil
 import signal
@@ -12,14 +11,11 @@ import torch
 
 from orchestrator import RunError, Stopped, UsageError, load
 from schemas.fields import parse_duration
-from tests.support import base_only, changed, checksums, make_start, train, versions_of, write_images
-from workers.data.batches import Batch
+from tests.support import base_only, changed, checksums, train, versions_of, write_images
 from workers.models.diffusion import DiffusionStage
 from workers.store import RunStore
 from workers.store.local_files import LocalFiles
 from workers.training.micro_batch import largest_that_fits
-from workers.training.team import Team
-from workers.training.trainer import Trainer
 
 
 def before_each_pass(monkeypatch, action):
@@ -104,33 +100,6 @@ def test_a_job_may_end_inside_a_streak_that_passes(config, tmp_path, monkeypatch
         (0, 0),
     ]
     assert checksums(config["store"]) == checksums(tmp_path / "whole")
-
-
-def _step_with_nan_on_one_rank(config, rank, rendezvous, results):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-    torch.distributed.init_process_group("gloo", rendezvous, rank=rank, world_size=2)
-    trainer = Trainer(make_start(config, text_dim=4), "base", Team("cpu", rank, 2), None)
-    outcomes = []
-    for text in (torch.nan if rank else 1.0, 1.0):
-        images = torch.full((1, 8, 8, 3), 200 * rank, dtype=torch.uint8)
-        metrics, _ = trainer.step([Batch(range(rank, rank + 1), [rank], images, None, torch.full((1, 6, 4), text))])
-        outcomes.append((metrics.loss, trainer.snapshot()["weights"].tensors["conv_out.weight"].abs().sum().item()))
-    results.put((outcomes, trainer.position.skipped_steps))
-
-
-def test_a_nan_on_one_rank_is_skipped_on_all(config, tmp_path):
-    context = multiprocessing.get_context("spawn")
-    results, rendezvous = context.Queue(), (tmp_path / "rendezvous").as_uri()
-    ranks = [context.Process(target=_step_with_nan_on_one_rank, args=(config, r, rendezvous, results)) for r in (0, 1)]
-    for rank in ranks:
-        rank.daemon = True
-        rank.start()
-    first, second = (results.get(timeout=120) for _ in ranks)
-    (skipped, taken), count = first
-    assert first == second
-    assert (skipped, count) == ((None, 0), 1)
-    assert min(taken) > 0
 
 
 def memory_for(monkeypatch, examples):

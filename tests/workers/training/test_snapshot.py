@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from workers.training.snapshot import Tensors
@@ -17,3 +18,13 @@ def test_a_snapshot_does_not_follow_further_training():
     weight += torch.inf
     assert snapshot.first_nonfinite() is None
     assert Tensors.copy_of({"weight": weight}).first_nonfinite() == "weight"
+
+
+@pytest.mark.gpu
+def test_a_snapshot_of_a_gpu_is_pinned_and_complete_when_it_returns():
+    weight = torch.zeros(2**26, device="cuda")
+    for _ in range(100):
+        weight += 1
+    copied = Tensors.copy_of({"weight": weight}).tensors["weight"]
+    assert copied[-1] == 100
+    assert copied.is_pinned()

@@ -1,0 +1,133 @@
+"""`plan`: what a run needs and how it will be scheduled, without training or writing anything."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from orchestrator.backends import (
+    BackendChoice,
+    Resources,
+    check_launch,
+    local_pool,
+    local_resources,
+    open_backend,
+    ray_address,
+    resolve_backend,
+)
+from orchestrator.preflight import Preflight
+from orchestrator.scheduler import Pool, Room, Stage
+from orchestrator.scheduler.forecast import Phase
+from orchestrator.scheduler.room import ANY_TYPE
+from orchestrator.shortages import describe_need
+from schemas.config import Config
+from schemas.errors import UsageError
+from schemas.stage import StageConfig
+from workers.devices import gpu_memory
+from workers.models.footprint import Footprint, measure
+from workers.models.unet_cost import attention_warning
+
+_BYTES_IN_MIXED_PRECISION = 3  # about half of what is kept stays in fp32
+
+
+@dataclass(frozen=True)
+class StageNeeds:
+    name: str
+    parameters: int
+    step: int
+    steps: int
+    jobs: int
+    devices: int
+    memory: int
+    """Bytes on each worker, roughly."""
+    version_bytes: int
+    kept_bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    where: str
+    unit: str
+    stages: list[StageNeeds]
+    phases: list[Phase]
+    measured: bool
+    """Whether the phases' seconds come from the run's own versions. If not, only their ratios mean anything."""
+    warnings: list[str]
+
+
+def make_plan(
+    config: Config,
+    backend: BackendChoice,
+    address: str | None,
+    gpus: int | None,
+    only: Sequence[str] | None,
+    warn: Callable[[str], None],
+) -> Plan:
+    check_launch(backend, address)
+    run = Preflight(config, only, warn)
+    resources, pools, imagined = _devices(config, backend, address, gpus)
+    # The data of a cluster run may be out of this machine's sight.
+    needs_data = not imagined or any(stage.epochs or stage.epochs_per_job for stage in config.stages)
+    outlook = run.look_ahead(run.data.examples if needs_data else 1, resources, pools)
+
+    stages, warnings = list[StageNeeds](), list[str]()
+    for stage in outlook.stages:
+        settings = config.stage(stage.name)
+        stages.append(_needs(stage, settings, measure(settings, config.data.channels, run.encoder), resources))
+        warnings += filter(None, [attention_warning(settings)])
+        if not stage.finished and not Room(pools).fits(stage.shape):
+            warnings.append(f"Stage '{stage.name}' will wait for {describe_need(stage.shape, resources.unit)}.")
+        if resources.local and resources.device == "cuda" and not imagined and stages[-1].memory > gpu_memory():
+            warnings.append(f"Stage '{stage.name}' may not fit this machine's GPUs. Set `micro_batch_size: auto`.")
+    measured = all(outlook.paces.is_measured(stage.name) for stage in outlook.stages if not stage.finished)
+    return Plan(resources.describe(), resources.unit, stages, outlook.phases, measured, warnings)
+
+
+def _devices(
+    config: Config, backend: BackendChoice, address: str | None, gpus: int | None
+) -> tuple[Resources, Sequence[Pool], bool]:
+    """Also says whether they are imagined: those of --gpus, or of the config's `cluster` block."""
+    cluster, address = config.cluster, ray_address(address) if backend != "sequential" else None
+    if gpus is not None and gpus < 1:
+        raise UsageError(f"--gpus: should be at least 1, not {gpus}.")
+    if gpus is None and address:
+        with contextlib.closing(open_backend(config, "ray", address)) as opened:
+            return opened.resources, opened.pools(), False
+    if gpus is None and (backend == "sequential" or not cluster.model_fields_set & {"nodes", "gpus_per_node"}):
+        resources = local_resources(config, concurrent=resolve_backend(config, backend, None) == "ray")
+        return resources, [_anything_goes(config, local_pool(config, resources))], False
+
+    gpus, cpus = gpus or cluster.nodes * config.gpus_per_node, cluster.nodes * config.cpus_per_node
+    resources = Resources(
+        "cuda" if gpus else "cpu", "GPU" if gpus else "CPU", gpus, cpus, config.cpus_per_node, True, local=False
+    )
+    return resources, [_anything_goes(config, Pool("planned", gpus or cpus))], True
+
+
+def _anything_goes(config: Config, pool: Pool) -> Pool:
+    """Only a running Ray knows its nodes' types and resources."""
+    return Pool(pool.name, pool.slots, ANY_TYPE, {name: 1e30 for stage in config.stages for name in stage.resources})
+
+
+def _needs(stage: Stage, settings: StageConfig, footprint: Footprint, resources: Resources) -> StageNeeds:
+    plan, workers, weights = stage.plan, stage.shape.workers, 4 * footprint.parameters
+    state = weights * (2 * (settings.optimizer.kind == "adamw") + (settings.ema is not None))
+    share = math.ceil(settings.batch_size / workers)
+    at_once = 1 if settings.micro_batch_size == "auto" else min(settings.micro_batch_size or share, share)
+    in_half = settings.precision in ("bf16", "fp16") or (settings.precision == "auto" and resources.device == "cuda")
+    activations = footprint.activations * at_once * (_BYTES_IN_MIXED_PRECISION if in_half else 4)
+
+    rounds, keep = plan.rounds_done(plan.steps), settings.keep
+    last = rounds if keep.last == "all" else max(keep.last, 2)
+    kept = min(last + (rounds // keep.every if keep.every else 0) + (keep.best is not None), rounds)
+    return StageNeeds(
+        name=stage.name,
+        parameters=footprint.parameters,
+        step=stage.committed,
+        steps=plan.steps,
+        jobs=rounds - plan.rounds_done(stage.committed),
+        devices=workers,
+        memory=2 * weights + state // (workers if settings.shard_optimizer else 1) + activations,
+        version_bytes=weights + state,
+        kept_bytes=kept * (weights + state),
+    )

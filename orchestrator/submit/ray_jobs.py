@@ -1,0 +1,147 @@
+"""`--via ray`: a job on a running cluster, through Ray's Jobs API."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import logging
+import math
+import os
+import shlex
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import orchestrator
+import schemas
+import workers
+from orchestrator.submit import ray_entry
+from orchestrator.submit.targets import Submission, Target
+from schemas.config import merged
+from schemas.errors import RunError, UsageError
+
+_ENTRY = "cascade_job"
+_PACKAGES = (orchestrator, workers, schemas)
+_HIDDEN = "***"
+
+
+def dashboard_address(given: str | None) -> str:
+    from_environment = os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS", "")
+    address = given or (from_environment if from_environment.startswith("http") else "http://127.0.0.1:8265")
+    if not address.startswith(("http://", "https://")):
+        raise UsageError(f"'{address}' is not the address of a Ray dashboard. Write it as http://HOST:8265.")
+    return address.rstrip("/")
+
+
+class RayJobs:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._address = dashboard_address(target.address)
+
+    @functools.cached_property
+    def _client(self) -> Any:
+        os.environ["RAY_API_SERVER_ADDRESS"] = self._address  # the client prefers the environment to its argument
+        if any(name in os.environ for name in ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH")):
+            os.environ.setdefault("RAY_AUTH_MODE", "token")
+        from ray.job_submission import JobSubmissionClient
+
+        logging.disable(logging.INFO)
+        return JobSubmissionClient(self._address)
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[Any]:
+        try:
+            yield self._client
+        except Exception as error:  # from Ray, requests or aiohttp, which share no base
+            cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            if type(error).__name__ == "AuthenticationError":
+                raise UsageError(
+                    f"The Ray cluster at {self._address} refused access. Set RAY_AUTH_TOKEN to its token."
+                ) from None
+            if isinstance(error, OSError):
+                raise RunError(
+                    f"No Ray dashboard answers at {self._address}. Forward its port to this machine "
+                    "(`ray dashboard CLUSTER.yaml` or `kubectl port-forward`), or give --address."
+                ) from None
+            raise RunError(f"Ray's Jobs API at {self._address} failed: {cause}") from None
+
+    def _request(self, submission: Submission, folder: str) -> dict[str, Any]:
+        cluster = submission.config.cluster
+        if "working_dir" in cluster.raw.ray or "py_modules" in cluster.raw.ray:
+            raise UsageError("cluster.raw.ray: `working_dir` and `py_modules` carry this package. Use `pip` for more.")
+        patience = {"RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(cluster.time_to_save))}  # Ray's own is 3 s
+        runtime_env = {
+            "working_dir": folder,
+            "env_vars": {"PYTHONUNBUFFERED": "1"} | patience | cluster.env,
+            "worker_process_setup_hook": f"{_ENTRY}.{ray_entry.name_python.__name__}",
+        }
+        arguments = shlex.join([f"{_ENTRY}.py", "--backend=ray", *submission.stage_options()])
+        return {
+            "entrypoint": f'exec "${{{ray_entry.PYTHON_VARIABLE}:-python}}" {arguments}',
+            "runtime_env": merged(runtime_env, cluster.raw.ray),
+            "metadata": {"cascade": self._target.name},
+        }
+
+    def render(self, submission: Submission) -> str:
+        config = submission.portable_config()
+        files = {f"{package.__name__}/": "this package's code" for package in _PACKAGES} | {
+            f"{_ENTRY}.py": "the entry point",
+            ray_entry.SECRETS_FILE: dict.fromkeys(submission.secret_variables(), _HIDDEN),
+            ray_entry.CONFIG_FILE: config | {"storage_options": dict.fromkeys(config["storage_options"], _HIDDEN)},
+        }
+        request = {"address": self._address} | self._request(submission, "(the files below)") | {"files": files}
+        return json.dumps(request, indent=2) + "\n"
+
+    def _jobs(self) -> list[Any]:
+        """This run's, oldest first."""
+        with self._calling() as client:
+            ours = [job for job in client.list_jobs() if (job.metadata or {}).get("cascade") == self._target.name]
+        return sorted((job for job in ours if job.submission_id), key=lambda job: job.start_time)
+
+    def active_job(self) -> str | None:
+        return next((job.submission_id for job in self._jobs() if not job.status.is_terminal()), None)
+
+    def submit(self, submission: Submission) -> str:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            for package in _PACKAGES:
+                shutil.copytree(package.__path__[0], folder / package.__name__, ignore=shutil.ignore_patterns("*.pyc"))
+            shutil.copyfile(ray_entry.__file__, folder / f"{_ENTRY}.py")
+            # As files, since Ray logs a job's variables and shows them in its dashboard.
+            (folder / ray_entry.SECRETS_FILE).write_text(json.dumps(submission.secret_variables()))
+            (folder / ray_entry.CONFIG_FILE).write_text(json.dumps(submission.portable_config()))
+            request = self._request(submission, name)
+            with self._calling() as client:
+                job = f"{self._target.name}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}"
+                return str(client.submit_job(submission_id=job, **request))
+
+    def logs(self, *, follow: bool) -> Iterator[str]:
+        if not (jobs := self._jobs()):
+            raise UsageError(f"The Ray cluster at {self._address} has no job of this run. `cascade submit` starts one.")
+        job = jobs[-1].submission_id
+        with self._calling() as client:
+            if follow:
+                with asyncio.Runner() as runner:
+                    chunks = client.tail_job_logs(job)
+                    while (chunk := runner.run(_next(chunks))) is not None:
+                        yield chunk
+            else:
+                yield client.get_job_logs(job)
+            info = client.get_job_info(job)
+        if follow and info.status == "FAILED":
+            # With an exit code, the log has said why.
+            cause = f"exit status {info.driver_exit_code}" if info.driver_exit_code else info.message
+            raise RunError(f"The job {job} failed: {cause}")
+
+    def stop(self, job: str) -> None:
+        with self._calling() as client:
+            client.stop_job(job)
+            while not client.get_job_status(job).is_terminal():  # Ray kills it once its time to save is up
+                time.sleep(0.5)
+
+
+async def _next(chunks: Any) -> str | None:
+    return await anext(chunks, None)

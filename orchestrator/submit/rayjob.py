@@ -1,0 +1,142 @@
+"""A run as a KubeRay RayJob."""
+
+import importlib.metadata
+import json
+import math
+import shlex
+from pathlib import PurePosixPath
+from typing import Any
+
+import yaml
+
+from orchestrator.submit.targets import Submission
+from schemas.config import merged
+from schemas.errors import UsageError
+from workers.store.credentials import names_secrets
+
+HEAD_CONTAINER = "ray-head"
+_CONFIG_FILE = PurePosixPath("/etc/cascade/cascade.json")
+_CONFIG_NOTE = "cascade-config"
+_RESTARTS = 20
+
+Manifest = dict[str, Any]
+
+
+def rayjob(submission: Submission, name: str) -> Manifest:
+    cluster = submission.config.cluster
+    _check(submission)
+    head, workers = _head(submission), _workers(submission)
+    manifest = {
+        "apiVersion": "ray.io/v1",
+        "kind": "RayJob",
+        "metadata": {"name": name} | ({"namespace": cluster.namespace} if cluster.namespace else {}),
+        "spec": {
+            "entrypoint": shlex.join(["cascade", "train", str(_CONFIG_FILE), *submission.stage_options()]),
+            "runtimeEnvYAML": yaml.safe_dump(
+                {
+                    "env_vars": {
+                        "PYTHONUNBUFFERED": "1",
+                        "RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(cluster.time_to_save)),
+                    }
+                }
+            ),
+            # A job whose head is lost fails. Each retry gets a new cluster, and resumes from the store.
+            "backoffLimit": _RESTARTS,
+            "shutdownAfterJobFinishes": True,
+            "rayClusterSpec": {
+                "rayVersion": importlib.metadata.version("ray"),
+                "authOptions": {"mode": "token"},
+                "headGroupSpec": head,
+                "workerGroupSpecs": [workers],
+            },
+        },
+    }
+    manifest = merged(manifest, cluster.raw.kuberay)
+    _check_store_lasts(submission.config.store, manifest)
+    return manifest
+
+
+def _check(submission: Submission) -> None:
+    config = submission.config
+    if config.cluster.image is None:
+        raise UsageError(
+            "cluster.image: is missing. Name an image that has this package; deploy/Dockerfile builds one."
+        )
+    if names_secrets(config.store, config.storage_options):
+        raise UsageError(
+            "storage_options: holds a secret, or the store's URL does, which anyone who can read the RayJob would see. "
+            "Put it in a Kubernetes secret, as AWS_SECRET_ACCESS_KEY or the like, and name that in `cluster.secrets`."
+        )
+    if not config.cluster.raw.kuberay:  # which may add groups of workers
+        submission.check_room()
+
+
+def _check_store_lasts(store: str, manifest: Manifest) -> None:
+    containers = manifest["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    mounts = [mount["mountPath"] for container in containers for mount in container.get("volumeMounts", [])]
+    if "://" not in store and not any(PurePosixPath(store).is_relative_to(mount) for mount in mounts):
+        raise UsageError(
+            f"store: {store} would be on a pod's own disk, and vanish with it. "
+            "Use an object store, or a path under one of `cluster.volumes`."
+        )
+
+
+def _head(submission: Submission) -> Manifest:
+    pod = _pod(submission, HEAD_CONTAINER, {"requests": {"cpu": "2", "memory": "8Gi"}, "limits": {"memory": "8Gi"}})
+    # The config rides in an annotation, which the pod sees as a file. So the RayJob is all that there is to apply.
+    source = {"path": _CONFIG_FILE.name, "fieldRef": {"fieldPath": f"metadata.annotations['{_CONFIG_NOTE}']"}}
+    pod["volumes"].append({"name": "config", "downwardAPI": {"items": [source]}})
+    pod["containers"][0]["volumeMounts"].append({"name": "config", "mountPath": str(_CONFIG_FILE.parent)})
+    notes = {
+        "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+        _CONFIG_NOTE: json.dumps(submission.portable_config()),
+    }
+    return {
+        "rayStartParams": {"num-cpus": "0", "num-gpus": "0"},
+        "template": {"metadata": {"annotations": notes}, "spec": pod},
+    }
+
+
+def _workers(submission: Submission) -> Manifest:
+    cluster, gpus = submission.config.cluster, submission.config.gpus_per_node
+    memory = f"{cluster.memory_per_node or f'{max(32 * gpus, 8)}G'}i"
+    amounts = {"cpu": str(submission.config.cpus_per_node), "memory": memory} | (
+        {"nvidia.com/gpu": str(gpus)} if gpus else {}
+    )
+    pod = _pod(submission, "ray-worker", {"requests": amounts, "limits": dict(amounts)})
+    return {
+        "groupName": "workers",
+        "replicas": cluster.nodes,
+        "minReplicas": cluster.nodes,
+        "maxReplicas": cluster.nodes,
+        "rayStartParams": {},
+        "template": {"spec": merged(pod, cluster.raw.pod)},
+    }
+
+
+def _pod(submission: Submission, name: str, resources: Manifest) -> Manifest:
+    cluster = submission.config.cluster
+    seconds = math.ceil(cluster.time_to_save)
+    # An eviction becomes a drain, on which the run saves. Ray ends a drained node as soon as it is idle.
+    drain = (
+        "ray drain-node --reason=DRAIN_NODE_REASON_PREEMPTION --reason-message=evicted "
+        f"--deadline-remaining-seconds={seconds} && sleep {seconds}"
+    )
+    claims = {claim: f"volume-{number}" for number, claim in enumerate(dict.fromkeys(cluster.volumes.values()))}
+    container = {
+        "name": name,
+        "image": cluster.image,
+        "resources": resources,
+        # Kubernetes would expand $(NAME).
+        "env": [{"name": key, "value": value.replace("$", "$$")} for key, value in cluster.env.items()],
+        "envFrom": [{"secretRef": {"name": secret}} for secret in cluster.secrets],
+        "volumeMounts": [{"name": claims[claim], "mountPath": path} for path, claim in cluster.volumes.items()],
+        "lifecycle": {"preStop": {"exec": {"command": ["/bin/sh", "-c", drain]}}},
+    }
+    return {
+        "terminationGracePeriodSeconds": seconds,
+        "containers": [container],
+        "volumes": [
+            {"name": volume, "persistentVolumeClaim": {"claimName": claim}} for claim, volume in claims.items()
+        ],
+    }

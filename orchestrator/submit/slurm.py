@@ -1,0 +1,119 @@
+"""`--via slurm`: a batch script whose job starts Ray over its allocation."""
+
+import codecs
+import getpass
+import math
+import re
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+
+from orchestrator.submit.programs import output_of
+from orchestrator.submit.targets import Submission, Target
+from schemas.config_file import parse_overrides
+from schemas.errors import UsageError
+from workers.store.credentials import names_secrets
+
+_POLL_SECONDS = 2
+_LONGEST_WARNING_SECONDS = 65535
+
+
+def _directive(option: str, value: object) -> str:
+    text = str(value)
+    if re.search(r"[\x00-\x1f]", text):
+        raise UsageError(f"Slurm cannot take {text!r} for --{option}. Remove its control characters.")
+    # sbatch is no shell: it knows double quotes, and backslashes inside them.
+    quoted = text if re.fullmatch(r"[\w@%+=:,./-]+", text) else '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
+    return f"#SBATCH --{option}={quoted}"
+
+
+class Slurm:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._log = target.folder / f"{target.name}.log"
+
+    def render(self, submission: Submission) -> str:
+        cluster, gpus = submission.config.cluster, submission.config.gpus_per_node
+        submission.check_room()
+        submission.secret_variables()  # sbatch passes the whole environment on
+        overrides = parse_overrides(submission.assignments)
+        if names_secrets(str(overrides.pop("store", "")), {k: v for k, v in overrides.items() if "storage_" in k}):
+            raise UsageError(
+                "--set: a secret would stand in the batch script. Put it in the config or the environment."
+            )
+        warning = min(cluster.time_to_save, (cluster.time or math.inf) / 4, _LONGEST_WARNING_SECONDS)
+        log = str(self._log)
+        options = {
+            "job-name": self._target.name,
+            "partition": cluster.partition,
+            "account": cluster.account,
+            "nodes": cluster.nodes,
+            "ntasks-per-node": 1,
+            "cpus-per-task": submission.config.cpus_per_node,
+            "gres": ":".join(filter(None, ["gpu", cluster.gpu_type, str(gpus)])) if gpus else None,
+            "mem": cluster.memory_per_node,
+            "time": cluster.time and math.ceil(cluster.time / 60),
+            "signal": f"B:USR1@{math.ceil(warning)}",
+            "chdir": self._target.folder,
+            # A backslash turns Slurm's % patterns off, and escapes what follows it.
+            "output": log.replace("\\", "\\\\") if "\\" in log else log.replace("%", "%%"),
+            "open-mode": "append",
+        }
+        settings = [f"--set={assignment}" for assignment in submission.assignments]
+        job = [sys.executable, "-P", "-m", "orchestrator.submit.slurm_job", str(submission.file), *settings]
+        lines = [
+            "#!/bin/bash -l" if cluster.setup else "#!/bin/bash",  # `module` needs a login shell
+            *(_directive(option, value) for option, value in options.items() if value is not None),
+            "#SBATCH --requeue",
+            *(f"#SBATCH {option}" for option in cluster.raw.slurm),
+            "",
+            "set -e",
+            *cluster.setup,
+            *(f"export {name}={shlex.quote(value)}" for name, value in cluster.env.items()),
+            "",
+            "# Starts a Ray head here and, with srun, a Ray node on each machine; then runs `cascade train`.",
+            "# On the time limit or pre-emption it lets the run save, and calls `scontrol requeue`.",
+            f"exec {shlex.join([*job, *submission.stage_options()])}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _states(self) -> dict[str, str]:
+        own = [f"--user={getpass.getuser()}", f"--name={self._target.name}"]
+        lines = output_of("squeue", "--noheader", *own, "--format=%i %T").splitlines()
+        return dict(line.split() for line in lines)
+
+    def active_job(self) -> str | None:
+        return next(iter(self._states()), None)
+
+    def submit(self, submission: Submission) -> str:
+        return output_of("sbatch", "--parsable", text=self.render(submission)).strip().partition(";")[0]
+
+    def logs(self, *, follow: bool) -> Iterator[str]:
+        """One file holds all of a run's allocations."""
+        while not self._log.exists():
+            if (job := self.active_job()) is None:
+                raise UsageError(
+                    f"There is no log at {self._log}, and no job of this run. `cascade submit` starts one."
+                )
+            if not follow:
+                yield f"The job {job} is queued, and has no log yet.\n"
+                return
+            time.sleep(_POLL_SECONDS)
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        with self._log.open("rb") as log:
+            while follow and self.active_job():
+                yield decoder.decode(log.read())
+                time.sleep(_POLL_SECONDS)
+            yield decoder.decode(log.read(), final=True)
+
+    def stop(self, job: str) -> None:
+        deadline, asked = time.monotonic() + self._target.time_to_save, False
+        while state := self._states().get(job):
+            if state == "RUNNING" and time.monotonic() < deadline:
+                if not asked:
+                    output_of("scancel", "--batch", "--signal=USR2", job)
+                    asked = True
+            else:  # this includes one that was requeued just now
+                output_of("scancel", "--quiet", job)
+            time.sleep(_POLL_SECONDS)

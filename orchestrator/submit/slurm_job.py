@@ -1,0 +1,144 @@
+"""The process of a Slurm batch job: starts Ray over the allocation, trains, and requeues the job if it was cut short.
+
+Its arguments are those of `cascade train`.
+"""
+
+import contextlib
+import ipaddress
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+from orchestrator.backends.embedded_ray import LOOPBACK_ENVIRONMENT, PRIVATE_ENVIRONMENT, EmbeddedRay
+from orchestrator.submit.programs import output_of
+from orchestrator.submit.slurm_node import READY
+from orchestrator.terminal import counted
+from schemas.errors import CascadeError, RunError, Stopped, UsageError
+
+_POLL_SECONDS = 0.1
+_JOIN_SECONDS = 900
+
+
+def _say(text: str) -> None:
+    print(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}", flush=True)
+
+
+class _Job:
+    def __init__(self) -> None:
+        self.id = os.environ["SLURM_JOB_ID"]
+        self.signals: set[int] = set()
+        self._requeued = False
+        self._saw_termination = False
+        # USR1 warns of the time limit, and USR2 is `cascade stop`. TERM is pre-emption, the limit itself, or scancel.
+        for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
+            signal.signal(number, lambda received, _: self.signals.add(received))
+
+    def _fate(self) -> str:
+        fields = "--Format=State:30,Reason:200,PreemptTime:30,StartTime:30"
+        os.environ["SLURM_TIME_FORMAT"] = "standard"
+        state, *reason, preempted, started = output_of("squeue", "--noheader", f"--jobs={self.id}", fields).split()
+        if state == "RUNNING":
+            return "running"
+        by_slurm = reason == ["TimeLimit"] or (preempted[0].isdigit() and preempted >= started)
+        return "evicted" if by_slurm else "cancelled"
+
+    def requeue(self, *fates: str) -> None:
+        """Only if one of these is its fate. Slurm would also requeue a job that its owner has just cancelled."""
+        if self._requeued or signal.SIGUSR2 in self.signals:
+            return
+        try:
+            if self._fate() in fates:
+                _say(f"Requeueing job {self.id}.")
+                self._requeued = True
+                output_of("scontrol", "requeue", self.id)
+        except (CascadeError, ValueError) as error:
+            _say(f"Could not requeue the job ({error}). Unless Slurm does so itself, submit it again.")
+
+    def beat_the_countdown(self) -> None:
+        """Once Slurm is ending the job, it may kill this process before the run has saved."""
+        if signal.SIGTERM in self.signals and not self._saw_termination:
+            self._saw_termination = True
+            self.requeue("evicted")
+
+
+def _own_address() -> str:
+    with contextlib.suppress(OSError):
+        if not ipaddress.ip_address(ip := socket.gethostbyname(socket.gethostname())).is_loopback:
+            return ip
+    # Debian gives a machine's own name a loopback address. The route to another node tells the real one.
+    last = output_of("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()[-1]
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((last, 9))  # sends nothing
+        return str(probe.getsockname()[0])
+
+
+def _start_nodes(job: _Job, nodes: int, address: str, environment: dict[str, str]) -> None:
+    size = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
+    size += [f"--cpus-per-task={cpus}"] if (cpus := os.environ.get("SLURM_CPUS_PER_TASK")) else []
+    node = [
+        sys.executable,
+        "-P",
+        "-m",
+        "orchestrator.submit.slurm_node",
+        address,
+        socket.gethostname(),
+        str(os.getpid()),
+    ]
+    command = ["srun", *size, "--export=ALL", "--kill-on-bad-exit=1", *node]
+    deadline, heard = time.monotonic() + _JOIN_SECONDS, b""
+    with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as srun:
+        try:
+            while srun.stdout and (ready := heard.count(READY.encode())) < nodes and not job.signals:
+                if srun.poll() is not None or time.monotonic() > deadline:
+                    raise RunError(
+                        f"Ray started on only {ready} of {nodes} nodes. Check that they can reach {address}."
+                    )
+                if select.select([srun.stdout], [], [], _POLL_SECONDS)[0]:
+                    heard += os.read(srun.stdout.fileno(), 4096)
+        finally:
+            # On SIGTERM, srun would kill its tasks at once. Without it they go on, until the head ends.
+            srun.kill()
+
+
+def _train(job: _Job, arguments: list[str]) -> int:
+    nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
+    start = int(os.environ.get("SLURM_RESTART_COUNT", 0)) + 1
+    _say(f"Slurm job {job.id}, start {start}: starting Ray on {counted(nodes, 'node')}.")
+    environment = os.environ | (PRIVATE_ENVIRONMENT if nodes > 1 else LOOPBACK_ENVIRONMENT) | {"PYTHONUNBUFFERED": "1"}
+    with contextlib.closing(EmbeddedRay(cpus=0, gpus=0, ip=_own_address() if nodes > 1 else None)) as head:
+        address = head.address()
+        _start_nodes(job, nodes, address, environment)
+        if job.signals:
+            return Stopped.exit_status
+        command = [sys.executable, "-P", "-m", "orchestrator", "train", *arguments, f"--address={address}"]
+        with subprocess.Popen(command, env=environment) as driver:
+            told = False
+            while driver.poll() is None:
+                if job.signals and not told:
+                    told = True
+                    driver.terminate()
+                job.beat_the_countdown()
+                time.sleep(_POLL_SECONDS)
+    # A driver that is still starting has no handler of its own yet, and nothing to save.
+    return Stopped.exit_status if job.signals and abs(driver.returncode) == signal.SIGTERM else driver.returncode
+
+
+def main() -> None:
+    job = _Job()
+    try:
+        status = _train(job, sys.argv[1:])
+    except (CascadeError, OSError) as error:
+        _say(f"Error: {error}")
+        status = RunError.exit_status
+    # A failure during an eviction may well be the eviction's doing.
+    if status == Stopped.exit_status or (signal.SIGTERM in job.signals and status not in (0, UsageError.exit_status)):
+        job.requeue("running", "evicted")
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()

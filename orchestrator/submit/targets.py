@@ -1,0 +1,104 @@
+"""What is submitted, and where to. The place is remembered, so that `logs` and `stop` need only the run."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from schemas.cluster import ClusterConfig, Via
+from schemas.config import Config
+from schemas.errors import UsageError
+from schemas.records import Record, digest
+
+_LONGEST_LABEL = 30  # KubeRay allows a job's name 47 characters
+
+
+@dataclass(frozen=True)
+class Submission:
+    config: Config
+    file: Path
+    assignments: list[str]
+    """The `--set` options, which `config` already reflects."""
+    stages: list[str]
+
+    def stage_options(self) -> list[str]:
+        return [f"--stage={name}" for name in self.stages]
+
+    def portable_config(self) -> dict[str, Any]:
+        """With every path resolved, and of the `cluster` block only what training reads."""
+        cluster = self.config.cluster.model_dump(include={"secrets", "wait_for_nodes", "autoscaling"})
+        return self.config.model_dump(mode="json") | {"cluster": cluster}
+
+    def secret_variables(self) -> dict[str, str]:
+        for name in self.config.cluster.secrets:
+            if name not in os.environ:
+                raise UsageError(f"cluster.secrets: the environment variable {name} is not set here. Export it first.")
+        return {name: os.environ[name] for name in self.config.cluster.secrets}
+
+    def check_room(self) -> None:
+        """For schedulers that make the cluster from the `cluster` block."""
+        nodes = self.config.cluster.nodes
+        if self.config.device == "cuda" and not self.config.gpus_per_node:
+            raise UsageError("cluster.gpus_per_node: is 0, but `device` is cuda. Raise it.")
+        on_gpus = self.config.gpus_per_node > 0
+        each, unit = (self.config.gpus_per_node, "gpus") if on_gpus else (self.config.cpus_per_node, "cpus")
+        for stage in self.config.stages:
+            if stage.devices != "auto" and stage.devices > nodes * each and stage.name in (self.stages or [stage.name]):
+                raise UsageError(
+                    f"stages.{stage.name}.devices: {stage.devices} were asked for, but `cluster` gives "
+                    f"{nodes} x {each}. Lower it, or raise `cluster.nodes` or `cluster.{unit}_per_node`."
+                )
+
+
+class Target(Record):
+    via: Via
+    name: str
+    """The job's name, which is the same for every submission of a run."""
+    address: str | None = None
+    namespace: str | None = None
+    folder: Path
+    """Where a Slurm job runs, and keeps its log."""
+    time_to_save: float
+
+
+def job_name(store: str, label: str | None) -> str:
+    """Lower-case letters, digits and dashes suit every scheduler."""
+    store = store.rstrip("/")
+    words = re.findall(r"[a-z0-9]+", (label or store.rpartition("/")[2]).lower())
+    return "-".join(filter(None, ["cascade", "-".join(words)[:_LONGEST_LABEL].rstrip("-"), digest(store)[:8]]))
+
+
+def new_target(store: str, cluster: ClusterConfig, folder: Path, via: Via | None, address: str | None) -> Target:
+    via = via or cluster.via
+    if via is None:
+        raise UsageError("Say where the job is: --via ray, kuberay or slurm, or `cluster.via` in the config.")
+    if address and via != "ray":
+        raise UsageError("--address is for --via ray. Remove it.")
+    return Target(
+        via=via,
+        name=job_name(store, cluster.name),
+        address=address or cluster.address,
+        namespace=cluster.namespace,
+        folder=folder,
+        time_to_save=cluster.time_to_save,
+    )
+
+
+def _note(store: str) -> Path:
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    return state / "cascade/jobs" / f"{digest(store.rstrip('/'))}.json"
+
+
+def remember(store: str, target: Target) -> None:
+    _note(store).parent.mkdir(parents=True, exist_ok=True)
+    _note(store).write_text(target.model_dump_json())
+
+
+def recall(store: str) -> Target | None:
+    try:
+        return Target.model_validate_json(_note(store).read_bytes())
+    except (OSError, ValidationError):
+        return None

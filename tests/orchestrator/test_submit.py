@@ -1,0 +1,145 @@
+"""What `submit` would send. tests/cluster sends it."""
+
+import importlib.util
+import json
+import shlex
+import subprocess
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from orchestrator.cli.commands import app
+from orchestrator.submit.targets import job_name
+from schemas.config_file import load_config
+from schemas.errors import UsageError
+from tests.support import REPOSITORY, changed, tiny_config, write_config
+
+# The `v1` schema of KubeRay's RayJob, which is not part of this repository.
+SCHEMA = REPOSITORY.parent / "shared/rayjob-v1.schema.json"
+AWKWARD = 'it\'s "a" $(b) `c` 100% \\ é'
+CLUSTER = {
+    "nodes": 4,
+    "gpus_per_node": 8,
+    "memory_per_node": "512GB",
+    "partition": "gpu",
+    "account": 1234,
+    "time": "1-12:00:00",
+    "image": "me/cascade:1",
+    "namespace": "ml",
+    "volumes": {"/data": "images"},
+    "secrets": ["STORE_KEYS"],
+    "env": {"NOTE": AWKWARD, "LEVEL": 3},
+    "raw": {"slurm": ["--qos=high"], "pod": {"nodeSelector": {"gpu": "h100"}}, "ray": {"pip": ["s3fs"]}},
+}
+CONFIG = changed(tiny_config(f"s3://bucket/{AWKWARD}", f"/data/{AWKWARD}", "t5"), device="cuda", cluster=CLUSTER)
+
+
+@pytest.fixture
+def dry_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("STORE_KEYS", "hunter2")
+
+    def render(via, *options, config=CONFIG):
+        (folder := tmp_path / AWKWARD).mkdir(exist_ok=True)
+        file = write_config(folder / "cascade.yaml", config)
+        arguments = ["submit", str(file), "--via", via, "--dry-run", *options]
+        return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+
+    return render
+
+
+def strict(schema):
+    """As Kubernetes validates: a field that the schema does not name is an error."""
+    if isinstance(schema, list):
+        return [strict(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    closed = {key: strict(value) for key, value in schema.items()}
+    names_fields = schema.get("type") == "object" and "properties" in schema
+    return {"additionalProperties": False} | closed if names_fields else closed
+
+
+@pytest.mark.skipif(not SCHEMA.exists(), reason="needs KubeRay's RayJob schema, as JSON, beside the checkout")
+def test_the_rayjob_passes_strict_validation(dry_run):
+    validator = jsonschema.Draft4Validator(strict(json.loads(SCHEMA.read_text())))
+    manifest = yaml.safe_load(dry_run("kuberay"))
+    validator.validate(manifest)
+    example = load_config(REPOSITORY / "deploy/kuberay.yaml").model_dump(mode="json")
+    validator.validate(yaml.safe_load(dry_run("kuberay", config=example)))
+    misspelt = dry_run("kuberay", "--set", "cluster.raw.pod={nodeSelecter: {}}")
+    assert not validator.is_valid(yaml.safe_load(misspelt))
+
+
+def test_the_rayjob_carries_the_config_and_is_retried(dry_run):
+    manifest = yaml.safe_load(dry_run("kuberay", "--stage", "sr", "--set", "seed=7"))
+    cluster = manifest["spec"]["rayClusterSpec"]
+    (workers,), head = cluster["workerGroupSpecs"], cluster["headGroupSpec"]["template"]
+    (container,) = workers["template"]["spec"]["containers"]
+    sent = load_config(json.loads(head["metadata"]["annotations"]["cascade-config"]))
+    assert (sent.cascade(), sent.store) == (load_config(CONFIG, {"seed": 7}).cascade(), CONFIG["store"])
+    assert manifest["spec"]["entrypoint"] == "cascade train /etc/cascade/cascade.json --stage=sr"
+    assert manifest["spec"]["backoffLimit"] > 0
+    assert (manifest["metadata"]["namespace"], workers["replicas"]) == ("ml", 4)
+    assert container["resources"]["limits"] == {"cpu": "32", "memory": "512Gi", "nvidia.com/gpu": "8"}
+    assert container["envFrom"] == [{"secretRef": {"name": "STORE_KEYS"}}]
+    assert {"name": "NOTE", "value": AWKWARD.replace("$", "$$")} in container["env"]
+    assert workers["template"]["spec"]["nodeSelector"] == {"gpu": "h100"}
+
+
+def test_the_batch_script_keeps_text_as_text(dry_run, tmp_path):
+    script = dry_run("slurm", "--set", f"data.path={AWKWARD}")
+    directives = [shlex.split(line)[1] for line in script.splitlines() if line.startswith("#SBATCH")]
+    assert set(directives) >= {"--nodes=4", "--gres=gpu:8", "--time=2160", "--account=1234", "--mem=512G", "--qos=high"}
+    assert {"--requeue", "--signal=B:USR1@300", f"--chdir={tmp_path / AWKWARD}"} <= set(directives)
+    shown = script.replace("\nexec ", "\nprintf '%s\\n' \"$NOTE\" ")
+    note, *_, file, setting = subprocess.check_output(["bash", "-c", shown], text=True).splitlines()
+    assert (note, file, setting) == (AWKWARD, str(tmp_path / AWKWARD / "cascade.yaml"), f"--set=data.path={AWKWARD}")
+
+
+def test_no_secret_is_printed(dry_run):
+    config = changed(CONFIG, storage_options={"secret": "hunter2"})
+    request = dry_run("ray", config=config)
+    assert json.loads(request)["runtime_env"]["pip"] == ["s3fs"]
+    assert "hunter2" not in request + dry_run("slurm", config=config) + dry_run("kuberay")
+
+
+@pytest.mark.parametrize(
+    ("via", "setting", "message"),
+    [
+        ("kuberay", "storage_options.secret=hunter2", "storage_options: holds a secret"),
+        ("kuberay", "store=runs/birds", "would be on a pod's own disk"),
+        ("kuberay", "cluster.image=null", "cluster.image: is missing"),
+        ("slurm", "storage_options={secret: hunter2}", "a secret would stand in the batch script"),
+        ("slurm", "storage_options.secret=hunter2", "a secret would stand in the batch script"),
+        ("slurm", "defaults={devices: 33, batch_size: 64, steps: 1}", "33 were asked for, but `cluster` gives 4 x 8"),
+        ("slurm", "cluster.gpus_per_node=0", "cluster.gpus_per_node: is 0, but `device` is cuda"),
+        ("ray", "cluster.secrets=[ABSENT]", "the environment variable ABSENT is not set"),
+        ("ray", "cluster.address=head:6379", "not the address of a Ray dashboard"),
+    ],
+)
+def test_what_could_not_work_or_would_leak_is_refused(dry_run, via, setting, message):
+    with pytest.raises(UsageError) as refusal:
+        dry_run(via, "--set", setting)
+    assert message in str(refusal.value)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_jobs_name_suits_kubernetes_and_tells_runs_apart():
+    assert job_name("s3://a/My Birds/", None)[:-8] == "cascade-my-birds-"
+    assert job_name("s3://a/birds", None) != job_name("s3://b/birds", None)
+    assert (job_name("/鳥", None).count("-"), len(job_name("run", "x" * 99))) == (1, 47)
+
+
+@pytest.mark.parametrize("via", ["ray", "kuberay", "slurm"])
+def test_the_examples_can_be_submitted(dry_run, via):
+    example = yaml.safe_load((REPOSITORY / f"deploy/{via}.yaml").read_text())
+    assert example["cluster"]["via"] == via
+    assert "cascade-birds-" in dry_run(via, config=example)
+
+
+def test_the_launchers_example_fits_rays_schema():
+    schema = Path(importlib.util.find_spec("ray").origin).with_name("autoscaler") / "ray-schema.json"
+    example = yaml.safe_load((REPOSITORY / "deploy/ray-cluster.yaml").read_text())
+    assert list(jsonschema.Draft7Validator(json.loads(schema.read_text())).iter_errors(example)) == []
