@@ -17,7 +17,7 @@ from schemas.jobs import Job
 
 _POLL_SECONDS = 0.2
 _PATIENCE_SECONDS = 60
-_LONGEST_START_SECONDS = 1800
+_LONGEST_START_OR_END_SECONDS = 1800
 _LONGEST_ABORT_SECONDS = 120
 _FAREWELL_SECONDS = 30
 # A longer gap between two polls means that the driver itself was suspended, and its workers with it.
@@ -39,7 +39,6 @@ class _Group(Group):
     silence: float = 0
     broken: str | None = None
     """Why it cannot go on."""
-    aborted: bool = False
 
 
 class Groups:
@@ -139,8 +138,7 @@ class Groups:
                 return Report(number, event, job)
             case events.GroupEnded():
                 del self._groups[number]
-                error = group.broken if group.aborted else event.error or group.broken
-                return Report(number, event.model_copy(update={"error": error}), group.job)
+                return Report(number, event.model_copy(update={"error": group.broken or event.error}), group.job)
         return Report(number, event)
 
     def _watch(self, group: _Group, gap: float) -> Event | None:
@@ -149,16 +147,19 @@ class Groups:
             return None
         before, group.silence = group.silence, group.silence + gap
         if group.broken:
-            return events.GroupEnded() if group.silence > _LONGEST_ABORT_SECONDS else None
+            if group.silence <= _LONGEST_ABORT_SECONDS:
+                return None
+            self.backend.abort(group.id)
+            return events.GroupEnded()  # Ray keeps whatever it still holds from being given out
 
-        limit = group.watchdog if group.ready else _LONGEST_START_SECONDS
+        limit = group.watchdog if group.ready and (group.busy or group.uploads) else _LONGEST_START_OR_END_SECONDS
         if limit is not None and before <= limit < group.silence:
             what = "reported nothing for" if group.ready else "did not start within"
             cause = f"its workers {what} {duration(limit)}"
             if not self.backend.resources.concurrent:
                 return events.Notice(text=f"The job seems to hang: {cause}. Only Ray can restart it.", warning=True)
             self.backend.abort(group.id)
-            group.silence, group.aborted = 0, True
+            group.silence = 0
             return events.GroupBroken(cause=cause + " (see `watchdog`)" * group.ready)
         if not group.ready and before // _PATIENCE_SECONDS < group.silence // _PATIENCE_SECONDS:
             need = counted(group.shape.slots, self.backend.resources.unit)

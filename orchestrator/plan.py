@@ -19,7 +19,7 @@ from orchestrator.preflight import Preflight
 from orchestrator.scheduler import Pool, Room, Stage
 from orchestrator.scheduler.forecast import Phase
 from orchestrator.scheduler.room import ANY_TYPE
-from orchestrator.shortages import describe_need
+from orchestrator.shortages import describe_need, refuse_the_impossible
 from schemas.config import Config
 from schemas.errors import UsageError
 from schemas.stage import StageConfig
@@ -69,6 +69,7 @@ def make_plan(
     # The data of a cluster run may be out of this machine's sight.
     needs_data = not imagined or any(stage.epochs or stage.epochs_per_job for stage in config.stages)
     outlook = run.look_ahead(run.data.examples if needs_data else 1, resources, pools)
+    refuse_the_impossible(outlook.stages, pools, resources)
 
     stages, warnings = list[StageNeeds](), list[str]()
     for stage in outlook.stages:

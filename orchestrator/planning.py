@@ -10,7 +10,6 @@ from orchestrator.backends import Resources
 from orchestrator.paces import Paces
 from orchestrator.scheduler import Pool, Room, Shape
 from orchestrator.scheduler.forecast import Phase, first_workers, forecast
-from orchestrator.shortages import refuse_the_impossible
 from schemas.config import Cascade
 from schemas.errors import UsageError
 from schemas.records import Position, StagePlan, Start, Version
@@ -119,13 +118,11 @@ def look_ahead(
     resources: Resources,
     pools: Sequence[Pool],
 ) -> Outlook:
-    """Raises `UsageError` for a stage that the cluster can never have room for."""
     lengths = {s.name: plan_stage(s, Placement(1, Shape(1)), examples, versions[s.name]) for s in config.stages}
     stages = scheduled_stages(config, names, lengths, versions)
     unfinished = [stage for stage in stages if not stage.finished]
     _check_awaited(config, unfinished, lengths, versions)
     placements = place_stages(config.stages, [stage.name for stage in unfinished], resources, previous)
-    refuse_the_impossible({stage.name: placements[stage.name].shape for stage in unfinished}, pools, resources)
 
     paces = Paces(config)
     if previous and previous.device == resources.device:

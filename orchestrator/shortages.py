@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from orchestrator.backends import Backend, Resources
 from orchestrator.display import Display
-from orchestrator.scheduler import Pool, Room, Shape
+from orchestrator.scheduler import Pool, Room, Shape, Stage
 from orchestrator.terminal import counted, duration
 from schemas.errors import UsageError
 
@@ -28,13 +28,13 @@ def describe_supply(pools: Sequence[Pool], shape: Shape, resources: Resources) -
         parts[0] += f" ({', '.join(f'{count} {kind}' for kind, count in types.items())})"
     for name, _ in shape.resources:
         amount = sum(pool.resources.get(name, 0) for pool in pools)
-        parts.append(f"{amount:g} '{name}' on their nodes" if amount else f"no '{name}' on their nodes")
+        parts.append(f"{amount:g} '{name}'" if amount else f"no '{name}'")
     return f"{resources.place} has {', and '.join(parts)}"
 
 
-def refuse_the_impossible(shapes: Mapping[str, Shape], pools: Sequence[Pool], resources: Resources) -> None:
+def refuse_the_impossible(stages: Sequence[Stage], pools: Sequence[Pool], resources: Resources) -> None:
     room = Room.without_other_jobs(pools)
-    for name, shape in shapes.items():
+    for name, shape in ((stage.name, stage.shape) for stage in stages if not stage.finished):
         if room.fits(shape) or resources.autoscaling:
             continue
         supply = describe_supply(pools, shape, resources)
@@ -75,7 +75,7 @@ class Shortages:
             if name not in missing:
                 self._wait(name, f"{need}, while other jobs hold part of the cluster", now)
             elif resources.autoscaling:
-                self._wait(name, f"{need} from the autoscaler; {supply}", now)
+                self._wait(name, f"the autoscaler to add {need}; {supply}", now)
             elif now - self._missing_since[name] < self._patience:
                 self._wait(name, f"{need}, for up to {duration(self._patience)}; {supply}", now)
             else:

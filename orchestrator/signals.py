@@ -55,8 +55,13 @@ def stop_requests(deadline: float | None) -> Iterator[StopRequests]:
     requests = StopRequests(deadline)
     on_main_thread = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, requests.receive) for number in _SIGNALS} if on_main_thread else {}
+    # A launcher may have passed them on blocked.
+    masks = before and hasattr(signal, "pthread_sigmask")
+    blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS) if masks else ()
     try:
         yield requests
     finally:
+        if blocked:
+            signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -18,7 +18,7 @@ from orchestrator.planning import Outlook
 from orchestrator.preflight import Preflight
 from orchestrator.preparation import describe_dataset, run_preparation
 from orchestrator.run import Run, load
-from orchestrator.shortages import Shortages
+from orchestrator.shortages import Shortages, refuse_the_impossible
 from orchestrator.signals import StopRequests, stop_requests
 from orchestrator.stage_books import StageBooks
 from orchestrator.terminal import counted
@@ -77,6 +77,7 @@ def _deadline(max_time: float | str | None) -> float | None:
 def _drive(run: Preflight, backend: Backend, display: Display, signals: StopRequests) -> tuple[StageBooks, bool]:
     dataset = run.store.prepared.dataset(run.data.id)
     outlook = run.look_ahead(dataset.train if dataset else run.data.examples, backend.resources, backend.pools())
+    refuse_the_impossible(outlook.stages, backend.pools(), backend.resources)
     run_id = run.store.create()
     with signals.interrupting():
         backend.check_nodes(run_id, run.paths_for_workers(prepared=dataset is not None))
@@ -127,7 +128,7 @@ def _record_start(run: Preflight, backend: Backend, outlook: Outlook, dataset: D
 def _announce(run: Preflight, backend: Backend, outlook: Outlook, display: Display) -> None:
     resources = backend.resources
     display.say(f"{'Resuming' if run.previous else 'New run'}: {run.store.location}")
-    turns = "; the stages take turns" * any(p.in_turns and len(p.workers) > 1 for p in outlook.phases)
+    turns = "; the stages take turns" * (not resources.autoscaling and any(p.in_turns for p in outlook.phases))
     display.say(f"Backend: {backend.name}. Device: {resources.describe()}{turns}")
     if resources.gpus and resources.device == "cpu" and run.config.device == "auto":
         display.warn("Ray lists GPUs, but torch finds none on their nodes, so their workers compute on the CPU.")

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import urllib.request
+from pathlib import Path
 
 from orchestrator.backends.embedded_ray import LOOPBACK_ENVIRONMENT, HostedRay, JoinedNode
 from tests.minio import free_port
@@ -16,14 +17,15 @@ from tests.support import STEP_HOOKS, wait_until
 class Head(HostedRay):
     """Started by `ray start`, as a user's would be."""
 
-    def __init__(self, options, environment, python):
+    def __init__(self, options, environment, python, port):
         super().__init__()
-        self.port, dashboard_port = free_port(), free_port()
+        self.port, dashboard_port = port or free_port(), free_port()
         self.address, self.dashboard = f"127.0.0.1:{self.port}", f"http://127.0.0.1:{dashboard_port}"
         ports = [f"--port={self.port}", f"--dashboard-port={dashboard_port}", f"--ray-client-server-port={free_port()}"]
         where = ["--head", "--node-ip-address=127.0.0.1", "--dashboard-host=127.0.0.1", *ports]
         prefix = ["sh", "-c", 'shift && exec "$0" "$@"', str(python)]  # in place of this Python
-        self._launch({"start": [*where, *options]}, environment | self._private_home(), prefix)
+        path = {"PATH": os.pathsep.join([str(Path(python).parent), os.environ["PATH"]])}
+        self._launch({"start": [*where, *options]}, environment | path | self._private_home(), prefix)
 
 
 class Orders:
@@ -50,10 +52,10 @@ def held_worker(order, process=None):
 
 
 class RayCluster(contextlib.ExitStack):
-    def __init__(self, head_options=("--num-cpus=0",), environment=None, python=sys.executable):
+    def __init__(self, head_options=("--num-cpus=0",), environment=None, python=sys.executable, port=None):
         super().__init__()
         self._environment = LOOPBACK_ENVIRONMENT | (environment or {})
-        self._head = head_options, self._environment, python
+        self._head = head_options, self._environment, python, port
 
     def __enter__(self):
         self.head = self.enter_context(contextlib.closing(Head(*self._head)))

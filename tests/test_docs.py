@@ -13,7 +13,7 @@ PAGES = [REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")]
 
 
 def test_every_key_is_in_the_config_reference():
-    text = (REPOSITORY / "docs/config.md").read_text()
+    text = (REPOSITORY / "docs/config.md").read_text() + (REPOSITORY / "docs/clusters.md").read_text()
     keys = {key.removeprefix("defaults.") for key in _all_keys(Config)}
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     assert {key for key in leaves if f"`{key}`" not in text} == set()

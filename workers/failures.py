@@ -17,7 +17,7 @@ def machine_fault(error: BaseException) -> str | None:
     """What went wrong, if new workers stand a chance of doing better."""
     detail = str(error).strip().partition("\n")[0][:300]
     if isinstance(error, TeamBroken):
-        return f"its workers lost contact with each other ({detail})"
+        return f"a worker process died, or the others lost contact with it ({detail})"
     from_cuda = isinstance(error, torch.AcceleratorError) or detail.startswith("CUDA error")
     if from_cuda and not is_out_of_memory(error) and "device-side assert" not in detail:
         return f"a GPU failed ({detail})"

@@ -110,8 +110,11 @@ class JoinedNode(HostedRay):
         super().__init__()
         self._launch({"start": [f"--address={address}", *options]}, environment, prefix)
 
+    def has_ended(self) -> bool:
+        return self._host.stdout is None or bool(select.select([self._host.stdout], [], [], 0)[0])
+
     def wait_until_joined(self) -> None:
         while not (self.folder / "ray_current_cluster").exists():  # the last thing that `ray start` does
-            if self._host.stdout and select.select([self._host.stdout], [], [], 0)[0]:
+            if self.has_ended():
                 raise RunError(f"Ray did not start on this node: {self._log()}")
             time.sleep(0.1)

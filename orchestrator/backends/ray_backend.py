@@ -44,7 +44,7 @@ class RayBackend:
         self._threads: list[threading.Thread] = []
         self._sizes: dict[int, int] = {}
         self._wish: Sequence[Shape] = ()
-        self._surveyed = time.monotonic()
+        self._next_survey = 0.0
         self._told_of_drain: set[int | None] = set()
         try:
             if self._borrowed or address not in (None, "local"):
@@ -154,11 +154,12 @@ class RayBackend:
             time.sleep(timeout)
         else:
             messages = self._call("messages", timeout)
-        if self._cluster and time.monotonic() - self._surveyed >= _SURVEY_SECONDS:
+        if self._cluster and (began := time.monotonic()) >= self._next_survey:
             with _while_connected():
                 messages += [(None, notice) for notice in self._cluster.survey()] + self._drains(self._cluster)
                 self._cluster.ask_for(self._wish)
-            self._surveyed = time.monotonic()
+            # A large cluster takes longer to survey, which must not crowd out the jobs.
+            self._next_survey = began + max(_SURVEY_SECONDS, 10 * (time.monotonic() - began))
         return messages
 
     def _drains(self, cluster: "Cluster") -> list[Message]:

@@ -9,6 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 import torch
 import torch.distributed as dist
@@ -110,6 +111,7 @@ def _work(config: dict[str, GroupSpec]) -> None:
     os.environ["ACCELERATE_TORCH_DEVICE"] = str(team.device)
     if spec.workers > 1:
         on_gpus = workplace.device == "cuda"
+        _use_the_nodes_interface()
         dist.init_process_group(
             "nccl" if on_gpus else "gloo",
             store=_meeting_place(spec, rank),
@@ -128,6 +130,13 @@ def _work(config: dict[str, GroupSpec]) -> None:
     except Exception as error:
         # The driver has been told. The original may not survive pickling on its way to Ray's controller.
         raise RuntimeError(machine_fault(error) or repr(error)) from None
+
+
+def _use_the_nodes_interface() -> None:
+    """gloo would go by the host name, which Debian and Ubuntu resolve to loopback."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(address.address == ray.util.get_node_ip_address() for address in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
 
 def _meeting_place(spec: GroupSpec, rank: int) -> Store:

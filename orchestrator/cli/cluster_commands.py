@@ -41,7 +41,10 @@ def _find(run: str, via: Via | None, address: str | None) -> Scheduler:
     if last and via in (None, last.via) and address is None:
         return open_scheduler(last)
     if not (via or address or cluster.via):
-        raise UsageError("This run was not submitted from this machine. If it was from another, give --via.")
+        raise UsageError(
+            "This run was not submitted from this machine. If it was from another, give --via. "
+            "A `cascade train` saves and stops on Ctrl-C or SIGTERM."
+        )
     return open_scheduler(_target(store, cluster, folder, via, address))
 
 
@@ -74,6 +77,8 @@ def submit(
 
     if job := scheduler.active_job():
         raise UsageError(f"This run is already queued or running, as the job {job}. `cascade stop` ends it.")
+    if target.via == "slurm" and not Path(loaded.data.path).exists():  # better now than after hours in the queue
+        warn(f"data.path: {loaded.data.path} does not exist here. The job will fail unless its nodes have it.")
     job = scheduler.submit(submission)
     say(f"Submitted the job {job}. `cascade logs --follow` and `cascade stop` find it by this config or its store.")
     try:

@@ -23,7 +23,7 @@ from orchestrator.submit.targets import Submission, Target
 from schemas.config import merged
 from schemas.errors import RunError, UsageError
 
-_ENTRY = "cascade_job"
+_ENTRY = "cascade_job.py"
 _PACKAGES = (orchestrator, workers, schemas)
 _HIDDEN = "***"
 
@@ -59,7 +59,8 @@ class RayJobs:
             cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
             if type(error).__name__ == "AuthenticationError":
                 raise UsageError(
-                    f"The Ray cluster at {self._address} refused access. Set RAY_AUTH_TOKEN to its token."
+                    f"The Ray cluster at {self._address} refused access. Set RAY_AUTH_TOKEN to its token, "
+                    "or RAY_AUTH_MODE=disabled if it has none."
                 ) from None
             if isinstance(error, OSError):
                 raise RunError(
@@ -75,12 +76,11 @@ class RayJobs:
         patience = {"RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(cluster.time_to_save))}  # Ray's own is 3 s
         runtime_env = {
             "working_dir": folder,
-            "env_vars": {"PYTHONUNBUFFERED": "1"} | patience | cluster.env,
-            "worker_process_setup_hook": f"{_ENTRY}.{ray_entry.name_python.__name__}",
+            "env_vars": patience | cluster.env,
         }
-        arguments = shlex.join([f"{_ENTRY}.py", "--backend=ray", *submission.stage_options()])
+        command = shlex.join(["python", _ENTRY, "--backend=ray", *submission.stage_options()])
         return {
-            "entrypoint": f'exec "${{{ray_entry.PYTHON_VARIABLE}:-python}}" {arguments}',
+            "entrypoint": f"exec {command}",
             "runtime_env": merged(runtime_env, cluster.raw.ray),
             "metadata": {"cascade": self._target.name},
         }
@@ -88,7 +88,7 @@ class RayJobs:
     def render(self, submission: Submission) -> str:
         config = submission.portable_config()
         files = {f"{package.__name__}/": "this package's code" for package in _PACKAGES} | {
-            f"{_ENTRY}.py": "the entry point",
+            _ENTRY: "the entry point",
             ray_entry.SECRETS_FILE: dict.fromkeys(submission.secret_variables(), _HIDDEN),
             ray_entry.CONFIG_FILE: config | {"storage_options": dict.fromkeys(config["storage_options"], _HIDDEN)},
         }
@@ -109,7 +109,7 @@ class RayJobs:
             folder = Path(name)
             for package in _PACKAGES:
                 shutil.copytree(package.__path__[0], folder / package.__name__, ignore=shutil.ignore_patterns("*.pyc"))
-            shutil.copyfile(ray_entry.__file__, folder / f"{_ENTRY}.py")
+            shutil.copyfile(ray_entry.__file__, folder / _ENTRY)
             # As files, since Ray logs a job's variables and shows them in its dashboard.
             (folder / ray_entry.SECRETS_FILE).write_text(json.dumps(submission.secret_variables()))
             (folder / ray_entry.CONFIG_FILE).write_text(json.dumps(submission.portable_config()))

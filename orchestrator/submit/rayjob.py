@@ -35,7 +35,6 @@ def rayjob(submission: Submission, name: str) -> Manifest:
             "runtimeEnvYAML": yaml.safe_dump(
                 {
                     "env_vars": {
-                        "PYTHONUNBUFFERED": "1",
                         "RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(cluster.time_to_save)),
                     }
                 }

@@ -13,6 +13,8 @@ import subprocess
 import sys
 import time
 
+import psutil
+
 from orchestrator.backends.embedded_ray import LOOPBACK_ENVIRONMENT, PRIVATE_ENVIRONMENT, EmbeddedRay
 from orchestrator.submit.programs import output_of
 from orchestrator.submit.slurm_node import READY
@@ -100,8 +102,16 @@ def _start_nodes(job: _Job, nodes: int, address: str, environment: dict[str, str
                 if select.select([srun.stdout], [], [], _POLL_SECONDS)[0]:
                     heard += os.read(srun.stdout.fileno(), 4096)
         finally:
-            # On SIGTERM, srun would kill its tasks at once. Without it they go on, until the head ends.
-            srun.kill()
+            if srun.poll() is None:
+                _let_go_of(srun.pid)
+
+
+def _let_go_of(srun: int) -> None:
+    """On Slurm's SIGTERM, srun would kill its tasks at once. Without it they go on, until the head ends."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        # First its child, which would end the tasks on seeing srun die.
+        for process in [*psutil.Process(srun).children(), psutil.Process(srun)]:
+            process.kill()
 
 
 def _train(job: _Job, arguments: list[str]) -> int:

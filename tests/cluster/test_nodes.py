@@ -6,13 +6,15 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
+import yaml
 
 from orchestrator import load
 from orchestrator.backends.embedded_ray import CLIENT_ENVIRONMENT, EmbeddedRay
-from tests.minio import SECRET
+from tests.minio import SECRET, free_port
 from tests.ray_cluster import RayCluster, held_worker
 from tests.support import (
     addresses,
@@ -107,6 +109,26 @@ def test_a_drain_loses_no_step_and_a_frozen_worker_is_replaced(config, cluster, 
     assert checksums(store) == checksums(tmp_path / "undisturbed")
 
 
+def test_the_hook_of_an_evicted_head_pod_makes_the_run_save(config, orders, launch, tmp_path):
+    config = base_only(config, text=None, cluster={"image": "any", "volumes": {str(tmp_path): "claim"}})
+    file, hold = write_config(tmp_path / "cascade.yaml", config), orders.hold("base", 4)
+    manifest = yaml.safe_load(cascade("submit", file, "--via", "kuberay", "--dry-run").stdout)
+    (container,) = manifest["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    with RayCluster(["--num-cpus=1"], orders.environment) as cluster:
+        process = launch("train", file, env=cluster.client)
+        held_worker(hold, process)
+        path = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
+        command = container["lifecycle"]["preStop"]["exec"]["command"]
+        with subprocess.Popen(command, env=os.environ | cluster.client | path, start_new_session=True) as hook:
+            try:
+                says(process, "Stopping for the draining of the driver's node")
+            finally:
+                os.killpg(hook.pid, signal.SIGKILL)
+        hold.unlink()
+        assert process.wait(120) == 75
+    assert 4 <= versions_of(config["store"], "base")[0].step < 20
+
+
 def test_automatic_devices_take_a_node_that_joins_and_a_bug_on_one_rank_is_reported_once(
     config, cluster, orders, launch, tmp_path
 ):
@@ -174,19 +196,23 @@ def test_on_an_autoscaling_cluster_the_run_waits_and_gets_its_node(config, train
             "max_workers": 1,
         },
     }
-    provider = {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True}
+    port, fake = free_port(), "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+    provider = {"type": "external", "module": fake, "gcs_address": f"127.0.0.1:{port}"}
+    provider |= {"use_node_id_as_ip": True, "disable_node_updaters": True}
     provider |= {"disable_launch_config_check": True, "launch_multiple": True, "head_node_id": head_id}
     settings = {"cluster_name": "test", "max_workers": 1, "provider": provider, "auth": {}, "idle_timeout_minutes": 5}
     settings |= {"available_node_types": kinds, "head_node_type": "ray.head.default"}
+    commands = ["initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray"]
+    settings |= {f"{kind}_commands": [] for kind in commands} | {"file_mounts": {}, "cluster_synced_files": []}
     (scaling := tmp_path / "scaling.json").write_text(json.dumps(settings))
     environment = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
     environment |= {"RAY_CLOUD_INSTANCE_ID": head_id, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head_id}
 
     file = write_config(tmp_path / "cascade.yaml", changed(config, device="auto", defaults__resources={"disk": 1}))
-    with RayCluster(["--num-cpus=0", f"--autoscaling-config={scaling}"], environment) as cluster:
+    with RayCluster(["--num-cpus=0", f"--autoscaling-config={scaling}"], environment, port=port) as cluster:
         process = launch("train", file, env=cluster.client)
         assert process.wait(300) == 0
-    assert "'base' waits for 1 CPU, with 1 'disk' for each worker from the autoscaler" in process.log.read_text()
+    assert "'base' waits for the autoscaler to add 1 CPU, with 1 'disk' for each worker" in process.log.read_text()
     assert checksums(config["store"]) == checksums(trained["store"])
 
 

@@ -4,6 +4,7 @@ from orchestrator.backends import Resources, local_pool
 from orchestrator.display import StageRow, seconds_left
 from orchestrator.planning import Placement, look_ahead, plan_stage
 from orchestrator.scheduler import Shape
+from orchestrator.shortages import refuse_the_impossible
 from schemas.config_file import load_config
 from schemas.errors import UsageError
 from schemas.records import Position, StagePlan
@@ -19,7 +20,9 @@ def machine(device, gpus, cpus, concurrent=True):
 def outlook(resources, previous=None, training=("base", "sr"), versions=(), **overrides):
     config = load_config(changed(CONFIG, **overrides))
     pools, versions = [local_pool(config, resources, "V100")], {"base": None, "sr": None} | dict(versions)
-    return look_ahead(config.cascade(), training, 50, versions, previous, resources, pools)
+    ahead = look_ahead(config.cascade(), training, 50, versions, previous, resources, pools)
+    refuse_the_impossible(ahead.stages, pools, resources)
+    return ahead
 
 
 def placed(*hardware, concurrent=True, **options):

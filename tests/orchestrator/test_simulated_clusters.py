@@ -143,7 +143,7 @@ def test_on_an_autoscaling_cluster_a_stage_waits_as_long_as_it_takes_and_asks_fo
     cluster.after(5 * HOUR, lambda: (wishes.extend(cluster.wish), cluster.nodes.append(Node(8, "H100"))))
     books = cluster.train([stage("a", devices=8, gpu_type="H100"), stage("b")])
     assert [(shape.workers, shape.gpu_type) for shape in wishes] == [(8, "H100")]
-    assert len(cluster.said("'a' waits for 8 GPUs of type H100 from the autoscaler")) > 10
+    assert len(cluster.said("'a' waits for the autoscaler to add 8 GPUs of type H100")) > 10
     assert finished_at(cluster, "b") < 3 * HOUR
     assert books["a"].committed == 20_000
 
