@@ -10,7 +10,8 @@ COPY schemas /source/schemas
 COPY workers /source/workers
 COPY orchestrator /source/orchestrator
 ARG EXTRAS=s3
-RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[${EXTRAS}]" && rm -rf /source
+# boto3 is for Ray's autoscaler on AWS. Installed apart, it would bring a botocore that s3fs cannot use.
+RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[${EXTRAS}]" boto3 && rm -rf /source
 
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0
 RUN useradd --create-home --uid 1000 cascade

@@ -20,6 +20,7 @@ cluster:
   volumes: {/data: training-images}  # a claim that many pods can mount
   secrets: [store-keys]              # kubectl create secret generic store-keys --from-env-file=aws.env
   raw:
-    pod:
+    pod: {serviceAccountName: default}
+    worker_pod:
       nodeSelector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
       tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]

@@ -35,7 +35,7 @@ available_node_types:
 
 # The launcher would otherwise install another Ray over that of the image.
 setup_commands: []
-head_setup_commands: ["pip install --user boto3"]
+head_setup_commands: []
 head_start_ray_commands:
   - ray stop
   - ulimit -n 65536; ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml --dashboard-host=127.0.0.1

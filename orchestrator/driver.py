@@ -46,6 +46,9 @@ class Driver:
             previewed_round=previewed_round(store, books.in_training()),
         )
 
+        for stage in self._state.stages:
+            stage.served_in_round = scheduler.current_round(self._state.stages)
+
     def run(self, stop_request: StopRequest) -> None:
         with Heartbeats(self._store) as heartbeats:
             while True:
@@ -105,7 +108,7 @@ class Driver:
                     elastic=stage.elastic,
                 )
                 stage.group = self._groups.assign(place, job, self._start.config.stage(name).watchdog)
-                stage.busy = True
+                stage.busy, stage.served_in_round = True, scheduler.current_round(self._state.stages)
                 self._announce_workers(stage)
             case MakePreview(place, round_):
                 threads = min(stage.plan.threads for stage in self._stages.values())

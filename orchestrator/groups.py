@@ -20,6 +20,8 @@ _PATIENCE_SECONDS = 60
 _LONGEST_START_OR_END_SECONDS = 1800
 _LONGEST_ABORT_SECONDS = 120
 _FAREWELL_SECONDS = 30
+# Ray takes a while to notice a dead node. Beyond that, a group that finds no room counts as lost.
+_EXCUSED_MISSES = 3
 # A longer gap between two polls means that the driver itself was suspended, and its workers with it.
 _LONGEST_GAP_SECONDS = 60
 
@@ -48,6 +50,7 @@ class Groups:
         self._groups: dict[int, _Group] = {}
         self._ids = itertools.count(1)
         self._polled = clock()
+        self._unplaced = 0
         self.stopping = False
         self.start_seconds = 30.0
         """How long the last group took to start."""
@@ -117,7 +120,7 @@ class Groups:
         if group is None:  # it has ended, and its stages have been read from the store since
             return None
         if isinstance(event, events.GroupReady):
-            group.ready, self.start_seconds = True, group.silence
+            group.ready, self.start_seconds, self._unplaced = True, group.silence, 0
             if group.job and not group.closing:
                 self.backend.send(group.id, group.job)
         if group.ready and not isinstance(event, events.Notice | events.Draining):
@@ -138,7 +141,9 @@ class Groups:
                 return Report(number, event, job)
             case events.GroupEnded():
                 del self._groups[number]
-                return Report(number, event.model_copy(update={"error": group.broken or event.error}), group.job)
+                self._unplaced += event.unplaced
+                excused = event.unplaced and self._unplaced <= _EXCUSED_MISSES
+                return Report(number, events.GroupEnded(error=group.broken or event.error, unplaced=excused), group.job)
         return Report(number, event)
 
     def _watch(self, group: _Group, gap: float) -> Event | None:

@@ -95,6 +95,11 @@ def _devices(
         with contextlib.closing(open_backend(config, "ray", address)) as opened:
             return opened.resources, opened.pools(), False
     if gpus is None and (backend == "sequential" or not cluster.model_fields_set & {"nodes", "gpus_per_node"}):
+        if cluster.via and backend == "auto":
+            raise UsageError(
+                "The config is for a cluster, and does not give its size. Add --gpus N, or --address on one of its "
+                "nodes; or give a --backend to plan for this machine."
+            )
         resources = local_resources(config, concurrent=resolve_backend(config, backend, None) == "ray")
         return resources, [_anything_goes(config, local_pool(config, resources))], False
 

@@ -16,6 +16,7 @@ from schemas.records import Position, StagePlan, Start, Version
 from schemas.stage import StageConfig
 
 _MOST_THREADS = {"cpu": 16, "cuda": 8, "mps": 8}
+_THREADS_FOR_AN_UNKNOWN_NODE = 4
 
 Versions = Mapping[str, Version | None]
 
@@ -50,6 +51,8 @@ def place_stages(
     if resources.unit == "GPU":
         at_once = max(resources.gpus if elastic else min(at_once, resources.gpus), 1)
     automatic = max(min(resources.cpus // at_once, resources.node_cpus, _MOST_THREADS[resources.device]), 1)
+    if on_gpus and not resources.gpus:  # they have yet to be added
+        automatic = _THREADS_FOR_AN_UNKNOWN_NODE
 
     placements = {}
     for stage in stages:
@@ -160,11 +163,12 @@ def _pin_workers(
     stages: Sequence[scheduler.Stage], versions: Versions, previous: Start | None, pools: Sequence[Pool]
 ) -> None:
     """The number of workers changes the rounding, so a deterministic run divides its GPUs once."""
+    pools = [replace(pool, lent={}) for pool in pools]  # what other jobs hold just now must not decide for good
     divided_before = previous and previous.backend == "ray" and previous.config.deterministic
     for stage in stages:
         if stage.elastic and divided_before and (version := versions[stage.name]):
             shape = stage.shape.of(min(len(version.workers), stage.batch_size) or 1)
-            if Room.without_other_jobs(pools).fits(shape):
+            if Room(pools).fits(shape):
                 stage.shape, stage.elastic = shape, False
     workers = first_workers(forecast(pools, stages))
     for stage in stages:

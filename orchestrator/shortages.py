@@ -65,7 +65,10 @@ class Shortages:
         pools, resources = self._backend.pools(), self._backend.resources
         free, whole = Room(pools), Room.without_other_jobs(pools)
         missing = [name for name, shape in shapes.items() if not whole.fits(shape)]
-        self._missing_since = {name: self._missing_since.get(name, now) for name in missing}
+        # An autoscaler adds no more nodes while those that it has added are there, of use or not.
+        fault = self._backend.node_fault()
+        may_grow = resources.autoscaling and not fault
+        self._missing_since = {name: self._missing_since.get(name, now) for name in missing if not may_grow}
         self.waiting_for, given_up = {}, {}
         for name, shape in shapes.items():
             if free.fits(shape):
@@ -74,15 +77,13 @@ class Shortages:
             need, supply = describe_need(shape, resources.unit), describe_supply(pools, shape, resources)
             if name not in missing:
                 self._wait(name, f"{need}, while other jobs hold part of the cluster", now)
-            elif resources.autoscaling:
+            elif may_grow:
                 self._wait(name, f"the autoscaler to add {need}; {supply}", now)
             elif now - self._missing_since[name] < self._patience:
                 self._wait(name, f"{need}, for up to {duration(self._patience)}; {supply}", now)
             else:
-                given_up[name] = (
-                    f"it waited {duration(self._patience)} for {need}, but {supply}. "
-                    "Add nodes, lower its `devices`, or raise `cluster.wait_for_nodes`."
-                )
+                remedy = fault or "Add nodes, lower its `devices`, or raise `cluster.wait_for_nodes`."
+                given_up[name] = f"it waited {duration(self._patience)} for {need}, but {supply}. {remedy}"
         if resources.autoscaling:
             self._backend.ask_for(_next_wish([*running, *shapes.values()], pools))
         return given_up

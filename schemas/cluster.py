@@ -36,7 +36,9 @@ class RawAdditions(Section):
     kuberay: dict[str, Any] = {}
     """Merged into the RayJob."""
     pod: dict[str, Any] = {}
-    """Merged into the spec of each KubeRay worker pod."""
+    """Merged into the spec of every pod of a RayJob."""
+    head_pod: dict[str, Any] = {}
+    worker_pod: dict[str, Any] = {}
     ray: dict[str, Any] = {}
     """Merged into the Ray job's `runtime_env`."""
 
@@ -86,7 +88,7 @@ class ClusterConfig(Section):
     @field_validator("time", mode="before")
     @classmethod
     def _as_slurm_users_write_it(cls, value: Any) -> Any:
-        if isinstance(value, int) and value < 3600:  # YAML has already made seconds of 12:00:00
+        if isinstance(value, int) or (isinstance(value, str) and value.isdecimal()):
             raise ValueError(f"{value} could be seconds, or minutes as in Slurm. Write it as 90m, 12h or 12:00:00.")
         if isinstance(value, str) and (parts := re.fullmatch(r"(\d+)-(\d+)(?::(\d\d))?(?::(\d\d))?", value)):
             return "{}d{}h{}m{}s".format(*parts.groups("0"))

@@ -89,12 +89,14 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
-    def construct_yaml_int(self, node: yaml.ScalarNode) -> int:
-        # YAML 1.1 would read `steps: 0100` as octal.
-        return int(node.value) if node.value.isdecimal() else super().construct_yaml_int(node)
+    def construct_int_or_time(self, node: yaml.ScalarNode) -> int | str:
+        # YAML 1.1 would read `steps: 0100` as octal, and `time: 12:00:00` as a number in base 60.
+        if ":" in node.value:
+            return str(node.value)
+        return int(node.value) if node.value.isdecimal() else self.construct_yaml_int(node)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_int_or_time)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )

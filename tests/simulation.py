@@ -89,6 +89,7 @@ class SimulatedCluster:
         gpus = sum(node.gpus for node in nodes)
         self.resources = Resources("cuda", "GPU", gpus, 8 * gpus, 64, True, local=False, autoscaling=autoscaling)
         self.groups, self.versions, self.starts, self.wish = {}, [], [], ()
+        self.fault = None
         self._agenda, self._order, self._outbox = [], itertools.count(), []
         self.screen = Screen(lambda: self.now)
 
@@ -141,6 +142,9 @@ class SimulatedCluster:
     def pools(self):
         kinds = sorted({node.gpu_type for node in self.nodes})
         return [Pool(k, sum(n.gpus for n in self.nodes if n.gpu_type == k and not n.draining), k) for k in kinds]
+
+    def node_fault(self):
+        return self.fault
 
     def ask_for(self, shapes):
         self.wish = shapes

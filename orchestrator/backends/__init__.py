@@ -46,6 +46,9 @@ class Backend(Protocol):
     def pools(self) -> Sequence[Pool]:
         """The nodes that can take workers, as of the last `messages`."""
 
+    def node_fault(self) -> str | None:
+        """Why a node that has joined is left out of the pools, if one is."""
+
     def check_nodes(self, run_id: str, paths: dict[str, str]) -> None:
         """Refuses a node that does not see the run, or one of these files, which are named by their config keys."""
 

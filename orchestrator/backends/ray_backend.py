@@ -98,6 +98,9 @@ class RayBackend:
     def pools(self) -> Sequence[Pool]:
         return self._cluster.pools if self._cluster else [self._local_pool]
 
+    def node_fault(self) -> str | None:
+        return next(iter(self._cluster.faults.values()), None) if self._cluster else None
+
     def check_nodes(self, run_id: str, paths: dict[str, str]) -> None:
         if self._cluster:
             needs_cuda = self.resources.device == "cuda"

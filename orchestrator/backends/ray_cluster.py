@@ -1,6 +1,7 @@
 """What a Ray cluster has to offer this run, kept up to date as nodes join, drain and leave."""
 
 import functools
+import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from schemas.errors import UsageError
 from schemas.events import Notice
 
 _PROBE_SECONDS = 180
+_RECHECK_SECONDS = 60
 # Ray's figures lag, so only what other jobs seem to hold in this many surveys in a row counts.
 _STEADY_SURVEYS = 3
 _TYPE_RESOURCE = "accelerator_type:"
@@ -125,7 +127,10 @@ class Cluster:
         self._wanted = sorted({name for stage in config.stages for name in stage.resources})
         self._check: Callable[[], tuple[str, str] | None] | None = None
         self._checking: dict[str, Any] = {}
-        self._sound: dict[str, bool] = {}
+        self._sound: set[str] = set()
+        self._next_check: dict[str, float] = {}
+        self.faults: dict[str, str] = {}
+        """What is wrong with the nodes that are left out."""
         self._held_by_others: deque[Counter[tuple[str, str]]] = deque(maxlen=_STEADY_SURVEYS)
         self._asked_for_nodes = False
         self.survey()
@@ -136,7 +141,7 @@ class Cluster:
         for node, asked in [(node, _ask(node, check)) for node in nodes]:
             if fault := _answer(node, asked):
                 raise UsageError(f"{fault[0]}: the node {node.host} {fault[1]}.")
-            self._sound[node.id] = True
+            self._sound.add(node.id)
         self._check = check
 
     def survey(self) -> list[Notice]:
@@ -144,7 +149,8 @@ class Cluster:
         self.draining = {node.id: node.host for node in nodes if node.id in draining}
         candidates = [node for node in nodes if node.resources.get(self._unit, 0) >= 1]
         notices = [notice for node in candidates if (notice := self._vet(node))]
-        usable = [n for n in candidates if n.id not in draining and self._sound.get(n.id, self._check is None)]
+        self.faults = {node.id: self.faults[node.id] for node in candidates if node.id in self.faults}
+        usable = [n for n in candidates if n.id not in draining and (n.id in self._sound or self._check is None)]
 
         self._members: dict[str, list[Node]] = defaultdict(list)
         for node in usable:
@@ -157,7 +163,7 @@ class Cluster:
         return notices
 
     def _vet(self, node: Node) -> Notice | None:
-        if self._check is None or node.id in self._sound:
+        if self._check is None or node.id in self._sound or time.monotonic() < self._next_check.get(node.id, 0):
             return None
         if node.id not in self._checking:
             self._checking[node.id] = _ask(node, self._check)
@@ -168,9 +174,12 @@ class Cluster:
             problem = fault and f"The node {node.host} {fault[1]}."
         except UsageError as error:
             problem = str(error)
-        self._sound[node.id] = not problem
-        text = f"{problem} It is left out." if problem else f"The node {node.host} has joined."
-        return Notice(text=text, warning=bool(problem))
+        known = self.faults.pop(node.id, None)
+        if not problem:
+            self._sound.add(node.id)
+            return Notice(text=f"The node {node.host} has joined.")
+        self.faults[node.id], self._next_check[node.id] = problem, time.monotonic() + _RECHECK_SECONDS
+        return None if known else Notice(text=f"{problem} Until then, it is left out.", warning=True)
 
     def _measure_other_jobs(self, nodes: Sequence[Node]) -> Counter[tuple[str, str]]:
         free, job = ray._private.state.available_resources_per_node(), ray.get_runtime_context().get_job_id()

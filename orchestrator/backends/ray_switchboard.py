@@ -20,6 +20,7 @@ class _Line:
 
     jobs: defaultdict[int, asyncio.Queue[Job | None]] = field(default_factory=lambda: defaultdict(asyncio.Queue))
     workers: list[Any] = field(default_factory=list)
+    aborted: bool = False
     nodes: set[str] = field(default_factory=set)
     dismissed: asyncio.Event = field(default_factory=asyncio.Event)
     leader: asyncio.Future[tuple[str, int]] = field(default_factory=asyncio.Future)
@@ -37,6 +38,8 @@ class Switchboard:
         """The workplace holds credentials, so it travels here and not in a trainer's config, which Ray logs."""
         self._lines[group].workers.append(worker)
         self._lines[group].nodes.add(node)
+        if self._lines[group].aborted:
+            ray.kill(worker)
         return self._workplace
 
     async def set_leader(self, group: int, host: str, port: int) -> None:
@@ -59,6 +62,7 @@ class Switchboard:
         await self._lines[group].dismissed.wait()
 
     async def abort(self, group: int) -> None:
+        self._lines[group].aborted = True
         for worker in self._lines[group].workers:
             ray.kill(worker)
 

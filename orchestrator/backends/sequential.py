@@ -43,6 +43,9 @@ class SequentialBackend:
     def pools(self) -> Sequence[Pool]:
         return [self._pool]
 
+    def node_fault(self) -> str | None:
+        return None
+
     def check_nodes(self, run_id: str, paths: dict[str, str]) -> None:
         """The worker sees what the driver sees."""
 

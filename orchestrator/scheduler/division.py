@@ -17,28 +17,31 @@ _MARGIN = 0.15
 def divide(state: State) -> Workers:
     """The number of workers for each active stage that leaves it to the scheduler."""
     active = state.active()
-    room = Room(state.pools, (stage.shape for stage in active))
-    elastic = [stage for stage in active if stage.elastic and room.fits(stage.shape.of(1))]
-    stranded = {stage.name: 1 for stage in active if stage.elastic and stage not in elastic}
-    if not elastic:
-        return stranded
-
-    whole = room.copy()
+    whole = Room(state.pools, (stage.shape for stage in active))
+    room = whole.copy()
     fixed = sorted((stage.shape for stage in active if not stage.elastic), key=lambda shape: -shape.workers)
-    seated = [shape.workers for shape in fixed if room.seat(shape)]
-    least = {stage.name: 1 for stage in elastic}
-    if not _fit(room, elastic, least):
-        # They will take turns. At the size of the largest, a turn leaves no GPU idle and needs no restart.
-        size = max(seated, default=1)
-        return stranded | {s.name: min(size, s.batch_size, whole.most_workers(s.shape)) for s in elastic}
+    seated = list(filter(None, map(room.seat, fixed)))
 
-    running = {s.name: s.shape.workers for s in elastic if (g := state.group_of(s)) and g.shape.suits(s.shape)}
-    afresh = _hand_out(room, elastic, least)
-    if not _fit(room, elastic, least | running):
-        return stranded | afresh
-    grown = _grow_where_it_pays(room, elastic, least | running, running)
-    better = _finish(elastic, afresh, running) < _finish(elastic, grown, running) * (1 - _MARGIN)
-    return stranded | (afresh if better else grown)
+    sharing, in_turns = list[Stage](), Workers()
+    for stage in sorted((stage for stage in active if stage.elastic), key=lambda stage: not stage.shape.is_choosy):
+        if _fit(room, [*sharing, stage], {other.name: 1 for other in active}):
+            sharing.append(stage)
+            continue
+        # At the size of the largest stage in its way, a turn leaves no GPU idle and needs no restart.
+        pools = {pool.name for pool in state.pools if pool.serves(stage.shape)}
+        size = max((new.shape.workers for new in seated if pools & new.seats.keys()), default=1)
+        in_turns[stage.name] = max(min(size, stage.batch_size, whole.most_workers(stage.shape)), 1)
+    return in_turns | (_share(room, sharing, state) if sharing else {})
+
+
+def _share(room: Room, stages: Sequence[Stage], state: State) -> Workers:
+    least = {stage.name: 1 for stage in stages}
+    running = {s.name: s.shape.workers for s in stages if (g := state.group_of(s)) and g.shape.suits(s.shape)}
+    afresh = _hand_out(room, stages, least)
+    if not _fit(room, stages, least | running):
+        return afresh
+    grown = _grow_where_it_pays(room, stages, least | running, running)
+    return afresh if _finish(stages, afresh, running) < _finish(stages, grown, running) * (1 - _MARGIN) else grown
 
 
 def _fit(room: Room, stages: Sequence[Stage], workers: Mapping[str, int]) -> bool:

@@ -1,10 +1,13 @@
-"""Gives out jobs. The stage that is furthest behind in rounds goes first, so that none starves."""
+"""Gives out jobs. The stage that is furthest behind in rounds goes first, unless another has waited too long."""
 
 from collections.abc import Sequence
 
 from orchestrator.scheduler.division import divide
 from orchestrator.scheduler.room import NewGroup, Room, Shape
 from orchestrator.scheduler.state import Action, Group, MakePreview, Resize, Stage, State, StopGroup, Train
+
+# Stages that are in step get a job every round. One that is ahead lets the others catch up, but does not starve.
+_ROUNDS_WITHOUT_A_JOB = 2
 
 
 def current_round(stages: Sequence[Stage]) -> int:
@@ -39,7 +42,8 @@ def _resizes(state: State) -> list[Action]:
 def _jobs(state: State) -> list[Action]:
     offer, whole = _Offer(state), Room(state.pools)
     ready = [stage for stage in state.active() if not stage.busy and not stage.resting and whole.fits(stage.shape)]
-    ready.sort(key=lambda stage: stage.rounds_done)
+    overdue = current_round(state.stages) - _ROUNDS_WITHOUT_A_JOB
+    ready.sort(key=lambda stage: (stage.served_in_round is None or stage.served_in_round > overdue, stage.rounds_done))
     actions: list[Action] = []
 
     held: list[Stage] = []

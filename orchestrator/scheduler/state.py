@@ -26,6 +26,8 @@ class Stage:
     after: Sequence[str] = ()
     rounds_before: int = 0
     """The rounds of the stages that it comes after. Its own are counted on from there."""
+    served_in_round: int | None = None
+    """The run's round when it last got a job."""
     elastic: bool = False
     """The scheduler chooses its number of workers."""
     batch_size: int = 1

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from orchestrator.submit.programs import lines_of, output_of
-from orchestrator.submit.rayjob import HEAD_CONTAINER, rayjob
+from orchestrator.submit.rayjob import CONTAINER, rayjob
 from orchestrator.submit.targets import Submission, Target
 from schemas.errors import RunError, UsageError
 
@@ -26,7 +26,12 @@ class KubeRay:
         return yaml.safe_dump(rayjob(submission, self._name), sort_keys=False, width=sys.maxsize)
 
     def _status(self) -> dict[str, Any] | None:
-        found = output_of(*self._kubectl, "get", "rayjob", self._name, "--ignore-not-found", "--output=json")
+        try:
+            found = output_of(*self._kubectl, "get", "rayjob", self._name, "--ignore-not-found", "--output=json")
+        except RunError as error:
+            raise RunError(
+                f"{error}\nCheck kubectl's context, and that KubeRay's operator is installed there."
+            ) from None
         return dict(json.loads(found).get("status", {})) if found.strip() else None
 
     def _delete(self) -> None:
@@ -67,6 +72,6 @@ class KubeRay:
         # KubeRay counts a stopped job as complete, and does not retry it.
         head = status["rayClusterStatus"]["head"]["podName"]
         stop = ["ray", "job", "stop", "--address=http://127.0.0.1:8265", status["jobId"]]
-        output_of(*self._kubectl, "exec", head, f"--container={HEAD_CONTAINER}", "--", *stop)
+        output_of(*self._kubectl, "exec", head, f"--container={CONTAINER}", "--", *stop)
         while self.active_job():
             time.sleep(_POLL_SECONDS)

@@ -22,6 +22,7 @@ from orchestrator.submit import ray_entry
 from orchestrator.submit.targets import Submission, Target
 from schemas.config import merged
 from schemas.errors import RunError, UsageError
+from workers.store.credentials import hidden, secrets_in
 
 _ENTRY = "cascade_job.py"
 _PACKAGES = (orchestrator, workers, schemas)
@@ -93,7 +94,7 @@ class RayJobs:
             ray_entry.CONFIG_FILE: config | {"storage_options": dict.fromkeys(config["storage_options"], _HIDDEN)},
         }
         request = {"address": self._address} | self._request(submission, "(the files below)") | {"files": files}
-        return json.dumps(request, indent=2) + "\n"
+        return hidden(json.dumps(request, indent=2), secrets_in(config["store"], {})) + "\n"
 
     def _jobs(self) -> list[Any]:
         """This run's, oldest first."""

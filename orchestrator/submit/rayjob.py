@@ -10,11 +10,10 @@ from typing import Any
 import yaml
 
 from orchestrator.submit.targets import Submission
-from schemas.config import merged
 from schemas.errors import UsageError
 from workers.store.credentials import names_secrets
 
-HEAD_CONTAINER = "ray-head"
+CONTAINER = "ray"
 _CONFIG_FILE = PurePosixPath("/etc/cascade/cascade.json")
 _CONFIG_NOTE = "cascade-config"
 _RESTARTS = 20
@@ -26,7 +25,7 @@ def rayjob(submission: Submission, name: str) -> Manifest:
     cluster = submission.config.cluster
     _check(submission)
     head, workers = _head(submission), _workers(submission)
-    manifest = {
+    manifest: Manifest = {
         "apiVersion": "ray.io/v1",
         "kind": "RayJob",
         "metadata": {"name": name} | ({"namespace": cluster.namespace} if cluster.namespace else {}),
@@ -50,9 +49,29 @@ def rayjob(submission: Submission, name: str) -> Manifest:
             },
         },
     }
-    manifest = merged(manifest, cluster.raw.kuberay)
-    _check_store_lasts(submission.config.store, manifest)
-    return manifest
+    if cluster.raw.pod:  # KubeRay's own pod for submitting would lack what it takes to pull the image
+        submitter = {"restartPolicy": "Never", "containers": [{"name": CONTAINER, "image": cluster.image}]}
+        manifest = _merged(manifest, {"spec": {"submitterPodTemplate": {"spec": _merged(submitter, cluster.raw.pod)}}})
+    patched: Manifest = _merged(manifest, cluster.raw.kuberay)
+    _check_store_lasts(submission.config.store, patched)
+    return patched
+
+
+def _merged(ours: Any, theirs: Any) -> Any:
+    """Much as kubectl patches: named items of a list are merged by name, and any other list is replaced."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours | {key: _merged(ours.get(key), value) for key, value in theirs.items()}
+    if isinstance(ours, list) and isinstance(theirs, list) and all(map(_name_of, ours + theirs)):
+        return list(
+            _merged({_name_of(item): item for item in ours}, {_name_of(item): item for item in theirs}).values()
+        )
+    return theirs
+
+
+def _name_of(item: Any) -> str:
+    return (
+        str(item.get("mountPath") or item.get("name") or item.get("groupName") or "") if isinstance(item, dict) else ""
+    )
 
 
 def _check(submission: Submission) -> None:
@@ -71,8 +90,14 @@ def _check(submission: Submission) -> None:
 
 
 def _check_store_lasts(store: str, manifest: Manifest) -> None:
-    containers = manifest["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"]
-    mounts = [mount["mountPath"] for container in containers for mount in container.get("volumeMounts", [])]
+    try:
+        container = manifest["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"][0]
+        mounts = [PurePosixPath(mount["mountPath"]) for mount in container["volumeMounts"]]
+    except (LookupError, TypeError):
+        raise UsageError(
+            "cluster.raw: leaves the head pod without its container, or with a mount that has no `mountPath`. "
+            "Give only what is to be added or changed."
+        ) from None
     if "://" not in store and not any(PurePosixPath(store).is_relative_to(mount) for mount in mounts):
         raise UsageError(
             f"store: {store} would be on a pod's own disk, and vanish with it. "
@@ -81,18 +106,19 @@ def _check_store_lasts(store: str, manifest: Manifest) -> None:
 
 
 def _head(submission: Submission) -> Manifest:
-    pod = _pod(submission, HEAD_CONTAINER, {"requests": {"cpu": "2", "memory": "8Gi"}, "limits": {"memory": "8Gi"}})
+    pod = _pod(submission, {"requests": {"cpu": "2", "memory": "8Gi"}, "limits": {"memory": "8Gi"}})
     # The config rides in an annotation, which the pod sees as a file. So the RayJob is all that there is to apply.
     source = {"path": _CONFIG_FILE.name, "fieldRef": {"fieldPath": f"metadata.annotations['{_CONFIG_NOTE}']"}}
     pod["volumes"].append({"name": "config", "downwardAPI": {"items": [source]}})
     pod["containers"][0]["volumeMounts"].append({"name": "config", "mountPath": str(_CONFIG_FILE.parent)})
+    raw = submission.config.cluster.raw
     notes = {
         "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
         _CONFIG_NOTE: json.dumps(submission.portable_config()),
     }
     return {
         "rayStartParams": {"num-cpus": "0", "num-gpus": "0"},
-        "template": {"metadata": {"annotations": notes}, "spec": pod},
+        "template": {"metadata": {"annotations": notes}, "spec": _merged(_merged(pod, raw.pod), raw.head_pod)},
     }
 
 
@@ -102,18 +128,18 @@ def _workers(submission: Submission) -> Manifest:
     amounts = {"cpu": str(submission.config.cpus_per_node), "memory": memory} | (
         {"nvidia.com/gpu": str(gpus)} if gpus else {}
     )
-    pod = _pod(submission, "ray-worker", {"requests": amounts, "limits": dict(amounts)})
+    pod = _pod(submission, {"requests": amounts, "limits": dict(amounts)})
     return {
         "groupName": "workers",
         "replicas": cluster.nodes,
         "minReplicas": cluster.nodes,
         "maxReplicas": cluster.nodes,
         "rayStartParams": {},
-        "template": {"spec": merged(pod, cluster.raw.pod)},
+        "template": {"spec": _merged(_merged(pod, cluster.raw.pod), cluster.raw.worker_pod)},
     }
 
 
-def _pod(submission: Submission, name: str, resources: Manifest) -> Manifest:
+def _pod(submission: Submission, resources: Manifest) -> Manifest:
     cluster = submission.config.cluster
     seconds = math.ceil(cluster.time_to_save)
     # An eviction becomes a drain, on which the run saves. Ray ends a drained node as soon as it is idle.
@@ -123,7 +149,7 @@ def _pod(submission: Submission, name: str, resources: Manifest) -> Manifest:
     )
     claims = {claim: f"volume-{number}" for number, claim in enumerate(dict.fromkeys(cluster.volumes.values()))}
     container = {
-        "name": name,
+        "name": CONTAINER,
         "image": cluster.image,
         "resources": resources,
         # Kubernetes would expand $(NAME).

@@ -12,17 +12,23 @@ import socket
 import subprocess
 import sys
 import time
+from typing import Literal
 
 import psutil
 
 from orchestrator.backends.embedded_ray import LOOPBACK_ENVIRONMENT, PRIVATE_ENVIRONMENT, EmbeddedRay
+from orchestrator.run import open_store
 from orchestrator.submit.programs import output_of
 from orchestrator.submit.slurm_node import READY
 from orchestrator.terminal import counted
+from schemas.config_file import load_config, parse_overrides
 from schemas.errors import CascadeError, RunError, Stopped, UsageError
 
 _POLL_SECONDS = 0.1
 _JOIN_SECONDS = 900
+
+# `expiring` is running, with most of its time used. `evicted` and `cancelled` are being ended, by Slurm and by a user.
+Fate = Literal["running", "expiring", "evicted", "cancelled", "requeued"]
 
 
 def _say(text: str) -> None:
@@ -32,6 +38,7 @@ def _say(text: str) -> None:
 class _Job:
     def __init__(self) -> None:
         self.id = os.environ["SLURM_JOB_ID"]
+        self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         self.signals: set[int] = set()
         self._requeued = False
         self._saw_termination = False
@@ -39,21 +46,26 @@ class _Job:
         for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
             signal.signal(number, lambda received, _: self.signals.add(received))
 
-    def _fate(self) -> str:
-        fields = "--Format=State:30,Reason:200,PreemptTime:30,StartTime:30"
-        os.environ["SLURM_TIME_FORMAT"] = "standard"
-        state, *reason, preempted, started = output_of("squeue", "--noheader", f"--jobs={self.id}", fields).split()
+    def fate(self) -> Fate:
+        fields = "--Format=State:30,Reason:200,RestartCnt:30,PreemptTime:30,StartTime:30,EndTime:30"
+        os.environ["SLURM_TIME_FORMAT"] = "%s"
+        line = output_of("squeue", "--noheader", f"--jobs={self.id}", fields)
+        state, *reason = line.split()[:-4]
+        restarts, preempted, began, ends = (int(text) if text.isdigit() else 0 for text in line.split()[-4:])
+        if restarts > self.restarts:
+            return "requeued"
+        if preempted >= began > 0:
+            return "running" if state == "RUNNING" else "evicted"
         if state == "RUNNING":
-            return "running"
-        by_slurm = reason == ["TimeLimit"] or (preempted[0].isdigit() and preempted >= started)
-        return "evicted" if by_slurm else "cancelled"
+            return "expiring" if ends and time.time() > (began + ends) / 2 else "running"
+        return "evicted" if reason == ["TimeLimit"] else "cancelled"
 
-    def requeue(self, *fates: str) -> None:
+    def requeue(self, *fates: Fate) -> None:
         """Only if one of these is its fate. Slurm would also requeue a job that its owner has just cancelled."""
         if self._requeued or signal.SIGUSR2 in self.signals:
             return
         try:
-            if self._fate() in fates:
+            if self.fate() in fates:
                 _say(f"Requeueing job {self.id}.")
                 self._requeued = True
                 output_of("scontrol", "requeue", self.id)
@@ -116,8 +128,7 @@ def _let_go_of(srun: int) -> None:
 
 def _train(job: _Job, arguments: list[str]) -> int:
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
-    start = int(os.environ.get("SLURM_RESTART_COUNT", 0)) + 1
-    _say(f"Slurm job {job.id}, start {start}: starting Ray on {counted(nodes, 'node')}.")
+    _say(f"Slurm job {job.id}, start {job.restarts + 1}: starting Ray on {counted(nodes, 'node')}.")
     environment = os.environ | (PRIVATE_ENVIRONMENT if nodes > 1 else LOOPBACK_ENVIRONMENT) | {"PYTHONUNBUFFERED": "1"}
     with contextlib.closing(EmbeddedRay(cpus=0, gpus=0, ip=_own_address() if nodes > 1 else None)) as head:
         address = head.address()
@@ -137,16 +148,32 @@ def _train(job: _Job, arguments: list[str]) -> int:
     return Stopped.exit_status if job.signals and abs(driver.returncode) == signal.SIGTERM else driver.returncode
 
 
+def _published_since(moment: float, arguments: list[str]) -> bool:
+    settings = [argument.removeprefix("--set=") for argument in arguments if argument.startswith("--set=")]
+    store, _ = open_store(load_config(arguments[0], parse_overrides(settings)))
+    versions = (store.stage(name).latest() for name in store.stage_names())
+    return any(version and version.finished > moment for version in versions)
+
+
+def _is_in_vain(job: _Job, began: float, arguments: list[str]) -> bool:
+    """Whether a whole allocation has passed without a version. The first may, as it prepares the data."""
+    with contextlib.suppress(CascadeError, ValueError):
+        return job.restarts > 0 and job.fate() == "expiring" and not _published_since(began, arguments)
+    return False
+
+
 def main() -> None:
-    job = _Job()
+    job, began = _Job(), time.time()
     try:
         status = _train(job, sys.argv[1:])
+        if status == Stopped.exit_status and signal.SIGUSR1 in job.signals and _is_in_vain(job, began, sys.argv[1:]):
+            raise RunError("The time ran out before a step was saved, and would again. Raise `cluster.time`.")
     except (CascadeError, OSError) as error:
         _say(f"Error: {error}")
         status = RunError.exit_status
     # A failure during an eviction may well be the eviction's doing.
     if status == Stopped.exit_status or (signal.SIGTERM in job.signals and status not in (0, UsageError.exit_status)):
-        job.requeue("running", "evicted")
+        job.requeue("running", "expiring", "evicted")
     sys.exit(status)
 
 

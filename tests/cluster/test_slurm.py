@@ -94,13 +94,20 @@ def test_the_time_limit_and_preemption_each_save_and_requeue(job, tmp_path):
     assert checksums(job.config["store"]) == checksums(tmp_path / "undisturbed")
 
 
+def test_a_job_that_slurm_requeues_itself_saves_and_leaves_it_at_that(job):
+    job.submit("--set", "cluster.partition=requeued")
+    job.interrupt(5, job.preempt)
+    job.await_state("PENDING")
+    assert (job.slurm.field(job.id, "RestartCnt"), "equeue" in job.log()) == ("1", False)
+
+
 def test_a_stop_a_cancellation_and_a_failure_are_not_requeued(job, launch):
     job.submit()
     stopping = []
     job.interrupt(5, lambda: stopping.append(launch("stop", job.file, env=job.slurm.environment)))
     assert stopping[0].wait(120) == 0
     job.await_state("FAILED")
-    assert job.slurm.field(job.id, "exit_code") == "75:0"
+    assert "ExitCode=75:0" in job.slurm.run("scontrol", "show", "job", job.id)
 
     job.submit()
     job.interrupt(15, lambda: job.slurm.run("scancel", job.id))

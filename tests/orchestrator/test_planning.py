@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 
 from orchestrator.backends import Resources, local_pool
 from orchestrator.display import StageRow, seconds_left
 from orchestrator.planning import Placement, look_ahead, plan_stage
 from orchestrator.scheduler import Shape
+from orchestrator.scheduler.room import SLOTS
 from orchestrator.shortages import refuse_the_impossible
 from schemas.config_file import load_config
 from schemas.errors import UsageError
@@ -17,9 +20,12 @@ def machine(device, gpus, cpus, concurrent=True):
     return Resources(device, "GPU" if gpus else "CPU", gpus, cpus, cpus, concurrent, local=True)
 
 
-def outlook(resources, previous=None, training=("base", "sr"), versions=(), **overrides):
+def outlook(resources, previous=None, training=("base", "sr"), versions=(), lent=0, **overrides):
     config = load_config(changed(CONFIG, **overrides))
-    pools, versions = [local_pool(config, resources, "V100")], {"base": None, "sr": None} | dict(versions)
+    pools, versions = (
+        [replace(local_pool(config, resources, "V100"), lent={SLOTS: lent})],
+        {"base": None, "sr": None} | dict(versions),
+    )
     ahead = look_ahead(config.cascade(), training, 50, versions, previous, resources, pools)
     refuse_the_impossible(ahead.stages, pools, resources)
     return ahead
@@ -48,7 +54,7 @@ def test_measured_speeds_replace_the_guess_on_resume():
 
 
 def test_a_deterministic_run_divides_once_and_resumes_on_as_many():
-    first = outlook(machine("cuda", 4, 4), deterministic=True).stages
+    first = outlook(machine("cuda", 4, 4), deterministic=True, lent=3).stages
     assert [(stage.shape.workers, stage.elastic) for stage in first] == [(2, False), (2, False)]
     previous = make_start(changed(CONFIG, deterministic=True)).model_copy(update={"backend": "ray"})
     versions = {"base": draft_after(None, "0", workers=[{"host": "", "pid": 1, "gpu_ids": []}] * 2)}
@@ -81,6 +87,11 @@ def test_cores_are_divided_among_the_workers_that_run_at_once():
     assert placed("cpu", 0, 8) == [(Shape(1, 4), 4)] * 2
     assert placed("cpu", 0, 8, concurrent=False, defaults__devices=2) == [(Shape(1), 8)] * 2
     assert placed("cpu", 0, 2, stages__base__devices=3) == [(Shape(3), 1), (Shape(1), 1)]
+
+
+def test_gpus_that_have_yet_to_be_added_get_several_threads():
+    empty = Resources("cuda", "GPU", 0, 0, 0, True, local=False, autoscaling=True)
+    assert [stage.plan.threads for stage in outlook(empty).stages] == [4, 4]
 
 
 def test_recorded_threads_are_reused_on_a_larger_machine():

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from schemas.events import GroupEnded
 from tests.simulation import Node, SimulatedCluster, imagen_like, nodes_of
 
 HOUR = 3600
@@ -71,6 +72,34 @@ def test_a_stage_that_comes_after_another_starves_no_third():
     cluster.train([stage("a", steps=5000, devices=4), stage("b", after="a", devices=4), stage("c", devices=4)])
     order = "".join(version.stage for version in cluster.versions)
     assert order.startswith("ac" * 5 + "bc" * 15)
+
+
+def test_a_stage_that_is_far_ahead_in_rounds_still_gets_turns():
+    cluster = SimulatedCluster(nodes_of(8), {"a": 0.0003, "b": 0.006, "c": 0.012})
+    cluster.train([stage("a", devices=4), stage("b", devices=8, after="a"), stage("c", devices=4)])
+    rounds = "".join(version.stage for version in cluster.versions if version.round).rpartition("a")[2]
+    assert "cccc" not in rounds
+    assert rounds.rpartition("c")[0].count("b") >= 8
+
+
+def test_a_shortage_of_one_type_does_not_shrink_a_stage_on_another():
+    cluster = SimulatedCluster([Node(1, "H"), *nodes_of(16)], dict.fromkeys("abc", 0.001))
+    cluster.train([stage("a", gpu_type="H"), stage("b", gpu_type="H"), stage("c")])
+    assert [workers_over_time(cluster, name) for name in "abc"] == [[1], [1], [16]]
+
+
+def test_a_group_that_never_finds_its_devices_is_not_asked_for_for_ever():
+    cluster = cluster_of(4)
+    ended = GroupEnded(error="no room", unplaced=True)
+    cluster.start_group = lambda number, _: cluster.after(20, lambda: cluster._outbox.append((number, ended)))
+    assert "no room, 6 times in a row" in cluster.train([stage("a")])["a"].failure.message
+
+
+def test_an_autoscaler_whose_nodes_are_unfit_is_not_waited_for_for_ever():
+    cluster = cluster_of(0, autoscaling=True)
+    cluster.after(HOUR, lambda: setattr(cluster, "fault", "The node x does not see /data."))
+    assert cluster.train([stage("a")])["a"].failure.message.endswith("does not see /data.")
+    assert cluster.finished == pytest.approx(HOUR + 600, abs=120)
 
 
 def test_a_drain_loses_no_step():

@@ -2,9 +2,14 @@
 
 import importlib.util
 import json
+import os
 import shlex
+import signal
 import subprocess
+import sys
+import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import jsonschema
 import pytest
@@ -12,6 +17,7 @@ import yaml
 from typer.testing import CliRunner
 
 from orchestrator.cli.commands import app
+from orchestrator.submit import slurm_job
 from orchestrator.submit.targets import job_name
 from schemas.config_file import load_config
 from schemas.errors import UsageError
@@ -32,7 +38,13 @@ CLUSTER = {
     "volumes": {"/data": "images"},
     "secrets": ["STORE_KEYS"],
     "env": {"NOTE": AWKWARD, "LEVEL": 3},
-    "raw": {"slurm": ["--qos=high"], "pod": {"nodeSelector": {"gpu": "h100"}}, "ray": {"pip": ["s3fs"]}},
+    "raw": {
+        "slurm": ["--qos=high"],
+        "pod": {"imagePullSecrets": [{"name": "registry"}]},
+        "head_pod": {"containers": [{"name": "ray", "resources": {"limits": {"memory": "64Gi"}}}]},
+        "worker_pod": {"nodeSelector": {"gpu": "h100"}},
+        "ray": {"pip": ["s3fs"]},
+    },
 }
 CONFIG = changed(tiny_config(f"s3://bucket/{AWKWARD}", f"/data/{AWKWARD}", "t5"), device="cuda", cluster=CLUSTER)
 
@@ -86,6 +98,11 @@ def test_the_rayjob_carries_the_config_and_is_retried(dry_run):
     assert container["envFrom"] == [{"secretRef": {"name": "STORE_KEYS"}}]
     assert {"name": "NOTE", "value": AWKWARD.replace("$", "$$")} in container["env"]
     assert workers["template"]["spec"]["nodeSelector"] == {"gpu": "h100"}
+    pods = [template["spec"] for template in (head, workers["template"], manifest["spec"]["submitterPodTemplate"])]
+    assert [pod["imagePullSecrets"] for pod in pods] == [[{"name": "registry"}]] * 3
+    assert [(c["image"], c["resources"]["limits"]) for c in pods[0]["containers"]] == [
+        ("me/cascade:1", {"memory": "64Gi"})
+    ]
 
 
 def test_the_batch_script_keeps_text_as_text(dry_run, tmp_path):
@@ -103,12 +120,18 @@ def test_no_secret_is_printed(dry_run):
     request = dry_run("ray", config=config)
     assert json.loads(request)["runtime_env"]["pip"] == ["s3fs"]
     assert "hunter2" not in request + dry_run("slurm", config=config) + dry_run("kuberay")
+    assert "hunter2" not in dry_run("ray", "--set", "store=sftp://me:hunter2@host/run")
+    assert "google_default" in dry_run("kuberay", "--set", "storage_options.token=google_default")
 
 
 @pytest.mark.parametrize(
     ("via", "setting", "message"),
     [
         ("kuberay", "storage_options.secret=hunter2", "storage_options: holds a secret"),
+        ("kuberay", "storage_options.client_kwargs.endpoint_url=http://me:hunter2@host", "holds a secret"),
+        ("kuberay", "storage_options.secret=987654321", "holds a secret"),
+        ("kuberay", "store=az://box/run?sv=1&sig=hunter2", "holds a secret"),
+        ("kuberay", "cluster.raw.kuberay={spec: null}", "cluster.raw: leaves the head pod"),
         ("kuberay", "store=runs/birds", "would be on a pod's own disk"),
         ("kuberay", "cluster.image=null", "cluster.image: is missing"),
         ("slurm", "storage_options={secret: hunter2}", "a secret would stand in the batch script"),
@@ -124,6 +147,30 @@ def test_what_could_not_work_or_would_leak_is_refused(dry_run, via, setting, mes
         dry_run(via, "--set", setting)
     assert message in str(refusal.value)
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("minutes_used", "saved", "status"), [(55, False, 1), (55, True, 75), (5, False, 75)])
+def test_a_slurm_job_whose_whole_time_saves_nothing_is_not_requeued(
+    trained, tmp_path, monkeypatch, minutes_used, saved, status
+):
+    now, calls = time.time(), []
+    began = int(now) - 60 * minutes_used
+
+    def stopped_by_the_warning(job, _):
+        job.signals.add(signal.SIGUSR1)
+        return 75
+
+    monkeypatch.setattr(os, "environ", os.environ | {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "1"})
+    monkeypatch.setattr(sys, "argv", ["job", str(write_config(tmp_path / "cascade.yaml", trained))])
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(slurm_job, "_train", stopped_by_the_warning)
+    monkeypatch.setattr(
+        slurm_job, "output_of", lambda *call: calls.append(call) or f"RUNNING None 1 N/A {began} {began + 3600}"
+    )
+    monkeypatch.setattr(slurm_job, "time", Mock(wraps=time, **{"time.side_effect": [0 if saved else now, now, now]}))
+    with pytest.raises(SystemExit) as end:
+        slurm_job.main()
+    assert (end.value.code, ("scontrol", "requeue", "7") in calls) == (status, status == 75)
 
 
 def test_a_jobs_name_suits_kubernetes_and_tells_runs_apart():

@@ -33,6 +33,12 @@ def test_a_stages_own_value_wins_key_by_key():
     assert (sr.optimizer.lr, sr.optimizer.warmup_steps, sr.steps, sr.epochs, sr.ema) == (0.25, 7, None, 2, None)
 
 
+@pytest.mark.parametrize("text", ["36h", "1d12h", "36:00:00", "1-12", "1-12:00:00"])
+def test_an_allocations_time_is_read_as_slurm_users_write_it(text):
+    config = load_config(MINIMAL, parse_overrides([f"cluster.time={text}"]))
+    assert load_config(config).cluster.time == 36 * 3600
+
+
 def test_paths_are_relative_to_the_file(tmp_path):
     (tmp_path / "t5").mkdir()
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(changed(MINIMAL, text={"encoder": "t5"})))
@@ -69,7 +75,7 @@ def test_yaml_json_and_toml_agree_in_any_encoding(tmp_path, encoding):
         ({"stages__sr__after": ["base"], "stages__base__after": ["sr"]}, "base waits for sr waits for base, so none"),
         ({"defaults__resources": {"GPU": 2}}, "defaults.resources: cannot ask for GPUs"),
         ({"cluster": {"node": 2}}, "cluster.node: unknown key. Did you mean 'nodes'?"),
-        ({"cluster": {"time": 240}}, "cluster.time: 240 could be seconds, or minutes"),
+        ({"cluster": {"time": 4320}}, "cluster.time: 4320 could be seconds, or minutes"),
         ({"cluster": {"partition": "a\nb"}}, "cluster.partition: 'a\\nb' should be one line"),
         ({"cluster": {"env": {"A B": "c"}}}, "cluster.env: 'A B' cannot be an environment variable"),
         ({"cluster": {"memory_per_node": 64}}, "cluster.memory_per_node: '64' is not an amount of memory"),

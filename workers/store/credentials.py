@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
-from urllib.parse import urlsplit
 
 # Values only. Variables that name files or profiles, such as AWS_PROFILE, belong to their machine.
 _VARIABLE = re.compile(
@@ -12,6 +11,8 @@ _VARIABLE = re.compile(
     r"|AZURE_STORAGE_\w+|AZURE_(TENANT_ID|CLIENT_ID|CLIENT_SECRET)|GOOGLE_CLOUD_PROJECT|FSSPEC_[A-Z0-9]+_\w+|HF_TOKEN"
 )
 _SECRET_NAME = re.compile(r"key|secret|token|password|credential|connection_string", re.IGNORECASE)
+_IN_URL = re.compile(r"://[^/:]*:([^/]*)@|[?&][\w-]*(?:sig|signature|token|key)=([^&]*)", re.IGNORECASE)
+_WAYS_TO_LOG_IN = ("google_default", "cloud", "anon", "cache", "browser")  # values of gcsfs's `token`
 _SHORTEST_SECRET = 6  # hiding less would garble ordinary words
 
 
@@ -26,20 +27,24 @@ def adopt_credentials(variables: Mapping[str, str]) -> None:
 
 
 def secrets_in(url: str, options: Mapping[str, Any]) -> list[str]:
-    found = [*_secret_values(options), *_secret_values(credential_variables()), urlsplit(url).password or ""]
+    found = [*_secret_values(options), *_secret_values(credential_variables()), *_in_url(url)]
     return sorted((secret for secret in found if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
 
 
 def names_secrets(url: str, options: Mapping[str, Any]) -> bool:
-    return any(_secret_values(options)) or re.search(r"://[^/]*:[^/]*@", url) is not None
+    return any(_secret_values(options)) or any(_in_url(url))
+
+
+def _in_url(text: str) -> list[str]:
+    return [secret for match in _IN_URL.findall(text) for secret in match if secret]
 
 
 def _secret_values(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _secret_values(value)
-        elif isinstance(value, str) and _SECRET_NAME.search(str(name)):
-            yield value
+        elif isinstance(value, str | int) and not isinstance(value, bool) and value not in _WAYS_TO_LOG_IN:
+            yield from [str(value)] if _SECRET_NAME.search(str(name)) else _in_url(str(value))
 
 
 def hidden(text: str, secrets: list[str]) -> str:
