@@ -45,7 +45,6 @@ class Driver:
             preview_every=start.config.preview.every if start.config.preview else None,
             previewed_round=previewed_round(store, books.in_training()),
         )
-
         for stage in self._state.stages:
             stage.served_in_round = scheduler.current_round(self._state.stages)
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, field_validator
 
-from schemas.fields import Count, Natural, Seconds, Section
+from schemas.fields import Count, Natural, Seconds, Section, one_or_many
 
 Via = Literal["ray", "kuberay", "slurm"]
 
@@ -17,7 +17,8 @@ def _one_line(text: str) -> str:
 
 
 def _number_as_text(value: Any) -> Any:
-    return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
+    """Whole numbers only: 1.10 would come out as 1.1."""
+    return str(value) if isinstance(value, int) and not isinstance(value, bool) else value
 
 
 def _memory(text: str) -> str:
@@ -31,7 +32,7 @@ Line = Annotated[Text, AfterValidator(_one_line)]
 
 
 class RawAdditions(Section):
-    slurm: list[Line] = []
+    slurm: Annotated[list[Line], one_or_many] = []
     """More options for sbatch, such as `--qos=high`."""
     kuberay: dict[str, Any] = {}
     """Merged into the RayJob."""
@@ -69,13 +70,13 @@ class ClusterConfig(Section):
     account: Line | None = None
     time: Seconds | None = None
     """The length of one Slurm allocation. The run is requeued until it is done."""
-    setup: list[str] = []
+    setup: Annotated[list[str], one_or_many] = []
     """Shell lines that a Slurm job runs first, such as `module load cuda`."""
     image: Line | None = None
     namespace: Line | None = None
     volumes: dict[Line, Line] = {}
     """Kubernetes volume claims, by the path at which every pod mounts them."""
-    secrets: list[Line] = []
+    secrets: Annotated[list[Line], one_or_many] = []
     """Kubernetes secrets that become the pods' environment; elsewhere, environment variables to pass on."""
     env: dict[str, Text] = {}
     time_to_save: Seconds = 300

@@ -34,6 +34,9 @@ Share = Annotated[float, Field(ge=0, le=1), _number]
 ShareBelowOne = Annotated[float, Field(ge=0, lt=1), _number]
 Byte = Annotated[int, Field(ge=0, le=255), _number]
 
+# For a list of texts, of which a single one needs no brackets.
+one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
 
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 

@@ -6,7 +6,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from schemas.fields import Count, KeyProblem, Natural, NonNegative, Positive, Seconds, Section, Share, ShareBelowOne
+from schemas.fields import (
+    Count,
+    KeyProblem,
+    Natural,
+    NonNegative,
+    Positive,
+    Seconds,
+    Section,
+    Share,
+    ShareBelowOne,
+    one_or_many,
+)
 from schemas.unet import UNetConfig
 
 TIMESTEPS = 1000
@@ -138,7 +149,7 @@ class StageConfig(Section):
     """Divide the optimizer's state and the EMA among the workers."""
     threads: Count | Literal["auto"] = "auto"
     """CPU threads of each worker."""
-    after: list[str] = []
+    after: Annotated[list[str], one_or_many] = []
     """Stages that must finish before this one begins."""
     retries: Natural = 5
     """How many times in a row it is started again after losing its workers."""
@@ -156,11 +167,6 @@ class StageConfig(Section):
     @classmethod
     def _path_alone(cls, value: Any) -> Any:
         return {"path": os.fspath(value)} if isinstance(value, str | os.PathLike) else value
-
-    @field_validator("after", mode="before")
-    @classmethod
-    def _name_alone(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
 
     @field_validator("resources")
     @classmethod

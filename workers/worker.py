@@ -82,6 +82,10 @@ class _Worker:
             self._link.emit(event)
 
     def run(self, job: Job) -> None:
+        if not self._team.leads:  # the leader alone reads the run, prepares and previews
+            if isinstance(job, TrainJob):
+                self._train(job)
+            return
         if not self._store.exists():
             raise UsageError(
                 f"store: a worker on {self._team.info.host} does not see the run at {self._store.location}. "
@@ -89,10 +93,10 @@ class _Worker:
             )
         if isinstance(job, TrainJob):
             self._train(job)
-        elif self._team.leads and isinstance(job, PrepareJob):
+        elif isinstance(job, PrepareJob):
             prepare(job, self._store.prepared, self._team.device, self._report_preparation)
             self._free_device()
-        elif self._team.leads and isinstance(job, PreviewJob):
+        else:
             self._preview(job)
 
     def _train(self, job: TrainJob) -> None:

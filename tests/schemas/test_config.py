@@ -78,6 +78,7 @@ def test_yaml_json_and_toml_agree_in_any_encoding(tmp_path, encoding):
         ({"cluster": {"time": 4320}}, "cluster.time: 4320 could be seconds, or minutes"),
         ({"cluster": {"partition": "a\nb"}}, "cluster.partition: 'a\\nb' should be one line"),
         ({"cluster": {"env": {"A B": "c"}}}, "cluster.env: 'A B' cannot be an environment variable"),
+        ({"cluster": {"env": {"VERSION": 1.10}}}, "cluster.env: should be text, not 1.1. Put it in quotes."),
         ({"cluster": {"memory_per_node": 64}}, "cluster.memory_per_node: '64' is not an amount of memory"),
         ({"cluster": {"raw": {"slurm": ["qos=high"]}}}, "cluster.raw.slurm: 'qos=high' is not an option"),
         ({"store": None}, "store: has no value"),
