@@ -42,7 +42,7 @@ def seconds_left(row: StageRow, rows: Sequence[StageRow], capacity: int) -> floa
         max(other.plan.end_of_round(last_round) - other.step, 0) * (other.seconds_per_step or 0) * other.slots
         for other in active
     )
-    return max(own, shared / capacity)
+    return max(own, shared / max(capacity, row.slots))  # its own nodes may be draining
 
 
 class Display:

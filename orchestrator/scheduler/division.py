@@ -10,8 +10,9 @@ from orchestrator.scheduler.state import Stage, State
 Workers = dict[str, int]
 
 # A stage that ends early hands its GPUs on, so a small imbalance loses nothing, while every restart does.
-# GPUs are only taken from a running stage to bring the end nearer by more than this share.
+# GPUs are only taken from a running stage to bring the end nearer by this share, and by this many restarts.
 _MARGIN = 0.15
+_RESTARTS = 10
 
 
 def divide(state: State) -> Workers:
@@ -41,7 +42,9 @@ def _share(room: Room, stages: Sequence[Stage], state: State) -> Workers:
     if not _fit(room, stages, least | running):
         return afresh
     grown = _grow_where_it_pays(room, stages, least | running, running)
-    return afresh if _finish(stages, afresh, running) < _finish(stages, grown, running) * (1 - _MARGIN) else grown
+    finish = _finish(stages, grown, running)
+    restart = max((stage.restart_seconds for stage in stages if stage.name in running), default=0)
+    return afresh if finish - _finish(stages, afresh, running) > max(_MARGIN * finish, _RESTARTS * restart) else grown
 
 
 def _fit(room: Room, stages: Sequence[Stage], workers: Mapping[str, int]) -> bool:

@@ -98,7 +98,7 @@ def test_a_job_that_slurm_requeues_itself_saves_and_leaves_it_at_that(job):
     job.submit("--set", "cluster.partition=requeued")
     job.interrupt(5, job.preempt)
     job.await_state("PENDING")
-    assert (job.slurm.field(job.id, "RestartCnt"), "equeue" in job.log()) == ("1", False)
+    assert (job.slurm.field(job.id, "RestartCnt"), "Requeueing" in job.log()) == ("1", False)
 
 
 def test_a_stop_a_cancellation_and_a_failure_are_not_requeued(job, launch):

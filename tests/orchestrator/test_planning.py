@@ -113,3 +113,4 @@ def test_time_left_includes_other_stages_turns():
     plan = StagePlan(steps=100, steps_per_job=10, devices=1, threads=1)
     rows = [StageRow(name, "running", 50, plan, 1, 1, None, pace) for name, pace in (("a", 1), ("b", 2))]
     assert (seconds_left(rows[0], rows, capacity=2), seconds_left(rows[0], rows, capacity=1)) == (50, 150)
+    assert seconds_left(rows[0], rows, capacity=0) == 150
