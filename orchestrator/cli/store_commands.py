@@ -64,7 +64,7 @@ def history(
                 "version": version.number,
                 "parent": version.parent and version.parent.number,
             }
-            print(json.dumps(names | version.model_dump(include=shown)))
+            print(json.dumps(names | version.model_dump(include=shown, exclude={"workers": {"__all__": {"node"}}})))
         return
     rows = [
         [

@@ -1,4 +1,4 @@
-"""The short form of benchmarks/chaos.py."""
+"""The short form of benchmarks/chaos.py. Its Ray half is in tests/cluster."""
 
 import random
 
@@ -9,19 +9,18 @@ from tests.support import changed
 
 
 @pytest.mark.parametrize(
-    ("backend", "store", "plan"),
+    ("store", "plan"),
     [
-        ("sequential", "folder", [("driver", "start-up"), ("driver", "publish"), ("driver", "training")]),
-        ("sequential", "s3", [("driver", "publish"), ("driver", "publish")]),
-        ("ray", "s3", [("worker", "publish"), ("driver", "publish")]),
+        ("folder", [("driver", "start-up"), ("driver", "publish"), ("driver", "training")]),
+        ("s3", [("driver", "publish"), ("driver", "publish")]),
     ],
-    ids=["sequential-folder", "sequential-s3", "ray-s3"],
+    ids=["folder", "s3"],
 )
-def test_killed_runs_end_as_undisturbed_ones(config, tmp_path, request, backend, store, plan):
+def test_killed_runs_end_as_undisturbed_ones(config, tmp_path, request, store, plan):
     if store == "s3":
         minio = request.getfixturevalue("minio")
         config = changed(config, store=minio.new_store(), storage_options=minio.options)
-    outcome = ChaosRun(tmp_path, config, backend, random.Random(0)).play(plan)
+    outcome = ChaosRun(tmp_path, config, "sequential", random.Random(0)).play(plan)
     assert outcome.identical
     assert outcome.verified
     assert max(kill.lost_steps for kill in outcome.kills) <= ALLOWED_LOSS

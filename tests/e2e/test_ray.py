@@ -10,7 +10,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.ray_cluster import Orders, held_worker
 from tests.support import (
     addresses,
     alive,
@@ -108,21 +107,3 @@ def test_two_gpus_resume_exactly_with_a_sharded_optimizer(config, tmp_path, prec
     assert checksums(tmp_path / "run") == checksums(tmp_path / "unbroken")
     assert "weights differ" not in done.stderr + unbroken.stderr
     assert len({worker["gpu_ids"][0] for worker in history(file)[-1]["workers"]}) == 2
-
-
-def test_sigterm_to_every_process_still_saves(config, launch, tmp_path):
-    """As Slurm and systemd send it."""
-    config = base_only(config, text=None, defaults__steps=100000, defaults__steps_per_job=100000)
-    orders = Orders(tmp_path / "orders")
-    hold = orders.hold("base", 3)
-    file = write_config(tmp_path / "cascade.yaml", config)
-    process = launch("train", file, "--backend", "ray", env=orders.environment)
-    held_worker(hold, process)
-    family = psutil.Process(process.pid).children(recursive=True)
-    for member in [*alive(family), process]:
-        member.terminate()
-    wait_until(lambda: "Stopping" in process.log.read_text(), process)
-    hold.unlink()
-    assert process.wait(120) == 75
-    assert versions_of(config["store"], "base")[0].step >= 3
-    assert alive(family) == []
