@@ -9,7 +9,9 @@ from PIL import Image
 
 import orchestrator
 from orchestrator import UsageError
+from orchestrator.backends import Resources
 from orchestrator.preflight import Preflight
+from orchestrator.scheduler import Pool
 from schemas.config_file import load_config
 from tests.support import base_only, changed, checksums, files_of, train, versions_of, write_images
 from workers import worker
@@ -135,4 +137,6 @@ def test_unreadable_data_are_a_usage_error(config, tmp_path):
 
 
 def test_a_finished_stage_is_given_no_devices(trained):
-    assert Preflight(load_config(changed(trained, stages__sr__steps=21)), None, print).unfinished() == ["sr"]
+    run = Preflight(load_config(changed(trained, stages__sr__steps=21)), None, print)
+    outlook = run.look_ahead(24, Resources("cuda", "GPU", 3, 6, 6, True, local=True), [Pool("all", 3)])
+    assert [phase.workers for phase in outlook.phases] == [{"sr": 3}]
