@@ -53,9 +53,9 @@ class Driver:
             while True:
                 self._refresh()
                 if not self._groups.stopping and (reason := stop_request() or self._own_reason_to_stop()):
+                    self._groups.request_stop()
                     again = " Ctrl-C again quits at once." * (reason == "SIGINT")
                     self._display.say(f"Stopping for {reason}: each job saves the step it has reached.{again}")
-                    self._groups.request_stop()
                 if not self._groups.stopping:
                     self._dispatch()
                 stages = self._stages.values()
