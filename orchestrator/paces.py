@@ -27,7 +27,7 @@ class Paces:
         steps = version.step - version.from_step
         if version.kind != "train" or version.train_seconds <= 0 or (version.round is None and steps < _ENOUGH_STEPS):
             return
-        largest_share = -(-self._config.stage(version.stage).batch_size // max(len(version.workers), 1))
+        largest_share = version.largest_share(self._config.stage(version.stage).batch_size)
         recent = self._measured.setdefault(version.stage, deque(maxlen=_REMEMBERED_JOBS))
         recent.append(version.train_seconds / steps / largest_share)
 

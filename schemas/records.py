@@ -165,6 +165,10 @@ class Version(Position):
     def id(self) -> VersionId:
         return VersionId(number=self.number, nonce=self.nonce)
 
+    def largest_share(self, batch_size: int) -> int:
+        """The most of such a batch that one of its workers takes."""
+        return math.ceil(batch_size / max(len(self.workers), 1))
+
     @property
     def sampling_blob(self) -> str:
         return "ema" if "ema" in self.files and self.ema_updates else "weights"

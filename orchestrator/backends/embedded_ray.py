@@ -22,12 +22,13 @@ _LONGEST_TEMPORARY_FOLDER = 20
 # Ray keeps the first token that a process reads, so every Ray of this process has the same.
 _TOKEN = secrets.token_hex(32)
 
-QUIET_ENVIRONMENT = {
+PRIVATE_ENVIRONMENT = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": _TOKEN,
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # some set-ups report once that reports are off
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would copy the working directory
 }
-PRIVATE_ENVIRONMENT = QUIET_ENVIRONMENT | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
 # On Linux too, this is what keeps Ray on loopback.
 CLIENT_ENVIRONMENT = PRIVATE_ENVIRONMENT | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 LOOPBACK_ENVIRONMENT = CLIENT_ENVIRONMENT | {

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import json
 import logging
-import math
 import os
 import shlex
 import shutil
@@ -74,11 +73,7 @@ class RayJobs:
         cluster = submission.config.cluster
         if "working_dir" in cluster.raw.ray or "py_modules" in cluster.raw.ray:
             raise UsageError("cluster.raw.ray: `working_dir` and `py_modules` carry this package. Use `pip` for more.")
-        patience = {"RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(cluster.time_to_save))}  # Ray's own is 3 s
-        runtime_env = {
-            "working_dir": folder,
-            "env_vars": patience | cluster.env,
-        }
+        runtime_env = {"working_dir": folder, "env_vars": submission.stop_variables() | cluster.env}
         command = shlex.join(["python", _ENTRY, "--backend=ray", *submission.stage_options()])
         return {
             "entrypoint": f"exec {command}",

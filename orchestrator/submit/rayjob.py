@@ -31,13 +31,7 @@ def rayjob(submission: Submission, name: str) -> Manifest:
         "metadata": {"name": name} | ({"namespace": cluster.namespace} if cluster.namespace else {}),
         "spec": {
             "entrypoint": shlex.join(["cascade", "train", str(_CONFIG_FILE), *submission.stage_options()]),
-            "runtimeEnvYAML": yaml.safe_dump(
-                {
-                    "env_vars": {
-                        "RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(cluster.time_to_save)),
-                    }
-                }
-            ),
+            "runtimeEnvYAML": yaml.safe_dump({"env_vars": submission.stop_variables()}),
             # A job whose head is lost fails. Each retry gets a new cluster, and resumes from the store.
             "backoffLimit": _RESTARTS,
             "shutdownAfterJobFinishes": True,

@@ -1,5 +1,6 @@
 """What is submitted, and where to. The place is remembered, so that `logs` and `stop` need only the run."""
 
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -26,6 +27,10 @@ class Submission:
 
     def stage_options(self) -> list[str]:
         return [f"--stage={name}" for name in self.stages]
+
+    def stop_variables(self) -> dict[str, str]:
+        """Without these, Ray kills a job 3 s after telling it to stop."""
+        return {"RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(self.config.cluster.time_to_save))}
 
     def portable_config(self) -> dict[str, Any]:
         """With every path resolved, and of the `cluster` block only what training reads."""
@@ -72,7 +77,6 @@ def job_name(store: str, label: str | None) -> str:
 
 
 def new_target(store: str, cluster: ClusterConfig, folder: Path, via: Via | None, address: str | None) -> Target:
-    via = via or cluster.via
     if via is None:
         raise UsageError("Say where the job is: --via ray, kuberay or slurm, or `cluster.via` in the config.")
     if address and via != "ray":
@@ -80,7 +84,7 @@ def new_target(store: str, cluster: ClusterConfig, folder: Path, via: Via | None
     return Target(
         via=via,
         name=job_name(store, cluster.name),
-        address=address or cluster.address,
+        address=address,
         namespace=cluster.namespace,
         folder=folder,
         time_to_save=cluster.time_to_save,

@@ -1,7 +1,6 @@
 """A training job: take up the stage's latest state, train it up to a step, publish."""
 
 import gc
-import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -182,7 +181,7 @@ class StageJobs:
         if self._fitted_micro_batch is None:
             recorded = version.micro_batch_size if version else None
             # A worker's whole share says nothing of the memory that a larger one would find.
-            was_split = version and recorded and recorded < math.ceil(batch / max(len(version.workers), 1))
+            was_split = version and recorded and recorded < version.largest_share(batch)
             fitted = trainer.fit_micro_batch(stream, at_most=recorded if was_split else None)
             self._fitted_micro_batch = min(self._team.gather(fitted))
             if self._fitted_micro_batch != recorded:
