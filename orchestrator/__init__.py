@@ -2,6 +2,7 @@
 
 import importlib.util
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 
 def _refuse_shadowed_packages() -> None:
@@ -17,7 +18,19 @@ def _refuse_shadowed_packages() -> None:
 _refuse_shadowed_packages()
 
 from orchestrator.run import Run, load  # noqa: E402
-from orchestrator.training import train  # noqa: E402
 from schemas import CascadeError, Config, RunError, Stopped, UsageError  # noqa: E402
 
-__all__ = ["CascadeError", "Config", "Run", "RunError", "Stopped", "UsageError", "load", "train"]
+if TYPE_CHECKING:
+    from orchestrator.preparation import prepare
+    from orchestrator.training import train
+
+__all__ = ["CascadeError", "Config", "Run", "RunError", "Stopped", "UsageError", "load", "prepare", "train"]
+
+_IMPORTED_ON_USE = {"prepare": "preparation", "train": "training"}
+
+
+def __getattr__(name: str) -> Any:
+    """They bring in Arrow and Pillow, which `status` should not wait for."""
+    if name not in _IMPORTED_ON_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_IMPORTED_ON_USE[name]}"), name)

@@ -68,6 +68,9 @@ def _conflicts(name: str, trained: Start, config: Cascade, encoder: Encoder | No
         keys.append(f"stages.{name}.upsamples")
     conflicts = [(key, old[key], new[key]) for key in keys if old[key] != new[key]]
     if (trained.encoder and trained.encoder.revision) != (encoder and encoder.revision):
-        was, now = (e and f"{e.source} at {e.revision[:8]}" for e in (trained.encoder, encoder))
+        was, now = (
+            e and (f"{e.source} at {e.revision[:8]}" if e.source else f"null, {e.dim} wide")
+            for e in (trained.encoder, encoder)
+        )
         conflicts.append(("text.encoder", was, now))
     return conflicts

@@ -1,6 +1,7 @@
 """Progress: a live table on a terminal, and plain lines anywhere else."""
 
 import time
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -10,10 +11,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from orchestrator.terminal import console, duration, printable
-from schemas.events import Notice, Preparing
+from schemas.events import Notice
 from schemas.records import StagePlan, StageState, Version
 
 _LOG_SECONDS = 30
+_PACE_SECONDS = 120
 _STYLES = {"running": "green", "failed": "red", "done": "bold", "waiting": "dim", "stopped": "yellow"}
 
 
@@ -54,6 +56,7 @@ class Display:
             self._live = Live("", console=self._console, refresh_per_second=2)
         self._rows: Sequence[StageRow] = ()
         self._capacity = 1
+        self._marks: dict[str, deque[tuple[float, int]]] = {}
         self._last_warning = ""
         self._logged = time.monotonic()
 
@@ -86,12 +89,24 @@ class Display:
         self._logged = time.monotonic()
         return True
 
-    def preparing(self, event: Preparing) -> None:
-        text = f"Preparing {event.what}: {event.done:,}/{event.total:,}"
+    def preparing(self, what: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        # The pace of the last minutes, since work that an earlier command did goes by in no time.
+        marks = self._marks.setdefault(what, deque([(now, done)], maxlen=_PACE_SECONDS))
+        if now - marks[-1][0] >= 1:
+            marks.append((now, done))
+        text, (then, before) = f"Reading {what}: {done:,}/{total:,}", marks[0]
+        if done > before and now > then:
+            pace = (done - before) / (now - then)
+            text += f"  {pace:,.0f} a second  {duration((total - done) / pace)} left"
         if self._live:
             self._live.update(text)
         elif self._time_to_log():
             self.say(text)
+
+    def clear(self) -> None:
+        if self._live:
+            self._live.update("")
 
     def show(self, rows: Sequence[StageRow], capacity: int) -> None:
         self._rows, self._capacity = rows, capacity

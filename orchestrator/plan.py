@@ -21,8 +21,10 @@ from orchestrator.scheduler.forecast import Phase
 from orchestrator.scheduler.room import ANY_TYPE
 from orchestrator.shortages import describe_need, refuse_the_impossible
 from schemas.config import Config
-from schemas.errors import UsageError
+from schemas.errors import StoreError, UsageError
 from schemas.stage import StageConfig
+from workers.data.preparation.estimate import DataDisk, data_disk
+from workers.data.sources.listing import SourceMissing
 from workers.devices import gpu_memory
 from workers.models.footprint import Footprint, measure
 from workers.models.unet_cost import attention_warning
@@ -49,6 +51,7 @@ class Plan:
     where: str
     unit: str
     stages: list[StageNeeds]
+    data: DataDisk | None
     phases: list[Phase]
     measured: bool
     """Whether the phases' seconds come from the run's own versions. If not, only their ratios mean anything."""
@@ -68,10 +71,18 @@ def make_plan(
     resources, pools, imagined = _devices(config, backend, address, gpus)
     # The data of a cluster run may be out of this machine's sight.
     needs_data = not imagined or any(stage.epochs or stage.epochs_per_job for stage in config.stages)
-    outlook = run.look_ahead(run.data.examples if needs_data else 1, resources, pools)
+    examples, disk, warnings = {stage.name: 1 for stage in config.stages}, None, list[str]()
+    with run.data:
+        try:
+            examples, disk = run.data.examples(), data_disk(run.data)
+        except (SourceMissing, StoreError) as error:
+            if needs_data:
+                raise
+            warnings.append(f"The prepared data are not counted. {error}")
+    outlook = run.look_ahead(examples, resources, pools)
     refuse_the_impossible(outlook.stages, pools, resources)
 
-    stages, warnings = list[StageNeeds](), list[str]()
+    stages = list[StageNeeds]()
     for stage in outlook.stages:
         settings = config.stage(stage.name)
         stages.append(_needs(stage, settings, measure(settings, config.data.channels, run.encoder), resources))
@@ -80,8 +91,15 @@ def make_plan(
             warnings.append(f"Stage '{stage.name}' will wait for {describe_need(stage.shape, resources.unit)}.")
         if resources.local and resources.device == "cuda" and not imagined and stages[-1].memory > gpu_memory():
             warnings.append(f"Stage '{stage.name}' may not fit this machine's GPUs. Set `micro_batch_size: auto`.")
+    if (
+        disk
+        and not run.data.store.is_local
+        and config.data.cache_size != "auto"
+        and config.data.cache_size < disk.cache
+    ):
+        warnings.append("`data.cache_size` is below what the stages read at a time, so they may fetch data repeatedly.")
     measured = all(outlook.paces.is_measured(stage.name) for stage in outlook.stages if not stage.finished)
-    return Plan(resources.describe(), resources.unit, stages, outlook.phases, measured, warnings)
+    return Plan(resources.describe(), resources.unit, stages, disk, outlook.phases, measured, warnings)
 
 
 def _devices(

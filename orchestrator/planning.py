@@ -115,13 +115,13 @@ def scheduled_stages(
 def look_ahead(
     config: Cascade,
     names: Sequence[str],
-    examples: int,
+    examples: Mapping[str, int],
     versions: Versions,
     previous: Start | None,
     resources: Resources,
     pools: Sequence[Pool],
 ) -> Outlook:
-    lengths = {s.name: plan_stage(s, Placement(1, Shape(1)), examples, versions[s.name]) for s in config.stages}
+    lengths = {s.name: plan_stage(s, Placement(1, Shape(1)), examples[s.name], versions[s.name]) for s in config.stages}
     stages = scheduled_stages(config, names, lengths, versions)
     unfinished = [stage for stage in stages if not stage.finished]
     _check_awaited(config, unfinished, lengths, versions)
@@ -142,7 +142,7 @@ def look_ahead(
     for stage in stages:
         stage.shape = stage.shape.of(workers.get(stage.name, stage.shape.workers))
         placements[stage.name] = replace(placements[stage.name], shape=stage.shape)
-    plans = {s.name: plan_stage(s, placements[s.name], examples, versions[s.name]) for s in config.stages}
+    plans = {s.name: plan_stage(s, placements[s.name], examples[s.name], versions[s.name]) for s in config.stages}
     return Outlook(plans, [replace(stage, plan=plans[stage.name]) for stage in stages], phases, paces)
 
 

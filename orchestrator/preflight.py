@@ -1,29 +1,21 @@
 """All that `train` can learn and check before it writes anything."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from orchestrator import scheduler
 from orchestrator.backends import Resources
 from orchestrator.changes import check_resumable
 from orchestrator.driver import previewed_round
 from orchestrator.planning import Outlook, look_ahead, scheduled_stages
+from orchestrator.preparation import look_up, open_survey, paths_to_prepare
 from orchestrator.scheduler import Pool
 from schemas.config import Config
-from schemas.records import Encoder, Version
+from schemas.records import Version
 from schemas.stage import StageConfig
-from workers.data.scan import scan
 from workers.initial_weights import InitialWeights
 from workers.store import RunStore
 from workers.store.run_store import BRIEF_PATIENCE_SECONDS
-
-
-class DataFound(NamedTuple):
-    id: str
-    examples: int
-    """To train on, before any has been decoded."""
 
 
 class Preflight:
@@ -38,7 +30,8 @@ class Preflight:
         RunStore.at(config.store, config.storage_options, retry_for=brief, warn=warn).check_usable()
         self.store = RunStore.at(config.store, config.storage_options, retry_for=config.retry_for, warn=warn)
         self.previous = self.store.latest_start()
-        self.encoder = self._look_up_encoder()
+        self.encoder = look_up(config, self.previous)
+        self.data = open_survey(config, self.encoder, self.previous, warn)
         standings = {stage.name: self._standing(stage) for stage in config.stages}
         self.highest = {name: number for name, (number, _) in standings.items()}
         self.versions = {name: version for name, (_, version) in standings.items()}
@@ -47,13 +40,6 @@ class Preflight:
             if (source := config.stage(name).init_from) and self.versions[name] is None:
                 weights = InitialWeights(name, source, config.store, config.storage_options, warn)
                 weights.check(self.cascade, self.encoder)
-
-    def _look_up_encoder(self) -> Encoder | None:
-        if self.config.text is None:
-            return None
-        from workers.models.encoder_lookup import look_up_encoder
-
-        return look_up_encoder(self.config.text, self.previous.encoder if self.previous else None)
 
     def _standing(self, stage: StageConfig) -> tuple[int, Version | None]:
         store = self.store.stage(stage.name)
@@ -65,23 +51,18 @@ class Preflight:
             return head.number, sound.version if sound else None
         return head.number, head.version
 
-    @functools.cached_property
-    def data(self) -> DataFound:
-        found = scan(self.config.data, captioned=self.encoder is not None)
-        return DataFound(found.dataset_id(self.cascade, self.encoder), sum(not e.held_out for e in found.examples))
-
-    def look_ahead(self, examples: int, resources: Resources, pools: Sequence[Pool]) -> Outlook:
+    def look_ahead(self, examples: Mapping[str, int], resources: Resources, pools: Sequence[Pool]) -> Outlook:
         return look_ahead(self.cascade, self.names, examples, self.versions, self.previous, resources, pools)
 
-    def paths_for_workers(self, *, prepared: bool) -> dict[str, str]:
-        """The local files that workers will read, by their config keys."""
-        paths = {} if prepared else {"data.path": self.config.data.path}
+    def paths_for_workers(self, *, prepared: bool) -> list[tuple[str, str]]:
+        """The local files that workers will read, with their config keys."""
+        paths = [] if prepared else paths_to_prepare(self.data)
         if self.encoder:
-            paths["text.encoder"] = self.encoder.source
+            paths.append(("text.encoder", self.encoder.source))
         for name in self.names:
             if (source := self.config.stage(name).init_from) and self.versions[name] is None:
-                paths[f"stages.{name}.init_from"] = source.path
-        return {key: path for key, path in paths.items() if Path(path).is_absolute()}
+                paths.append((f"stages.{name}.init_from", source.path))
+        return [(key, path) for key, path in paths if Path(path).is_absolute()]
 
     def is_complete(self) -> bool:
         previous = self.previous
@@ -96,4 +77,4 @@ class Preflight:
             return False
         # More images make an epoch longer.
         in_epochs = any(self.config.stage(name).epochs for name in self.names)
-        return not in_epochs or previous.dataset == self.data.id
+        return not in_epochs or previous.dataset == (self.data.prepared and self.data.prepared.id)

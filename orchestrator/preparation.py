@@ -1,92 +1,134 @@
-"""Has the data prepared by a group of workers, and tells what became of them."""
+"""`prepare`, and the same step within `train`: has the data prepared."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
+from orchestrator.backends import ray_address
+from orchestrator.backends.local_crew import LocalCrew
+from orchestrator.backends.ray_connection import already_connected, cluster_connection
+from orchestrator.data_summary import describe_dataset
 from orchestrator.display import Display
-from orchestrator.groups import Groups
-from orchestrator.scheduler import Room, Shape, Stage, State
-from orchestrator.shortages import Shortages
-from orchestrator.signals import STOPPED_EARLY, StopRequest
-from orchestrator.terminal import counted
-from schemas.config import Cascade
-from schemas.errors import RunError, Stopped, UsageError
-from schemas.events import GroupEnded, JobEnded, Notice, Preparing
-from schemas.jobs import PrepareJob
-from schemas.records import Dataset
-from workers.data.scan import describe_skipped
+from orchestrator.signals import StopRequests, stop_requests
+from orchestrator.terminal import counted, duration
+from schemas.config import Config
+from schemas.config_file import ConfigSource, load_config
+from schemas.errors import RunError, Stopped
+from schemas.jobs import Workplace
+from schemas.prepared import Dataset
+from schemas.records import Encoder, Start
+from workers.data.preparation.helpers import Crew
+from workers.data.preparation.prepare import prepare as prepare_data
+from workers.data.preparation.survey import Survey
 from workers.store import RunStore
+from workers.store.credentials import credential_variables
+
+STOPPED_PREPARING = "Stopped while preparing the data. What is done is kept, and the same command continues."
+
+
+def prepare(
+    config: ConfigSource,
+    *,
+    address: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    repair: bool = False,
+    quiet: bool = False,
+) -> None:
+    """Prepares the data ahead of `train`: on this machine, or on the Ray cluster at `address`.
+
+    `repair` reads all that is prepared, and makes what is damaged again.
+    """
+    loaded, address = load_config(config, overrides), ray_address(address)
+    with stop_requests(None) as signals, Display(quiet=quiet) as display, contextlib.ExitStack() as stack:
+        with signals.interrupting(STOPPED_PREPARING):
+            store = RunStore.at(loaded.store, loaded.storage_options, warn=display.warn)
+            store.check_usable()
+            previous = store.latest_start()
+            survey = stack.enter_context(open_survey(loaded, look_up(loaded, previous), previous, display.warn))
+            if dataset := None if repair else survey.prepared:
+                display.say(f"Nothing to do: the data are prepared, in {survey.store.location}")
+            else:
+                survey.check_sources()
+        if dataset is None:
+            run_id = None if loaded.data.prepared else store.create()
+            if loaded.data.prepared:
+                survey.store.mark()
+            if address not in (None, "local") and not already_connected():
+                stack.enter_context(cluster_connection(address))
+            crew = crew_for(loaded, survey, run_id, display, on_cluster=already_connected())
+            dataset = run_preparation(survey, crew, display, signals, repair=repair)
+            if repair and loaded.data.prepared and previous and previous.dataset == dataset.id:
+                store.prepared.adopt(dataset, survey.store)
+        describe_dataset(dataset, survey.config, display)
+
+
+def look_up(config: Config, previous: Start | None) -> Encoder | None:
+    if config.text is None:
+        return None
+    from workers.models.encoder_lookup import look_up_encoder
+
+    return look_up_encoder(config.text, previous.encoder if previous else None)
+
+
+def open_survey(config: Config, encoder: Encoder | None, previous: Start | None, warn: Callable[[str], None]) -> Survey:
+    # For helpers on other machines.
+    credentials = credential_variables(also=config.cluster.secrets)
+    workplace = Workplace.of(config).model_copy(update={"credentials": credentials})
+    return Survey(config.cascade(), workplace, encoder, previous, warn)
+
+
+def paths_to_prepare(survey: Survey) -> list[tuple[str, str]]:
+    return [("data.path", path) for path in survey.local_paths()]
+
+
+def local_crew(config: Config, survey: Survey) -> LocalCrew:
+    places = [config.data.prepared or config.store, *(need.source.path or "" for need in survey.needs.parts)]
+    return LocalCrew(config.device, in_process=any("memory://" in place for place in places))
+
+
+def crew_for(config: Config, survey: Survey, run_id: str | None, display: Display, *, on_cluster: bool) -> Crew:
+    if not on_cluster:
+        return local_crew(config, survey)
+    from orchestrator.backends.ray_crew import RayCrew
+
+    paths = paths_to_prepare(survey)
+    if survey.encoder and Path(survey.encoder.source).is_absolute():
+        paths.append(("text.encoder", survey.encoder.source))
+    return RayCrew(survey.workplace, run_id, paths, config.device, display.warn)
 
 
 def run_preparation(
-    job: PrepareJob,
-    store: RunStore,
-    groups: Groups,
-    stages: Sequence[Stage],
-    shortages: Shortages,
-    display: Display,
-    stop_requested: StopRequest,
+    survey: Survey, crew: Crew, display: Display, signals: StopRequests, *, repair: bool = False
 ) -> Dataset:
-    encoder = job.encoder and job.encoder.source
-    fetched = ", which is downloaded on first use" if encoder and not Path(encoder).is_absolute() else ""
-    display.say(f"Preparing the data in {job.config.data.path}" + (f", with {encoder}{fetched}" if encoder else ""))
-    shapes = {stage.name: stage.shape for stage in State([], stages).active() or stages[:1]}
-    retries, done = max(stage.retries for stage in job.config.stages), False
+    for scan in survey.scans:
+        display.say(f"Preparing about {counted(scan.examples, 'image')} of {scan.rules.source.path} ({scan.layout})")
+    if survey.encoder and survey.encoder.source and not Path(survey.encoder.source).is_absolute():
+        display.say(f"The captions need {survey.encoder.source}, which is downloaded on first use.")
 
-    while groups.busy or not (done or groups.stopping):
-        if (reason := stop_requested()) and not groups.stopping:
+    def report(what: str, done: int, total: int) -> None:
+        if reason := signals.reason():
             display.say(f"Stopping for {reason}.")
-            groups.request_stop()
-        if not groups.busy and not groups.stopping and not _hand_out(job, groups, shapes):
-            for name, message in shortages.review(shapes, [], groups.now()).items():
-                raise RunError(f"Stage '{name}' could not begin: {message}")
-        for _, event, ended_job in groups.poll():
-            if isinstance(event, Preparing):
-                display.preparing(event)
-            elif isinstance(event, Notice):
-                display.notice(event)
-            elif isinstance(event, JobEnded) and event.failure:
-                if event.failure.kind == "input":
-                    raise UsageError(event.failure.message)
-                raise RunError(f"Preparing the data failed: {event.failure.message}")
-            elif isinstance(event, JobEnded):
-                done = store.prepared.dataset(job.dataset) is not None  # or else its node was drained
-            elif isinstance(event, GroupEnded) and ended_job and event.error:
-                if (retries := retries - (not event.unplaced)) < 0:
-                    raise RunError(f"Preparing the data failed: {event.error}")
-                display.warn(f"Preparing the data begins again: {event.error}.")
+            raise Stopped(STOPPED_PREPARING)
+        display.preparing(what, done, total)
 
-    dataset = store.prepared.dataset(job.dataset)
-    if dataset is None or groups.stopping:
-        raise Stopped(STOPPED_EARLY)
+    began = time.monotonic()
+    try:
+        dataset, decoded = prepare_data(survey, crew, report, repair=repair)
+    except (MemoryError, RuntimeError) as error:
+        from workers.failures import is_out_of_memory
+
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(
+            "Preparing the data ran out of memory. Use a smaller `text.encoder`, or a machine with more. "
+            "What is done is kept."
+        ) from None
+    display.clear()
+    reused = sum(part.examples for part in dataset.parts) - decoded
+    display.say(
+        f"Prepared in {duration(time.monotonic() - began)}, in {survey.store.location}: "
+        f"decoded {counted(decoded, 'image')}" + f", and found {reused:,} done" * bool(reused)
+    )
     return dataset
-
-
-def _hand_out(job: PrepareJob, groups: Groups, shapes: Mapping[str, Shape]) -> bool:
-    """Starts the stages' groups, if there are none. One of them prepares, while the others start up."""
-    if not groups.all():
-        room = Room(groups.backend.pools(), shapes.values())
-        for new in filter(None, map(room.seat, shapes.values())):
-            groups.start(new)
-    group = next((group for group in groups.all() if not group.closing), None)
-    if group:
-        groups.assign(group.id, job)
-    return group is not None
-
-
-def describe_dataset(dataset: Dataset, config: Cascade, display: Display) -> None:
-    captions = f", {counted(dataset.captions, 'distinct caption')} ({dataset.layout})" if config.text else ""
-    display.say(f"Data: {counted(dataset.train, 'training image')}, {dataset.validation:,} held out{captions}")
-    if dataset.skipped:
-        display.warn(f"Skipped {counted(len(dataset.skipped), 'image')}: {describe_skipped(dataset.skipped)}.")
-    if dataset.truncated_captions and config.text:
-        display.warn(
-            f"Cut {counted(dataset.truncated_captions, 'caption')} to {config.text.max_tokens} tokens. "
-            "Raise `text.max_tokens` to keep them whole."
-        )
-    for stage in config.stages:
-        if enlarged := dataset.enlarged[stage.image_size]:
-            display.warn(
-                f"Enlarged {counted(enlarged, 'image')} to the {stage.image_size} px of '{stage.name}', "
-                "which cannot learn fine detail from them."
-            )

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.status import StageStatus, stage_status
-from orchestrator.upkeep import Collected, collect, roll_back_stages
+from orchestrator.upkeep import Collected, collect, roll_back_stages, verify
 from schemas.config import Config, DeviceChoice
 from schemas.config_file import CONFIG_SUFFIXES, ConfigSource, load_config, locate
 from schemas.errors import UsageError
 from schemas.records import Version
 from schemas.stage import Sampler
 from workers.store import RunStore
-from workers.store.verification import Verification, verify_run
+from workers.store.verification import Verification
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -64,11 +64,13 @@ class Run:
         image: "Image.Image | str | os.PathLike[str] | None" = None,
         to_stage: str | None = None,
         device: DeviceChoice = "auto",
+        embeddings: Any = None,
     ) -> "list[Image.Image]":
         """`n` images for each prompt, prompt after prompt, from the EMA weights.
 
         `from_stage` is an upsampler that enlarges `image`, and `to_stage` is where to end. Without
         `to_stage`, sampling stops at the last trained stage, with a warning if others follow it.
+        `embeddings` stand in for prompts: an array or a file, of (tokens, dim) or (prompts, tokens, dim).
         """
         from orchestrator.samples import draw_samples
 
@@ -81,6 +83,7 @@ class Run:
             from_stage=from_stage,
             image=image,
             to_stage=to_stage,
+            embeddings=embeddings,
             device=device,
             config=self._config,
         )
@@ -96,8 +99,7 @@ class Run:
 
     def verify(self) -> Verification:
         """Reads the whole run, and checks it against its checksums."""
-        self._store.current_start()
-        return verify_run(self._store)
+        return verify(self._store, self._config)
 
     def rollback(
         self, stages: str | Sequence[str] = (), *, version: int | None = None, step: int | None = None

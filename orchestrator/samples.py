@@ -15,9 +15,10 @@ from schemas.config import Config, DeviceChoice
 from schemas.errors import UsageError, suggest
 from schemas.records import Encoder, Start
 from schemas.stage import MOST_SAMPLING_STEPS, Sampler
-from workers.data.captions import METADATA_FILE
-from workers.data.folder import SAMPLES_MARKER
-from workers.data.images import UnreadableImage, flattened, read_image, square
+from workers.data.images import flattened, read_image, square
+from workers.data.limits import Unusable
+from workers.data.own_embeddings import fitted_embeddings
+from workers.data.sources.files import METADATA_FILE, SAMPLES_MARKER
 from workers.store import RunStore
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ def draw_samples(
     image: ImageSource | None = None,
     to_stage: str | None = None,
     device: DeviceChoice = "auto",
+    embeddings: Any = None,
     config: Config | None = None,
 ) -> Samples:
     start = store.current_start()
@@ -79,8 +81,20 @@ def draw_samples(
     _check_arguments(start, prompts, n, overrides, device)
     names, notes = _choose_stages(store, start, from_stage, to_stage)
     picture = _input_picture(start, names[0], image)
+    given = None if embeddings is None else _given_embeddings(start.encoder, embeddings, prompts)
+    dataset = (
+        store.prepared.dataset(start.dataset) if start.encoder and (not prompts or not start.encoder.source) else None
+    )
+    if given is not None:
+        prompts = [f"embedding {number}" for number in range(len(given))]
+    elif (
+        start.encoder
+        and not start.encoder.source
+        and prompts
+        and not (dataset and {*prompts} <= {"", *dataset.example_captions})
+    ):
+        raise UsageError("This run has `text.encoder: null`, so it cannot encode a prompt. Give --embeddings instead.")
     if start.encoder and not prompts:
-        dataset = store.prepared.dataset(start.dataset)
         preview = start.config.preview
         prompts = (preview and preview.prompts) or (dataset and dataset.example_captions) or [""]
         notes.append("No prompt was given, so these are the prompts of the previews.")
@@ -90,23 +104,39 @@ def draw_samples(
 
     from workers.devices import local_device_kind
     from workers.models.text import TextEncoder
+    from workers.preview import example_embeddings
     from workers.sampling import SampleRequest, as_input, sample_stages
 
-    target, embeddings = torch.device(local_device_kind(device)), None
-    if start.encoder:
+    target, text = torch.device(local_device_kind(device)), None
+    encoded = prompts if given is None else []
+    if start.encoder and not start.encoder.source:
+        text = example_embeddings(store, start.encoder, dataset, encoded)
+    elif start.encoder:
         encoder = TextEncoder(_located(start.encoder, config), torch.device("cpu"))
-        embeddings = encoder.encode(["", *prompts])
-        if cut := encoder.count_truncated(prompts):
+        text = encoder.encode(["", *encoded])
+        if cut := sum(encoder.are_truncated(encoded)):
             notes.append(f"{cut} of the prompts were cut to the run's {start.encoder.max_tokens} tokens.")
         del encoder
-    request = SampleRequest(prompts, embeddings, n, seed, overrides)
+    if text is not None and given is not None:
+        text = torch.cat([text, torch.from_numpy(given).float()])
+    request = SampleRequest(prompts, text, n, seed, overrides)
     first_input = as_input(picture, len(prompts) * n) if picture else None
     return Samples(prompts, seed, sample_stages(store, start, names, request, target, first_input), notes)
 
 
+def _given_embeddings(encoder: Encoder | None, embeddings: Any, prompts: list[str]) -> Any:
+    if encoder is None or prompts:
+        raise UsageError("--embeddings stand in for the prompts of a run with text. Leave one of them out.")
+    try:
+        value = Path(embeddings).read_bytes() if isinstance(embeddings, str | os.PathLike) else embeddings
+        return fitted_embeddings(value, encoder, "--embeddings")[0]
+    except (Unusable, OSError) as error:
+        raise UsageError(f"--embeddings: {error}. Give an array of (tokens, {encoder.dim}).") from None
+
+
 def _located(encoder: Encoder, config: Config | None) -> Encoder:
     """A run that was moved remembers its encoder's old folder. The config may name the new one."""
-    if config and config.text and config.text.encoder != encoder.source:
+    if config and config.text and config.text.encoder not in (encoder.source, None):
         from workers.models.encoder_lookup import look_up_encoder
 
         if (found := look_up_encoder(config.text)).revision == encoder.revision:
@@ -163,7 +193,12 @@ def _input_picture(start: Start, first: str, image: ImageSource | None) -> Image
         raise UsageError(f"Stage '{first}' enlarges an image. Give one with --image, or leave --from out.")
     data = start.config.data
     try:
-        picture = flattened(image, data) if isinstance(image, Image.Image) else read_image(Path(image), data)
-    except UnreadableImage as error:
-        raise UsageError(f"Cannot read the image {image}: {error}. Give a PNG, JPEG or WebP file.") from None
+        if isinstance(image, Image.Image):
+            picture = flattened(image, data.channels, data.background)
+        else:
+            picture = read_image(Path(image).read_bytes(), data.channels, data.background)
+    except (Unusable, OSError) as error:
+        raise UsageError(
+            f"Cannot read the image {image}: {getattr(error, 'strerror', error)}. Give a PNG, JPEG or WebP file."
+        ) from None
     return square(picture, start.config.stage(source).image_size)

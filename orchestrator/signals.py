@@ -31,13 +31,13 @@ class StopRequests:
         return self._signal or ("the time limit" if overdue else None)
 
     @contextlib.contextmanager
-    def interrupting(self) -> Iterator[None]:
+    def interrupting(self, message: str = STOPPED_EARLY) -> Iterator[None]:
         """For work that has nothing to save: a signal ends it at once."""
         try:
             self._interrupting = True
             yield
         except _Interrupt:
-            raise Stopped(STOPPED_EARLY) from None
+            raise Stopped(message) from None
         finally:
             self._interrupting = False
 

@@ -11,12 +11,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.backends import Backend, BackendChoice, check_launch, open_backend
 from orchestrator.changes import describe_changes
+from orchestrator.data_summary import describe_dataset
 from orchestrator.display import Display
 from orchestrator.driver import Driver
 from orchestrator.groups import Groups
 from orchestrator.planning import Outlook
 from orchestrator.preflight import Preflight
-from orchestrator.preparation import describe_dataset, run_preparation
+from orchestrator.preparation import crew_for, run_preparation
 from orchestrator.run import Run, load
 from orchestrator.shortages import Shortages, refuse_the_impossible
 from orchestrator.signals import StopRequests, stop_requests
@@ -25,8 +26,8 @@ from orchestrator.terminal import counted
 from schemas.config_file import ConfigSource, load_config
 from schemas.errors import RunError, Stopped, UsageError
 from schemas.fields import Seconds
-from schemas.jobs import PrepareJob
-from schemas.records import Dataset, Start
+from schemas.prepared import Dataset
+from schemas.records import Start
 from workers.models.unet_cost import attention_warning
 
 
@@ -52,15 +53,16 @@ def train(
     deadline = _deadline(max_time)
     check_launch(backend, address)
     loaded = load_config(config, overrides)
-    with stop_requests(deadline) as signals, Display(quiet=quiet) as display:
+    with stop_requests(deadline) as signals, Display(quiet=quiet) as display, contextlib.ExitStack() as stack:
         with signals.interrupting():
             run = Preflight(loaded, [stages] if isinstance(stages, str) else stages, display.warn)
-            data = None if run.is_complete() else run.data
-        if data is None:
+            stack.enter_context(run.data)
+            examples = None if run.is_complete() else run.data.examples()
+        if examples is None:
             display.say(f"Nothing to do: {run.store.location} has reached its steps.")
         else:
             with contextlib.closing(open_backend(loaded, backend, address)) as opened:
-                books, stopped = _drive(run, opened, display, signals)
+                books, stopped = _drive(run, examples, opened, display, signals)
             _conclude(books, display, stopped=stopped)
     return load(loaded)
 
@@ -74,23 +76,30 @@ def _deadline(max_time: float | str | None) -> float | None:
         ) from None
 
 
-def _drive(run: Preflight, backend: Backend, display: Display, signals: StopRequests) -> tuple[StageBooks, bool]:
-    dataset = run.store.prepared.dataset(run.data.id)
-    outlook = run.look_ahead(dataset.train if dataset else run.data.examples, backend.resources, backend.pools())
+def _drive(
+    run: Preflight, examples: Mapping[str, int], backend: Backend, display: Display, signals: StopRequests
+) -> tuple[StageBooks, bool]:
+    dataset = run.data.prepared
+    outlook = run.look_ahead(examples, backend.resources, backend.pools())
     refuse_the_impossible(outlook.stages, backend.pools(), backend.resources)
     run_id = run.store.create()
+    if run.config.data.prepared and not run.data.store.is_marked():
+        run.data.store.mark()
     with signals.interrupting():
         backend.check_nodes(run_id, run.paths_for_workers(prepared=dataset is not None))
     _announce(run, backend, outlook, display)
 
+    if dataset is None:
+        crew = crew_for(run.config, run.data, run_id, display, on_cluster=not backend.resources.local)
+        dataset = run_preparation(run.data, crew, display, signals)
+        outlook = run.look_ahead(dataset.examples(), backend.resources, backend.pools())
+    run.data.close()
+    describe_dataset(dataset, run.cascade, display)
+    if run.config.data.prepared:
+        run.store.prepared.adopt(dataset, run.data.store)
+
     shortages = Shortages(backend, run.config.cluster.wait_for_nodes, display)
     with Groups(backend) as groups:
-        if dataset is None:
-            job = PrepareJob(dataset=run.data.id, config=run.cascade, encoder=run.encoder)
-            dataset = run_preparation(job, run.store, groups, outlook.stages, shortages, display, signals.reason)
-            outlook = run.look_ahead(dataset.train, backend.resources, backend.pools())
-        describe_dataset(dataset, run.cascade, display)
-
         start = _record_start(run, backend, outlook, dataset)
         for change in start.changes:
             display.say(f"Changed: {change}")
@@ -108,8 +117,10 @@ def _drive(run: Preflight, backend: Backend, display: Display, signals: StopRequ
 def _record_start(run: Preflight, backend: Backend, outlook: Outlook, dataset: Dataset) -> Start:
     changes = describe_changes(run.previous.config, run.cascade) if run.previous else []
     before = run.store.prepared.dataset(run.previous.dataset) if run.previous else None
-    if before and not before.has_examples_of(dataset):
-        changes.append(f"the data ({before.train:,} -> {dataset.train:,} training images)")
+    if before:
+        was, now = before.examples(), dataset.examples()
+        altered = [name for name in now if name in was and not before.has_examples_of(dataset, name)]
+        changes += dict.fromkeys(f"the data ({was[name]:,} -> {now[name]:,} training images)" for name in altered)
     draft = Start(
         time=time.time(),
         host=socket.gethostname(),
@@ -119,6 +130,7 @@ def _record_start(run: Preflight, backend: Backend, outlook: Outlook, dataset: D
         config=run.cascade,
         encoder=run.encoder,
         dataset=dataset.id,
+        embedding_mode=dataset.embedding_mode,
         plans=outlook.plans,
         changes=changes,
     )

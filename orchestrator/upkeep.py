@@ -1,16 +1,20 @@
-"""Rolling back and collecting garbage, as users ask for them."""
+"""Verifying, rolling back and collecting garbage, as users ask for them."""
 
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.changes import describe_changes
-from schemas.config import Cascade
+from schemas.config import Cascade, Config
 from schemas.errors import UsageError
+from schemas.jobs import Workplace
 from schemas.records import Version
 from workers.store import DamagedVersion, RunStore, StageStore
+from workers.store.prepared import PreparedStore
 from workers.store.retention import collect_garbage
 from workers.store.rollback import roll_back
+from workers.store.run_store import BRIEF_PATIENCE_SECONDS
+from workers.store.verification import Verification, verify_run
 
 _MOST_LISTED = 12
 
@@ -23,6 +27,19 @@ class Collected:
     """The size of those weights."""
     leftovers: int
     """Uploads and temporary files of writers that lost a race or were killed."""
+
+
+def verify(store: RunStore, config: Config | None) -> Verification:
+    from workers.data.verification import verify_data
+
+    start, result = store.current_start(), verify_run(store)
+    place = store.prepared
+    if shared := start.config.data.prepared:
+        options = config.data.storage_options if config else {}
+        ways = {"storage_options": store.options, "data_options": options, "retry_for": BRIEF_PATIENCE_SECONDS}
+        place = PreparedStore.of(Workplace(store=store.location, device="cpu", prepared=shared, **ways), store.warn)
+    verify_data(place, start.dataset, result)
+    return result
 
 
 def collect(store: RunStore, config: Cascade | None, *, dry_run: bool) -> Collected:

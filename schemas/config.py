@@ -6,35 +6,33 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from schemas.cluster import ClusterConfig
+from schemas.data import UNRECORDED_KEYS, DataConfig, Feed, feed_of
 from schemas.errors import UsageError, suggest
-from schemas.fields import Byte, Count, KeyProblem, Natural, Seconds, Section, Share, ShareBelowOne
+from schemas.fields import Count, KeyProblem, Natural, RecordedPath, Seconds, Section, Size
 from schemas.stage import ALTERNATIVES, StageConfig
 
 DeviceKind = Literal["cuda", "mps", "cpu"]
 DeviceChoice = Literal["auto", "cuda", "mps", "cpu"]
 
 
-class DataConfig(Section):
-    path: str = Field(min_length=1)
-    """A folder of images."""
-    captions: Literal["auto", "folders", "filenames"] = "auto"
-    """`auto` reads `metadata.jsonl`, or a `.txt` or `.caption` file beside each image."""
-    keep_uncaptioned: bool = False
-    """Train on images that lack a caption, with the empty caption, instead of skipping them."""
-    channels: Literal[1, 3] = 3
-    background: tuple[Byte, Byte, Byte] = (255, 255, 255)
-    """The colour behind transparent pixels."""
-    validation: ShareBelowOne = 0.02
-    """The share of images held out of training."""
-    max_unusable: Share = 0.5
-    """Training is refused when a greater share of the images is skipped."""
-
-
 class TextConfig(Section):
-    encoder: str = Field(default="google-t5/t5-small", min_length=1)
-    """A T5 model: its name on the Hugging Face Hub, or a folder."""
+    encoder: RecordedPath | None = "google-t5/t5-small"
+    """A T5 model: its name on the Hugging Face Hub, or a folder. `null` if the data bring embeddings of another."""
+    dim: Count | None = None
+    """The width of those embeddings."""
     max_tokens: Count = 77
     """Captions are padded or cut to this many tokens."""
+    embeddings: Literal["auto", "cached", "computed"] = "auto"
+    """`auto` caches them if they fit `budget`. A run keeps what it has chosen."""
+    budget: Size = 32 * 10**9
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.encoder is None and self.dim is None:
+            raise KeyProblem("encoder", "is null, which needs `text.dim`. For no captions, write `text: null`.")
+        if self.encoder and self.dim:
+            raise KeyProblem("dim", "is for `encoder: null`; an encoder knows its width. Remove one of them.")
+        return self
 
 
 class PreviewConfig(Section):
@@ -98,7 +96,23 @@ class Cascade(Section):
         _check_order(self.stages)
         if self.text is None and self.preview and self.preview.prompts:
             raise KeyProblem("preview.prompts", "cannot be used with `text: null`. Remove one of them.")
+        self._check_embeddings()
         return self
+
+    def _check_embeddings(self) -> None:
+        feeds = [self.feed(stage.name) for stage in self.stages]
+        own = {bool(source.embeddings) for feed in feeds for source in (*feed.training, *feed.validation.values())}
+        if self.text is None and True in own:
+            raise KeyProblem(
+                "data.embeddings", "cannot be used with `text: null`. Write `text: {encoder: null, dim: N}`."
+            )
+        if self.text and self.text.encoder is None and False in own:
+            raise KeyProblem("text.encoder", "is null, so every source needs `data.embeddings`. Set one of them.")
+        if self.text and self.text.encoder is None and self.preview and self.preview.prompts:
+            raise KeyProblem("preview.prompts", "cannot be encoded with `text.encoder: null`. Remove them.")
+
+    def feed(self, stage: str) -> Feed:
+        return feed_of(self.data, self.stage(stage).data)
 
     def stage(self, name: str) -> StageConfig:
         for stage in self.stages:
@@ -133,7 +147,9 @@ class Config(Cascade):
         return self.cluster.cpus_per_node or max(4 * self.gpus_per_node, 2)
 
     def cascade(self) -> Cascade:
-        return Cascade.model_validate(self.model_dump(include=set(Cascade.model_fields)))
+        return Cascade.model_validate(
+            self.model_dump(include=set(Cascade.model_fields), exclude={"data": UNRECORDED_KEYS})
+        )
 
 
 def _check_source(stage: StageConfig, earlier: dict[str, StageConfig]) -> None:

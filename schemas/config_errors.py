@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from schemas.config import Config
+from schemas.data import ListedSource, StageData
 from schemas.errors import suggest
 from schemas.fields import KeyProblem
 
@@ -38,9 +39,11 @@ def _walk(location: Location) -> tuple[list[str | int], type[BaseModel]]:
     path: list[str | int] = []
     owner: type[BaseModel] = Config
     section: type[BaseModel] | None = Config
-    for part in location:
-        if isinstance(part, int):
+    for before, part in zip(["", *location], location, strict=False):
+        if isinstance(part, int) or before == "(named)":
             path.append(part)
+        elif part in ("(named)", "(share)"):
+            continue
         elif section is not None:
             path.append(part)
             owner, field = section, section.model_fields.get(part)
@@ -79,6 +82,8 @@ def _all_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + name
         for inner in _sections(field.annotation):
+            if inner in (ListedSource, StageData):  # they repeat the keys of `data`
+                continue
             yield from _all_keys(inner, "defaults." if name == "stages" else f"{prefix}{name}.")
 
 
@@ -119,4 +124,4 @@ def _sentence(alternatives: list[ErrorDetails]) -> str:
 
 def _annotation(location: Location) -> Any:
     path, section = _walk(location)
-    return section.model_fields[next(part for part in reversed(path) if isinstance(part, str))].annotation
+    return section.model_fields[next(str(part) for part in reversed(path) if part in section.model_fields)].annotation

@@ -14,6 +14,8 @@ from pydantic import ValidationError
 
 from schemas.config import Config
 from schemas.config_errors import explain
+from schemas.config_limits import MOST_BYTES, TOO_DEEP, check_extent
+from schemas.data import Source
 from schemas.errors import UsageError, suggest
 from schemas.stage import ALTERNATIVES
 from schemas.text_files import decode_text
@@ -22,6 +24,9 @@ CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
+# PyYAML lets the errors of a tagged value's conversion through, as for `!!bool x`.
+_PARSE_ERRORS = (yaml.YAMLError, ValueError, RecursionError, LookupError, AttributeError, TypeError)
+
 
 def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
     """Relative paths are relative to the config file, or to the working directory without one."""
@@ -29,29 +34,61 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     if isinstance(source, Config):
         raw = source.model_dump()
     elif isinstance(source, Mapping):
+        try:
+            check_extent(dict(source))
+        except ValueError as error:
+            raise UsageError(f"The config is refused: {error}.") from None
         raw = copy.deepcopy(dict(source))
     else:
         raw = _read(Path(source))
         folder = Path(source).absolute().parent
     for key, value in (overrides or {}).items():
         _override(raw, key, value)
-    raw = _paths_as_text(raw)
+    if isinstance(raw.get("store"), os.PathLike):
+        raw["store"] = os.fspath(raw["store"])
     try:
         config = Config.model_validate(raw)
     except ValidationError as error:
         raise UsageError(explain(error, raw)) from None
 
     config.store = locate(config.store, folder)
-    config.data.path = locate(config.data.path, folder)
+    config.data.prepared = config.data.prepared and locate(config.data.prepared, folder)
+    if config.data.cache and not config.data.cache.startswith("~"):  # each node has its own home
+        config.data.cache = locate(config.data.cache, folder)
+    for data in filter(None, [config.data, *(stage.data for stage in config.stages)]):
+        for inner in [data, *data.inner_sources()]:
+            _locate_source(inner, folder)
     for stage in config.stages:
         if stage.init_from:
             stage.init_from.path = locate(stage.init_from.path, folder)
-    if config.text:
+    if config.text and config.text.encoder:
         # A name that is no folder is taken for a model on the Hub.
         encoder = locate(config.text.encoder, folder)
         if Path(encoder).is_dir():
             config.text.encoder = encoder
     return config
+
+
+def _locate_source(source: Source, folder: Path) -> None:
+    def located(path: str) -> str:
+        # A file keeps its own name: in the Hub's cache, it is a link to a name without an ending.
+        real = locate(path, folder)
+        return (
+            f"{locate(str(Path(path).parent), folder)}{os.sep}{Path(path).name}"
+            if _is_linked_file(path, folder)
+            else real
+        )
+
+    if source.path:
+        source.path = located(source.path)
+    # One that is not beside the config is looked for within the data.
+    if source.images and os.path.lexists(images := located(source.images)):
+        source.images = images
+
+
+def _is_linked_file(path: str, folder: Path) -> bool:
+    given = folder / os.path.expanduser(path)  # noqa: PTH111
+    return os.path.islink(given) and os.path.isfile(given)  # noqa: PTH113, PTH114 (pathlib raises on a long name)
 
 
 def locate(path: str, folder: Path) -> str:
@@ -72,13 +109,17 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
             raise UsageError(f"--set {assignment}: expected KEY=VALUE, such as stages.base.steps=2000.")
         try:
             overrides[key.strip()] = yaml.load(text, _Loader)
-        except (yaml.YAMLError, ValueError) as error:
+        except _PARSE_ERRORS as error:
             raise UsageError(f"--set {key}: the value is not valid YAML ({_problem(error)}). Quote it.") from None
     return overrides
 
 
 class _Loader(yaml.SafeLoader):
     """Safe YAML that refuses repeated keys, and reads numbers as YAML 1.2 does."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        check_extent(node)
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -113,11 +154,15 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        text = decode_text(path.read_bytes())
+        with path.open("rb") as file:
+            contents = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise UsageError(
             f"Cannot read the config file {path}: {error.strerror}. `cascade init DATA` writes one."
         ) from None
+    if len(contents) > MOST_BYTES:
+        raise UsageError(f"{path} is larger than the limit of 1 MiB for a config. Give the config file, not the data.")
+    text = decode_text(contents)
     try:
         if path.suffix.lower() == ".json":
             raw = json.loads(text, object_pairs_hook=_unique_keys)
@@ -125,7 +170,8 @@ def _read(path: Path) -> dict[str, Any]:
             raw = _false_as_null(tomllib.loads(text))
         else:
             raw = yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        check_extent(raw)
+    except _PARSE_ERRORS as error:
         raise UsageError(f"Cannot parse {path}: {_problem(error)}. Correct the file.") from None
     if not isinstance(raw, dict):
         raise UsageError(f"{path} should hold the keys `store`, `data` and `stages`. See `cascade init`.")
@@ -133,9 +179,11 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _problem(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return TOO_DEEP
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         return f"line {error.problem_mark.line + 1}: {error.problem}"
-    return str(error).splitlines()[0]
+    return str(error).partition("\n")[0] or "a value does not suit its tag"
 
 
 def _false_as_null(value: Any) -> Any:
@@ -154,17 +202,12 @@ def _false_as_null(value: Any) -> Any:
         "best",
         "watchdog",
         "gpu_type",
+        "encoder",
+        "min_size",
     )
     if isinstance(value, dict):
         return {k: None if v is False and k in nullable else _false_as_null(v) for k, v in value.items()}
     return [_false_as_null(item) for item in value] if isinstance(value, list) else value
-
-
-def _paths_as_text(raw: dict[str, Any]) -> dict[str, Any]:
-    for section, key in ((raw, "store"), (raw.get("data"), "path"), (raw.get("text"), "encoder")):
-        if isinstance(section, dict) and isinstance(section.get(key), os.PathLike):
-            section[key] = os.fspath(section[key])
-    return raw
 
 
 def _override(raw: dict[str, Any], key: str, value: Any) -> None:

@@ -10,12 +10,6 @@ class Notice(Record):
     warning: bool = False
 
 
-class Preparing(Record):
-    what: str
-    done: int
-    total: int
-
-
 class Progress(Record):
     stage: str
     step: int
@@ -101,7 +95,6 @@ class GroupEnded(Record):
 
 Event = (
     Notice
-    | Preparing
     | Progress
     | Working
     | Uploading

@@ -1,9 +1,12 @@
 """The base class and the number types that config sections share."""
 
+import os
 import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter
+
+SECRET_IN_URL = re.compile(r"://[^/:]*:([^/]*)@|[?&][\w-]*(?:sig|signature|token|key)=([^&]*)", re.IGNORECASE)
 
 
 class Section(BaseModel):
@@ -37,6 +40,30 @@ Byte = Annotated[int, Field(ge=0, le=255), _number]
 # For a list of texts, of which a single one needs no brackets.
 one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
+
+def _holds_no_secret(path: str) -> str:
+    if "://" in path and SECRET_IN_URL.search(path):
+        raise ValueError("holds a password or token, which would be recorded in the run. Use `storage_options`.")
+    return path
+
+
+# A path or URL that is written into the run.
+RecordedPath = Annotated[
+    str,
+    Field(min_length=1),
+    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
+    AfterValidator(_holds_no_secret),
+]
+
+
+def _parse_size(value: Any) -> int:
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(_refuse_booleans(value)))
+    except (ValueError, OverflowError):
+        raise ValueError(f"{value!r} is not a size. Write it as 500MB, 20GB or 1.5TB.") from None
+
+
+Size = Annotated[int, Field(ge=1), BeforeValidator(_parse_size)]
 
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import Field
 
-from schemas.config import Cascade, Config, DeviceKind
-from schemas.records import Encoder, Record, Start
+from schemas.config import Config, DeviceKind
+from schemas.records import Record, Start
 
 
 class Workplace(Record):
@@ -17,19 +17,38 @@ class Workplace(Record):
     device: DeviceKind
     credentials: dict[str, str] = Field(default={}, repr=False)
     """Environment variables, for workers that do not inherit the driver's."""
+    prepared: str | None = None
+    data_options: dict[str, Any] = Field(default={}, repr=False)
+    cache: str | None = None
+    cache_size: int | None = None
 
     @classmethod
-    def of(cls, config: Config, device: DeviceKind) -> "Workplace":
+    def of(cls, config: Config, device: DeviceKind = "cpu") -> "Workplace":
+        data = config.data
         return cls(
-            store=config.store, storage_options=config.storage_options, retry_for=config.retry_for, device=device
+            store=config.store,
+            storage_options=config.storage_options,
+            retry_for=config.retry_for,
+            device=device,
+            prepared=data.prepared,
+            data_options=data.storage_options,
+            cache=data.cache,
+            cache_size=None if data.cache_size == "auto" else data.cache_size,
         )
 
-
-class PrepareJob(Record):
-    dataset: str
-    """The id under which the prepared data are stored."""
-    config: Cascade
-    encoder: Encoder | None
+    def data_options_for(self, url: str) -> dict[str, Any]:
+        """`data.storage_options`, which may be divided by protocol, or else the store's if they can be meant for it."""
+        protocols = [link.partition("://")[0] for link in url.split("::")]
+        if self.data_options:
+            by_protocol = all(isinstance(value, dict) and "_" not in key for key, value in self.data_options.items())
+            if by_protocol and len(protocols) == 1:
+                return dict(self.data_options.get(protocols[0], {}))
+            return self.data_options
+        ours, is_url, _ = self.store.partition("://")
+        suits = protocols[-1] == ours if is_url else protocols[-1] not in ("http", "https", "hf")
+        if not suits:
+            return {}
+        return self.storage_options if len(protocols) == 1 else {protocols[-1]: self.storage_options}
 
 
 class TrainJob(Record):
@@ -50,4 +69,4 @@ class PreviewJob(Record):
     threads: int
 
 
-Job = PrepareJob | TrainJob | PreviewJob
+Job = TrainJob | PreviewJob

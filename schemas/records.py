@@ -13,6 +13,7 @@ from schemas.config import Cascade, DeviceKind
 STORE_FORMAT = 1
 
 StageState = Literal["waiting", "running", "stopped", "failed", "done"]
+EmbeddingMode = Literal["cached", "computed"]
 
 # These become parts of paths, so a record must not be able to point outside its run.
 Hex = Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
@@ -38,6 +39,7 @@ class Encoder(Record):
     """The text encoder, pinned."""
 
     source: str
+    """Empty if the data bring their own embeddings, and nothing can encode a prompt."""
     revision: str
     """A commit on the Hub, or a digest of a folder's files."""
     dim: int
@@ -73,6 +75,7 @@ class Start(Record):
     config: Cascade
     encoder: Encoder | None
     dataset: Hex
+    embedding_mode: EmbeddingMode | None = "cached"
     plans: dict[str, StagePlan]
     changes: list[str] = []
     """How it differs from the start before it."""
@@ -82,7 +85,9 @@ class Start(Record):
         incidental = {"steps", "epochs", "steps_per_job", "epochs_per_job", "devices", "threads"}
         incidental |= {"micro_batch_size", "gradient_checkpointing", "sampling", "keep", "save_every", "init_from"}
         incidental |= {"gpu_type", "resources", "shard_optimizer", "after", "retries", "watchdog"}
-        return digest([self.config.seed, self.config.stage(stage).model_dump(mode="json", exclude=incidental)])
+        settings = self.config.stage(stage)
+        incidental |= set() if settings.data else {"data"}
+        return digest([self.config.seed, settings.model_dump(mode="json", exclude=incidental)])
 
 
 class VersionId(Record):
@@ -143,6 +148,8 @@ class Version(Position):
     started: float
     finished: float
     train_seconds: float
+    data_seconds: float | None = None
+    """The part of `train_seconds` that the leader spent waiting for batches."""
     workers: list[WorkerInfo]
     files: dict[str, StoredFile] = {}
     seal: str = ""
@@ -199,35 +206,3 @@ class Preview(Record):
     versions: dict[str, VersionId]
     steps: dict[str, int]
     prompts: list[str]
-
-
-class Skipped(Record):
-    source: str
-    reason: str
-
-
-class Shard(Record):
-    sha256: Hex
-    rows: int
-
-
-class Dataset(Record):
-    """The manifest of a prepared data set. Row i of every image table belongs to row i of the index."""
-
-    id: Hex
-    layout: str
-    train: int
-    validation: int
-    skipped: list[Skipped]
-    enlarged: dict[int, int]
-    """For each stage size, how many images are smaller than it."""
-    captions: int
-    truncated_captions: int
-    example_captions: list[str]
-    index: list[Shard]
-    images: dict[int, list[Shard]]
-    embeddings: list[Shard]
-
-    def has_examples_of(self, other: "Dataset") -> bool:
-        sizes = self.images.keys() & other.images.keys()
-        return self.index == other.index and all(self.images[size] == other.images[size] for size in sizes)

@@ -6,12 +6,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from schemas.data import StageData
 from schemas.fields import (
     Count,
     KeyProblem,
     Natural,
     NonNegative,
     Positive,
+    RecordedPath,
     Seconds,
     Section,
     Share,
@@ -102,17 +104,10 @@ class KeepConfig(Section):
 
 
 class InitFrom(Section):
-    path: str = Field(min_length=1)
+    path: RecordedPath
     """Another run's store, an export's folder, or one exported file."""
     stage: str | None = None
     """Which stage there. By default, the one of the same name."""
-
-    @field_validator("path")
-    @classmethod
-    def _holds_no_password(cls, path: str) -> str:
-        if re.search(r"://[^/]*:[^/]*@", path):
-            raise ValueError("holds a password, which would be recorded in the run. Use `storage_options`.")
-        return path
 
 
 class StageConfig(Section):
@@ -122,6 +117,7 @@ class StageConfig(Section):
     """The stage whose images this one enlarges. By default, the stage before it."""
     crop_size: Count | None = None
     """Train an upsampler on random crops of this size; it still samples whole images."""
+    data: StageData | None = None
     model: UNetConfig = UNetConfig()
     steps: Count | None = None
     epochs: Positive | None = None
@@ -166,7 +162,7 @@ class StageConfig(Section):
     @field_validator("init_from", mode="before")
     @classmethod
     def _path_alone(cls, value: Any) -> Any:
-        return {"path": os.fspath(value)} if isinstance(value, str | os.PathLike) else value
+        return {"path": value} if isinstance(value, str | os.PathLike) else value
 
     @field_validator("resources")
     @classmethod

@@ -97,7 +97,9 @@ class SimulatedCluster:
         """Returns the driver's books once the run has ended."""
         config = load_config({"store": "-", "data": {"path": "-"}, "preview": None, "stages": stages} | settings)
         names = [stage.name for stage in config.stages]
-        outlook = look_ahead(config.cascade(), names, 1, dict.fromkeys(names), None, self.resources, self.pools())
+        outlook = look_ahead(
+            config.cascade(), names, dict.fromkeys(names, 1), dict.fromkeys(names), None, self.resources, self.pools()
+        )
         where = {"time": 0, "host": "", "pid": 1, "backend": "ray", "device": "cuda", "encoder": None, "dataset": "0"}
         start = Start(config=config.cascade(), plans=outlook.plans, **where)
         books = StageBooks(start, outlook, dict.fromkeys(names, 0), self.screen)

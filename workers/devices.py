@@ -1,10 +1,7 @@
 """What this machine computes with, and the process-wide torch settings of a job."""
 
 import contextlib
-import math
-import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
@@ -12,15 +9,6 @@ from schemas.config import DeviceChoice, DeviceKind
 from schemas.errors import UsageError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def available_cores() -> int:
-    """The cores that this process may use, within its affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
 
 
 def local_gpus() -> int:

@@ -6,7 +6,7 @@ import torch
 
 from schemas.errors import CascadeError, StoreError, UsageError
 from schemas.events import Failure
-from schemas.jobs import Job, PrepareJob, PreviewJob
+from schemas.jobs import Job, PreviewJob
 
 
 class TeamBroken(Exception):
@@ -37,8 +37,6 @@ def describe_failure(error: BaseException, job: Job | None = None) -> Failure:
         return Failure(message=str(error), kind="input")
     if isinstance(error, CascadeError):
         return Failure(message=str(error))
-    if is_out_of_memory(error) and isinstance(job, PrepareJob):
-        return Failure(message="it ran out of memory. Use a smaller `text.encoder`, or a machine with more.")
     if is_out_of_memory(error) and isinstance(job, PreviewJob):
         return Failure(message="it ran out of memory. Lower `preview.count`, or set `preview: null`.")
     if is_out_of_memory(error):

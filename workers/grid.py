@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+
 _GAP = 2
 _MARGIN = 12
 _TITLE_HEIGHT = 22
@@ -26,7 +28,7 @@ def draw_grid(prompts: Sequence[str], panels: Mapping[str, Sequence[Image.Image]
     pitch = cell + _GAP
     band = math.ceil(per_prompt / columns) * pitch
 
-    font = _font()
+    font = label_font()
     left = _MARGIN + (_LABEL_WIDTH if any(prompts) else 0)
     top = _MARGIN + _TITLE_HEIGHT
     panel_width = max(columns * pitch, *(math.ceil(font.getlength(title)) for title in panels)) + _MARGIN
@@ -50,7 +52,7 @@ def draw_grid(prompts: Sequence[str], panels: Mapping[str, Sequence[Image.Image]
     return sheet
 
 
-def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+def label_font() -> Font:
     try:
         return ImageFont.truetype("DejaVuSans.ttf", 12)  # covers more scripts than Pillow's own
     except OSError:

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from schemas.events import PreviewSaved
 from schemas.jobs import PreviewJob
+from schemas.prepared import Dataset
 from schemas.records import Encoder, Preview, digest
+from workers.data.shards import ShardReader
 from workers.grid import draw_grid
 from workers.models.text import TextEncoder
 from workers.sampling import SampleRequest, StageSamples, sample_stages
@@ -41,7 +43,7 @@ def make_preview(
     prompts = settings.prompts or (dataset.example_captions[: settings.count] if dataset else []) or [""]
     request = SampleRequest(
         prompts=prompts,
-        embeddings=_embeddings(store, start.encoder, ["", *prompts]) if start.encoder else None,
+        embeddings=_embeddings(store, start.encoder, dataset, prompts) if start.encoder else None,
         per_prompt=max(settings.count // len(prompts), 1),
         seed=start.config.seed,
         before_pass=before_pass,
@@ -59,8 +61,21 @@ def make_preview(
     return PreviewSaved(preview=preview, location=store.add_preview(preview, png.getvalue()))
 
 
-def _embeddings(store: RunStore, encoder: Encoder, prompts: list[str]) -> Tensor:
+def example_embeddings(store: RunStore, encoder: Encoder, dataset: Dataset | None, prompts: Sequence[str]) -> Tensor:
+    """In a run without an encoder: zeros for the empty prompt, and then the data's own for these example captions."""
+    known = {"": bytes(2 * encoder.max_tokens * encoder.dim)}
+    if dataset:
+        cells = [cell for shard in dataset.example_embeddings for cell in ShardReader(store.prepared).cells(shard)]
+        known |= zip(dataset.example_captions, cells, strict=True)
+    joined = bytearray(b"".join(known[prompt] for prompt in ["", *prompts]))
+    return torch.frombuffer(joined, dtype=torch.float16).view(-1, encoder.max_tokens, encoder.dim).float()
+
+
+def _embeddings(store: RunStore, encoder: Encoder, dataset: Dataset | None, prompts: list[str]) -> Tensor:
     """Kept in the store, so that only a run's first preview loads the encoder, and never on the device."""
+    if not encoder.source:
+        return example_embeddings(store, encoder, dataset, prompts)
+    prompts = ["", *prompts]
     key = digest([encoder.revision, encoder.max_tokens, prompts])
     if stored := store.prepared.prompt_embeddings(key):
         found: Tensor = safetensors.torch.load(stored)["embeddings"]

@@ -1,22 +1,19 @@
 """A worker: takes jobs until there are no more. Every backend runs this same loop."""
 
 import os
-from pathlib import Path
 from typing import Protocol
 
 import torch
 
-from schemas.errors import RunError, Stopped, UsageError
-from schemas.events import Event, GroupBroken, GroupReady, JobEnded, Notice, Preparing, Working
-from schemas.jobs import Job, PrepareJob, PreviewJob, TrainJob, Workplace
-from workers.data.batches import PreparedData
-from workers.data.prepare import prepare
+from schemas.errors import Stopped, UsageError
+from schemas.events import Event, GroupBroken, GroupReady, JobEnded, Notice, Working
+from schemas.jobs import Job, PreviewJob, TrainJob, Workplace
 from workers.devices import cpu_threads, kernels
 from workers.failures import describe_failure, machine_fault
 from workers.preview import make_preview
 from workers.store import RunStore
 from workers.store.credentials import adopt_credentials
-from workers.store.scratch import scratch_folder
+from workers.training.feeding import Feeding
 from workers.training.job import StageJobs
 from workers.training.team import Team
 
@@ -38,51 +35,52 @@ def serve(workplace: Workplace, team: Team, link: Link) -> None:
     # cuBLAS reads this when it starts, and is not reproducible without it.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     adopt_credentials(workplace.credentials)
-    with scratch_folder() as scratch:
-        worker = _Worker(workplace, team, link, scratch)
-        worker.emit(GroupReady())
-        try:
-            while job := link.next_job():
-                try:
-                    worker.run(job)
-                except Stopped:
-                    worker.emit(JobEnded())
-                except Exception as error:
-                    if cause := machine_fault(error):
-                        link.emit(GroupBroken(cause=cause))
-                        raise
-                    # The others may be waiting for this worker in a collective.
-                    fatal = team.size > 1 and isinstance(job, TrainJob)
-                    link.emit(JobEnded(failure=describe_failure(error, job), fatal=fatal))
-                    if fatal:
-                        raise
-                else:
-                    worker.emit(JobEnded())
-        finally:
-            worker.close()
+    worker = _Worker(workplace, team, link)
+    worker.emit(GroupReady())
+    try:
+        while job := link.next_job():
+            try:
+                worker.run(job)
+            except Stopped:
+                worker.emit(JobEnded())
+            except Exception as error:
+                if cause := machine_fault(error):
+                    link.emit(GroupBroken(cause=cause))
+                    raise
+                # The others may be waiting for this worker in a collective.
+                fatal = team.size > 1 and isinstance(job, TrainJob)
+                link.emit(JobEnded(failure=describe_failure(error, job), fatal=fatal))
+                if fatal:
+                    raise
+            else:
+                worker.emit(JobEnded())
+    finally:
+        worker.close()
 
 
 class _Worker:
-    def __init__(self, workplace: Workplace, team: Team, link: Link, scratch: Path) -> None:
+    def __init__(self, workplace: Workplace, team: Team, link: Link) -> None:
         self._workplace = workplace
         self._store = RunStore.at(
             workplace.store,
             workplace.storage_options,
             retry_for=workplace.retry_for,
-            warn=lambda text: self.emit(Notice(text=text, warning=True)),
+            warn=self._warn,
         )
         self._team = team
         self._link = link
-        self._scratch = scratch
         self._stages: dict[str, StageJobs] = {}
-        self._data: PreparedData | None = None
+        self._feeding = Feeding(workplace, team.device, self._warn)
 
     def emit(self, event: Event) -> None:
         if self._team.leads:
             self._link.emit(event)
 
+    def _warn(self, text: str) -> None:
+        self.emit(Notice(text=text, warning=True))
+
     def run(self, job: Job) -> None:
-        if not self._team.leads:  # the leader alone reads the run, prepares and previews
+        if not self._team.leads:  # the leader alone reads the run and previews
             if isinstance(job, TrainJob):
                 self._train(job)
             return
@@ -93,9 +91,6 @@ class _Worker:
             )
         if isinstance(job, TrainJob):
             self._train(job)
-        elif isinstance(job, PrepareJob):
-            prepare(job, self._store.prepared, self._team.device, self._report_preparation)
-            self._free_device()
         else:
             self._preview(job)
 
@@ -107,7 +102,7 @@ class _Worker:
             cpu_threads(job.start.plans[job.stage].threads),
             kernels(deterministic=job.start.config.deterministic),
         ):
-            self._stages[job.stage].run(job, self._prepared(job.start.dataset), self._link.stop_requested)
+            self._stages[job.stage].run(job, self._feeding.loader(job.start, job.stage), self._link.stop_requested)
 
     def _preview(self, job: PreviewJob) -> None:
         if self._team.size == 1:  # a larger team would have to read its state from the store again
@@ -116,24 +111,8 @@ class _Worker:
             if saved := make_preview(job, self._store, self._team.device, self._before_preview_pass):
                 self.emit(saved)
 
-    def _prepared(self, dataset_id: str) -> PreparedData:
-        if self._data is None or self._data.id != dataset_id:
-            dataset = self._store.prepared.dataset(dataset_id)
-            if dataset is None:
-                raise RunError("its prepared data have left the store. Train again, which prepares them anew.")
-            self._data = PreparedData(self._store.prepared, dataset, self._scratch)
-        return self._data
-
-    def _report_preparation(self, what: str, done: int, total: int) -> None:
-        self.emit(Preparing(what=what, done=done, total=total))
-        self._give_up_if_stopping()
-
     def _before_preview_pass(self) -> None:
         self.emit(Working())
-        self._give_up_if_stopping()
-
-    def _give_up_if_stopping(self) -> None:
-        """For jobs that have nothing to save."""
         if self._link.stop_requested():
             raise Stopped
 
@@ -145,5 +124,6 @@ class _Worker:
             torch.cuda.empty_cache()
 
     def close(self) -> None:
+        self._feeding.close()
         for stage in self._stages.values():
             stage.close()

@@ -11,6 +11,7 @@ from schemas.config import Config, DeviceKind
 from schemas.errors import UsageError, suggest
 from schemas.events import Message
 from schemas.jobs import Job
+from workers.cores import available_cores
 
 BackendChoice = Literal["auto", "sequential", "ray"]
 
@@ -49,7 +50,7 @@ class Backend(Protocol):
     def node_fault(self) -> str | None:
         """Why a node that has joined is left out of the pools, if one is."""
 
-    def check_nodes(self, run_id: str, paths: dict[str, str]) -> None:
+    def check_nodes(self, run_id: str, paths: Sequence[tuple[str, str]]) -> None:
         """Refuses a node that does not see the run, or one of these files, which are named by their config keys."""
 
     def ask_for(self, shapes: Sequence[Shape]) -> None:
@@ -74,7 +75,7 @@ class Backend(Protocol):
 
 
 def local_resources(config: Config, *, concurrent: bool) -> Resources:
-    from workers.devices import available_cores, local_device_kind, local_gpus
+    from workers.devices import local_device_kind, local_gpus
 
     device, cores = local_device_kind(config.device), available_cores()
     gpus = local_gpus() if device == "cuda" else 0

@@ -101,7 +101,7 @@ class RayBackend:
     def node_fault(self) -> str | None:
         return next(iter(self._cluster.faults.values()), None) if self._cluster else None
 
-    def check_nodes(self, run_id: str, paths: dict[str, str]) -> None:
+    def check_nodes(self, run_id: str, paths: Sequence[tuple[str, str]]) -> None:
         if self._cluster:
             needs_cuda = self.resources.device == "cuda"
             self._cluster.check_nodes(

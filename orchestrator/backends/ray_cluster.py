@@ -70,6 +70,11 @@ def _answer(node: Node, asked: Any) -> Any:
         ) from None
 
 
+def ask_all(nodes: Sequence[Node], question: Callable[[], Any]) -> list[Any]:
+    asked = [_ask(node, question) for node in nodes]
+    return [_answer(*pair) for pair in zip(nodes, asked, strict=True)]
+
+
 def cluster_resources(config: Config) -> Resources:
     nodes = living_nodes()
     with_gpus = [node for node in nodes if node.resources.get("GPU")]
@@ -138,8 +143,8 @@ class Cluster:
     def check_nodes(self, check: Callable[[], tuple[str, str] | None]) -> None:
         """Refuses the run if a node fails. Nodes that join later are checked too, and left out if they fail."""
         nodes = [node for members in self._members.values() for node in members]
-        for node, asked in [(node, _ask(node, check)) for node in nodes]:
-            if fault := _answer(node, asked):
+        for node, fault in zip(nodes, ask_all(nodes, check), strict=True):
+            if fault:
                 raise UsageError(f"{fault[0]}: the node {node.host} {fault[1]}.")
             self._sound.add(node.id)
         self._check = check

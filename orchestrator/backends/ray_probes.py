@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +13,7 @@ from schemas.errors import CascadeError
 from schemas.jobs import Workplace
 from workers.store import RunStore
 from workers.store.credentials import adopt_credentials
+from workers.store.prepared import PreparedStore
 
 # What an autoscaler can add, as far as its head node can tell.
 Growth = Literal["gpus", "cpus", "unknown"]
@@ -44,16 +46,26 @@ def _growth_in(config: str) -> Growth:
     return "unknown"
 
 
-def blind_spot(workplace: Workplace, run_id: str, paths: dict[str, str], *, needs_cuda: bool) -> tuple[str, str] | None:
+def blind_spot(
+    workplace: Workplace, run_id: str | None, paths: Sequence[tuple[str, str]], *, needs_cuda: bool
+) -> tuple[str, str] | None:
     """The config key of something that this node lacks, and what is wrong with it."""
     adopt_credentials(workplace.credentials)
     try:
         store = RunStore.at(workplace.store, workplace.storage_options, warn=lambda _: None)
-        if store.run_id() != run_id:
+        if run_id and store.run_id() != run_id:
             return "store", f"does not see the run at {store.location}. Use an object store, or a folder that all mount"
     except CascadeError as error:
         return "store", f"cannot use the store. {str(error).removeprefix('store: ').rstrip('.')}"
-    for key, path in paths.items():
+    try:
+        if workplace.prepared and not PreparedStore.of(workplace).is_marked():
+            return (
+                "data.prepared",
+                f"does not see {workplace.prepared}. Use an object store, or a folder that all mount",
+            )
+    except CascadeError as error:
+        return "data.prepared", f"cannot use it. {str(error).removeprefix('data.prepared: ').rstrip('.')}"
+    for key, path in paths:
         if not _is_there(Path(path)):
             return key, f"does not see {path}. Mount it at the same path on every node"
     if needs_cuda and not has_cuda():

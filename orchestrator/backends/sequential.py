@@ -46,7 +46,7 @@ class SequentialBackend:
     def node_fault(self) -> str | None:
         return None
 
-    def check_nodes(self, run_id: str, paths: dict[str, str]) -> None:
+    def check_nodes(self, run_id: str, paths: Sequence[tuple[str, str]]) -> None:
         """The worker sees what the driver sees."""
 
     def ask_for(self, shapes: Sequence[Shape]) -> None:

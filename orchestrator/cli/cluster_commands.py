@@ -1,5 +1,6 @@
 """The commands that send a run to a cluster, and follow or stop it there."""
 
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -77,8 +78,12 @@ def submit(
 
     if job := scheduler.active_job():
         raise UsageError(f"This run is already queued or running, as the job {job}. `cascade stop` ends it.")
-    if target.via == "slurm" and not Path(loaded.data.path).exists():  # better now than after hours in the queue
-        warn(f"data.path: {loaded.data.path} does not exist here. The job will fail unless its nodes have it.")
+    for path in {source.path or "" for stage in loaded.stages for source in loaded.feed(stage.name).training}:
+        # Better now than after hours in the queue.
+        if target.via == "slurm" and not re.search(r"://|[*?[{]", path) and not Path(path).exists():
+            warn(
+                f"data.path: {path} does not exist here. The job will fail unless its nodes have it, or it is prepared."
+            )
     job = scheduler.submit(submission)
     say(f"Submitted the job {job}. `cascade logs --follow` and `cascade stop` find it by this config or its store.")
     try:

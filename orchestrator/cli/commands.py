@@ -8,7 +8,7 @@ import typer
 
 import orchestrator
 from orchestrator.backends import BackendChoice
-from orchestrator.cli import cluster_commands, plan, store_commands
+from orchestrator.cli import cluster_commands, data_commands, plan, store_commands
 from orchestrator.cli.output import (
     BackendOption,
     ConfigArgument,
@@ -62,7 +62,7 @@ def demo(
 
 @app.command()
 def init(
-    data: Annotated[Path, typer.Argument(help="A folder of images.")],
+    data: Annotated[str, typer.Argument(help="A folder, an archive, a table, a glob or a URL.")],
     out: Annotated[Path, typer.Option(help="The config file to write.")] = Path("cascade.yaml"),
 ) -> None:
     """Write a commented config that suits the data and this machine."""
@@ -101,6 +101,9 @@ def sample(
     from_stage: Annotated[str | None, typer.Option("--from", metavar="STAGE", help="Begin at this upsampler.")] = None,
     image: Annotated[Path | None, typer.Option(metavar="FILE", help="The image that --from enlarges.")] = None,
     to_stage: Annotated[str | None, typer.Option("--to", metavar="STAGE", help="End at this stage.")] = None,
+    embeddings: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Text embeddings in place of prompts: .npy or .safetensors.")
+    ] = None,
     grid: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save one labelled PNG of all stages.")] = None,
     device: Annotated[DeviceChoice, typer.Option(help="Where to compute.")] = "auto",
 ) -> None:
@@ -118,6 +121,7 @@ def sample(
         from_stage=from_stage,
         image=image,
         to_stage=to_stage,
+        embeddings=embeddings,
         device=device,
         config=config,
     )
@@ -148,6 +152,7 @@ def export(
             warn(f"Left out '{stage.name}', which is not trained yet.")
 
 
+app.add_typer(data_commands.app)
 app.add_typer(plan.app)
 app.add_typer(cluster_commands.app)
 app.add_typer(store_commands.app)

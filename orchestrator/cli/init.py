@@ -1,50 +1,64 @@
-"""`cascade init`: looks at a folder and at this machine, and writes a config for them."""
+"""`cascade init`: looks at the data and at this machine, and writes a config for them."""
 
+import contextlib
 import importlib.resources
 import json
 import os
+import posixpath
+import re
 import shlex
 import statistics
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 from PIL import Image
 
 from orchestrator.terminal import counted
-from schemas.config import DataConfig
+from schemas.config_file import load_config
+from schemas.data import Source
 from schemas.errors import UsageError
-from workers.data.images import UnreadableImage, read_image
-from workers.data.scan import NoCaptions, Scan, describe_skipped, scan
+from schemas.jobs import Workplace
+from workers.cores import available_cores
+from workers.data.preparation.estimate import sample_of
+from workers.data.preparation.pieces import Recipe
+from workers.data.sources.catalog import Catalog
+from workers.data.sources.files import split_of_folder, suffix_of
+from workers.data.sources.listing import list_source
+from workers.data.sources.reader import Reader
+from workers.data.sources.scan import Scan, scan
+from workers.data.sources.skips import NoCaptions, describe_skipped
+from workers.store.run_store import BRIEF_PATIENCE_SECONDS
 
-_IMAGES_LOOKED_AT = 64
+_ANY_STAGE = {"name": "base", "image_size": 64, "steps": 1}
 _LADDERS = {
     "cpu": [(16, 32), (8, 16), (8,)],
     "gpu": [(64, 256, 1024), (64, 256, 512), (64, 256), (64, 128), (32, 64), (16, 32), (8, 16), (8,)],
 }
 
 
-def write_config(data: Path, out: Path) -> list[str]:
+def write_config(data: str, out: Path) -> list[str]:
     """Returns what to tell the user."""
     if out.exists():
         raise UsageError(f"{out} exists, and is left as it is. Choose another file with --out.")
     if out.suffix.lower() not in (".yaml", ".yml"):
         raise UsageError(f"--out: the config is YAML, for its comments. End {out.name} in .yaml.")
-    folder = DataConfig(path=str(data.resolve()), max_unusable=1)
-    found, captions, notes = _examples(folder)
-    pictures = _some_pictures(found, folder)
-    typical_size = int(statistics.median(min(picture.size) for picture in pictures))
-    longest = max((len(caption) for example in found.examples for caption in example.captions), default=0)
+    path = load_config({"store": "-", "data": {"path": data}, "stages": [_ANY_STAGE]}).data.path or data
+    (found, sample), captions, notes = _examples(path)
+    typical_size = int(statistics.median(seen.side for seen in sample))
+    # A sample of many images misses the longest captions.
+    longest = max(seen.caption_length for seen in sample) * (1 if len(sample) >= found.examples else 2)
 
-    values: dict[str, Any] = _for_machine(typical_size, len(found.examples)) | {
-        "examples": f"{len(found.examples):,}",
+    values: dict[str, Any] = _for_machine(typical_size, found.examples) | {
+        "examples": f"{found.examples:,}",
         "typical_size": typical_size,
-        "store": f"runs/{data.resolve().name or 'run'}",
-        "data": _as_seen_from(out.absolute().parent, data),
+        "store": f"runs/{_run_name(path)}",
+        "data": _as_seen_from(out.absolute().parent, path),
         "captions": captions,
-        "channels": 1 if all(_is_grey(picture) for picture in pictures) else 3,
-        "validation": 0.02 if len(found.examples) >= 200 else 0,
+        "channels": 1 if all(seen.is_grey for seen in sample) else 3,
+        "validation": 0.02 if found.examples >= 200 else 0,
         # T5 averages about four characters a token; this leaves room for longer prompts.
         "max_tokens": min(max(longest // 2 + 2, 16), 77),
     }
@@ -56,7 +70,7 @@ def write_config(data: Path, out: Path) -> list[str]:
 
     sizes = " -> ".join(str(stage["image_size"]) for stage in values["stages"])
     return [
-        f"Found {counted(len(found.examples), 'image')} of about {typical_size} px ({found.layout}).",
+        f"Found {counted(found.examples, 'image')} of about {typical_size} px ({found.layout}).",
         *notes,
         f"Wrote {out}: a {sizes} px cascade for {values['machine']}.",
         f"Next: cascade train {shlex.quote(str(out))}",
@@ -68,36 +82,59 @@ def _quoted(text: str) -> str:
     return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in escaped)
 
 
-def _as_seen_from(folder: Path, data: Path) -> str:
-    data, folder = data.resolve(), folder.resolve()
-    return Path(os.path.relpath(data, folder)).as_posix() if data.is_relative_to(folder.parent) else str(data)
+def _as_seen_from(folder: Path, path: str) -> str:
+    is_near = "://" not in path and Path(path).is_relative_to(folder.resolve().parent)
+    return Path(os.path.relpath(path, folder.resolve())).as_posix() if is_near else path
 
 
-def _examples(folder: DataConfig) -> tuple[Scan, str | None, list[str]]:
+def _run_name(path: str) -> str:
+    named = [part for part in re.split(r"[/\\]", path) if part and not re.search(r"[*?[{:]", part)]
+    return (named[-1].partition(".")[0] if named else "") or "run"
+
+
+class _Seen(NamedTuple):
+    source: str
+    side: int
+    caption_length: int
+    is_grey: bool
+
+
+class _Look(NamedTuple):
+    scan: Scan
+    sample: list[_Seen]
+
+
+def _examples(path: str) -> tuple[_Look, str | None, list[str]]:
     try:
-        found = scan(folder, captioned=True)
-        return found, "auto", [f"To be skipped: {describe_skipped(found.skipped)}."] * bool(found.skipped)
+        look = _look(Source(path=path), captioned=True)
+        skipped = [f"To be skipped: {describe_skipped(look.scan.skipped)}."] * bool(look.scan.skipped)
+        if any(seen.caption_length for seen in look.sample):
+            return look, "auto", [*look.scan.notes, *skipped]
     except NoCaptions as error:
         if error.near_miss:  # the user has captions, and would not want to train without them
             raise
-    found = scan(folder, captioned=False)
-    classes = {Path(example.source).parent.name for example in found.examples}
-    if len(classes - {"train", "validation", "val", "valid", "dev"}) > 1 and "" not in classes:
-        by_folder = scan(folder.model_copy(update={"captions": "folders"}), captioned=True)
+    look = _look(Source(path=path), captioned=False)
+    folders = {posixpath.dirname(seen.source) for seen in look.sample}
+    classes = {name for name in map(posixpath.basename, folders) if not split_of_folder(name) and not suffix_of(name)}
+    if len(classes) > 1 and "" not in classes:
+        by_folder = _look(Source(path=path, captions="folders"), captioned=True)
         return by_folder, "folders", ["There are no caption files, so the folders' names are the captions."]
-    return found, None, ["There are no captions, so the cascade takes no prompt."]
+    return look, None, ["There are no captions, so the cascade takes no prompt."]
 
 
-def _some_pictures(found: Scan, folder: DataConfig) -> list[Image.Image]:
-    pictures = []
-    for example in found.examples[:: max(len(found.examples) // _IMAGES_LOOKED_AT, 1)]:
-        try:
-            pictures.append(read_image(example.path, folder))
-        except UnreadableImage as error:
-            failure = f"{example.source}: {error}"
-    if not pictures:
-        raise UsageError(f"Cannot read the images in {folder.path} ({failure}). Give a folder of images.")
-    return pictures
+def _look(source: Source, *, captioned: bool) -> _Look:
+    workplace = Workplace(store="", storage_options={}, retry_for=BRIEF_PATIENCE_SECONDS, device="cpu")
+    with Reader(workplace) as reader, contextlib.closing(Catalog()) as catalog:
+        found = scan(list_source(source, reader, catalog), captioned=captioned)
+        recipe = Recipe(workplace, replace(found.rules, captioned=False), {}, 3, None)
+        sample = [
+            _Seen(example.source, min(image.size), max(map(len, example.captions), default=0), _is_grey(image))
+            for example, image, _, _ in sample_of(found, recipe)
+            if image
+        ]
+    if not sample:
+        raise UsageError(f"Cannot read the images in {source.path}. Give a folder of images.")
+    return _Look(found, sample)
 
 
 def _is_grey(picture: Image.Image) -> bool:
@@ -107,7 +144,7 @@ def _is_grey(picture: Image.Image) -> bool:
 def _for_machine(typical_size: int, examples: int) -> dict[str, Any]:
     import torch
 
-    from workers.devices import available_cores, local_device_kind, local_gpus
+    from workers.devices import local_device_kind, local_gpus
 
     device = local_device_kind("auto")
     ladders = _LADDERS["cpu" if device == "cpu" else "gpu"]

@@ -58,9 +58,23 @@ def plan(
         for needs in made.stages
     ]
     print_table(["stage", "parameters", "step", "jobs", "devices", "memory each", "a version", "kept"], rows)
+    _print_disk(made, remote="://" in (loaded.data.prepared or loaded.store))
     _print_phases(made)
     for warning in made.warnings:
         store_warning(warning)
+
+
+def _print_disk(made: "Plan", *, remote: bool) -> None:
+    if (data := made.data) is None:
+        return
+    cached = data.embeddings * (data.embedding_mode != "computed")
+    text = f" and {decimal(cached)} of text embeddings" if cached else ""
+    say(f"\nPrepared data: {'' if data.measured else 'about '}{decimal(data.images)} of images{text}")
+    if data.embedding_mode == "computed":
+        say(f"Workers compute the text embeddings, which would take {decimal(data.embeddings)}.")
+    say(f"Disk in all: about {decimal(data.images + cached + sum(stage.kept_bytes for stage in made.stages))}")
+    if remote:
+        say(f"Cache on each node: at least {decimal(data.cache)}")
 
 
 def _print_phases(made: "Plan") -> None:

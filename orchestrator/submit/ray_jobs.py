@@ -86,7 +86,7 @@ class RayJobs:
         files = {f"{package.__name__}/": "this package's code" for package in _PACKAGES} | {
             _ENTRY: "the entry point",
             ray_entry.SECRETS_FILE: dict.fromkeys(submission.secret_variables(), _HIDDEN),
-            ray_entry.CONFIG_FILE: config | {"storage_options": dict.fromkeys(config["storage_options"], _HIDDEN)},
+            ray_entry.CONFIG_FILE: _without_secrets(config) | {"data": _without_secrets(config["data"])},
         }
         request = {"address": self._address} | self._request(submission, "(the files below)") | {"files": files}
         return hidden(json.dumps(request, indent=2), secrets_in(config["store"], {})) + "\n"
@@ -137,6 +137,10 @@ class RayJobs:
             client.stop_job(job)
             while not client.get_job_status(job).is_terminal():  # Ray kills it once its time to save is up
                 time.sleep(0.5)
+
+
+def _without_secrets(section: dict[str, Any]) -> dict[str, Any]:
+    return section | {"storage_options": dict.fromkeys(section["storage_options"], _HIDDEN)}
 
 
 async def _next(chunks: Any) -> str | None:

@@ -74,7 +74,7 @@ def _check(submission: Submission) -> None:
         raise UsageError(
             "cluster.image: is missing. Name an image that has this package; deploy/Dockerfile builds one."
         )
-    if names_secrets(config.store, config.storage_options):
+    if names_secrets(config.store, {"store": config.storage_options, "data": config.data.storage_options}):
         raise UsageError(
             "storage_options: holds a secret, or the store's URL does, which anyone who can read the RayJob would see. "
             "Put it in a Kubernetes secret, as AWS_SECRET_ACCESS_KEY or the like, and name that in `cluster.secrets`."

@@ -38,7 +38,9 @@ class Slurm:
         submission.check_room()
         submission.secret_variables()  # sbatch passes the whole environment on
         overrides = parse_overrides(submission.assignments)
-        if names_secrets(str(overrides.pop("store", "")), {k: v for k, v in overrides.items() if "storage_" in k}):
+        if names_secrets(
+            str(overrides.pop("store", "")), {k: v for k, v in overrides.items() if "storage_" in f"{k}{v}"}
+        ):
             raise UsageError(
                 "--set: a secret would stand in the batch script. Put it in the config or the environment."
             )

@@ -26,7 +26,7 @@ def outlook(resources, previous=None, training=("base", "sr"), versions=(), lent
         [replace(local_pool(config, resources, "V100"), lent={SLOTS: lent})],
         {"base": None, "sr": None} | dict(versions),
     )
-    ahead = look_ahead(config.cascade(), training, 50, versions, previous, resources, pools)
+    ahead = look_ahead(config.cascade(), training, dict.fromkeys(versions, 50), versions, previous, resources, pools)
     refuse_the_impossible(ahead.stages, pools, resources)
     return ahead
 

@@ -1,1 +1,1 @@
-"""From a user's folder to prepared shards, and from those to the batch for a step."""
+"""From a user's files to prepared shards, and from those to the batch for a step."""

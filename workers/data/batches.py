@@ -1,23 +1,25 @@
 """The examples at given positions of a stage's training.
 
-A stage sees an endless stream: epoch after epoch, each a fresh permutation of the training images.
-What stands at a position depends on nothing but the seed, the stage's name and that position.
+What stands at a position depends on nothing but the data, the seed, the stage's name and that position.
 """
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from schemas.records import Dataset, Start
-from workers.data.prepare import EMPTY_CAPTION_ROW
-from workers.data.tables import TableReader, decode_pixels
-from workers.randomness import derive, permutation, uniform
-from workers.store.prepared import PreparedStore
+from schemas.data import Source
+from schemas.prepared import Selection
+from schemas.records import Start
+from workers.data.order import Mixture, Order, block_rows, examples_in_use
+from workers.data.pixels import LARGEST_RAW_SIZE, Pixels
+from workers.data.prepared_data import PreparedData
+from workers.models.prompts import normal_prompt
+from workers.randomness import derive, uniform
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,12 @@ class Batch:
     low_resolution: Tensor | None
     """The same pictures at the size of the stage that this one upsamples."""
     text: Tensor | None
+    to_encode: Mapping[int, str] = field(default_factory=dict)
+    """The captions that have no cached embedding, by their places in the batch."""
 
     def _mapped(self, move: Callable[[Tensor], Tensor]) -> "Batch":
         low, text = (None if t is None else move(t) for t in (self.low_resolution, self.text))
-        return Batch(self.positions, self.seeds, move(self.images), low, text)
+        return replace(self, images=move(self.images), low_resolution=low, text=text)
 
     def pinned_for(self, device: torch.device) -> "Batch":
         if device.type != "cuda":
@@ -44,53 +48,117 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         return self._mapped(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
 
+    def encoded(self, encode: Callable[[Sequence[str]], Tensor]) -> "Batch":
+        """With all of its text, on the encoder's device."""
+        if not self.to_encode:
+            return self
+        text = encode(list(self.to_encode.values())).half()
+        if self.text is not None:
+            places = torch.tensor(list(self.to_encode), device=text.device)
+            text = self.text.to(text.device).index_copy(0, places, text)
+        return replace(self, text=text, to_encode={})
 
-class PreparedData:
-    def __init__(self, store: PreparedStore, dataset: Dataset, scratch: Path) -> None:
-        self.id = dataset.id
-        self.index = TableReader(store, dataset.index, scratch)
-        self.images = {size: TableReader(store, shards, scratch) for size, shards in dataset.images.items()}
-        self.embeddings = TableReader(store, dataset.embeddings, scratch)
-        self.training_rows = np.flatnonzero(~self.index.column("held_out"))
+
+class _Drawn(NamedTuple):
+    image: Pixels
+    low_resolution: Pixels | None
+    text: bytes | str | None
+    """An embedding, or a caption to encode."""
+
+
+class _Stream:
+    """The epochs of one source."""
+
+    def __init__(
+        self, data: PreparedData, selection: Selection, source: Source, image_bytes: int, *key: int | str
+    ) -> None:
+        self.source, self.part = source, data.part(selection.part)
+        self.block_rows = block_rows(selection.count, image_bytes)
+        self._rows = self.part.rows(selection)
+        self._order = Order(self.part.block_sizes(self._rows, self.block_rows), self.block_rows, *key)
+
+    def row(self, position: int) -> int:
+        return int(self._rows[self._order[position]])
 
 
 class ExampleStream:
     def __init__(self, data: PreparedData, start: Start, stage: str) -> None:
         self._data = data
         self._encoder = start.encoder
+        self._channels = start.config.data.channels
         self._stage = start.config.stage(stage)
-        self._source = start.config.stage(self._stage.upsamples) if self._stage.upsamples else None
+        self._below = start.config.stage(self._stage.upsamples) if self._stage.upsamples else None
         self._key = (start.config.seed, stage)
-        length = len(data.training_rows)
-        self._order = functools.lru_cache(2)(lambda epoch: permutation(length, start.config.seed, stage, epoch))
+        selections, sources = data.dataset.training[stage], start.config.feed(stage).training
+        image_bytes = self._stage.image_size**2 * self._channels
+        self._streams = [
+            _Stream(data, selection, source, image_bytes, *self._key, *([f"source {number}"] if number else []))
+            for number, (selection, source) in enumerate(zip(selections, sources, strict=True))
+        ]
+        in_use = sum(examples_in_use(chosen.count, image_bytes) for chosen in selections)
+        compression = 2 if self._stage.image_size > LARGEST_RAW_SIZE else 1
+        self.fits_cache = data.cache is None or in_use * image_bytes / compression <= data.cache.limit
+        """If not, a block's other examples would be gone before their turn, and are not fetched with it."""
+        self._mixture = Mixture([s.weight or chosen.count for s, chosen in zip(sources, selections, strict=True)])
 
-    def row(self, position: int) -> int:
-        epoch, offset = divmod(position, len(self._data.training_rows))
-        return int(self._data.training_rows[self._order(epoch)[offset]])
+    def place(self, position: int) -> tuple[int, int]:
+        """The number of its source, and its row there."""
+        number, within = self._mixture[position]
+        return number, self._streams[number].row(within)
 
-    def batch(self, positions: range) -> Batch:
-        rows = [self.row(position) for position in positions]
+    def batch(self, positions: range, readers: Executor | None = None) -> Batch:
+        drawn = list((readers.map if readers else map)(self._draw, positions))
+        lows = [example.low_resolution for example in drawn if example.low_resolution is not None]
+        to_encode = {place: example.text for place, example in enumerate(drawn) if isinstance(example.text, str)}
         return Batch(
             positions=positions,
             seeds=[derive(*self._key, position, "example") for position in positions],
-            images=self._images(rows, self._stage.image_size),
-            low_resolution=self._images(rows, self._source.image_size) if self._source else None,
-            text=self._text(rows, positions),
+            images=_stacked([example.image for example in drawn]),
+            low_resolution=_stacked(lows) if lows else None,
+            text=self._cached_text(drawn) if len(to_encode) < len(drawn) else None,
+            to_encode=to_encode,
         )
 
-    def _images(self, rows: list[int], size: int) -> Tensor:
-        table = self._data.images[size]
-        return torch.from_numpy(np.stack([decode_pixels(table.cell(row), size) for row in rows]))
-
-    def _text(self, rows: list[int], positions: range) -> Tensor | None:
+    def _cached_text(self, drawn: list[_Drawn]) -> Tensor | None:
         if self._encoder is None:
             return None
-        cells = (self._data.embeddings.cell(self._caption(*pair)) for pair in zip(rows, positions, strict=True))
-        flat = np.stack([np.frombuffer(cell, np.float16) for cell in cells])
-        return torch.from_numpy(flat).view(len(rows), self._encoder.max_tokens, self._encoder.dim)
+        text = np.zeros((len(drawn), self._encoder.max_tokens * self._encoder.dim), np.float16)
+        for place, example in enumerate(drawn):
+            if isinstance(example.text, bytes):
+                text[place] = np.frombuffer(example.text, np.float16)
+        return torch.from_numpy(text).view(len(drawn), self._encoder.max_tokens, self._encoder.dim)
 
-    def _caption(self, row: int, position: int) -> int:
-        choices: list[int] = self._data.index.cell(row, "embedding_rows")
-        if not choices or uniform(*self._key, position, "drop") < self._stage.diffusion.caption_dropout:
-            return EMPTY_CAPTION_ROW
-        return choices[derive(*self._key, position, "caption") % len(choices)]
+    def _draw(self, position: int) -> _Drawn:
+        number, row = self.place(position)
+        stream = self._streams[number]
+        direction = -1 if stream.source.flip and derive(*self._key, position, "flip") % 2 else 1
+
+        def pixels(size: int) -> Pixels:
+            page_rows = stream.block_rows if self.fits_cache else 1
+            return stream.part.pixels(row, size, self._channels, page_rows)[:, ::direction]
+
+        low = pixels(self._below.image_size) if self._below else None
+        return _Drawn(pixels(self._stage.image_size), low, self._text(stream, row, position))
+
+    def _text(self, stream: _Stream, row: int, position: int) -> bytes | str | None:
+        """None stands for zeros."""
+        if self._encoder is None:
+            return None
+        prompt = ""
+        if uniform(*self._key, position, "drop") >= self._stage.diffusion.caption_dropout:
+            draw = derive(*self._key, position, "caption")
+            if stream.source.embeddings:
+                if own := stream.part.own_embedding(row, draw):
+                    return own
+            elif captions := stream.part.captions(row):
+                prompt = normal_prompt(captions[draw % len(captions)])
+        if not self._encoder.source:
+            return None
+        if self._data.dataset.embedding_mode == "computed":
+            return prompt
+        return self._data.common_embedding(prompt) or stream.part.embedding(row, prompt)
+
+
+def _stacked(images: list[Pixels]) -> Tensor:
+    """In the order of its axes, whatever the images' own: strides decide which kernels run."""
+    return torch.from_numpy(np.stack(images, out=np.empty((len(images), *images[0].shape), np.uint8)))

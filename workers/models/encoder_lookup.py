@@ -19,6 +19,8 @@ _SAMPLED_BYTES = 2**20
 
 def look_up_encoder(text: TextConfig, known: Encoder | None = None) -> Encoder:
     """`known` is the run's encoder so far. Its revision stays, whatever the Hub has published since."""
+    if text.encoder is None:
+        return Encoder(source="", revision=f"own-{text.dim}", dim=text.dim or 0, max_tokens=text.max_tokens)
     folder = Path(text.encoder)
     if known and known.source == text.encoder and not folder.is_dir():
         return known.model_copy(update={"max_tokens": text.max_tokens})

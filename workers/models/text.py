@@ -1,102 +1,74 @@
-"""The frozen T5, used as diffusers' IF pipelines use it: lower-cased prompts, padded to a fixed length."""
+"""The frozen T5 encoder."""
 
-import contextlib
-import unicodedata
+import functools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from schemas.errors import UsageError
+from schemas.errors import RunError, UsageError
 from schemas.records import Encoder
-from workers.devices import available_cores, cpu_threads
+from workers.cores import available_cores
+from workers.devices import DTYPES, cpu_threads, resolve_precision
 from workers.models.encoder_lookup import ENCODER_CLASSES
+from workers.models.tokenizer import Tokenizer, loading
 
-_BATCH = 32
-
-
-def normal_prompt(prompt: str) -> str:
-    return unicodedata.normalize("NFC", prompt.encode(errors="replace").decode()).lower().strip()
+_BATCH = 16
 
 
-@contextlib.contextmanager
-def _quiet_transformers() -> Iterator[None]:
-    logging = transformers.utils.logging
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()
+def half_precision(device: torch.device) -> torch.dtype:
+    """bf16 wherever it runs, as the larger T5s overflow in fp16."""
+    return DTYPES[resolve_precision("auto", device)] if device.type == "cuda" else torch.bfloat16
 
 
 class TextEncoder:
-    def __init__(self, encoder: Encoder, device: torch.device) -> None:
-        self._max_tokens = encoder.max_tokens
-        self._device = device
-        revision = None if Path(encoder.source).is_absolute() else encoder.revision
-        options = {"revision": revision, "trust_remote_code": False}
-        try:
-            with _quiet_transformers():
-                config = transformers.AutoConfig.from_pretrained(encoder.source, **options)
-                self._tokenizer = transformers.AutoTokenizer.from_pretrained(encoder.source, **options)
-                model, loading = getattr(transformers, ENCODER_CLASSES[config.model_type]).from_pretrained(
-                    encoder.source, dtype=torch.float32, output_loading_info=True, **options
-                )
-        except (OSError, ValueError, KeyError) as error:
-            raise UsageError(
-                f"text.encoder: cannot load {encoder.source}: {str(error).splitlines()[0]} "
-                "Check that the model is complete, and that this machine can reach it."
-            ) from None
-        # transformers fills in for absent weights at random, and for an absent vocabulary with a stub.
-        pieces = len(self._tokenizer) - len(self._tokenizer.all_special_ids)
-        if loading["missing_keys"] or pieces < 2:
-            lacks = "weights" if loading["missing_keys"] else "tokenizer"
-            raise UsageError(f"text.encoder: {encoder.source} lacks its {lacks}. Give a complete T5 model.")
-        self._model = model.to(device).eval()
+    def __init__(self, encoder: Encoder, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        self._encoder, self._device, self._dtype = encoder, device, dtype
+        self._tokenizer = Tokenizer(encoder)
+        self.are_truncated = self._tokenizer.are_truncated
+
+    @functools.cached_property
+    def _model(self) -> Any:
+        source = self._encoder.source
+        with loading(self._encoder) as options:
+            config = transformers.AutoConfig.from_pretrained(source, **options)
+            model, report = getattr(transformers, ENCODER_CLASSES[config.model_type]).from_pretrained(
+                source, dtype=self._dtype, output_loading_info=True, **options
+            )
+        if report["missing_keys"]:  # transformers fills them in at random
+            raise UsageError(f"text.encoder: {source} lacks its weights. Give a complete T5 model.")
+        return model.to(self._device).eval()
 
     def batches(self, prompts: Sequence[str]) -> Iterator[Tensor]:
         """The embeddings, on the CPU, a batch at a time.
 
-        Each batch is computed on one thread, so that its bits do not depend on the number of cores.
+        Each is computed in a full batch on one thread, so that its bits depend on no neighbour and no number of cores.
         """
         at_once = available_cores() if self._device.type == "cpu" else 1
-        starts = range(0, len(prompts), _BATCH)
-        with (
-            cpu_threads(1),
-            ThreadPoolExecutor(at_once, initializer=torch.set_num_threads, initargs=(1,)) as pool,
-        ):
-            for wave in range(0, len(starts), at_once):
-                tokens = [self._tokenize(prompts[i : i + _BATCH]) for i in starts[wave : wave + at_once]]
-                yield from pool.map(self._embed, tokens)
+        for wave in range(0, len(prompts), at_once * _BATCH):
+            model, some = self._model, prompts[wave : wave + at_once * _BATCH]
+            filled = [*some, *[""] * (-len(some) % _BATCH)]
+            tokens = [self._tokenizer.padded(filled[i : i + _BATCH]) for i in range(0, len(filled), _BATCH)]
+            with cpu_threads(1), ThreadPoolExecutor(at_once, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+                embeddings = torch.cat(list(pool.map(functools.partial(self._embed, model), tokens))).cpu()
+            if not embeddings.half().isfinite().all():
+                raise RunError(
+                    f"{self._encoder.source} gave embeddings that are not finite. Use another `text.encoder`."
+                )
+            yield embeddings[: len(some)]
 
     def encode(self, prompts: Sequence[str]) -> Tensor:
         return torch.cat(list(self.batches(prompts)))
 
-    def count_truncated(self, prompts: Sequence[str]) -> int:
-        def length(prompt: str) -> int:
-            tokens = self._tokenizer(normal_prompt(prompt), max_length=self._max_tokens + 1, truncation=True)
-            return len(tokens["input_ids"])
+    def encode_on_device(self, prompts: Sequence[str]) -> Tensor:
+        """In one pass, with the caller's threads."""
+        return self._embed(self._model, self._tokenizer.padded(prompts))
 
-        return sum(length(prompt) > self._max_tokens for prompt in prompts)
-
-    def _tokenize(self, prompts: Sequence[str]) -> dict[str, Tensor]:
-        tokens = self._tokenizer(
-            [normal_prompt(prompt) for prompt in prompts],
-            padding="max_length",
-            max_length=self._max_tokens,
-            truncation=True,
-            return_tensors="pt",
-        )
-        return {key: tokens[key].to(self._device) for key in ("input_ids", "attention_mask")}
-
-    def _embed(self, tokens: dict[str, Tensor]) -> Tensor:
+    def _embed(self, model: Any, tokens: Any) -> Tensor:
         with torch.no_grad():
-            hidden: Tensor = self._model(**tokens).last_hidden_state
-        return hidden.cpu()
+            inputs = {key: tokens[key].to(self._device) for key in ("input_ids", "attention_mask")}
+            hidden: Tensor = model(**inputs).last_hidden_state
+        return hidden

@@ -5,13 +5,14 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from schemas.fields import SECRET_IN_URL
+
 # Values only. Variables that name files or profiles, such as AWS_PROFILE, belong to their machine.
 _VARIABLE = re.compile(
     r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|(DEFAULT_)?REGION|ENDPOINT_URL(_S3)?|EC2_METADATA_DISABLED)"
     r"|AZURE_STORAGE_\w+|AZURE_(TENANT_ID|CLIENT_ID|CLIENT_SECRET)|GOOGLE_CLOUD_PROJECT|FSSPEC_[A-Z0-9]+_\w+|HF_TOKEN"
 )
 _SECRET_NAME = re.compile(r"key|secret|token|password|credential|connection_string", re.IGNORECASE)
-_IN_URL = re.compile(r"://[^/:]*:([^/]*)@|[?&][\w-]*(?:sig|signature|token|key)=([^&]*)", re.IGNORECASE)
 _WAYS_TO_LOG_IN = ("google_default", "cloud", "anon", "cache", "browser")  # values of gcsfs's `token`
 _SHORTEST_SECRET = 6  # hiding less would garble ordinary words
 
@@ -36,7 +37,7 @@ def names_secrets(url: str, options: Mapping[str, Any]) -> bool:
 
 
 def _in_url(text: str) -> list[str]:
-    return [secret for match in _IN_URL.findall(text) for secret in match if secret]
+    return [secret for match in SECRET_IN_URL.findall(text) for secret in match if secret]
 
 
 def _secret_values(options: Mapping[str, Any]) -> Iterator[str]:

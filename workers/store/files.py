@@ -25,6 +25,8 @@ def sha256_of(path: Path) -> str:
 class Files:
     """Files under one root. Paths are relative, with forward slashes. A lasting fault is a `StoreError`."""
 
+    is_local = False
+
     def __init__(self, fs: Any, root: str, retry: Retrier) -> None:
         self._fs = fs
         self._root = root.rstrip("/")
@@ -45,6 +47,12 @@ class Files:
     def read(self, path: str) -> bytes | None:
         try:
             return self._retry(lambda: self._read(path))
+        except FileNotFoundError:
+            return None
+
+    def read_range(self, path: str, start: int, end: int) -> bytes | None:
+        try:
+            return self._retry(lambda: self._read_range(path, start, end))
         except FileNotFoundError:
             return None
 
@@ -110,6 +118,9 @@ class Files:
 
     def _read(self, path: str) -> bytes:
         return bytes(self._fs.cat_file(self._full(path)))
+
+    def _read_range(self, path: str, start: int, end: int) -> bytes:
+        return bytes(self._fs.cat_file(self._full(path), start=start, end=end))
 
     def _names(self, folder: str) -> list[str]:
         own = self._full(folder)

@@ -16,6 +16,8 @@ _ABANDONED_SECONDS = 24 * 3600
 
 
 class LocalFiles(Files):
+    is_local = True
+
     def location(self, path: str = "") -> str:
         return str(Path(self._full(path)))
 
@@ -49,6 +51,11 @@ class LocalFiles(Files):
         finally:
             staged.unlink(missing_ok=True)
         _sync(folder)
+
+    def _read_range(self, path: str, start: int, end: int) -> bytes:
+        with Path(self._full(path)).open("rb", buffering=0) as file:
+            file.seek(start)
+            return file.read(end - start)
 
     def _names(self, folder: str) -> list[str]:
         return [path.name for path in Path(self._full(folder)).iterdir()]

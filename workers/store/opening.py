@@ -11,24 +11,32 @@ from schemas.errors import UsageError
 from workers.store.credentials import hidden, secrets_in
 from workers.store.files import Files
 from workers.store.local_files import LocalFiles
-from workers.store.retries import Retrier
+from workers.store.retries import STORE, Retrier, Subject
 
 
-def open_files(url: str, options: Mapping[str, Any], patience: float, warn: Callable[[str], None]) -> Files:
+def open_files(
+    url: str, options: Mapping[str, Any], patience: float, warn: Callable[[str], None], subject: Subject = STORE
+) -> Files:
     if "://" not in url:
         root = Path(url).absolute().as_posix()
-        return LocalFiles(LocalFileSystem(), root, Retrier(root, patience, [], warn))
+        return LocalFiles(LocalFileSystem(), root, Retrier(root, patience, [], warn, subject))
+    # A cached listing would hide what other writers have published.
+    fs, root, retry = open_file_system(url, {**options, "use_listings_cache": False}, patience, warn, subject)
+    return (LocalFiles if isinstance(fs, LocalFileSystem) else Files)(fs, root, retry)
+
+
+def open_file_system(
+    url: str, options: Mapping[str, Any], patience: float, warn: Callable[[str], None], subject: Subject
+) -> tuple[Any, str, Retrier]:
     protocol, secrets = url.partition("://")[0], []
     try:
         secrets = secrets_in(url, options)
-        # A cached listing would hide what other writers have published.
-        fs, root = fsspec.url_to_fs(url, **{**options, "use_listings_cache": False})
+        fs, root = fsspec.url_to_fs(url, **options)
     except ImportError as error:
-        raise UsageError(f"store: {protocol}:// needs a package that is not installed. {error}.") from None
+        raise UsageError(f"{subject.key}: {protocol}:// needs a package that is not installed. {error}.") from None
     except Exception as error:  # some file systems connect and log in here
         raise UsageError(
-            f"store: cannot open a {protocol}:// URL ({hidden(str(error), secrets)}). "
-            "Check the URL and `storage_options`."
+            f"{subject.key}: cannot open a {protocol}:// URL ({hidden(str(error), secrets)}). "
+            f"Check the URL and `{subject.options}`."
         ) from None
-    kind = LocalFiles if isinstance(fs, LocalFileSystem) else Files
-    return kind(fs, root, Retrier(fs.unstrip_protocol(root), patience, secrets, warn))
+    return fs, root, Retrier(fs.unstrip_protocol(root), patience, secrets, warn, subject)

@@ -1,54 +1,134 @@
-"""Prepared data in a run: shards named by their contents, and manifests that are written last."""
+"""Prepared data, in a run or in a place that runs share: shards named by their contents, and records of them."""
 
 import hashlib
-from pathlib import Path
+from collections.abc import Callable
+from typing import TypeVar
 
 from pydantic import ValidationError
 
-from schemas.errors import RunError
-from schemas.records import Dataset, Shard
+from schemas.errors import RunError, UsageError
+from schemas.jobs import Workplace
+from schemas.prepared import Dataset, Shard
+from schemas.records import Hex, Record
 from workers.store.files import Files
+from workers.store.opening import open_files
+from workers.store.retries import PREPARED_PLACE
+
+R = TypeVar("R", bound=Record)
+
+PREPARED_MARKER = ".cascade-prepared"
+
+
+class DamagedData(RunError):
+    pass
+
+
+class _Noted(Record):
+    dataset: Hex
 
 
 class PreparedStore:
     def __init__(self, files: Files) -> None:
         self._files = files
+        self.location = files.location("data")
+        self.is_local = files.is_local
+
+    @classmethod
+    def of(cls, workplace: Workplace, warn: Callable[[str], None] = lambda _: None) -> "PreparedStore":
+        if url := workplace.prepared:
+            return cls(open_files(url, workplace.data_options_for(url), workplace.retry_for, warn, PREPARED_PLACE))
+        return cls(open_files(workplace.store, workplace.storage_options, workplace.retry_for, warn))
+
+    def mark(self) -> None:
+        """Keeps a shared place from being read as part of the data that it lies in."""
+        try:
+            self._files.write(PREPARED_MARKER, b"")
+        except (FileNotFoundError, FileExistsError, NotADirectoryError):
+            raise UsageError(
+                f"data.prepared: {self._files.location()} is a file, or its bucket does not exist. Give a folder."
+            ) from None
+
+    def is_marked(self) -> bool:
+        return self._read(PREPARED_MARKER) is not None
 
     def add_shard(self, data: bytes, rows: int) -> Shard:
-        shard = Shard(sha256=hashlib.sha256(data).hexdigest(), rows=rows)
+        shard = Shard(sha256=hashlib.sha256(data).hexdigest(), rows=rows, size=len(data))
         self._files.write(_shard_path(shard), data)
         return shard
 
-    def fetch_shard(self, shard: Shard, scratch: Path) -> Path:
-        """A local file with the shard's contents, after checking them."""
-        try:
-            local, sha256 = self._files.fetch(_shard_path(shard), scratch)
-            if sha256 == shard.sha256:
-                return local
-        except FileNotFoundError:
-            pass
-        raise RunError(
+    def read_shard(self, shard: Shard) -> bytes:
+        data = self._files.read(_shard_path(shard))
+        if data is None or hashlib.sha256(data).hexdigest() != shard.sha256:
+            raise self.damage(shard)
+        return data
+
+    def read_range(self, shard: Shard, start: int, end: int) -> bytes:
+        """Not checked here."""
+        data = self._files.read_range(_shard_path(shard), start, end)
+        if data is None or len(data) != end - start:
+            raise self.damage(shard)
+        return data
+
+    def damage(self, shard: Shard) -> DamagedData:
+        return DamagedData(
             f"The prepared data are damaged: {self._files.location(_shard_path(shard))} is missing or altered. "
-            f"Delete {self._files.location('data')} and train again, which prepares them anew."
+            "`cascade prepare CONFIG --repair` makes it again."
         )
 
-    def commit(self, dataset: Dataset) -> None:
-        # The first manifest stays, so that two commands preparing at once train on the same bytes.
-        path, data = f"data/sets/{dataset.id}.json", dataset.model_dump_json(indent=1).encode()
-        if not self._files.create(path, data) and self.dataset(dataset.id) is None:
-            self._files.write(path, data)
+    def result(self, key: str, kind: type[R]) -> R | None:
+        """What an earlier task with the same inputs made."""
+        return self._record(f"data/results/{key}.json", kind)
+
+    def add_result(self, key: str, result: R, *, replace: bool) -> R:
+        return self._add_record(f"data/results/{key}.json", result, replace=replace)
 
     def dataset(self, dataset_id: str) -> Dataset | None:
-        try:
-            return Dataset.model_validate_json(self._files.read(f"data/sets/{dataset_id}.json") or b"")
-        except ValidationError:
-            return None
+        return self._record(f"data/sets/{dataset_id}.json", Dataset)
+
+    def commit(self, dataset: Dataset, *, replace: bool) -> Dataset:
+        return self._add_record(f"data/sets/{dataset.id}.json", dataset, replace=replace)
+
+    def adopt(self, dataset: Dataset, place: "PreparedStore") -> None:
+        """Copies from a shared place what previews and samples need, so that a run opens without it."""
+        for shard in dataset.example_embeddings:
+            self.add_shard(place.read_shard(shard), shard.rows)
+        self.commit(dataset, replace=True)
+
+    def latest(self, key: str) -> Dataset | None:
+        """The data set last noted under a key. Only a hint: no result depends on it."""
+        noted = self._record(f"data/latest/{key}.json", _Noted)
+        return self.dataset(noted.dataset) if noted else None
+
+    def note_latest(self, key: str, dataset: Dataset) -> None:
+        self._files.write(f"data/latest/{key}.json", _Noted(dataset=dataset.id).model_dump_json().encode())
 
     def prompt_embeddings(self, key: str) -> bytes | None:
         return self._files.read(f"data/prompts/{key}.safetensors")
 
     def add_prompt_embeddings(self, key: str, data: bytes) -> None:
         self._files.write(f"data/prompts/{key}.safetensors", data)
+
+    def _read(self, path: str) -> bytes | None:
+        try:
+            return self._files.read(path)
+        except NotADirectoryError:
+            return None
+
+    def _record(self, path: str, kind: type[R]) -> R | None:
+        try:
+            return kind.model_validate_json(self._read(path) or b"")
+        except ValidationError:
+            return None
+
+    def _add_record(self, path: str, record: R, *, replace: bool) -> R:
+        """The first one stays and is returned, so that two commands preparing at once train on the same bytes."""
+        data = record.model_dump_json().encode()
+        if not replace and self._files.create(path, data):
+            return record
+        if not replace and (first := self._record(path, type(record))):
+            return first
+        self._files.write(path, data)
+        return record
 
 
 def _shard_path(shard: Shard) -> str:

@@ -4,7 +4,7 @@ import errno
 import re
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import tenacity
 
@@ -24,6 +24,20 @@ _LASTING = {errno.EROFS, errno.EFBIG, errno.EINVAL, errno.EISDIR, errno.ENAMETOO
 _REPORT_SECONDS = 60
 
 
+class Subject(NamedTuple):
+    """What a file system holds, for messages."""
+
+    key: str
+    noun: str
+    options: str
+    comfort: str = ""
+
+
+STORE = Subject("store", "The store", "storage_options", " Earlier versions are intact.")
+DATA_SOURCE = Subject("data.path", "The data source", "data.storage_options")
+PREPARED_PLACE = Subject("data.prepared", "The place for prepared data", "data.storage_options")
+
+
 def _is_full(error: BaseException) -> bool:
     return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or bool(_FULL.search(str(error)))
 
@@ -40,7 +54,10 @@ def _may_pass(error: BaseException) -> bool:
 
 
 class Retrier:
-    def __init__(self, location: str, patience: float, secrets: list[str], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, location: str, patience: float, secrets: list[str], warn: Callable[[str], None], subject: Subject = STORE
+    ) -> None:
+        self._subject = subject
         self._location = location
         self._patience = patience
         self._secrets = secrets
@@ -79,15 +96,16 @@ class Retrier:
         if time.monotonic() - self._warned > _REPORT_SECONDS:
             self._warned = time.monotonic()
             cause = self._cause(error)
-            self._warn(f"The store did not answer ({cause}). Retrying for up to {self._patience:g} s.")
+            self._warn(f"{self._subject.noun} did not answer ({cause}). Retrying for up to {self._patience:g} s.")
 
     def _explain(self, error: Exception) -> str:
+        _, noun, options, comfort = self._subject
         if _is_full(error):
             what, remedy = "ran out of space", "Free some there or in TMPDIR, or lower `keep.last` and run `cascade gc`"
         elif _is_denied(error):
-            what, remedy = "refused access", "Check the permissions, the credentials and `storage_options`"
+            what, remedy = "refused access", f"Check the permissions, the credentials and `{options}`"
         elif _may_pass(error):
             what, remedy = "did not answer", "Check its address and the network, or raise `retry_for`"
         else:
-            what, remedy = "failed", "Check its URL and `storage_options`"
-        return f"The store {self._location} {what} ({self._cause(error)}). Earlier versions are intact. {remedy}."
+            what, remedy = "failed", f"Check its URL and `{options}`"
+        return f"{noun} {self._location} {what} ({self._cause(error)}).{comfort} {remedy}."

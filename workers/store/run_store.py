@@ -22,7 +22,10 @@ _CLUTTER = {".DS_Store", "Thumbs.db", "lost+found", ".gitkeep", ".gitignore"}
 
 
 class RunStore:
-    def __init__(self, files: Files, warn: Callable[[str], None] = warnings.warn) -> None:
+    def __init__(
+        self, files: Files, warn: Callable[[str], None] = warnings.warn, options: Mapping[str, Any] | None = None
+    ) -> None:
+        self.options = dict(options or {})
         self.warn = warn
         self._files = files
         self.location = files.location()
@@ -38,7 +41,7 @@ class RunStore:
         warn: Callable[[str], None] = warnings.warn,
     ) -> "RunStore":
         """`warn` hears of retries, and of damage that was worked around."""
-        return cls(open_files(url, options or {}, retry_for, warn), warn)
+        return cls(open_files(url, options or {}, retry_for, warn), warn, options)
 
     def stage_names(self) -> list[str]:
         return [name for name in self._files.names("stages") if name not in _CLUTTER]

@@ -1,13 +1,11 @@
-"""Checks everything in a run against its checksums and its records."""
+"""Checks the starts and versions of a run against its checksums and its records."""
 
 from dataclasses import dataclass, field
 
-from schemas.errors import RunError, StoreError
-from schemas.records import Start, Version
+from schemas.records import Version
 from schemas.stage import KeepConfig
 from workers.store.retention import is_milestone, recent_versions
 from workers.store.run_store import RunStore
-from workers.store.scratch import scratch_folder
 from workers.store.versions import DamagedVersion, StageStore, VersionGone
 
 
@@ -37,8 +35,6 @@ def verify_run(store: RunStore) -> Verification:
     for name in sorted({*store.stage_names(), *configured}):
         policies = [stage.keep for start in starts for stage in start.config.stages if stage.name == name]
         _verify_stage(store.stage(name), policies or [KeepConfig(last=2)], result)
-    if starts:
-        _verify_data(store, starts[-1], result)
     return result
 
 
@@ -84,19 +80,3 @@ def _required(stage: StageStore, newest: Version, lineage: list[Version], polici
         if version.parent and version.parent.number != version.number - 1:
             break  # what lies before a rollback or a fallback was not recent until then
     return required
-
-
-def _verify_data(store: RunStore, start: Start, result: Verification) -> None:
-    dataset = store.prepared.dataset(start.dataset)
-    if dataset is None:
-        result.problems.append("the manifest of the prepared data is missing or damaged")
-        return
-    for shard in [*dataset.index, *dataset.embeddings, *(s for shards in dataset.images.values() for s in shards)]:
-        try:
-            with scratch_folder() as scratch:
-                store.prepared.fetch_shard(shard, scratch)
-            result.files += 1
-        except StoreError:
-            raise
-        except RunError as damage:
-            result.problems.append(str(damage))

@@ -22,6 +22,7 @@ def draft_version(
     micro_batch_size: int | None,
     started: float,
     train_seconds: float,
+    data_seconds: float = 0,
     workers: list[WorkerInfo],
 ) -> Version:
     """A version without any step is an import."""
@@ -49,5 +50,6 @@ def draft_version(
         started=started,
         finished=time.time(),
         train_seconds=train_seconds,
+        data_seconds=data_seconds,
         workers=workers,
     )

@@ -12,7 +12,7 @@ from schemas.errors import RunError, UsageError
 from schemas.events import Event, Notice, Resumed
 from schemas.jobs import TrainJob, Workplace
 from schemas.records import Position, StepMetrics, Version, VersionId
-from workers.data.batches import ExampleStream, PreparedData
+from workers.data.loader import Loader
 from workers.initial_weights import InitialWeights
 from workers.store import RunStore
 from workers.store.versions import new_nonce
@@ -61,38 +61,44 @@ class StageJobs:
     def close(self) -> None:
         self._publisher.close()
 
-    def run(self, job: TrainJob, data: PreparedData, wants_stop: Callable[[], bool]) -> None:
+    def run(self, job: TrainJob, loader: Loader, wants_stop: Callable[[], bool]) -> None:
         try:
-            self._run_job(job, data, wants_stop)
+            self._run_job(job, loader, wants_stop)
         except BaseException:
             self._held = self._trainer = None
             raise
 
-    def _run_job(self, job: TrainJob, data: PreparedData, wants_stop: Callable[[], bool]) -> None:
+    def _run_job(self, job: TrainJob, loader: Loader, wants_stop: Callable[[], bool]) -> None:
         started = time.time()
         stage = job.start.config.stage(self._name)
-        stream = ExampleStream(data, job.start, self._name)
         trainer, held = self._take_up(job)
         # With fewer GPUs than before, a worker's share may no longer fit in one pass.
         share_varies = job.elastic and stage.micro_batch_size is None and self._team.device.type == "cuda"
         if stage.micro_batch_size == "auto" or share_varies:
-            self._fit_micro_batch(trainer, stream, stage.batch_size, held.version)
+            self._fit_micro_batch(trainer, loader, stage.batch_size, held.version)
         if held.version is None and stage.init_from:
             # Published first, so that the stage no longer depends on a source that may change.
-            held = self._publish(job, trainer, held, [], started, 0) or held
+            held = self._publish(job, trainer, held, [], started, 0, 0) or held
 
-        began = time.monotonic()
+        began, waited = time.monotonic(), loader.waited
 
         def should_end() -> bool:
             overdue = stage.save_every is not None and time.monotonic() - began >= stage.save_every
             return overdue or wants_stop() or self._publisher.dropped
 
-        metrics = train_up_to(job.to_step, trainer, stream, stage, should_end, self._emit)
+        metrics = train_up_to(job.to_step, trainer, loader, stage, should_end, self._emit)
         if metrics:  # another writer may have reached the step already
-            self._publish(job, trainer, held, metrics, started, time.monotonic() - began)
+            self._publish(job, trainer, held, metrics, started, time.monotonic() - began, loader.waited - waited)
 
     def _publish(
-        self, job: TrainJob, trainer: Trainer, held: _Held, metrics: list[StepMetrics], started: float, seconds: float
+        self,
+        job: TrainJob,
+        trainer: Trainer,
+        held: _Held,
+        metrics: list[StepMetrics],
+        started: float,
+        seconds: float,
+        waited: float,
     ) -> _Held | None:
         # A version commits only after its parent has; otherwise both are dropped.
         parent_committed, nonce = self._team.announce((self._publisher.settle(), new_nonce()))
@@ -110,6 +116,7 @@ class StageJobs:
             micro_batch_size=trainer.micro_batch_size,
             started=started,
             train_seconds=seconds,
+            data_seconds=waited,
             workers=self._team.gather(self._team.info),
         )
         held.snapshot = None  # freed before the next is made
@@ -177,12 +184,12 @@ class StageJobs:
                 f"{weights.key}: cannot start from {weights.location}: {error} Give an export of the same `model`."
             ) from None
 
-    def _fit_micro_batch(self, trainer: Trainer, stream: ExampleStream, batch: int, version: Version | None) -> None:
+    def _fit_micro_batch(self, trainer: Trainer, loader: Loader, batch: int, version: Version | None) -> None:
         if self._fitted_micro_batch is None:
             recorded = version.micro_batch_size if version else None
             # A worker's whole share says nothing of the memory that a larger one would find.
             was_split = version and recorded and recorded < version.largest_share(batch)
-            fitted = trainer.fit_micro_batch(stream, at_most=recorded if was_split else None)
+            fitted = trainer.fit_micro_batch(loader, at_most=recorded if was_split else None)
             self._fitted_micro_batch = min(self._team.gather(fitted))
             if self._fitted_micro_batch != recorded:
                 self._emit(Notice(text=f"{self._name}: micro_batch_size is {self._fitted_micro_batch}, which fits."))

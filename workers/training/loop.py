@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from schemas.errors import RunError
 from schemas.events import Event, Notice, Progress
 from schemas.records import StepMetrics
 from schemas.stage import StageConfig
-from workers.data.batches import Batch, ExampleStream
+from workers.data.batches import Batch
+from workers.data.loader import Loader
 from workers.training.drafts import mean_loss
 from workers.training.trainer import Trainer
 
@@ -18,38 +18,33 @@ _REPORT_SECONDS = 0.5
 def train_up_to(
     to_step: int,
     trainer: Trainer,
-    stream: ExampleStream,
+    loader: Loader,
     stage: StageConfig,
     wants_stop: Callable[[], bool],
     emit: Callable[[Event], None],
 ) -> list[StepMetrics]:
     """Trains until `to_step`, or until a worker wants to stop, and returns each step's metrics."""
 
-    def load(cursor: int) -> list[Batch]:
-        return [stream.batch(positions).pinned_for(trainer.device) for positions in trainer.micro_batches(cursor)]
+    def next_batches() -> list[Batch]:
+        return loader.step(lambda steps: trainer.micro_batches(trainer.position.cursor + steps * stage.batch_size))
 
     metrics: list[StepMetrics] = []
     began = reported = time.monotonic()
     stop = False
-    with ThreadPoolExecutor(1) as loader:
-        upcoming = loader.submit(load, trainer.position.cursor)
-        while trainer.position.step < to_step and not stop:
-            batches = upcoming.result()
-            if trainer.position.step + 1 < to_step:
-                upcoming = loader.submit(load, trainer.position.cursor + stage.batch_size)
-            step, stop = trainer.step(batches, wants_stop=wants_stop())
-            metrics.append(step)
-            _check_streak(trainer, stage)
+    while trainer.position.step < to_step and not stop:
+        step, stop = trainer.step(next_batches(), wants_stop=wants_stop())
+        metrics.append(step)
+        _check_streak(trainer, stage)
 
-            if (now := time.monotonic()) - reported >= _REPORT_SECONDS or step.step == to_step:
-                reported, pace = now, (now - began) / len(metrics)
-                emit(Progress(stage=stage.name, step=step.step, loss=mean_loss(metrics[-50:]), seconds_per_step=pace))
+        if (now := time.monotonic()) - reported >= _REPORT_SECONDS or step.step == to_step:
+            reported, pace = now, (now - began) / len(metrics)
+            emit(Progress(stage=stage.name, step=step.step, loss=mean_loss(metrics[-50:]), seconds_per_step=pace))
 
     # Weights that give nothing but NaN can be finite themselves. Before they are published in the middle
     # of a streak, look ahead to see it end. Skipped steps change no weight, so this foresees the real ones.
     with trainer.looking_ahead():
         while trainer.position.nonfinite_streak:
-            trainer.step(load(trainer.position.cursor))
+            trainer.step(next_batches())
             _check_streak(trainer, stage)
 
     # fp16 skips a step now and then by design, as its scaler probes for the largest safe scale.

@@ -67,9 +67,8 @@ class Team:
         return accelerator
 
     def share(self, positions: range) -> range:
-        """This worker's part of a batch. Parts differ in length by one at most."""
-        count = len(positions)
-        return positions[self.rank * count // self.size : (self.rank + 1) * count // self.size]
+        """This worker's part of a batch. Taking every n-th position keeps it to its own lanes of the data."""
+        return positions[(self.rank - positions.start) % self.size :: self.size]
 
     def gather(self, value: T) -> list[T]:
         if self.size == 1:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from schemas.errors import RunError
 from schemas.records import Position, Start, StepMetrics
-from workers.data.batches import Batch, ExampleStream
+from workers.data.batches import Batch
+from workers.data.loader import Loader
 from workers.devices import autocast, resolve_precision
 from workers.models.diffusion import DiffusionStage
 from workers.randomness import derive
@@ -159,7 +160,7 @@ class Trainer:
             if scaler:
                 self._scaler.load_state_dict(scaler)
 
-    def fit_micro_batch(self, stream: ExampleStream, at_most: int | None) -> int:
+    def fit_micro_batch(self, loader: Loader, at_most: int | None) -> int:
         """Tries passes without an update, while holding back the memory that the optimizer has yet to take."""
         device, share = self._team.device, math.ceil(self._config.batch_size / self._team.size)
         moments = 0 if self._optimizer.state else 2 if self._config.optimizer.kind == "adamw" else 1
@@ -171,7 +172,7 @@ class Trainer:
             try:
                 _held_back = torch.empty(reserve, dtype=torch.uint8, device=device)
                 for _ in range(1 if size == share else 2):  # a second pass finds the gradients in its way
-                    self._accumulate(stream.batch(range(size)))
+                    self._accumulate(loader.batch(range(size)))
             finally:
                 self._optimizer.zero_grad(set_to_none=True)
 

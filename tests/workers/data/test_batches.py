@@ -1,82 +1,172 @@
-import shutil
+import io
 
+import numpy as np
 import pytest
+import safetensors.torch
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from PIL import Image
 
-from schemas.errors import RunError
-from schemas.jobs import PrepareJob
-from tests.support import changed, make_start
-from workers.data import tables
-from workers.data.batches import ExampleStream, PreparedData
-from workers.data.prepare import prepare
-from workers.models.encoder_lookup import look_up_encoder
-from workers.models.text import TextEncoder
-from workers.randomness import derive, permutation
-from workers.store import RunStore
+from schemas.errors import UsageError
+from tests.support import base_only, changed
+from tests.workers.data.support import encoded, folder_of, jsonl, number_of, parquet_of, png, prepared, read, tar_of
+from workers.data import shards
+from workers.data.sources import entries
+from workers.models.text import TextEncoder, half_precision
 
 CPU = torch.device("cpu")
+PROMPTS = ["", *(f"a {colour} {noun}" for colour in ("red", "green", "blue") for noun in ("square", "dot"))]
 
 
-def prepared(config, tmp_path):
-    start = make_start(config)
-    start = start.model_copy(update={"encoder": look_up_encoder(start.config.text)})
-    store = RunStore.at(config["store"]).prepared
-    prepare(PrepareJob(dataset="00", config=start.config, encoder=start.encoder), store, CPU, lambda *_: None)
-    return start, store.dataset("00"), PreparedData(store, store.dataset("00"), tmp_path)
+def numbers(stream, count):
+    return [number_of(image) for image in stream.batch(range(count)).images]
 
 
-@given(st.integers(1, 500), st.integers(0, 2**40))
-def test_an_epoch_is_a_permutation(length, seed):
-    assert sorted(permutation(length, seed)) == list(range(length))
-
-
-def test_the_random_streams_never_change():
-    """Stored runs would no longer resume to the same weights."""
-    assert derive(0, "base", 0) == 5888638132621198523
-    assert permutation(6, 0, "base", 0).tolist() == [2, 1, 3, 0, 5, 4]
+def numbered(root, numbers, size=16):
+    return str(folder_of(root, {f"{number}.png": png(number, size) for number in numbers}))
 
 
 def test_each_epoch_visits_every_training_image_once_in_a_new_order(config, tmp_path):
-    start, dataset, data = prepared(changed(config, data__validation=0.3), tmp_path)
-    stream, count = ExampleStream(data, start, "base"), dataset.train
-    first, second = ([stream.row(epoch * count + offset) for offset in range(count)] for epoch in (0, 1))
-    assert 0 < dataset.validation == 24 - count
-    assert sorted(first) == sorted(second) == [row for row in range(24) if not data.index.cell(row, "held_out")]
-    assert first != second
+    made = prepared(changed(config, data__path=numbered(tmp_path / "d", range(24)), data__validation=0.3, text=None))
+    count, (held_out,) = made.dataset.examples()["base"], made.dataset.held_out["base"]["validation"]
+    drawn, part = numbers(made.stream(), 2 * count), made.data.part(0)
+    kept_out = {int(part.example(row)["source"][:-4]) for row in part.rows(held_out)}
+    assert 0 < len(kept_out) == 24 - count
+    assert sorted(drawn[:count]) == sorted(drawn[count:]) == sorted(set(range(24)) - kept_out)
+    assert drawn[:count] != drawn[count:]
 
 
-def test_an_image_comes_with_its_own_captions_across_shards(config, tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "_SHARD_BYTES", 1500)
-    start, dataset, data = prepared(changed(config, defaults__diffusion={"caption_dropout": 0.25}), tmp_path)
-    assert min(len(dataset.index), len(dataset.embeddings), len(dataset.images[16])) > 1
-    prompts = ["", *(f"a {colour} {noun}" for colour in ("red", "green", "blue") for noun in ("square", "dot"))]
-    embeddings = TextEncoder(start.encoder, CPU).encode(prompts)
+@pytest.mark.parametrize("rows_in_a_piece", [2, 2048])
+def test_an_image_comes_with_all_of_its_own_captions(config, monkeypatch, rows_in_a_piece):
+    """In small pieces the captions are common ones, and in one piece its own."""
+    monkeypatch.setattr(shards, "_SHARD_BYTES", 800)
+    monkeypatch.setattr(entries, "_MOST_ENTRIES", rows_in_a_piece)
+    made = prepared(changed(config, defaults__diffusion={"caption_dropout": 0.25}))
+    assert sum(table.captions.rows for table in made.dataset.common_text) == (7 if rows_in_a_piece == 2 else 1)
+    assert (made.dataset.captions, made.dataset.embedding_bytes) == (6, 6 * 6 * 16 * 2)
+    embeddings = TextEncoder(made.start.encoder, CPU).encode(PROMPTS)
 
-    batch = ExampleStream(data, start, "sr").batch(range(400))
+    batch = made.stream("sr").batch(range(400))
     chosen = torch.cdist(batch.text.flatten(1).float(), embeddings.flatten(1)).argmin(dim=1)
     colours, low_colours = (t.float().mean(dim=(1, 2)).argmax(dim=1) for t in (batch.images, batch.low_resolution))
+    assert torch.equal(batch.text, embeddings[chosen].half())
     assert torch.equal(colours, low_colours)
     assert torch.equal((chosen[chosen > 0] - 1) // 2, colours[chosen > 0])
     assert set(chosen.tolist()) == set(range(7))
     assert 70 < (chosen == 0).sum() < 130
 
 
-def test_each_distinct_caption_is_encoded_once_and_problems_are_counted(config, data, tmp_path):
-    folder = shutil.copytree(data, tmp_path / "data")
-    (folder / "000.png").write_bytes(b"")
-    (folder / "001.txt").write_text("A RED SQUARE\na red dot a red dot a red dot")
-    _, dataset, _ = prepared(changed(config, data__path=folder, stages__sr__image_size=32), tmp_path)
-    assert (dataset.train, dataset.captions, dataset.truncated_captions) == (23, 7, 1)
-    assert sum(shard.rows for shard in dataset.embeddings) == 7 + 1
-    assert [(item.source, item.reason) for item in dataset.skipped] == [("000.png", "empty file")]
-    assert dataset.enlarged == {8: 0, 32: 23}
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_beyond_the_budget_the_worker_computes_the_same_embeddings(config, device):
+    cached, computed = prepared(config), prepared(changed(config, text__budget="1kB"))
+    assert (cached.dataset.embedding_mode, computed.dataset.embedding_mode) == ("cached", "computed")
+    assert computed.decoded == 0
+    assert not any(table.embeddings for table in computed.dataset.common_text)
+    model = TextEncoder(cached.start.encoder, torch.device(device), half_precision(torch.device(device)))
+    assert model.encode_on_device(["a"]).element_size() == 2
+    text = computed.stream().batch(range(50)).encoded(model.encode_on_device).text
+    assert torch.allclose(text.cpu(), cached.stream().batch(range(50)).text, atol=0.1)
 
 
-def test_an_altered_shard_is_refused(config, tmp_path):
-    start, dataset, data = prepared(config, tmp_path)
-    shard = next((tmp_path / "run").rglob(f"{dataset.images[8][0].sha256}*"))
-    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
-    with pytest.raises(RunError, match="damaged"):
-        ExampleStream(data, start, "base").batch(range(1))
+def test_flips_are_asked_for_and_keep_both_sizes_alike(config, tmp_path):
+    image = Image.new("RGB", (16, 16))
+    image.paste("white", (0, 0, 8, 16))
+    config = changed(config, data__path=folder_of(tmp_path / "d", {"a.png": encoded(image)}), text=None)
+    assert prepared(config).stream("sr").batch(range(100)).images[:, 0, 0, 0].all()
+    made = prepared(changed(config, stages__sr__data={"flip": True}))
+    batch = made.stream("sr").batch(range(100))
+    assert torch.equal(batch.images[:, 0, 0], batch.low_resolution[:, 0, 0])
+    assert 30 < batch.images[:, 0, 0, 0].count_nonzero() < 70
+    assert made.stream("base").batch(range(100)).images[:, 0, 0, 0].all()
+
+
+def test_sources_are_mixed_by_weight_or_else_by_size(config, tmp_path):
+    few, many = numbered(tmp_path / "few", range(4)), numbered(tmp_path / "many", range(100, 120))
+    config = changed(config, text=None, data={"sources": [few, many], "validation": 0})
+    assert sorted(numbers(prepared(config).stream(), 24)) == [*range(4), *range(100, 120)]
+    weighted = prepared(changed(config, data__sources=[{"path": few, "weight": 3}, {"path": many, "weight": 1}]))
+    assert sorted(numbers(weighted.stream(), 80)) == sorted([*range(4)] * 15 + [*range(100, 120)])
+    assert weighted.decoded == 0
+
+
+def test_a_stage_narrows_or_replaces_the_data(config, tmp_path):
+    numbered(tmp_path / "d", range(5), size=8)
+    config = changed(config, text=None, data__path=numbered(tmp_path / "d", range(5, 8), size=200))
+    made = prepared(changed(config, stages__sr__data={"min_size": 200}, stages__sr__image_size=160))
+    assert (set(numbers(made.stream("base"), 8)), set(numbers(made.stream("sr"), 8))) == (set(range(8)), {5, 6, 7})
+    assert [(s.count, s.too_small, s.enlarged) for s in made.dataset.training["sr"]] == [(3, 5, 0)]
+    wider = prepared(changed(config, stages__sr__image_size=160))  # the small ones were not stored at that size
+    assert (wider.decoded, set(numbers(wider.stream("sr"), 8))) == (5, set(range(8)))
+
+    made = prepared(changed(config, stages__sr__data={"path": numbered(tmp_path / "own", [50, 51])}))
+    assert set(numbers(made.stream("sr"), 8)) == {50, 51}
+    assert [sorted(part.contents) for part in made.dataset.parts] == [["8", "captions"], ["16", "8", "captions"]]
+    with pytest.raises(UsageError, match=r"stages\.sr\.data\.min_size: .* the largest has 200"):
+        prepared(changed(config, stages__sr__data={"min_size": 201}))
+
+
+def test_validation_may_have_sources_of_its_own(config, tmp_path):
+    sets = {"near": numbered(tmp_path / "near/test", range(3)), "far": {"path": str(tmp_path / "near")}}
+    dataset = prepared(changed(config, text=None, data__validation=sets)).dataset
+    assert dataset.examples()["base"] == 24
+    assert {name: chosen.count for name, (chosen,) in dataset.held_out["sr"].items()} == {"near": 3, "far": 3}
+
+
+def npy(array):
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    return buffer.getvalue()
+
+
+OWN = np.arange(8, dtype=np.float32).reshape(2, 4)
+NO_ENCODER = {"encoder": None, "dim": 4, "max_tokens": 3}
+
+
+@pytest.mark.parametrize(
+    ("files", "key"),
+    [
+        ({"a.png": None, "a.npy": npy(OWN)}, "npy"),
+        (
+            {"a.png": None, "a.t5.safetensors": safetensors.torch.save({"x": torch.tensor(OWN).bfloat16()})},
+            ".t5.safetensors",
+        ),
+        ({f"{n}.tar": tar_of({"a.png": None, "a.clip.npy": npy(OWN)}) for n in range(2)}, "clip.npy"),
+        ({"a.parquet": parquet_of([{"jpg": png(), "T5": OWN.tolist()}])}, "T5"),
+        ({"a.parquet": parquet_of([{"image": {"bytes": png()}, "t5": npy(OWN)}])}, "t5"),
+        ({"a.png": None, "metadata.jsonl": jsonl({"file_name": "a.png", "e": OWN.tolist()})}, "e"),
+        ({"a.png": None, "e/1.npy": npy(OWN), "t.csv": "image,e\na.png,e/1.npy"}, "e"),
+    ],
+)
+def test_own_embeddings_reach_the_batch(config, tmp_path, files, key):
+    config = base_only(config, data__path=folder_of(tmp_path / "d", files), data__embeddings=key, text=NO_ENCODER)
+    text = prepared(config).stream().batch(range(60)).text
+    assert text.unique(dim=0).tolist() == [[[0] * 4] * 3, [*OWN.tolist(), [0] * 4]]
+
+
+def test_own_embeddings_that_do_not_fit(tmp_path):
+    arrays = {"a": OWN[0], "b": np.stack([np.ones((5, 4))] * 2), "c": OWN * np.nan, "d": np.array([{}]), "e": OWN * 1e6}
+    root = folder_of(
+        tmp_path, dict.fromkeys(f"{n}.png" for n in "abcdef") | {f"{n}.npy": npy(a) for n, a in arrays.items()}
+    )
+    found = read(root, text=NO_ENCODER, embeddings="npy")
+    assert [(item.embeddings.shape, item.truncated) for item in found.decoded] == [
+        ((1, 3, 4), False),
+        ((2, 3, 4), True),
+    ]
+    assert ["not finite" in found.skipped[f"{name}.png"] for name in "cde"] == [True, False, True]
+    assert found.skipped["f.png"] == "no embeddings"
+    with pytest.raises(UsageError, match=r"are 4 wide, and the run's 5"):
+        read(root, text=NO_ENCODER | {"dim": 5}, embeddings="npy")
+    with pytest.raises(UsageError, match=r"have 1 tokens, and `text\.max_tokens` is 3"):
+        read(root, embeddings="npy")
+
+
+def test_own_and_computed_embeddings_share_a_batch(config, data, tmp_path):
+    own = folder_of(tmp_path / "d", {"a.png": png(), "a.npy": npy(np.full((6, 16), 7))})
+    sources = [{"path": str(data), "weight": 1}, {"path": str(own), "embeddings": "npy", "weight": 1}]
+    made = prepared(
+        changed(
+            config, data={"sources": sources}, text__embeddings="computed", defaults__diffusion={"caption_dropout": 0}
+        )
+    )
+    text = made.stream().batch(range(6)).encoded(lambda prompts: torch.ones(len(prompts), 6, 16)).text
+    assert text[:, 0, 0].tolist() == [7, 1] * 3

@@ -20,6 +20,13 @@ def test_prompts_are_lower_cased_stripped_and_padded(encoder):
     assert not torch.allclose(plain, other, atol=1e-2)
 
 
+def test_an_embedding_does_not_depend_on_its_neighbours(encoder):
+    """Or else it would matter which captions an earlier preparation had encoded."""
+    prompts = [f"a {' red' * (number % 4)} dot" for number in range(40)]
+    model = load(encoder)
+    assert torch.equal(model.encode(prompts)[37], model.encode(prompts[37:38])[0])
+
+
 def test_a_folder_is_known_by_its_contents(encoder, tmp_path):
     moved = shutil.copytree(encoder, tmp_path / "moved")
     revision = look_up_encoder(TextConfig(encoder=str(encoder))).revision
@@ -33,7 +40,7 @@ def test_a_folder_is_known_by_its_contents(encoder, tmp_path):
 def test_an_incomplete_model_is_refused(encoder, tmp_path, missing):
     folder = shutil.copytree(encoder, tmp_path / "t5", ignore=shutil.ignore_patterns(missing))
     with pytest.raises(UsageError, match=r"text\.encoder"):
-        load(folder)
+        load(folder).encode(["a red dot"])
 
 
 def test_another_kind_of_model_is_refused(tmp_path):

@@ -1,0 +1,153 @@
+"""Prepares and trains on 20,000 and on 200,000 images, beside Pillow alone.
+
+python -m benchmarks.data [--counts 20000 200000] [--repeats 3] [--sizes 64]
+"""
+
+import argparse
+import contextlib
+import io
+import multiprocessing
+import os
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image, ImageOps
+
+from tests.minio import Minio
+from tests.support import COMMAND, write_config, write_t5
+from workers.cores import available_cores
+from workers.store import RunStore
+
+_DISTINCT = 1000
+_CLASSES = 100
+
+
+def photo(rng: np.random.Generator) -> bytes:
+    """500 x 375, with detail at every scale, so that it weighs what such a photograph does."""
+    pixels = np.zeros((375, 500, 3))
+    for cells, strength in ((4, 60), (16, 30), (64, 15), (256, 8)):
+        coarse = Image.fromarray(rng.integers(0, 256, (cells, cells, 3), dtype=np.uint8))
+        pixels += (np.asarray(coarse.resize((500, 375), Image.Resampling.BICUBIC)) / 128 - 1) * strength
+    buffer = io.BytesIO()
+    Image.fromarray((pixels + 128).clip(0, 255).astype(np.uint8)).save(buffer, "JPEG", quality=90)
+    return buffer.getvalue()
+
+
+def write_data(folder: Path, count: int, originals: list[Path]) -> None:
+    """Sorted by class, each image with a caption of its own. The images are hard links, to spare the disk."""
+    for number, choice in enumerate(np.random.default_rng(count).integers(0, len(originals), count)):
+        path = folder / f"class-{number * _CLASSES // count:03d}/{number:07d}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        os.link(originals[choice], path)
+        path.with_suffix(".txt").write_text(f"a red square {number}")
+
+
+def _decode(task: tuple[Path, list[int]]) -> None:
+    with Image.open(task[0]) as image:
+        for size in task[1]:
+            ImageOps.fit(image.convert("RGB"), (size, size), Image.Resampling.BICUBIC).tobytes()
+
+
+def pillow_alone(folder: Path, sizes: list[int]) -> float:
+    """With its processes started and its files listed, reading no caption and writing nothing."""
+    tasks = [(path, sizes) for path in folder.rglob("*.jpg")]
+    with multiprocessing.Pool(available_cores()) as pool:
+        began = time.monotonic()
+        pool.map(_decode, tasks, chunksize=256)
+        return time.monotonic() - began
+
+
+def measured(
+    *arguments: object, env: dict[str, str] | None = None, watch: Path | None = None
+) -> tuple[float, int, int]:
+    """The command's seconds, the peak of its processes' summed memory, and the peak size of a folder."""
+    began, memory, disk = time.monotonic(), 0, 0
+    process = psutil.Popen([COMMAND, *map(str, arguments)], stdout=subprocess.DEVNULL, env=os.environ | (env or {}))
+    while True:
+        with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
+            memory = max(memory, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
+            disk = max(disk, sum(entry.stat().st_size for entry in os.scandir(watch)) if watch else 0)
+        with contextlib.suppress(psutil.TimeoutExpired):
+            if process.wait(1 if watch else 0.25):
+                raise SystemExit(f"cascade {arguments[0]} failed")
+            return time.monotonic() - began, memory, disk
+
+
+def config_for(root: Path, data: Path, sizes: list[int]) -> dict[str, object]:
+    stages = [{"name": f"s{size}", "image_size": size, "steps": 1} for size in sizes]
+    return {"store": str(root / "run"), "device": "cpu", "data": {"path": str(data)}, "text": None, "stages": stages}
+
+
+def preparation(root: Path, data: Path, sizes: list[int], repeats: int) -> tuple[float, float, int, float]:
+    config, runs = write_config(root / "prepare.yaml", config_for(root, data, sizes)), []
+    for _ in range(repeats):
+        shutil.rmtree(root / "run", ignore_errors=True)
+        runs.append((pillow_alone(data, sizes), *measured("prepare", config)[:2]))
+    bare, ours, memory = map(statistics.median, zip(*runs, strict=True))
+    again = measured("prepare", config)[0]
+    shutil.rmtree(root / "run")
+    return bare, ours, int(memory), again
+
+
+def training(root: Path, data: Path, minio: Minio, steps: int) -> str:
+    """An upsampler on small crops: the fastest consumer of 64 px images that two cores can be."""
+    store, cache, model = minio.new_store(), root / "cache", {"dims": [8, 16], "attention": [False, False]}
+    stages = [{"name": "base", "image_size": 16}, {"name": "sr", "image_size": 64, "crop_size": 16}]
+    config = config_for(root, data, []) | {
+        "store": store,
+        "text": {"encoder": str(root / "t5"), "max_tokens": 6},
+        "defaults": {"model": model, "steps": steps, "steps_per_job": 100, "threads": 1},
+        "stages": stages,
+        "preview": None,
+    }
+    file = write_config(root / "train.yaml", config)
+    measured("prepare", file, env=minio.environment)
+    size = minio.fs.du(store.removeprefix("s3://").partition("/")[0])
+    shutil.rmtree(cache, ignore_errors=True)
+    limits = [f"--set=data.cache={cache}", f"--set=data.cache_size={size // 10}"]
+    _, memory, disk = measured("train", file, "--stage=sr", *limits, env=minio.environment, watch=cache)
+    versions = list(RunStore.at(store, minio.options).stage("sr").lineage())
+    seconds, waited = sum(v.train_seconds for v in versions), sum(v.data_seconds or 0 for v in versions)
+    cells = [
+        f"{size / 1e6:,.0f} MB",
+        f"{disk / 1e6:,.0f} MB",
+        f"{32 * steps / seconds:,.0f}",
+        f"{waited / seconds:.2%}",
+    ]
+    return " | ".join([*cells, f"{memory / 1e6:,.0f} MB"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--counts", type=int, nargs="+", default=[20_000, 200_000])
+    parser.add_argument("--sizes", type=int, nargs="+", default=[64])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=1500, help="0 leaves out the training")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        root, rng = Path(name), np.random.default_rng(0)
+        originals = [root / f"{number}.jpg" for number in range(_DISTINCT)]
+        print(f"A JPEG has {statistics.mean(path.write_bytes(photo(rng)) for path in originals) / 1e3:.0f} kB.\n")
+        print("| Images | Pillow alone | `prepare` | Speed against Pillow | Peak memory | Again, unchanged |")
+        for count in arguments.counts:
+            write_data(root / str(count), count, originals)
+            if arguments.repeats:
+                bare, ours, memory, again = preparation(root, root / str(count), arguments.sizes, arguments.repeats)
+                figures = f"{bare:.1f} s | {ours:.1f} s | {bare / ours:.2f} | {memory / 1e6:.0f} MB | {again:.1f} s"
+                print(f"| {count:,} | {figures} |", flush=True)
+        if arguments.steps:
+            write_t5(root / "t5")
+            print("\n| Images | Prepared | Cache at its fullest | Images/s | Waiting for data | Peak memory |")
+            with Minio(root) as minio:
+                for count in arguments.counts:
+                    print(f"| {count:,} | {training(root, root / str(count), minio, arguments.steps)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""This machine's cores and GPUs, lent to the preparation of data."""
+
+import contextlib
+import os
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import BrokenExecutor
+from typing import Any, TypeVar
+
+from schemas.config import DeviceChoice
+from schemas.errors import RunError, Stopped
+from workers.cores import available_cores
+from workers.data.preparation.helpers import Desk, Helpers
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# With fewer, starting processes costs more than the interpreter's lock does.
+_LEAST_FOR_PROCESSES = 2000
+
+_own_desk = Desk()
+
+
+class LocalCrew:
+    def __init__(self, device: DeviceChoice = "cpu", *, in_process: bool = False) -> None:
+        """`in_process` is for files that only this process sees."""
+        self._device, self._in_process = device, in_process
+
+    def for_images(self, count: int) -> Helpers:
+        cores = available_cores()
+        if self._in_process or cores == 1 or count < _LEAST_FOR_PROCESSES:
+            return _Threads(cores, "cpu")
+        return _Processes(["cpu"] * cores)
+
+    def for_text(self, count: int) -> tuple[Helpers, int]:
+        from workers.devices import local_device_kind, local_gpus
+
+        present = local_device_kind("auto")
+        device = present if self._device in ("auto", present) else "cpu"
+        if device == "cuda" and not self._in_process:  # processes, so that the driver holds no GPU afterwards
+            return _Processes([f"cuda:{number}" for number in range(local_gpus())]), 1
+        return _Threads(1, device), 1
+
+
+class _Threads:
+    def __init__(self, size: int, device: str) -> None:
+        self.size = size
+        self._desk, self._turns = Desk(device), threading.Semaphore(size)
+
+    def call(self, function: Callable[[T, Desk], R], task: T) -> R:
+        with self._turns:
+            self._desk.check()
+            return function(task, self._desk)
+
+    def close(self) -> None:
+        self._desk.closed = True
+        self._desk.kept.clear()
+
+
+class _Processes:
+    """Each starts when it is first needed. loky's do not run the user's script again, as `multiprocessing`'s would."""
+
+    def __init__(self, devices: Sequence[str]) -> None:
+        from loky import ProcessPoolExecutor
+
+        self.size = len(devices)
+        # loky would take a loaded encoder for a leak, and replace its process.
+        settings = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
+        self._all = [
+            ProcessPoolExecutor(1, initializer=_settle, initargs=(os.getpid(), d), env=settings) for d in devices
+        ]
+        self._free = queue.LifoQueue[Any]()
+        for process in self._all:
+            self._free.put(process)
+        self._closed = False
+
+    def call(self, function: Callable[[T, Desk], R], task: T) -> R:
+        process = self._free.get()
+        try:
+            if self._closed:
+                raise Stopped
+            result: R = process.submit(_at_own_desk, function, task).result()
+            return result
+        except BrokenExecutor:
+            raise RunError(
+                "A process that prepared the data was killed, or ran out of memory. The same command continues."
+            ) from None
+        finally:
+            self._free.put(process)
+
+    def close(self) -> None:
+        self._closed = True
+        for process in self._all:
+            with contextlib.suppress(OSError):
+                process.shutdown(kill_workers=True)
+
+
+def _at_own_desk(function: Callable[[T, Desk], R], task: T) -> R:
+    return function(task, _own_desk)
+
+
+def _settle(driver: int, device: str) -> None:
+    _own_desk.device = device
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # a terminal or Slurm sends them to all, and the driver decides
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    threading.Thread(target=_end_with, args=(driver,), daemon=True).start()
+
+
+def _end_with(driver: int) -> None:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(driver)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    os._exit(1)

@@ -1,0 +1,112 @@
+"""The commands that look at data and prepare them."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import orchestrator
+from orchestrator.cli.output import ConfigArgument, HeadOption, JsonOption, SetOption, print_table, say, store_warning
+from orchestrator.display import Display
+from orchestrator.terminal import counted
+from schemas.config_file import load_config, parse_overrides
+from workers.data.sources.files import CONTACT_SHEET_ENDING
+
+if TYPE_CHECKING:
+    from orchestrator.data_report import DataReport
+
+_MOST_LISTED = 20
+
+app = typer.Typer()
+
+
+@app.command()
+def data(
+    config: ConfigArgument,
+    dump: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write the examples as the last stage sees them.")
+    ] = None,
+    sheet: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The contact sheet. Default: beside the config.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Read only about this many images of each source.")] = None,
+    assignments: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Read the data, and report their layout, splits, sizes, captions and skipped files."""
+    loaded = load_config(config, parse_overrides(assignments or []))
+    from orchestrator.contact_sheet import draw_contact_sheet
+    from orchestrator.data_report import report_on_data
+
+    with Display(quiet=as_json) as display:
+        report = report_on_data(loaded, dump and dump.absolute(), limit, display.preparing)
+        display.clear()
+    sheet = sheet or config.with_name(config.stem + CONTACT_SHEET_ENDING)
+    try:
+        if report.thumbnails:
+            sheet.parent.mkdir(parents=True, exist_ok=True)
+            draw_contact_sheet(report.thumbnails).save(sheet, "PNG")
+    except OSError as error:
+        report.thumbnails = []
+        report.warnings.append(f"Cannot write {sheet}: {error.strerror}. Choose another file with --sheet.")
+    if as_json:
+        print(json.dumps(_as_json(report) | {"contact_sheet": str(sheet) if report.thumbnails else None}))
+        return
+    _print(report)
+    if report.thumbnails:
+        say(f"Wrote a contact sheet to {sheet}")
+    if dump:
+        say(f"Wrote {counted(report.dumped, 'image')} and their metadata.jsonl to {dump}")
+    for warning in report.warnings:
+        store_warning(warning)
+
+
+def _as_json(report: "DataReport") -> dict[str, Any]:
+    return {
+        "layout": "+".join(dict.fromkeys(source.layout for source in report.sources)),
+        "examples": report.train + report.validation,
+        "splits": {"train": report.train, "validation": report.validation, "test": sum(s.test for s in report.sources)},
+        "skipped": [item.model_dump() for item in report.skipped],
+        "sizes": report.sizes,
+        "captions": report.captions,
+        "missing_captions": report.missing_captions,
+        "truncated_captions": report.truncated_captions,
+        "sources": [source.model_dump() for source in report.sources],
+        "stages": [dataclasses.asdict(stage) for stage in report.stages],
+        "warnings": report.warnings,
+        "partial": report.partial,
+    }
+
+
+def _print(report: "DataReport") -> None:
+    from orchestrator.data_summary import describe_source
+
+    for source in report.sources:
+        describe_source(source, say, say)
+    if report.partial:
+        say("These are only the first, because of --limit.")
+    if report.sizes:
+        say("Shorter sides: from {smallest:,} to {largest:,} px, with a median of {median:,}".format(**report.sizes))
+    cut = "" if report.truncated_captions is None else f", {report.truncated_captions:,} cut"
+    say(f"Captions: {report.captions:,} distinct{cut}; {counted(report.missing_captions, 'image')} without any\n")
+    rows = [[name, *(f"{count:,}" for count in counts)] for name, *counts in map(dataclasses.astuple, report.stages)]
+    print_table(["stage", "train", "validation", "enlarged", "below min_size"], rows)
+    if report.skipped:
+        say("")
+        print_table(["skipped", "reason"], [[item.source, item.reason] for item in report.skipped[:_MOST_LISTED]])
+        if len(report.skipped) > _MOST_LISTED:
+            say(f"and {len(report.skipped) - _MOST_LISTED:,} more, which --json lists")
+    say("")
+
+
+@app.command()
+def prepare(
+    config: ConfigArgument,
+    address: HeadOption = None,
+    assignments: SetOption = None,
+    repair: Annotated[bool, typer.Option("--repair", help="Check all shards, and make damaged ones again.")] = False,
+) -> None:
+    """Prepare the data ahead of training, on CPUs alone if need be."""
+    orchestrator.prepare(config, address=address, overrides=parse_overrides(assignments or []), repair=repair)

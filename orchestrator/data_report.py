@@ -1,0 +1,224 @@
+"""`cascade data`: reads every example as preparation would, and reports on them."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.data_summary import enlargement_warning, truncation_warning
+from orchestrator.preparation import local_crew, look_up, open_survey
+from schemas.config import Config
+from schemas.errors import UsageError
+from schemas.prepared import Skipped, Summary
+from schemas.records import Encoder
+from workers.data.preparation.helpers import Helpers, Report, in_order
+from workers.data.preparation.inspection import Dump, InspectionTask, Thumbnail, inspect_unit
+from workers.data.preparation.needs import Use
+from workers.data.preparation.survey import Survey
+from workers.data.preparation.tally import Tally, distinct_prompts
+from workers.data.sources.entries import Unit
+from workers.data.sources.examples import NO_CAPTION
+from workers.data.sources.files import METADATA_FILE, SAMPLES_MARKER
+from workers.data.sources.skips import check_usable, total_of
+
+_THUMBNAILS = 32
+
+
+@dataclass(frozen=True)
+class StageCounts:
+    name: str
+    train: int
+    validation: int
+    enlarged: int
+    too_small: int
+
+
+@dataclass
+class DataReport:
+    sources: list[Summary] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    train: int = 0
+    validation: int = 0
+    sizes: dict[str, int] = field(default_factory=dict)
+    """Of the shorter side."""
+    captions: int = 0
+    truncated_captions: int | None = 0
+    """None if the tokenizer could not be had."""
+    stages: list[StageCounts] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    thumbnails: list[Thumbnail] = field(default_factory=list)
+    dumped: int = 0
+    partial: bool = False
+
+    @property
+    def missing_captions(self) -> int:
+        return sum(item.reason == NO_CAPTION for item in self.skipped) + sum(s.uncaptioned for s in self.sources)
+
+
+def report_on_data(config: Config, dump: Path | None, limit: int | None, progress: Report) -> DataReport:
+    report = DataReport()
+    try:
+        encoder = look_up(config, None)
+        are_truncated = _truncation_test(encoder)
+    except UsageError as error:
+        if any(source.embeddings for stage in config.stages for source in config.feed(stage.name).training):
+            raise
+        encoder, are_truncated, report.truncated_captions = (
+            Encoder(source="", revision="", dim=1, max_tokens=1),
+            None,
+            None,
+        )
+        report.warnings.append(f"Cut captions were not counted. {error}")
+    with open_survey(config, encoder, None, report.warnings.append) as survey:
+        inspection = _Inspection(survey, report, dump, limit, are_truncated, progress)
+        with contextlib.closing(local_crew(config, survey).for_images(inspection.total)) as helpers:
+            tallies = [inspection.read(part, helpers) for part in range(len(survey.scans))]
+        _sum_up(report, survey, tallies)
+    return report
+
+
+def _truncation_test(encoder: Encoder | None) -> Callable[[list[str]], list[bool]] | None:
+    if encoder is None or not encoder.source:
+        return None
+    from workers.models.tokenizer import Tokenizer
+
+    return Tokenizer(encoder).are_truncated
+
+
+class _Inspection:
+    def __init__(
+        self,
+        survey: Survey,
+        report: DataReport,
+        dump: Path | None,
+        limit: int | None,
+        are_truncated: Callable[[list[str]], list[bool]] | None,
+        progress: Report,
+    ) -> None:
+        self._survey, self._report, self._dump, self._limit = survey, report, dump, limit
+        self._are_truncated, self._progress = are_truncated, progress
+        counts = [scan.splits.total() + total_of(scan.skipped) for scan in survey.scans]
+        self.total, self._done = sum(min(count, limit or count) for count in counts), 0
+        self._truncated: set[int] = set()
+        if dump:
+            _empty_for_dump(dump)
+
+    def read(self, part: int, helpers: Helpers) -> Tally:
+        survey, report = self._survey, self._report
+        tally, recipe, last = Tally(survey.scans[part]), survey.recipe(part), survey.config.stages[-1].name
+        uses = [*survey.needs.training[last], *survey.needs.validation[last].values()]
+        use = next((use for use in uses if use.part == part), None)
+        where = f"{recipe.rules.source.path}: " * (len(survey.scans) > 1)
+
+        def task(number: int, unit: Unit) -> InspectionTask:
+            dump = Dump(self._dump, f"{part}-{number:04d}", use.size, use.min_size) if self._dump and use else None
+            return InspectionTask(recipe, unit, max(-(-2 * _THUMBNAILS * unit.rows // max(self.total, 1)), 1), dump)
+
+        def tick() -> None:
+            self._progress("images", self._done, max(self.total, self._done))
+
+        tasks = itertools.starmap(task, enumerate(self._within_limit(tally.scan.units())))
+        dumps = []
+        for found in in_order(lambda task: helpers.call(inspect_unit, task), tasks, helpers.size, tick):
+            tally.add(found.index, ((item.source, item.reason) for item in found.skipped), found.test)
+            report.skipped += [Skipped(source=where + item.source, reason=item.reason) for item in found.skipped]
+            report.thumbnails = sorted([*report.thumbnails, *found.thumbnails], key=lambda t: t.draw)[:_THUMBNAILS]
+            self._done += found.index.num_rows + len(found.skipped) + found.test
+            dumps += [(found.index, found.dumped)] * bool(self._dump)
+            if self._are_truncated and not recipe.rules.source.embeddings:
+                prompts = distinct_prompts(found.index)
+                self._truncated.update(map(hash, itertools.compress(prompts, self._are_truncated(prompts))))
+                report.truncated_captions = len(self._truncated)
+        if self._dump and use:
+            held_out = tally.held_out(1 if survey.needs.parts[part].for_validation else use.share)
+            with (self._dump / METADATA_FILE).open("a", encoding="utf-8") as file:
+                for line in _dump_lines(dumps, held_out.tolist(), where):
+                    file.write(json.dumps(line) + "\n")
+                    report.dumped += 1
+        return tally
+
+    def _within_limit(self, units: Iterable[Unit]) -> Iterator[Unit]:
+        count = 0
+        for unit in units:
+            if self._limit and unit.rows and count >= self._limit:
+                self._report.partial = True
+                return
+            count += unit.rows
+            yield unit
+
+
+def _empty_for_dump(folder: Path) -> None:
+    """An earlier dump is replaced. Any other folder must be empty."""
+    marker = folder / SAMPLES_MARKER
+    is_dump = marker.is_file() and marker.read_text() == "dump"
+    if folder.exists() and not is_dump and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"--dump: {folder} is not empty, and is left as it is. Give a new folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    marker.write_text("dump")
+    for old in [*folder.glob("[0-9]*-[0-9]*-[0-9]*-*.png"), folder / METADATA_FILE]:
+        old.unlink(missing_ok=True)
+
+
+def _dump_lines(
+    dumps: list[tuple[pa.Table, dict[int, str]]], held_out: list[bool], where: str
+) -> Iterator[dict[str, Any]]:
+    lines = ((line, names.get(row)) for index, names in dumps for row, line in enumerate(index.to_pylist()))
+    for (line, name), is_held_out in zip(lines, held_out, strict=True):
+        if name:
+            ours = {"file_name": name, "captions": line["captions"], "source": where + line["source"]}
+            ours["split"] = "validation" if is_held_out else "train"
+            yield ours | {key: value for key, value in json.loads(line["columns"] or "{}").items() if key not in ours}
+
+
+def _sum_up(report: DataReport, survey: Survey, tallies: list[Tally]) -> None:
+    report.sources = [tally.summary() for tally in tallies]
+    trained, held = ([np.zeros(len(tally.facts), bool) for tally in tallies] for _ in range(2))
+    refusals = []
+
+    def hold(use: Use, share: float) -> int:
+        choice = tallies[use.part].choose(use, tallies[use.part].held_out(share))
+        held[use.part] |= choice.mask
+        return choice.total
+
+    for tally, summary in zip(tallies, report.sources, strict=True):
+        try:
+            check_usable(tally.scan.rules.source, summary.examples, summary.skipped)
+        except UsageError as error:
+            if not summary.examples and not report.partial:
+                raise
+            refusals.append(str(error))
+    for stage in survey.config.stages:
+        uses = survey.needs.training[stage.name]
+        choices = [tallies[use.part].training(use) for use in uses]
+        for use, choice in zip(uses, choices, strict=True):
+            trained[use.part] |= choice.mask
+            try:
+                tallies[use.part].check_training(use, stage.name)
+            except UsageError as error:
+                refusals.append(str(error))
+        counts = StageCounts(
+            stage.name,
+            train=sum(choice.total for choice in choices),
+            validation=sum(hold(use, use.share) for use in uses)
+            + sum(hold(use, 1) for use in survey.needs.validation[stage.name].values()),
+            enlarged=sum(choice.enlarged for choice in choices),
+            too_small=sum(choice.too_small for choice in choices),
+        )
+        report.stages.append(counts)
+        report.warnings += filter(None, [enlargement_warning(stage, counts.enlarged, counts.train)])
+
+    report.train = sum(int(mask.sum()) for mask in trained)
+    report.validation = sum(int((out & ~used).sum()) for out, used in zip(held, trained, strict=True))
+    if len(sides := np.concatenate([tally.facts["side"] for tally in tallies])):
+        report.sizes = {"smallest": int(sides.min()), "median": int(np.median(sides)), "largest": int(sides.max())}
+    report.captions = len(np.unique(np.concatenate([hashes for tally in tallies for hashes in tally.caption_hashes])))
+    if report.truncated_captions is not None:
+        report.truncated_captions += sum(tally.truncated_embeddings for tally in tallies)
+    report.warnings += filter(None, [truncation_warning(report.truncated_captions or 0, survey.config)])
+    report.warnings += [f"Training would be refused. {refusal}" for refusal in dict.fromkeys(refusals)]

@@ -1,0 +1,73 @@
+"""Web servers on loopback: a plain one, and the part of the Hugging Face Hub's API that reads a data set."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+
+@contextlib.contextmanager
+def _serving(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def serving_folder(root):
+    """It ignores ranges."""
+    return _serving(functools.partial(SimpleHTTPRequestHandler, directory=root))
+
+
+def serving_hub(root, repository):
+    def entry(path):
+        name = path.relative_to(root).as_posix()
+        if path.is_dir():
+            return {"type": "directory", "path": name, "oid": "0"}
+        return {
+            "type": "file",
+            "path": name,
+            "size": path.stat().st_size,
+            "oid": hashlib.sha1(path.read_bytes()).hexdigest(),
+        }
+
+    class Hub(BaseHTTPRequestHandler):
+        def reply(self, status, body, **headers):
+            body = body if isinstance(body, bytes) else json.dumps(body).encode()
+            self.send_response(status)
+            for name, value in {"Content-Length": len(body), **headers}.items():
+                self.send_header(name.replace("_", "-"), value)
+            self.end_headers()
+            self.wfile.write(body)
+
+        def do_POST(self):
+            asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+            self.reply(200, [entry(root / name) for name in asked if (root / name).exists()])
+
+        def do_GET(self):
+            url = urlsplit(self.path)
+            match = re.fullmatch(rf"(?:/api)?/datasets/{repository}(?:/(\w+)/main/?(.*))?", unquote(url.path))
+            if not match:
+                return self.reply(404, {}, X_Error_Code="RepoNotFound")
+            path = root / (match[2] or "")
+            if match[1] == "tree" and path.is_dir():
+                return self.reply(
+                    200, list(map(entry, path.glob("**/*" if "recursive=true" in url.query.lower() else "*")))
+                )
+            if match[1] == "resolve" and path.is_file():
+                span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+                return self.reply(
+                    206 if span else 200,
+                    path.read_bytes()[slice(int(span[1]), int(span[2]) + 1) if span else slice(None)],
+                )
+            if match[1] in (None, "revision"):
+                return self.reply(200, {"id": repository})
+            return self.reply(404, {}, X_Error_Code="EntryNotFound")
+
+    return _serving(Hub)

@@ -1,0 +1,228 @@
+"""One small data set in every layout, and short ways to read and prepare data."""
+
+import csv
+import io
+import json
+import tarfile
+import zipfile
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+from orchestrator.backends.local_crew import LocalCrew
+from orchestrator.preparation import look_up, open_survey
+from schemas.config_file import load_config
+from schemas.prepared import Skipped
+from schemas.records import Encoder
+from tests.support import make_start
+from workers.data.batches import ExampleStream
+from workers.data.preparation.helpers import Desk
+from workers.data.preparation.pieces import decode_unit
+from workers.data.preparation.prepare import prepare
+from workers.data.prepared_data import PreparedData
+
+CAPTIONS = ["a red dot", "NA", "007", 'a café, "quoted"; 猫', "null", "a blue square"]
+NAMES = [f"{number:03d}" for number in range(len(CAPTIONS))]
+
+
+def encoded(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def png(number=0, size=8):
+    """Its colour tells its number."""
+    return encoded(Image.new("RGB", (size, size), (number % 256, number // 256, 200)))
+
+
+def number_of(pixels):
+    red, green, _ = np.asarray(pixels)[0, 0].tolist()
+    return red + 256 * green
+
+
+def as_bytes(contents):
+    return png() if contents is None else contents.encode() if isinstance(contents, str) else contents
+
+
+def folder_of(root, files):
+    """None stands for an image."""
+    root.mkdir(parents=True, exist_ok=True)
+    for name, contents in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(as_bytes(contents))
+    return root
+
+
+def zip_of(files, method=zipfile.ZIP_DEFLATED):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", method) as archive:
+        for name, contents in files.items():
+            archive.writestr(name, as_bytes(contents))
+    return buffer.getvalue()
+
+
+def tar_of(files, mode="w"):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=mode) as archive:
+        for name, contents in files.items() if isinstance(files, dict) else files:
+            info = tarfile.TarInfo(name)
+            info.size = len(data := as_bytes(contents))
+            archive.addfile(info, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def jsonl(*rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def delimited(*rows, delimiter=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(rows)
+    return text.getvalue()
+
+
+def parquet_of(rows, **options):
+    buffer = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(list(rows)), buffer, **options)
+    return buffer.getvalue()
+
+
+def images(prefix=""):
+    return {f"{prefix}{name}.png": png(number) for number, name in enumerate(NAMES)}
+
+
+def rows(image, caption, prefix=""):
+    return [{image: f"{prefix}{name}.png", caption: text} for name, text in zip(NAMES, CAPTIONS, strict=True)]
+
+
+def table(image, caption, prefix="", delimiter=","):
+    return delimited([image, caption], *(row.values() for row in rows(image, caption, prefix)), delimiter=delimiter)
+
+
+def sidecars(suffix="txt"):
+    return {f"{name}.{suffix}": text for name, text in zip(NAMES, CAPTIONS, strict=True)}
+
+
+def webdataset(sidecar):
+    samples = [
+        {f"{NAMES[n]}.png": png(n)} | {f"{NAMES[n]}.{k}": v for k, v in sidecar(c).items()}
+        for n, c in enumerate(CAPTIONS)
+    ]
+    return {f"0000{n}.tar": tar_of(samples[2 * n] | samples[2 * n + 1]) for n in range(3)}
+
+
+def embedded(row):
+    return [row(png(number), caption) for number, caption in enumerate(CAPTIONS)]
+
+
+def coco(numbers=range(6)):
+    listed = [{"id": number + 10, "file_name": f"{NAMES[number]}.png"} for number in numbers]
+    said = [{"id": number, "image_id": number + 10, "caption": CAPTIONS[number]} for number in reversed(numbers)]
+    return json.dumps({"info": {}, "images": listed, "annotations": said})
+
+
+_URLS = parquet_of({"url": f"https://example.com/{name}", "caption": "x", "key": name} for name in NAMES)
+
+# A name, then the layout to be detected and the files.
+LAYOUTS = {
+    "txt": ("sidecar", images() | sidecars()),
+    "caption": ("sidecar", images() | sidecars("caption")),
+    "metadata.jsonl": ("imagefolder", images("train/") | {"train/metadata.jsonl": jsonl(*rows("file_name", "text"))}),
+    "metadata.csv": ("imagefolder", images("x/") | {"metadata.csv": table("file_name", "text", "x/")}),
+    "metadata.parquet": ("imagefolder", images() | {"metadata.parquet": parquet_of(rows("file_name", "text"))}),
+    "captions.csv": ("table", images("images/") | {"captions.csv": table("image", "caption")}),
+    "captions.tsv": ("table", images("photos/") | {"captions.tsv": table("filename", "prompt", delimiter="\t")}),
+    "windows paths": ("table", images("images/") | {"captions.csv": table("path", "caption", "C:\\Me\\set\\images\\")}),
+    "list in json": ("table", images() | {"all.json": json.dumps(rows("image", "caption"))}),
+    "kohya json": (
+        "kohya",
+        images("img/") | {"meta.json": json.dumps({r["k"]: {"caption": r["v"]} for r in rows("k", "v", "/gone/img/")})},
+    ),
+    "kohya keys": (
+        "kohya",
+        images() | {"m.json": json.dumps({r["k"][:3]: {"caption": r["v"]} for r in rows("k", "v")})},
+    ),
+    "kohya jsonl": ("kohya", images() | {"meta.jsonl": jsonl(*rows("image_path", "caption", "/gone/set/"))}),
+    "coco": (
+        "coco",
+        images("train2017/")
+        | {"annotations/captions_train2017.json": coco(), "annotations/instances_train2017.json": "not even read"},
+    ),
+    "parquet": (
+        "parquet",
+        {"data/train-0.parquet": parquet_of(embedded(lambda b, c: {"image": {"bytes": b, "path": None}, "text": c}))},
+    ),
+    "parquet of lists": (
+        "parquet",
+        {
+            "a.parquet": parquet_of(
+                embedded(lambda b, c: {"image": {"bytes": b, "path": "x"}, "captions": [c]}), row_group_size=2
+            )
+        },
+    ),
+    "webdataset": ("webdataset", webdataset(lambda caption: {"txt": caption, "json": "{}"})),
+    "webdataset json": ("webdataset", webdataset(lambda c: {"json": json.dumps({"caption": c}), "seg.png": png(99)})),
+    "img2dataset tars": (
+        "webdataset",
+        webdataset(lambda caption: {"txt": caption})
+        | {f"0000{n}{end}": data for n in range(3) for end, data in ((".parquet", _URLS), ("_stats.json", "{}"))},
+    ),
+    "img2dataset parquet": (
+        "parquet",
+        {
+            "00000.parquet": parquet_of(
+                embedded(lambda b, c: {"url": "https://x", "jpg": b, "caption": c, "status": "success"})
+            )
+        },
+    ),
+    "img2dataset files": (
+        "sidecar",
+        images("00000/") | {f"00000/{n}": c for n, c in sidecars().items()} | {"00000.parquet": _URLS},
+    ),
+}
+EXPECTED = [(number, [caption]) for number, caption in enumerate(CAPTIONS)]
+
+
+def read(path, captioned=True, text=None, **keys):
+    """Everything in a source, without an encoder or a store."""
+    stages = [{"name": "base", "image_size": 8, "steps": 1, "model": {"dims": [8]}}]
+    text = text or ({} if captioned else None)
+    config = load_config({"store": "unused", "data": {"path": str(path)} | keys, "text": text, "stages": stages})
+    encoder = Encoder(source="t5", revision="0", dim=4, max_tokens=3) if captioned else None
+    with open_survey(config, look_up(config, None) if text else encoder, None, print) as survey:
+        (scan,) = survey.scans
+        found = [item for unit in scan.units() for item in decode_unit(survey.recipe(0), unit, Desk())]
+    decoded = [item for item in found if item and not isinstance(item, Skipped)]
+    return SimpleNamespace(
+        layout=scan.layout,
+        notes=" ".join(scan.notes),
+        decoded=decoded,
+        examples={item.example.source: item.example for item in decoded},
+        captions={item.example.source: list(item.example.captions) for item in decoded},
+        pairs=sorted(
+            (number_of(item.image), list(item.example.captions)) for item in decoded if item.image.mode == "RGB"
+        ),
+        skipped={item.source: item.reason for item in found if isinstance(item, Skipped)},
+        test=found.count(None),
+    )
+
+
+def prepared(config, report=lambda *_: None, repair=False):
+    loaded = load_config(config)
+    encoder = look_up(loaded, None)
+    with open_survey(loaded, encoder, None, print) as survey:
+        survey.check_sources()
+        dataset, decoded = prepare(survey, LocalCrew(in_process=True), report, repair=repair)
+    start = make_start(config).model_copy(update={"encoder": encoder})
+    data = PreparedData(survey.store, dataset, survey.workplace)
+    return SimpleNamespace(
+        dataset=dataset,
+        decoded=decoded,
+        data=data,
+        start=start,
+        stream=lambda name="base": ExampleStream(data, start, name),
+    )

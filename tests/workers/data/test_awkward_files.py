@@ -1,0 +1,195 @@
+"""Files that other trainers misread, and the right result for each."""
+
+import unicodedata
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from schemas.errors import UsageError
+from tests.support import changed
+from tests.workers.data.support import encoded, folder_of, jsonl, png, prepared, read, tar_of, zip_of
+from workers.data.images import square
+from workers.data.pixels import decode_pixels, encode_pixels
+
+
+def picture(tmp_path, data, name="a.png", **keys):
+    (found,) = read(folder_of(tmp_path, {name: data}), captioned=False, **keys).decoded
+    return found.image
+
+
+def filled(mode, colour):
+    return Image.new(mode, (4, 4), colour)
+
+
+@pytest.mark.parametrize(
+    ("data", "colour", "grey"),
+    [
+        (encoded(filled("L", 77)), (77, 77, 77), 77),
+        (encoded(filled("1", 1)), (255, 255, 255), 255),
+        (encoded(filled("RGB", "red").convert("P"), "GIF"), (255, 0, 0), 76),
+        (encoded(filled("CMYK", (255, 0, 0, 0)), "TIFF"), (0, 255, 255), 179),
+        (encoded(filled("CMYK", (255, 0, 0, 0)), "JPEG"), (0, 255, 255), 179),
+        (encoded(filled("I;16", 32768)), (128, 128, 128), 128),
+        (encoded(filled("I;16B", 32768), "TIFF"), (128, 128, 128), 128),
+        (encoded(filled("F", 0.5), "TIFF"), (128, 128, 128), 128),
+    ],
+)
+def test_every_mode_gives_the_colour_that_people_see(tmp_path, data, colour, grey):
+    assert picture(tmp_path, data).getpixel((0, 0)) == colour
+    assert picture(tmp_path, data, channels=1).getpixel((0, 0)) == grey
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        encoded(filled("RGBA", (9, 9, 9, 0))),
+        encoded(filled("LA", (9, 0))),
+        encoded(filled("P", 0), transparency=0),
+        encoded(filled("P", 0), "GIF", transparency=0),
+        encoded(filled("RGB", (9, 9, 9)), transparency=(9, 9, 9)),
+        encoded(filled("I;16", 9), transparency=9),
+    ],
+)
+def test_transparency_is_laid_on_the_background(tmp_path, data):
+    assert picture(tmp_path, data).getpixel((0, 0)) == (255, 255, 255)
+    assert picture(tmp_path, data, background=[0, 50, 0]).getpixel((0, 0)) == (0, 50, 0)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_exif_orientation_is_applied(tmp_path, kind):
+    exif, lying = Image.Exif(), Image.new("RGB", (32, 16))
+    exif[0x0112] = 6
+    lying.paste("white", (0, 0, 16, 16))
+    upright = picture(tmp_path, encoded(lying, kind, exif=exif))
+    assert (upright.size, upright.getpixel((8, 4))[0] > 200, upright.getpixel((8, 28))[0] > 200) == (
+        (16, 32),
+        True,
+        False,
+    )
+
+
+def test_images_are_cropped_and_not_stretched_and_the_enlarged_are_counted(config, tmp_path):
+    wide = Image.new("RGB", (90, 10), "red")
+    wide.paste("blue", (30, 0, 60, 10))
+    assert square(wide, 4).getcolors() == square(wide.rotate(90, expand=True), 4).getcolors() == [(16, (0, 0, 255))]
+    root = folder_of(
+        tmp_path / "data", {"wide.png": encoded(wide), "small.png": png(size=4), "large.png": png(size=16)}
+    )
+    training = prepared(changed(config, data__path=root, text=None)).dataset.training
+    assert [training[stage][0].enlarged for stage in ("base", "sr")] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *[
+            ("a.JPG", "JPEG"),
+            ("a.jpeg", "JPEG"),
+            ("a.webp", "WEBP"),
+            ("a.bmp", "BMP"),
+            ("a.tif", "TIFF"),
+            ("a.gif", "GIF"),
+        ],
+        *[("a.jpg", "PNG"), ("a.png", "WEBP"), ("a.jpg_large", "JPEG"), ("a", "PNG")],
+    ],
+)
+def test_every_format_is_read_whatever_its_name(tmp_path, name, kind):
+    assert picture(tmp_path, encoded(filled("RGB", "white"), kind), name).getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_damaged_files_are_skipped_with_their_reasons(tmp_path):
+    jpeg = encoded(Image.effect_noise((64, 64), 50), "JPEG")
+    files = {
+        "a.png": None,
+        "cut.jpg": jpeg[:-500],
+        "stub.jpg": jpeg[:20],
+        "empty.jpg": b"",
+        "page.jpg": "<!DOCTYPE html>",
+    }
+    root = folder_of(tmp_path, files | {"x.heic": "?"})
+    (root / "link.png").symlink_to("gone.png")
+    found = read(root, captioned=False)
+    assert found.skipped == {
+        "cut.jpg": "truncated or damaged",
+        "stub.jpg": "truncated or damaged",
+        "empty.jpg": "empty file",
+        "page.jpg": "a web page, not an image",
+        "link.png": "a broken link, or not a regular file",
+    }
+    assert "1 .heic" in found.notes
+
+
+def test_clutter_is_ignored(tmp_path):
+    clutter = ["._x.jpg", "__MACOSX/a.png", ".ipynb_checkpoints/a.png", "Thumbs.db", ".DS_Store"]
+    files = dict.fromkeys(clutter) | {"a.png": None, "a.txt": "x"}
+    folder_of(tmp_path, {"a.zip": zip_of(files), "a.tar": tar_of({f"./{name}": c for name, c in files.items()})})
+    for path in (folder_of(tmp_path / "folder", files), tmp_path / "a.zip", tmp_path / "a.tar"):
+        found = read(path)
+        assert (found.captions, found.skipped, found.notes) == ({"a.png": ["x"]}, {}, "")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_captions_are_read_as_they_were_meant(tmp_path, encoding):
+    other = "" if encoding == "cp1252" else " кот 猫 🐈"
+    root = folder_of(tmp_path, {"a.png": None, "a.txt": f"café\xa0“x”{other}\r\n".encode(encoding)})
+    assert read(root).captions == {"a.png": [f"café “x”{other}"]}
+
+
+def test_names_match_however_their_accents_and_slashes_are_written(tmp_path):
+    decomposed = unicodedata.normalize("NFD", "café")
+    listed = jsonl(
+        {"file_name": "x\\a.png", "text": "one\u2028line"},
+        {"file_name": "./café.png", "Caption": ["two", "three"]},
+        {"file_name": str(tmp_path / "set/c.png"), "text": 1.5},
+        {"file_name": "d.jpg", "text": "four"},
+    )
+    files = dict.fromkeys(["set/x/a.png", f"set/{decomposed}.png", "set/c.png", "set/D.JPG", f"{decomposed}.png"])
+    assert read(folder_of(tmp_path, files | {"set/metadata.jsonl": listed, "café.txt": "five"})).captions == {
+        "set/x/a.png": ["one\u2028line"],
+        "set/café.png": ["two", "three"],
+        "set/c.png": ["1.5"],
+        "set/D.JPG": ["four"],
+        "café.png": ["five"],
+    }
+
+
+def test_images_without_a_caption_are_counted_and_skipped_unless_kept(config, tmp_path):
+    files = dict.fromkeys(["a.png", "b.png", "c.png", "d.png"]) | {"a.txt": "x", "b.txt": "y", "c.txt": " \n"}
+    config = changed(config, data__path=folder_of(tmp_path / "data", files))
+    (part,) = prepared(config).dataset.parts
+    assert (part.examples, [(item.reason, item.count) for item in part.skipped]) == (2, [("no caption", 2)])
+    (part,) = prepared(changed(config, data__keep_uncaptioned=True)).dataset.parts
+    assert (part.examples, part.uncaptioned, part.skipped) == (4, 2, [])
+    with pytest.raises(UsageError, match=r"2 of the 4 images .* are unusable: no caption .*keep_uncaptioned"):
+        prepared(changed(config, data__max_unusable=0.25))
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({}, "no image .* has a caption.*`folders` or `filenames`.*text: null"),
+        ({"metadata.json1": "{}"}, "Found metadata.json1.*metadata.jsonl"),
+        ({"captions/a.txt": "x"}, "Found captions/a.txt"),
+        ({"captions.xlsx": "PK"}, "Found captions.xlsx"),
+        ({"metadata.jsonl": "\n{oops"}, "line 2 is not valid JSON"),
+        ({"metadata.jsonl": jsonl({"id": 1, "text": "x"})}, "no column that names an image .*data.image_column"),
+        ({"metadata.jsonl": jsonl({"file_name": "a.png", "label": 1})}, "has no captions .*`label`"),
+        ({"metadata.jsonl": jsonl({"file_name": "a.png", "text": {"en": "x"}})}, "line 1, `text` is neither text"),
+    ],
+)
+def test_a_text_run_without_captions_is_refused(tmp_path, files, message):
+    with pytest.raises(UsageError, match=message):
+        read(folder_of(tmp_path, {"a.png": None} | files))
+    assert list(read(tmp_path, captioned=False).examples) == ["a.png"]
+
+
+@pytest.mark.parametrize(("size", "channels"), [(8, 1), (8, 3), (256, 1), (256, 3)])
+def test_prepared_pixels_come_back_exactly(size, channels):
+    pixels = np.random.default_rng(0).integers(0, 256, (size, size, channels), dtype=np.uint8)
+    assert np.array_equal(decode_pixels(encode_pixels(pixels), size, channels), pixels)
+
+
+def test_large_images_are_kept_compressed():
+    pixels = np.asarray(Image.radial_gradient("L").convert("RGB"))
+    assert len(encode_pixels(pixels)) < pixels.nbytes / 4

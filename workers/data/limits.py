@@ -1,0 +1,18 @@
+"""Bounds on what is read, far above real use, so that a damaged or hostile file is refused at once."""
+
+MOST_PIXELS = 178_956_970  # Pillow's own
+MOST_CAPTION_CHARACTERS = 32_768
+MOST_IMAGE_BYTES = 2**29
+MOST_SIDECAR_BYTES = 2**22
+MOST_LINE_CHARACTERS = 2**24
+MOST_MEMBER_BYTES = 2**31
+"""Of any archive member, and of a JSON file, which is read whole."""
+MOST_BRACE_NAMES = 1_000_000
+
+
+class Unusable(Exception):
+    """One example cannot be used. The message is the reason, without the file's name."""
+
+
+def in_words(size: int) -> str:
+    return f"{size // 2**30} GiB" if size >= 2**30 else f"{size // 2**20} MiB"

@@ -1,0 +1,213 @@
+"""The task that turns one unit of a source into pieces."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from schemas.errors import UsageError
+from schemas.jobs import Workplace
+from schemas.prepared import CellShard, Piece, Pieces, Skipped
+from schemas.records import Encoder, digest
+from workers.data.images import read_image, square
+from workers.data.limits import Unusable
+from workers.data.own_embeddings import fitted_embeddings
+from workers.data.pixels import encode_pixels
+from workers.data.preparation.helpers import Desk
+from workers.data.preparation.index import IndexWriter, skipped_table
+from workers.data.preparation.needs import PREPARATION
+from workers.data.shards import CellWriter, ShardReader, write_table
+from workers.data.sources.entries import Unit
+from workers.data.sources.examples import Example, Rules, UnitReader
+from workers.data.sources.reader import Reader
+from workers.store.credentials import adopt_credentials
+from workers.store.prepared import DamagedData, PreparedStore
+
+_MOST_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How every unit of a source is prepared."""
+
+    workplace: Workplace
+    rules: Rules
+    sizes: dict[int, int]
+    channels: int
+    encoder: Encoder | None
+    lone_archive: str = ""
+    """The path of an archive whose name the names of its members leave out."""
+
+    @functools.cached_property
+    def pixels_key(self) -> str:
+        source = self.rules.source
+        # Names, sizes and times alone could be the same in two folders.
+        place = [self.rules.root, source.images, source.image_column, self.lone_archive]
+        return digest([PREPARATION, place, self.channels, source.background])[:12]
+
+    def key(self, unit: Unit) -> str:
+        rules, own = self.rules, self.rules.source.embeddings and self.encoder
+        reading = [rules.source.model_dump(exclude={"path", "max_unusable"}), rules.captioned, rules.splits]
+        shape = own and [bool(own.source), own.dim, own.max_tokens]
+        return digest([self.pixels_key, reading, sorted(self.sizes.items()), shape, _without_urls(unit)])
+
+
+def _without_urls(unit: Unit) -> str:
+    """A file's URL holds the whole pattern, which grows with the data."""
+    files = [unit.shard, *(entry.image for entry in unit.entries[:1])]
+    url = next((file.volume for file in files if file), "")
+    return repr(unit).replace(repr(url), "''") if url else repr(unit)
+
+
+class PieceTask(NamedTuple):
+    recipe: Recipe
+    unit: Unit
+    donors: Sequence[Piece]
+    """Earlier pieces that may hold some of its images."""
+
+
+class Decoded(NamedTuple):
+    example: Example
+    image: Image.Image | None
+    """None if it was not wanted."""
+    embeddings: Sequence[Any]
+    truncated: bool
+
+
+def decode_unit(
+    recipe: Recipe, unit: Unit, desk: Desk, wants_image: Callable[[str], bool] = lambda _: True
+) -> Generator[Decoded | Skipped | None]:
+    """None stands for an example of a test split."""
+    adopt_credentials(recipe.workplace.credentials)
+    try:
+        with Reader(recipe.workplace) as reader:
+            for found in UnitReader(recipe.rules, reader, wants_image).examples(unit):
+                desk.check()
+                if isinstance(found, Skipped) or found.split == "test":
+                    yield found if isinstance(found, Skipped) else None
+                    continue
+                try:
+                    yield _decoded(found, recipe, wanted=wants_image(found.stamp))
+                except Unusable as error:
+                    yield Skipped(source=found.source, reason=str(error))
+    except FileNotFoundError as error:
+        raise UsageError(
+            f"data.path: {error.filename or error} was listed, and is now not found. Leave the data as they are while "
+            "they are prepared, and mount them on every node. The same command continues."
+        ) from None
+
+
+def _decoded(example: Example, recipe: Recipe, *, wanted: bool) -> Decoded:
+    embeddings: Any = ()
+    truncated = False
+    if example.embeddings is not None and recipe.encoder:
+        embeddings, truncated = fitted_embeddings(example.embeddings, recipe.encoder, example.source)
+    image = read_image(example.image or b"", recipe.channels, recipe.rules.source.background) if wanted else None
+    return Decoded(example, image, embeddings, truncated)
+
+
+def prepare_unit(task: PieceTask, desk: Desk) -> Pieces:
+    recipe = task.recipe
+    adopt_credentials(recipe.workplace.credentials)
+    store = PreparedStore.of(recipe.workplace)
+    with contextlib.suppress(DamagedData):
+        return _prepare(task, store, _Donors(task.donors, recipe, store), desk)
+    return _prepare(task, store, _Donors((), recipe, store), desk)
+
+
+def _prepare(task: PieceTask, store: PreparedStore, donors: "_Donors", desk: Desk) -> Pieces:
+    recipe, pieces, decoded = task.recipe, [], 0
+    writer = _PieceWriter(store, recipe)
+    for found in decode_unit(recipe, task.unit, desk, donors.lack):
+        if not isinstance(found, Decoded):
+            writer.leave_out(found)
+            continue
+        if len(writer.index) == _MOST_ROWS:
+            pieces.append(writer.finish(task.unit))
+            writer = _PieceWriter(store, recipe)
+        if found.image is None:
+            writer.add(found, *donors.take(found.example.stamp))
+        else:
+            writer.add(
+                found,
+                found.image.size,
+                {size: cell_of(found.image, size, least) for size, least in recipe.sizes.items()},
+            )
+            decoded += 1
+    return Pieces(pieces=[*pieces, writer.finish(task.unit)], decoded=decoded)
+
+
+def cell_of(image: Image.Image, size: int, least: int) -> bytes:
+    if min(image.size) < least:
+        return b""
+    return encode_pixels(np.asarray(square(image, size)).reshape(size, size, -1))
+
+
+class _PieceWriter:
+    def __init__(self, store: PreparedStore, recipe: Recipe) -> None:
+        self._store, self._recipe = store, recipe
+        self.index = IndexWriter()
+        self._images = {size: CellWriter(store, size * size * recipe.channels) for size in recipe.sizes}
+        self._embeddings = CellWriter(
+            store, 2 * recipe.encoder.dim * recipe.encoder.max_tokens if recipe.encoder else 1
+        )
+        self._skipped: list[Skipped] = []
+        self._test = 0
+
+    def leave_out(self, skipped: Skipped | None) -> None:
+        self._skipped += [skipped] if skipped else []
+        self._test += skipped is None
+
+    def add(self, found: Decoded, size: tuple[int, int], cells: dict[int, bytes]) -> None:
+        stamp = f"{self._recipe.pixels_key}:{found.example.stamp}"
+        self.index.add(found.example, size, len(found.embeddings), truncated=found.truncated, stamp=stamp)
+        for side, cell in cells.items():
+            self._images[side].add(cell)
+        for embedding in found.embeddings:
+            self._embeddings.add(embedding.tobytes())
+
+    def finish(self, unit: Unit) -> Piece:
+        return Piece(
+            first=unit.first,
+            last=unit.last,
+            index=write_table(self._store, self.index.table()),
+            images={size: writer.finish() for size, writer in self._images.items()},
+            wanted_from=self._recipe.sizes,
+            own_embeddings=self._embeddings.finish(),
+            skipped=write_table(self._store, skipped_table(self._skipped)) if self._skipped else None,
+            test=self._test,
+        )
+
+
+class _Donors:
+    """The pixels of unchanged images, which are copied instead of decoded again."""
+
+    def __init__(self, pieces: Sequence[Piece], recipe: Recipe, store: PreparedStore) -> None:
+        reader, self._sizes, prefix = ShardReader(store), recipe.sizes, f"{recipe.pixels_key}:"
+        self._cells: Callable[[CellShard], list[bytes]] = functools.lru_cache(2 * len(recipe.sizes))(reader.cells)
+        self._places: dict[str, tuple[Piece, int, tuple[int, int]]] = {}
+        for piece in (piece for piece in pieces if piece.images.keys() >= recipe.sizes.keys()):
+            lines = zip(
+                *reader.table(piece.index).select(["stamp", "width", "height"]).to_pydict().values(), strict=True
+            )
+            for row, (stamp, *size) in enumerate(lines):
+                has_all = all(
+                    piece.wanted_from[s] <= min(size) or least > min(size) for s, least in self._sizes.items()
+                )
+                if stamp.startswith(prefix) and has_all:
+                    self._places[stamp.removeprefix(prefix)] = (piece, row, tuple(size))
+
+    def lack(self, stamp: str) -> bool:
+        return stamp not in self._places
+
+    def take(self, stamp: str) -> tuple[tuple[int, int], dict[int, bytes]]:
+        piece, row, size = self._places[stamp]
+        cells = {}
+        for side, least in self._sizes.items():
+            number, offset = divmod(row, piece.images[side][0].rows)
+            cells[side] = self._cells(piece.images[side][number])[offset] if min(size) >= least else b""
+        return size, cells

@@ -1,0 +1,165 @@
+"""Prepares a config's data. Every task records its result, so a second attempt does only what is left."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from schemas.data import VALIDATION
+from schemas.prepared import CellShard, Dataset, Part, Piece, Pieces, Selection, TextTable
+from schemas.records import digest
+from workers.data.preparation.captions import CaptionPlan, PartInWork
+from workers.data.preparation.earlier import Earlier, source_key
+from workers.data.preparation.helpers import Crew, Helpers, Report, in_order
+from workers.data.preparation.needs import Use
+from workers.data.preparation.pieces import PieceTask, prepare_unit
+from workers.data.preparation.survey import Survey
+from workers.data.preparation.tally import Choice, Tally
+from workers.data.preparation.workshop import Workshop
+from workers.data.shards import CellWriter, ShardReader, write_table
+from workers.data.sources.entries import Unit
+from workers.data.sources.skips import check_usable, total_of
+
+T = TypeVar("T")
+
+_EXAMPLE_CAPTIONS = 4
+_PIECES_LOOKED_AT = 8
+
+
+class Outcome(NamedTuple):
+    dataset: Dataset
+    decoded: int
+    """The other images were found prepared."""
+
+
+def prepare(survey: Survey, crew: Crew, report: Report, *, repair: bool = False) -> Outcome:
+    return _Preparation(survey, Workshop(survey.workplace, survey.store, crew, report, repair)).run()
+
+
+class _Preparation:
+    def __init__(self, survey: Survey, shop: Workshop) -> None:
+        self._survey, self._shop, self._store = survey, shop, shop.store
+        self._reader = ShardReader(shop.store)
+        self._total = sum(scan.splits.total() + total_of(scan.skipped) for scan in survey.scans)
+        self._done = self._decoded = 0
+        self._contents: list[str] = []
+
+    def run(self) -> Outcome:
+        survey, needs, encoder = self._survey, self._survey.needs, self._survey.encoder
+        with contextlib.closing(self._shop.crew.for_images(self._total)) as helpers:
+            parts = [self._images(number, helpers) for number in range(len(needs.parts))]
+        for stage, uses in needs.training.items():
+            for use in uses:
+                parts[use.part].tally.check_training(use, stage)
+
+        plan = CaptionPlan(parts, encoder) if encoder else None
+        mode = survey.mode_for(plan.bytes) if plan else None
+        common: list[TextTable] = plan.encode(mode, self._shop) if plan and mode else []
+        tables = [*common, *(piece.text for part in parts for piece in part.pieces if piece.text)]
+        first = next(iter(needs.training.values()))[0]
+        example_captions, example_embeddings = self._examples(parts[first.part], first)
+        dataset = Dataset(
+            id=survey.dataset_id(mode),
+            parts=[self._part(*pair) for pair in zip(parts, self._contents, strict=True)],
+            training={
+                stage: [self._selection(use, parts[use.part].tally.training(use)) for use in uses]
+                for stage, uses in needs.training.items()
+            },
+            held_out={stage: self._held_out(stage, parts) for stage in needs.training},
+            embedding_mode=mode,
+            embedding_bytes=plan.bytes if plan else 0,
+            common_text=common,
+            captions=plan.distinct if plan else 0,
+            truncated_captions=sum(t.truncated for t in tables) + sum(p.tally.truncated_embeddings for p in parts),
+            example_captions=example_captions,
+            example_embeddings=example_embeddings,
+        )
+        dataset = self._store.commit(dataset, replace=self._shop.repair)
+        for key in (survey.key, *(source_key(part.path) for part in dataset.parts)):
+            self._store.note_latest(key, dataset)
+        return Outcome(dataset, self._decoded)
+
+    def _images(self, number: int, helpers: Helpers) -> PartInWork:
+        scan, recipe, shop = self._survey.scans[number], self._survey.recipe(number), self._shop
+        part = PartInWork(Tally(scan), Earlier(self._store, scan.rules.source.path), [])
+
+        def work(unit: Unit) -> tuple[int, list[tuple[Piece, pa.Table, list[tuple[str, str]]]]]:
+            key, decoded = recipe.key(unit), 0
+            if (made := shop.result(key, Pieces)) is None:
+                made = helpers.call(prepare_unit, PieceTask(recipe, unit, part.earlier.between(unit.first, unit.last)))
+                decoded, made = made.decoded, self._store.add_result(key, made, replace=shop.repair)
+            return decoded, [(piece, self._reader.table(piece.index), self._skipped(piece)) for piece in made.pieces]
+
+        def tick() -> None:
+            shop.report("images", self._done, max(self._total, self._done))
+
+        contents = ""
+        for decoded, pieces in in_order(work, scan.units(), helpers.size, tick):
+            self._decoded += decoded
+            for piece, index, skipped in pieces:
+                part.pieces.append(piece)
+                part.tally.add(index, skipped, piece.test)
+                self._done += index.num_rows + len(skipped) + piece.test
+                contents = digest([contents, index["captions"].to_pylist()]) if index.num_rows else contents
+        self._contents.append(contents)
+        summary = part.tally.summary()
+        check_usable(scan.rules.source, summary.examples, summary.skipped)
+        return part
+
+    def _skipped(self, piece: Piece) -> list[tuple[str, str]]:
+        return list(zip(*self._reader.table(piece.skipped).to_pydict().values(), strict=True)) if piece.skipped else []
+
+    def _part(self, part: PartInWork, captions: str) -> Part:
+        pieces = part.pieces
+        table = pa.table({"rows": [p.index.rows for p in pieces], "record": [p.model_dump_json() for p in pieces]})
+        contents = {"captions": digest([captions, [shard.sha256 for p in pieces for shard in p.own_embeddings]])}
+        for size in pieces[0].images:
+            contents[str(size)] = digest([shard.sha256 for piece in pieces for shard in piece.images[size]])
+        return Part(**dict(part.tally.summary()), pieces=write_table(self._store, table), contents=contents)
+
+    def _selection(self, use: Use, choice: Choice) -> Selection:
+        mask = write_table(self._store, pa.table({"bits": [np.packbits(choice.mask).tobytes()]}))
+        return Selection(
+            part=use.part, mask=mask, count=choice.total, enlarged=choice.enlarged, too_small=choice.too_small
+        )
+
+    def _held_out(self, stage: str, parts: Sequence[PartInWork]) -> dict[str, list[Selection]]:
+        needs, sets = self._survey.needs, dict[str, list[Selection]]()
+        uses = [*((VALIDATION, use) for use in needs.training[stage]), *needs.validation[stage].items()]
+        for name, use in uses:
+            tally = parts[use.part].tally
+            choice = tally.choose(use, tally.held_out(1 if needs.parts[use.part].for_validation else use.share))
+            if choice.total:
+                sets.setdefault(name, []).append(self._selection(use, choice))
+        return sets
+
+    def _examples(self, part: PartInWork, use: Use) -> tuple[list[str], list[CellShard]]:
+        """A few training captions for previews, and without an encoder their embeddings."""
+        encoder = self._survey.encoder
+        if encoder is None:
+            return [], []
+        mask, ends = part.tally.training(use).mask, np.cumsum([piece.index.rows for piece in part.pieces])
+        places: dict[str, tuple[Piece, int]] = {}
+        for number in _spread(
+            list(dict.fromkeys(ends.searchsorted(np.flatnonzero(mask)[::16], "right"))), _PIECES_LOOKED_AT
+        ):
+            piece = part.pieces[number]
+            lines = self._reader.table(piece.index).filter(mask[ends[number] - piece.index.rows : ends[number]])
+            for line in lines.to_pylist():
+                labels = (
+                    line["captions"]
+                    if encoder.source
+                    else (line["captions"] or [line["source"]])[: min(line["embeddings"], 1)]
+                )
+                places |= dict.fromkeys(labels, (piece, line["first_embedding"]))
+        captions = _spread(sorted(places), _EXAMPLE_CAPTIONS)
+        writer = CellWriter(self._store, 1)
+        for piece, row in () if encoder.source else map(places.__getitem__, captions):
+            writer.add(self._reader.cell(piece.own_embeddings, row, 1))
+        return captions, writer.finish()
+
+
+def _spread(items: list[T], count: int) -> list[T]:
+    return list(dict.fromkeys(items[i * len(items) // count] for i in range(count))) if items else []

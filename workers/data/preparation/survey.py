@@ -1,0 +1,125 @@
+"""A look at a config's sources, which tells whether they are prepared, and what preparing them takes."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import get_args
+
+from schemas.config import Cascade
+from schemas.errors import UsageError
+from schemas.jobs import Workplace
+from schemas.prepared import Dataset
+from schemas.records import EmbeddingMode, Encoder, Start, digest
+from workers.data.preparation.needs import Needs
+from workers.data.preparation.pieces import Recipe
+from workers.data.sources.catalog import Catalog
+from workers.data.sources.listing import Listing, SourceMissing, list_source
+from workers.data.sources.reader import Reader
+from workers.data.sources.scan import Scan, scan
+from workers.data.sources.skips import check_usable
+from workers.store.prepared import PreparedStore
+
+
+class Survey(contextlib.ExitStack):
+    """Writes nothing, and does each step only when it is asked for."""
+
+    def __init__(
+        self,
+        config: Cascade,
+        workplace: Workplace,
+        encoder: Encoder | None,
+        previous: Start | None = None,
+        warn: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        super().__init__()
+        self.config, self.workplace, self.encoder, self._warn = config, workplace, encoder, warn
+        self.needs = Needs(config)
+        self.key = digest([self.needs.outline(), encoder and [encoder.revision, encoder.max_tokens]])
+        asked = config.text.embeddings if config.text else "auto"
+        # The two differ in their last bits, so a run keeps its first choice.
+        self._mode = asked if asked != "auto" else previous.embedding_mode if previous and previous.encoder else None
+
+    @functools.cached_property
+    def store(self) -> PreparedStore:
+        return PreparedStore.of(self.workplace, self._warn)
+
+    def mode_for(self, embedding_bytes: int) -> EmbeddingMode | None:
+        if self.config.text is None or self.config.text.encoder is None:
+            return None
+        return self._mode or ("cached" if embedding_bytes <= self.config.text.budget else "computed")
+
+    @functools.cached_property
+    def listings(self) -> list[Listing]:
+        reader = self.enter_context(Reader(self.workplace))
+        catalogs = [self.enter_context(contextlib.closing(Catalog())) for _ in self.needs.parts]
+        return [list_source(need.source, reader, c) for need, c in zip(self.needs.parts, catalogs, strict=True)]
+
+    @functools.cached_property
+    def scans(self) -> list[Scan]:
+        return [
+            scan(listing, captioned=self.encoder is not None, for_validation=need.for_validation)
+            for listing, need in zip(self.listings, self.needs.parts, strict=True)
+        ]
+
+    def recipe(self, part: int) -> Recipe:
+        sizes, listing = self.needs.parts[part].sizes, self.listings[part]
+        lone = (listing.source.path or "") * listing.lone_archive
+        return Recipe(self.workplace, self.scans[part].rules, sizes, self.needs.channels, self.encoder, lone)
+
+    @functools.cached_property
+    def _files(self) -> list[str]:
+        stamps = [listing.fingerprint for listing in self.listings]
+        for part, need in enumerate(self.needs.parts):
+            if need.source.allow_outside:  # no listing sees those files change
+                stamps.append(digest(list(map(self.recipe(part).key, self.scans[part].units()))))
+        return stamps
+
+    def dataset_id(self, mode: EmbeddingMode | None) -> str:
+        """Changes whenever preparing again could give something else."""
+        return digest([self.key, self._files, mode])
+
+    @functools.cached_property
+    def prepared(self) -> Dataset | None:
+        """What is there of the sources as they are now, or as they last were if they are out of sight."""
+        try:
+            modes = get_args(EmbeddingMode) if self.mode_for(0) else [None]
+            found = [self.store.dataset(self.dataset_id(mode)) for mode in modes]
+        except SourceMissing as error:
+            last = self.store.latest(self.key)
+            if last is None or not self._suits(last):
+                raise
+            self._warn(f"{str(error).partition('. ')[0]}, so the data are taken as they were last prepared.")
+            return last
+        return next((dataset for dataset in found if dataset and self._suits(dataset)), None)
+
+    def _suits(self, dataset: Dataset) -> bool:
+        return dataset.embedding_mode == self.mode_for(dataset.embedding_bytes)
+
+    def check_sources(self) -> None:
+        """Refuses what can be seen to fail without reading any image."""
+        for found in self.scans:
+            if not found.splits[""] and not found.splits["train"] and found.splits:
+                raise UsageError(
+                    f"data.path: all images in {found.rules.source.path} are in a validation or test split, leaving "
+                    "none to train on. Add a `train` split, or point `data.path` at the split's own folder."
+                )
+            if not found.shards:
+                check_usable(found.rules.source, found.examples, found.skipped)
+
+    def examples(self) -> dict[str, int]:
+        """How many each stage trains on: a guess, until the data are prepared."""
+        if self.prepared:
+            return self.prepared.examples()
+        self.check_sources()
+
+        def count(found: Scan, share: float) -> float:
+            return (found.splits[""] + found.splits["train"]) * (1 if found.splits["validation"] else 1 - share)
+
+        return {
+            stage: max(round(sum(count(self.scans[use.part], use.share) for use in uses)), 1)
+            for stage, uses in self.needs.training.items()
+        }
+
+    def local_paths(self) -> list[str]:
+        """The folders of this machine that preparation reads."""
+        return [listing.root for listing in self.listings if not listing.volume.url]

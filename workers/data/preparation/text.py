@@ -1,0 +1,87 @@
+"""The task that encodes captions."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from schemas.jobs import Workplace
+from schemas.prepared import TextTable
+from schemas.records import EmbeddingMode, Encoder, digest
+from workers.data.preparation.helpers import Desk
+from workers.data.preparation.needs import PREPARATION
+from workers.data.shards import CellWriter, ShardReader, write_table
+from workers.store.credentials import adopt_credentials
+from workers.store.prepared import DamagedData, PreparedStore
+
+
+def encoder_key(encoder: Encoder) -> str:
+    return digest([PREPARATION, encoder.revision, encoder.max_tokens])
+
+
+def embedding_bytes(encoder: Encoder) -> int:
+    return 2 * encoder.max_tokens * encoder.dim
+
+
+class Texts(NamedTuple):
+    captions: list[str]
+    donors: Sequence[TextTable]
+    """Earlier tables that may hold some of them."""
+
+    def key(self, encoder: Encoder, mode: EmbeddingMode) -> str:
+        return digest([encoder_key(encoder), mode, self.captions])
+
+
+class TextTask(NamedTuple):
+    workplace: Workplace
+    encoder: Encoder
+    mode: EmbeddingMode
+    texts: list[Texts]
+    replace: bool
+
+
+def encode_texts(task: TextTask, desk: Desk) -> list[TextTable]:
+    """Records each table as it goes, since a task may hold hours of work."""
+    adopt_credentials(task.workplace.credentials)
+    store = PreparedStore.of(task.workplace)
+    return [
+        store.add_result(texts.key(task.encoder, task.mode), _table(texts, task, store, desk), replace=task.replace)
+        for texts in task.texts
+    ]
+
+
+def _table(texts: Texts, task: TextTask, store: PreparedStore, desk: Desk) -> TextTable:
+    import torch
+
+    from workers.models.text import TextEncoder
+
+    if "encoder" not in desk.kept:
+        desk.kept["encoder"] = TextEncoder(task.encoder, torch.device(desk.device))
+    model: TextEncoder = desk.kept["encoder"]
+    key, truncated = encoder_key(task.encoder), sum(model.are_truncated(texts.captions))
+    if task.mode == "computed":
+        return TextTable(encoder=key, captions=None, embeddings=[], truncated=truncated)
+
+    known = _donated(texts, key, ShardReader(store))
+    new = [caption for caption in texts.captions if caption not in known]
+    fresh = (row.tobytes() for batch in model.batches(new) for row in batch.half().numpy())
+    writer = CellWriter(store, embedding_bytes(task.encoder))
+    for caption in texts.captions:
+        desk.check()
+        writer.add(known.get(caption) or next(fresh))
+    captions = write_table(store, pa.table({"caption": pa.array(texts.captions, pa.string())}))
+    return TextTable(encoder=key, captions=captions, embeddings=writer.finish(), truncated=truncated)
+
+
+def _donated(texts: Texts, key: str, reader: ShardReader) -> dict[str, bytes]:
+    wanted, known = set(texts.captions), dict[str, bytes]()
+    for donor in texts.donors:
+        with contextlib.suppress(DamagedData):
+            captions = (
+                reader.table(donor.captions)["caption"].to_pylist() if donor.encoder == key and donor.captions else []
+            )
+            if not wanted.isdisjoint(captions):
+                cells = (cell for shard in donor.embeddings for cell in reader.cells(shard))
+                known |= {caption: cell for caption, cell in zip(captions, cells, strict=True) if caption in wanted}
+    return known

@@ -1,0 +1,110 @@
+"""Random access to the examples of a prepared data set, wherever it lies."""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from schemas.errors import RunError
+from schemas.jobs import Workplace
+from schemas.prepared import CellShard, Dataset, Part, Piece, Selection
+from workers.data.pixels import Pixels, decode_pixels
+from workers.data.shards import ShardReader, power_of_two_within
+from workers.store.page_cache import PageCache
+from workers.store.prepared import PreparedStore
+
+_PIECES_AT_HAND = 1024
+_EMBEDDING_PAGE_BYTES = 2**20
+
+
+def pieces_of(part: Part, reader: ShardReader) -> list[Piece]:
+    return [Piece.model_validate_json(record) for record in reader.table(part.pieces)["record"].to_pylist()]
+
+
+def _embedding(reader: ShardReader, shards: Sequence[CellShard], row: int) -> bytes:
+    return reader.cell(shards, row, power_of_two_within(_EMBEDDING_PAGE_BYTES / (shards[0].cell_size or 1)))
+
+
+class PreparedPart:
+    """A row counts through all of the part's pieces."""
+
+    def __init__(self, part: Part, reader: ShardReader) -> None:
+        self._reader = reader
+        table = reader.table(part.pieces)
+        self._records = table["record"]
+        self._counts = np.array(table["rows"].to_pylist(), np.int64)
+        self._ends = np.cumsum(self._counts)
+        at_hand = functools.lru_cache(_PIECES_AT_HAND)
+        self._piece = at_hand(lambda number: Piece.model_validate_json(self._records[number].as_py()))
+        self._text = at_hand(
+            lambda n: reader.table(self._piece(n).index).select(["captions", "first_embedding", "embeddings"])
+        )
+        self._encoded = at_hand(self._encoded_captions)
+
+    def _locate(self, row: int) -> tuple[int, int]:
+        number = int(self._ends.searchsorted(row, "right"))
+        return number, row - int(self._ends[number] - self._counts[number])
+
+    def rows(self, selection: Selection) -> NDArray[np.intp]:
+        bits = np.frombuffer(self._reader.table(selection.mask)["bits"][0].as_py(), np.uint8)
+        return np.flatnonzero(np.unpackbits(bits))
+
+    def block_sizes(self, rows: NDArray[np.intp], block_rows: int) -> NDArray[np.int64]:
+        """How many of these rows each block holds. No block spans two pieces."""
+        starts = [np.arange(end - count, end, block_rows) for end, count in zip(self._ends, self._counts, strict=True)]
+        return np.diff(rows.searchsorted(np.concatenate(starts)), append=len(rows))
+
+    def example(self, row: int) -> dict[str, Any]:
+        """Its line of the index, with the source's other columns under `columns`."""
+        number, offset = self._locate(row)
+        (line,) = self._reader.table(self._piece(number).index).slice(offset, 1).to_pylist()
+        return dict(line, columns=json.loads(line["columns"] or "{}"))
+
+    def pixels(self, row: int, size: int, channels: int, page_rows: int) -> Pixels:
+        number, offset = self._locate(row)
+        return decode_pixels(self._reader.cell(self._piece(number).images[size], offset, page_rows), size, channels)
+
+    def captions(self, row: int) -> list[str]:
+        number, offset = self._locate(row)
+        return list(self._text(number)["captions"][offset].as_py())
+
+    def own_embedding(self, row: int, draw: int) -> bytes | None:
+        number, offset = self._locate(row)
+        first, count = (self._text(number)[name][offset].as_py() for name in ("first_embedding", "embeddings"))
+        return _embedding(self._reader, self._piece(number).own_embeddings, first + draw % count) if count else None
+
+    def _encoded_captions(self, number: int) -> tuple[pa.ChunkedArray, list[CellShard]]:
+        text = self._piece(number).text
+        if text is None or text.captions is None:
+            raise RunError("its captions have no embeddings. `cascade prepare CONFIG --repair` makes them.")
+        return self._reader.table(text.captions)["caption"], text.embeddings
+
+    def embedding(self, row: int, prompt: str) -> bytes:
+        """For a caption of this row that is not a common one."""
+        captions, shards = self._encoded(self._locate(row)[0])
+        return _embedding(self._reader, shards, captions.index(prompt).as_py())
+
+
+class PreparedData:
+    def __init__(self, store: PreparedStore, dataset: Dataset, workplace: Workplace) -> None:
+        self.dataset = dataset
+        self.cache = None if store.is_local else PageCache(workplace.cache, workplace.cache_size)
+        self._reader = reader = ShardReader(store, self.cache)
+        self.part = functools.cache(lambda number: PreparedPart(dataset.parts[number], reader))
+
+    @functools.cached_property
+    def _common(self) -> dict[str, tuple[list[CellShard], int]]:
+        return {
+            caption: (table.embeddings, row)
+            for table in self.dataset.common_text
+            if table.captions
+            for row, caption in enumerate(self._reader.table(table.captions)["caption"].to_pylist())
+        }
+
+    def common_embedding(self, prompt: str) -> bytes | None:
+        place = self._common.get(prompt)
+        return _embedding(self._reader, *place) if place else None

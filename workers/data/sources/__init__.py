@@ -1,0 +1,1 @@
+"""Finds the examples in a source, whatever its layout, without decoding any image."""

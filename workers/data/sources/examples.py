@@ -1,0 +1,218 @@
+"""Reads the examples of one unit: their image bytes, captions and other columns."""
+
+import hashlib
+import itertools
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from schemas.data import Source
+from schemas.prepared import Skipped, Split
+from schemas.text_files import decode_text
+from workers.data.limits import MOST_CAPTION_CHARACTERS, MOST_IMAGE_BYTES, MOST_SIDECAR_BYTES, Unusable
+from workers.data.sources.columns import Cell, Row, column_name, other_columns, take_captions, tidy
+from workers.data.sources.entries import Entry, Unit, ending_of, entry_for, is_embedding, pair
+from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File, key_of, split_named, split_of_file
+from workers.data.sources.parquet import image_column, open_parquet, parquet_rows
+from workers.data.sources.reader import Reader
+from workers.data.sources.table_files import as_row, parse_json
+from workers.data.sources.table_paths import OUTSIDE, normal_path
+from workers.store.volumes import Volume
+
+NO_CAPTION = "no caption"
+NO_EMBEDDINGS = "no embeddings"
+
+_REMOTE_READS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Rules:
+    source: Source
+    captioned: bool
+    """Whether the run needs captions."""
+    splits: bool = True
+    """Whether names such as `val` and `test` count."""
+    root: str = ""
+
+    @property
+    def needs_caption_files(self) -> bool:
+        return self.captioned and self.source.captions == "auto"
+
+
+class Example(NamedTuple):
+    source: str
+    identity: str
+    """Decides whether it is held out."""
+    stamp: str
+    """Changes when its image does."""
+    split: Split
+    image: bytes | None = None
+    """None if it was not wanted."""
+    captions: Sequence[str] = ()
+    columns: Row = {}
+    embeddings: Any = None
+
+
+class UnitReader:
+    def __init__(self, rules: Rules, reader: Reader, wants_image: Callable[[str], bool] = lambda _: True) -> None:
+        """`wants_image` is asked with an example's stamp."""
+        self._rules, self._source, self._reader, self._wants_image = rules, rules.source, reader, wants_image
+
+    def examples(self, unit: Unit) -> Iterator[Example | Skipped]:
+        yield from (Skipped(source=source, reason=reason) for source, reason in unit.skipped)
+        if unit.shard and unit.shard.suffix == "parquet":
+            yield from self._from_parquet(unit, unit.shard)
+        elif unit.shard:
+            members = list(self._reader.members(unit.shard, f"{unit.shard.name}/", download=True))
+            yield from (member for member in members if isinstance(member, Skipped))
+            yield from map(self._from_entry, tar_entries(unit.shard, members, self._source))
+        elif unit.entries and unit.entries[0].image.volume:
+            with ThreadPoolExecutor(_REMOTE_READS_AT_ONCE) as pool:
+                for first in range(0, len(unit.entries), 4 * _REMOTE_READS_AT_ONCE):
+                    yield from pool.map(self._from_entry, unit.entries[first : first + 4 * _REMOTE_READS_AT_ONCE])
+        else:
+            yield from map(self._from_entry, unit.entries)
+
+    def _from_entry(self, entry: Entry) -> Example | Skipped:
+        file = entry.image
+        example = Example(file.name, entry.identity, f"{file.name}:{file.size}:{file.stamp}", entry.split)
+        try:
+            if self._is_left_out(entry.split):
+                return example
+            captions, row, embeddings = self._from_sidecars(entry)
+            example = self._completed(example, captions, other_columns(row) | entry.columns, embeddings)
+            if self._is_left_out(example.split) or not self._wants_image(example.stamp):
+                return example
+            return example._replace(image=self._reader.read(file, MOST_IMAGE_BYTES))
+        except Unusable as error:
+            return Skipped(source=file.name, reason=str(error))
+
+    def _is_left_out(self, split: Split) -> bool:
+        return split == "test" and self._rules.splits
+
+    def _from_sidecars(self, entry: Entry) -> tuple[Sequence[str], Row, Any]:
+        lines: dict[str, list[str]] = {}
+        row: Row = {}
+        embeddings, problem = entry.embeddings, None
+        for file in entry.sidecars:
+            try:
+                if is_embedding(file, self._source):
+                    embeddings = file
+                    continue
+                text = decode_text(self._reader.read(file, MOST_SIDECAR_BYTES))
+                if file.suffix in TEXT_SUFFIXES:
+                    lines[ending_of(file)] = re.split(r"[\r\n]", text)
+                elif file.suffix == "cls":
+                    row["cls"] = Cell(text)
+                else:
+                    row |= _json_row(text)
+            except Unusable as error:
+                problem = Unusable(f"its .{file.suffix} file: {error}")
+        if self._source.embeddings and embeddings is None:
+            embeddings = row.pop(column_name(self._source.embeddings), None)
+        if isinstance(embeddings, File):
+            embeddings = self._reader.read(embeddings, MOST_IMAGE_BYTES)
+
+        if self._source.caption_column:  # it may name an ending as well as a key
+            row |= {column_name(ending): texts for ending, texts in lines.items()}
+            written = []
+        else:
+            written = tidy(line for texts in lines.values() for line in texts)
+        needed = self._rules.needs_caption_files and not (written or entry.captions)
+        in_json = take_captions(row, self._source, f"the JSON of {entry.image.name}", needed=needed) if row else []
+        if problem and needed and not in_json:
+            raise problem
+        return entry.captions or written or in_json, row, embeddings
+
+    def _completed(self, example: Example, captions: Sequence[str], columns: Row, embeddings: Any) -> Example:
+        source, rules = self._source, self._rules
+        if source.captions != "auto":
+            captions = caption_from_name(
+                example.identity if "/" in example.identity else example.source, source.captions
+            )
+        split = (split_named(columns.get("split")) or example.split) if rules.splits else ""
+        if any(len(caption) > MOST_CAPTION_CHARACTERS for caption in captions):
+            if rules.captioned:
+                raise Unusable(f"a caption is longer than the limit of {MOST_CAPTION_CHARACTERS:,} characters")
+            captions = []
+        lacking = embeddings is None if source.embeddings else not captions
+        if rules.captioned and lacking and not source.keep_uncaptioned and split != "test":
+            raise Unusable(NO_EMBEDDINGS if source.embeddings else NO_CAPTION)
+        return Example(
+            example.source, example.identity, example.stamp, split, example.image, captions, columns, embeddings
+        )
+
+    def _from_parquet(self, unit: Unit, file: File) -> Iterator[Example | Skipped]:
+        number = unit.first_row
+        try:
+            with open_parquet(file, self._reader) as opened:
+                column = image_column(opened.schema_arrow, self._source, file) or ""
+                for row in parquet_rows(opened, unit.row_groups):
+                    yield self._from_row(file, number, row.pop(column), row)
+                    number += 1
+        except Unusable as error:
+            lost = range(number, unit.first_row + unit.rows)
+            yield from (Skipped(source=f"{file.name}#{row}", reason=str(error)) for row in lost)
+
+    def _from_row(self, file: File, number: int, image: Any, row: Row) -> Example | Skipped:
+        data, path = (image.get("bytes"), image.get("path")) if isinstance(image, dict) else (image, None)
+        path = normal_path(path) if isinstance(path, str) else ""
+        label = f"{file.name}#{number}" + (f"/{path}" if path else "")
+        embeddings = row.pop(column_name(self._source.embeddings), None) if self._source.embeddings else None
+        captions = take_captions(
+            row, self._source, f"{file.name}, row {number}", needed=self._rules.needs_caption_files
+        )
+        try:
+            if data is None and path:
+                data = self._reader.read(self._pointed_to(file, path), MOST_IMAGE_BYTES)
+            if data is None:
+                raise Unusable("no image in its row" + (f" ({row['status']})" if row.get("status") else ""))
+            # Rows have no lasting names: files are numbered anew when rows are added.
+            contents = hashlib.sha256(data).hexdigest()[:32]
+            example = Example(label, path, contents, split_of_file(file.name), data)
+            return self._completed(example, captions, other_columns(row), embeddings)._replace(identity=contents)
+        except Unusable as error:
+            return Skipped(source=label, reason=str(error))
+
+    def _pointed_to(self, file: File, path: str) -> File:
+        if file.member:
+            raise Unusable("its row has only a path; unpack the archive")
+        volume: Volume = self._reader.volume(file.volume)
+        root, folder = self._rules.root.rstrip("/") + "/", posixpath.dirname(file.path)
+        starts = [folder, f"{folder}/images", root, f"{root}images"]
+        if self._source.images:
+            starts.insert(0, posixpath.join(root, self._source.images))
+        for start in starts:
+            full = posixpath.normpath(posixpath.join(start, path))
+            is_allowed = full.startswith((root, starts[0] + "/")) or self._source.allow_outside
+            if stat := volume.stat(full):
+                if not is_allowed:
+                    raise Unusable(OUTSIDE)
+                return File(path, file.volume, full, stat.size, stat.stamp)
+        raise Unusable("its row has only a path, which was not found")
+
+
+def _json_row(text: str) -> Row:
+    try:
+        parsed = parse_json(text)
+    except (ValueError, RecursionError):
+        raise Unusable("not valid JSON") from None
+    return as_row(parsed) if isinstance(parsed, dict) else {"caption": parsed} if isinstance(parsed, str) else {}
+
+
+def tar_entries(tar: File, members: Iterable[File | Skipped], source: Source) -> Iterator[Entry]:
+    files = sorted((m for m in members if isinstance(m, File)), key=lambda file: (key_of(file.name), file.name))
+    for _, grouped in itertools.groupby(files, key=lambda file: key_of(file.name)):
+        group = list(grouped)
+        images = [file for file in group if file.suffix in IMAGE_SUFFIXES]
+        yield from (entry_for(image, sidecars, [tar.name]) for image, sidecars in pair(images, group, source))
+
+
+def caption_from_name(name: str, kind: str) -> list[str]:
+    folder, own = posixpath.split(name)
+    if kind == "folders":
+        return tidy([re.sub(r"^\d+_(?=.)", "", posixpath.basename(folder)).replace("_", " ")])
+    return tidy([re.sub(r"([_ -]\d+| ?\(\d+\))$", "", posixpath.splitext(own)[0]).replace("_", " ")])

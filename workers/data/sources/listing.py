@@ -1,0 +1,228 @@
+"""Lists the files that `data.path` names, and those beside them that they may need."""
+
+import itertools
+import math
+import posixpath
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from braceexpand import braceexpand
+
+from schemas.data import Source
+from schemas.errors import UsageError
+from schemas.prepared import Skipped
+from workers.data.limits import MOST_BRACE_NAMES
+from workers.data.sources.catalog import Catalog
+from workers.data.sources.files import (
+    ARCHIVE_SUFFIXES,
+    IMAGE_SUFFIXES,
+    SAMPLES_MARKER,
+    File,
+    is_clutter,
+    is_unrelated,
+    normal_text,
+    suffix_of,
+)
+from workers.data.sources.parquet import holds_images
+from workers.data.sources.reader import Reader
+from workers.store.prepared import PREPARED_MARKER
+from workers.store.run_store import RUN_FILE
+from workers.store.volumes import Stat, Volume, glob_pattern
+
+_SHARD_SUFFIXES = {"parquet", *ARCHIVE_SUFFIXES}
+_WILDCARD = re.compile(r"[*?[]")
+
+
+class SourceMissing(UsageError):
+    pass
+
+
+@dataclass
+class Listing:
+    source: Source
+    reader: Reader
+    catalog: Catalog
+    volume: Volume
+    root: str
+    """The data's folder on the volume, which names start at."""
+    named_files: bool
+    """Whether the path names files, and not their folder."""
+    lone_archive: bool
+    images: str | None = None
+    """Where `data.images` is, as part of a name."""
+    fingerprint: str = ""
+    """Changes when any listed file does."""
+
+    def location(self, name: str) -> str:
+        return name if self.volume.url else posixpath.join(self.root, name) if not self.lone_archive else name
+
+
+def list_source(source: Source, reader: Reader, catalog: Catalog) -> Listing:
+    volume, path = reader.volume_at(source.path or "")
+    path = path.rstrip("/") or path
+    stat = volume.stat(path) if path else Stat("", True, 0, "")
+    if stat and stat.is_folder:
+        listing = Listing(source, reader, catalog, volume, path, named_files=False, lone_archive=False)
+        _walk(volume, path, "", catalog)
+    else:
+        patterns = [path] if stat else _expanded(path, source)
+        root = posixpath.dirname(path if stat else re.split(r"[*?[{]", path)[0])
+        if path.lower().endswith(".json") and posixpath.basename(root).lower() == "annotations":
+            root = posixpath.dirname(root)  # COCO keeps the images beside that folder
+        lone = stat is not None and suffix_of(path) in ARCHIVE_SUFFIXES
+        listing = Listing(source, reader, catalog, volume, root, named_files=True, lone_archive=lone)
+        if stat or (suffix_of(path) in _SHARD_SUFFIXES and not any(map(_WILDCARD.search, patterns))):
+            _list_named(listing, patterns)
+        else:
+            _list_matches(listing, patterns)
+    if source.images:
+        listing.images = _list_images(listing, source.images)
+    if not catalog.mark():  # as a mount point is without its mount
+        raise SourceMissing(f"data.path: {source.path} holds no images. It is empty. Give a folder of images.")
+    listing.fingerprint = catalog.fingerprint()
+    return listing
+
+
+def _missing(source: Source, state: str) -> SourceMissing:
+    return SourceMissing(
+        f"data.path: {source.path} {state}. Give a folder, an archive, a table or a glob; "
+        "a relative path starts at the config file."
+    )
+
+
+def _expanded(path: str, source: Source) -> list[str]:
+    if not re.search(r"[*?[{]", path):
+        raise _missing(source, "does not exist")
+    try:
+        # The library writes out each range at once, so they are counted first.
+        ranges = [abs(int(last) - int(first)) + 1 for first, last in re.findall(r"\{(-?\d+)\.\.(-?\d+)", path)]
+        if math.prod(ranges) <= MOST_BRACE_NAMES:
+            patterns = list(itertools.islice(braceexpand(path, escape=False), MOST_BRACE_NAMES + 1))
+            if len(patterns) <= MOST_BRACE_NAMES:
+                return patterns
+    except (ValueError, RecursionError):
+        raise _missing(source, "does not exist, and its braces are not a pattern") from None
+    raise UsageError(f"data.path: its braces give more than the limit of {MOST_BRACE_NAMES:,} names. Use `*`.")
+
+
+def _name_in(root: str, path: str) -> str:
+    return normal_text(path.removeprefix(root).lstrip("/"))
+
+
+def _list_named(listing: Listing, paths: list[str]) -> None:
+    """Without listing their folder if they need nothing from it: a web server may not be able to."""
+    volume, catalog = listing.volume, listing.catalog
+    with ThreadPoolExecutor(16) as pool:
+        stats = list(pool.map(volume.stat, paths))
+    if not any(stats):
+        raise _missing(listing.source, "matches no file")
+    names = [_name_in(listing.root, path) for path in paths]
+    files = [File(name, volume.url, s.path, s.size, s.stamp) for name, s in zip(names, stats, strict=True) if s]
+    for name in (name for name, stat in zip(names, stats, strict=True) if stat is None):
+        catalog.skip(Skipped(source=name, reason="a shard of the pattern is missing"))
+    for file in files:
+        catalog.add(file)
+    if not _stand_alone(files[0], listing):
+        known = {file.name for file in files}
+        _walk(volume, listing.root, "", catalog, chosen=lambda name: None if name in known else False)
+
+
+def _list_matches(listing: Listing, patterns: list[str]) -> None:
+    volume, catalog, names = listing.volume, listing.catalog, [_name_in(listing.root, p) for p in patterns]
+    literal = {name for name in names if not _WILDCARD.search(name)}
+    try:
+        globs = [glob_pattern(name) for name in names if name not in literal]
+    except (ValueError, re.error):
+        raise _missing(listing.source, "is not a valid glob") from None
+
+    def matches(name: str) -> bool:
+        """A folder that matches brings all of its files."""
+        return (
+            name in literal
+            or any(glob.match(name) for glob in globs)
+            or ("/" in name and matches(posixpath.dirname(name)))
+        )
+
+    shallow = all(suffix_of(name) in ARCHIVE_SUFFIXES and "**" not in name for name in names)
+    depth = max(name.count("/") for name in names) if shallow else None
+    if not listing.root or volume.stat(listing.root):
+        _walk(volume, listing.root, "", catalog, chosen=matches, depth=depth)
+    suffixes = catalog.suffixes(chosen=True)
+    if not suffixes:
+        raise _missing(listing.source, "matches no file")
+    if suffixes.keys() <= _SHARD_SUFFIXES and _stand_alone(next(catalog.files(suffixes, chosen=True, most=1)), listing):
+        catalog.drop_unchosen()
+
+
+def _stand_alone(file: File, listing: Listing) -> bool:
+    images = listing.source.images
+    if images and _is_absolute(images) and _within(listing, images) is None:
+        return True
+    return file.suffix in ARCHIVE_SUFFIXES or (file.suffix == "parquet" and holds_images(file, listing.reader))
+
+
+def _is_absolute(path: str) -> bool:
+    return "://" in path or Path(path).is_absolute()
+
+
+def _within(listing: Listing, url: str) -> str | None:
+    volume, path = listing.reader.volume_at(url)
+    same_kind = volume.url.partition("://")[0] == listing.volume.url.partition("://")[0]
+    inside = same_kind and f"{path}/".startswith(f"{listing.root.rstrip('/')}/") and not listing.lone_archive
+    return _name_in(listing.root, path).rstrip("/") if inside else None
+
+
+def _list_images(listing: Listing, images: str) -> str:
+    if not _is_absolute(images):
+        return posixpath.normpath(normal_text(images).replace("\\", "/")).removeprefix(".")
+    if (inside := _within(listing, images)) is not None:
+        return inside
+    volume, path = listing.reader.volume_at(images)
+    stat, name = volume.stat(path.rstrip("/")), "../" + normal_text(posixpath.basename(path.rstrip("/")))
+    if stat is None:
+        raise SourceMissing(f"data.images: {images} does not exist. Give the folder or archive of the images.")
+    if stat.is_folder:
+        _walk(volume, stat.path, f"{name}/", listing.catalog, chosen=lambda _: False)
+    else:
+        listing.catalog.add(File(name, volume.url, stat.path, stat.size, stat.stamp), chosen=False)
+    return name
+
+
+def _walk(
+    volume: Volume,
+    root: str,
+    prefix: str,
+    catalog: Catalog,
+    chosen: Callable[[str], bool | None] = lambda _: True,
+    depth: int | None = None,
+) -> None:
+    """`chosen` gives None for a file to leave out."""
+    pending: list[tuple[str, str, frozenset[str]]] = [(root, prefix, frozenset())]
+    while pending:
+        folder, start, above = pending.pop()
+        real, mark, inner = volume.real(folder), catalog.mark(), []
+        if real in above:  # a link back up
+            continue
+        is_output = is_run = has_images = False
+        try:
+            for stat in volume.children(folder):
+                own = normal_text(stat.path.rstrip("/").rpartition("/")[2])
+                is_output |= own in (SAMPLES_MARKER, PREPARED_MARKER)
+                is_run |= own == RUN_FILE
+                if is_clutter(own):
+                    continue
+                if stat.is_folder:
+                    inner.append((stat.path, f"{start}{own}/", above | {real}))
+                elif not is_unrelated(own) and (wanted := chosen(start + own)) is not None:
+                    has_images = has_images or suffix_of(own) in IMAGE_SUFFIXES
+                    catalog.add(File(start + own, volume.url, stat.path, stat.size, stat.stamp), chosen=wanted)
+        except OSError as error:
+            raise UsageError(f"data.path: cannot list {folder}: {error.strerror or error}. Make it readable.") from None
+        # A run or its samples kept inside the data would feed it its own pictures.
+        if above and (is_output or (is_run and not has_images)):
+            catalog.drop_since(mark)
+        elif depth is None or len(above) < depth:
+            pending += inner

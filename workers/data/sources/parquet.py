@@ -1,0 +1,90 @@
+"""Parquet files: which of their columns holds the images, and their rows."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from schemas.data import Source
+from schemas.errors import UsageError, suggest
+from workers.data.limits import Unusable
+from workers.data.sources.columns import (
+    CAPTION_COLUMNS,
+    IMAGE_COLUMNS,
+    RARER_CAPTION_COLUMNS,
+    Row,
+    column_name,
+)
+from workers.data.sources.files import File
+from workers.data.sources.reader import Reader
+
+_ROWS_AT_ONCE = 32
+_NOT_IMAGES = {*CAPTION_COLUMNS, *RARER_CAPTION_COLUMNS, "json", "npy", "sha256", "md5", "hash"}
+
+
+@contextlib.contextmanager
+def open_parquet(file: File, reader: Reader) -> Iterator[Any]:
+    with reader.open(file) as opened:
+        try:
+            yield pq.ParquetFile(opened, buffer_size=2**20, pre_buffer=False)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, UnicodeDecodeError):
+            raise Unusable("not a parquet file, or a truncated one") from None
+
+
+def _is_binary(kind: Any) -> bool:
+    if pa.types.is_struct(kind):
+        return bool(kind.get_field_index("bytes") >= 0)
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind))
+
+
+def _binary_columns(schema: Any) -> list[str]:
+    return [name for field in schema if _is_binary(field.type) and (name := column_name(field.name)) not in _NOT_IMAGES]
+
+
+def holds_images(file: File, reader: Reader) -> bool:
+    """Also true of a damaged file, which needs nothing beside it either."""
+    try:
+        with open_parquet(file, reader) as opened:
+            return bool(_binary_columns(opened.schema_arrow))
+    except Unusable:
+        return True
+
+
+def image_column(schema: Any, source: Source, file: File) -> str | None:
+    """None if it holds no images, but perhaps their paths."""
+    names = [column_name(field.name) for field in schema]
+    binary = [name for name in _binary_columns(schema) if name != column_name(source.embeddings)]
+    if source.image_column:
+        wanted = column_name(source.image_column)
+        if binary and wanted not in names:
+            raise UsageError(f"data.image_column: {file.name} has no column `{wanted}`. {suggest(wanted, binary)}")
+        return wanted if wanted in binary else None
+    # Hugging Face's image columns are all equally likely. Plain bytes may be anything.
+    pictures = [column_name(field.name) for field in schema if pa.types.is_struct(field.type)]
+    likely = [name for name in binary if name in pictures or name in IMAGE_COLUMNS] or binary
+    if len(likely) > 1:
+        raise UsageError(
+            f"data.image_column: {file.name} has images in {' and '.join(f'`{name}`' for name in likely)}. Name one."
+        )
+    return likely[0] if likely else None
+
+
+def parquet_rows(opened: Any, groups: Sequence[int] | None = None) -> Iterator[Row]:
+    names = [column_name(field.name) for field in opened.schema_arrow]
+    for batch in opened.iter_batches(_ROWS_AT_ONCE, row_groups=groups, use_threads=False):
+        yield from (dict(zip(names, row, strict=True)) for row in zip(*map(_values, batch.columns), strict=True))
+
+
+def _values(column: Any) -> list[Any]:
+    try:
+        return list(column.to_pylist())
+    except UnicodeDecodeError:
+        return (
+            list(column.cast(pa.large_binary()).to_pylist())
+            if pa.types.is_string(column.type)
+            else [None] * len(column)
+        )
+    except (ValueError, OverflowError):  # such as a time that Python cannot hold
+        return [None] * len(column)

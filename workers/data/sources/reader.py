@@ -1,0 +1,223 @@
+"""Reads a source's files, loose or in archives. No name from an archive is ever used as a path."""
+
+import bz2
+import contextlib
+import errno
+import functools
+import gzip
+import io
+import lzma
+import posixpath
+import re
+import struct
+import tarfile
+import threading
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from schemas.errors import UsageError
+from schemas.jobs import Workplace
+from schemas.prepared import Skipped
+from workers.data.limits import MOST_MEMBER_BYTES, Unusable, in_words
+from workers.data.sources.files import IN_COMPRESSED_TAR, IN_TAR, File, Member, is_clutter, is_unrelated, normal_text
+from workers.store.scratch import scratch_folder
+from workers.store.volumes import Volume, open_volume
+
+_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh91AY": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+_ZIP_HEADER = struct.Struct("<26xHH")
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+_ZIP_NAME_ROOM = 512
+_ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
+_DAMAGED = "the archive is truncated or damaged"
+
+DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError, struct.error)
+
+
+class Reader(contextlib.ExitStack):
+    """What is wrong with a file is `Unusable`. What is wrong with the way to it is raised as it is."""
+
+    def __init__(self, workplace: Workplace) -> None:
+        super().__init__()
+        self.workplace = workplace
+        self._volumes: dict[str, Volume] = {"": Volume()}
+        self._copies: dict[tuple[str, str], Path] = {}
+        self._lock = threading.RLock()
+
+    def volume_at(self, url: str) -> tuple[Volume, str]:
+        volume, path = open_volume(url, self.workplace)
+        return self._volumes.setdefault(volume.url, volume), path
+
+    def volume(self, url: str) -> Volume:
+        return self._volumes.get(url) or self.volume_at(url)[0]
+
+    def read(self, file: File, most: int) -> bytes:
+        if file.size > most:
+            raise Unusable(f"larger than the limit of {in_words(most)}")
+        if file.size < 0:
+            raise Unusable("a broken link, or not a regular file")
+        volume, path = self._place(file)
+        with _as_unusable():
+            if file.member is None or file.in_tar:
+                return volume.read(path, file.member.offset if file.member else 0, file.size)
+            start, packed = file.member.offset, file.member.packed_size
+            data = volume.read(path, start, _ZIP_HEADER.size + _ZIP_NAME_ROOM + min(packed, 2 * most))
+            if (skip := _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack_from(data))) + packed > len(data):
+                data = volume.read(path, start, skip + min(packed, 2 * most))
+            return _unzipping(io.BytesIO(data), 0, file, file.member).read(file.size)
+
+    @contextlib.contextmanager
+    def open(self, file: File) -> Iterator[IO[bytes]]:
+        if file.size < 0:
+            raise Unusable("a broken link, or not a regular file")
+        volume, path = self._place(file)
+        with _as_unusable(), volume.open(path, file.member.archive_size if file.member else file.size) as whole:
+            if file.member is None:
+                yield whole
+            elif not file.in_tar:
+                yield _unzipping(whole, file.member.offset, file, file.member)
+            else:
+                info = tarfile.TarInfo()
+                info.offset_data, info.size = file.member.offset, file.size
+                with tarfile.open(fileobj=whole, mode="r:") as archive:
+                    yield tarfile.ExFileObject(archive, info)
+
+    def members(self, archive: File, prefix: str, *, download: bool = False) -> Iterator[File | Skipped]:
+        """`download` suits a caller that will read all of them."""
+        if download and archive.volume:
+            self._copies[archive.volume, archive.path] = self._local_copy(archive)
+        found = self._zip_members(archive) if archive.suffix == "zip" else self._tar_members(archive)
+        seen = Counter[str]()
+        try:
+            for given, size, stamp, member in found:
+                name = posixpath.normpath(normal_text(given).replace("\\", "/")).lstrip("/")
+                if name.split("/")[0] == "..":
+                    yield Skipped(source=prefix + normal_text(given), reason="its name leads out of the archive")
+                elif any(map(is_clutter, name.split("/"))) or is_unrelated(name):
+                    continue
+                elif isinstance(member, str):
+                    yield Skipped(source=prefix + name, reason=member)
+                elif size > MOST_MEMBER_BYTES:
+                    yield Skipped(
+                        source=prefix + name, reason=f"larger than the limit of {in_words(MOST_MEMBER_BYTES)}"
+                    )
+                else:
+                    seen[name] += 1
+                    if seen[name] > 1:  # shards that were joined may repeat their keys
+                        name = re.sub(r"(^|/)([^/.]*)([^/]*)$", rf"\1\2~{seen[name]}\3", name, count=1)
+                    yield File(prefix + name, archive.volume, archive.path, size, stamp, member)
+        except Unusable as error:
+            yield Skipped(source=archive.name, reason=str(error))
+
+    def _place(self, file: File) -> tuple[Volume, str]:
+        key = (file.volume, file.path)
+        if file.member and file.member.method == IN_COMPRESSED_TAR:
+            with self._lock, contextlib.suppress(Unusable):  # what lies before the damage is there
+                if key not in self._copies:
+                    list(self._tar_members(file._replace(size=file.member.archive_size, member=None)))
+        return (
+            (self.volume(""), str(self._copies[key])) if key in self._copies else (self.volume(file.volume), file.path)
+        )
+
+    @functools.cached_property
+    def _scratch(self) -> Path:
+        return self.enter_context(scratch_folder())
+
+    def _spare(self) -> Path:
+        path = self._scratch / str(len(list(self._scratch.iterdir())))
+        path.touch()
+        return path
+
+    def _local_copy(self, archive: File) -> Path:
+        return self._copies.get((archive.volume, archive.path)) or self.volume(archive.volume).local_copy(
+            archive.path, self._spare()
+        )
+
+    def _zip_members(self, archive: File) -> Iterator[tuple[str, int, str, Member | str]]:
+        with self.open(archive) as opened:
+            try:
+                infos = zipfile.ZipFile(opened).infolist()
+            except (UnicodeDecodeError, NotImplementedError):
+                raise Unusable(_DAMAGED) from None
+        for info in (info for info in infos if not info.filename.endswith(("/", "\\"))):
+            name, method = info.filename, info.compress_type
+            if not info.flag_bits & _ZIP_UTF8:  # macOS writes UTF-8 without saying so
+                with contextlib.suppress(UnicodeError):
+                    name = name.encode("cp437").decode()
+            member: Member | str = Member(method, info.header_offset, archive.size, info.compress_size, info.CRC)
+            if info.flag_bits & _ZIP_ENCRYPTED:
+                member = "encrypted; unpack the archive"
+            elif method not in _ZIP_METHODS:  # Python cannot bound what the others inflate to
+                member = "compressed with a method other than deflate; unpack the archive"
+            yield name, info.file_size, str(info.CRC), member
+
+    def _tar_members(self, archive: File) -> Iterator[tuple[str, int, str, Member | str]]:
+        with self.open(archive) as opened, contextlib.ExitStack() as stack:
+            start = re.sub(rb"^BZh\d", b"BZh9", opened.read(8))
+            opened.seek(0)
+            inflate = next((kind for magic, kind in _DECOMPRESSORS.items() if start.startswith(magic)), None)
+            if inflate:  # it can only be read from its start, so a plain copy is kept
+                self._copies[archive.volume, archive.path] = copy = self._spare()
+                stream: Any = _Copying(inflate(opened), stack.enter_context(copy.open("wb", buffering=0)))
+                tar = stack.enter_context(tarfile.open(fileobj=stream, mode="r|"))
+            else:
+                tar = stack.enter_context(tarfile.open(fileobj=opened, mode="r:"))
+            method, places = IN_COMPRESSED_TAR if inflate else IN_TAR, dict[str, tuple[int, int]]()
+            while info := tar.next():
+                tar.members.clear()  # type: ignore[attr-defined]
+                if inflate and info.size > MOST_MEMBER_BYTES:
+                    raise UsageError(
+                        f"data.path: {info.name} in {archive.name} is larger than the limit of "
+                        f"{in_words(MOST_MEMBER_BYTES)} for an archive member. Remove it, or unpack the archive."
+                    )
+                if info.isreg() and not info.issparse():
+                    places[info.name] = (info.offset_data, info.size)
+                if place := places.get(info.linkname if info.islnk() else info.name):
+                    yield info.name, place[1], f"{archive.stamp}:{place[0]}", Member(method, place[0], archive.size)
+                elif not info.isdir():
+                    yield info.name, 0, "", "a link, or not a regular file"
+            # tarfile takes a cut between two members for the end.
+            volume, path = self._place(archive)
+            if volume.read(path, tar.offset, tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise Unusable(_DAMAGED)
+
+
+class _Copying:
+    def __init__(self, source: IO[bytes], copy: IO[bytes]) -> None:
+        self._source, self._copy = source, copy
+
+    def read(self, size: int) -> bytes:
+        data: bytes = self._source.read1(size)  # type: ignore[attr-defined]
+        self._copy.write(data)
+        return data
+
+
+def _unzipping(archive: IO[bytes], offset: int, file: File, member: Member) -> IO[bytes]:
+    """Spares each task the zip's directory, which may list millions of files."""
+    archive.seek(offset)
+    archive.seek(sum(_ZIP_HEADER.unpack(archive.read(_ZIP_HEADER.size))), io.SEEK_CUR)
+    info = zipfile.ZipInfo()
+    info.compress_type, info.compress_size, info.file_size = member.method, member.packed_size, file.size
+    info.CRC = member.crc
+    return zipfile.ZipExtFile(archive, "r", info)  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def _as_unusable() -> Iterator[None]:
+    try:
+        yield
+    except DAMAGE:
+        raise Unusable(_DAMAGED) from None
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EPERM):
+            raise Unusable("no permission to read it") from None
+        if error.errno in (None, errno.EINVAL) and type(error) is OSError:  # how bz2 and Arrow report damage
+            raise Unusable("truncated or damaged") from None
+        raise

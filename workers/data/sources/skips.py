@@ -1,0 +1,60 @@
+"""Counts the examples that cannot be used, and refuses a source that has too many."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from schemas.data import Source
+from schemas.errors import UsageError
+from schemas.prepared import SkipCount
+from workers.data.sources.examples import NO_CAPTION
+
+_MOST_REASONS = 100
+
+
+class NoCaptions(UsageError):
+    """A text run whose data have no captions at all."""
+
+    def __init__(self, message: str, *, near_miss: bool = False) -> None:
+        super().__init__(message)
+        self.near_miss = near_miss
+        """Whether some file looks as if it was meant to hold them."""
+
+
+class Skips:
+    def __init__(self) -> None:
+        self._counts = Counter[str]()
+        self._first: dict[str, str] = {}
+
+    def add(self, source: str, reason: str) -> None:
+        if reason not in self._counts and len(self._counts) >= _MOST_REASONS:
+            reason = "other reasons"
+        self._counts[reason] += 1
+        self._first.setdefault(reason, source)
+
+    def counts(self) -> list[SkipCount]:
+        return [SkipCount(reason=r, count=count, example=self._first[r]) for r, count in self._counts.most_common()]
+
+
+def total_of(skipped: Sequence[SkipCount]) -> int:
+    return sum(item.count for item in skipped)
+
+
+def describe_skipped(skipped: Sequence[SkipCount]) -> str:
+    return "; ".join(f"{item.reason} ({item.count:,}, such as {item.example})" for item in skipped[:3])
+
+
+def check_usable(source: Source, usable: int, skipped: Sequence[SkipCount]) -> None:
+    unusable = total_of(skipped)
+    if usable and unusable <= source.max_unusable * (usable + unusable):
+        return
+    if not unusable:
+        raise UsageError(f"data.path: there are no images to use in {source.path}. Give a folder of images.")
+    remedy = "Repair them" + ", or raise `data.max_unusable`" * bool(usable)
+    if any(item.reason == NO_CAPTION for item in skipped):
+        remedy = "Add captions, set `data.keep_uncaptioned: true`, or raise `data.max_unusable`"
+        if not usable:
+            remedy = "Add captions, name their `data.caption_column`, or train with `text: null`"
+    raise UsageError(
+        f"data.path: {unusable:,} of the {usable + unusable:,} images in {source.path} are unusable: "
+        f"{describe_skipped(skipped)}. {remedy}."
+    )

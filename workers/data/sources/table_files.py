@@ -1,0 +1,194 @@
+"""The rows of CSV, TSV, JSON and JSON Lines files, as programs and spreadsheets save them."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from schemas.data import Source
+from schemas.text_files import decode_text, wide_encoding
+from workers.data.limits import MOST_LINE_CHARACTERS, MOST_MEMBER_BYTES, in_words
+from workers.data.sources.columns import (
+    CAPTION_COLUMNS,
+    IMAGE_COLUMNS,
+    RARER_CAPTION_COLUMNS,
+    URL_COLUMNS,
+    Cell,
+    Row,
+    caption_columns,
+    column_name,
+)
+from workers.data.sources.files import IMAGE_SUFFIXES, suffix_of
+
+# A row, and where it stands in its file.
+Rows = Iterator[tuple[str, Row]]
+
+_DELIMITERS = (",", "\t", ";", "|")
+_LINES_BEFORE_HEADER = 50
+_JSON_EXAMPLE = 'Each line should be like {"file_name": "a.png", "text": "a caption"}'
+_SWALLOWED_ROW = re.compile(rf"\n[^\n,;\t|]+\.({'|'.join(IMAGE_SUFFIXES)})\s*[,;\t|]", re.IGNORECASE)
+
+
+class BadTable(Exception):
+    """The message goes on from the table's name, and ends with a remedy."""
+
+
+def lines_of(file: IO[bytes]) -> Iterator[str]:
+    wide = wide_encoding(file.read(4))
+    file.seek(0)
+    # Latin-1 keeps the bytes, so that each line finds its own encoding without a second pass over the file.
+    text = io.TextIOWrapper(file, wide or "latin-1", errors="replace")
+    for number in itertools.count(1):
+        line = text.readline(MOST_LINE_CHARACTERS + 1)
+        if len(line) > MOST_LINE_CHARACTERS:
+            raise BadTable(f"line {number} is longer than the limit of {MOST_LINE_CHARACTERS:,} characters. Split it")
+        if not line:
+            return
+        yield (line if wide or line.isascii() else decode_text(line.encode("latin-1"))).lstrip("\ufeff")
+
+
+def parse_json(text: str) -> Any:
+    """Numbers stay as they were written, since a caption is text."""
+    return json.loads(text, parse_int=Cell, parse_float=Cell, strict=False)
+
+
+def as_row(parsed: dict[str, Any]) -> Row:
+    return {column_name(key): value for key, value in parsed.items()}
+
+
+def json_lines_rows(file: IO[bytes]) -> Rows:
+    for number, line in enumerate(lines_of(file), start=1):
+        if line.strip("\0\x1a \t\n"):
+            try:
+                parsed = parse_json(line)
+            except (ValueError, RecursionError):
+                raise BadTable(f"line {number} is not valid JSON. {_JSON_EXAMPLE}") from None
+            if not isinstance(parsed, dict):
+                raise BadTable(f"line {number} is not a JSON object. {_JSON_EXAMPLE}")
+            yield f"line {number}", as_row(parsed)
+
+
+def json_rows(file: IO[bytes], size: int, source: Source) -> tuple[str | None, Rows]:
+    """Also names the layout, if the file's shape tells it."""
+    if size > MOST_MEMBER_BYTES:
+        raise BadTable(f"it is larger than the limit of {in_words(MOST_MEMBER_BYTES)}. Convert it to JSON Lines")
+    data = file.read(size)
+    try:
+        parsed = parse_json(decode_text(data))
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data":
+            return None, json_lines_rows(io.BytesIO(data))
+        raise BadTable(f"line {error.lineno} is not valid JSON ({error.msg}). Correct it") from None
+    except RecursionError:
+        raise BadTable("it nests too deeply. Give a list of rows") from None
+    if isinstance(parsed, dict) and all(isinstance(parsed.get(key), list) for key in ("images", "annotations")):
+        return "coco", _coco_rows(parsed, source)
+    if isinstance(parsed, list):
+        rows = enumerate(parsed, start=1)
+        return None, ((f"entry {number}", as_row(row)) for number, row in rows if isinstance(row, dict))
+    entries = parsed.items() if isinstance(parsed, dict) else ()
+    return "kohya", (
+        (f"'{path}'", (as_row(said) if isinstance(said, dict) else {"caption": said}) | {"image_path": path})
+        for path, said in entries
+    )
+
+
+def _coco_rows(parsed: dict[str, Any], source: Source) -> Rows:
+    said: dict[str, Row] = {}
+    for annotation in (as_row(item) for item in parsed["annotations"] if isinstance(item, dict)):
+        for name in caption_columns(annotation, source):
+            said.setdefault(str(annotation.get("image_id")), {}).setdefault(name, []).append(annotation[name])
+    for image in (as_row(item) for item in parsed["images"] if isinstance(item, dict)):
+        yield f"image {image.get('id')}", image | said.pop(str(image.get("id")), {})
+    for number, captions in said.items():
+        yield f"image {number}", captions
+
+
+def delimited_rows(file: IO[bytes], source: Source) -> Rows:
+    lines = lines_of(file)
+    head = list(itertools.islice(lines, _LINES_BEFORE_HEADER))
+    delimiter, skipped, names = _header(head, source)
+    used = len(names)
+    ends_in_caption = bool(caption_columns(names[-1:], source))
+    if repeated := next((name for name in names if name and names.count(name) > 1), None):
+        raise BadTable(f"two columns are named `{repeated}`. Rename one")
+    for number, raw, cells in _records(itertools.chain(head[skipped:], lines), delimiter, skipped):
+        if any(cell.strip() for cell in cells[used:]):
+            if not ends_in_caption or cells[: used - 1] != [c.lstrip(" ") for c in raw.split(delimiter)[: used - 1]]:
+                raise BadTable(
+                    f"line {number} has {len(cells)} cells, and the header {used}. "
+                    f"Put a caption that holds {delimiter!r} in double quotes"
+                )
+            cells[used - 1] = raw.split(delimiter, used - 1)[-1].rstrip(delimiter)  # its commas were not quoted
+        filled = any(cell.strip("\x1a \xa0") for cell in cells)
+        if filled and list(map(str.lower, cells[:1])) + cells[1:used] != names:  # joined files repeat their header
+            yield f"line {number}", dict.fromkeys(names) | dict(zip(names, map(Cell, cells), strict=False))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+
+
+def _header(head: list[str], source: Source) -> tuple[str, int, list[str]]:
+    """The delimiter, the lines before the first row, and the columns. A title may stand above the header."""
+    known = {*IMAGE_COLUMNS, *CAPTION_COLUMNS, *RARER_CAPTION_COLUMNS, *URL_COLUMNS}
+    known |= set(map(column_name, [source.image_column or "image", *(source.caption_column or ())]))
+    best: tuple[tuple[int, int], tuple[str, int, list[str]]] = ((0, 0), (",", len(head), []))
+    for number, line in enumerate(head):
+        splits = {delimiter: _cells(line, delimiter) for delimiter in _DELIMITERS}
+        for delimiter, cells in splits.items():
+            paths = [suffix_of(cell.strip()) in IMAGE_SUFFIXES for cell in cells]
+            if any(paths) and len(cells) > 1:  # the rows have begun
+                if best[0][0] or (best[0][1] and best[1][0] == delimiter):
+                    return best[1]
+                if paths[0]:
+                    return delimiter, number, ["image", "caption"]
+        for delimiter, cells in splits.items():
+            names = [column_name(cell) for cell in cells]
+            while names and not names[-1]:
+                names.pop()
+            score = (len(known.intersection(names)), sum(map(bool, names)))
+            if len(names) > 1 and score > best[0] and (score[0] or not best[0][1] or not best[0][0]):
+                best = score, (delimiter, number + 1, names)
+        if best[0][0] > 1:
+            break
+    return best[1]
+
+
+def _records(lines: Iterator[str], delimiter: str, before: int) -> Iterator[tuple[int, str, list[str]]]:
+    taken: list[str] = []
+
+    def watched() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
+
+    reader = csv.reader(watched(), delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        number = before + reader.line_num + 1
+        unclosed = BadTable(f'line {number} opens a quote that it does not close. Write a " inside a caption as ""')
+        taken.clear()
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            if len(taken) > 1:
+                raise unclosed from None
+            cells = _loosely_quoted(taken[0].rstrip("\n"), delimiter)
+        if len(taken) > 1 and any(map(_SWALLOWED_ROW.search, cells)):
+            raise unclosed
+        yield number, "".join(taken).rstrip("\n"), cells
+
+
+def _loosely_quoted(line: str, delimiter: str) -> list[str]:
+    """For a line with spaces after a closing quote, or with quotes that are part of a caption."""
+    cell = re.compile(rf' *(?:"((?:[^"]|"")*+)" *|([^{re.escape(delimiter)}]*))(?:{re.escape(delimiter)}|$)')
+    found = [match for match in cell.finditer(line) if match[0]]
+    return [match[2] if match[1] is None else match[1].replace('""', '"') for match in found]

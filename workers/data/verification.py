@@ -1,0 +1,34 @@
+"""Checks prepared data against their checksums."""
+
+import contextlib
+import itertools
+
+from schemas.prepared import Shard
+from workers.data.preparation.helpers import in_order
+from workers.data.prepared_data import pieces_of
+from workers.data.shards import ShardReader
+from workers.store.prepared import DamagedData, PreparedStore
+from workers.store.verification import Verification
+
+
+def verify_data(store: PreparedStore, dataset_id: str, result: Verification) -> None:
+    dataset = store.dataset(dataset_id)
+    if dataset is None:
+        result.problems.append("the manifest of the prepared data is missing or damaged")
+        return
+    shards = {shard.sha256: shard for shard in dataset.own_shards()}
+    for part in dataset.parts:
+        with contextlib.suppress(DamagedData):  # reported below
+            pieces = pieces_of(part, ShardReader(store))
+            shards |= {shard.sha256: shard for shard in itertools.chain.from_iterable(p.shards() for p in pieces)}
+
+    def problem(shard: Shard) -> str | None:
+        try:
+            store.read_shard(shard)
+        except DamagedData as damage:
+            return str(damage)
+        return None
+
+    problems = list(filter(None, in_order(problem, shards.values(), 1, lambda: None)))
+    result.problems += problems
+    result.files += len(shards) - len(problems)
