@@ -19,6 +19,8 @@ import numpy as np
 import psutil
 from PIL import Image, ImageOps
 
+from schemas.config_file import load_config
+from schemas.jobs import Workplace
 from tests.minio import Minio
 from tests.support import COMMAND, write_config, write_t5
 from workers.cores import available_cores
@@ -74,7 +76,7 @@ def measured(
             memory = max(memory, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
             disk = max(disk, sum(entry.stat().st_size for entry in os.scandir(watch)) if watch else 0)
         with contextlib.suppress(psutil.TimeoutExpired):
-            if process.wait(1 if watch else 0.25):
+            if process.wait(0.5):
                 raise SystemExit(f"cascade {arguments[0]} failed")
             return time.monotonic() - began, memory, disk
 
@@ -110,8 +112,8 @@ def training(root: Path, data: Path, minio: Minio, steps: int) -> str:
     measured("prepare", file, env=minio.environment)
     size = minio.fs.du(store.removeprefix("s3://").partition("/")[0])
     shutil.rmtree(cache, ignore_errors=True)
-    limits = [f"--set=data.cache={cache}", f"--set=data.cache_size={size // 10}"]
-    _, memory, disk = measured("train", file, "--stage=sr", *limits, env=minio.environment, watch=cache)
+    write_config(file, config | {"data": {"path": str(data), "cache": str(cache), "cache_size": size // 10}})
+    _, memory, disk = measured("train", file, "--stage=sr", env=minio.environment, watch=cache)
     versions = list(RunStore.at(store, minio.options).stage("sr").lineage())
     seconds, waited = sum(v.train_seconds for v in versions), sum(v.data_seconds or 0 for v in versions)
     cells = [
@@ -120,7 +122,24 @@ def training(root: Path, data: Path, minio: Minio, steps: int) -> str:
         f"{32 * steps / seconds:,.0f}",
         f"{waited / seconds:.2%}",
     ]
-    return " | ".join([*cells, f"{memory / 1e6:,.0f} MB"])
+    return " | ".join([*cells, f"{memory / 1e6:,.0f} MB", f"{loader_alone(file, minio):,.0f}"])
+
+
+def loader_alone(config: Path, minio: Minio, seconds: float = 20) -> float:
+    """Examples a second, with nothing to train."""
+    import torch
+
+    from workers.training.feeding import Feeding
+
+    loaded = load_config(config, {"storage_options": minio.options})
+    start = RunStore.at(loaded.store, minio.options).current_start()
+    with contextlib.closing(Feeding(Workplace.of(loaded), torch.device("cpu"), print)) as feeding:
+        loader, began, cursor = feeding.loader(start, "sr"), time.monotonic(), start.plans["sr"].steps * 32
+        first = cursor
+        while time.monotonic() - began < seconds:
+            loader.step(lambda ahead, at=cursor: [range(at + 32 * ahead, at + 32 * (ahead + 1))])
+            cursor += 32
+    return (cursor - first) / (time.monotonic() - began)
 
 
 def main() -> None:
@@ -143,7 +162,7 @@ def main() -> None:
                 print(f"| {count:,} | {figures} |", flush=True)
         if arguments.steps:
             write_t5(root / "t5")
-            print("\n| Images | Prepared | Cache at its fullest | Images/s | Waiting for data | Peak memory |")
+            print("\n| Images | Prepared | Cache at its fullest | Images/s | Waiting | Peak memory | Loader alone |")
             with Minio(root) as minio:
                 for count in arguments.counts:
                     print(f"| {count:,} | {training(root, root / str(count), minio, arguments.steps)} |", flush=True)

@@ -163,6 +163,9 @@ def _read(path: Path) -> dict[str, Any]:
     if len(contents) > MOST_BYTES:
         raise UsageError(f"{path} is larger than the limit of 1 MiB for a config. Give the config file, not the data.")
     text = decode_text(contents)
+    if stray := re.search(r"^ *(- +)?([\w.]+:)?\xa0", text, re.MULTILINE):  # YAML would take it for part of a key
+        line = text.count("\n", 0, stray.start()) + 1
+        raise UsageError(f"Cannot parse {path}: line {line}: there is a no-break space. Type an ordinary one.")
     try:
         if path.suffix.lower() == ".json":
             raw = json.loads(text, object_pairs_hook=_unique_keys)
@@ -182,7 +185,12 @@ def _problem(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return TOO_DEEP
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f"line {error.problem_mark.line + 1}: {error.problem}"
+        problem = str(error.problem)
+        if "'\\t'" in problem:
+            problem = "there is a tab where YAML needs spaces"
+        elif "escape" in problem:
+            problem = "a backslash in double quotes begins an escape, so put a Windows path in single quotes"
+        return f"line {error.problem_mark.line + 1}: {problem}"
     return str(error).partition("\n")[0] or "a value does not suit its tag"
 
 

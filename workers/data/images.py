@@ -72,4 +72,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 
 def square(image: Image.Image, size: int) -> Image.Image:
     """The central square, resized."""
-    return ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC)
+    side = min(image.size)
+    left, top = (image.width - side) / 2, (image.height - side) / 2
+    # With a gap of 3, Pillow's shortcut for large reductions cannot be told from the full filter.
+    return image.resize((size, size), Image.Resampling.BICUBIC, (left, top, left + side, top + side), reducing_gap=3)

@@ -1,5 +1,6 @@
 """Has a worker's next batches ready before its steps ask for them."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -45,14 +46,16 @@ class Loader:
         """`passes_after` gives the passes of the step that lies so many steps ahead."""
         began = time.monotonic()
         wanted = [tuple(passes_after(steps)) for steps in range(_STEPS_AHEAD + 1)]
-        ahead = {passes: self._ahead.get(passes) or self._steps.submit(self._load, passes) for passes in wanted}
-        for stale in self._ahead.keys() - ahead.keys():
-            self._ahead[stale].cancel()
-        self._ahead = ahead
-        try:
-            batches = ahead.pop(wanted[0]).result()
-        except StoreError:  # it may have failed long ago, in an outage that has passed
-            batches = self._load(wanted[0])
+        for stale in self._ahead.keys() - set(wanted):
+            self._ahead.pop(stale).cancel()
+        asked, batches = self._ahead.pop(wanted[0], None), None
+        with contextlib.suppress(StoreError):  # it may have failed long ago, in an outage that has passed
+            batches = asked.result() if asked else None
+        batches = batches or self._load(wanted[0])
+        # Only now, so that a first step does not queue behind the later ones.
+        self._ahead = {
+            passes: self._ahead.get(passes) or self._steps.submit(self._load, passes) for passes in wanted[1:]
+        }
         self.waited += time.monotonic() - began
         return [batch.encoded(self._encode) for batch in batches]
 

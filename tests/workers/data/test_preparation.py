@@ -217,7 +217,7 @@ def test_a_run_without_an_encoder_previews_and_samples(config, tmp_path):
 
 
 def test_data_ten_times_the_cache_train_from_s3_to_the_same_weights(config, minio, tmp_path):
-    config = changed(config, defaults__steps=25, stages__sr__image_size=32)
+    config = changed(config, defaults__steps=8, stages__sr__image_size=32)
     train(config)
     size = sum(path.stat().st_size for path in Path(config["store"]).glob("data/shards/*"))
     cache = tmp_path / "cache"

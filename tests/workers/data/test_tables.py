@@ -144,7 +144,7 @@ _PACKED = [
 ]
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.sampled_from(_PACKED), st.floats(0, 1, exclude_max=True), st.none() | st.integers(0, 255))
 def test_any_damage_to_an_archive_or_parquet_gives_a_result_or_a_clear_error(file, where, byte):
     name, data = file

@@ -54,7 +54,7 @@ class Catalog:
             self._db.close()
 
     def add(self, file: File, *, chosen: bool = True) -> int:
-        row = (file.name, key_of(file.name), file.suffix, chosen, file.size, file.stamp, pickle.dumps(file))
+        row = (file.name, key_of(file.name), file.suffix, chosen, file.size, file.stamp, pickle.dumps(tuple(file)))
         return self._db.execute("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid or 0
 
     def mark(self) -> int:
@@ -81,13 +81,13 @@ class Catalog:
 
     def files(self, suffixes: Collection[str], *, chosen: bool = False, most: int = -1) -> Iterator[File]:
         query = f"SELECT file FROM files WHERE suffix IN ({_marks(suffixes)}) AND chosen >= ? ORDER BY name LIMIT ?"
-        return (pickle.loads(file) for (file,) in self._db.execute(query, (*suffixes, chosen, most)))
+        return (_file(file) for (file,) in self._db.execute(query, (*suffixes, chosen, most)))
 
     def unaccompanied(self, suffixes: Collection[str], images: Collection[str]) -> list[File]:
         """Those that share their key with no image."""
         query = f"""SELECT file FROM files WHERE suffix IN ({_marks(suffixes)})
             AND key NOT IN (SELECT key FROM files WHERE suffix IN ({_marks(images)})) ORDER BY name"""
-        return [pickle.loads(file) for (file,) in self._db.execute(query, (*suffixes, *images))]
+        return [_file(file) for (file,) in self._db.execute(query, (*suffixes, *images))]
 
     def repeats_loose(self, mark: int, loose: int, suffixes: Collection[str]) -> bool:
         """Whether most such files since `mark` are also among those up to `loose`, by their own names and sizes."""
@@ -119,8 +119,7 @@ class Catalog:
         return found or self._db.execute(f"{query}{column} BETWEEN ? AND ?", (f"{text}.", f"{text}.~")).fetchall()
 
     def file(self, number: int) -> File:
-        found: File = pickle.loads(self._db.execute("SELECT file FROM files WHERE id = ?", (number,)).fetchone()[0])
-        return found
+        return _file(self._db.execute("SELECT file FROM files WHERE id = ?", (number,)).fetchone()[0])
 
     def add_outside(self, file: File) -> int:
         known = [number for number, name in self.named(file.name) if name == file.name]
@@ -143,7 +142,7 @@ class Catalog:
             listed: dict[int, Listed] = {}
             for _, number, chosen, file, claim in group:
                 if number not in listed:
-                    listed[number] = Listed(pickle.loads(file), chosen, [])
+                    listed[number] = Listed(_file(file), chosen, [])
                 if claim:
                     listed[number].claims.append(pickle.loads(claim))
             yield list(listed.values())
@@ -162,6 +161,10 @@ class Catalog:
 
     def units(self) -> Iterator[Any]:
         return (pickle.loads(unit) for (unit,) in self._db.execute("SELECT unit FROM units ORDER BY rowid"))
+
+
+def _file(pickled: bytes) -> File:
+    return File(*pickle.loads(pickled))
 
 
 def _marks(values: Collection[str]) -> str:

@@ -63,8 +63,11 @@ def normal_text(text: str) -> str:
 
 
 def suffix_of(name: str) -> str:
-    stem, dot, suffix = name.rpartition("/")[2].lower().rpartition(".")
-    return f"tar.{suffix}" if stem.endswith(".tar") and suffix in ("gz", "bz2", "xz") else suffix if dot else ""
+    stem, dot, ending = name.rpartition(".")
+    if not dot or "/" in ending:
+        return ""
+    suffix = ending.lower()
+    return f"tar.{suffix}" if suffix in ("gz", "bz2", "xz") and stem.lower().endswith(".tar") else suffix
 
 
 def key_of(name: str) -> str:
