@@ -18,14 +18,14 @@ from schemas.errors import UsageError
 from schemas.prepared import Skipped, Summary
 from schemas.records import Encoder
 from workers.data.preparation.helpers import Helpers, Report, in_order
-from workers.data.preparation.inspection import Dump, InspectionTask, Thumbnail, inspect_unit
+from workers.data.preparation.inspection import Dump, Inspected, InspectionTask, Thumbnail, inspect_unit
 from workers.data.preparation.needs import Use
 from workers.data.preparation.survey import Survey
 from workers.data.preparation.tally import Tally, distinct_prompts
 from workers.data.sources.entries import Unit
 from workers.data.sources.examples import NO_CAPTION
 from workers.data.sources.files import METADATA_FILE, SAMPLES_MARKER
-from workers.data.sources.skips import check_usable, total_of
+from workers.data.sources.skips import total_of
 
 _THUMBNAILS = 32
 
@@ -125,7 +125,11 @@ class _Inspection:
 
         tasks = itertools.starmap(task, enumerate(self._within_limit(tally.scan.units())))
         dumps = []
-        for found in in_order(lambda task: helpers.call(inspect_unit, task), tasks, helpers.size, tick):
+
+        def work(task: InspectionTask) -> Inspected:
+            return helpers.call(inspect_unit, task._replace(unit=tally.scan.loaded(task.unit)))
+
+        for found in in_order(work, tasks, helpers.size, tick):
             tally.add(found.index, ((item.source, item.reason) for item in found.skipped), found.test)
             report.skipped += [Skipped(source=where + item.source, reason=item.reason) for item in found.skipped]
             report.thumbnails = sorted([*report.thumbnails, *found.thumbnails], key=lambda t: t.draw)[:_THUMBNAILS]
@@ -188,7 +192,7 @@ def _sum_up(report: DataReport, survey: Survey, tallies: list[Tally]) -> None:
 
     for tally, summary in zip(tallies, report.sources, strict=True):
         try:
-            check_usable(tally.scan.rules.source, summary.examples, summary.skipped)
+            tally.scan.check_usable(summary.examples, summary.skipped)
         except UsageError as error:
             if not summary.examples and not report.partial:
                 raise

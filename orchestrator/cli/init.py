@@ -8,6 +8,7 @@ import posixpath
 import re
 import shlex
 import statistics
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,11 +26,12 @@ from workers.cores import available_cores
 from workers.data.preparation.estimate import sample_of
 from workers.data.preparation.pieces import Recipe
 from workers.data.sources.catalog import Catalog
-from workers.data.sources.files import split_of_folder, suffix_of
+from workers.data.sources.files import suffix_of
 from workers.data.sources.listing import list_source
 from workers.data.sources.reader import Reader
 from workers.data.sources.scan import Scan, scan
 from workers.data.sources.skips import NoCaptions, describe_skipped
+from workers.data.sources.splits import split_of
 from workers.store.run_store import BRIEF_PATIENCE_SECONDS
 
 _ANY_STAGE = {"name": "base", "image_size": 64, "steps": 1}
@@ -57,6 +59,7 @@ def write_config(data: str, out: Path) -> list[str]:
         "store": f"runs/{_run_name(path)}",
         "data": _as_seen_from(out.absolute().parent, path),
         "captions": captions,
+        "caption_column": found.rules.source.caption_column,
         "channels": 1 if all(seen.is_grey for seen in sample) else 3,
         "validation": 0.02 if found.examples >= 200 else 0,
         # T5 averages about four characters a token; this leaves room for longer prompts.
@@ -97,6 +100,8 @@ class _Seen(NamedTuple):
     side: int
     caption_length: int
     is_grey: bool
+    sentences: dict[str, int]
+    """Its other columns that hold several words, with their lengths."""
 
 
 class _Look(NamedTuple):
@@ -114,8 +119,12 @@ def _examples(path: str) -> tuple[_Look, str | None, list[str]]:
         if error.near_miss:  # the user has captions, and would not want to train without them
             raise
     look = _look(Source(path=path), captioned=False)
+    if lengths := sum((Counter(seen.sentences) for seen in look.sample), Counter[str]()):
+        column = lengths.most_common(1)[0][0]
+        note = f"The captions are taken from `{column}`, the column with the most text. Check `data.caption_column`."
+        return _look(Source(path=path, caption_column=[column]), captioned=True), "auto", [note]
     folders = {posixpath.dirname(seen.source) for seen in look.sample}
-    classes = {name for name in map(posixpath.basename, folders) if not split_of_folder(name) and not suffix_of(name)}
+    classes = {name for name in map(posixpath.basename, folders) if not split_of(name) and not suffix_of(name)}
     if len(classes) > 1 and "" not in classes:
         by_folder = _look(Source(path=path, captions="folders"), captioned=True)
         return by_folder, "folders", ["There are no caption files, so the folders' names are the captions."]
@@ -128,13 +137,24 @@ def _look(source: Source, *, captioned: bool) -> _Look:
         found = scan(list_source(source, reader, catalog), captioned=captioned)
         recipe = Recipe(workplace, replace(found.rules, captioned=False), {}, 3, None)
         sample = [
-            _Seen(example.source, min(image.size), max(map(len, example.captions), default=0), _is_grey(image))
+            _Seen(
+                example.source,
+                min(image.size),
+                max(map(len, example.captions), default=0),
+                _is_grey(image),
+                _sentences(example.columns),
+            )
             for example, image, _, _ in sample_of(found, recipe)
             if image
         ]
     if not sample:
         raise UsageError(f"Cannot read the images in {source.path}. Give a folder of images.")
     return _Look(found, sample)
+
+
+def _sentences(columns: dict[str, Any]) -> dict[str, int]:
+    prose = re.compile(r"[^{\[].*[^\W\d] [^\W\d]", re.DOTALL)
+    return {name: len(text) for name, text in columns.items() if isinstance(text, str) and prose.match(text)}
 
 
 def _is_grey(picture: Image.Image) -> bool:

@@ -67,8 +67,10 @@ def _local_stat(path: str) -> Stat:
     except OSError:  # a link that leads nowhere
         return Stat(path, False, -1, "")
     kind = stat.st_mode & 0o170000
-    # The mode counts, since a file that could not be read is worth another try after `chmod`.
-    return Stat(path, kind == 0o040000, stat.st_size if kind == 0o100000 else -1, f"{stat.st_mtime_ns}:{stat.st_mode}")
+    # The second time also tells of `chmod`, and of another file put in its place.
+    return Stat(
+        path, kind == 0o040000, stat.st_size if kind == 0o100000 else -1, f"{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+    )
 
 
 class _Remote(Volume):

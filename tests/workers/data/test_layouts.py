@@ -338,7 +338,11 @@ def test_a_list_of_urls_points_to_img2dataset(tmp_path, files):
         ({"data.arrow": ""}, "", "no images .* It holds data.arrow"),
         ({"data.zip": "?"}, "", "data.zip"),
         ({"a.parquet": parquet_of([{"image": {"bytes": png()}, "label": 1}])}, "", "caption_column: .* `label`"),
-        (images() | {"captions.csv": table("image", "text", "x")}, "", r"leads to no image \(x000.png: not found\)"),
+        (
+            images() | {"captions.csv": table("image", "text", "x")},
+            "",
+            r"leads to no image \(x000.png: not found; see `data.images`",
+        ),
     ],
 )
 def test_a_source_without_examples_is_explained(tmp_path, files, path, message):
@@ -357,7 +361,11 @@ def test_a_missing_file_never_gives_its_caption_to_a_namesake(tmp_path):
 
 def test_clutter_runs_and_link_loops_are_left_out(tmp_path):
     own = ["runs/x/previews/latest.png", "out/0.png", "c.contact-sheet.png", "shared/data/x.png"]
-    markers = {"runs/x/run.json": "{}", "out/.cascade-samples": "", "shared/.cascade-prepared": ""}
+    markers = {
+        "runs/x/run.json": '{"format": 1, "id": "a", "created": 0}',
+        "out/.cascade-samples": "",
+        "shared/.cascade-prepared": "",
+    }
     root = folder_of(tmp_path, dict.fromkeys(["a.png", "verbs/run.png", *own]) | markers | {"verbs/run.json": "{}"})
     (root / "loop").symlink_to(root)
     assert list(read(root, captioned=False).examples) == ["a.png", "verbs/run.png"]

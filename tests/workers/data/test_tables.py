@@ -58,6 +58,7 @@ def test_quotes_that_belong_to_a_caption_stay(tmp_path):
 def test_repeated_rows_and_saved_lists_are_alternatives(tmp_path):
     assert captions(tmp_path, "image,caption\na.png,x\na.png,y\na.png,x\n")["a.png"] == ["x", "y"]
     assert captions(tmp_path, delimited(["image", "captions"], ["a.png", ["x", "y"]]))["a.png"] == ["x", "y"]
+    assert captions(tmp_path, """image,caption\na.png,['x' "y's"]""")["a.png"] == ["x", "y's"]
 
 
 @pytest.mark.parametrize(
@@ -65,6 +66,8 @@ def test_repeated_rows_and_saved_lists_are_alternatives(tmp_path):
     [
         ('image,caption\na.png,"open\nb.png,x\n', "line 2 opens a quote"),
         ('image,caption\na.png,"open\nb.png,12"\n', "line 2 opens a quote"),
+        ('caption\timage\n"open\ta.png\nx\tb.png\n12"\tc.png\n', "line 2 opens a quote"),
+        ("a.png\t0\ta dog\n", "has no header"),
         ("image,caption,score\na.png,x,1\nb.png,x, y,2\n", "line 3 has 4 cells, and the header 3"),
         ("image,caption,Caption\na.png,x,y\n", "two columns are named `caption`"),
     ],

@@ -64,7 +64,7 @@ def sample_of(scan: Scan, recipe: Recipe) -> Iterator[Decoded]:
     each = _EXAMPLES_SAMPLED // (-(-count // stride) or 1)
     for unit in itertools.islice(scan.units(), 0, count, stride):
         spread = unit._replace(entries=unit.entries[:: -(-len(unit.entries) // each) or 1])
-        with contextlib.closing(decode_unit(recipe, spread, Desk())) as decoded:
+        with contextlib.closing(decode_unit(recipe, scan.loaded(spread), Desk())) as decoded:
             yield from itertools.islice((item for item in decoded if isinstance(item, Decoded)), each)
 
 

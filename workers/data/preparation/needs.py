@@ -53,6 +53,11 @@ class Needs:
             wanted[size] = min(wanted.get(size, min_size), min_size) if size > LARGEST_RAW_SIZE else 0
         return Use(number, sizes[-1], min_size, share or 0)
 
+    def validating(self, part: int) -> set[int]:
+        """The validation sources of the stages that train on this part."""
+        stages = [stage for stage, uses in self.training.items() if any(use.part == part for use in uses)]
+        return {use.part for stage in stages for use in self.validation[stage].values()}
+
     def outline(self) -> list[Any]:
         """All that the manifest depends on, beside the files and the encoder."""
         parts = [[need.source.model_dump(), need.for_validation, sorted(need.sizes.items())] for need in self.parts]

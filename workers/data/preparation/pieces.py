@@ -84,7 +84,7 @@ def decode_unit(
     """None stands for an example of a test split."""
     adopt_credentials(recipe.workplace.credentials)
     try:
-        with Reader(recipe.workplace) as reader:
+        with Reader(recipe.workplace, unit.carried) as reader:
             for found in UnitReader(recipe.rules, reader, wants_image).examples(unit):
                 desk.check()
                 if isinstance(found, Skipped) or found.split == "test":

@@ -20,10 +20,11 @@ from workers.data.preparation.tally import Choice, Tally
 from workers.data.preparation.workshop import Workshop
 from workers.data.shards import CellWriter, ShardReader, write_table
 from workers.data.sources.entries import Unit
-from workers.data.sources.skips import check_usable, total_of
+from workers.data.sources.skips import total_of
 
 T = TypeVar("T")
 
+_MOST_CARRIED = 16
 _EXAMPLE_CAPTIONS = 4
 _PIECES_LOOKED_AT = 8
 
@@ -88,15 +89,18 @@ class _Preparation:
         def work(unit: Unit) -> tuple[int, list[tuple[Piece, pa.Table, list[tuple[str, str]]]]]:
             key, decoded = recipe.key(unit), 0
             if (made := shop.result(key, Pieces)) is None:
-                made = helpers.call(prepare_unit, PieceTask(recipe, unit, part.earlier.between(unit.first, unit.last)))
+                made = helpers.call(
+                    prepare_unit, PieceTask(recipe, scan.loaded(unit), part.earlier.between(unit.first, unit.last))
+                )
                 decoded, made = made.decoded, self._store.add_result(key, made, replace=shop.repair)
             return decoded, [(piece, self._reader.table(piece.index), self._skipped(piece)) for piece in made.pieces]
 
         def tick() -> None:
             shop.report("images", self._done, max(self._total, self._done))
 
-        contents = ""
-        for decoded, pieces in in_order(work, scan.units(), helpers.size, tick):
+        # Units that carry their files weigh on this process.
+        contents, at_once = "", min(helpers.size, _MOST_CARRIED) if scan.listing.reader.has_copies else helpers.size
+        for decoded, pieces in in_order(work, scan.units(), at_once, tick):
             self._decoded += decoded
             for piece, index, skipped in pieces:
                 part.pieces.append(piece)
@@ -105,7 +109,7 @@ class _Preparation:
                 contents = digest([contents, index["captions"].to_pylist()]) if index.num_rows else contents
         self._contents.append(contents)
         summary = part.tally.summary()
-        check_usable(scan.rules.source, summary.examples, summary.skipped)
+        scan.check_usable(summary.examples, summary.skipped)
         return part
 
     def _skipped(self, piece: Piece) -> list[tuple[str, str]]:

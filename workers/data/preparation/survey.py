@@ -16,7 +16,6 @@ from workers.data.sources.catalog import Catalog
 from workers.data.sources.listing import Listing, SourceMissing, list_source
 from workers.data.sources.reader import Reader
 from workers.data.sources.scan import Scan, scan
-from workers.data.sources.skips import check_usable
 from workers.store.prepared import PreparedStore
 
 
@@ -56,10 +55,15 @@ class Survey(contextlib.ExitStack):
 
     @functools.cached_property
     def scans(self) -> list[Scan]:
-        return [
-            scan(listing, captioned=self.encoder is not None, for_validation=need.for_validation)
-            for listing, need in zip(self.listings, self.needs.parts, strict=True)
-        ]
+        parts, captioned = self.needs.parts, self.encoder is not None
+        numbers = [number for number, need in enumerate(parts) if need.for_validation]
+        done = {number: scan(self.listings[number], captioned=captioned, for_validation=True) for number in numbers}
+        for number in (number for number in range(len(parts)) if number not in done):
+            units = (unit for other in self.needs.validating(number) for unit in done[other].units())
+            files = (file for unit in units for file in [unit.shard, *(entry.image for entry in unit.entries)] if file)
+            held_out = {(file.path, member) for file in files for member in (file.member, None)}
+            done[number] = scan(self.listings[number], captioned=captioned, held_out=held_out)
+        return [done[number] for number in range(len(parts))]
 
     def recipe(self, part: int) -> Recipe:
         sizes, listing = self.needs.parts[part].sizes, self.listings[part]
@@ -103,8 +107,7 @@ class Survey(contextlib.ExitStack):
                     f"data.path: all images in {found.rules.source.path} are in a validation or test split, leaving "
                     "none to train on. Add a `train` split, or point `data.path` at the split's own folder."
                 )
-            if not found.shards:
-                check_usable(found.rules.source, found.examples, found.skipped)
+            found.check_usable(found.examples, found.skipped)
 
     def examples(self) -> dict[str, int]:
         """How many each stage trains on: a guess, until the data are prepared."""

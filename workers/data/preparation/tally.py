@@ -15,7 +15,7 @@ from workers.data.sources.scan import Scan
 from workers.data.sources.skips import Skips
 from workers.models.prompts import normal_prompt
 
-_FACTS = np.dtype([("draw", "f8"), ("side", "i4"), ("validation", "?")])
+_FACTS = np.dtype([("draw", "f8"), ("side", "i4"), ("validation", "?"), ("train", "?")])
 
 
 class Choice(NamedTuple):
@@ -47,7 +47,7 @@ class Tally:
     def add(self, index: pa.Table, skipped: Iterable[tuple[str, str]], test: int) -> None:
         facts, splits = np.empty(index.num_rows, _FACTS), np.array(index["split"].to_pylist(), object)
         facts["draw"], facts["side"] = index["draw"].to_numpy(), np.minimum(index["width"], index["height"])
-        facts["validation"] = splits == "validation"
+        facts["validation"], facts["train"] = splits == "validation", splits == "train"
         self._facts.append(facts)
         self.caption_hashes.append(np.array([hash(prompt) for prompt in distinct_prompts(index)], np.int64))
         texts = index["embeddings" if self.scan.rules.source.embeddings else "captions"].to_pylist()
@@ -74,9 +74,10 @@ class Tally:
         )
 
     def held_out(self, share: float) -> NDArray[np.bool_]:
-        """The source's own validation split stands in for the share."""
+        """The source's own validation split stands in for the share of its own training split."""
         own: NDArray[np.bool_] = self.facts["validation"]
-        return own if own.any() else self.facts["draw"] < share
+        drawn: NDArray[np.bool_] = (self.facts["draw"] < share) & ~(self.facts["train"] & own.any())
+        return own | drawn
 
     def choose(self, use: Use, among: NDArray[np.bool_]) -> Choice:
         sides = self.facts["side"]

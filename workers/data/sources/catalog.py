@@ -6,11 +6,11 @@ import itertools
 import pickle
 import sqlite3
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from schemas.prepared import Skipped, Split
-from workers.data.sources.files import File, key_of
+from workers.data.sources.files import IMAGE_SUFFIXES, File, key_of
 
 # The pickles never leave this process's private database.
 _TABLES = """
@@ -20,7 +20,8 @@ _TABLES = """
     CREATE INDEX claims_by_file ON claims (file);
     CREATE TABLE skipped (source, reason, PRIMARY KEY (source, reason)) WITHOUT ROWID;
     CREATE TABLE units (unit);
-    CREATE TABLE folded (id, name, own);
+    CREATE TABLE endings (id, bare, backwards);
+    CREATE TABLE paths (file, owner, path, PRIMARY KEY (file, owner)) WITHOUT ROWID;
 """
 
 
@@ -32,6 +33,7 @@ class Claim(NamedTuple):
     captions: list[str]
     columns: dict[str, Any]
     split: Split
+    """What the table's name says."""
     embeddings: Any = None
 
 
@@ -47,7 +49,7 @@ class Catalog:
         # Without a name, SQLite deletes it however the process ends.
         self._db = sqlite3.connect("", check_same_thread=False)
         self._db.executescript(_TABLES)
-        self._folded = False
+        self._indexed = 0
 
     def close(self) -> None:
         with contextlib.suppress(sqlite3.Error):
@@ -89,45 +91,49 @@ class Catalog:
             AND key NOT IN (SELECT key FROM files WHERE suffix IN ({_marks(images)})) ORDER BY name"""
         return [_file(file) for (file,) in self._db.execute(query, (*suffixes, *images))]
 
-    def repeats_loose(self, mark: int, loose: int, suffixes: Collection[str]) -> bool:
-        """Whether most such files since `mark` are also among those up to `loose`, by their own names and sizes."""
-        query = f"SELECT name, size FROM files WHERE id {{}} ? AND suffix IN ({_marks(suffixes)})"
+    def has_images_in(self, folder: str) -> bool:
+        query = f"SELECT 1 FROM files WHERE name BETWEEN ? AND ? AND suffix IN ({_marks(IMAGE_SUFFIXES)}) LIMIT 1"
+        return bool(self._db.execute(query, (f"{folder}/", f"{folder}0", *IMAGE_SUFFIXES)).fetchone())
 
-        def owns(rows: Iterable[tuple[str, int]]) -> Iterator[tuple[str, int]]:
-            return ((name.rpartition("/")[2], size) for name, size in rows)
+    def names_with(self, word: str) -> Iterator[str]:
+        return (name for (name,) in self._db.execute("SELECT name FROM files WHERE name LIKE ?", (f"%{word}%",)))
 
-        sample = set(itertools.islice(owns(self._db.execute(query.format(">"), (mark, *suffixes))), 20))
-        earlier = owns(self._db.execute(query.format("<="), (loose, *suffixes)))
-        return 2 * len(sample.intersection(earlier)) > len(sample)
+    def index_names(self) -> None:
+        """Lets `ending_in` find the files so far. Names are kept backwards, as an index finds beginnings."""
 
-    def named(self, name: str) -> list[tuple[int, str]]:
-        """The ids and names of the files of this name, in any case. Without any, of those that add an ending to it."""
-        return self._look_up("name", name)
+        def endings(number: int, name: str, suffix: str) -> Iterator[tuple[int, bool, str]]:
+            yield number, False, _backwards(name)
+            if suffix in IMAGE_SUFFIXES:
+                yield number, True, _backwards(name.rpartition(".")[0])
 
-    def ending_in(self, own_name: str) -> list[tuple[int, str]]:
-        return self._look_up("own", own_name)
+        rows = self._db.execute("SELECT id, name, suffix FROM files WHERE id > ?", (self._indexed,))
+        self._db.executemany("INSERT INTO endings VALUES (?, ?, ?)", (end for row in rows for end in endings(*row)))
+        self._db.execute("CREATE INDEX IF NOT EXISTS by_ending ON endings (backwards)")
+        self._db.execute("CREATE INDEX IF NOT EXISTS by_name ON files (name)")
+        self._indexed = self.mark()
 
-    def _look_up(self, column: str, text: str) -> list[tuple[int, str]]:
-        if not self._folded:
-            names = ((i, name.casefold()) for i, name in self._db.execute("SELECT id, name FROM files"))
-            rows = ((i, name, name.rpartition("/")[2]) for i, name in names)
-            self._db.executemany("INSERT INTO folded VALUES (?, ?, ?)", rows)
-            self._db.executescript("CREATE INDEX by_name ON folded (name); CREATE INDEX by_own ON folded (own);")
-            self._folded = True
-        query, text = "SELECT id, files.name FROM folded JOIN files USING (id) WHERE folded.", text.casefold()
-        found = self._db.execute(f"{query}{column} = ?", (text,)).fetchall()
-        return found or self._db.execute(f"{query}{column} BETWEEN ? AND ?", (f"{text}.", f"{text}.~")).fetchall()
+    def ending_in(self, path: str, below: str = "", *, whole: bool = False) -> list[tuple[int, str]]:
+        """The ids and names of some files whose names end so, in any case, or else do but for an image's ending."""
+        start = _backwards(path)
+        found = self._db.execute(
+            "SELECT id, name, bare FROM endings JOIN files USING (id) "
+            "WHERE backwards BETWEEN ? AND ? AND substr(name, 1, ?) = ? LIMIT 50",
+            (start, start if whole else start + "\U0010ffff", len(below), below),
+        ).fetchall()
+        return [row[:2] for row in found if not row[2]] or [row[:2] for row in found]
+
+    def first_path_to(self, file: int, table: str, path: str) -> str:
+        self._db.execute("INSERT OR IGNORE INTO paths VALUES (?, ?, ?)", (file, table, path))
+        return str(self._db.execute("SELECT path FROM paths WHERE file = ? AND owner = ?", (file, table)).fetchone()[0])
 
     def file(self, number: int) -> File:
         return _file(self._db.execute("SELECT file FROM files WHERE id = ?", (number,)).fetchone()[0])
 
     def add_outside(self, file: File) -> int:
-        known = [number for number, name in self.named(file.name) if name == file.name]
-        if known:
-            return known[0]
-        number = self.add(file)
-        self._db.execute("INSERT INTO folded VALUES (?, ?, '')", (number, file.name.casefold()))
-        return number
+        if not (known := [number for number, name in self.ending_in(file.name, whole=True) if name == file.name]):
+            known = [self.add(file)]
+            self.index_names()
+        return known[0]
 
     def claim(self, file: int, claim: Claim) -> None:
         self._db.execute("INSERT INTO claims VALUES (?, ?)", (file, pickle.dumps(claim)))
@@ -161,6 +167,10 @@ class Catalog:
 
     def units(self) -> Iterator[Any]:
         return (pickle.loads(unit) for (unit,) in self._db.execute("SELECT unit FROM units ORDER BY rowid"))
+
+
+def _backwards(name: str) -> str:
+    return f"/{name.casefold()}"[::-1]
 
 
 def _file(pickled: bytes) -> File:

@@ -32,6 +32,8 @@ RARER_CAPTION_COLUMNS = ("txt", "texts", "prompts", "description", "alt_text", "
 URL_COLUMNS = ("url", "image_url", "img_url", "photo_url")
 
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d{1,2})?")
+_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_SAVED_LIST = re.compile(rf"\[(?:(?:{_QUOTED})[,\s]*+)++\]")
 _MOST_VALUES_KEPT = 256
 
 
@@ -64,7 +66,7 @@ def caption_columns(names: Iterable[str], source: Source) -> list[str]:
 
 def take_captions(row: Row, source: Source, where: str, *, needed: bool) -> list[str]:
     """Removes them from the row. Unless they are `needed`, doubtful ones are passed over."""
-    found = {name: _texts(row.pop(name), name) for name in caption_columns(row, source)}
+    found = {name: _texts(row.pop(name)) for name in caption_columns(row, source)}
     if needed and (odd := [name for name, texts in found.items() if texts is None]):
         raise UsageError(
             f"data.caption_column: in {where}, `{odd[0]}` is neither text nor a list of texts. "
@@ -73,19 +75,22 @@ def take_captions(row: Row, source: Source, where: str, *, needed: bool) -> list
     filled = {name: texts for name, texts in found.items() if texts}
     if needed and not source.caption_column and len({tuple(texts) for texts in filled.values()}) > 1:
         raise UsageError(
-            f"data.caption_column: in {where}, there are different captions in {' and '.join(f'`{name}`' for name in filled)}. "
+            f"data.caption_column: in {where}, the captions in {' and '.join(f'`{name}`' for name in filled)} "
+            "differ. "
             f"Name one, or use them all with `caption_column: [{', '.join(filled)}]`."
         )
     return list(dict.fromkeys(text for texts in filled.values() for text in texts))
 
 
-def _texts(value: Any, column: str) -> list[str] | None:
-    if isinstance(value, Cell) and column.endswith("s") and re.fullmatch(r"\[['\"].*['\"]\]", value, re.DOTALL):
-        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):  # a list, as pandas saves it
-            value = ast.literal_eval(value)
+def _texts(value: Any) -> list[str] | None:
+    if isinstance(value, Cell) and _SAVED_LIST.fullmatch(value):  # as pandas writes a list or an array
+        with contextlib.suppress(ValueError, SyntaxError):
+            value = [ast.literal_eval(quoted) for quoted in re.findall(_QUOTED, value)]
     texts = []
     for item in value if isinstance(value, list) else [value]:
-        if isinstance(item, bytes):
+        if isinstance(item, dict) and isinstance(item.get("raw"), str):  # Karpathy's, beside its tokens
+            texts.append(item["raw"])
+        elif isinstance(item, bytes):
             texts.append(decode_text(item))
         elif isinstance(item, str | int | float) and not isinstance(item, bool):
             texts += [] if isinstance(item, float) and math.isnan(item) else [str(item)]

@@ -1,15 +1,13 @@
-"""Pairs each image with the files that belong to it, and divides a source into units of work."""
+"""The units of work that a source is divided into."""
 
-import functools
 import hashlib
 import posixpath
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from schemas.data import Source
-from schemas.errors import UsageError
 from schemas.prepared import Split
-from workers.data.sources.files import IN_COMPRESSED_TAR, TEXT_SUFFIXES, File, key_of, split_of_folder
+from workers.data.sources.files import File, key_of
+from workers.data.sources.splits import Patterns, split_of
 
 _LEAST_ENTRIES, _USUAL_ENTRIES, _MOST_ENTRIES = 128, 512, 2048
 _LEAST_BYTES, _USUAL_BYTES = 2**24, 2**26
@@ -32,6 +30,7 @@ class Unit(NamedTuple):
 
     first: str
     last: str
+    """Its span, in the order in which the source is read."""
     rows: int
     """How many examples it holds. For a tar, a guess."""
     entries: Sequence[Entry] = ()
@@ -42,57 +41,21 @@ class Unit(NamedTuple):
     first_row: int = 0
     beside: str = ""
     """Stands for the loose images that a parquet file may point to."""
+    carried: Mapping[File, bytes] = {}
+    """The contents of its files that only the driver can reach quickly."""
+
+    def files(self) -> Iterator[File]:
+        for entry in self.entries:
+            yield from (file for file in (entry.image, *entry.sidecars, entry.embeddings) if isinstance(file, File))
 
 
-def ending_of(file: File) -> str:
-    """What follows the key, such as `seg.png`."""
-    return posixpath.basename(file.name).partition(".")[2].lower()
-
-
-def is_sidecar(file: File, source: Source) -> bool:
-    return file.suffix in TEXT_SUFFIXES or file.suffix in ("json", "cls") or is_embedding(file, source)
-
-
-def is_embedding(file: File, source: Source) -> bool:
-    return source.embeddings is not None and file.name.lower().endswith("." + source.embeddings.lower().lstrip("."))
-
-
-def pair(images: Sequence[File], others: Iterable[File], source: Source) -> list[tuple[File, list[File]]]:
-    """For the files of one key. In a tar they are one example, as in WebDataset, unless each has its own caption."""
-    sidecars = [file for file in others if is_sidecar(file, source)]
-    if len(images) == 1 and images[0].in_tar:
-        return [(images[0], sidecars)]
-    pairs = [(image, [file for file in sidecars if _belongs(file, image, source)]) for image in images]
-    plain = [image for image in images if "." not in ending_of(image)]
-    if not images or not images[0].in_tar:
-        return pairs
-    shared = [file for file in sidecars if "." not in ending_of(file)]
-    if (not plain and not shared) or (len(plain) < 2 and all(own for _, own in pairs)):
-        return pairs
-    wanted = (source.image_column or "").lower().lstrip(".")
-    chosen = [image for image in images if ending_of(image) == wanted] or plain
-    if len(chosen) != 1:
-        endings = " and ".join(f"`{ending_of(image)}`" for image in images)
-        raise UsageError(f"data.image_column: {key_of(images[0].name)} has the images {endings}. Name one ending.")
-    return [(chosen[0], sidecars)]
-
-
-def _belongs(sidecar: File, image: File, source: Source) -> bool:
-    ending = (source.embeddings or "").lstrip(".") if is_embedding(sidecar, source) else sidecar.suffix
-    name = image.name.lower()
-    return sidecar.name[: -len(ending) - 1].lower() in (name, name.rpartition(".")[0])
-
-
-_split_of_folder = functools.lru_cache(1024)(split_of_folder)
-
-
-def entry_for(image: File, sidecars: Sequence[File], archives: Collection[str]) -> Entry:
+def entry_for(image: File, sidecars: Sequence[File], archives: Collection[str], patterns: Patterns) -> Entry:
     """Its identity leaves out the archive's name, which changes when data are packed anew."""
     folder, identity = posixpath.dirname(image.name), image.name
     if image.member:
         ends = (end for end, character in enumerate(image.name) if character == "/")
         identity = next((image.name[end + 1 :] for end in ends if image.name[:end] in archives), identity)
-    return Entry(image, identity, _split_of_folder(folder), sidecars)
+    return Entry(image, identity, split_of(folder, patterns), sidecars)
 
 
 def in_units(entries: Iterable[Entry]) -> Iterator[Unit]:
@@ -100,7 +63,7 @@ def in_units(entries: Iterable[Entry]) -> Iterator[Unit]:
     gathered: list[Entry] = []
     size, may_end = 0, False
     for entry in entries:
-        if gathered and _may_part(gathered[-1].image, entry.image, may_end):
+        if may_end:
             yield _unit(gathered)
             gathered, size = [], 0
         gathered.append(entry)
@@ -114,13 +77,6 @@ def in_units(entries: Iterable[Entry]) -> Iterator[Unit]:
         yield _unit(gathered)
 
 
-def _may_part(before: File, after: File, may_end: bool) -> bool:
-    """Each unit in a compressed tar would have to inflate all of it."""
-    compressed = [
-        file.path if file.member and file.member.method == IN_COMPRESSED_TAR else "" for file in (before, after)
-    ]
-    return compressed[0] != compressed[1] if any(compressed) else may_end
-
-
 def _unit(entries: list[Entry]) -> Unit:
-    return Unit(key_of(entries[0].image.name), key_of(entries[-1].image.name), len(entries), entries)
+    first, last = (f"{key_of(entry.image.name)}\1{entry.image.name}" for entry in (entries[0], entries[-1]))
+    return Unit(first, last, len(entries), entries)

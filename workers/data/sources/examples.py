@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,10 +14,19 @@ from schemas.prepared import Skipped, Split
 from schemas.text_files import decode_text
 from workers.data.limits import MOST_CAPTION_CHARACTERS, MOST_IMAGE_BYTES, MOST_SIDECAR_BYTES, Unusable
 from workers.data.sources.columns import Cell, Row, column_name, other_columns, take_captions, tidy
-from workers.data.sources.entries import Entry, Unit, ending_of, entry_for, is_embedding, pair
-from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File, key_of, split_named, split_of_file
+from workers.data.sources.entries import Entry, Unit, entry_for
+from workers.data.sources.files import (
+    ARCHIVE_SUFFIXES,
+    IMAGE_SUFFIXES,
+    TEXT_SUFFIXES,
+    File,
+    key_of,
+    suffix_of,
+)
+from workers.data.sources.pairing import ending_of, is_embedding, pair_in_tar, sidecars_among
 from workers.data.sources.parquet import image_column, open_parquet, parquet_rows
 from workers.data.sources.reader import Reader
+from workers.data.sources.splits import Patterns, split_in_column, split_of
 from workers.data.sources.table_files import as_row, parse_json
 from workers.data.sources.table_paths import OUTSIDE, normal_path
 from workers.store.volumes import Volume
@@ -36,6 +45,7 @@ class Rules:
     splits: bool = True
     """Whether names such as `val` and `test` count."""
     root: str = ""
+    patterns: Patterns = ()
 
     @property
     def needs_caption_files(self) -> bool:
@@ -67,8 +77,8 @@ class UnitReader:
             yield from self._from_parquet(unit, unit.shard)
         elif unit.shard:
             members = list(self._reader.members(unit.shard, f"{unit.shard.name}/", download=True))
-            yield from (member for member in members if isinstance(member, Skipped))
-            yield from map(self._from_entry, tar_entries(unit.shard, members, self._source))
+            for found in tar_entries(unit.shard, members, self._rules):
+                yield found if isinstance(found, Skipped) else self._from_entry(found)
         elif unit.entries and unit.entries[0].image.volume:
             with ThreadPoolExecutor(_REMOTE_READS_AT_ONCE) as pool:
                 for first in range(0, len(unit.entries), 4 * _REMOTE_READS_AT_ONCE):
@@ -83,7 +93,7 @@ class UnitReader:
             if self._is_left_out(entry.split):
                 return example
             captions, row, embeddings = self._from_sidecars(entry)
-            example = self._completed(example, captions, other_columns(row) | entry.columns, embeddings)
+            example = self._completed(example, file.name, captions, other_columns(row) | entry.columns, embeddings)
             if self._is_left_out(example.split) or not self._wants_image(example.stamp):
                 return example
             return example._replace(image=self._reader.read(file, MOST_IMAGE_BYTES))
@@ -127,13 +137,13 @@ class UnitReader:
             raise problem
         return entry.captions or written or in_json, row, embeddings
 
-    def _completed(self, example: Example, captions: Sequence[str], columns: Row, embeddings: Any) -> Example:
+    def _completed(
+        self, example: Example, name: str, captions: Sequence[str], columns: Row, embeddings: Any
+    ) -> Example:
         source, rules = self._source, self._rules
         if source.captions != "auto":
-            captions = caption_from_name(
-                example.identity if "/" in example.identity else example.source, source.captions
-            )
-        split = (split_named(columns.get("split")) or example.split) if rules.splits else ""
+            captions = caption_from_name(name, source.captions)
+        split = (split_in_column(columns.get("split")) or example.split) if rules.splits else ""
         if any(len(caption) > MOST_CAPTION_CHARACTERS for caption in captions):
             if rules.captioned:
                 raise Unusable(f"a caption is longer than the limit of {MOST_CAPTION_CHARACTERS:,} characters")
@@ -168,12 +178,12 @@ class UnitReader:
         try:
             if data is None and path:
                 data = self._reader.read(self._pointed_to(file, path), MOST_IMAGE_BYTES)
-            if data is None:
+            if not isinstance(data, bytes):
                 raise Unusable("no image in its row" + (f" ({row['status']})" if row.get("status") else ""))
             # Rows have no lasting names: files are numbered anew when rows are added.
             contents = hashlib.sha256(data).hexdigest()[:32]
-            example = Example(label, path, contents, split_of_file(file.name), data)
-            return self._completed(example, captions, other_columns(row), embeddings)._replace(identity=contents)
+            example = Example(label, contents, contents, split_of(file.name, self._rules.patterns), data)
+            return self._completed(example, path, captions, other_columns(row), embeddings)
         except Unusable as error:
             return Skipped(source=label, reason=str(error))
 
@@ -203,16 +213,30 @@ def _json_row(text: str) -> Row:
     return as_row(parsed) if isinstance(parsed, dict) else {"caption": parsed} if isinstance(parsed, str) else {}
 
 
-def tar_entries(tar: File, members: Iterable[File | Skipped], source: Source) -> Iterator[Entry]:
+def tar_entries(tar: File, members: Sequence[File | Skipped], rules: Rules) -> Iterator[Entry | Skipped]:
+    yield from (member for member in members if isinstance(member, Skipped))
     files = sorted((m for m in members if isinstance(m, File)), key=lambda file: (key_of(file.name), file.name))
-    for _, grouped in itertools.groupby(files, key=lambda file: key_of(file.name)):
+    for key, grouped in itertools.groupby(files, key=lambda file: key_of(file.name)):
         group = list(grouped)
-        images = [file for file in group if file.suffix in IMAGE_SUFFIXES]
-        yield from (entry_for(image, sidecars, [tar.name]) for image, sidecars in pair(images, group, source))
+        images, sidecars = (
+            [file for file in group if file.suffix in IMAGE_SUFFIXES],
+            sidecars_among(group, rules.source),
+        )
+        if sidecars and not images:  # a file of another kind may be the image, which decoding will tell
+            images = [file for file in group if file not in sidecars][:1]
+            yield from [] if images else [Skipped(source=key, reason="no image in its sample")]
+        for image, own in pair_in_tar(images, sidecars, rules.source):
+            yield entry_for(image, own, [tar.name], rules.patterns)
 
 
 def caption_from_name(name: str, kind: str) -> list[str]:
-    folder, own = posixpath.split(name)
-    if kind == "folders":
-        return tidy([re.sub(r"^\d+_(?=.)", "", posixpath.basename(folder)).replace("_", " ")])
-    return tidy([re.sub(r"([_ -]\d+| ?\(\d+\))$", "", posixpath.splitext(own)[0]).replace("_", " ")])
+    *folders, own = name.split("/")
+    if kind == "filenames":
+        return tidy([re.sub(r"([_ -]\d+| ?\(\d+\))$", "", posixpath.splitext(own)[0]).replace("_", " ")])
+    names = [f[: -len(suffix_of(f)) - 1] if suffix_of(f) in ARCHIVE_SUFFIXES else f for f in folders]
+    # A class may be called "train" too, but then it lies in a split.
+    first_split = next((number for number, folder in enumerate(folders) if split_of(folder)), None)
+    classes = [
+        name for number, name in enumerate(names) if number != first_split and name.lower() not in ("images", "..")
+    ]
+    return tidy(re.sub(r"^\d+_(?=.)", "", folder).replace("_", " ") for folder in classes[-1:])

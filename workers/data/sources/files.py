@@ -1,29 +1,21 @@
 """A file of a source, which may lie in an archive, and what its name says of it."""
 
-import re
 import unicodedata
 from typing import NamedTuple
-
-from schemas.prepared import Split
 
 SAMPLES_MARKER = ".cascade-samples"
 CONTACT_SHEET_ENDING = ".contact-sheet.png"
 METADATA_FILE = "metadata.jsonl"
 
-IMAGE_SUFFIXES = {"png", "jpg", "jpeg", "jfif", "webp", "bmp", "tif", "tiff", "gif", "avif", "ppm", "pgm"}
+IMAGE_SUFFIXES = {"png", "jpg", "jpeg", "jpe", "jfif", "webp", "bmp", "tif", "tiff", "gif", "avif", "ppm", "pgm"}
 TEXT_SUFFIXES = {"txt", "caption"}
-TABLE_SUFFIXES = {"csv", "tsv", "jsonl", "ndjson", "json"}
+TABLE_SUFFIXES = {"csv", "tsv", "jsonl", "ndjson", "jsonlines", "json"}
 TAR_SUFFIXES = {"tar", "tgz", "tar.gz", "tar.bz2", "tar.xz"}
 ARCHIVE_SUFFIXES = {"zip", *TAR_SUFFIXES}
 
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
 # Kept beside data, and changed while a run goes on.
 _UNRELATED = {"yaml", "yml", "toml", "py", "ipynb", "sh", "md", "log", "out", "err"}
-
-_SPLITS: dict[str, Split] = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_SPLITS |= dict.fromkeys(["validation", "val", "valid", "dev"], "validation")
-# A whole name, since a class may be called "test tube".
-_SPLIT_FOLDER = re.compile(rf"({'|'.join(_SPLITS)})[-_ ]?(\d*|set|split|data|images?|imgs)")
 
 # How a member is stored, beside the methods of zip.
 IN_TAR = -1
@@ -83,23 +75,3 @@ def is_clutter(own_name: str) -> bool:
 
 def is_unrelated(name: str) -> bool:
     return suffix_of(name) in _UNRELATED
-
-
-def split_named(word: object) -> Split:
-    return _SPLITS.get(word.strip().lower(), "") if isinstance(word, str) else ""
-
-
-def split_of_folder(folder: str) -> Split:
-    """The outermost folder or archive that names a split decides."""
-    for part in folder.lower().split("/"):
-        match = _SPLIT_FOLDER.fullmatch(part)
-        if split := _SPLITS[match[1]] if match else split_of_file(part) if suffix_of(part) in ARCHIVE_SUFFIXES else "":
-            return split
-    return ""
-
-
-def split_of_file(name: str) -> Split:
-    """For a table or a shard, such as captions_val2017.json or data/train-00000-of-00002.parquet."""
-    folder, _, own = name.lower().rpartition("/")
-    named = {_SPLITS[word] for word in re.findall(r"[a-z]+", own) if word in _SPLITS}
-    return (folder and split_of_folder(folder)) or (named.pop() if len(named) == 1 else "")

@@ -8,17 +8,19 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 from braceexpand import braceexpand
+from pydantic import ValidationError
 
 from schemas.data import Source
 from schemas.errors import UsageError
 from schemas.prepared import Skipped
+from schemas.records import RunRecord
 from workers.data.limits import MOST_BRACE_NAMES
 from workers.data.sources.catalog import Catalog
 from workers.data.sources.files import (
     ARCHIVE_SUFFIXES,
-    IMAGE_SUFFIXES,
     SAMPLES_MARKER,
     File,
     is_clutter,
@@ -26,11 +28,14 @@ from workers.data.sources.files import (
     normal_text,
     suffix_of,
 )
-from workers.data.sources.parquet import holds_images
+from workers.data.sources.parquet import stands_alone
 from workers.data.sources.reader import Reader
+from workers.data.sources.splits import Patterns
 from workers.store.prepared import PREPARED_MARKER
 from workers.store.run_store import RUN_FILE
 from workers.store.volumes import Stat, Volume, glob_pattern
+
+MISSING_SHARD = "a shard of the pattern is missing"
 
 _SHARD_SUFFIXES = {"parquet", *ARCHIVE_SUFFIXES}
 _WILDCARD = re.compile(r"[*?[]")
@@ -53,11 +58,12 @@ class Listing:
     lone_archive: bool
     images: str | None = None
     """Where `data.images` is, as part of a name."""
+    patterns: Patterns = ()
     fingerprint: str = ""
     """Changes when any listed file does."""
 
     def location(self, name: str) -> str:
-        return name if self.volume.url else posixpath.join(self.root, name) if not self.lone_archive else name
+        return name if self.volume.url or self.lone_archive else posixpath.join(self.root, name)
 
 
 def list_source(source: Source, reader: Reader, catalog: Catalog) -> Listing:
@@ -109,7 +115,8 @@ def _expanded(path: str, source: Source) -> list[str]:
 
 
 def _name_in(root: str, path: str) -> str:
-    return normal_text(path.removeprefix(root).lstrip("/"))
+    name = path.removeprefix(root).lstrip("/")
+    return normal_text(unquote(name) if path.startswith(("http://", "https://")) else name)
 
 
 def _list_named(listing: Listing, paths: list[str]) -> None:
@@ -122,7 +129,7 @@ def _list_named(listing: Listing, paths: list[str]) -> None:
     names = [_name_in(listing.root, path) for path in paths]
     files = [File(name, volume.url, s.path, s.size, s.stamp) for name, s in zip(names, stats, strict=True) if s]
     for name in (name for name, stat in zip(names, stats, strict=True) if stat is None):
-        catalog.skip(Skipped(source=name, reason="a shard of the pattern is missing"))
+        catalog.skip(Skipped(source=name, reason=MISSING_SHARD))
     for file in files:
         catalog.add(file)
     if not _stand_alone(files[0], listing):
@@ -161,7 +168,7 @@ def _stand_alone(file: File, listing: Listing) -> bool:
     images = listing.source.images
     if images and _is_absolute(images) and _within(listing, images) is None:
         return True
-    return file.suffix in ARCHIVE_SUFFIXES or (file.suffix == "parquet" and holds_images(file, listing.reader))
+    return file.suffix in ARCHIVE_SUFFIXES or (file.suffix == "parquet" and stands_alone(file, listing.reader))
 
 
 def _is_absolute(path: str) -> bool:
@@ -191,6 +198,13 @@ def _list_images(listing: Listing, images: str) -> str:
     return name
 
 
+def _is_run_record(volume: Volume, stat: Stat) -> bool:
+    try:
+        return bool(RunRecord.model_validate_json(volume.read(stat.path, 0, min(max(stat.size, 0), 4096))))
+    except (OSError, ValidationError):
+        return False
+
+
 def _walk(
     volume: Volume,
     root: str,
@@ -206,23 +220,22 @@ def _walk(
         real, mark, inner = volume.real(folder), catalog.mark(), []
         if real in above:  # a link back up
             continue
-        is_output = is_run = has_images = False
+        is_output = False
         try:
             for stat in volume.children(folder):
-                own = normal_text(stat.path.rstrip("/").rpartition("/")[2])
+                own = _name_in(stat.path.rstrip("/").rpartition("/")[0], stat.path.rstrip("/"))
                 is_output |= own in (SAMPLES_MARKER, PREPARED_MARKER)
-                is_run |= own == RUN_FILE
+                is_output |= own == RUN_FILE and _is_run_record(volume, stat)
                 if is_clutter(own):
                     continue
                 if stat.is_folder:
                     inner.append((stat.path, f"{start}{own}/", above | {real}))
                 elif not is_unrelated(own) and (wanted := chosen(start + own)) is not None:
-                    has_images = has_images or suffix_of(own) in IMAGE_SUFFIXES
                     catalog.add(File(start + own, volume.url, stat.path, stat.size, stat.stamp), chosen=wanted)
         except OSError as error:
             raise UsageError(f"data.path: cannot list {folder}: {error.strerror or error}. Make it readable.") from None
         # A run or its samples kept inside the data would feed it its own pictures.
-        if above and (is_output or (is_run and not has_images)):
+        if above and is_output:
             catalog.drop_since(mark)
         elif depth is None or len(above) < depth:
             pending += inner

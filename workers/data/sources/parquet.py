@@ -20,6 +20,8 @@ from workers.data.sources.columns import (
 from workers.data.sources.files import File
 from workers.data.sources.reader import Reader
 
+DAMAGED_PARQUET = "not a parquet file, or a truncated one"
+
 _ROWS_AT_ONCE = 32
 _NOT_IMAGES = {*CAPTION_COLUMNS, *RARER_CAPTION_COLUMNS, "json", "npy", "sha256", "md5", "hash"}
 
@@ -30,7 +32,7 @@ def open_parquet(file: File, reader: Reader) -> Iterator[Any]:
         try:
             yield pq.ParquetFile(opened, buffer_size=2**20, pre_buffer=False)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, UnicodeDecodeError):
-            raise Unusable("not a parquet file, or a truncated one") from None
+            raise Unusable(DAMAGED_PARQUET) from None
 
 
 def _is_binary(kind: Any) -> bool:
@@ -43,11 +45,14 @@ def _binary_columns(schema: Any) -> list[str]:
     return [name for field in schema if _is_binary(field.type) and (name := column_name(field.name)) not in _NOT_IMAGES]
 
 
-def holds_images(file: File, reader: Reader) -> bool:
-    """Also true of a damaged file, which needs nothing beside it either."""
+def stands_alone(file: File, reader: Reader) -> bool:
+    """Whether it needs no file beside it: it holds all of its images, or is damaged."""
     try:
         with open_parquet(file, reader) as opened:
-            return bool(_binary_columns(opened.schema_arrow))
+            groups = map(opened.metadata.row_group, range(opened.num_row_groups))
+            chunks = (group.column(number) for group in groups for number in range(group.num_columns))
+            counts = (chunk.statistics for chunk in chunks if chunk.path_in_schema.endswith(".bytes"))
+            return bool(_binary_columns(opened.schema_arrow)) and not any(s and s.null_count for s in counts)
     except Unusable:
         return True
 

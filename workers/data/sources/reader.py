@@ -15,14 +15,14 @@ import threading
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 from schemas.errors import UsageError
 from schemas.jobs import Workplace
 from schemas.prepared import Skipped
-from workers.data.limits import MOST_MEMBER_BYTES, Unusable, in_words
+from workers.data.limits import MOST_IMAGE_BYTES, MOST_MEMBER_BYTES, Unusable, in_words
 from workers.data.sources.files import IN_COMPRESSED_TAR, IN_TAR, File, Member, is_clutter, is_unrelated, normal_text
 from workers.store.scratch import scratch_folder
 from workers.store.volumes import Volume, open_volume
@@ -36,20 +36,21 @@ _ZIP_HEADER = struct.Struct("<26xHH")
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _ZIP_NAME_ROOM = 512
 _ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
-_DAMAGED = "the archive is truncated or damaged"
 
-DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError, struct.error)
+DAMAGED_ARCHIVE = "the archive is truncated or damaged"
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError, struct.error)
 
 
 class Reader(contextlib.ExitStack):
     """What is wrong with a file is `Unusable`. What is wrong with the way to it is raised as it is."""
 
-    def __init__(self, workplace: Workplace) -> None:
+    def __init__(self, workplace: Workplace, carried: Mapping[File, bytes] | None = None) -> None:
         super().__init__()
+        self._carried = carried or {}
         self.workplace = workplace
         self._volumes: dict[str, Volume] = {"": Volume()}
         self._copies: dict[tuple[str, str], Path] = {}
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
 
     def volume_at(self, url: str) -> tuple[Volume, str]:
         volume, path = open_volume(url, self.workplace)
@@ -63,6 +64,8 @@ class Reader(contextlib.ExitStack):
             raise Unusable(f"larger than the limit of {in_words(most)}")
         if file.size < 0:
             raise Unusable("a broken link, or not a regular file")
+        if self._carried and file in self._carried:
+            return self._carried[file]
         volume, path = self._place(file)
         with _as_unusable():
             if file.member is None or file.in_tar:
@@ -116,15 +119,22 @@ class Reader(contextlib.ExitStack):
         except Unusable as error:
             yield Skipped(source=archive.name, reason=str(error))
 
+    @property
+    def has_copies(self) -> bool:
+        return bool(self._copies)
+
+    def to_carry(self, files: Iterable[File]) -> dict[File, bytes]:
+        """Those in a compressed tar, which another reader would have to inflate from its start."""
+        packed = (file for file in files if file.member and file.member.method == IN_COMPRESSED_TAR)
+        return {file: self.read(file, file.size) for file in packed if file.size <= MOST_IMAGE_BYTES}
+
     def _place(self, file: File) -> tuple[Volume, str]:
-        key = (file.volume, file.path)
         if file.member and file.member.method == IN_COMPRESSED_TAR:
             with self._lock, contextlib.suppress(Unusable):  # what lies before the damage is there
-                if key not in self._copies:
+                if (file.volume, file.path) not in self._copies:
                     list(self._tar_members(file._replace(size=file.member.archive_size, member=None)))
-        return (
-            (self.volume(""), str(self._copies[key])) if key in self._copies else (self.volume(file.volume), file.path)
-        )
+        copy = self._copies.get((file.volume, file.path))
+        return (self.volume(""), str(copy)) if copy else (self.volume(file.volume), file.path)
 
     @functools.cached_property
     def _scratch(self) -> Path:
@@ -145,7 +155,7 @@ class Reader(contextlib.ExitStack):
             try:
                 infos = zipfile.ZipFile(opened).infolist()
             except (UnicodeDecodeError, NotImplementedError):
-                raise Unusable(_DAMAGED) from None
+                raise Unusable(DAMAGED_ARCHIVE) from None
         for info in (info for info in infos if not info.filename.endswith(("/", "\\"))):
             name, method = info.filename, info.compress_type
             if not info.flag_bits & _ZIP_UTF8:  # macOS writes UTF-8 without saying so
@@ -186,7 +196,7 @@ class Reader(contextlib.ExitStack):
             # tarfile takes a cut between two members for the end.
             volume, path = self._place(archive)
             if volume.read(path, tar.offset, tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise Unusable(_DAMAGED)
+                raise Unusable(DAMAGED_ARCHIVE)
 
 
 class _Copying:
@@ -213,8 +223,8 @@ def _unzipping(archive: IO[bytes], offset: int, file: File, member: Member) -> I
 def _as_unusable() -> Iterator[None]:
     try:
         yield
-    except DAMAGE:
-        raise Unusable(_DAMAGED) from None
+    except _DAMAGE:
+        raise Unusable(DAMAGED_ARCHIVE) from None
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EPERM):
             raise Unusable("no permission to read it") from None

@@ -9,7 +9,7 @@ from schemas.errors import UsageError, suggest
 from schemas.prepared import Skipped
 from workers.data.limits import Unusable
 from workers.data.sources.columns import caption_columns, column_name, some
-from workers.data.sources.entries import Unit
+from workers.data.sources.entries import Entry, Unit
 from workers.data.sources.examples import Rules, tar_entries
 from workers.data.sources.files import (
     ARCHIVE_SUFFIXES,
@@ -20,11 +20,13 @@ from workers.data.sources.files import (
     key_of,
 )
 from workers.data.sources.listing import Listing
-from workers.data.sources.parquet import image_column, open_parquet
+from workers.data.sources.pairing import ending_of
+from workers.data.sources.parquet import image_column, open_parquet, stands_alone
 from workers.data.sources.reader import Reader
 from workers.data.sources.skips import NoCaptions
-from workers.data.sources.tables import TABLE_LAYOUTS, may_be_table
+from workers.data.sources.tables import TABLE_LAYOUTS, looks_meant, may_be_table
 
+_FEW_TARS, _LARGE_TAR = 4, 2**30
 _UNIT_ROWS = 1024
 _UNIT_BYTES = 2**27
 
@@ -37,44 +39,40 @@ class Shards:
     parquet: list[Unit] = field(default_factory=list)
     parquet_tables: list[File] = field(default_factory=list)
     """Those without images."""
+    files: int = 0
+    """How many tars and parquet files of images there are."""
     notes: list[str] = field(default_factory=list)
 
 
 def find_shards(listing: Listing, rules: Rules) -> Shards:
     catalog, found = listing.catalog, Shards()
-    suffixes, loose = catalog.suffixes(), catalog.mark()
+    has_loose = not IMAGE_SUFFIXES.isdisjoint(catalog.suffixes())
     # Beside a named table, an archive may hold its images. Beside named images, it is not meant.
     named_images = listing.named_files and not IMAGE_SUFFIXES.isdisjoint(catalog.suffixes(chosen=True))
     archives = list(catalog.files(ARCHIVE_SUFFIXES, chosen=named_images))
     tars = [file for file in archives if file.suffix in TAR_SUFFIXES]
-    if len(tars) > 1 and (streamed := _as_webdataset(tars, listing, rules)):
+    # A few large tars would keep as few cores busy.
+    are_few_and_large = len(tars) <= _FEW_TARS and any(tar.size > _LARGE_TAR for tar in tars)
+    if len(tars) > 1 and not are_few_and_large and (streamed := _as_webdataset(tars, listing, rules, found.notes)):
         found.tars, archives = streamed, [file for file in archives if file.suffix == "zip"]
 
     chosen = set(catalog.files(ARCHIVE_SUFFIXES, chosen=True))
+    if has_loose and archives:
+        catalog.index_names()
     for archive in archives:
-        mark, skipped = catalog.mark(), []
-        is_lone = listing.lone_archive and not archive.name.startswith("../")
-        for member in listing.reader.members(archive, "" if is_lone else f"{archive.name}/"):
-            if isinstance(member, Skipped):
-                skipped.append(member)
-            elif member.suffix in ARCHIVE_SUFFIXES:
-                skipped.append(Skipped(source=member.name, reason="an archive within an archive; unpack the outer one"))
-            else:
-                catalog.add(member, chosen=archive in chosen)
-        if not IMAGE_SUFFIXES.isdisjoint(suffixes) and catalog.repeats_loose(mark, loose, IMAGE_SUFFIXES):
-            catalog.drop_since(mark)
+        if _open_like_a_folder(archive, listing, chosen=archive in chosen):
+            found.opened.add(archive.name)
+        else:
             found.notes.append(f"Left out {archive.name}, whose images are there unpacked.")
-            continue
-        found.opened.add(archive.name)
-        for item in skipped:
-            catalog.skip(item)
 
     beside_tars = {key_of(tar.name) for tar in tars}  # img2dataset's, which only repeat what the tars hold
+    found.files = len(tars)
     named_parquet = listing.named_files and "parquet" in catalog.suffixes(chosen=True)
     parquets = [f for f in catalog.files(["parquet"], chosen=named_parquet) if key_of(f.name) not in beside_tars]
-    beside = "" if IMAGE_SUFFIXES.isdisjoint(suffixes) else listing.fingerprint
+    beside = listing.fingerprint * has_loose
     with ThreadPoolExecutor(16) as pool:
         for file, units in zip(parquets, pool.map(lambda f: _parquet_units(f, listing, rules), parquets), strict=True):
+            found.files += units is not None
             if isinstance(units, Skipped):
                 catalog.skip(units)
             elif units is None:
@@ -84,26 +82,61 @@ def find_shards(listing: Listing, rules: Rules) -> Shards:
     return found
 
 
-def _as_webdataset(tars: list[File], listing: Listing, rules: Rules) -> list[Unit]:
+def _open_like_a_folder(archive: File, listing: Listing, *, chosen: bool) -> bool:
+    """False if its images are in the catalog already, as loose files."""
+    catalog, mark, skipped, images, unpacked = listing.catalog, listing.catalog.mark(), [], 0, 0
+    prefix = "" if listing.lone_archive and not archive.name.startswith("../") else f"{archive.name}/"
+    for member in listing.reader.members(archive, prefix):
+        if isinstance(member, Skipped):
+            skipped.append(member)
+        elif member.suffix in ARCHIVE_SUFFIXES:
+            skipped.append(Skipped(source=member.name, reason="an archive within an archive; unpack the outer one"))
+        else:
+            catalog.add(member, chosen=chosen)
+            if member.suffix in IMAGE_SUFFIXES:
+                twins = catalog.ending_in(member.name.removeprefix(prefix))
+                images, unpacked = images + 1, unpacked + any(catalog.file(n).size == member.size for n, _ in twins)
+    if unpacked == images > 0:
+        catalog.drop_since(mark)
+        return False
+    if unpacked:
+        raise UsageError(
+            f"data.path: {unpacked:,} of the {images:,} images in {archive.name} also lie unpacked in "
+            f"{listing.source.path}. Point `data.path` at the archive or at the unpacked folder."
+        )
+    for item in skipped:
+        catalog.skip(item)
+    return True
+
+
+def _as_webdataset(tars: list[File], listing: Listing, rules: Rules, notes: list[str]) -> list[Unit]:
     """Nothing if tables go with them, which takes a list of all of their members."""
     if rules.source.layout in TABLE_LAYOUTS:
         return []
-    with Reader(listing.reader.workplace) as reader:
-        for tar in tars[:3]:
-            members = [m for m in reader.members(tar, f"{tar.name}/", download=True) if isinstance(m, File)]
-            if members:
-                break
-    entries = list(tar_entries(tar, members, rules.source))
-    images = {key_of(entry.image.name) for entry in entries}
-    inner = [
-        file for file in members if file.suffix in {"parquet", *TABLE_SUFFIXES} and key_of(file.name) not in images
-    ]
-    outer = listing.catalog.unaccompanied(TABLE_SUFFIXES, IMAGE_SUFFIXES)
-    has_sidecars = any(entry.sidecars for entry in entries)
-    if rules.source.layout == "auto" and not has_sidecars and any(map(may_be_table, inner + outer)):
-        return []
+
+    def look_into(tar: File) -> tuple[list[File], list[Entry]]:
+        with Reader(listing.reader.workplace) as reader:
+            members = list(reader.members(tar, f"{tar.name}/", download=True))
+        entries = [entry for entry in tar_entries(tar, members, rules) if isinstance(entry, Entry)]
+        return [member for member in members if isinstance(member, File)], entries
+
+    for tar in tars[:3]:
+        members, entries = look_into(tar)
+        if entries:
+            break
+    if rules.source.layout == "auto" and not any(entry.sidecars for entry in entries):
+        suffixes = {"parquet", "txt", *TABLE_SUFFIXES}
+        inner = [*members, *look_into(min(tars, key=lambda file: (not looks_meant(file.name), file.size)))[0]]
+        outer = listing.catalog.unaccompanied(suffixes, TAR_SUFFIXES)
+        tables = (file for file in [*inner, *outer] if file.suffix in suffixes and may_be_table(file))
+        if any(file.suffix != "parquet" or not stands_alone(file, listing.reader) for file in tables):
+            return []
+    taken = {entry.image for entry in entries}
+    if others := {ending_of(file) for file in members if file.suffix in IMAGE_SUFFIXES and file not in taken}:
+        notes.append(f"Each sample gives one image. Ignored: {some(sorted(others))} (see `data.image_column`).")
     density = len(entries) / max(tar.size, 1)
-    return [Unit(file.name, file.name, max(round(density * file.size), 1), shard=file) for file in tars]
+    # Their spans are those of their members' names.
+    return [Unit(f"{t.name}/", f"{t.name}0", max(round(density * t.size), 1), shard=t) for t in tars]
 
 
 def _parquet_units(file: File, listing: Listing, rules: Rules) -> list[Unit] | Skipped | None:
@@ -138,5 +171,6 @@ def _in_units(file: File, groups: list[Any]) -> Iterator[Unit]:
         numbers.append(number)
         rows, size = rows + group.num_rows, size + group.total_byte_size
         if rows >= _UNIT_ROWS or size >= _UNIT_BYTES or number == len(groups) - 1:
-            yield Unit(file.name, file.name, rows, shard=file, row_groups=numbers, first_row=first)
+            span = (f"{file.name}\1{row:012d}" for row in (first, first + rows - 1))
+            yield Unit(next(span), next(span), rows, shard=file, row_groups=numbers, first_row=first)
             numbers, first, rows, size = [], first + rows, 0, 0

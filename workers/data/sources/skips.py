@@ -7,6 +7,9 @@ from schemas.data import Source
 from schemas.errors import UsageError
 from schemas.prepared import SkipCount
 from workers.data.sources.examples import NO_CAPTION
+from workers.data.sources.listing import MISSING_SHARD
+from workers.data.sources.parquet import DAMAGED_PARQUET
+from workers.data.sources.reader import DAMAGED_ARCHIVE
 
 _MOST_REASONS = 100
 
@@ -41,6 +44,17 @@ def total_of(skipped: Sequence[SkipCount]) -> int:
 
 def describe_skipped(skipped: Sequence[SkipCount]) -> str:
     return "; ".join(f"{item.reason} ({item.count:,}, such as {item.example})" for item in skipped[:3])
+
+
+def check_shards(source: Source, files: int, skipped: Sequence[SkipCount]) -> None:
+    """Nobody can count the images of a lost shard, so the shards are counted."""
+    lost = [item for item in skipped if item.reason in (MISSING_SHARD, DAMAGED_ARCHIVE, DAMAGED_PARQUET)]
+    total = files + total_of([item for item in lost if item.reason == MISSING_SHARD])
+    if total > 1 and min(total_of(lost), total) > source.max_unusable * total:
+        raise UsageError(
+            f"data.path: {min(total_of(lost), total):,} of the {total:,} shards in {source.path} are unusable: "
+            f"{describe_skipped(lost)}. Fetch them again, or raise `data.max_unusable`."
+        )
 
 
 def check_usable(source: Source, usable: int, skipped: Sequence[SkipCount]) -> None:

@@ -29,7 +29,7 @@ Rows = Iterator[tuple[str, Row]]
 _DELIMITERS = (",", "\t", ";", "|")
 _LINES_BEFORE_HEADER = 50
 _JSON_EXAMPLE = 'Each line should be like {"file_name": "a.png", "text": "a caption"}'
-_SWALLOWED_ROW = re.compile(rf"\n[^\n,;\t|]+\.({'|'.join(IMAGE_SUFFIXES)})\s*[,;\t|]", re.IGNORECASE)
+_SWALLOWED_ROW = re.compile(rf"(?s)^(?=.*\n).*\.({'|'.join(IMAGE_SUFFIXES)}) *[,;\t|\n]", re.IGNORECASE)
 
 
 class BadTable(Exception):
@@ -86,14 +86,21 @@ def json_rows(file: IO[bytes], size: int, source: Source) -> tuple[str | None, R
         raise BadTable("it nests too deeply. Give a list of rows") from None
     if isinstance(parsed, dict) and all(isinstance(parsed.get(key), list) for key in ("images", "annotations")):
         return "coco", _coco_rows(parsed, source)
+    if isinstance(parsed, dict):  # rows may stand under one key, as in Karpathy's splits
+        lists = [value for value in parsed.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+        parsed = lists[0] if len(lists) == 1 else parsed
     if isinstance(parsed, list):
         rows = enumerate(parsed, start=1)
         return None, ((f"entry {number}", as_row(row)) for number, row in rows if isinstance(row, dict))
     entries = parsed.items() if isinstance(parsed, dict) else ()
-    return "kohya", (
-        (f"'{path}'", (as_row(said) if isinstance(said, dict) else {"caption": said}) | {"image_path": path})
-        for path, said in entries
-    )
+    return "kohya", ((f"'{path}'", _kohya_row(said) | {"image_path": path}) for path, said in entries)
+
+
+def _kohya_row(said: Any) -> Row:
+    if isinstance(said, dict):
+        return as_row(said)
+    is_text = all(type(item) is str for item in (said if isinstance(said, list) else [said]))
+    return {"caption" if is_text else "value": said}
 
 
 def _coco_rows(parsed: dict[str, Any], source: Source) -> Rows:
@@ -148,17 +155,33 @@ def _header(head: list[str], source: Source) -> tuple[str, int, list[str]]:
                 if best[0][0] or (best[0][1] and best[1][0] == delimiter):
                     return best[1]
                 if paths[0]:
+                    _check_headerless([_cells(row, delimiter) for row in head[number:]], delimiter)
                     return delimiter, number, ["image", "caption"]
         for delimiter, cells in splits.items():
             names = [column_name(cell) for cell in cells]
             while names and not names[-1]:
                 names.pop()
             score = (len(known.intersection(names)), sum(map(bool, names)))
-            if len(names) > 1 and score > best[0] and (score[0] or not best[0][1] or not best[0][0]):
+            if (
+                (len(names) > 1 or (score[0] and number + 1 < len(head) and delimiter not in head[number + 1]))
+                and score > best[0]
+                and (score[0] or not best[0][1] or not best[0][0])
+            ):
                 best = score, (delimiter, number + 1, names)
         if best[0][0] > 1:
             break
     return best[1]
+
+
+def _check_headerless(rows: list[list[str]], delimiter: str) -> None:
+    """Only an image and its caption can be told apart without names."""
+    filled = [[cell for cell in row if cell.strip()] for row in rows]
+    widths = {len(row) for row in filled if row}
+    has_numbers = all(re.fullmatch(r"[-\d. ]+", row[1]) for row in filled if len(row) > 1)
+    if has_numbers or (min(widths) > 2 and (delimiter != "," or (len(widths) == 1 and len(rows) > 3))):
+        raise BadTable(
+            "it has no header, and holds more than images and captions. Add a first line that names the columns"
+        )
 
 
 def _records(lines: Iterator[str], delimiter: str, before: int) -> Iterator[tuple[int, str, list[str]]]:

@@ -2,18 +2,20 @@
 
 import posixpath
 import re
-from collections import Counter
 from collections.abc import Iterable
 
 from schemas.errors import UsageError
+from schemas.prepared import Split
 from workers.data.limits import Unusable
 from workers.data.sources.columns import some
-from workers.data.sources.files import IMAGE_SUFFIXES, File, normal_text, split_of_file, split_of_folder, suffix_of
+from workers.data.sources.files import File, normal_text
 from workers.data.sources.listing import Listing
+from workers.data.sources.splits import split_of
 
 OUTSIDE = "it lies outside the data's folder, which needs `data.allow_outside: true`"
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|\w+://|~/")
+_RELATIVE = "."
 _URL = re.compile(r"\w\w+://")
 
 
@@ -22,20 +24,28 @@ def normal_path(text: str) -> str:
 
 
 class TablePaths:
-    """Paths start at the table. Where its first rows do not, their ends are looked for below it."""
+    """Paths start at the table. Where none does, their ends are looked for below it."""
 
-    def __init__(self, table: File, listing: Listing, first_paths: Iterable[str]) -> None:
+    def __init__(self, table: File, listing: Listing, paths: Iterable[str]) -> None:
         self._table, self._listing, self._catalog = table, listing, listing.catalog
-        self._folder = folder = posixpath.dirname(table.name)
-        self._below = posixpath.dirname(folder) if posixpath.basename(folder).lower() == "annotations" else folder
-        self._starts = [folder, posixpath.join(folder, "images")]
+        self._split = split_of(table.name, listing.patterns)
+        self._folder = below = posixpath.dirname(table.name)
+        self._starts = [below, posixpath.join(below, "images")]
         if listing.images is not None:
-            self._below, self._starts = listing.images, [listing.images, folder]
-        paths = [path for path in map(normal_path, first_paths) if path]
-        self._direct = any(not _ABSOLUTE.match(path) and self._from_start(path) for path in paths)
-        # How many leading folders are another machine's. The rows agree on it, so a missing file is not mistaken.
-        votes = Counter((_kind(path), dropped) for path in paths if (dropped := self._least_to_drop(path)) is not None)
-        self._to_drop = {kind: dropped for (kind, dropped), _ in reversed(votes.most_common())}
+            below, self._starts = listing.images, [listing.images, below]
+        elif below and not self._catalog.has_images_in(below):  # such as COCO's annotations/
+            below = ""
+        self._below = f"{below}/" if below else ""
+        self._direct = False
+        # How many leading folders are another machine's. All rows share it, so a missing file is not mistaken.
+        self._to_drop: dict[str, int] = {}
+        for path in filter(None, map(normal_path, paths)):
+            if not _ABSOLUTE.match(path) and (self._direct or self._from_start(path)):
+                self._direct = True
+                if self._to_drop.keys() <= {_RELATIVE}:
+                    break
+            elif (dropped := self._least_to_drop(path, self._to_drop.get(_kind(path)))) is not None:
+                self._to_drop[_kind(path)] = dropped
 
     def find(self, text: str) -> int:
         """The file's id in the catalog."""
@@ -87,37 +97,51 @@ class TablePaths:
         return next(filter(None, map(self._named, names)), None)
 
     def _named(self, name: str) -> int | None:
-        found = [(i, n) for i, n in self._catalog.named(name) if _ends_as(n, name)]
-        found = [item for item in found if item[1] == name] or found
+        found = self._catalog.ending_in(name, whole=True)
+        found = [item for item in found if name in (item[1], item[1].rpartition(".")[0])] or found
         return found[0][0] if len(found) == 1 else None
 
     def _ending_in(self, parts: list[str]) -> list[tuple[int, str]]:
-        below = f"{self._below}/" if self._below else ""
-        found = self._catalog.ending_in(parts[-1])
-        return [(i, name) for i, name in found if name.startswith(below) and _ends_as(name, "/".join(parts))]
+        found = self._catalog.ending_in("/".join(parts), self._below)
+        # A name in test.csv is not a picture in train/.
+        clashes = ({"train", "validation"}, {"train", "test"})
+        return [(number, name) for number, name in found if {self._split, self._split_of(name)} not in clashes]
 
-    def _least_to_drop(self, path: str) -> int | None:
-        parts = _parts(path)
-        if not parts or not self._ending_in(parts[-1:]):
-            return None
-        return next(dropped for dropped in range(len(parts)) if self._ending_in(parts[dropped:]))
+    def _split_of(self, name: str) -> Split:
+        return split_of(posixpath.dirname(name), self._listing.patterns)
+
+    def _least_to_drop(self, path: str, known: int | None) -> int | None:
+        """None unless it is fewer than `known`."""
+        parts, least = _parts(path), None
+        for dropped in reversed(range(len(parts) if known is None else min(known, len(parts)))):
+            if not self._ending_in(parts[dropped:]):
+                break
+            least = dropped
+        return least
 
     def _by_end(self, path: str) -> int | None:
         dropped = self._to_drop.get(_kind(path))
-        if dropped is None and (dropped := self._least_to_drop(path)) is None:
+        if dropped is None and (dropped := self._least_to_drop(path, None)) is None:
             return None
         parts = _parts(path)
         parts = parts[min(dropped, len(parts) - 1) :]
         found = self._ending_in(parts) if parts else []
         if len(found) > 1 and (direct := self._from_start("/".join(parts))):
-            return direct
-        if len(found) > 1 and (split := split_of_file(self._table.name)):
-            found = [(i, name) for i, name in found if split_of_folder(posixpath.dirname(name)) == split] or found
+            found = [(direct, "")]
+        for narrower in (lambda name: self._split_of(name) == self._split, lambda name: name.endswith(parts[-1])):
+            found = [(number, name) for number, name in found if narrower(name)] or found
         if len(found) > 1:
             raise UsageError(
-                f"data.images: {self._table.name} names {path}, which may be {some(name for _, name in found)}. "
+                f"data.images: {self._table.name} names {path}, which may be {some(sorted(n for _, n in found))}. "
                 "Give the folder that its paths start at."
             )
+        if found and dropped:
+            first = self._catalog.first_path_to(found[0][0], f"{self._table.name}:{_kind(path)}", path)
+            if first.casefold() != path.casefold():
+                raise UsageError(
+                    f"data.images: {self._table.name} names {first} and {path}, and only one file ends as they do. "
+                    "Restore their folders, or correct the paths."
+                )
         return found[0][0] if found else None
 
 
@@ -127,10 +151,4 @@ def _parts(path: str) -> list[str]:
 
 def _kind(path: str) -> str:
     """Paths of one kind begin alike."""
-    return "/".join(_parts(path)[:-1][:1]) if _ABSOLUTE.match(path) else "relative"
-
-
-def _ends_as(name: str, end: str) -> bool:
-    """In any case, and also if `end` leaves out an image's ending."""
-    name, end = f"/{name.casefold()}", f"/{end.casefold()}"
-    return name.endswith(end) or (suffix_of(name) in IMAGE_SUFFIXES and name.rpartition(".")[0].endswith(end))
+    return "/".join(_parts(path)[:-1][:1]) if _ABSOLUTE.match(path) else _RELATIVE

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from schemas.errors import UsageError, suggest
@@ -21,9 +21,10 @@ from workers.data.sources.columns import (
     some,
     take_captions,
 )
-from workers.data.sources.files import IMAGE_SUFFIXES, File, split_named, split_of_file, suffix_of
+from workers.data.sources.files import IMAGE_SUFFIXES, File, suffix_of
 from workers.data.sources.listing import Listing
 from workers.data.sources.parquet import open_parquet, parquet_rows
+from workers.data.sources.splits import split_of
 from workers.data.sources.table_files import BadTable, Rows, delimited_rows, json_lines_rows, json_rows
 from workers.data.sources.table_paths import TablePaths, normal_path
 
@@ -57,6 +58,7 @@ def may_be_table(file: File) -> bool:
 
 def read_table(file: File, listing: Listing, *, named: bool, needed: bool) -> TableRead:
     """`needed` says whether captions are. A file that is `named`, or looks meant, must then be readable."""
+    listing.catalog.index_names()
     reading = _Reading(file, listing, needed)
     try:
         with _open(file, listing) as (shape, rows):
@@ -77,7 +79,7 @@ def _open(file: File, listing: Listing) -> Iterator[tuple[str | None, Rows]]:
     with listing.reader.open(file) as opened:
         if file.suffix == "json":
             yield json_rows(opened, file.size, listing.source)
-        elif file.suffix in ("jsonl", "ndjson"):
+        elif file.suffix in ("jsonl", "ndjson", "jsonlines"):
             yield None, json_lines_rows(opened)
         else:
             yield None, delimited_rows(opened, listing.source)
@@ -106,12 +108,16 @@ class _Reading:
         if self._source.layout not in ("auto", layout):
             return TableRead(name, remark=f"has the layout `{layout}`")
         lists_urls = all(_is_url(row.get(column)) for row in first)
-        found, captioned, missed = self._claim(
-            itertools.chain(head, rows), column, _paths(self._file, self._listing, first, column), layout
-        )
+        with _open(self._file, self._listing) as (_, again):  # seldom read far
+            paths = TablePaths(self._file, self._listing, _texts((row for _, row in again), column))
+        found, captioned, missed = self._claim(itertools.chain(head, rows), column, paths, layout)
         if not found:
             self._listing.catalog.unskip(f"listed in {name}, ")
-            remark = f"leads to no image ({missed.source}: {missed.reason.partition(', but ')[2]})" if missed else ""
+            remark = (
+                f"leads to no image ({missed.source}: {missed.reason.partition(', but ')[2]}; see `data.images`)"
+                if missed
+                else ""
+            )
             return TableRead(name, remark=remark, lists_urls=lists_urls)
         lacks = f"has no captions (it has {listed}; see `data.caption_column`)"
         return TableRead(name, layout, captioned, remark="" if captioned else lacks)
@@ -139,8 +145,8 @@ class _Reading:
         return next(iter(best or usual), None)
 
     def _leads_to(self, first: list[Row], column: str) -> list[int]:
-        paths, found = _paths(self._file, self._listing, first, column), []
-        for text in (row[column] for row in first if isinstance(row.get(column), str)):
+        paths, found = TablePaths(self._file, self._listing, _texts(first, column)), []
+        for text in _texts(first, column):
             with contextlib.suppress(Unusable, UsageError):
                 if suffix_of(self._listing.catalog.file(number := paths.find(text)).name) in IMAGE_SUFFIXES:
                     found.append(number)
@@ -148,12 +154,10 @@ class _Reading:
 
     def _claim(self, rows: Rows, column: str, paths: TablePaths, layout: str) -> tuple[int, bool, Skipped | None]:
         name, catalog, source = self._file.name, self._listing.catalog, self._source
-        split, found, captioned, missed = split_of_file(name), 0, False, None
-        self.has_begun = self._needed
+        split, found, captioned, missed = split_of(name, self._listing.patterns), 0, False, None
         for where, row in rows:
             text = row.pop(column, None)
             embeddings = row.pop(column_name(source.embeddings), None) if source.embeddings else None
-            captions = take_captions(row, source, f"{name}, {where}", needed=self._needed)
             try:
                 if not isinstance(text, str) or not text.strip():
                     text = f"{name}, {where}"
@@ -164,17 +168,18 @@ class _Reading:
                 missed = missed or item
                 catalog.skip(item)
                 continue
+            self.has_begun = self._needed
+            captions = take_captions(row, source, f"{name}, {where}", needed=self._needed)
             found, captioned = found + 1, captioned or bool(captions) or embeddings is not None
             if isinstance(embeddings, str):  # the path of a file
                 with contextlib.suppress(Unusable):
                     embeddings = catalog.file(paths.find(embeddings))
-            own_split = split_named(row.get("split")) or split
-            catalog.claim(number, Claim(name, layout, captions, other_columns(row), own_split, embeddings))
+            catalog.claim(number, Claim(name, layout, captions, other_columns(row), split, embeddings))
         return found, captioned, missed
 
 
-def _paths(table: File, listing: Listing, first: list[Row], column: str) -> TablePaths:
-    return TablePaths(table, listing, (row[column] for row in first if isinstance(row.get(column), str)))
+def _texts(rows: Iterable[Row], column: str) -> Iterator[str]:
+    return (row[column] for row in rows if isinstance(row.get(column), str))
 
 
 def _is_url(value: object) -> bool:

@@ -1,0 +1,60 @@
+"""Pairs each image with the files beside it that belong to it."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from schemas.data import Source
+from schemas.errors import UsageError
+from workers.data.sources.files import TEXT_SUFFIXES, File, key_of
+
+Pairs = list[tuple[File, list[File]]]
+
+_SIDECAR_SUFFIXES = {"json", "cls", *TEXT_SUFFIXES}
+
+
+def ending_of(file: File) -> str:
+    """What follows the key, such as `seg.png`."""
+    return posixpath.basename(file.name).partition(".")[2].lower()
+
+
+def is_embedding(file: File, source: Source) -> bool:
+    return source.embeddings is not None and file.name.lower().endswith("." + source.embeddings.lower().lstrip("."))
+
+
+def sidecars_among(files: Iterable[File], source: Source) -> list[File]:
+    return [file for file in files if file.suffix in _SIDECAR_SUFFIXES or is_embedding(file, source)]
+
+
+def pair_by_name(images: Sequence[File], sidecars: Sequence[File], source: Source) -> Pairs:
+    """x.txt or x.png.txt belongs to x.png, and to X.png if there is no x.png."""
+    pairs: Pairs = [(image, []) for image in images]
+    owners: defaultdict[tuple[bool, str], list[list[File]]] = defaultdict(list)
+    for image, own in pairs if sidecars else ():
+        for stem in (image.name, image.name.rpartition(".")[0]):
+            owners[True, stem].append(own)
+            owners[False, stem.lower()].append(own)
+    for file in sidecars:
+        ending = (source.embeddings or "").lstrip(".") if is_embedding(file, source) else file.suffix
+        stem = file.name[: -len(ending) - 1]
+        for own in owners.get((True, stem)) or owners[False, stem.lower()]:
+            own.append(file)
+    return pairs
+
+
+def pair_in_tar(images: Sequence[File], sidecars: Sequence[File], source: Source) -> Pairs:
+    """The files of one key are one example, as in WebDataset, unless each image has its own."""
+    if len(images) == 1:
+        return [(images[0], list(sidecars))]
+    pairs = pair_by_name(images, sidecars, source)
+    plain = [image for image in images if "." not in ending_of(image)]
+    shared = any("." not in ending_of(file) for file in sidecars)
+    has_twins = len({image.name.rpartition(".")[0] for image in plain}) < len(plain)
+    if not images or (not plain and not shared) or (not has_twins and (len(plain) > 1 or all(o for _, o in pairs))):
+        return pairs
+    wanted = (source.image_column or "").lower().lstrip(".")
+    chosen = [image for image in images if ending_of(image) == wanted] or plain
+    if len(chosen) != 1:
+        endings = " and ".join(f"`{ending_of(image)}`" for image in images)
+        raise UsageError(f"data.image_column: {key_of(images[0].name)} has the images {endings}. Name one ending.")
+    return [(chosen[0], list(sidecars))]

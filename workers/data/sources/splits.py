@@ -1,0 +1,56 @@
+"""Tells from names which split an example is in."""
+
+import functools
+import re
+from collections.abc import Iterable
+
+from schemas.prepared import Split
+from workers.data.sources.files import ARCHIVE_SUFFIXES, TABLE_SUFFIXES, suffix_of
+
+# The names of a source's training folders and files with that word left out, such as `seg_*` for seg_train.
+Patterns = tuple[str, ...]
+
+_WORDS: dict[str, Split] = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_WORDS |= dict.fromkeys(["validation", "val", "valid", "dev"], "validation")
+_WORD = re.compile(rf"(?<![a-z])({'|'.join(_WORDS)})(?![a-z])")
+# A whole name, since a class may be called "test tube".
+_FOLDER = re.compile(rf"({'|'.join(_WORDS)})[-_ ]?(\d*|set|split|data|images?|imgs)")
+_ONLY_IN_COLUMNS: dict[str, Split] = {"restval": "train", "eval": "validation", "holdout": "validation"}
+_FILES_OF_SPLITS = {"parquet", *TABLE_SUFFIXES, *ARCHIVE_SUFFIXES}
+
+
+def strictest(splits: Iterable[Split]) -> Split:
+    """What any name holds out is never trained on."""
+    named = set(splits)
+    return next((split for split in ("test", "validation", "train") if split in named), "")
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"\d+", "", _WORD.sub("*", name.partition(".")[0]))
+
+
+def training_patterns(names: Iterable[str]) -> Patterns:
+    paths = {name if suffix_of(name) in _FILES_OF_SPLITS else name.rpartition("/")[0] for name in names}
+    parts = {part for path in paths for part in path.lower().split("/")}
+    return tuple(sorted({_pattern(part) for part in parts if {_WORDS[w] for w in _WORD.findall(part)} == {"train"}}))
+
+
+@functools.lru_cache(1024)
+def split_of(path: str, patterns: Patterns = ()) -> Split:
+    """Of a folder, or of a table or shard such as captions_val2017.json or data/test-00000-of-00002.parquet."""
+    return strictest(_split_of_part(part, patterns) for part in path.lower().split("/"))
+
+
+def _split_of_part(part: str, patterns: Patterns) -> Split:
+    if match := _FOLDER.fullmatch(part):
+        return _WORDS[match[1]]
+    words = _WORD.findall(part)
+    # Models and tools are called "dev" too.
+    is_plain_file = suffix_of(part) in _FILES_OF_SPLITS and ("dev" not in words or part.startswith("dev"))
+    named = {_WORDS[word] for word in words}
+    return named.pop() if len(named) == 1 and (is_plain_file or _pattern(part) in patterns) else ""
+
+
+def split_in_column(value: object) -> Split:
+    text = value.strip().lower() if isinstance(value, str) else ""
+    return _ONLY_IN_COLUMNS.get(text) or strictest(_WORDS[word] for word in _WORD.findall(text))
