@@ -1,6 +1,6 @@
 """Prepares and trains on 20,000 and on 200,000 images, beside Pillow alone.
 
-python -m benchmarks.data [--counts 20000 200000] [--repeats 3] [--sizes 64]
+python -m benchmarks.data [--counts 20000 200000] [--repeats 3 1] [--sizes 64]
 """
 
 import argparse
@@ -146,7 +146,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--counts", type=int, nargs="+", default=[20_000, 200_000])
     parser.add_argument("--sizes", type=int, nargs="+", default=[64])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, nargs="+", default=[3, 1], help="for each count")
     parser.add_argument("--steps", type=int, default=1500, help="0 leaves out the training")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
@@ -154,10 +154,10 @@ def main() -> None:
         originals = [root / f"{number}.jpg" for number in range(_DISTINCT)]
         print(f"A JPEG has {statistics.mean(path.write_bytes(photo(rng)) for path in originals) / 1e3:.0f} kB.\n")
         print("| Images | Pillow alone | `prepare` | Speed against Pillow | Peak memory | Again, unchanged |")
-        for count in arguments.counts:
+        for count, repeats in zip(arguments.counts, arguments.repeats, strict=True):
             write_data(root / str(count), count, originals)
-            if arguments.repeats:
-                bare, ours, memory, again = preparation(root, root / str(count), arguments.sizes, arguments.repeats)
+            if repeats:
+                bare, ours, memory, again = preparation(root, root / str(count), arguments.sizes, repeats)
                 figures = f"{bare:.1f} s | {ours:.1f} s | {bare / ours:.2f} | {memory / 1e6:.0f} MB | {again:.1f} s"
                 print(f"| {count:,} | {figures} |", flush=True)
         if arguments.steps:

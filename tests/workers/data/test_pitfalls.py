@@ -2,6 +2,7 @@
 
 import json
 import os
+import sqlite3
 
 import pytest
 
@@ -208,3 +209,29 @@ def test_init_finds_captions_under_another_name(tmp_path):
     root = folder_of(tmp_path / "d", {"a.parquet": parquet_of([{"jpg": png(), "en_text": "a red dot", "id": "x 1"}])})
     write_config(str(root), tmp_path / "c.yaml")
     assert load_config(tmp_path / "c.yaml").data.caption_column == ["en_text"]
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("cat.{}.png", ""), ("{}/image.png", "/old/set/"), ("images/{}.png", "C:/x/")]
+)
+def test_the_work_on_a_table_grows_with_its_length_alone(tmp_path, monkeypatch, name, start):
+    """Counted in SQLite's own instructions."""
+    steps, connect = [], sqlite3.connect
+
+    def counting(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.set_progress_handler(lambda: steps.append(None), 100)
+        return connection
+
+    def work(count):
+        names = [name.format(number) for number in range(count)]
+        listed = delimited(["image", "text"], *([start + name, "x"] for name in names))
+        steps.clear()
+        assert (
+            len(read(folder_of(tmp_path / str(count), dict.fromkeys(names, png()) | {"t.csv": listed})).examples)
+            == count
+        )
+        return len(steps)
+
+    monkeypatch.setattr(sqlite3, "connect", counting)
+    assert work(600) < 4.5 * work(150)

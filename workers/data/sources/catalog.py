@@ -16,7 +16,7 @@ from workers.data.sources.files import IMAGE_SUFFIXES, File, key_of
 _TABLES = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE files (id INTEGER PRIMARY KEY, name, key, suffix, chosen, size, stamp, file);
-    CREATE TABLE claims (file, claim);
+    CREATE TABLE claims (file INTEGER, claim);  -- without the type, a join cannot use the index
     CREATE INDEX claims_by_file ON claims (file);
     CREATE TABLE skipped (source, reason, PRIMARY KEY (source, reason)) WITHOUT ROWID;
     CREATE TABLE units (unit);
