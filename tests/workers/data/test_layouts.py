@@ -217,6 +217,7 @@ def test_other_columns_stay_with_each_example(tmp_path):
     extra = {"score": 6.5, "year": 1999, "code": "007"}
     for name, files in {
         "csv": {"a.png": None, "t.csv": "image,text,Score,year,code\na.png,x,6.5,1999,007"},
+        "semicolons": {"a.png": None, "t.csv": "image;text;score;year;code\na.png;x;6,5;1999;007"},
         "jsonl": {"a.png": None, "metadata.jsonl": jsonl({"file_name": "a.png", "text": "x"} | extra)},
         "beside": {"a.png": None, "a.txt": "x", "scores.csv": "image,score,year,code\na.png,6.5,1999,007"},
         "tar": {"0.tar": tar_of({"a.png": None, "a.txt": "x", "a.json": json.dumps(extra)})},

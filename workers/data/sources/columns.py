@@ -43,6 +43,12 @@ class Cell(str):
     __slots__ = ()
 
 
+class SemicolonCell(Cell):
+    """Spreadsheets use semicolons where the comma is the decimal mark."""
+
+    __slots__ = ()
+
+
 def column_name(name: object) -> str:
     return re.sub(r"[\s-]+", "_", normal_text(str(name)).strip("\ufeff \t\xa0").lower())
 
@@ -101,8 +107,10 @@ def _texts(value: Any) -> list[str] | None:
 
 def plain(value: Any, depth: int = 0) -> Any:
     """As JSON can hold it. Binary values and long lists, which are data of another kind, become None."""
-    if isinstance(value, Cell) and (number := _NUMBER.fullmatch(value.strip())):
-        return float(value) if number[2] or number[3] else int(value)
+    if isinstance(value, Cell):
+        text = value.replace(",", ".") if isinstance(value, SemicolonCell) else value
+        if number := _NUMBER.fullmatch(text.strip()):
+            return float(text) if number[2] or number[3] else int(text)
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if value is None or isinstance(value, int):

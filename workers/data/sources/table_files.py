@@ -18,6 +18,7 @@ from workers.data.sources.columns import (
     URL_COLUMNS,
     Cell,
     Row,
+    SemicolonCell,
     caption_columns,
     column_name,
 )
@@ -118,7 +119,7 @@ def delimited_rows(file: IO[bytes], source: Source) -> Rows:
     lines = lines_of(file)
     head = list(itertools.islice(lines, _LINES_BEFORE_HEADER))
     delimiter, skipped, names = _header(head, source)
-    used = len(names)
+    used, kind = len(names), SemicolonCell if delimiter == ";" else Cell
     ends_in_caption = bool(caption_columns(names[-1:], source))
     if repeated := next((name for name in names if name and names.count(name) > 1), None):
         raise BadTable(f"two columns are named `{repeated}`. Rename one")
@@ -132,7 +133,7 @@ def delimited_rows(file: IO[bytes], source: Source) -> Rows:
             cells[used - 1] = raw.split(delimiter, used - 1)[-1].rstrip(delimiter)  # its commas were not quoted
         filled = any(cell.strip("\x1a \xa0") for cell in cells)
         if filled and list(map(str.lower, cells[:1])) + cells[1:used] != names:  # joined files repeat their header
-            yield f"line {number}", dict.fromkeys(names) | dict(zip(names, map(Cell, cells), strict=False))
+            yield f"line {number}", dict.fromkeys(names) | dict(zip(names, map(kind, cells), strict=False))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
