@@ -43,6 +43,11 @@ def describe_changes(before: Cascade, after: Cascade) -> list[str]:
     changes = [f"stage '{name}' added" for name in new_names if name not in old_names]
     changes += [f"stage '{name}' left out (its versions stay)" for name in old_names if name not in new_names]
     changes += [f"{key} {_shown(old[key])} -> {_shown(new[key])}" for key in new if old.get(key, new[key]) != new[key]]
+    # A stage's data and a validation source hold only the keys that were given.
+    sections = {key.rpartition(".")[0] for key in old} & {key.rpartition(".")[0] for key in new}
+    for key in sorted(key for key in old.keys() ^ new.keys() if key.rpartition(".")[0] in sections):
+        if ".data." in key or key.startswith("data.validation."):
+            changes.append(f"{key} set to {_shown(new[key])}" if key in new else f"{key} removed")
     for keys, others, word in ((new, old, "off"), (old, new, "on")):  # a section that is null on one side
         changes += [f"{key} turned {word}" for key in keys if any(k.startswith(f"{key}.") for k in others)]
     return changes

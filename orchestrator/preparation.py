@@ -47,17 +47,19 @@ def prepare(
             store.check_usable()
             previous = store.latest_start()
             survey = stack.enter_context(open_survey(loaded, look_up(loaded, previous), previous, display.warn))
+            local, on_cluster = local_crew(loaded, survey), already_connected() or address not in (None, "local")
             if dataset := None if repair else survey.prepared:
                 display.say(f"Nothing to do: the data are prepared, in {survey.store.location}")
             else:
+                stack.enter_context(local.starting_early(0 if on_cluster else survey.count_files()))
                 survey.check_sources()
         if dataset is None:
             run_id = None if loaded.data.prepared else store.create()
             if loaded.data.prepared:
                 survey.store.mark()
-            if address not in (None, "local") and not already_connected():
+            if address and on_cluster and not already_connected():
                 stack.enter_context(cluster_connection(address))
-            crew = crew_for(loaded, survey, run_id, display, on_cluster=already_connected())
+            crew = cluster_crew(loaded, survey, run_id, display) if on_cluster else local
             dataset = run_preparation(survey, crew, display, signals, repair=repair)
             if repair and loaded.data.prepared and previous and previous.dataset == dataset.id:
                 store.prepared.adopt(dataset, survey.store)
@@ -88,9 +90,7 @@ def local_crew(config: Config, survey: Survey) -> LocalCrew:
     return LocalCrew(config.device, in_process=any("memory://" in place for place in places))
 
 
-def crew_for(config: Config, survey: Survey, run_id: str | None, display: Display, *, on_cluster: bool) -> Crew:
-    if not on_cluster:
-        return local_crew(config, survey)
+def cluster_crew(config: Config, survey: Survey, run_id: str | None, display: Display) -> Crew:
     from orchestrator.backends.ray_crew import RayCrew
 
     paths = paths_to_prepare(survey)

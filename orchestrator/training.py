@@ -17,7 +17,7 @@ from orchestrator.driver import Driver
 from orchestrator.groups import Groups
 from orchestrator.planning import Outlook
 from orchestrator.preflight import Preflight
-from orchestrator.preparation import crew_for, run_preparation
+from orchestrator.preparation import cluster_crew, local_crew, run_preparation
 from orchestrator.run import Run, load
 from orchestrator.shortages import Shortages, refuse_the_impossible
 from orchestrator.signals import StopRequests, stop_requests
@@ -90,7 +90,11 @@ def _drive(
     _announce(run, backend, outlook, display)
 
     if dataset is None:
-        crew = crew_for(run.config, run.data, run_id, display, on_cluster=not backend.resources.local)
+        crew = (
+            local_crew(run.config, run.data)
+            if backend.resources.local
+            else cluster_crew(run.config, run.data, run_id, display)
+        )
         dataset = run_preparation(run.data, crew, display, signals)
         outlook = run.look_ahead(dataset.examples(), backend.resources, backend.pools())
     run.data.close()

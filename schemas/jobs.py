@@ -7,6 +7,8 @@ from pydantic import Field
 from schemas.config import Config, DeviceKind
 from schemas.records import Record, Start
 
+_USUAL_PROTOCOLS = ("s3", "gs", "gcs", "az", "abfs", "hf", "http", "https", "ftp", "sftp")
+
 
 class Workplace(Record):
     """What a worker needs for all of its jobs."""
@@ -40,7 +42,7 @@ class Workplace(Record):
         """`data.storage_options`, which may be divided by protocol, or else the store's if they can be meant for it."""
         protocols = [link.partition("://")[0] for link in url.split("::")]
         if self.data_options:
-            by_protocol = all(isinstance(value, dict) and "_" not in key for key, value in self.data_options.items())
+            by_protocol = self.data_options.keys() <= {*_USUAL_PROTOCOLS, *protocols}
             if by_protocol and len(protocols) == 1:
                 return dict(self.data_options.get(protocols[0], {}))
             return self.data_options

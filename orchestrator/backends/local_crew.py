@@ -6,7 +6,7 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from typing import Any, TypeVar
 
@@ -28,8 +28,20 @@ class LocalCrew:
     def __init__(self, device: DeviceChoice = "cpu", *, in_process: bool = False) -> None:
         """`in_process` is for files that only this process sees."""
         self._device, self._in_process = device, in_process
+        self._started: Helpers | None = None
+
+    @contextlib.contextmanager
+    def starting_early(self, count: int) -> Iterator[None]:
+        """Lets the processes import their libraries on the cores that a scan leaves idle."""
+        with contextlib.closing(helpers := self.for_images(count)):
+            if isinstance(helpers, _Processes):
+                helpers.start()
+                self._started = helpers
+            yield
 
     def for_images(self, count: int) -> Helpers:
+        if self._started:
+            return self._started
         cores = available_cores()
         if self._in_process or cores == 1 or count < _LEAST_FOR_PROCESSES:
             return _Threads(cores, "cpu")
@@ -77,6 +89,10 @@ class _Processes:
             self._free.put(process)
         self._closed = False
 
+    def start(self) -> None:
+        for process in self._all:
+            process.submit(_import_libraries)
+
     def call(self, function: Callable[[T, Desk], R], task: T) -> R:
         process = self._free.get()
         try:
@@ -92,14 +108,20 @@ class _Processes:
             self._free.put(process)
 
     def close(self) -> None:
-        self._closed = True
-        for process in self._all:
+        self._closed, processes, self._all = True, self._all, []
+        for process in processes:
             with contextlib.suppress(OSError):
                 process.shutdown(kill_workers=True)
 
 
 def _at_own_desk(function: Callable[[T, Desk], R], task: T) -> R:
     return function(task, _own_desk)
+
+
+def _import_libraries() -> None:
+    from workers.data.preparation import index, pieces  # noqa: F401
+
+    index.IndexWriter().table()  # Arrow imports more on first use
 
 
 def _settle(driver: int, device: str) -> None:

@@ -23,6 +23,8 @@ from orchestrator.submit.slurm_node import READY
 from orchestrator.terminal import counted
 from schemas.config_file import load_config, parse_overrides
 from schemas.errors import CascadeError, RunError, Stopped, UsageError
+from schemas.jobs import Workplace
+from workers.store.prepared import PreparedStore
 
 _POLL_SECONDS = 0.1
 _JOIN_SECONDS = 900
@@ -148,25 +150,28 @@ def _train(job: _Job, arguments: list[str]) -> int:
     return Stopped.exit_status if job.signals and abs(driver.returncode) == signal.SIGTERM else driver.returncode
 
 
-def _published_since(moment: float, arguments: list[str]) -> bool:
-    settings = [argument.removeprefix("--set=") for argument in arguments if argument.startswith("--set=")]
-    store, _ = open_store(load_config(arguments[0], parse_overrides(settings)))
-    versions = (store.stage(name).latest() for name in store.stage_names())
-    return any(version and version.finished > moment for version in versions)
-
-
-def _is_in_vain(job: _Job, began: float, arguments: list[str]) -> bool:
-    """Whether a whole allocation has passed without a version. The first may, as it prepares the data."""
+def _work_saved(arguments: list[str]) -> int | None:
+    """A count that grows with every version and every piece of prepared data. None if it cannot be told."""
     with contextlib.suppress(CascadeError, ValueError):
-        return job.restarts > 0 and job.fate() == "expiring" and not _published_since(began, arguments)
-    return False
+        settings = [argument.removeprefix("--set=") for argument in arguments if argument.startswith("--set=")]
+        config = load_config(arguments[0], parse_overrides(settings))
+        store, _ = open_store(config)
+        versions = sum(store.stage(name).head().number for name in store.stage_names())
+        return versions + PreparedStore.of(Workplace.of(config)).count_results()
+    return None
+
+
+def _is_in_vain(job: _Job, before: int | None, arguments: list[str]) -> bool:
+    """Whether a whole allocation has saved nothing."""
+    return before is not None and job.fate() == "expiring" and _work_saved(arguments) == before
 
 
 def main() -> None:
-    job, began = _Job(), time.time()
+    job = _Job()
+    before = _work_saved(sys.argv[1:]) if job.restarts else None  # the first may spend its time on downloads
     try:
         status = _train(job, sys.argv[1:])
-        if status == Stopped.exit_status and signal.SIGUSR1 in job.signals and _is_in_vain(job, began, sys.argv[1:]):
+        if status == Stopped.exit_status and signal.SIGUSR1 in job.signals and _is_in_vain(job, before, sys.argv[1:]):
             raise RunError("The time ran out before a step was saved, and would again. Raise `cluster.time`.")
     except (CascadeError, OSError) as error:
         _say(f"Error: {error}")

@@ -5,10 +5,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
+import orchestrator
 from orchestrator.cli.commands import app
 from schemas.config_file import load_config
 from schemas.records import Encoder
-from tests.support import changed, tensors, versions_of, write_config
+from tests.support import changed, tensors, versions_of, write_config, write_images
 from workers.models.footprint import measure
 from workers.models.unet import build_unet
 from workers.models.unet_cost import forward_flops
@@ -30,6 +31,20 @@ def test_a_plan_foresees_the_run_and_writes_nothing(trained, tmp_path):
         assert 0 < headers < needs["version_bytes"] / 3
     assert [(phase["workers"], phase["in_turns"]) for phase in made["phases"]] == [({"base": 1, "sr": 1}, True)]
     assert "Every stage has reached its steps" in plan(trained, tmp_path).stdout
+
+
+def test_a_plan_foresees_the_disk_of_the_data(config, tmp_path):
+    def disk(**changes):
+        return json.loads(plan(changed(config, **changes), tmp_path, "--json").stdout)["data"]
+
+    config = changed(config, data__path=write_images(tmp_path / "data", count=200), stages__sr__image_size=160)
+    guess = disk()
+    assert disk(text__budget=100)["embedding_mode"] == "computed"
+    orchestrator.prepare(config, quiet=True)
+    known, written = disk(), sum(path.stat().st_size for path in tmp_path.glob("run/data/shards/*"))
+    assert (guess["measured"], known["measured"], guess["embeddings"]) == (False, True, known["embeddings"])
+    assert guess["images"] == pytest.approx(known["images"], rel=0.05)
+    assert known["images"] == pytest.approx(written, rel=0.05)
 
 
 def test_a_plan_for_the_cluster_block_needs_neither_the_cluster_nor_its_data(config, tmp_path):

@@ -4,18 +4,19 @@ import importlib.util
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
-from unittest.mock import Mock
 
 import jsonschema
 import pytest
 import yaml
 from typer.testing import CliRunner
 
+import orchestrator
 from orchestrator.cli.commands import app
 from orchestrator.submit import slurm_job
 from orchestrator.submit.targets import job_name
@@ -116,7 +117,7 @@ def test_the_batch_script_keeps_text_as_text(dry_run, tmp_path):
 
 
 def test_no_secret_is_printed(dry_run):
-    config = changed(CONFIG, storage_options={"secret": "hunter2"})
+    config = changed(CONFIG, storage_options={"secret": "hunter2"}, data__storage_options={"hf": {"token": "hunter2"}})
     request = dry_run("ray", config=config)
     assert json.loads(request)["runtime_env"]["pip"] == ["s3fs"]
     assert "hunter2" not in request + dry_run("slurm", config=config) + dry_run("kuberay")
@@ -129,6 +130,8 @@ def test_no_secret_is_printed(dry_run):
     [
         ("kuberay", "storage_options.secret=hunter2", "storage_options: holds a secret"),
         ("kuberay", "storage_options.client_kwargs.endpoint_url=http://me:hunter2@host", "holds a secret"),
+        ("kuberay", "data.storage_options.hf.token=hunter2", "holds a secret"),
+        ("slurm", "data={path: a, storage_options: {token: hunter2}}", "a secret would stand in the batch script"),
         ("kuberay", "storage_options.secret=987654321", "holds a secret"),
         ("kuberay", "store=az://box/run?sv=1&sig=hunter2", "holds a secret"),
         ("kuberay", "cluster.raw.kuberay={spec: null}", "cluster.raw: leaves the head pod"),
@@ -149,25 +152,32 @@ def test_what_could_not_work_or_would_leak_is_refused(dry_run, via, setting, mes
     assert "hunter2" not in str(refusal.value)
 
 
-@pytest.mark.parametrize(("minutes_used", "saved", "status"), [(55, False, 1), (55, True, 75), (5, False, 75)])
+@pytest.mark.parametrize(
+    ("minutes_used", "saved", "status"), [(55, None, 1), (55, "data", 75), (55, "version", 75), (5, None, 75)]
+)
 def test_a_slurm_job_whose_whole_time_saves_nothing_is_not_requeued(
     trained, tmp_path, monkeypatch, minutes_used, saved, status
 ):
     now, calls = time.time(), []
     began = int(now) - 60 * minutes_used
 
+    run = changed(trained, store=shutil.copytree(trained["store"], tmp_path / "run"))
+
     def stopped_by_the_warning(job, _):
+        if saved == "data":
+            (tmp_path / "run/data/results/00.json").write_text("{}")
+        elif saved == "version":
+            orchestrator.load(run).rollback("base")
         job.signals.add(signal.SIGUSR1)
         return 75
 
     monkeypatch.setattr(os, "environ", os.environ | {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "1"})
-    monkeypatch.setattr(sys, "argv", ["job", str(write_config(tmp_path / "cascade.yaml", trained))])
+    monkeypatch.setattr(sys, "argv", ["job", str(write_config(tmp_path / "cascade.yaml", run))])
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(slurm_job, "_train", stopped_by_the_warning)
     monkeypatch.setattr(
         slurm_job, "output_of", lambda *call: calls.append(call) or f"RUNNING None 1 N/A {began} {began + 3600}"
     )
-    monkeypatch.setattr(slurm_job, "time", Mock(wraps=time, **{"time.side_effect": [0 if saved else now, now, now]}))
     with pytest.raises(SystemExit) as end:
         slurm_job.main()
     assert (end.value.code, ("scontrol", "requeue", "7") in calls) == (status, status == 75)

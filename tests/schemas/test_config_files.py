@@ -9,10 +9,12 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from orchestrator.changes import describe_changes
 from schemas.config import Config
 from schemas.config_errors import _all_keys
 from schemas.config_file import load_config, parse_overrides
 from schemas.errors import UsageError
+from schemas.jobs import Workplace
 
 SAMPLE = """# Vögel
 store: runs/café
@@ -157,3 +159,25 @@ values = st.recursive(
 @given(st.sampled_from(KEYS) | st.sampled_from([key for key in KEYS if "data" in key]), values)
 def test_any_value_of_any_key_gives_a_config_or_a_clear_error(key, value):
     result_or_clear_error(lambda: load_config(yaml.safe_load(SAMPLE), {key: value}))
+
+
+@pytest.mark.parametrize(
+    ("store", "own", "url", "options"),
+    [
+        ("/run", {}, "s3://a", {"key": "store"}),
+        ("s3://run", {}, "zip://x::s3://a.zip", {"s3": {"key": "store"}}),
+        ("s3://run", {}, "gs://a", {}),
+        ("/run", {}, "https://a", {}),
+        ("/run", {"headers": {"a": "b"}}, "https://a", {"headers": {"a": "b"}}),
+        ("/run", {"s3": {"key": "own"}}, "s3://a", {"key": "own"}),
+        ("/run", {"s3": {"key": "own"}}, "hf://a", {}),
+    ],
+)
+def test_credentials_go_only_where_they_are_meant_to(store, own, url, options):
+    config = with_data({"path": url, "storage_options": own}, store=store, storage_options={"key": "store"})
+    assert Workplace.of(config).data_options_for(url) == options
+
+
+def test_a_change_to_a_stages_data_is_told():
+    before, after = (with_data({"path": "/a"}, stage).cascade() for stage in ({"flip": True}, {"min_size": 9}))
+    assert describe_changes(before, after) == ["stages.base.data.flip removed", "stages.base.data.min_size set to 9"]

@@ -22,7 +22,8 @@ def credential_variables(also: Collection[str] = ()) -> dict[str, str]:
 
 
 def adopt_credentials(variables: Mapping[str, str]) -> None:
-    if "AWS_ACCESS_KEY_ID" in variables:  # this machine's token would not belong to that key
+    # This machine's token would not belong to that key.
+    if "AWS_ACCESS_KEY_ID" in variables and "AWS_SESSION_TOKEN" not in variables:
         os.environ.pop("AWS_SESSION_TOKEN", None)
     os.environ.update(variables)
 

@@ -82,6 +82,9 @@ class PreparedStore:
     def add_result(self, key: str, result: R, *, replace: bool) -> R:
         return self._add_record(f"data/results/{key}.json", result, replace=replace)
 
+    def count_results(self) -> int:
+        return len(self._files.names("data/results"))
+
     def dataset(self, dataset_id: str) -> Dataset | None:
         return self._record(f"data/sets/{dataset_id}.json", Dataset)
 

@@ -139,7 +139,9 @@ def open_volume(url: str, workplace: Workplace) -> tuple[Volume, str]:
     """Also returns the URL's path there."""
     if "://" not in url:
         return Volume(), Path(url).as_posix()
-    # A listing kept from an earlier command in this process would hide new files.
-    options = {**workplace.data_options_for(url), "skip_instance_cache": True}
+    # A listing kept from an earlier call would hide new files. The Hub and archives cannot do without theirs.
+    keeps_listings = "hf://" in url or "::" in url
+    fresh = {"skip_instance_cache": True} if keeps_listings else {"use_listings_cache": False}
+    options = workplace.data_options_for(url) | fresh
     fs, path, retry = open_file_system(url, options, workplace.retry_for, lambda _: None, DATA_SOURCE)
     return Volume() if isinstance(fs, LocalFileSystem) else _Remote(url, fs, retry), path

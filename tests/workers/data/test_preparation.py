@@ -9,7 +9,8 @@ import torch
 import orchestrator
 from schemas.errors import RunError, Stopped, UsageError
 from tests.support import changed, checksums, damage, train
-from tests.workers.data.support import folder_of, number_of, parquet_of, png, prepared, tar_of
+from tests.web import serving_folder
+from tests.workers.data.support import folder_of, number_of, parquet_of, png, prepared, tar_of, zip_of
 from workers.data.prepared_data import pieces_of
 from workers.data.shards import ShardReader
 from workers.data.sources import entries
@@ -237,3 +238,12 @@ def test_a_damaged_cache_is_fetched_again(config, minio, tmp_path):
     for number, page in enumerate((tmp_path / "cache").glob("*.page")):
         page.write_bytes(bytes(page.stat().st_size // (1 + number % 2)))
     assert_same_batches(prepared(config), prepared(changed(config, data__prepared=None)))
+
+
+def test_a_source_that_no_longer_answers_is_taken_as_it_was_prepared(config, tmp_path, capsys):
+    with serving_folder(folder_of(tmp_path / "web", {"a.zip": zip_of(captioned(range(3)))})) as address:
+        config = changed(config, text=None, data__path=f"{address}/a.zip", retry_for=0.1)
+        orchestrator.prepare(config, quiet=True)
+    orchestrator.prepare(config)
+    said = capsys.readouterr()
+    assert ("3 training images" in said.out, "as they were last prepared" in said.err) == (True, True)

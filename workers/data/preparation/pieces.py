@@ -144,7 +144,7 @@ def _prepare(task: PieceTask, store: PreparedStore, donors: "_Donors", desk: Des
 def cell_of(image: Image.Image, size: int, least: int) -> bytes:
     if min(image.size) < least:
         return b""
-    return encode_pixels(np.asarray(square(image, size)).reshape(size, size, -1))
+    return encode_pixels(np.frombuffer(square(image, size).tobytes(), np.uint8).reshape(size, size, -1))
 
 
 class _PieceWriter:

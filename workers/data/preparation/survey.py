@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import get_args
 
 from schemas.config import Cascade
-from schemas.errors import UsageError
+from schemas.errors import StoreError, UsageError
 from schemas.jobs import Workplace
 from schemas.prepared import Dataset
 from schemas.records import EmbeddingMode, Encoder, Start, digest
@@ -17,6 +17,7 @@ from workers.data.sources.listing import Listing, SourceMissing, list_source
 from workers.data.sources.reader import Reader
 from workers.data.sources.scan import Scan, scan
 from workers.store.prepared import PreparedStore
+from workers.store.run_store import BRIEF_PATIENCE_SECONDS
 
 
 class Survey(contextlib.ExitStack):
@@ -49,7 +50,9 @@ class Survey(contextlib.ExitStack):
 
     @functools.cached_property
     def listings(self) -> list[Listing]:
-        reader = self.enter_context(Reader(self.workplace))
+        # A source that has never answered is more likely mistyped than down.
+        patience = min(self.workplace.retry_for, BRIEF_PATIENCE_SECONDS)
+        reader = self.enter_context(Reader(self.workplace.model_copy(update={"retry_for": patience})))
         catalogs = [self.enter_context(contextlib.closing(Catalog())) for _ in self.needs.parts]
         return [list_source(need.source, reader, c) for need, c in zip(self.needs.parts, catalogs, strict=True)]
 
@@ -86,15 +89,14 @@ class Survey(contextlib.ExitStack):
     def prepared(self) -> Dataset | None:
         """What is there of the sources as they are now, or as they last were if they are out of sight."""
         try:
-            modes = get_args(EmbeddingMode) if self.mode_for(0) else [None]
-            found = [self.store.dataset(self.dataset_id(mode)) for mode in modes]
-        except SourceMissing as error:
+            ids = [self.dataset_id(mode) for mode in (get_args(EmbeddingMode) if self.mode_for(0) else [None])]
+        except (SourceMissing, StoreError) as error:
             last = self.store.latest(self.key)
             if last is None or not self._suits(last):
                 raise
             self._warn(f"{str(error).partition('. ')[0]}, so the data are taken as they were last prepared.")
             return last
-        return next((dataset for dataset in found if dataset and self._suits(dataset)), None)
+        return next((dataset for dataset in map(self.store.dataset, ids) if dataset and self._suits(dataset)), None)
 
     def _suits(self, dataset: Dataset) -> bool:
         return dataset.embedding_mode == self.mode_for(dataset.embedding_bytes)
@@ -122,6 +124,9 @@ class Survey(contextlib.ExitStack):
             stage: max(round(sum(count(self.scans[use.part], use.share) for use in uses)), 1)
             for stage, uses in self.needs.training.items()
         }
+
+    def count_files(self) -> int:
+        return sum(listing.catalog.mark() for listing in self.listings)
 
     def local_paths(self) -> list[str]:
         """The folders of this machine that preparation reads."""

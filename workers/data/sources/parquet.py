@@ -30,7 +30,7 @@ _NOT_IMAGES = {*CAPTION_COLUMNS, *RARER_CAPTION_COLUMNS, "json", "npy", "sha256"
 def open_parquet(file: File, reader: Reader) -> Iterator[Any]:
     with reader.open(file) as opened:
         try:
-            yield pq.ParquetFile(opened, buffer_size=2**20, pre_buffer=False)
+            yield pq.ParquetFile(opened, buffer_size=2**23, pre_buffer=False)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, UnicodeDecodeError):
             raise Unusable(DAMAGED_PARQUET) from None
 

@@ -70,10 +70,11 @@ class Reader(contextlib.ExitStack):
         with _as_unusable():
             if file.member is None or file.in_tar:
                 return volume.read(path, file.member.offset if file.member else 0, file.size)
-            start, packed = file.member.offset, file.member.packed_size
-            data = volume.read(path, start, _ZIP_HEADER.size + _ZIP_NAME_ROOM + min(packed, 2 * most))
+            start, packed = file.member.offset, min(file.member.packed_size, 2 * most)
+            rest = max(file.member.archive_size - start, 0)
+            data = volume.read(path, start, min(_ZIP_HEADER.size + _ZIP_NAME_ROOM + packed, rest))
             if (skip := _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack_from(data))) + packed > len(data):
-                data = volume.read(path, start, skip + min(packed, 2 * most))
+                data = volume.read(path, start, min(skip + packed, rest))
             return _unzipping(io.BytesIO(data), 0, file, file.member).read(file.size)
 
     @contextlib.contextmanager
