@@ -74,5 +74,5 @@ def square(image: Image.Image, size: int) -> Image.Image:
     """The central square, resized."""
     side = min(image.size)
     left, top = (image.width - side) / 2, (image.height - side) / 2
-    # With a gap of 3, Pillow's shortcut for large reductions cannot be told from the full filter.
-    return image.resize((size, size), Image.Resampling.BICUBIC, (left, top, left + side, top + side), reducing_gap=3)
+    # As in Pillow's `thumbnail`: whole pixels are averaged first, down to no less than twice the size.
+    return image.resize((size, size), Image.Resampling.BICUBIC, (left, top, left + side, top + side), reducing_gap=2)
