@@ -42,12 +42,12 @@ def photo(rng: np.random.Generator) -> bytes:
 
 
 def write_data(folder: Path, count: int, originals: list[Path]) -> None:
-    """Sorted by class, each image with a caption of its own. The images are hard links, to spare the disk."""
+    """Sorted by class. Images and captions are hard links, so that both sizes are read from the page cache."""
     for number, choice in enumerate(np.random.default_rng(count).integers(0, len(originals), count)):
         path = folder / f"class-{number * _CLASSES // count:03d}/{number:07d}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
         os.link(originals[choice], path)
-        path.with_suffix(".txt").write_text(f"a red square {number}")
+        os.link(originals[choice].with_suffix(".txt"), path.with_suffix(".txt"))
 
 
 def _decode(task: tuple[Path, list[int]]) -> None:
@@ -153,6 +153,8 @@ def main() -> None:
         root, rng = Path(name), np.random.default_rng(0)
         originals = [root / f"{number}.jpg" for number in range(_DISTINCT)]
         print(f"A JPEG has {statistics.mean(path.write_bytes(photo(rng)) for path in originals) / 1e3:.0f} kB.\n")
+        for path in originals:
+            path.with_suffix(".txt").write_text(f"a red square {path.stem}")
         print("| Images | Pillow alone | `prepare` | Speed against Pillow | Peak memory | Again, unchanged |")
         for count, repeats in zip(arguments.counts, arguments.repeats, strict=True):
             write_data(root / str(count), count, originals)
