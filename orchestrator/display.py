@@ -14,6 +14,7 @@ from orchestrator.terminal import console, duration, printable
 from schemas.events import Notice
 from schemas.records import StagePlan, StageState, Version
 
+_STAMP = "%Y-%m-%d %H:%M:%S  "
 _LOG_SECONDS = 30
 _PACE_SECONDS = 120
 _STYLES = {"running": "green", "failed": "red", "done": "bold", "waiting": "dim", "stopped": "yellow"}
@@ -48,8 +49,10 @@ def seconds_left(row: StageRow, rows: Sequence[StageRow], capacity: int) -> floa
 
 
 class Display:
-    def __init__(self, *, quiet: bool = False) -> None:
-        self._console = console(quiet=quiet)
+    def __init__(self, *, quiet: bool = False, stderr: bool = False) -> None:
+        self.lines: list[str] = []
+        """The log: all that was said, also quietly, since its keeper last took some away."""
+        self._console = console(quiet=quiet, stderr=stderr)
         self._errors = self._console if self._console.is_terminal else console(stderr=True)
         self._live = None
         if self._console.is_interactive and not quiet:
@@ -69,11 +72,16 @@ class Display:
         if self._live:
             self._live.stop()
 
+    def record(self, text: str) -> None:
+        self.lines.append(time.strftime(_STAMP) + printable(text))
+
     def say(self, text: str) -> None:
+        self.record(text)
         self._console.print(self._stamp() + printable(text))
 
     def warn(self, text: str) -> None:
         if text != self._last_warning:  # the driver and a worker may both meet the same damage
+            self.record(f"Warning: {text}")
             self._errors.print(f"{self._stamp()}Warning: {printable(text)}", style="yellow")
         self._last_warning = text
 
@@ -81,7 +89,7 @@ class Display:
         (self.warn if notice.warning else self.say)(notice.text)
 
     def _stamp(self) -> str:
-        return "" if self._live else time.strftime("%Y-%m-%d %H:%M:%S  ")
+        return "" if self._live else time.strftime(_STAMP)
 
     def _time_to_log(self) -> bool:
         if time.monotonic() - self._logged < _LOG_SECONDS:
@@ -119,8 +127,8 @@ class Display:
 
     def published(self, version: Version, row: StageRow) -> None:
         self._last_warning = ""
-        if not self._live:
-            self.say(f"{self._line(row, version.step, version.loss)}  saved version {version.number}")
+        line = f"{self._line(row, version.step, version.loss)}  saved version {version.number}"
+        (self.record if self._live else self.say)(line)
 
     def _figures(self, row: StageRow, step: int, loss: float | None) -> list[str]:
         left = seconds_left(row, self._rows, self._capacity)

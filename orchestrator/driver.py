@@ -1,26 +1,27 @@
 """The driver's loop: asks the scheduler, sends jobs, and follows what comes back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from orchestrator import scheduler
 from orchestrator.display import Display, StageRow
 from orchestrator.groups import Groups, Report
 from orchestrator.heartbeat import Heartbeats, StageNews
-from orchestrator.scheduler import MakePreview, Resize, StopGroup, Train
+from orchestrator.scheduler import Evaluate, MakePreview, Resize, StopGroup, Train
 from orchestrator.shortages import Shortages
 from orchestrator.signals import StopRequest
 from orchestrator.stage_books import StageBook, StageBooks
 from orchestrator.terminal import counted
 from schemas import events
 from schemas.events import Failure
-from schemas.jobs import Job, PreviewJob, TrainJob
+from schemas.jobs import EvaluateJob, Job, PreviewJob, TrainJob
 from schemas.records import StageState, Start
 from workers.store import RunStore
+from workers.store.scores import Unscored
 
 
 def previewed_round(store: RunStore, stages: Sequence[scheduler.Stage]) -> int:
     """Counts the current round as previewed only if the last preview shows all of it."""
-    round_, preview = scheduler.current_round(stages), store.latest_preview()
+    round_, preview = scheduler.current_round(stages), store.preview()
     shown = preview.steps if preview else {}
     complete = all(shown.get(stage.name, 0) >= stage.end_of_round(round_) for stage in stages)
     return round_ if complete else round_ - 1
@@ -48,7 +49,8 @@ class Driver:
         for stage in self._state.stages:
             stage.served_in_round = scheduler.current_round(self._state.stages)
 
-    def run(self, stop_request: StopRequest) -> None:
+    def run(self, stop_request: StopRequest, on_news: Callable[[], None] = lambda: None) -> None:
+        """`on_news` is called when the store has more to show."""
         with Heartbeats(self._store) as heartbeats:
             while True:
                 self._refresh()
@@ -65,6 +67,8 @@ class Driver:
                     return
                 for report in self._groups.poll():
                     self._handle(report)
+                    if isinstance(report.event, events.Committed | events.Evaluated | events.PreviewSaved):
+                        on_news()
 
     def _refresh(self) -> None:
         self._books.refresh(self._groups.now(), self._groups.start_seconds)
@@ -82,8 +86,10 @@ class Driver:
         if self._groups.busy or any(stage.uploading is not None for stage in self._stages.values()):
             return False
         finished = all(stage.finished for stage in self._state.stages)
+        # With no node left, the last scores wait for the next start.
+        scores_follow = any(stage.owes_scores for stage in self._state.stages) and self._groups.all()
         preview_follows = scheduler.due_preview(self._state) is not None and self._groups.all()
-        return self._groups.stopping or (finished and not preview_follows)
+        return self._groups.stopping or (finished and not preview_follows and not scores_follow)
 
     def _dispatch(self) -> None:
         while actions := scheduler.schedule(self._state):
@@ -109,6 +115,11 @@ class Driver:
                 stage.group = self._groups.assign(place, job, self._start.config.stage(name).watchdog)
                 stage.busy, stage.served_in_round = True, scheduler.current_round(self._state.stages)
                 self._announce_workers(stage)
+            case Evaluate(place, name):
+                stage = self._stages[name]
+                evaluation = EvaluateJob(start=self._start, **stage.unscored[0]._asdict())
+                stage.group = self._groups.assign(place, evaluation, self._start.config.stage(name).watchdog)
+                stage.busy = True
             case MakePreview(place, round_):
                 threads = min(stage.plan.threads for stage in self._stages.values())
                 watchdog = max(filter(None, (stage.watchdog for stage in self._start.config.stages)), default=None)
@@ -153,6 +164,8 @@ class Driver:
                 self._display.say(f"The node {event.host} is being drained, so its workers save and move.")
             case events.PreviewSaved():
                 self._display.say(f"Preview of round {event.preview.round}: {event.location}")
+            case events.Evaluated():
+                self._books.scored(event.evaluation)
             case events.Notice():
                 self._display.notice(event)
 
@@ -161,6 +174,10 @@ class Driver:
             self._stages[job.stage].busy = False
             if failure:
                 self._books.fail(job.stage, failure)
+        elif isinstance(job, EvaluateJob):
+            self._stages[job.version.stage].busy = False
+            if failure:
+                self._books.not_scored(Unscored(job.version, job.kind), failure.message)
         elif isinstance(job, PreviewJob):
             self._state.previewing = None
             if failure:
@@ -175,6 +192,9 @@ class Driver:
                 self._books.note(self._store.stage(stage.name).latest())
                 if event.unplaced:
                     self._display.warn(f"{stage.name}: {event.error}. Asking again.")
+                elif event.error and isinstance(job, EvaluateJob):
+                    if job.version.stage == stage.name:
+                        self._books.lost_evaluation(stage.name, event.error)
                 elif event.error:
                     self._books.lost_group(stage.name, event.error, self._groups.now())
 
@@ -190,6 +210,8 @@ class Driver:
         state, waiting_for = self._state_of(stage), self._shortages.waiting_for.get(stage.name)
         if awaited := self._state.awaited_by(stage):
             waiting_for = " and ".join(f"'{name}'" for name in awaited) + " to finish"
+        elif not stage.finished and self._state.waits_for_a_score(stage):
+            waiting_for = "the score that decides on early stopping"
         error = stage.failure.message if stage.failure else None
         return StageNews(state, error, waiting_for if state == "waiting" else None)
 

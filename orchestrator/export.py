@@ -1,39 +1,135 @@
-"""Writes a run's weights out of its store."""
+"""Takes a run's weights out of its store."""
 
-import functools
+import contextlib
+import importlib.resources
 import json
+import os
 import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
+import jinja2
+
+from orchestrator.reopening import located
+from schemas.config import Config
 from schemas.errors import UsageError, suggest
-from schemas.records import Version
+from schemas.records import Start, Version
 from workers.models.unet_arguments import unet_arguments
-from workers.store import RunStore, StageStore
+from workers.store import RunStore
+from workers.store.choice import WeightChoice
 
-_FORMATS = ("safetensors",)
+_FORMATS = ("safetensors", "diffusers")
+_PIPELINE_FILE = "model_index.json"
+_PIPELINE_TOKENS = 77
 
 
-def export_run(store: RunStore, folder: Path, format: str) -> list[Path]:
+@dataclass(frozen=True)
+class Exported:
+    paths: list[Path]
+    notes: list[str]
+
+
+def export_run(
+    store: RunStore, folder: Path, format: str, choices: Mapping[str, WeightChoice], config: Config | None
+) -> Exported:
     if format not in _FORMATS:
         raise UsageError(f"format: there is no '{format}'. {suggest(format, _FORMATS)}")
-    start, paths = store.current_start(), []
-    for config in start.config.stages:
-        stage, path = store.stage(config.name), folder / f"{config.name}.safetensors"
-        if stage.load(functools.partial(_copy_weights, stage, path))[1]:
-            arguments = unet_arguments(config, start.config.data.channels, start.encoder.dim if start.encoder else None)
-            path.with_suffix(".json").write_text(json.dumps(arguments, indent=1))
-            paths.append(path)
-    if not paths:
+    start = store.current_start()
+    stages = [stage for stage in start.config.stages if store.stage(stage.name).latest()]
+    if not stages:
         raise UsageError(f"No stage of {store.location} is trained yet. Run `cascade train` first.")
-    return paths
+    for stage in stages:
+        choices[stage.name].versions(store.stage(stage.name), stage)  # refuses a bad choice before anything is written
+        place = folder / stage.name
+        in_use = place.exists() and (not place.is_dir() or any(place.iterdir()))
+        if format == "diffusers" and in_use and not (place / _PIPELINE_FILE).exists():
+            raise UsageError(f"--out: {place} exists, and is not an earlier export. Move it, or give another folder.")
+    notes = [
+        f"Left out '{stage.name}', which is not trained yet." for stage in start.config.stages if stage not in stages
+    ]
+    names = [stage.name for stage in stages]
+    with _staging(folder) as staged:
+        if format == "diffusers":
+            notes += _write_pipelines(store, start, names, choices, config, staged)
+        else:
+            _write_weights(store, start, names, choices, staged)
+    return Exported([folder / (name if format == "diffusers" else f"{name}.safetensors") for name in names], notes)
 
 
-def _copy_weights(stage: StageStore, path: Path, version: Version) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")  # an earlier export stays whole until this one is
+@contextlib.contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
+    """An earlier export stays whole until this one is. Other files in its folders stay too."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
+        yield Path(name)
+        (Path(name) / "mode").touch()
+        mode = (Path(name) / "mode").stat().st_mode
+        (Path(name) / "mode").unlink()
+        for path in [path for path in Path(name).rglob("*") if path.is_file()]:
+            final = folder / path.relative_to(name)
+            final.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(PermissionError):
+                path.chmod(mode)  # safetensors makes its files private
+            path.replace(final)
+
+
+def _write_weights(
+    store: RunStore, start: Start, names: list[str], choices: Mapping[str, WeightChoice], folder: Path
+) -> None:
+    from workers.weights import read_weights
+
+    for name in names:
+        stage = start.config.stage(name)
+        read_weights(store.stage(name), stage, choices[name])[1].save(folder / f"{name}.safetensors")
+        arguments = unet_arguments(stage, start.config.data.channels, start.encoder.dim if start.encoder else None)
+        (folder / f"{name}.json").write_text(json.dumps(arguments, indent=1))
+
+
+def _write_pipelines(
+    store: RunStore,
+    start: Start,
+    names: list[str],
+    choices: Mapping[str, WeightChoice],
+    config: Config | None,
+    folder: Path,
+) -> list[str]:
+    import torch
+
+    from workers.models.pipelines import save_pipeline
+    from workers.models.text import TextEncoder
+    from workers.models.tokenizer import quiet_transformers
+    from workers.weights import read_weights
+
+    encoder, versions = start.encoder, dict[str, Version]()
+    text = TextEncoder(located(encoder, config), torch.device("cpu")).parts() if encoder and encoder.source else None
+    for name in names:
+        versions[name], weights = read_weights(store.stage(name), start.config.stage(name), choices[name])
+        with quiet_transformers():
+            save_pipeline(start, name, weights, text, folder / name)
+        for path in (folder / name).glob("text_encoder/*.safetensors") if name != names[0] else ():
+            _share(folder / names[0] / "text_encoder" / path.name, path)
+    source = importlib.resources.files(__package__).joinpath("model_card.md.jinja").read_text("utf-8")
+    card = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True).from_string(source)
+    plain = bool(text and encoder and encoder.max_tokens == _PIPELINE_TOKENS)
+    for name in names:
+        chain = start.config.chain(name)
+        chain = chain[max((place + 1 for place, stage in enumerate(chain) if stage.name not in names), default=0) :]
+        about = {"chain": chain, "versions": versions, "choices": choices, "encoder": encoder, "plain": plain}
+        (folder / name / "README.md").write_text(card.render(about, channels=start.config.data.channels), "utf-8")
+    if encoder and text and not plain:
+        return [
+            f"The stock pipelines pad a plain prompt to {_PIPELINE_TOKENS} tokens, and this run was trained on "
+            f"{encoder.max_tokens}, so give them `prompt_embeds`, as each README.md shows."
+        ]
+    return []
+
+
+def _share(original: Path, copy: Path) -> None:
+    """A large encoder takes its room once, where there are hard links."""
+    copy.unlink()
     try:
-        with stage.blob(version, version.sampling_blob) as weights:
-            shutil.copyfile(weights, partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        os.link(original, copy)
+    except OSError:
+        shutil.copyfile(original, copy)

@@ -7,6 +7,7 @@ from fractions import Fraction
 
 from orchestrator import scheduler
 from orchestrator.backends import Resources
+from orchestrator.early_stopping import Halt, early_ends, rounds_before, watch_of
 from orchestrator.paces import Paces
 from orchestrator.scheduler import Pool, Room, Shape
 from orchestrator.scheduler.forecast import Phase, first_workers, forecast
@@ -33,6 +34,7 @@ class Outlook:
     """A run from here on, on the devices that there are now."""
 
     plans: dict[str, StagePlan]
+    """As configured. A stage's own plan ends where early stopping has cut it."""
     stages: list[scheduler.Stage]
     """Those to train, at the shapes in which they begin."""
     phases: list[Phase]
@@ -88,24 +90,20 @@ def plan_stage(stage: StageConfig, placement: Placement, examples: int, position
 
 
 def scheduled_stages(
-    config: Cascade, names: Sequence[str], plans: Mapping[str, StagePlan], versions: Versions
+    config: Cascade, names: Sequence[str], plans: Mapping[str, StagePlan], versions: Versions, halts: Sequence[Halt]
 ) -> list[scheduler.Stage]:
     """The stages as the scheduler sees them, on one worker each."""
-
-    def rounds_before(name: str) -> int:
-        earlier = config.stage(name).after
-        return max(
-            (rounds_before(other) + plans[other].rounds_done(plans[other].steps) for other in earlier), default=0
-        )
-
+    ends = early_ends(config, plans, halts)
     return [
         scheduler.Stage(
             name,
-            plans[name],
+            plans[name].ending_at(ends[name][0]) if name in ends else plans[name],
             Shape(1),
             committed=version.step if (version := versions[name]) else 0,
             after=config.stage(name).after,
-            rounds_before=rounds_before(name),
+            rounds_before=rounds_before(config, plans, name),
+            evaluated=config.evaluation is not None,
+            watch=watch_of(config, name),
             batch_size=config.stage(name).batch_size,
         )
         for name in names
@@ -120,11 +118,12 @@ def look_ahead(
     previous: Start | None,
     resources: Resources,
     pools: Sequence[Pool],
+    halts: Sequence[Halt] = (),
 ) -> Outlook:
     lengths = {s.name: plan_stage(s, Placement(1, Shape(1)), examples[s.name], versions[s.name]) for s in config.stages}
-    stages = scheduled_stages(config, names, lengths, versions)
+    stages = scheduled_stages(config, names, lengths, versions, halts)
     unfinished = [stage for stage in stages if not stage.finished]
-    _check_awaited(config, unfinished, lengths, versions)
+    _check_awaited(unfinished, scheduled_stages(config, list(lengths), lengths, versions, halts))
     placements = place_stages(config.stages, [stage.name for stage in unfinished], resources, previous)
 
     paces = Paces(config)
@@ -143,16 +142,15 @@ def look_ahead(
         stage.shape = stage.shape.of(workers.get(stage.name, stage.shape.workers))
         placements[stage.name] = replace(placements[stage.name], shape=stage.shape)
     plans = {s.name: plan_stage(s, placements[s.name], examples[s.name], versions[s.name]) for s in config.stages}
-    return Outlook(plans, [replace(stage, plan=plans[stage.name]) for stage in stages], phases, paces)
+    stages = [replace(stage, plan=plans[stage.name].ending_at(stage.plan.steps)) for stage in stages]
+    return Outlook(plans, stages, phases, paces)
 
 
-def _check_awaited(
-    config: Cascade, stages: Sequence[scheduler.Stage], plans: Mapping[str, StagePlan], versions: Versions
-) -> None:
+def _check_awaited(stages: Sequence[scheduler.Stage], everyone: Sequence[scheduler.Stage]) -> None:
     training = {stage.name for stage in stages}
     for stage in stages:
-        for other in scheduled_stages(config, stage.after, plans, versions):
-            if other.name not in training and not other.finished:
+        for other in everyone:
+            if other.name in stage.after and other.name not in training and not other.finished:
                 raise UsageError(
                     f"stages.{stage.name}.after: '{other.name}' is at step {other.committed:,} of "
                     f"{other.plan.steps:,}, and this command does not train it. Add --stage {other.name}."

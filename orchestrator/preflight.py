@@ -7,15 +7,21 @@ from orchestrator import scheduler
 from orchestrator.backends import Resources
 from orchestrator.changes import check_resumable
 from orchestrator.driver import previewed_round
+from orchestrator.early_stopping import stored_halts
 from orchestrator.planning import Outlook, look_ahead, scheduled_stages
 from orchestrator.preparation import look_up, open_survey, paths_to_prepare
 from orchestrator.scheduler import Pool
 from schemas.config import Config
+from schemas.errors import UsageError, suggest
+from schemas.evaluation import RANKED, TRAINING_SET, metric_name
+from schemas.prepared import Dataset
 from schemas.records import Version
 from schemas.stage import StageConfig
 from workers.initial_weights import InitialWeights
 from workers.store import RunStore
 from workers.store.run_store import BRIEF_PATIENCE_SECONDS
+from workers.store.scores import unscored
+from workers.store.versions import Head
 
 
 class Preflight:
@@ -32,27 +38,33 @@ class Preflight:
         self.previous = self.store.latest_start()
         self.encoder = look_up(config, self.previous)
         self.data = open_survey(config, self.encoder, self.previous, warn)
-        standings = {stage.name: self._standing(stage) for stage in config.stages}
+        heads = {stage.name: self.store.stage(stage.name).head() for stage in config.stages}
+        halts = stored_halts(self.store, self.cascade, {name: head.version for name, head in heads.items()})
+        halted = {stage.name for stage in config.stages for halt in halts if halt.whole_run or halt.stage == stage.name}
+        standings = {s.name: self._standing(s, heads[s.name], halted=s.name in halted) for s in config.stages}
         self.highest = {name: number for name, (number, _) in standings.items()}
         self.versions = {name: version for name, (_, version) in standings.items()}
         check_resumable(self.store, self.cascade, self.encoder, self.versions)
+        self.halts = stored_halts(self.store, self.cascade, self.versions)
         for name in self.names:
             if (source := config.stage(name).init_from) and self.versions[name] is None:
                 weights = InitialWeights(name, source, config.store, config.storage_options, warn)
                 weights.check(self.cascade, self.encoder)
 
-    def _standing(self, stage: StageConfig) -> tuple[int, Version | None]:
+    def _standing(self, stage: StageConfig, head: Head, *, halted: bool) -> tuple[int, Version | None]:
         store = self.store.stage(stage.name)
-        head, plan = store.head(), self.previous.plans.get(stage.name) if self.previous else None
+        plan = self.previous.plans.get(stage.name) if self.previous else None
         steps = stage.steps or (plan.steps if plan else 0)
-        if head.version and head.version.step >= steps and stage.name in self.names:
+        if head.version and (halted or head.version.step >= steps) and stage.name in self.names:
             # No job will load a finished stage, so only this can find that its last version is damaged.
             head, sound = store.load(store.check)
             return head.number, sound.version if sound else None
         return head.number, head.version
 
     def look_ahead(self, examples: Mapping[str, int], resources: Resources, pools: Sequence[Pool]) -> Outlook:
-        return look_ahead(self.cascade, self.names, examples, self.versions, self.previous, resources, pools)
+        return look_ahead(
+            self.cascade, self.names, examples, self.versions, self.previous, resources, pools, self.halts
+        )
 
     def paths_for_workers(self, *, prepared: bool) -> list[tuple[str, str]]:
         """The local files that workers will read, with their config keys."""
@@ -64,12 +76,32 @@ class Preflight:
                 paths.append((f"stages.{name}.init_from", source.path))
         return [(key, path) for key, path in paths if Path(path).is_absolute()]
 
+    def check_sets(self, dataset: Dataset) -> None:
+        """Refuses to name a validation set that is not there, or to judge by one when nothing is held out."""
+        evaluation = self.config.evaluation
+        for name in self.names if evaluation else ():
+            sets, reference = list(dataset.held_out[name]), evaluation.reference if evaluation else TRAINING_SET
+            if evaluation and evaluation.metrics and reference not in (TRAINING_SET, *sets):
+                remedy = suggest(reference, [TRAINING_SET, *sets])
+                raise UsageError(f"evaluation.reference: stage '{name}' has no set '{reference}'. {remedy}")
+            for key, metric in self.config.stage(name).deciding_metrics().items():
+                measured = sets if RANKED[metric_name(metric)] == "validation" else [reference]
+                if not measured:
+                    raise UsageError(
+                        f"stages.{name}.{key}: needs held-out images, and has none. Raise `data.validation`."
+                    )
+                if (data := metric.partition("/")[2]) and data not in measured:
+                    raise UsageError(f"stages.{name}.{key}: it is not measured on '{data}'. {suggest(data, measured)}")
+
     def is_complete(self) -> bool:
         previous = self.previous
         if previous is None or previous.config.model_dump() != self.cascade.model_dump():
             return False
-        stages = scheduled_stages(self.cascade, self.names, previous.plans, self.versions)
+        stages = scheduled_stages(self.cascade, self.names, previous.plans, self.versions, self.halts)
         if not all(stage.finished for stage in stages):
+            return False
+        kinds = self.cascade.evaluation.intervals() if self.cascade.evaluation else {}
+        if any(unscored(self.store.stage(name), self.versions[name], kinds) for name in self.names):
             return False
         inputs_trained = all(self.versions[s.name] for name in self.names for s in self.config.chain(name))
         shown = self.config.preview is None or not inputs_trained

@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.status import StageStatus, stage_status
+from orchestrator.score_text import StageScore
+from orchestrator.status import StageStatus, run_status
 from orchestrator.upkeep import Collected, collect, roll_back_stages, verify
+from orchestrator.weight_choice import At, weight_choices
 from schemas.config import Config, DeviceChoice
 from schemas.config_file import CONFIG_SUFFIXES, ConfigSource, load_config, locate
 from schemas.errors import UsageError
@@ -36,7 +38,7 @@ class Run:
 
     def status(self) -> list[StageStatus]:
         if start := self._store.latest_start():
-            return [stage_status(self._store, start, stage.name) for stage in start.config.stages]
+            return run_status(self._store, start)
         stages = self._config.stages if self._config else []
         return [StageStatus(name=stage.name, step=0, steps=stage.steps, state="waiting") for stage in stages]
 
@@ -65,12 +67,17 @@ class Run:
         to_stage: str | None = None,
         device: DeviceChoice = "auto",
         embeddings: Any = None,
+        at: At = "latest",
+        raw: bool = False,
+        average: int = 1,
     ) -> "list[Image.Image]":
         """`n` images for each prompt, prompt after prompt, from the EMA weights.
 
         `from_stage` is an upsampler that enlarges `image`, and `to_stage` is where to end. Without
         `to_stage`, sampling stops at the last trained stage, with a warning if others follow it.
         `embeddings` stand in for prompts: an array or a file, of (tokens, dim) or (prompts, tokens, dim).
+        `at` is `latest`, `best`, `best:METRIC` or a step, or a mapping from stages to those. `raw` takes the
+        weights without the EMA, and `average` the mean of that many versions.
         """
         from orchestrator.samples import draw_samples
 
@@ -86,16 +93,83 @@ class Run:
             embeddings=embeddings,
             device=device,
             config=self._config,
+            at=at,
+            raw=raw,
+            average=average,
         )
         for note in samples.notes:
             warnings.warn(note, stacklevel=2)
         return samples.pictures()
 
-    def export(self, out: str | os.PathLike[str], *, format: str = "safetensors") -> list[Path]:
-        """Writes each trained stage's EMA weights, and returns the files."""
+    def export(
+        self,
+        out: str | os.PathLike[str],
+        *,
+        format: str = "safetensors",
+        at: At = "latest",
+        raw: bool = False,
+        average: int = 1,
+    ) -> list[Path]:
+        """Writes each trained stage's weights as a file, or with `format="diffusers"` as a pipeline's folder."""
         from orchestrator.export import export_run
 
-        return export_run(self._store, Path(out), format)
+        choices = weight_choices(self._store.current_start().config, at, raw=raw, average=average)
+        exported = export_run(self._store, Path(out), format, choices, self._config)
+        for note in exported.notes:
+            self._store.warn(note)
+        return exported.paths
+
+    def evaluate(
+        self,
+        stages: str | Sequence[str] = (),
+        *,
+        on: str | None = None,
+        data: str | os.PathLike[str] | None = None,
+        metrics: str | Sequence[str] | None = None,
+        samples: int | None = None,
+        network: str | os.PathLike[str] | None = None,
+        guidance: float | Sequence[float] = (),
+        noise_levels: int | Sequence[int] = (),
+        at: At = "latest",
+        raw: bool = False,
+        average: int = 1,
+        device: DeviceChoice = "auto",
+        quiet: bool = True,
+    ) -> list[StageScore]:
+        """Measures the run on this machine. It changes no version, and none of the scores that training acts on.
+
+        `on` is a validation set, `train` or `test`; `data` is a test set's path. Several values of `guidance`
+        and `noise_levels` are swept.
+        """
+        from orchestrator.display import Display
+        from orchestrator.evaluation import EvalRequest, evaluate
+
+        request = EvalRequest(
+            [stages] if isinstance(stages, str) else stages,
+            on,
+            data,
+            {"metrics": metrics, "samples": samples, "network": network},
+            [guidance] if isinstance(guidance, int | float) else guidance,
+            [noise_levels] if isinstance(noise_levels, int) else noise_levels,
+            device,
+        )
+        choices = weight_choices(self._store.current_start().config, at, raw=raw, average=average)
+        with Display(quiet=quiet, stderr=True) as display:
+            return list(evaluate(self._store, self._config, request, choices, display))
+
+    def report(self, out: str | os.PathLike[str] | None = None) -> str:
+        """Brings the store's report and metrics files up to date, or writes the report to `out`. Says where it is."""
+        from orchestrator.views.run_views import RunViews
+
+        views = RunViews(self._store, self._store.current_start())
+        if out is None:
+            views.refresh()
+            return self._store.views.report_location
+        if Path(out).is_dir():
+            raise UsageError(f"--out: {out} is a folder. Give a file, such as report.html.")
+        Path(out).parent.mkdir(parents=True, exist_ok=True)
+        Path(out).write_bytes(views.page())
+        return os.fspath(out)
 
     def verify(self) -> Verification:
         """Reads the whole run, and checks it against its checksums."""

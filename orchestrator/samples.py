@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from PIL import Image
 
+from orchestrator.reopening import located
+from orchestrator.weight_choice import At, weight_choices
 from schemas.config import Config, DeviceChoice
 from schemas.errors import UsageError, suggest
 from schemas.records import Encoder, Start
@@ -57,8 +59,10 @@ class Samples:
                 words = "-".join(re.findall(r"[a-z0-9]+", prompt.lower()))[:48].rstrip("-")
                 paths.append(folder / f"{first + number:05d}{words and '-'}{words}.png")
                 picture.save(paths[-1])
-                row = {"file_name": paths[-1].name, "text": prompt, "seed": self.seed}
-                metadata.write(json.dumps(row | {"stage": stage, "step": last.version.step}) + "\n")
+                row: dict[str, Any] = {"file_name": paths[-1].name, "text": prompt, "seed": self.seed}
+                row |= {"stage": stage, "step": last.version.step}
+                row["noise_seeds"] = {name: drawn.seeds[number] for name, drawn in self.stages.items()}
+                metadata.write(json.dumps(row) + "\n")
         return paths
 
 
@@ -75,11 +79,17 @@ def draw_samples(
     device: DeviceChoice = "auto",
     embeddings: Any = None,
     config: Config | None = None,
+    at: At = "latest",
+    raw: bool = False,
+    average: int = 1,
 ) -> Samples:
     start = store.current_start()
     overrides = {key: value for key, value in settings.items() if value is not None}
     _check_arguments(start, prompts, n, overrides, device)
     names, notes = _choose_stages(store, start, from_stage, to_stage)
+    weights = weight_choices(start.config, at, raw=raw, average=average)
+    for name in names:
+        weights[name].versions(store.stage(name), start.config.stage(name))  # refuses a bad choice before any work
     picture = _input_picture(start, names[0], image)
     given = None if embeddings is None else _given_embeddings(start.encoder, embeddings, prompts)
     dataset = (
@@ -112,14 +122,14 @@ def draw_samples(
     if start.encoder and not start.encoder.source:
         text = example_embeddings(store, start.encoder, dataset, encoded)
     elif start.encoder:
-        encoder = TextEncoder(_located(start.encoder, config), torch.device("cpu"))
+        encoder = TextEncoder(located(start.encoder, config), torch.device("cpu"))
         text = encoder.encode(["", *encoded])
         if cut := sum(encoder.are_truncated(encoded)):
             notes.append(f"{cut} of the prompts were cut to the run's {start.encoder.max_tokens} tokens.")
         del encoder
     if text is not None and given is not None:
         text = torch.cat([text, torch.from_numpy(given).float()])
-    request = SampleRequest(prompts, text, n, seed, overrides)
+    request = SampleRequest(prompts, text, n, seed, overrides, weights=weights)
     first_input = as_input(picture, len(prompts) * n) if picture else None
     return Samples(prompts, seed, sample_stages(store, start, names, request, target, first_input), notes)
 
@@ -132,16 +142,6 @@ def _given_embeddings(encoder: Encoder | None, embeddings: Any, prompts: list[st
         return fitted_embeddings(value, encoder, "--embeddings")[0]
     except (Unusable, OSError) as error:
         raise UsageError(f"--embeddings: {error}. Give an array of (tokens, {encoder.dim}).") from None
-
-
-def _located(encoder: Encoder, config: Config | None) -> Encoder:
-    """A run that was moved remembers its encoder's old folder. The config may name the new one."""
-    if config and config.text and config.text.encoder not in (encoder.source, None):
-        from workers.models.encoder_lookup import look_up_encoder
-
-        if (found := look_up_encoder(config.text)).revision == encoder.revision:
-            return encoder.model_copy(update={"source": found.source})
-    return encoder
 
 
 def _check_arguments(start: Start, prompts: list[str], n: int, settings: Mapping[str, Any], device: str) -> None:

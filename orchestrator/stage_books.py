@@ -1,18 +1,25 @@
 """The driver's account of each stage, kept from what the workers report."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from orchestrator import scheduler
 from orchestrator.display import Display
+from orchestrator.early_stopping import Halt, early_ends, halt_after, stored_halts
 from orchestrator.planning import Outlook
+from orchestrator.score_text import in_one_line
 from orchestrator.terminal import duration
 from schemas.events import Failure, Progress
 from schemas.records import Start, Version
+from schemas.scores import Evaluation
+from workers.store import RunStore
+from workers.store.scores import Unscored, unscored
 from workers.training.rivals import describe_writer, objection_to
 
 # Races lost in a row, without a version of its own in between, after which a stage is given up.
 _MOST_LOST_RACES = 3
+# Groups lost to a stage's evaluations in a row, after which it trains on without them.
+_MOST_LOST_EVALUATIONS = 3
 _FIRST_PAUSE_SECONDS = 5
 _LONGEST_PAUSE_SECONDS = 300
 
@@ -28,18 +35,28 @@ class StageBook(scheduler.Stage):
     upload_began: float = 0
     upload_seconds: float = 0
     failure: Failure | None = None
+    unscored: list[Unscored] = field(default_factory=list)
+    lost_evaluations: int = 0
 
 
 class StageBooks:
-    def __init__(self, start: Start, outlook: Outlook, highest: Mapping[str, int], display: Display) -> None:
+    def __init__(
+        self, store: RunStore, start: Start, outlook: Outlook, highest: Mapping[str, int], display: Display
+    ) -> None:
         """`highest` is each stage's highest version number when the command began."""
-        self._start = start
+        self._store, self._start = store, start
+        self._kinds = start.config.evaluation.intervals() if start.config.evaluation else {}
         self._paces = outlook.paces
         self._display = display
         self.all = {
             stage.name: StageBook(**vars(stage), highest=highest[stage.name], resumed_version=highest[stage.name])
             for stage in outlook.stages
         }
+        for stage in self.all.values():
+            stage.unscored = self._stored_unscored(stage.name, store.stage(stage.name).latest())
+
+    def _stored_unscored(self, name: str, latest: Version | None) -> list[Unscored]:
+        return unscored(self._store.stage(name), latest, self._kinds) if self.all[name].evaluated else []
 
     def in_training(self) -> list[StageBook]:
         return [stage for stage in self.all.values() if stage.failure is None]
@@ -47,14 +64,20 @@ class StageBooks:
     def refresh(self, now: float, group_start_seconds: float) -> None:
         """Brings up to date what the scheduler reads."""
         for stage in self.all.values():
+            stage.unscored_step = stage.unscored[0].version.step if stage.unscored else None
             stage.resting = now < stage.rests_until
             stage.under_way = stage.progress.step if stage.progress and stage.busy else 0
             stage.seconds_per_example = self._paces.seconds_per_example(stage.name)
             stage.restart_seconds = group_start_seconds + 2 * stage.upload_seconds  # to the store, and back
 
     def note(self, version: Version | None) -> None:
+        """Of a version that was found in the store. It may have been scored meanwhile."""
         if version and version.number > (stage := self.all[version.stage]).highest:
             stage.highest, stage.committed = version.number, version.step
+            stage.unscored = self._stored_unscored(stage.name, version)
+            latest = dict.fromkeys(self._start.plans) | {stage.name: version}
+            for halt in stored_halts(self._store, self._start.config, latest):
+                self._halt(halt)
 
     def uploading(self, name: str, step: int, now: float) -> None:
         self.all[name].uploading, self.all[name].upload_began = step, now
@@ -64,7 +87,42 @@ class StageBooks:
         stage.highest, stage.committed = version.number, version.step
         stage.uploading, stage.upload_seconds = None, now - stage.upload_began
         stage.lost_races = stage.lost_groups = 0
+        stage.unscored += [Unscored(version, kind) for kind in version.due if stage.evaluated]
         self._paces.note(version)
+
+    def scored(self, evaluation: Evaluation) -> None:
+        stage = self.all[evaluation.stage]
+        stage.lost_evaluations = 0
+        stage.unscored = [u for u in stage.unscored if (u.version.id, u.kind) != (evaluation.version, evaluation.kind)]
+        self._display.say(in_one_line(evaluation.stage, evaluation.step, evaluation.scores))
+        if halt := halt_after(self._start.config, evaluation):
+            self._halt(halt)
+
+    def _halt(self, halt: Halt) -> None:
+        for name, (step, _) in early_ends(self._start.config, self._start.plans, [halt]).items():
+            if (stage := self.all.get(name)) and step < stage.plan.steps:
+                stage.plan = stage.plan.ending_at(step)
+                self._display.say(f"'{name}' stops early, at step {step:,}: {halt.reason}.")
+
+    def not_scored(self, item: Unscored, cause: str) -> None:
+        stage = self.all[item.version.stage]
+        stage.unscored = [other for other in stage.unscored if other != item]
+        what = "validation" if item.kind == "validation" else "FID or KID"
+        self._display.warn(
+            f"The {what} of '{stage.name}' at step {item.version.step:,} failed, and training goes on: {cause}"
+        )
+
+    def lost_evaluation(self, name: str, cause: str) -> None:
+        stage = self.all[name]
+        stage.lost_evaluations += 1
+        if stage.lost_evaluations < _MOST_LOST_EVALUATIONS:
+            self._display.warn(f"{name}: {cause}, during an evaluation. Trying again.")
+            return
+        stage.evaluated, stage.unscored, stage.watch = False, [], None
+        self._display.warn(
+            f"{name}: {cause}, during {stage.lost_evaluations} evaluations in a row. "
+            "It trains on without any, until the next start."
+        )
 
     def outrun(self, name: str, winner: Version | None) -> None:
         stage = self.all[name]

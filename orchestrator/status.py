@@ -1,10 +1,17 @@
 """Where each stage of a run stands, from the store alone."""
 
+from typing import get_args
+
 from pydantic import BaseModel
 
+from orchestrator.diagnosis import Verdict, diagnose, gather_evidence
+from orchestrator.early_stopping import Halt, early_ends, stored_halts
 from orchestrator.heartbeat import is_alive
-from schemas.records import StageState, Start
+from orchestrator.score_text import StageScore, stage_scores
+from schemas.evaluation import ScoreKind
+from schemas.records import StageState, Start, Version
 from workers.store import RunStore
+from workers.store.scores import latest_evaluation
 
 
 class StageStatus(BaseModel):
@@ -18,13 +25,26 @@ class StageStatus(BaseModel):
     error: str | None = None
     waiting_for: str | None = None
     """What a waiting stage lacks, if it is more than its turn."""
+    stopped_early: str | None = None
+    """Why it is done before its `steps`."""
+    scores: list[StageScore] = []
+    """The latest of each."""
+    diagnosis: list[Verdict] = []
 
 
-def stage_status(store: RunStore, start: Start, name: str) -> StageStatus:
-    version, heartbeat = store.stage(name).latest(), store.stage(name).heartbeat()
-    step, steps = version.step if version else 0, start.plans[name].steps
+def run_status(store: RunStore, start: Start) -> list[StageStatus]:
+    latest = {stage.name: store.stage(stage.name).latest() for stage in start.config.stages}
+    ends = early_ends(start.config, start.plans, stored_halts(store, start.config, latest))
+    return [_stage_status(store, start, name, version, ends.get(name)) for name, version in latest.items()]
+
+
+def _stage_status(
+    store: RunStore, start: Start, name: str, version: Version | None, early_end: tuple[int, Halt] | None
+) -> StageStatus:
+    stage = store.stage(name)
+    heartbeat, step, steps = stage.heartbeat(), version.step if version else 0, start.plans[name].steps
     state: StageState
-    if step >= steps:
+    if step >= (early_end[0] if early_end else steps):
         state = "done"
     elif heartbeat is None:
         state = "stopped" if step else "waiting"
@@ -32,12 +52,18 @@ def stage_status(store: RunStore, start: Start, name: str) -> StageStatus:
         state = heartbeat.state
     else:
         state = "stopped"
+    error = heartbeat.error if heartbeat and state == "failed" else None
+    evaluations = list(filter(None, (latest_evaluation(stage, version, kind) for kind in get_args(ScoreKind))))
+    scores = [score for evaluation in evaluations for score in evaluation.scores]
     return StageStatus(
         name=name,
         step=step,
         steps=steps,
         state=state,
         loss=version and version.loss,
-        error=heartbeat.error if heartbeat and state == "failed" else None,
+        error=error,
         waiting_for=heartbeat.waiting_for if heartbeat and state == "waiting" else None,
+        stopped_early=early_end[1].reason if early_end and state == "done" and step < steps else None,
+        scores=[score for found in evaluations for score in stage_scores(name, found.step, found.scores)],
+        diagnosis=diagnose(gather_evidence(store, start, name, version, scores, error)),
     )

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from orchestrator import provenance
 from orchestrator.backends import Backend, BackendChoice, check_launch, open_backend
 from orchestrator.changes import describe_changes
 from orchestrator.data_summary import describe_dataset
@@ -22,7 +23,10 @@ from orchestrator.run import Run, load
 from orchestrator.shortages import Shortages, refuse_the_impossible
 from orchestrator.signals import StopRequests, stop_requests
 from orchestrator.stage_books import StageBooks
+from orchestrator.status import run_status
 from orchestrator.terminal import counted
+from orchestrator.views.keeper import ViewKeeper
+from orchestrator.views.wandb_runs import check_installed
 from schemas.config_file import ConfigSource, load_config
 from schemas.errors import RunError, Stopped, UsageError
 from schemas.fields import Seconds
@@ -53,17 +57,25 @@ def train(
     deadline = _deadline(max_time)
     check_launch(backend, address)
     loaded = load_config(config, overrides)
+    check_installed(loaded)
     with stop_requests(deadline) as signals, Display(quiet=quiet) as display, contextlib.ExitStack() as stack:
         with signals.interrupting():
             run = Preflight(loaded, [stages] if isinstance(stages, str) else stages, display.warn)
             stack.enter_context(run.data)
             examples = None if run.is_complete() else run.data.examples()
         if examples is None:
-            display.say(f"Nothing to do: {run.store.location} has reached its steps.")
+            why = [f"has stopped early: {halt.reason}. More `patience` lets it go on" for halt in run.halts]
+            display.say(f"Nothing to do: {run.store.location} {why[0] if why else 'has reached its steps'}.")
+            # The last command may have been killed before its views were written.
+            stack.enter_context(ViewKeeper(loaded, run.store.current_start(), run.names, display, logs=False))
         else:
             with contextlib.closing(open_backend(loaded, backend, address)) as opened:
-                books, stopped = _drive(run, examples, opened, display, signals)
-            _conclude(books, display, stopped=stopped)
+                dataset, outlook = _get_ready(run, examples, opened, display, signals)
+                start = _record_start(run, opened, outlook, dataset, provenance.git_commit(config))
+                views = stack.enter_context(ViewKeeper(loaded, start, run.names, display, logs=True))
+                books = StageBooks(run.store, start, outlook, run.highest, display)
+                stopped = _drive(run, start, books, opened, display, signals, views)
+            _conclude(run, start, books, display, stopped=stopped)
     return load(loaded)
 
 
@@ -76,9 +88,9 @@ def _deadline(max_time: float | str | None) -> float | None:
         ) from None
 
 
-def _drive(
+def _get_ready(
     run: Preflight, examples: Mapping[str, int], backend: Backend, display: Display, signals: StopRequests
-) -> tuple[StageBooks, bool]:
+) -> tuple[Dataset, Outlook]:
     dataset = run.data.prepared
     outlook = run.look_ahead(examples, backend.resources, backend.pools())
     refuse_the_impossible(outlook.stages, backend.pools(), backend.resources)
@@ -99,26 +111,40 @@ def _drive(
         outlook = run.look_ahead(dataset.examples(), backend.resources, backend.pools())
     run.data.close()
     describe_dataset(dataset, run.cascade, display)
+    run.check_sets(dataset)
     if run.config.data.prepared:
         run.store.prepared.adopt(dataset, run.data.store)
+    return dataset, outlook
 
+
+def _drive(
+    run: Preflight,
+    start: Start,
+    books: StageBooks,
+    backend: Backend,
+    display: Display,
+    signals: StopRequests,
+    views: ViewKeeper,
+) -> bool:
+    """Says whether it was stopped."""
     shortages = Shortages(backend, run.config.cluster.wait_for_nodes, display)
     with Groups(backend) as groups:
-        start = _record_start(run, backend, outlook, dataset)
         for change in start.changes:
             display.say(f"Changed: {change}")
-        for stage in outlook.stages:
+        for halt in run.halts:
+            display.say(f"Stopped early: {halt.reason}. More `patience` lets it go on.")
+        for stage in books.all.values():
             plan, after = stage.plan, "".join(f", after '{name}'" for name in stage.after)
             display.say(
                 f"Stage '{stage.name}': {run.config.stage(stage.name).image_size} px, from step {stage.committed:,} of "
                 f"{plan.steps:,}, {counted(plan.devices, 'worker')} with {counted(plan.threads, 'thread')}{after}"
             )
-        books = StageBooks(start, outlook, run.highest, display)
-        Driver(run.store, start, books, groups, shortages, display).run(signals.reason)
-        return books, groups.stopping
+        display.say(f"Report, refreshed each round: {run.store.views.report_location}")
+        Driver(run.store, start, books, groups, shortages, display).run(signals.reason, views.note_change)
+        return groups.stopping
 
 
-def _record_start(run: Preflight, backend: Backend, outlook: Outlook, dataset: Dataset) -> Start:
+def _record_start(run: Preflight, backend: Backend, outlook: Outlook, dataset: Dataset, commit: str | None) -> Start:
     changes = describe_changes(run.previous.config, run.cascade) if run.previous else []
     before = run.store.prepared.dataset(run.previous.dataset) if run.previous else None
     if before:
@@ -137,6 +163,9 @@ def _record_start(run: Preflight, backend: Backend, outlook: Outlook, dataset: D
         embedding_mode=dataset.embedding_mode,
         plans=outlook.plans,
         changes=changes,
+        command=provenance.command(run.config),
+        versions=provenance.versions(),
+        commit=commit,
     )
     return run.store.add_start(draft)
 
@@ -164,7 +193,7 @@ def _announce(run: Preflight, backend: Backend, outlook: Outlook, display: Displ
         display.warn("This store cannot create a file only if it is absent, so never run two commands on one stage.")
 
 
-def _conclude(books: StageBooks, display: Display, *, stopped: bool) -> None:
+def _conclude(run: Preflight, start: Start, books: StageBooks, display: Display, *, stopped: bool) -> None:
     stages = books.all.values()
     if failures := [(stage, stage.failure) for stage in stages if stage.failure]:
         lines = [
@@ -174,6 +203,9 @@ def _conclude(books: StageBooks, display: Display, *, stopped: bool) -> None:
         error = UsageError if all(failure.kind == "input" for _, failure in failures) else RunError
         raise error("\n".join(lines))
     reached = ", ".join(f"{stage.name} at step {stage.committed:,}" for stage in stages)
-    if stopped and not all(stage.finished for stage in stages):
+    if stopped and not all(stage.finished and not stage.unscored for stage in stages):
         raise Stopped(f"Stopped, with {reached}. The same command continues.")
+    for status in run_status(run.store, start) if start.config.evaluation else ():
+        for verdict in status.diagnosis if status.name in books.all else ():
+            display.say(f"'{status.name}' {verdict.text}")
     display.say(f"Done, with {reached}.")

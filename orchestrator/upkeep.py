@@ -4,19 +4,19 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pydantic import ValidationError
+
 from orchestrator.changes import describe_changes
+from orchestrator.reopening import workplace_of
 from schemas.config import Cascade, Config
 from schemas.errors import UsageError
-from schemas.jobs import Workplace
 from schemas.records import Version
 from workers.store import DamagedVersion, RunStore, StageStore
+from workers.store.choice import describe_kept, kept_at_step
 from workers.store.prepared import PreparedStore
 from workers.store.retention import collect_garbage
 from workers.store.rollback import roll_back
-from workers.store.run_store import BRIEF_PATIENCE_SECONDS
 from workers.store.verification import Verification, verify_run
-
-_MOST_LISTED = 12
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,8 @@ def verify(store: RunStore, config: Config | None) -> Verification:
 
     start, result = store.current_start(), verify_run(store)
     place = store.prepared
-    if shared := start.config.data.prepared:
-        options = config.data.storage_options if config else {}
-        ways = {"storage_options": store.options, "data_options": options, "retry_for": BRIEF_PATIENCE_SECONDS}
-        place = PreparedStore.of(Workplace(store=store.location, device="cpu", prepared=shared, **ways), store.warn)
+    if start.config.data.prepared:
+        place = PreparedStore.of(workplace_of(store, start, config), store.warn)
     verify_data(place, start.dataset, result)
     return result
 
@@ -47,6 +45,11 @@ def collect(store: RunStore, config: Cascade | None, *, dry_run: bool) -> Collec
     start = store.current_start()
     keeps = {stage.name: stage.keep for stage in config.stages} if config else {}
     stages = [stage.model_copy(update={"keep": keeps.get(stage.name, stage.keep)}) for stage in start.config.stages]
+    updated = start.config.model_copy(update={"stages": stages})
+    try:
+        Cascade.model_validate(updated.model_dump())
+    except ValidationError:
+        raise UsageError("keep.best: the run has not measured this metric. Train with this config first.") from None
     versions, size, leftovers = {}, 0, store.remove_leftovers(dry_run=dry_run)
     for stage in stages:
         garbage = collect_garbage(store.stage(stage.name), stage.keep, dry_run=dry_run)
@@ -54,7 +57,6 @@ def collect(store: RunStore, config: Cascade | None, *, dry_run: bool) -> Collec
         versions[stage.name] = [version.number for version in retired]
         size += sum(file.size for version in retired for file in version.files.values())
         leftovers += len(garbage) - len(retired)
-    updated = start.config.model_copy(update={"stages": stages})
     if not dry_run and (changes := describe_changes(start.config, updated)):
         store.add_start(start.model_copy(update={"config": updated, "changes": changes, "time": time.time()}))
     return Collected(versions, size, leftovers)
@@ -80,16 +82,13 @@ def _target(stage: StageStore, number: int | None, step: int | None) -> Version:
     if number is not None:
         target, wanted = stage.version(number), f"version {number}"
     elif step is not None:
-        at_step = (version for version in stage.lineage(latest) if version.step == step and version.id in with_blobs)
-        target, wanted = next(at_step, None), f"step {step:,}"
+        target, wanted = kept_at_step(stage, step), f"step {step:,}"
     else:
         earlier = (version for version in stage.lineage(latest) if version.step < latest.step)
         target, wanted = next(earlier, None), "the version before its latest"
 
     if target is None or target.id not in with_blobs:
-        kept = (stage.version(blobs.number) for blobs in with_blobs[-_MOST_LISTED:])
-        choices = ", ".join(f"version {v.number} (step {v.step:,})" for v in kept if v and v.id in with_blobs)
-        raise UsageError(f"Stage '{stage.name}' has no weights for {wanted}. It has them for {choices or 'none'}.")
+        raise UsageError(f"Stage '{stage.name}' has no weights for {wanted}. {describe_kept(stage)}")
     try:
         stage.check(target)
     except DamagedVersion as damage:

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from schemas.cluster import ClusterConfig
 from schemas.data import UNRECORDED_KEYS, DataConfig, Feed, feed_of
 from schemas.errors import UsageError, suggest
+from schemas.evaluation import CASCADE_PREFIX, RANKED, EvaluationConfig, metric_name
 from schemas.fields import Count, KeyProblem, Natural, RecordedPath, Seconds, Section, Size
 from schemas.stage import ALTERNATIVES, StageConfig
 
@@ -42,6 +43,15 @@ class PreviewConfig(Section):
     """Images from each stage, shared among the prompts; every prompt gets at least one."""
     every: Count = 1
     """Rounds between previews. The last round always has one."""
+    real_images: Natural = 4
+    """Each upsampler also enlarges this many real images, which are shown beside the truth."""
+
+
+class WandbConfig(Section):
+    project: str = Field(min_length=1)
+    entity: str | None = None
+    group: str | None = None
+    """Each stage is a W&B run in this group. By default, the last part of `store`."""
 
 
 class Cascade(Section):
@@ -56,6 +66,7 @@ class Cascade(Section):
     """`null` trains without captions."""
     stages: list[StageConfig] = Field(min_length=1)
     preview: PreviewConfig | None = PreviewConfig()
+    evaluation: EvaluationConfig | None = EvaluationConfig()
 
     @model_validator(mode="before")
     @classmethod
@@ -97,7 +108,25 @@ class Cascade(Section):
         if self.text is None and self.preview and self.preview.prompts:
             raise KeyProblem("preview.prompts", "cannot be used with `text: null`. Remove one of them.")
         self._check_embeddings()
+        for stage in self.stages:
+            for key, metric in stage.deciding_metrics().items():
+                if problem := self._why_unmeasured(stage, metric_name(metric)):
+                    raise KeyProblem(f"stages.{stage.name}.{key}", f"{metric} {problem}, or name another metric.")
         return self
+
+    def _why_unmeasured(self, stage: StageConfig, name: str) -> str | None:
+        if self.evaluation is None:
+            return "is not measured with `evaluation: null`. Remove that"
+        if RANKED[name] == "quality" and name.removeprefix(CASCADE_PREFIX) not in self.evaluation.metrics:
+            return f"is not measured. Add {name.removeprefix(CASCADE_PREFIX)} to `evaluation.metrics`"
+        ends_cascade = stage.upsamples and all(other.upsamples != stage.name for other in self.stages)
+        if name.startswith(CASCADE_PREFIX) and not ends_cascade:
+            return "belongs to the last upsampler. Move it there"
+        if name == "psnr" and not (stage.upsamples and self.evaluation.psnr_images):
+            return "is for upsamplers, with `evaluation.psnr_images` above 0. Move it to one"
+        if name == "caption_gap" and self.text is None:
+            return "is not measured with `text: null`. Remove that"
+        return None
 
     def _check_embeddings(self) -> None:
         feeds = [self.feed(stage.name) for stage in self.stages]
@@ -136,6 +165,7 @@ class Config(Cascade):
     retry_for: Seconds = 180
     """How long training waits for a store that does not answer."""
     cluster: ClusterConfig = ClusterConfig()
+    wandb: WandbConfig | None = None
 
     @property
     def gpus_per_node(self) -> int:

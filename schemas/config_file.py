@@ -17,6 +17,7 @@ from schemas.config_errors import explain
 from schemas.config_limits import MOST_BYTES, TOO_DEEP, check_extent
 from schemas.data import Source
 from schemas.errors import UsageError, suggest
+from schemas.evaluation import INCEPTION
 from schemas.stage import ALTERNATIVES
 from schemas.text_files import decode_text
 
@@ -66,6 +67,10 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         encoder = locate(config.text.encoder, folder)
         if Path(encoder).is_dir():
             config.text.encoder = encoder
+    if config.evaluation and config.evaluation.network != INCEPTION:
+        network = locate(config.evaluation.network, folder)
+        if os.path.exists(network):  # noqa: PTH110 (pathlib raises on a long name)
+            config.evaluation.network = network
     return config
 
 
@@ -199,6 +204,9 @@ def _false_as_null(value: Any) -> Any:
     nullable = (
         "text",
         "preview",
+        "evaluation",
+        "early_stopping",
+        "wandb",
         "ema",
         "upsamples",
         "clip",

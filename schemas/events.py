@@ -3,6 +3,7 @@
 from typing import Literal
 
 from schemas.records import Preview, Record, Version
+from schemas.scores import Evaluation
 
 
 class Notice(Record):
@@ -61,6 +62,10 @@ class PreviewSaved(Record):
     location: str
 
 
+class Evaluated(Record):
+    evaluation: Evaluation
+
+
 class JobEnded(Record):
     """The group is free again. A training job's upload may still be in flight."""
 
@@ -103,6 +108,7 @@ Event = (
     | Outrun
     | StageFailed
     | PreviewSaved
+    | Evaluated
     | JobEnded
     | GroupReady
     | GroupBroken

@@ -5,7 +5,8 @@ from typing import Any
 from pydantic import Field
 
 from schemas.config import Config, DeviceKind
-from schemas.records import Record, Start
+from schemas.evaluation import ScoreKind
+from schemas.records import Record, Start, Version
 
 _USUAL_PROTOCOLS = ("s3", "gs", "gcs", "az", "abfs", "hf", "http", "https", "ftp", "sftp")
 
@@ -71,4 +72,10 @@ class PreviewJob(Record):
     threads: int
 
 
-Job = TrainJob | PreviewJob
+class EvaluateJob(Record):
+    start: Start
+    version: Version
+    kind: ScoreKind
+
+
+Job = TrainJob | PreviewJob | EvaluateJob

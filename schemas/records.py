@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from schemas.config import Cascade, DeviceKind
+from schemas.evaluation import ScoreKind
 
 STORE_FORMAT = 1
 
@@ -56,6 +57,9 @@ class StagePlan(Record):
     """At the start. `devices: auto` may change them later."""
     threads: int
 
+    def ending_at(self, step: int) -> "StagePlan":
+        return self.model_copy(update={"steps": min(step, self.steps)})
+
     def end_of_round(self, round_: int) -> int:
         return min(math.ceil(round_ * self.steps_per_job), self.steps)
 
@@ -79,12 +83,18 @@ class Start(Record):
     plans: dict[str, StagePlan]
     changes: list[str] = []
     """How it differs from the start before it."""
+    command: list[str] = []
+    """Without secrets."""
+    versions: dict[str, str] = {}
+    """Of Python, this package and its main dependencies."""
+    commit: str | None = None
+    """Of the git repository that the config lies in."""
 
     def recipe(self, stage: str) -> str:
         """Equal for two starts whose jobs may continue each other's work on this stage."""
         incidental = {"steps", "epochs", "steps_per_job", "epochs_per_job", "devices", "threads"}
         incidental |= {"micro_batch_size", "gradient_checkpointing", "sampling", "keep", "save_every", "init_from"}
-        incidental |= {"gpu_type", "resources", "shard_optimizer", "after", "retries", "watchdog"}
+        incidental |= {"gpu_type", "resources", "shard_optimizer", "after", "retries", "watchdog", "early_stopping"}
         settings = self.config.stage(stage)
         incidental |= set() if settings.data else {"data"}
         return digest([self.config.seed, settings.model_dump(mode="json", exclude=incidental)])
@@ -143,6 +153,8 @@ class Version(Position):
     """The round that this version ends, unless a stop or the clock made it."""
     best: Best | None = None
     """Among it and its ancestors that end a round, the one of the lowest loss."""
+    last_due: dict[ScoreKind, VersionId] = {}
+    """Among it and its ancestors, the newest that was due for each kind of evaluation."""
     precision: str
     micro_batch_size: int | None = None
     started: float
@@ -171,6 +183,10 @@ class Version(Position):
     @property
     def id(self) -> VersionId:
         return VersionId(number=self.number, nonce=self.nonce)
+
+    @property
+    def due(self) -> list[ScoreKind]:
+        return [kind for kind, version in self.last_due.items() if version == self.id]
 
     def largest_share(self, batch_size: int) -> int:
         """The most of such a batch that one of its workers takes."""

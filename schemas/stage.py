@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from schemas.data import StageData
+from schemas.evaluation import TRAINING_LOSS, EarlyStopping, MetricOrLoss
 from schemas.fields import (
     Count,
     KeyProblem,
@@ -99,8 +100,8 @@ class KeepConfig(Section):
     """How many versions keep their weights. The last two always do."""
     every: Count | None = None
     """Also keep the version that ends every n-th round."""
-    best: Literal["loss"] | None = None
-    """Also keep the version that is best by this measure."""
+    best: MetricOrLoss | None = None
+    """Also keep the version that is best by this metric. By default, by that of `early_stopping`."""
 
 
 class InitFrom(Section):
@@ -158,6 +159,7 @@ class StageConfig(Section):
     diffusion: DiffusionConfig = DiffusionConfig()
     sampling: SamplingConfig = SamplingConfig()
     keep: KeepConfig = KeepConfig()
+    early_stopping: EarlyStopping | None = None
 
     @field_validator("init_from", mode="before")
     @classmethod
@@ -195,11 +197,21 @@ class StageConfig(Section):
                 f"{self.devices} workers cannot share a batch of {self.batch_size}. "
                 "Raise `batch_size`, which counts all workers together, or use fewer devices.",
             )
+        if self.early_stopping and self.keep.best is None:
+            self.keep = self.keep.model_copy(update={"best": self.early_stopping.metric})
         self.model = self.model.filled(self.image_size)
         self._check_halving("image_size", self.image_size)
         if self.crop_size:
             self._check_crop(self.crop_size)
         return self
+
+    def deciding_metrics(self) -> dict[str, str]:
+        """The scores that it acts on, by their keys."""
+        named = {
+            "early_stopping.metric": self.early_stopping and self.early_stopping.metric,
+            "keep.best": self.keep.best,
+        }
+        return {key: metric for key, metric in named.items() if metric and metric != TRAINING_LOSS}
 
     def _check_halving(self, key: str, size: int) -> None:
         halvings = len(self.model.dims) - 1

@@ -5,13 +5,14 @@ import pytest
 from hypothesis import settings
 
 from tests.minio import Minio, find_minio
-from tests.support import COMMAND, changed, tiny_config, train, write_images, write_t5
+from tests.support import COMMAND, HOSTILE, changed, tiny_config, train, write_images, write_t5, write_vision_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 os.environ.pop("RAY_ADDRESS", None)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
 
 def pytest_runtest_setup(item):
@@ -55,9 +56,34 @@ def config(tmp_path, data, encoder):
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, data, encoder):
-    """The config of a finished two-stage run, with previews. Tests must leave the run as it is."""
+    """The config of a finished two-stage run, with previews and validation. Tests must leave the run as it is."""
     config = tiny_config(tmp_path_factory.mktemp("trained") / "run", data, encoder)
-    config = changed(config, defaults__steps_per_job=10, preview={"count": 4})
+    config = changed(config, defaults__steps_per_job=10, preview={"count": 4}, evaluation={"validation_examples": 32})
+    train(config)
+    return config
+
+
+@pytest.fixture(scope="session")
+def network(tmp_path_factory):
+    return write_vision_model(tmp_path_factory.mktemp("vision"))
+
+
+@pytest.fixture(scope="session")
+def evaluated(tmp_path_factory, data, encoder, network):
+    """Like `trained`, with three rounds and every kind of score."""
+    config = changed(
+        tiny_config(tmp_path_factory.mktemp("evaluated") / "run", data, encoder),
+        text__max_tokens=77,
+        data__validation={"held": str(write_images(tmp_path_factory.mktemp("held"), count=9))},
+        defaults__steps=30,
+        defaults__steps_per_job=10,
+        defaults__optimizer__lr=1e-2,
+        preview={"prompts": ["a red dot", HOSTILE], "count": 2},
+        evaluation={"every": 2, "validation_every": 1, "validation_examples": 40, "psnr_images": 3},
+        evaluation__metrics=["fid", "kid"],
+        evaluation__samples=6,
+        evaluation__network=network,
+    )
     train(config)
     return config
 

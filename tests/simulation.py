@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from orchestrator.backends import Resources
 from orchestrator.driver import Driver
+from orchestrator.early_stopping import halt_after
 from orchestrator.groups import Groups
 from orchestrator.planning import look_ahead
 from orchestrator.scheduler import Pool
@@ -16,12 +17,15 @@ from orchestrator.shortages import Shortages
 from orchestrator.stage_books import StageBooks
 from schemas import events
 from schemas.config_file import load_config
-from schemas.jobs import PreviewJob
+from schemas.evaluation import RANKED
+from schemas.jobs import EvaluateJob, TrainJob
 from schemas.records import Position, Start, StepMetrics, VersionId, WorkerInfo
+from schemas.scores import Evaluation, Score
 from workers.store import RunStore
 from workers.training.drafts import draft_version
 
 _LONGEST_POLL = 60
+_PLAIN = {"preview": None, "evaluation": None}
 
 
 @dataclass(eq=False)
@@ -89,22 +93,22 @@ class SimulatedCluster:
         gpus = sum(node.gpus for node in nodes)
         self.resources = Resources("cuda", "GPU", gpus, 8 * gpus, 64, True, local=False, autoscaling=autoscaling)
         self.groups, self.versions, self.starts, self.wish = {}, [], [], ()
-        self.fault = None
+        self.fault, self.evaluations = None, []
         self._agenda, self._order, self._outbox = [], itertools.count(), []
         self.screen = Screen(lambda: self.now)
 
     def train(self, stages, days=30, **settings):
         """Returns the driver's books once the run has ended."""
-        config = load_config({"store": "-", "data": {"path": "-"}, "preview": None, "stages": stages} | settings)
+        config = load_config({"store": "-", "data": {"path": "-"}, "stages": stages} | _PLAIN | settings)
         names = [stage.name for stage in config.stages]
         outlook = look_ahead(
             config.cascade(), names, dict.fromkeys(names, 1), dict.fromkeys(names), None, self.resources, self.pools()
         )
         where = {"time": 0, "host": "", "pid": 1, "backend": "ray", "device": "cuda", "encoder": None, "dataset": "0"}
         start = Start(config=config.cascade(), plans=outlook.plans, **where)
-        books = StageBooks(start, outlook, dict.fromkeys(names, 0), self.screen)
-        shortages = Shortages(self, config.cluster.wait_for_nodes, self.screen)
         store = RunStore.at(f"memory://{uuid.uuid4().hex}")
+        books = StageBooks(store, start, outlook, dict.fromkeys(names, 0), self.screen)
+        shortages = Shortages(self, config.cluster.wait_for_nodes, self.screen)
         self._deadline = days * 86400
         with Groups(self, clock=lambda: self.now) as groups:
             Driver(store, start, books, groups, shortages, self.screen).run(lambda: None)
@@ -168,13 +172,14 @@ class SimulatedCluster:
         if (group := self.groups.get(number)) is None:
             return
         assert group.work is None
-        if isinstance(job, PreviewJob):
+        if not isinstance(job, TrainJob):
             group.work = Work(job, 0, self.now, math.inf)
             self.after(10, lambda: self._end_job(group), group)
             return
         assert not any(getattr(g.work and g.work.job, "stage", None) == job.stage for g in self.groups.values())
         stage, step = job.start.config.stage(job.stage), self.step_of(job.stage)
-        assert all(self.step_of(other) == job.start.plans[other].steps for other in stage.after)
+        halts = {found.stage: found.step for found in self.evaluations if halt_after(job.start.config, found)}
+        assert all(self.step_of(other) == halts.get(other, job.start.plans[other].steps) for other in stage.after)
         at_hand = group.holds and group.holds[0] == job.stage and group.holds[1] >= step
         pace = self._costs[job.stage] * math.ceil(stage.batch_size / group.workers)
         pace *= self.rng.uniform(1 - self._wobble, 1 + self._wobble)
@@ -186,7 +191,7 @@ class SimulatedCluster:
     def dismiss(self, number):
         if group := self.groups.get(number):
             group.dismissed = True
-            if group.work and not isinstance(group.work.job, PreviewJob):
+            if group.work and isinstance(group.work.job, TrainJob):
                 self._end_at(group, min(group.work.to_step, group.work.step_at(self.now) + 1))
             self._leave_if_done(group)
 
@@ -250,9 +255,23 @@ class SimulatedCluster:
         self._end_job(group)
 
     def _end_job(self, group):
+        if isinstance(job := group.work.job, EvaluateJob):
+            self._emit(group, events.Evaluated(evaluation=self._score(job)))
         group.work = None
         self._emit(group, events.JobEnded())
         self._leave_if_done(group)
+
+    def _score(self, job):
+        """No score ever improves on the first."""
+        version, stopping = job.version, job.start.config.stage(job.version.stage).early_stopping
+        name = stopping.metric if stopping and RANKED[stopping.metric] == job.kind else "other"
+        earlier = [
+            found.scores[0] for found in self.evaluations if (found.stage, found.kind) == (version.stage, job.kind)
+        ]
+        score = Score(name=name, data="", value=1, count=1).ranked(version.id, version.step, (earlier or [None])[-1], 0)
+        about = {"stage": version.stage, "version": version.id, "step": version.step, "kind": job.kind, "workers": []}
+        self.evaluations.append(Evaluation(scores=[score], start=1, started=0, finished=self.now, **about))
+        return self.evaluations[-1]
 
     def _leave_if_done(self, group):
         if group.ready and group.dismissed and group.work is None:

@@ -26,6 +26,7 @@ REPOSITORY = Path(__file__).parent.parent
 COMMAND = str(Path(sys.executable).with_name("cascade"))
 STEP_HOOKS = str(REPOSITORY / "tests/step_hooks")
 WORDS = ["a", "red", "green", "blue", "square", "dot"]
+HOSTILE = "</li></script><img src=x onerror=document.title=666> [red]{{7*7}}\x1b[2J"
 
 
 def write_images(folder, count=24, size=16, captions=True):
@@ -54,6 +55,17 @@ def write_t5(folder):
     return folder
 
 
+def write_vision_model(folder):
+    import torch
+    from transformers import Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    shape = Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=16, patch_size=4)
+    Dinov2Model(shape).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"size": {"shortest_edge": 16}}')
+    return folder
+
+
 def tiny_config(store, data, encoder=None):
     return {
         "store": str(store),
@@ -71,6 +83,7 @@ def tiny_config(store, data, encoder=None):
         },
         "stages": [{"name": "base", "image_size": 8}, {"name": "sr", "image_size": 16, "crop_size": 8}],
         "preview": None,
+        "evaluation": None,
     }
 
 
@@ -189,6 +202,15 @@ def history(run):
 
 def versions_of(store, stage, options=None):
     return list(RunStore.at(str(store), options).stage(stage).lineage())
+
+
+def stored_scores(store, stage="base"):
+    """By step, and by name and set."""
+    found = {}
+    for path in sorted(Path(store).glob(f"stages/{stage}/evals/*/*.json")):
+        record = json.loads(path.read_text())
+        found.setdefault(record["step"], {}).update({f"{s['name']}/{s['data']}": s["value"] for s in record["scores"]})
+    return found
 
 
 def wait_until(condition, process=None, seconds=300, pause=0.02):

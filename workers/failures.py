@@ -6,7 +6,7 @@ import torch
 
 from schemas.errors import CascadeError, StoreError, UsageError
 from schemas.events import Failure
-from schemas.jobs import Job, PreviewJob
+from schemas.jobs import EvaluateJob, Job, PreviewJob
 
 
 class TeamBroken(Exception):
@@ -39,6 +39,8 @@ def describe_failure(error: BaseException, job: Job | None = None) -> Failure:
         return Failure(message=str(error))
     if is_out_of_memory(error) and isinstance(job, PreviewJob):
         return Failure(message="it ran out of memory. Lower `preview.count`, or set `preview: null`.")
+    if is_out_of_memory(error) and isinstance(job, EvaluateJob):
+        return Failure(message="it ran out of memory. Use a smaller `evaluation.network`, or set `evaluation: null`.")
     if is_out_of_memory(error):
         return Failure(
             message="it ran out of memory. Set `micro_batch_size` to `auto` or lower it, which leaves the batch "

@@ -52,6 +52,13 @@ def draw_grid(prompts: Sequence[str], panels: Mapping[str, Sequence[Image.Image]
     return sheet
 
 
+def stacked(sheets: Sequence[Image.Image]) -> Image.Image:
+    whole = Image.new("RGB", (max(sheet.width for sheet in sheets), sum(sheet.height for sheet in sheets)), "white")
+    for number, sheet in enumerate(sheets):
+        whole.paste(sheet, (0, sum(above.height for above in sheets[:number])))
+    return whole
+
+
 def label_font() -> Font:
     try:
         return ImageFont.truetype("DejaVuSans.ttf", 12)  # covers more scripts than Pillow's own

@@ -15,6 +15,8 @@ from workers.models.unet_arguments import unet_arguments
 from workers.store import RunStore
 from workers.store.scratch import scratch_folder
 
+_IN_PIPELINE = "unet/diffusion_pytorch_model.safetensors"
+
 
 class InitialWeights:
     def __init__(
@@ -26,7 +28,9 @@ class InitialWeights:
         self._name = source.stage or stage
         self._warn = warn
         path = Path(source.path)
-        self._file = next((file for file in (path, path / f"{self._name}.safetensors") if file.is_file()), None)
+        files = (path, path / _IN_PIPELINE, path / f"{self._name}.safetensors", path / self._name / _IN_PIPELINE)
+        self._file = next((file for file in files if file.is_file()), None)
+        self.from_pipeline = self._file is not None and self._file.match(_IN_PIPELINE)
         same_protocol = source.path.partition("://")[0] == store.partition("://")[0]
         self._run = RunStore.at(source.path, storage_options if same_protocol else {}, warn=warn)
         self.location = str(self._file or self._run.location)
@@ -34,7 +38,7 @@ class InitialWeights:
     def check(self, config: Cascade, encoder: Encoder | None) -> None:
         """Refuses weights that are known not to fit. Loading them checks every tensor once more."""
         wanted = _shape(config, encoder, self._own_name)
-        found = self._exported_shape() if self._file else self._trained_shape(config, encoder)
+        found = self._exported_shape(wanted) if self._file else self._trained_shape(config, encoder)
         for argument in (found | wanted) if found else ():
             if argument != "sample_size" and found.get(argument) != wanted.get(argument):
                 raise UsageError(
@@ -42,8 +46,11 @@ class InitialWeights:
                     f"stage's has {wanted.get(argument)}. Give it the same `model`, `data.channels` and text encoder."
                 )
 
-    def _exported_shape(self) -> dict[str, Any]:
-        with contextlib.suppress(OSError, ValueError, TypeError):
+    def _exported_shape(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            if self.from_pipeline:
+                config = json.loads(Path(self.location).with_name("config.json").read_bytes())
+                return {key: config[key] for key in wanted} | {"out_channels": config["out_channels"] // 2}
             arguments = dict(json.loads(Path(self.location).with_suffix(".json").read_bytes()))
             return arguments if "block_out_channels" in arguments else {}
         return {}
@@ -62,7 +69,7 @@ class InitialWeights:
         start = self._run.latest_start() if self._run.exists() else None
         if start is None:
             raise UsageError(
-                f"{self.key}: {self.location} is not a run, and holds no {self._name}.safetensors. "
+                f"{self.key}: {self.location} is not a run, and holds no export of '{self._name}'. "
                 "Give a run's store, an export's folder, or an exported file."
             )
         trained = [stage.name for stage in start.config.stages if self._run.stage(stage.name).latest()]

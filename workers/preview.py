@@ -1,4 +1,4 @@
-"""The preview job: the whole cascade on fixed prompts and seeds, saved as a grid."""
+"""The preview job: the whole cascade on fixed prompts and seeds, and each upsampler on real images."""
 
 import io
 from collections.abc import Callable, Mapping, Sequence
@@ -11,34 +11,33 @@ from torch import Tensor
 from schemas.events import PreviewSaved
 from schemas.jobs import PreviewJob
 from schemas.prepared import Dataset
-from schemas.records import Encoder, Preview, digest
+from schemas.records import Encoder, Preview, Version, digest
 from workers.data.shards import ShardReader
-from workers.grid import draw_grid
+from workers.evaluation.examples import FixedExamples
+from workers.grid import draw_grid, stacked
+from workers.models.diffusion import to_unit_range
 from workers.models.text import TextEncoder
-from workers.sampling import SampleRequest, StageSamples, sample_stages
+from workers.sampling import SampleRequest, StageSamples, TrainedStage, as_pictures, sample_stage
 from workers.store import RunStore
+from workers.store.choice import WeightChoice
+from workers.training.feeding import Feeding
+
+
+def _title(version: Version, size: int) -> str:
+    return f"{version.stage}, {size} px, step {version.step:,}"
 
 
 def samples_grid(prompts: Sequence[str], samples: Mapping[str, StageSamples]) -> Image.Image:
-    panels = {
-        f"{name}, {drawn.images.shape[-1]} px, step {drawn.version.step:,}": drawn.pictures()
-        for name, drawn in samples.items()
-    }
-    return draw_grid(prompts, panels)
+    return draw_grid(prompts, {_title(s.version, s.images.shape[-1]): s.pictures() for s in samples.values()})
 
 
 def make_preview(
-    job: PreviewJob, store: RunStore, device: torch.device, before_pass: Callable[[], None]
+    job: PreviewJob, store: RunStore, feeding: Feeding, device: torch.device, before_pass: Callable[[], None]
 ) -> PreviewSaved | None:
-    """Shows every trained stage that has its input; None if there is none."""
+    """Shows every trained stage; None if there is nothing to show."""
     start, settings = job.start, job.start.config.preview
-    names: list[str] = []
-    for stage in start.config.stages:
-        if stage.upsamples in (None, *names) and store.stage(stage.name).latest():
-            names.append(stage.name)
-    if not names or settings is None:
+    if settings is None:
         return None
-
     dataset = store.prepared.dataset(start.dataset)
     prompts = settings.prompts or (dataset.example_captions[: settings.count] if dataset else []) or [""]
     request = SampleRequest(
@@ -46,19 +45,46 @@ def make_preview(
         embeddings=_embeddings(store, start.encoder, dataset, prompts) if start.encoder else None,
         per_prompt=max(settings.count // len(prompts), 1),
         seed=start.config.seed,
-        before_pass=before_pass,
     )
-    samples = sample_stages(store, start, names, request, device)
+    samples, sheets, versions = dict[str, StageSamples](), [], []
+    for config in start.config.stages:
+        has_input, has_real = config.upsamples in (None, *samples), bool(config.upsamples and settings.real_images)
+        if not ((has_input or has_real) and store.stage(config.name).latest()):
+            continue
+        stage = TrainedStage(store, start, config.name, WeightChoice(), before_pass)
+        versions.append(stage.version)
+        with stage.on(device):
+            if has_input:
+                source = samples[config.upsamples].images if config.upsamples else None
+                samples[config.name] = sample_stage(stage, request, source)
+            if has_real:
+                examples = feeding.fixed_examples(start, config.name, feeding.validation_sets(start, config.name)[0])
+                sheets.append(_on_real_images(stage, examples, settings.real_images))
+    if not versions:
+        return None
 
     png = io.BytesIO()
-    samples_grid(prompts, samples).save(png, "PNG")
+    stacked([samples_grid(prompts, samples), *sheets] if samples else sheets).save(png, "PNG")
     preview = Preview(
         round=job.round,
-        versions={name: drawn.version.id for name, drawn in samples.items()},
-        steps={name: drawn.version.step for name, drawn in samples.items()},
+        versions={version.stage: version.id for version in versions},
+        steps={version.stage: version.step for version in versions},
         prompts=prompts,
     )
     return PreviewSaved(preview=preview, location=store.add_preview(preview, png.getvalue()))
+
+
+def _on_real_images(stage: TrainedStage, examples: FixedExamples, count: int) -> Image.Image:
+    batch = examples.batch(range(min(count, examples.count)))
+    assert batch.low_resolution is not None
+    low, truth = to_unit_range(batch.low_resolution), to_unit_range(batch.images)
+    panels = {
+        f"real input, {low.shape[-1]} px": low,
+        _title(stage.version, truth.shape[-1]): stage.draw(batch.seeds, batch.text, examples.empty_text(), low, {}),
+        f"truth ({examples.name})": truth,
+    }
+    labels = [examples.stream.label(position) for position in batch.positions]
+    return draw_grid(labels, {title: as_pictures(images) for title, images in panels.items()})
 
 
 def example_embeddings(store: RunStore, encoder: Encoder, dataset: Dataset | None, prompts: Sequence[str]) -> Tensor:

@@ -6,9 +6,10 @@ from typing import Protocol
 import torch
 
 from schemas.errors import Stopped, UsageError
-from schemas.events import Event, GroupBroken, GroupReady, JobEnded, Notice, Working
-from schemas.jobs import Job, PreviewJob, TrainJob, Workplace
+from schemas.events import Evaluated, Event, GroupBroken, GroupReady, JobEnded, Notice, Working
+from schemas.jobs import EvaluateJob, Job, PreviewJob, TrainJob, Workplace
 from workers.devices import cpu_threads, kernels
+from workers.evaluation.job import Evaluator
 from workers.failures import describe_failure, machine_fault
 from workers.preview import make_preview
 from workers.store import RunStore
@@ -71,6 +72,7 @@ class _Worker:
         self._link = link
         self._stages: dict[str, StageJobs] = {}
         self._feeding = Feeding(workplace, team.device, self._warn)
+        self._evaluator = Evaluator(self._store, team, self._feeding, self._before_pass)
 
     def emit(self, event: Event) -> None:
         if self._team.leads:
@@ -80,6 +82,9 @@ class _Worker:
         self.emit(Notice(text=text, warning=True))
 
     def run(self, job: Job) -> None:
+        if isinstance(job, EvaluateJob):
+            self._evaluate(job)
+            return
         if not self._team.leads:  # the leader alone reads the run and previews
             if isinstance(job, TrainJob):
                 self._train(job)
@@ -105,13 +110,25 @@ class _Worker:
             self._stages[job.stage].run(job, self._feeding.loader(job.start, job.stage), self._link.stop_requested)
 
     def _preview(self, job: PreviewJob) -> None:
-        if self._team.size == 1:  # a larger team would have to read its state from the store again
-            self._free_device()
+        self._make_room_to_sample()
         with cpu_threads(job.threads):
-            if saved := make_preview(job, self._store, self._team.device, self._before_preview_pass):
+            if saved := make_preview(job, self._store, self._feeding, self._team.device, self._before_pass):
                 self.emit(saved)
 
-    def _before_preview_pass(self) -> None:
+    def _evaluate(self, job: EvaluateJob) -> None:
+        self._make_room_to_sample()
+        with (
+            cpu_threads(job.start.plans[job.version.stage].threads),
+            kernels(deterministic=job.start.config.deterministic),
+        ):
+            if evaluation := self._evaluator.run(job):
+                self.emit(Evaluated(evaluation=evaluation))
+
+    def _make_room_to_sample(self) -> None:
+        if self._team.size == 1:  # a larger team would have to read its state from the store again
+            self._free_device()
+
+    def _before_pass(self) -> None:
         self.emit(Working())
         if self._link.stop_requested():
             raise Stopped

@@ -8,11 +8,15 @@ import typer
 
 import orchestrator
 from orchestrator.backends import BackendChoice
-from orchestrator.cli import cluster_commands, data_commands, plan, store_commands
+from orchestrator.cli import cluster_commands, data_commands, plan, result_commands, store_commands
 from orchestrator.cli.output import (
+    AtOption,
+    AverageOption,
     BackendOption,
     ConfigArgument,
+    DeviceOption,
     HeadOption,
+    RawOption,
     RunArgument,
     SetOption,
     StageOption,
@@ -23,7 +27,6 @@ from orchestrator.cli.output import (
 )
 from orchestrator.run import open_store
 from orchestrator.terminal import counted
-from schemas.config import DeviceChoice
 from schemas.config_file import parse_overrides
 from schemas.errors import UsageError
 from schemas.stage import Sampler
@@ -105,7 +108,10 @@ def sample(
         Path | None, typer.Option(metavar="FILE", help="Text embeddings in place of prompts: .npy or .safetensors.")
     ] = None,
     grid: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save one labelled PNG of all stages.")] = None,
-    device: Annotated[DeviceChoice, typer.Option(help="Where to compute.")] = "auto",
+    at: AtOption = None,
+    raw: RawOption = False,
+    average: AverageOption = 1,
+    device: DeviceOption = "auto",
 ) -> None:
     """Draw images through the cascade, or a part of it."""
     from orchestrator.samples import draw_samples
@@ -124,6 +130,9 @@ def sample(
         embeddings=embeddings,
         device=device,
         config=config,
+        at=at or (),
+        raw=raw,
+        average=average,
     )
     for note in samples.notes:
         warn(note)
@@ -139,19 +148,20 @@ def sample(
 def export(
     run: RunArgument,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")],
-    format: Annotated[str, typer.Option(help="safetensors: DIR/<stage>.safetensors.")] = "safetensors",
+    format: Annotated[
+        str, typer.Option(help="safetensors: DIR/<stage>.safetensors. diffusers: a pipeline in DIR/<stage>/.")
+    ] = "safetensors",
+    at: AtOption = None,
+    raw: RawOption = False,
+    average: AverageOption = 1,
 ) -> None:
     """Write each stage's EMA weights."""
     _check_folder(out)
-    opened = open_run(run)
-    paths = opened.export(out, format=format)
-    for path in paths:
+    for path in open_run(run).export(out, format=format, at=at or (), raw=raw, average=average):
         say(f"Wrote {path}")
-    for stage in opened.status():
-        if stage.name not in (path.stem for path in paths):
-            warn(f"Left out '{stage.name}', which is not trained yet.")
 
 
+app.add_typer(result_commands.app)
 app.add_typer(data_commands.app)
 app.add_typer(plan.app)
 app.add_typer(cluster_commands.app)

@@ -39,6 +39,7 @@ def run_demo(folder: Path, backend: BackendChoice | None) -> None:
         out.print(_as_text([prompts[i] for i in shown], [pictures[i * 4] for i in shown]))
     out.print(printable(f"Samples for all {len(prompts)} prompts: {folder / 'samples.png'}"))
     out.print(printable(f'Next: cascade sample {shlex.quote(str(config))} "a blue triangle" -n 4 --out samples'))
+    out.print(printable(f"Open the report, with every round's previews and curves: {run.report()}"))
 
 
 def set_up(folder: Path) -> Path:

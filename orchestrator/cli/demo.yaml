@@ -2,7 +2,7 @@
 store: run
 data:
   path: data
-  validation: 0
+  validation: 0.05
 text:
   encoder: google-t5/t5-small
   max_tokens: 6

@@ -9,6 +9,7 @@ from rich.table import Table
 from orchestrator.backends import BackendChoice
 from orchestrator.run import Run, open_store
 from orchestrator.terminal import console, printable
+from schemas.config import DeviceChoice
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's store (a folder or URL), or its config.")]
 ConfigArgument = Annotated[Path, typer.Argument(help="A YAML, JSON or TOML file.")]
@@ -18,6 +19,13 @@ StageOption = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Tra
 SetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="As in stages.base.steps=2000. Repeatable.")
 ]
+DeviceOption = Annotated[DeviceChoice, typer.Option(help="Where to compute.")]
+AtOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="[STAGE=]WHICH", help="The version: latest, best, best:METRIC or a step. Repeatable."),
+]
+RawOption = Annotated[bool, typer.Option("--raw", help="The weights as trained, in place of their EMA.")]
+AverageOption = Annotated[int, typer.Option(metavar="K", help="The mean of K versions, which end with that one.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
 
 

@@ -9,6 +9,8 @@ import typer
 from rich.filesize import decimal
 
 from orchestrator.cli.output import JsonOption, RunArgument, open_run, print_table, say
+from orchestrator.cli.result_commands import print_scores
+from orchestrator.score_text import headlines
 from orchestrator.terminal import counted, duration
 from schemas.errors import RunError
 
@@ -21,7 +23,7 @@ def _loss(loss: float | None) -> str:
 
 @app.command()
 def status(run: RunArgument, as_json: JsonOption = False) -> None:
-    """Show each stage's step and state."""
+    """Show each stage's step and state, its latest scores, and what they say about it."""
     stages = open_run(run).status()
     if as_json:
         print(json.dumps({"format": 1, "stages": [stage.model_dump() for stage in stages]}))
@@ -31,7 +33,14 @@ def status(run: RunArgument, as_json: JsonOption = False) -> None:
         return
     rows = [[s.name, s.state, f"{s.step:,}", f"{s.steps:,}" if s.steps else "?", _loss(s.loss)] for s in stages]
     print_table(["stage", "state", "step", "of", "loss"], rows)
+    if scores := headlines(score for stage in stages for score in stage.scores):
+        say("")
+        print_scores(scores)
     for stage in stages:
+        for verdict in stage.diagnosis:
+            say(f"\n'{stage.name}' {verdict.text}")
+        if stage.stopped_early:
+            say(f"\n'{stage.name}' stopped early: {stage.stopped_early}.")
         if stage.error:
             say(f"\n'{stage.name}' failed: {stage.error}")
         if stage.waiting_for:

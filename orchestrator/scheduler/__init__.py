@@ -5,10 +5,22 @@
 
 from orchestrator.scheduler.jobs import current_round, due_preview, schedule
 from orchestrator.scheduler.room import NewGroup, Pool, Room, Seats, Shape
-from orchestrator.scheduler.state import Action, Group, MakePreview, Resize, Stage, State, StopGroup, Train
+from orchestrator.scheduler.state import (
+    Action,
+    Evaluate,
+    Group,
+    MakePreview,
+    Resize,
+    Stage,
+    State,
+    StopGroup,
+    Train,
+    Watch,
+)
 
 __all__ = [
     "Action",
+    "Evaluate",
     "Group",
     "MakePreview",
     "NewGroup",
@@ -21,6 +33,7 @@ __all__ = [
     "State",
     "StopGroup",
     "Train",
+    "Watch",
     "current_round",
     "due_preview",
     "schedule",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from orchestrator.scheduler.division import divide
 from orchestrator.scheduler.room import NewGroup, Room, Shape
-from orchestrator.scheduler.state import Action, Group, MakePreview, Resize, Stage, State, StopGroup, Train
+from orchestrator.scheduler.state import Action, Evaluate, Group, MakePreview, Resize, Stage, State, StopGroup, Train
 
 # Stages that are in step get a job every round. One that is ahead lets the others catch up, but does not starve.
 _ROUNDS_WITHOUT_A_JOB = 2
@@ -31,7 +31,11 @@ def schedule(state: State) -> list[Action]:
 
 def _resizes(state: State) -> list[Action]:
     division, actions = divide(state), list[Action]()
+    # A finished stage holds its devices until its last scores are in, so a restart for them would only wait.
+    lingers = any(stage.finished and stage.owes_scores for stage in state.stages)
     for stage in state.stages:
+        if lingers and state.group_of(stage):
+            continue
         if (workers := division.get(stage.name, stage.shape.workers)) != stage.shape.workers:
             actions.append(Resize(stage.name, workers))
             if (group := state.group_of(stage)) and (stage.busy or not group.busy):
@@ -46,19 +50,32 @@ def _jobs(state: State) -> list[Action]:
     ready.sort(key=lambda stage: (stage.served_in_round is None or stage.served_in_round > overdue, stage.rounds_done))
     actions: list[Action] = []
 
-    held: list[Stage] = []
+    # Scores come first, so that none falls behind. A stage's own group spares the others a pause.
+    for stage in state.stages:
+        to_score = state.can_be_scored(stage) and not stage.busy and not stage.resting
+        if to_score or (stage.finished and stage.owes_scores and stage.uploading and not stage.busy):
+            place: int | NewGroup | None = offer.take_own(stage)
+            if place is None and to_score and stage.finished and stage.uploading is None:
+                place = offer.take_any(state.stages, [stage] if whole.fits(stage.shape) else [])
+            if place is not None and to_score:
+                actions.append(Evaluate(place, stage.name))
+                ready = [other for other in ready if other is not stage]
+
+    held = [stage for stage in ready if state.waits_for_a_score(stage) and not state.can_be_scored(stage)]
     if (round_ := due_preview(state)) is not None:
         # The slowest stages wait until the preview has begun, so that no round goes unseen.
-        held = [stage for stage in ready if stage.rounds_done == round_]
-        ready = [stage for stage in ready if stage not in held]
+        held += [stage for stage in ready if stage.rounds_done == round_ and stage not in held]
         committed = all(stage.committed >= stage.end_of_round(round_) for stage in state.stages)
         place = offer.take_for_preview(state.stages, held)
         if place is not None and committed and state.previewing is None:
             actions.append(MakePreview(place, round_))
 
+    ready = [stage for stage in ready if stage not in held]
     for position, stage in enumerate(ready):
         place = offer.take_for(stage, others=held + ready[position + 1 :])
-        if place is not None:
+        if place is not None and state.can_be_scored(stage):
+            actions.append(Evaluate(place, stage.name))
+        elif place is not None:
             actions.append(Train(place, stage.name, stage.end_of_round(stage.rounds_done + 1)))
         elif stage.uploading is None and not offer.will_free_group_for(stage):
             actions += offer.make_room(stage.shape)
@@ -96,7 +113,16 @@ class _Offer:
             self._taken.append(shape)
         return new
 
+    def take_own(self, stage: Stage) -> int | None:
+        return next((self._take(group) for group in self.idle if group.id == stage.group), None)
+
     def take_for_preview(self, stages: Sequence[Stage], held: list[Stage]) -> int | NewGroup | None:
+        place = self.take_any(stages, held)
+        if isinstance(place, int) and self._previewing is None:
+            self._previewing = place
+        return place
+
+    def take_any(self, stages: Sequence[Stage], held: list[Stage]) -> int | NewGroup | None:
         if not self.idle:
             # At the shape of a stage, the group can train it afterwards.
             shapes = sorted((stage.shape for stage in held), key=lambda shape: shape.slots)
@@ -104,9 +130,7 @@ class _Offer:
             return None if self._taken else next(filter(None, map(self._start, shapes)), None)
         needed = {stage.group for stage in stages if not stage.finished}
         paused = {stage.group for stage in held}
-        chosen = self._take(min(self.idle, key=lambda group: (group.id in needed, group.id not in paused)))
-        self._previewing = chosen if self._previewing is None else self._previewing
-        return chosen
+        return self._take(min(self.idle, key=lambda group: (group.id in needed, group.id not in paused)))
 
     def take_for(self, stage: Stage, others: list[Stage]) -> int | NewGroup | None:
         suitable = [group for group in self.idle if group.shape.suits(stage.shape)]

@@ -8,6 +8,17 @@ from orchestrator.scheduler.room import NewGroup, Pool, Seats, Shape
 from schemas.records import StagePlan
 
 
+@dataclass(frozen=True)
+class Watch:
+    """Early stopping. Waiting for the scores makes it end at the same steps, whatever the timing."""
+
+    every: int
+    followers: Sequence[str]
+    """These begin no round beyond one whose score is not in."""
+    sources: Sequence[str] = ()
+    """The score uses these stages too, so it waits until they have ended the round."""
+
+
 @dataclass
 class Stage:
     name: str
@@ -35,6 +46,10 @@ class Stage:
     """On one worker."""
     restart_seconds: float = 0
     """What it loses by changing groups."""
+    evaluated: bool = False
+    unscored_step: int | None = None
+    """That of its oldest committed version that waits for a score."""
+    watch: Watch | None = None
 
     @property
     def reached(self) -> int:
@@ -48,8 +63,20 @@ class Stage:
     def rounds_done(self) -> int:
         return self.rounds_before + self.plan.rounds_done(self.reached)
 
+    @property
+    def owes_scores(self) -> bool:
+        return self.unscored_step is not None or (self.evaluated and self.uploading is not None)
+
     def end_of_round(self, round_: int) -> int:
         return self.plan.end_of_round(max(round_ - self.rounds_before, 0))
+
+    def next_watched_round(self, every: int) -> int | None:
+        if self.unscored_step is not None:
+            return self.rounds_before + self.plan.rounds_done(self.unscored_step)
+        if self.committed >= self.plan.steps:
+            return None
+        due = (self.plan.rounds_done(self.committed) // every + 1) * every
+        return self.rounds_before + min(due, self.plan.rounds_done(self.plan.steps))
 
     def seconds_per_step(self, workers: int) -> float:
         """A step lasts as long as the largest share of the batch."""
@@ -86,6 +113,19 @@ class State:
         """The stages that have steps left, and wait for no other."""
         return [stage for stage in self.stages if not stage.finished and not self.awaited_by(stage)]
 
+    def waits_for_a_score(self, stage: Stage) -> bool:
+        watched = (
+            s.next_watched_round(s.watch.every) for s in self.stages if s.watch and stage.name in s.watch.followers
+        )
+        return any(round_ is not None and stage.rounds_done >= round_ for round_ in watched)
+
+    def can_be_scored(self, stage: Stage) -> bool:
+        if stage.unscored_step is None:
+            return False
+        round_ = stage.rounds_before + stage.plan.rounds_done(stage.unscored_step)
+        sources = (s for s in self.stages if stage.watch and s.name in stage.watch.sources)
+        return all(source.committed >= source.end_of_round(round_) for source in sources)
+
     def group_of(self, stage: Stage) -> Group | None:
         return next((group for group in self.groups if group.id == stage.group and not group.closing), None)
 
@@ -95,6 +135,12 @@ class Train:
     group: int | NewGroup
     stage: str
     to_step: int
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    group: int | NewGroup
+    stage: str
 
 
 @dataclass(frozen=True)
@@ -116,4 +162,4 @@ class Resize:
     workers: int
 
 
-Action = Train | MakePreview | StopGroup | Resize
+Action = Train | Evaluate | MakePreview | StopGroup | Resize

@@ -16,6 +16,7 @@ from tests.support import (
     checksums,
     difference,
     history,
+    stored_scores,
     tensors,
     train,
     versions_of,
@@ -25,7 +26,10 @@ from tests.support import (
 
 
 @pytest.mark.parametrize(("workers", "sharded"), [(2, True), (3, False)])
-def test_workers_stay_identical_resume_exactly_and_agree_with_one(config, orders, launch, tmp_path, workers, sharded):
+def test_workers_stay_identical_resume_exactly_and_agree_with_one(
+    config, network, orders, launch, tmp_path, workers, sharded
+):
+    config = changed(config, evaluation={"metrics": ["fid"], "samples": 70, "network": str(network)})
     config = base_only(config, text=None, defaults__devices=workers, defaults__steps=12)  # 5 examples a step, of 24
     file = write_config(tmp_path / "cascade.yaml", changed(config, defaults__shard_optimizer=sharded))
     holds = [orders.hold("base", 6, rank) for rank in range(workers)]
@@ -52,6 +56,9 @@ def test_workers_stay_identical_resume_exactly_and_agree_with_one(config, orders
     several, one, other = (tensors(tmp_path / store) for store in ("run", "one", "other"))
     print(f"{workers} workers against one: {difference(several, one):.1e}; another batch: {difference(one, other):.1e}")
     assert difference(several, one) < difference(several, other) / 100
+    shared, alone = (stored_scores(tmp_path / store)[12] for store in ("run", "one"))
+    assert shared == pytest.approx(alone, rel=1e-2)
+    assert {"validation_loss/train", "fid/train"} <= shared.keys()
 
     for store in ("run", "one"):  # and their state goes on with one
         train(changed(config, store=tmp_path / store, defaults__steps=14, defaults__devices=1))

@@ -1,6 +1,7 @@
 """The demo and the example, cut to a few steps. Their full runs are measured in docs/results.md."""
 
 import gzip
+import re
 import subprocess
 import sys
 
@@ -28,9 +29,10 @@ def test_the_demo_runs_with_its_t5_from_the_hub(tmp_path):
         pytest.skip("the Hugging Face Hub cannot be reached")
     for stage in config["stages"]:
         stage.update(steps=2, sampling={"steps": 1})
-    write_config(file, config)
+    write_config(file, config | {"evaluation": {"validation_examples": 8}})
     done = cascade("demo", tmp_path / "demo", "--backend", "sequential")
-    assert "1,024 training images, 0 held out, 16 distinct captions" in done.stdout
+    assert re.search(r"9\d\d training images, \d\d held out, 16 distinct captions", done.stdout)
+    assert done.stdout.endswith(f"{tmp_path / 'demo/run/report.html'}\n")
     assert done.stderr == ""
     assert Image.open(tmp_path / "demo/samples.png").height > 16 * 64
 
@@ -54,7 +56,14 @@ def test_the_fashion_mnist_example_goes_from_the_publishers_format_to_a_score(tm
     script("make_folder.py", "--out", tmp_path / "data")
     assert np.array_equal(np.asarray(Image.open(tmp_path / "data/00003.png"))[2:30, 2:30], images[3])
     config = load_config(EXAMPLE / "cascade.yaml").model_dump()
-    config = changed(config, store=tmp_path / "run", data__path=tmp_path / "data", text__encoder=encoder, preview=None)
+    config = changed(
+        config,
+        store=tmp_path / "run",
+        data__path=tmp_path / "data",
+        text__encoder=encoder,
+        preview=None,
+        evaluation=None,
+    )
     for stage in config["stages"]:
         stage.update(steps=1, sampling={"steps": 1})
     train(config)

@@ -37,7 +37,7 @@ def test_the_source_is_needed_only_once_and_may_have_another_name_and_size(confi
 
 def test_a_source_that_cannot_fit_is_refused_before_anything_is_written(config, trained, exported, tmp_path):
     for overrides, message in [
-        ({"defaults__init_from": tmp_path / "absent"}, "is not a run, and holds no base.safetensors"),
+        ({"defaults__init_from": tmp_path / "absent"}, "is not a run, and holds no export of 'base'"),
         ({"defaults__init_from": {"path": trained["store"], "stage": "bas"}}, "Did you mean 'base'"),
         ({"defaults__init_from": {"path": trained["store"], "stage": "sr"}}, "has in_channels 6"),
         ({"defaults__init_from": exported, "defaults__model__dims": [8, 8]}, r"block_out_channels \[8, 16\]"),

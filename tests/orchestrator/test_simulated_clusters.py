@@ -6,6 +6,7 @@ import random
 import pytest
 
 from schemas.events import GroupEnded
+from schemas.jobs import EvaluateJob
 from tests.simulation import Node, SimulatedCluster, imagen_like, nodes_of
 
 HOUR = 3600
@@ -205,6 +206,43 @@ def test_with_random_failures_no_gpu_is_given_out_twice_and_the_run_ends(seed):
         for name in "abcd"
     ]
     stages[3]["after"] = rng.choice([[], ["a"], ["a", "c"]])
-    books = cluster.train(stages, preview=rng.choice([None, {}]))
+    books = cluster.train(stages, preview=rng.choice([None, {}]), evaluation=rng.choice([None, {}]))
     assert [(book.failure, book.committed) for book in books.values()] == [(None, 20_000)] * 4
     assert cluster.said("retry") or cluster.said("drained")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_due_version_is_scored_and_early_stopping_ends_at_the_same_steps_whatever_the_timing(seed):
+    rng = random.Random(seed)
+    costs = {name: rng.uniform(0.2, 5) / 2000 for name in "abc"}
+    cluster = SimulatedCluster(nodes_of(rng.choice([2, 3, 8])), costs, transfer=rng.choice([1, 20, 300]), seed=seed)
+    stages = [
+        stage(name, image_size=size, upsamples=source, devices=rng.choice([1, 2, "auto"]))
+        for name, size, source in (("a", 32, None), ("b", 64, "a"), ("c", 32, None))
+    ]
+    every, stops, metric = rng.choice([1, 3]), rng.choice(["stage", "run"]), rng.choice(["psnr", "cascade_fid"])
+    stages[1]["early_stopping"] = {"metric": metric, "patience": 2, "stops": stops}
+    stages[2]["after"] = rng.choice([[], [], ["b"]])
+    cluster.after(
+        rng.uniform(100, 1500), lambda: cluster.groups and cluster.kill(rng.choice([*cluster.groups.values()]))
+    )
+    cluster.train(stages, preview=rng.choice([None, {}]), evaluation={"every": every, "metrics": ["fid"]})
+
+    end = 3 * every * 1000
+    others = [20_000, 20_000] if stops == "stage" else [end, 0 if stages[2]["after"] else end]
+    assert [cluster.step_of(name) for name in "bac"] == [end, *others]
+    due = [(version.stage, version.step, kind) for version in cluster.versions for kind in version.due]
+    assert sorted((found.stage, found.step, found.kind) for found in cluster.evaluations) == sorted(due)
+
+
+def test_evaluations_that_kill_their_workers_are_given_up_and_training_ends(monkeypatch):
+    cluster = cluster_of(4, "a")
+    send = cluster.send
+    monkeypatch.setattr(
+        cluster,
+        "send",
+        lambda n, job: cluster.kill(cluster.groups[n]) if isinstance(job, EvaluateJob) else send(n, job),
+    )
+    books = cluster.train([stage("a", retries=0, early_stopping={})], evaluation={})
+    assert (books["a"].failure, books["a"].committed) == (None, 20_000)
+    assert len(cluster.said("during 3 evaluations in a row")) == 1

@@ -44,8 +44,11 @@ def test_the_loss_falls(trained):
     assert last.loss < first.loss
 
 
-def test_a_run_holds_nothing_that_could_execute(trained):
-    assert {path.suffix for path in files_of(trained["store"])} == {".json", ".jsonl", ".safetensors", ".arrow", ".png"}
+def test_a_run_holds_nothing_that_opening_it_could_execute(trained):
+    written_only = ("tensorboard", "report.html")
+    files = [path.relative_to(trained["store"]) for path in files_of(trained["store"])]
+    suffixes = {path.suffix for path in files if path.parts[0] not in written_only}
+    assert suffixes == {".json", ".jsonl", ".safetensors", ".arrow", ".png", ".log"}
 
 
 def test_stages_trained_apart_without_previews_equal_those_trained_together(config, trained):

@@ -17,6 +17,7 @@ from schemas.prepared import Selection
 from schemas.records import Start
 from workers.data.order import Mixture, Order, block_rows, examples_in_use
 from workers.data.pixels import LARGEST_RAW_SIZE, Pixels
+from workers.data.preparation.needs import Needs
 from workers.data.prepared_data import PreparedData
 from workers.models.prompts import normal_prompt
 from workers.randomness import derive, uniform
@@ -38,6 +39,10 @@ class Batch:
     def _mapped(self, move: Callable[[Tensor], Tensor]) -> "Batch":
         low, text = (None if t is None else move(t) for t in (self.low_resolution, self.text))
         return replace(self, images=move(self.images), low_resolution=low, text=text)
+
+    def part(self, places: slice) -> "Batch":
+        """Of a batch that is encoded."""
+        return replace(self._mapped(lambda t: t[places]), positions=self.positions[places], seeds=self.seeds[places])
 
     def pinned_for(self, device: torch.device) -> "Batch":
         if device.type != "cuda":
@@ -82,14 +87,22 @@ class _Stream:
 
 
 class ExampleStream:
-    def __init__(self, data: PreparedData, start: Start, stage: str) -> None:
+    def __init__(self, data: PreparedData, start: Start, stage: str, fixed_set: str | None = None) -> None:
+        """A `fixed_set` is for measuring: it follows no seed, and has no flips and no dropped captions."""
         self._data = data
         self._encoder = start.encoder
         self._channels = start.config.data.channels
         self._stage = start.config.stage(stage)
         self._below = start.config.stage(self._stage.upsamples) if self._stage.upsamples else None
-        self._key = (start.config.seed, stage)
+        self._key: tuple[int | str, ...] = (start.config.seed, stage)
+        self._dropout = self._stage.diffusion.caption_dropout
         selections, sources = data.dataset.training[stage], start.config.feed(stage).training
+        if fixed_set is not None:
+            self._key, self._dropout = ("fixed",), 0
+            sources = [source.model_copy(update={"flip": False}) for source in sources]
+            if held_out := data.dataset.held_out[stage].get(fixed_set):
+                parts = Needs(start.config).parts
+                selections, sources = held_out, [parts[chosen.part].source for chosen in held_out]
         image_bytes = self._stage.image_size**2 * self._channels
         self._streams = [
             _Stream(data, selection, source, image_bytes, *self._key, *([f"source {number}"] if number else []))
@@ -99,12 +112,22 @@ class ExampleStream:
         compression = 2 if self._stage.image_size > LARGEST_RAW_SIZE else 1
         self.fits_cache = data.cache is None or in_use * image_bytes / compression <= data.cache.limit
         """If not, a block's other examples would be gone before their turn, and are not fetched with it."""
-        self._mixture = Mixture([s.weight or chosen.count for s, chosen in zip(sources, selections, strict=True)])
+        self.weights = [source.weight or chosen.count for source, chosen in zip(sources, selections, strict=True)]
+        self._mixture = Mixture(self.weights)
 
     def place(self, position: int) -> tuple[int, int]:
         """The number of its source, and its row there."""
         number, within = self._mixture[position]
         return number, self._streams[number].row(within)
+
+    def label(self, position: int) -> str:
+        """The caption that it is drawn with, if the run has text."""
+        number, row = self.place(position)
+        return self._caption(self._streams[number], row, position) if self._encoder else ""
+
+    def _caption(self, stream: _Stream, row: int, position: int) -> str:
+        captions = stream.part.captions(row)
+        return captions[derive(*self._key, position, "caption") % len(captions)] if captions else ""
 
     def batch(self, positions: range, readers: Executor | None = None) -> Batch:
         drawn = list((readers.map if readers else map)(self._draw, positions))
@@ -145,13 +168,11 @@ class ExampleStream:
         if self._encoder is None:
             return None
         prompt = ""
-        if uniform(*self._key, position, "drop") >= self._stage.diffusion.caption_dropout:
-            draw = derive(*self._key, position, "caption")
-            if stream.source.embeddings:
-                if own := stream.part.own_embedding(row, draw):
-                    return own
-            elif captions := stream.part.captions(row):
-                prompt = normal_prompt(captions[draw % len(captions)])
+        if uniform(*self._key, position, "drop") >= self._dropout:
+            if not stream.source.embeddings:
+                prompt = normal_prompt(self._caption(stream, row, position))
+            elif own := stream.part.own_embedding(row, derive(*self._key, position, "caption")):
+                return own
         if not self._encoder.source:
             return None
         if self._data.dataset.embedding_mode == "computed":

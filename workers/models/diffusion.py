@@ -42,7 +42,7 @@ class DiffusionStage:
             "beta_schedule": _BETAS[self.config.diffusion.schedule],
             "prediction_type": "v_prediction" if self.config.diffusion.prediction == "v" else "epsilon",
         }
-        self._noiser = DDPMScheduler(**self._schedule)
+        self.noiser = DDPMScheduler(**self._schedule)
 
     def build(self) -> nn.Module:
         unet: Any = build_unet(self.config, self._channels, self._text_dim)
@@ -53,6 +53,21 @@ class DiffusionStage:
 
     def losses(self, unet: nn.Module, batch: Batch) -> Tensor:
         """One loss for each example."""
+        timesteps = torch.tensor([self._timestep(position) for position in batch.positions], device=batch.images.device)
+        losses = self._errors(unet, batch, timesteps)[0]
+        if gamma := self.config.diffusion.min_snr_gamma:  # Hang et al. 2023, Min-SNR-gamma
+            signal = self.noiser.alphas_cumprod.to(timesteps.device)[timesteps]
+            snr = signal / (1 - signal)
+            losses = losses * snr.clamp(max=gamma) / (snr + 1 if self.config.diffusion.prediction == "v" else snr)
+        return losses
+
+    @torch.no_grad()
+    def validation_losses(self, unet: nn.Module, batch: Batch, timesteps: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Each example's unweighted loss, and that of an output of zeros."""
+        errors, target = self._errors(unet, batch, torch.tensor(timesteps, device=batch.images.device))
+        return errors, target.square().mean(dim=(1, 2, 3))
+
+    def _errors(self, unet: nn.Module, batch: Batch, timesteps: Tensor) -> tuple[Tensor, Tensor]:
         images = to_unit_range(batch.images)
         device = images.device
         generators = [torch.Generator(device).manual_seed(seed) for seed in batch.seeds]
@@ -67,21 +82,14 @@ class DiffusionStage:
             images, condition = self._cropped(images, batch.seeds), self._cropped(condition, batch.seeds)
             choices = self.config.diffusion.max_noise_level + 1
             levels = torch.tensor([derive(seed, "level") % choices for seed in batch.seeds], device=device)
-            condition = self._noiser.add_noise(condition, _noise(images.shape[1:], generators), levels)
+            condition = self.noiser.add_noise(condition, _noise(images.shape[1:], generators), levels)
 
-        timesteps = torch.tensor([self._timestep(position) for position in batch.positions], device=device)
         noise = _noise(images.shape[1:], generators)
-        noisy = self._noiser.add_noise(images, noise, timesteps)
+        noisy = self.noiser.add_noise(images, noise, timesteps)
         predicts_v = self.config.diffusion.prediction == "v"
-        target = self._noiser.get_velocity(images, noise, timesteps) if predicts_v else noise
+        target = self.noiser.get_velocity(images, noise, timesteps) if predicts_v else noise
         prediction = _predict(unet, noisy, timesteps, batch.text, condition, levels)
-        losses: Tensor = (prediction - target).square().mean(dim=(1, 2, 3))
-
-        if gamma := self.config.diffusion.min_snr_gamma:  # Hang et al. 2023, Min-SNR-gamma
-            signal = self._noiser.alphas_cumprod.to(device)[timesteps]
-            snr = signal / (1 - signal)
-            losses = losses * snr.clamp(max=gamma) / (snr + 1 if predicts_v else snr)
-        return losses
+        return (prediction - target).square().mean(dim=(1, 2, 3)), target
 
     def _timestep(self, position: int) -> int:
         # A low-discrepancy sequence: any run of positions covers the noise levels evenly.
@@ -118,7 +126,7 @@ class DiffusionStage:
             level = min(settings.noise_level, self.config.diffusion.max_noise_level)
             levels = torch.full((len(seeds),), level, device=device)
             enlarged = self._enlarged(low_resolution.to(device))
-            condition = self._noiser.add_noise(enlarged, _noise(shape, generators).to(device), levels)
+            condition = self.noiser.add_noise(enlarged, _noise(shape, generators).to(device), levels)
 
         guided = settings.guidance != 1 and self.config.diffusion.caption_dropout > 0 and text is not None
         if guided and text is not None and empty_text is not None:
@@ -126,7 +134,7 @@ class DiffusionStage:
             condition, levels = (None if t is None else torch.cat([t, t]) for t in (condition, levels))
         text = None if text is None else text.to(device)
 
-        scheduler = self._scheduler(settings)
+        scheduler = self.scheduler(settings)
         scheduler.set_timesteps(settings.steps)
         for timestep in scheduler.timesteps:
             inputs = torch.cat([images, images]) if guided else images
@@ -137,7 +145,7 @@ class DiffusionStage:
             images = scheduler.step(prediction, timestep, images, generator=generators).prev_sample
         return images.clamp(-1, 1)
 
-    def _scheduler(self, settings: SamplingConfig) -> Any:
+    def scheduler(self, settings: SamplingConfig) -> Any:
         options = self._schedule | {
             "thresholding": settings.thresholding,
             "dynamic_thresholding_ratio": 0.95,

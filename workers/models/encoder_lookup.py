@@ -35,7 +35,7 @@ def look_up_encoder(text: TextConfig, known: Encoder | None = None) -> Encoder:
     return Encoder(
         source=text.encoder,
         # The Hub's cache names a snapshot's folder after its commit.
-        revision=_folder_digest(folder) if folder.is_dir() else config_file.parent.name,
+        revision=folder_digest(folder) if folder.is_dir() else config_file.parent.name,
         dim=config["d_model"],
         max_tokens=text.max_tokens,
     )
@@ -53,7 +53,7 @@ def _download_config(name: str) -> Path:
         ) from None
 
 
-def _folder_digest(folder: Path) -> str:
+def folder_digest(folder: Path) -> str:
     """Tells one model from another wherever it is moved, without reading all of its gigabytes."""
     digest = hashlib.sha256()
     for path in sorted(folder.iterdir()):

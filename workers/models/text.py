@@ -42,6 +42,10 @@ class TextEncoder:
             raise UsageError(f"text.encoder: {source} lacks its weights. Give a complete T5 model.")
         return model.to(self._device).eval()
 
+    def parts(self) -> tuple[Any, Any]:
+        """transformers' own tokenizer and model."""
+        return self._tokenizer.stock, self._model
+
     def batches(self, prompts: Sequence[str]) -> Iterator[Tensor]:
         """The embeddings, on the CPU, a batch at a time.
 

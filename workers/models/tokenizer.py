@@ -13,40 +13,48 @@ from workers.models.prompts import normal_prompt
 
 
 @contextlib.contextmanager
-def loading(encoder: Encoder) -> Iterator[dict[str, Any]]:
-    """Yields the options for `from_pretrained`, keeps it quiet, and explains its failures."""
+def quiet_transformers() -> Iterator[None]:
     logging = transformers.utils.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        yield {"revision": None if Path(encoder.source).is_absolute() else encoder.revision, "trust_remote_code": False}
-    except (OSError, ValueError, KeyError) as error:
-        raise UsageError(
-            f"text.encoder: cannot load {encoder.source}: {str(error).splitlines()[0]} "
-            "Check that the model is complete, and that this machine can reach it."
-        ) from None
+        yield
     finally:
         logging.set_verbosity(verbosity)
         if had_bars:
             logging.enable_progress_bar()
 
 
+@contextlib.contextmanager
+def loading(encoder: Encoder) -> Iterator[dict[str, Any]]:
+    """Yields the options for `from_pretrained`, keeps it quiet, and explains its failures."""
+    revision = None if Path(encoder.source).is_absolute() else encoder.revision
+    try:
+        with quiet_transformers():
+            yield {"revision": revision, "trust_remote_code": False}
+    except (OSError, ValueError, KeyError) as error:
+        raise UsageError(
+            f"text.encoder: cannot load {encoder.source}: {str(error).splitlines()[0]} "
+            "Check that the model is complete, and that this machine can reach it."
+        ) from None
+
+
 class Tokenizer:
     def __init__(self, encoder: Encoder) -> None:
         self._max_tokens = encoder.max_tokens
         with loading(encoder) as options:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(encoder.source, **options)
-        if len(self._tokenizer) - len(self._tokenizer.all_special_ids) < 2:  # transformers' stub for an absent one
+            self.stock = transformers.AutoTokenizer.from_pretrained(encoder.source, **options)
+        if len(self.stock) - len(self.stock.all_special_ids) < 2:  # transformers' stub for an absent one
             raise UsageError(f"text.encoder: {encoder.source} lacks its tokenizer. Give a complete T5 model.")
 
     def padded(self, prompts: Sequence[str]) -> Any:
         texts = [normal_prompt(prompt) for prompt in prompts]
-        return self._tokenizer(
+        return self.stock(
             texts, padding="max_length", max_length=self._max_tokens, truncation=True, return_tensors="pt"
         )
 
     def are_truncated(self, prompts: Sequence[str]) -> list[bool]:
         texts = [normal_prompt(prompt) for prompt in prompts]
-        tokens = self._tokenizer(texts, max_length=self._max_tokens + 1, truncation=True)["input_ids"] if texts else []
+        tokens = self.stock(texts, max_length=self._max_tokens + 1, truncation=True)["input_ids"] if texts else []
         return [len(ids) > self._max_tokens for ids in tokens]

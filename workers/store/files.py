@@ -66,6 +66,10 @@ class Files:
     def write(self, path: str, data: bytes) -> None:
         self._retry(lambda: self._write(path, data))
 
+    def grow(self, path: str, data: bytes) -> None:
+        """Like `write`, for a file that a reader follows, and whose new contents usually begin with the old."""
+        self.write(path, data)
+
     def create(self, path: str, data: bytes) -> bool:
         """Writes the file if it is absent, and says whether it now holds `data`.
 

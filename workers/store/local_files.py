@@ -32,6 +32,18 @@ class LocalFiles(Files):
     def scratch(self) -> contextlib.AbstractContextManager[Path]:
         return contextlib.nullcontext(Path())  # files are read where they lie
 
+    def grow(self, path: str, data: bytes) -> None:
+        def in_place(offset: int) -> None:
+            with Path(self._full(path)).open("r+b") as file:
+                file.seek(offset)
+                file.write(data[offset:])
+
+        # A reader that holds the file open would not see a replacement.
+        if (old := self.read(path)) is None or not data.startswith(old):
+            self.write(path, data)
+        elif old != data:
+            self._retry(lambda: in_place(len(old)))
+
     def leftovers(self) -> list[str]:
         found = []
         for path in Path(self._root).rglob(f"{TEMPORARY_PREFIX}*"):

@@ -111,6 +111,12 @@ class PreparedStore:
     def add_prompt_embeddings(self, key: str, data: bytes) -> None:
         self._files.write(f"data/prompts/{key}.safetensors", data)
 
+    def features(self, key: str) -> bytes | None:
+        return self._files.read(f"data/features/{key}.safetensors")
+
+    def add_features(self, key: str, data: bytes) -> None:
+        self._files.write(f"data/features/{key}.safetensors", data)
+
     def _read(self, path: str) -> bytes | None:
         try:
             return self._files.read(path)

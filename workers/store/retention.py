@@ -1,10 +1,12 @@
 """Which of a stage's blobs may go. Decided from the store alone, so any process may do it at any time."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 
 from schemas.records import Version, VersionId
 from schemas.stage import KeepConfig
+from workers.store.scores import best_version, unscored
 from workers.store.versions import StageStore
 
 
@@ -29,6 +31,12 @@ def find_garbage(stage: StageStore, newest: Version, keep: KeepConfig) -> list[G
     # A rollback can be undone for as long as it is among the recent versions itself.
     undoable = [range(v.parent.number, v.number) for v in recent if v.kind == "rollback" and v.parent]
 
+    @functools.cache
+    def scored_or_to_be() -> list[VersionId | None]:
+        # In this order: a version that gets its score in between is then found as the best.
+        waiting = [item.version.id for item in unscored(stage, newest, newest.last_due)]
+        return [*waiting, best_version(stage, newest, keep.best) if keep.best else None]
+
     garbage = []
     for blobs in stage.with_blobs():
         # A higher number may be another writer's, about to be committed.
@@ -39,8 +47,8 @@ def find_garbage(stage: StageStore, newest: Version, keep: KeepConfig) -> list[G
         elif not (
             keep.last == "all"
             or is_milestone(version, keep)
-            or (keep.best and newest.best and newest.best.version == blobs)
             or any(version.number in numbers for numbers in undoable)
+            or blobs in scored_or_to_be()
         ):
             garbage.append(Garbage(blobs, version))
     return garbage

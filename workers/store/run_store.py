@@ -15,6 +15,7 @@ from workers.store.files import Files
 from workers.store.opening import open_files
 from workers.store.prepared import PreparedStore
 from workers.store.versions import StageStore
+from workers.store.views import ViewStore
 
 RUN_FILE = "run.json"
 BRIEF_PATIENCE_SECONDS = 10  # for someone who is waiting at a prompt
@@ -29,7 +30,9 @@ class RunStore:
         self.warn = warn
         self._files = files
         self.location = files.location()
+        self.name = re.split(r"[/\\]", self.location.rstrip("/"))[-1]
         self.prepared = PreparedStore(files)
+        self.views = ViewStore(files)
 
     @classmethod
     def at(
@@ -149,9 +152,20 @@ class RunStore:
         self._files.write("previews/latest.json", record)
         return self._files.location(f"{name}.png")
 
-    def latest_preview(self) -> Preview | None:
+    def preview_names(self) -> dict[int, list[str]]:
+        """For each round. It can have several, after a rollback."""
+        names: dict[int, list[str]] = {}
+        for file in reversed(self._files.names("previews")):
+            if match := re.fullmatch(r"(round-(\d+)-v[\d.]+)\.json", file):
+                names.setdefault(int(match[2]), []).append(match[1])
+        return names
+
+    def preview_picture(self, name: str) -> bytes | None:
+        return self._files.read(f"previews/{name}.png")
+
+    def preview(self, name: str = "latest") -> Preview | None:
         try:
-            return Preview.model_validate_json(self._files.read("previews/latest.json") or b"")
+            return Preview.model_validate_json(self._files.read(f"previews/{name}.json") or b"")
         except ValidationError:
             return None
 

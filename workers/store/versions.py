@@ -16,7 +16,9 @@ from typing import Generic, TypeVar
 from pydantic import ValidationError
 
 from schemas.errors import RunError, StoreError
+from schemas.evaluation import ScoreKind
 from schemas.records import Heartbeat, StepMetrics, StoredFile, Version, VersionId
+from schemas.scores import Evaluation
 from workers.store.files import BlobWriter, Files
 
 T = TypeVar("T")
@@ -74,6 +76,9 @@ class StageStore:
     def _metrics_path(self, version: VersionId) -> str:
         return f"{self._folder}/metrics/{version.number:08d}-{version.nonce}.jsonl"
 
+    def _evaluation_path(self, version: VersionId, kind: ScoreKind, suffix: str = "json") -> str:
+        return f"{self._folder}/evals/{version.number:08d}-{version.nonce}/{kind}.{suffix}"
+
     def _parse(self, number: int, data: bytes | None) -> Version | None:
         try:
             version = Version.model_validate_json(data or b"")
@@ -119,14 +124,18 @@ class StageStore:
         return self.head().version
 
     def lineage(self, version: Version | None = None) -> Iterator[Version]:
-        """`version`, by default the latest, and then its ancestors. A lost record is stepped over."""
+        """`version`, by default the latest, and then its ancestors."""
         version = version or self.latest()
         while version:
             yield version
-            if version.parent is None or version.parent.number >= version.number:
-                return
-            parent = self.version(version.parent.number)
-            version = parent if parent and parent.id == version.parent else self._readable_below(version.parent.number)
+            version = self.parent_of(version)
+
+    def parent_of(self, version: Version) -> Version | None:
+        """A lost record is stepped over."""
+        if version.parent is None or version.parent.number >= version.number:
+            return None
+        parent = self.version(version.parent.number)
+        return parent if parent and parent.id == version.parent else self._readable_below(version.parent.number)
 
     def publish(self, draft: Version, blobs: Mapping[str, BlobWriter], metrics: Sequence[StepMetrics] = ()) -> Version:
         """Commits `draft` with its blobs, or raises `LostRace` and leaves nothing behind."""
@@ -213,6 +222,31 @@ class StageStore:
             with contextlib.suppress(ValidationError):
                 return [StepMetrics.model_validate_json(line) for line in data.splitlines()]
         raise DamagedVersion(f"{self._files.location(self._metrics_path(version.id))} is missing or damaged")
+
+    def evaluation(self, version: VersionId, kind: ScoreKind) -> Evaluation | None:
+        """None if it is absent or damaged."""
+        try:
+            return Evaluation.model_validate_json(self._files.read(self._evaluation_path(version, kind)) or b"")
+        except ValidationError:
+            return None
+
+    def add_evaluation(self, evaluation: Evaluation) -> Evaluation:
+        """The first one stays, and is returned."""
+        path, data = self._evaluation_path(evaluation.version, evaluation.kind), evaluation.model_dump_json().encode()
+        if not self._files.create(path, data):
+            if first := self.evaluation(evaluation.version, evaluation.kind):
+                return first
+            self._files.write(path, data)
+        return evaluation
+
+    def attempts(self, version: VersionId, kind: ScoreKind) -> set[bytes]:
+        """The starts that have begun this evaluation."""
+        return set((self._files.read(self._evaluation_path(version, kind, "log")) or b"").split())
+
+    def note_attempt(self, version: VersionId, kind: ScoreKind, start: int) -> int:
+        starts = self.attempts(version, kind) | {b"%d" % start}
+        self._files.write(self._evaluation_path(version, kind, "log"), b"\n".join(sorted(starts)))
+        return len(starts)
 
     def with_blobs(self) -> list[VersionId]:
         """Every blob folder, committed or not."""

@@ -33,6 +33,10 @@ def draft_version(
     best = parent.best if parent else None
     if ends_round and loss is not None and (best is None or loss < best.loss):
         best = Best(version=identity, loss=loss)
+    last_due = dict(parent.last_due) if parent else {}
+    if ends_round and (evaluation := start.config.evaluation):
+        is_last = position.step >= plan.steps
+        last_due |= {kind: identity for kind, every in evaluation.intervals().items() if is_last or rounds % every == 0}
     return Version(
         **position.model_dump(),
         **identity.model_dump(),
@@ -45,6 +49,7 @@ def draft_version(
         loss=loss,
         round=rounds if ends_round else None,
         best=best,
+        last_due=last_due,
         precision=precision,
         micro_batch_size=micro_batch_size,
         started=started,

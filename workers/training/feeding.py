@@ -13,6 +13,7 @@ from workers.data.batches import ExampleStream
 from workers.data.loader import Loader
 from workers.data.pixels import LARGEST_RAW_SIZE
 from workers.data.prepared_data import PreparedData
+from workers.evaluation.examples import FixedExamples, validation_sets
 from workers.models.text import TextEncoder, half_precision
 from workers.store.prepared import PreparedStore
 
@@ -38,10 +39,16 @@ class Feeding:
             self._loaders[stage] = Loader(stream, self._device, self._encode, slow_reads=slow)
         return self._loaders[stage]
 
+    def fixed_examples(self, start: Start, stage: str, name: str) -> FixedExamples:
+        return FixedExamples(self._data or self._open(start), start, stage, name, self._encode)
+
+    def validation_sets(self, start: Start, stage: str) -> list[str]:
+        return validation_sets((self._data or self._open(start)).dataset, stage)
+
     def _open(self, start: Start) -> PreparedData:
         store = PreparedStore.of(self._workplace, self._warn)
         dataset = store.dataset(start.dataset)
-        if dataset is None:
+        if dataset is None or not dataset.parts:
             raise RunError(f"its prepared data have left {store.location}. Train again, which prepares them anew.")
         if start.encoder and dataset.embedding_mode == "computed":
             self._encoder = TextEncoder(start.encoder, self._device, half_precision(self._device))

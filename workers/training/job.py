@@ -14,6 +14,7 @@ from schemas.jobs import TrainJob, Workplace
 from schemas.records import Position, StepMetrics, Version, VersionId
 from workers.data.loader import Loader
 from workers.initial_weights import InitialWeights
+from workers.models.pipelines import without_variance
 from workers.store import RunStore
 from workers.store.versions import new_nonce
 from workers.training.drafts import draft_version
@@ -175,7 +176,7 @@ class StageJobs:
         weights = InitialWeights(self._name, source, place.store, place.storage_options, self._run.warn)
         try:
             with weights.file() as path:
-                tensors = Tensors.load(path)
+                tensors = without_variance(Tensors.load(path)) if weights.from_pipeline else Tensors.load(path)
             if name := tensors.first_nonfinite():
                 raise WeightsDoNotFit(f"{name} is not finite.")
             return Trainer(job.start, self._name, self._team, (Position(), {"weights": tensors}))

@@ -210,7 +210,7 @@ def test_a_run_without_an_encoder_previews_and_samples(config, tmp_path):
     run = train(
         changed(config, text={"encoder": None, "dim": 4, "max_tokens": 1}, preview={"count": 4}, defaults__steps=2)
     )
-    assert RunStore.at(config["store"]).latest_preview().prompts == ["row 0", "row 1", "row 3", "row 4"]
+    assert RunStore.at(config["store"]).preview().prompts == ["row 0", "row 1", "row 3", "row 4"]
     first, second = (run.sample(embeddings=[[value] * 4])[0] for value in (1, 500))
     assert first.tobytes() != second.tobytes()
     with pytest.raises(UsageError, match="cannot encode a prompt"):

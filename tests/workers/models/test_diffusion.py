@@ -53,7 +53,7 @@ class Oracle(torch.nn.Module):
     def forward(self, inputs, timesteps, text, class_labels):
         self.calls.append(SimpleNamespace(inputs=inputs, timesteps=timesteps, levels=class_labels))
         noisy, clean = inputs[:, :3], text[:, 0, 0].view(-1, 1, 1, 1)
-        signal = self.stage._noiser.alphas_cumprod[timesteps].view(-1, 1, 1, 1)
+        signal = self.stage.noiser.alphas_cumprod[timesteps].view(-1, 1, 1, 1)
         noise = (noisy - signal.sqrt() * clean) / (1 - signal).sqrt()
         velocity = signal.sqrt() * noise - (1 - signal).sqrt() * clean
         return SimpleNamespace(sample=velocity if self.stage.config.diffusion.prediction == "v" else noise)
@@ -81,7 +81,7 @@ def test_min_snr_weights_the_error_in_the_image_by_the_capped_snr(prediction):
     stage = stage_of(defaults__diffusion={"prediction": prediction, "min_snr_gamma": 5})
     oracle = Oracle(stage)
     losses = stage.losses(oracle, flat_batch(50, value=191, told=140))
-    signal = stage._noiser.alphas_cumprod[oracle.calls[0].timesteps]
+    signal = stage.noiser.alphas_cumprod[oracle.calls[0].timesteps]
     torch.testing.assert_close(losses, (signal / (1 - signal)).clamp(max=5) * 0.4**2, rtol=1e-2, atol=1e-6)
 
 

@@ -52,6 +52,7 @@ class Recipe:
     def key(self, unit: Unit) -> str:
         rules, own = self.rules, self.rules.source.embeddings and self.encoder
         reading = [rules.source.model_dump(exclude={"path", "max_unusable"}), rules.captioned, rules.splits]
+        reading += ["only test"] * rules.only_test
         shape = own and [bool(own.source), own.dim, own.max_tokens]
         return digest([self.pixels_key, reading, sorted(self.sizes.items()), shape, _without_urls(unit)])
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from schemas.data import VALIDATION
+from schemas.errors import UsageError
 from schemas.prepared import CellShard, Dataset, Part, Piece, Pieces, Selection, TextTable
 from schemas.records import digest
 from workers.data.preparation.captions import CaptionPlan, PartInWork
@@ -109,6 +110,8 @@ class _Preparation:
                 contents = digest([contents, index["captions"].to_pylist()]) if index.num_rows else contents
         self._contents.append(contents)
         summary = part.tally.summary()
+        if scan.rules.only_test and not summary.examples:
+            raise UsageError(f"{summary.path} has no usable test split. Give the test set's own path with --data.")
         scan.check_usable(summary.examples, summary.skipped)
         return part
 

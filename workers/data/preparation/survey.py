@@ -15,7 +15,7 @@ from workers.data.preparation.pieces import Recipe
 from workers.data.sources.catalog import Catalog
 from workers.data.sources.listing import Listing, SourceMissing, list_source
 from workers.data.sources.reader import Reader
-from workers.data.sources.scan import Scan, scan
+from workers.data.sources.scan import Reading, Scan, scan
 from workers.store.prepared import PreparedStore
 from workers.store.run_store import BRIEF_PATIENCE_SECONDS
 
@@ -30,11 +30,15 @@ class Survey(contextlib.ExitStack):
         encoder: Encoder | None,
         previous: Start | None = None,
         warn: Callable[[str], None] = lambda _: None,
+        reading: Reading = "splits",
     ) -> None:
+        """`reading` is that of the training sources."""
         super().__init__()
         self.config, self.workplace, self.encoder, self._warn = config, workplace, encoder, warn
         self.needs = Needs(config)
-        self.key = digest([self.needs.outline(), encoder and [encoder.revision, encoder.max_tokens]])
+        self._reading = reading
+        outline = self.needs.outline() + [reading] * (reading != "splits")
+        self.key = digest([outline, encoder and [encoder.revision, encoder.max_tokens]])
         asked = config.text.embeddings if config.text else "auto"
         # The two differ in their last bits, so a run keeps its first choice.
         self._mode = asked if asked != "auto" else previous.embedding_mode if previous and previous.encoder else None
@@ -60,12 +64,12 @@ class Survey(contextlib.ExitStack):
     def scans(self) -> list[Scan]:
         parts, captioned = self.needs.parts, self.encoder is not None
         numbers = [number for number, need in enumerate(parts) if need.for_validation]
-        done = {number: scan(self.listings[number], captioned=captioned, for_validation=True) for number in numbers}
+        done = {number: scan(self.listings[number], captioned=captioned, reading="whole") for number in numbers}
         for number in (number for number in range(len(parts)) if number not in done):
             units = (unit for other in self.needs.validating(number) for unit in done[other].units())
             files = (file for unit in units for file in [unit.shard, *(entry.image for entry in unit.entries)] if file)
             held_out = {(file.path, member) for file in files for member in (file.member, None)}
-            done[number] = scan(self.listings[number], captioned=captioned, held_out=held_out)
+            done[number] = scan(self.listings[number], captioned=captioned, reading=self._reading, held_out=held_out)
         return [done[number] for number in range(len(parts))]
 
     def recipe(self, part: int) -> Recipe:

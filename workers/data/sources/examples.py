@@ -46,6 +46,8 @@ class Rules:
     """Whether names such as `val` and `test` count."""
     root: str = ""
     patterns: Patterns = ()
+    only_test: bool = False
+    """Reads the test split as if it were all there is, and leaves out the rest in its place."""
 
     @property
     def needs_caption_files(self) -> bool:
@@ -90,7 +92,7 @@ class UnitReader:
         file = entry.image
         example = Example(file.name, entry.identity, f"{file.name}:{file.size}:{file.stamp}", entry.split)
         try:
-            if self._is_left_out(entry.split):
+            if self._is_left_out(entry.split) and not self._rules.only_test:
                 return example
             captions, row, embeddings = self._from_sidecars(entry)
             example = self._completed(example, file.name, captions, other_columns(row) | entry.columns, embeddings)
@@ -144,6 +146,8 @@ class UnitReader:
         if source.captions != "auto":
             captions = caption_from_name(name, source.captions)
         split = (split_in_column(columns.get("split")) or example.split) if rules.splits else ""
+        if rules.only_test:
+            split = "" if split == "test" else "test"
         if any(len(caption) > MOST_CAPTION_CHARACTERS for caption in captions):
             if rules.captioned:
                 raise Unusable(f"a caption is longer than the limit of {MOST_CAPTION_CHARACTERS:,} characters")

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from schemas.errors import UsageError
 from schemas.prepared import SkipCount, Split
@@ -31,6 +32,9 @@ from workers.data.sources.tables import TABLE_LAYOUTS, TableRead, may_be_table, 
 _KNOWN = {"parquet", "cls", *IMAGE_SUFFIXES, *TEXT_SUFFIXES, *TABLE_SUFFIXES, *ARCHIVE_SUFFIXES}
 _SKIPPED_IN_A_UNIT = 10_000
 _MOST_ENDINGS_TRIED = 20
+
+# By its splits, as one set whatever its names say, or its test split alone.
+Reading = Literal["splits", "whole", "test"]
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class Scan:
         return self.splits.total() - self.splits["test"]
 
 
-def scan(listing: Listing, *, captioned: bool, for_validation: bool = False, held_out: Collection[Place] = ()) -> Scan:
+def scan(listing: Listing, *, captioned: bool, reading: Reading = "splits", held_out: Collection[Place] = ()) -> Scan:
     """`held_out` are the files of validation sources, which may lie within this one."""
     source = listing.source
     rules = Rules(source, captioned, root=listing.root)
@@ -107,7 +111,9 @@ def scan(listing: Listing, *, captioned: bool, for_validation: bool = False, hel
     if not units:
         notes += notes_on(listing, tables, unknown, loose)
     is_all_held_out = not (splits[""] or splits["train"])
-    if for_validation or (is_all_held_out and listing.named_files):  # whoever names a file means it
+    if reading == "test":  # a column may name the split, so the count is only known once it is read
+        rules, splits = replace(rules, only_test=True), Counter({"": splits["test"] or splits.total()})
+    elif reading == "whole" or (is_all_held_out and listing.named_files):  # whoever names a file means it
         rules, splits = replace(rules, splits=False), Counter({"": splits.total()})
     found = Scan(
         listing,

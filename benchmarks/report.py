@@ -1,0 +1,38 @@
+"""The report after 1,000 rounds of 1,000 steps of two stages: its size, and the time to write and to open it.
+
+python -m benchmarks.report
+"""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+from orchestrator.views.run_views import RunViews
+from tests.e2e.test_report import OFFLINE
+from tests.long_run import write_long_run
+from tests.support import tiny_config
+
+
+def timed(what: str, action: Callable[[], object]) -> None:
+    began = time.monotonic()
+    action()
+    print(f"{what}: {time.monotonic() - began:.2f} s")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        store = write_long_run(folder, tiny_config(folder, "data"), rounds=1000, steps_per_job=1000)
+        views, file = RunViews(store, store.current_start()), Path(store.views.report_location)
+        timed("The page, from the records alone", views.page)
+        timed("The page again, as each round does", views.page)
+        print(f"Size: {file.write_bytes(views.page()) / 1e6:.1f} MB")
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE).new_page()
+        timed("Opening it in Chromium", lambda: page.goto(file.as_uri()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""Scores as people and their scripts see them."""
+
+from collections.abc import Iterable, Sequence
+
+from pydantic import BaseModel
+
+from schemas.evaluation import RANKED
+from schemas.scores import Score, find_score
+
+
+class StageScore(BaseModel):
+    stage: str
+    step: int
+    name: str
+    data: str
+    value: float | None
+    count: int
+    error: float | None = None
+    network: str | None = None
+    reference_count: int | None = None
+    best_step: int | None = None
+    best_value: float | None = None
+    sampling: dict[str, float] = {}
+    """The settings of a sweep."""
+
+    def figure(self, value: float | None) -> str:
+        if value is None:
+            return "not finite"
+        if self.name == "caption_gap":
+            return f"{value:+.2%}"
+        return (
+            f"{value:.1f} dB" if self.name.startswith("psnr") else f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+        )
+
+    def behind(self) -> str:
+        if self.network:
+            return f"{self.count:,} samples against {self.reference_count:,} of {self.data}, {self.network}"
+        return f"{self.count:,} {'images' if self.name.startswith('psnr') else 'draws'} of {self.data}"
+
+
+def stage_scores(stage: str, step: int, scores: Iterable[Score]) -> list[StageScore]:
+    return [
+        StageScore(
+            stage=stage,
+            step=step,
+            **score.model_dump(exclude={"basis", "standing"}),
+            best_step=score.standing and score.standing.best_step,
+            best_value=score.standing and score.standing.best_value,
+        )
+        for score in scores
+    ]
+
+
+def headlines(scores: Iterable[StageScore]) -> list[StageScore]:
+    return [score for score in scores if score.name in RANKED or score.name == "psnr_plain"]
+
+
+def in_one_line(stage: str, step: int, scores: Sequence[Score]) -> str:
+    """Those of the first set."""
+    shown = headlines(stage_scores(stage, step, (score for score in scores if score is find_score(scores, score.name))))
+    behind = [f"({score.behind()})" for score in shown[:1] if score.network]
+    return "  ".join([stage, f"step {step:,}", *(f"{s.name} {s.figure(s.value)}" for s in shown), *behind])

@@ -1,0 +1,49 @@
+import importlib.util
+
+import pytest
+import torch
+import transformers
+
+from schemas.errors import UsageError
+from workers.evaluation.features import FeatureNetwork
+
+SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+SEEING = SMALL | {"image_size": 16, "patch_size": 8}
+
+
+def features_of(source):
+    grey = torch.arange(2 * 64, dtype=torch.uint8).view(2, 8, 8, 1)
+    with FeatureNetwork(str(source)).on(torch.device("cpu"), lambda: None) as extract:
+        return extract(grey)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**SEEING)),  # it has no pooler
+        lambda: transformers.ResNetModel(transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1])),
+        lambda: transformers.CLIPModel(
+            transformers.CLIPConfig(text_config=SMALL, vision_config=SEEING, projection_dim=16)
+        ),
+    ],
+)
+def test_vision_models_give_features_that_no_random_weight_enters(build, tmp_path):
+    build().save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text('{"size": 16, "image_mean": [0.4, 0.5, 0.6]}')
+    torch.manual_seed(1)
+    first = features_of(tmp_path)
+    torch.manual_seed(2)
+    assert first.shape == (2, 16)
+    assert torch.equal(first, features_of(tmp_path))
+    assert not torch.equal(first[0], first[1])
+
+
+def test_a_model_that_sees_no_images_is_refused(encoder):
+    with pytest.raises(UsageError, match=r"evaluation.network: cannot load .* or a vision model"):
+        features_of(encoder)
+
+
+@pytest.mark.skipif(bool(importlib.util.find_spec("torch_fidelity")), reason="the extra is installed")
+def test_inception_names_its_extra():
+    with pytest.raises(UsageError, match=r"pip install '.\[inception\]'"):
+        features_of("inception")

@@ -1,0 +1,1 @@
+"""Measures stored weights: validation, and the quality of samples."""

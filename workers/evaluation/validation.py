@@ -1,0 +1,136 @@
+"""Validation: the loss at fixed noise, what the right captions are worth, and an upsampler's PSNR."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from schemas.records import digest
+from schemas.scores import NOISE_PREFIX, Score
+from schemas.stage import TIMESTEPS
+from workers.data.batches import Batch
+from workers.evaluation.bench import Bench, finite
+from workers.evaluation.examples import FixedExamples
+from workers.models.diffusion import to_unit_range
+from workers.randomness import derive
+from workers.sampling import TrainedStage, images_at_once
+
+_NOISE_BAND = 200
+_LEAST_SQUARED_ERROR = 1e-10
+
+
+class Draw(NamedTuple):
+    example: tuple[int, int]
+    timestep: int
+    loss: float
+    untrained: float
+    """The loss of an output of zeros, which is how a UNet begins."""
+    miscaptioned: float | None
+    """None if the other caption was the same."""
+
+
+@dataclass
+class Findings:
+    """One worker's, on one set."""
+
+    draws: list[Draw] = field(default_factory=list)
+    psnr: list[tuple[float, float, float]] = field(default_factory=list)
+
+
+def measure(bench: Bench, stage: TrainedStage, examples: FixedExamples) -> Findings:
+    found, count = Findings(), bench.settings.validation_examples
+    with stage.on(bench.device):
+        for chunk in bench.own_chunks(range(count), images_at_once(stage.config.crop_size or stage.config.image_size)):
+            timesteps = [(2 * position + 1) * TIMESTEPS // (2 * count) for position in chunk]
+            found.draws += _draws(stage, examples, chunk, timesteps, bench.device)
+        if stage.config.upsamples and all(math.isfinite(draw.loss) for draw in found.draws):
+            images = range(min(bench.settings.psnr_images, examples.count))
+            for chunk in bench.own_chunks(images, images_at_once(stage.config.image_size)):
+                found.psnr += _enlargements(bench, stage, examples.batch(chunk), examples.empty_text())
+    return found
+
+
+def _draws(
+    stage: TrainedStage, examples: FixedExamples, chunk: range, timesteps: list[int], device: torch.device
+) -> list[Draw]:
+    # The order is random, so the next example's caption is a shuffled one.
+    longer = examples.batch(range(chunk.start, chunk.stop + 1)).to(device)
+    batch, others = longer.part(slice(-1)), longer.part(slice(1, None))
+    with stage.autocast():
+        losses, untrained = stage.model.validation_losses(stage.unet, batch, timesteps)
+        wrong: list[float | None] = [None] * len(chunk)
+        if batch.text is not None and others.text is not None:
+            swapped = stage.model.validation_losses(stage.unet, replace(batch, text=others.text), timesteps)[0]
+            differs = (batch.text != others.text).flatten(1).any(1).tolist()
+            wrong = [loss if differ else None for loss, differ in zip(swapped.tolist(), differs, strict=True)]
+    columns = (map(examples.stream.place, chunk), timesteps, losses.tolist(), untrained.tolist(), wrong)
+    return [Draw(*row) for row in zip(*columns, strict=True)]
+
+
+def psnr(images: Tensor, truth: Tensor) -> list[float]:
+    """In decibels, for images in [-1, 1]."""
+    squared = ((images.double() - truth) / 2).square().mean(dim=(1, 2, 3))
+    return (-10 * squared.clamp(min=_LEAST_SQUARED_ERROR).log10()).tolist()
+
+
+def _enlargements(
+    bench: Bench, stage: TrainedStage, batch: Batch, empty: Tensor | None
+) -> list[tuple[float, float, float]]:
+    """Detail that is invented well still lowers PSNR. It differs between two samples, so their mean has less of it."""
+    assert batch.low_resolution is not None
+    truth, low = to_unit_range(batch.images), to_unit_range(batch.low_resolution)
+    first, second = (
+        stage.draw([derive(seed, number) for seed in batch.seeds], batch.text, empty, low, bench.overrides)
+        for number in range(2)
+    )
+    plain = functional.interpolate(low, truth.shape[-1], mode="bicubic").clamp(-1, 1)
+    return list(zip(*(psnr(images, truth) for images in (first, (first + second) / 2, plain)), strict=True))
+
+
+def _mean(values: Sequence[float]) -> float:
+    """Exact, and so the same in any order."""
+    return math.fsum(values) / len(values) if all(map(math.isfinite, values)) else math.nan
+
+
+def scores(bench: Bench, examples: FixedExamples, findings: Sequence[Findings]) -> list[Score]:
+    draws = [draw for found in findings for draw in found.draws]
+    config = bench.start.config.stage(bench.stage)
+    basis = [examples.identity, len(draws), config.crop_size, config.diffusion.max_noise_level]
+
+    def mean_of(name: str, values: Sequence[float]) -> Score:
+        value = finite(_mean(values))
+        return Score(name=name, data=examples.name, value=value, count=len(values), basis=digest(basis))
+
+    result = [
+        mean_of("validation_loss", [draw.loss for draw in draws]),
+        mean_of("untrained_loss", [draw.untrained for draw in draws]),
+    ]
+    for first in range(0, TIMESTEPS, _NOISE_BAND):
+        if band := [draw.loss for draw in draws if first <= draw.timestep < first + _NOISE_BAND]:
+            result.append(mean_of(f"{NOISE_PREFIX}{first}-{first + _NOISE_BAND - 1}", band))
+    # A score that cannot be had is null, and not absent, so that the best before it stays known.
+    loss = result[0].value or math.nan
+    if gaps := [(d.example, (d.miscaptioned - d.loss) / loss) for d in draws if d.miscaptioned is not None]:
+        gap = mean_of("caption_gap", [share for _, share in gaps])
+        result.append(gap.model_copy(update={"error": _standard_error(gaps) if gap.value is not None else None}))
+    if config.upsamples and (count := min(bench.settings.psnr_images, examples.count)):
+        rows = [row for found in findings for row in found.psnr]
+        rows += [(math.nan,) * 3] * (count - len(rows))
+        basis = [examples.identity, count, bench.sampling(bench.stage)]
+        result += map(mean_of, ("psnr", "psnr_averaged", "psnr_plain"), zip(*rows, strict=True))
+    return result
+
+
+def _standard_error(values: Sequence[tuple[tuple[int, int], float]]) -> float | None:
+    """Over the examples, since draws of one example are not independent."""
+    by_example = defaultdict(list)
+    for example, value in values:
+        by_example[example].append(value)
+    means = [_mean(own) for own in by_example.values()]
+    return statistics.stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None
