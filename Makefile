@@ -21,7 +21,7 @@ demo: $(INSTALLED)
 	$(BIN)/cascade demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-cluster: $(INSTALLED)
 	$(BIN)/pytest tests/cluster

@@ -12,6 +12,7 @@ settings.load_profile("seeded")
 
 os.environ.pop("RAY_ADDRESS", None)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # tests share the cores, and spinning threads would starve each other
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
 

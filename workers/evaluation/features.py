@@ -16,6 +16,7 @@ from schemas.evaluation import INCEPTION
 from workers.models.encoder_lookup import folder_digest
 from workers.models.tokenizer import quiet_transformers
 from workers.store.files import sha256_of
+from workers.store.scratch import scratch_folder
 
 _AT_ONCE = 16
 _REMEDY = f"Give `{INCEPTION}`, or a vision model: a name on the Hugging Face Hub or a folder."
@@ -60,10 +61,14 @@ def _inception(source: str) -> tuple[nn.Module, Extract, str]:
         ) from None
     file = None if source == INCEPTION else source
     try:
-        module = FeatureExtractorInceptionV3("inception-v3-compat", ["2048"], feature_extractor_weights_path=file)
+        with scratch_folder() as scratch:
+            if file:  # the library would run any code in it, and a stored run can name it
+                torch.save(torch.load(file, "cpu", weights_only=True), scratch / "weights")
+            checked = str(scratch / "weights") if file else None
+            module = FeatureExtractorInceptionV3("inception-v3-compat", ["2048"], checked)
     except Exception as error:  # from urllib, pickle or torch
         raise UsageError(
-            f"evaluation.network: cannot load Inception's weights ({str(error).partition(chr(10))[0]}). "
+            f"evaluation.network: cannot load Inception's weights ({type(error).__name__}). "
             "Give the path of torch-fidelity's weights-inception-2015-12-05 file."
         ) from None
     return module, lambda images: module(images)[0], sha256_of(Path(file)) if file else INCEPTION
