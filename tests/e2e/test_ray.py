@@ -24,7 +24,8 @@ from tests.support import (
     wait_until,
     write_config,
 )
-from workers.devices import available_cores, local_gpus
+from workers.cores import available_cores
+from workers.devices import local_gpus
 
 needs_two_cores = pytest.mark.skipif(available_cores() < 2, reason="on one core the stages take turns")
 
