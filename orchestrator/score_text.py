@@ -2,22 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-from pydantic import BaseModel
-
 from schemas.evaluation import RANKED
-from schemas.scores import Score, find_score
+from schemas.scores import Figure, Score, find_score
 
 
-class StageScore(BaseModel):
+class StageScore(Figure):
     stage: str
     step: int
-    name: str
-    data: str
-    value: float | None
-    count: int
-    error: float | None = None
-    network: str | None = None
-    reference_count: int | None = None
     best_step: int | None = None
     best_value: float | None = None
     sampling: dict[str, float] = {}

@@ -20,7 +20,7 @@ class Standing(Record):
     """Evaluations since then."""
 
 
-class Score(Record):
+class Figure(Record):
     name: str
     data: str
     """The validation set, or `train`."""
@@ -32,6 +32,9 @@ class Score(Record):
     """The standard error."""
     network: str | None = None
     reference_count: int | None = None
+
+
+class Score(Figure):
     basis: str = ""
     """A digest of the data and settings behind it. Only scores of one basis are compared."""
     standing: Standing | None = None

@@ -43,23 +43,29 @@ def _resizes(state: State) -> list[Action]:
     return list(dict.fromkeys(actions))
 
 
+def _evaluations(state: State, offer: "_Offer", whole: Room) -> list[Evaluate]:
+    """They come first, so that none falls behind. A stage that trains on and has no group gets one as if to train."""
+    actions = []
+    for stage in (stage for stage in state.stages if not stage.busy and not stage.resting):
+        if state.can_be_scored(stage):
+            place: int | NewGroup | None = offer.take_own(stage)
+            if place is None and stage.finished and stage.uploading is None:
+                place = offer.take_any(state.stages, [stage] if whole.fits(stage.shape) else [])
+            if place is not None:
+                actions.append(Evaluate(place, stage.name))
+        elif stage.finished and stage.owes_scores and stage.uploading is not None:
+            offer.take_own(stage)  # kept for its last version
+    return actions
+
+
 def _jobs(state: State) -> list[Action]:
     offer, whole = _Offer(state), Room(state.pools)
     ready = [stage for stage in state.active() if not stage.busy and not stage.resting and whole.fits(stage.shape)]
     overdue = current_round(state.stages) - _ROUNDS_WITHOUT_A_JOB
     ready.sort(key=lambda stage: (stage.served_in_round is None or stage.served_in_round > overdue, stage.rounds_done))
-    actions: list[Action] = []
-
-    # Scores come first, so that none falls behind. A stage's own group spares the others a pause.
-    for stage in state.stages:
-        to_score = state.can_be_scored(stage) and not stage.busy and not stage.resting
-        if to_score or (stage.finished and stage.owes_scores and stage.uploading and not stage.busy):
-            place: int | NewGroup | None = offer.take_own(stage)
-            if place is None and to_score and stage.finished and stage.uploading is None:
-                place = offer.take_any(state.stages, [stage] if whole.fits(stage.shape) else [])
-            if place is not None and to_score:
-                actions.append(Evaluate(place, stage.name))
-                ready = [other for other in ready if other is not stage]
+    evaluations = _evaluations(state, offer, whole)
+    ready = [stage for stage in ready if all(stage.name != action.stage for action in evaluations)]
+    actions = list[Action](evaluations)
 
     held = [stage for stage in ready if state.waits_for_a_score(stage) and not state.can_be_scored(stage)]
     if (round_ := due_preview(state)) is not None:

@@ -1,7 +1,6 @@
 """The demo and the example, cut to a few steps. Their full runs are measured in docs/results.md."""
 
 import gzip
-import re
 import subprocess
 import sys
 
@@ -31,7 +30,8 @@ def test_the_demo_runs_with_its_t5_from_the_hub(tmp_path):
         stage.update(steps=2, sampling={"steps": 1})
     write_config(file, config | {"evaluation": {"validation_examples": 8}})
     done = cascade("demo", tmp_path / "demo", "--backend", "sequential")
-    assert re.search(r"9\d\d training images, \d\d held out, 16 distinct captions", done.stdout)
+    assert "971 training images, 53 held out" in done.stdout
+    assert "16 distinct captions" in done.stdout
     assert done.stdout.endswith(f"{tmp_path / 'demo/run/report.html'}\n")
     assert done.stderr == ""
     assert Image.open(tmp_path / "demo/samples.png").height > 16 * 64
