@@ -34,6 +34,7 @@ def main() -> None:
                 Path(name, "data").mkdir()
                 data = with_shuffled_captions(data, Path(name, "data"))
             overrides = {"store": str(store), "data.path": str(data), "preview": None, "evaluation.metrics": []}
+            overrides |= {"defaults.threads": 1}
             run = orchestrator.train(EXAMPLE / "cascade.yaml", stages=["base"], overrides=overrides, quiet=True)
             print(kind, {step: f"{s['caption_gap/validation']:+.2%}" for step, s in stored_scores(store).items()})
             print([verdict.text for verdict in run.status()[0].diagnosis] or "No verdict.")
