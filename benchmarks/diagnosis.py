@@ -27,8 +27,9 @@ def with_shuffled_captions(source: Path, folder: Path) -> Path:
 
 
 def main() -> None:
+    (runs := EXAMPLE / "runs").mkdir(exist_ok=True)  # on the disk of the data, for hard links
     for kind in sys.argv[1:] or ["honest", "shuffled"]:
-        with tempfile.TemporaryDirectory(dir=EXAMPLE) as name:
+        with tempfile.TemporaryDirectory(dir=runs) as name:
             store, data = Path(name, "run"), EXAMPLE / "data"
             if kind == "shuffled":
                 Path(name, "data").mkdir()

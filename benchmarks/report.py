@@ -1,4 +1,4 @@
-"""The report after 1,000 rounds of 1,000 steps of two stages: its size, and the time to write and to open it.
+"""The report after 1,000 rounds of 100 steps of two stages: its size, and the time to write and to open it.
 
 python -m benchmarks.report
 """
@@ -25,7 +25,7 @@ def timed(what: str, action: Callable[[], object]) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
-        store = write_long_run(folder, tiny_config(folder, "data"), rounds=1000, steps_per_job=1000)
+        store = write_long_run(folder, tiny_config(folder, "data"), rounds=1000, steps_per_job=100)
         views, file = RunViews(store, store.current_start()), Path(store.views.report_location)
         timed("The page, from the records alone", views.page)
         timed("The page again, as each round does", views.page)

@@ -26,7 +26,7 @@ stages:
 preview:
   prompts: [a t-shirt, trousers, a pullover, a dress, a coat, a sandal, a shirt, a sneaker, a bag, an ankle boot]
   count: 20
-evaluation:  # few samples, as the feature network takes a tenth of a second an image on two cores
+evaluation:  # few samples, as the feature network is slow on a CPU
   metrics: [fid, kid]
   samples: 128
   reference_samples: 256
