@@ -129,15 +129,16 @@ def loader_alone(config: Path, minio: Minio, seconds: float = 20) -> float:
     """Examples a second, with nothing to train."""
     import torch
 
+    from workers.data.loader import Passes
     from workers.training.feeding import Feeding
 
-    loaded = load_config(config, {"storage_options": minio.options})
+    loaded = load_config(config, {"storage_options": minio.options, "retry_for": 1})
     start = RunStore.at(loaded.store, minio.options).current_start()
     with contextlib.closing(Feeding(Workplace.of(loaded), torch.device("cpu"), print)) as feeding:
         loader, began, cursor = feeding.loader(start, "sr"), time.monotonic(), start.plans["sr"].steps * 32
         first = cursor
         while time.monotonic() - began < seconds:
-            loader.step(lambda ahead, at=cursor: [range(at + 32 * ahead, at + 32 * (ahead + 1))])
+            loader.step(lambda ahead, at=cursor: Passes((range(at + 32 * ahead, at + 32 * (ahead + 1)),)))
             cursor += 32
     return (cursor - first) / (time.monotonic() - began)
 

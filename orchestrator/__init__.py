@@ -21,16 +21,48 @@ from orchestrator.run import Run, load  # noqa: E402
 from schemas import CascadeError, Config, RunError, Stopped, UsageError  # noqa: E402
 
 if TYPE_CHECKING:
+    from orchestrator.debugging import debug
+    from orchestrator.importing import import_checkpoint
     from orchestrator.preparation import prepare
     from orchestrator.training import train
+    from workers.data.batches import Batch
+    from workers.models.diffusion import DiffusionStage
+    from workers.models.protocol import Callback, SampleInputs, Stage, StepInfo, Update
 
-__all__ = ["CascadeError", "Config", "Run", "RunError", "Stopped", "UsageError", "load", "prepare", "train"]
+__all__ = [
+    "Batch",
+    "Callback",
+    "CascadeError",
+    "Config",
+    "DiffusionStage",
+    "Run",
+    "RunError",
+    "SampleInputs",
+    "Stage",
+    "StepInfo",
+    "Stopped",
+    "Update",
+    "UsageError",
+    "debug",
+    "import_checkpoint",
+    "load",
+    "prepare",
+    "train",
+]
 
-_IMPORTED_ON_USE = {"prepare": "preparation", "train": "training"}
+_IMPORTED_ON_USE = {
+    "debug": "orchestrator.debugging",
+    "import_checkpoint": "orchestrator.importing",
+    "prepare": "orchestrator.preparation",
+    "train": "orchestrator.training",
+    "Batch": "workers.data.batches",
+    "DiffusionStage": "workers.models.diffusion",
+    **dict.fromkeys(["Callback", "SampleInputs", "Stage", "StepInfo", "Update"], "workers.models.protocol"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    """They bring in Arrow and Pillow, which `status` should not wait for."""
+    """They bring in torch, Arrow or Pillow, which `status` should not wait for."""
     if name not in _IMPORTED_ON_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_IMPORTED_ON_USE[name]}"), name)
+    return getattr(importlib.import_module(_IMPORTED_ON_USE[name]), name)

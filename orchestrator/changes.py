@@ -10,7 +10,10 @@ from schemas.records import Encoder, Start, Version
 from workers.store import RunStore
 
 _FIXED_BY_WEIGHTS = (
+    "model.kind",
     "image_size",
+    "model.variant",
+    "model.unet_class",
     "model.dims",
     "model.attention",
     "model.layers",
@@ -23,7 +26,7 @@ _FIXED_BY_WEIGHTS = (
 
 
 def _flat(value: Any, key: str = "") -> dict[str, Any]:
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or not value:
         return {key: value}
     return {k: v for name, item in value.items() for k, v in _flat(item, f"{key}.{name}".lstrip(".")).items()}
 
@@ -46,7 +49,9 @@ def describe_changes(before: Cascade, after: Cascade) -> list[str]:
     # A stage's data and a validation source hold only the keys that were given.
     sections = {key.rpartition(".")[0] for key in old} & {key.rpartition(".")[0] for key in new}
     for key in sorted(key for key in old.keys() ^ new.keys() if key.rpartition(".")[0] in sections):
-        if ".data." in key or key.startswith("data.validation."):
+        if any(part in key for part in (".data.", ".options.", ".unet.", ".needs.")) or key.startswith(
+            "data.validation."
+        ):
             changes.append(f"{key} set to {_shown(new[key])}" if key in new else f"{key} removed")
     for keys, others, word in ((new, old, "off"), (old, new, "on")):  # a section that is null on one side
         changes += [f"{key} turned {word}" for key in keys if any(k.startswith(f"{key}.") for k in others)]
@@ -71,8 +76,12 @@ def _conflicts(name: str, trained: Start, config: Cascade, encoder: Encoder | No
     keys = ["data.channels", *(f"stages.{name}.{key}" for key in _FIXED_BY_WEIGHTS)]
     if (trained.config.stage(name).upsamples is None) != (config.stage(name).upsamples is None):
         keys.append(f"stages.{name}.upsamples")
-    conflicts = [(key, old[key], new[key]) for key in keys if old[key] != new[key]]
-    if (trained.encoder and trained.encoder.revision) != (encoder and encoder.revision):
+    if config.stage(name).is_custom:  # only loading the weights can tell
+        keys = [f"stages.{name}.model.kind", f"stages.{name}.optimizer.kind"]
+    conflicts = [(key, old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)]
+    if config.stage(name).may_use_the_encoder and (trained.encoder and trained.encoder.revision) != (
+        encoder and encoder.revision
+    ):
         was, now = (
             e and (f"{e.source} at {e.revision[:8]}" if e.source else f"null, {e.dim} wide")
             for e in (trained.encoder, encoder)

@@ -62,12 +62,14 @@ class DataReport:
 
 
 def report_on_data(config: Config, dump: Path | None, limit: int | None, progress: Report) -> DataReport:
+    if not config.stages_on_data:
+        raise UsageError("Every stage has a `dataset`, which this command does not read. Use `cascade train --debug`.")
     report = DataReport()
     try:
         encoder = look_up(config, None)
         are_truncated = _truncation_test(encoder)
     except UsageError as error:
-        if any(source.embeddings for stage in config.stages for source in config.feed(stage.name).training):
+        if any(source.embeddings for stage in config.stages_on_data for source in config.feed(stage.name).training):
             raise
         encoder, are_truncated, report.truncated_captions = (
             Encoder(source="", revision="", dim=1, max_tokens=1),
@@ -111,7 +113,11 @@ class _Inspection:
 
     def read(self, part: int, helpers: Helpers) -> Tally:
         survey, report = self._survey, self._report
-        tally, recipe, last = Tally(survey.scans[part]), survey.recipe(part), survey.config.stages[-1].name
+        tally, recipe, last = (
+            Tally(survey.scans[part], survey.encoder),
+            survey.recipe(part),
+            survey.config.stages_on_data[-1].name,
+        )
         uses = [*survey.needs.training[last], *survey.needs.validation[last].values()]
         use = next((use for use in uses if use.part == part), None)
         where = f"{recipe.rules.source.path}: " * (len(survey.scans) > 1)
@@ -136,7 +142,7 @@ class _Inspection:
             self._done += found.index.num_rows + len(found.skipped) + found.test
             dumps += [(found.index, found.dumped)] * bool(self._dump)
             if self._are_truncated and not recipe.rules.source.embeddings:
-                prompts = distinct_prompts(found.index)
+                prompts = distinct_prompts(found.index, survey.encoder)
                 self._truncated.update(map(hash, itertools.compress(prompts, self._are_truncated(prompts))))
                 report.truncated_captions = len(self._truncated)
         if self._dump and use:
@@ -197,7 +203,7 @@ def _sum_up(report: DataReport, survey: Survey, tallies: list[Tally]) -> None:
             if not summary.examples and not report.partial:
                 raise
             refusals.append(str(error))
-    for stage in survey.config.stages:
+    for stage in survey.config.stages_on_data:
         uses = survey.needs.training[stage.name]
         choices = [tallies[use.part].training(use) for use in uses]
         for use, choice in zip(uses, choices, strict=True):

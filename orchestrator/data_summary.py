@@ -48,7 +48,7 @@ def describe_dataset(dataset: Dataset, config: Cascade, display: Display) -> Non
     for part in dataset.parts:
         describe_source(part, display.say, display.warn)
     users: dict[str, list[str]] = {}
-    for stage in config.stages:
+    for stage in config.stages_on_data:
         users.setdefault(_counts(dataset, stage.name), []).append(f"'{stage.name}'")
     for counts, names in users.items():
         display.say(f"For {' and '.join(names)}: {counts}")
@@ -63,7 +63,7 @@ def describe_dataset(dataset: Dataset, config: Cascade, display: Display) -> Non
             why = ", as at the run's start (`text.embeddings` changes that)"
         display.say(f"Text: {counted(dataset.captions, 'distinct caption')}, with embeddings {how}{why}")
     warnings = [truncation_warning(dataset.truncated_captions, config)]
-    for stage in config.stages:
+    for stage in config.stages_on_data:
         chosen = dataset.training[stage.name]
         warnings.append(enlargement_warning(stage, sum(s.enlarged for s in chosen), sum(s.count for s in chosen)))
     for warning in filter(None, warnings):

@@ -51,14 +51,22 @@ def gather_evidence(
 ) -> Evidence:
     stage, best_loss = store.stage(name), None
     recent = list(itertools.islice(stage.lineage(latest), _RECENT_VERSIONS)) if latest else []
-    if latest and latest.best and (best := stage.version(latest.best.version.number)):
+    config = start.config.stage(name)
+    # A custom loss may rise by design, and so may any under a curriculum.
+    if (
+        latest
+        and latest.best
+        and not config.is_custom
+        and not config.curriculum
+        and (best := stage.version(latest.best.version.number))
+    ):
         then, now = (
             start if version.start == start.number else store.start(version.start) for version in (best, latest)
         )
         same = then and now and then.dataset == now.dataset
         if same and then and now and then.config.stage(name).diffusion == now.config.stage(name).diffusion:
             best_loss = latest.best.loss
-    return Evidence(start.config.stage(name), recent, scores, best_loss, error)
+    return Evidence(config, recent, scores, best_loss, error)
 
 
 def diagnose(evidence: Evidence) -> list[Verdict]:
@@ -156,7 +164,12 @@ def _waiting_for_data(evidence: Evidence) -> str | None:
     waited, seconds = sum(v.data_seconds or 0 for v in timed), sum(v.train_seconds for v in timed)
     if waited < max(_WAITING_SHARE * seconds, _FEWEST_SECONDS_WAITED):
         return None
+    remedy = (
+        "`dataset.workers`"
+        if evidence.stage.dataset
+        else "`data.cache_size`, or keep `data.prepared` nearer to the workers"
+    )
     return (
         f"is waiting for data: for {waited:,.0f} of its last {seconds:,.0f} seconds of training "
-        f"({waited / seconds:.0%}). Raise `data.cache_size`, or keep `data.prepared` nearer to the workers."
+        f"({waited / seconds:.0%}). Raise {remedy}."
     )

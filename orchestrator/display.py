@@ -49,13 +49,13 @@ def seconds_left(row: StageRow, rows: Sequence[StageRow], capacity: int) -> floa
 
 
 class Display:
-    def __init__(self, *, quiet: bool = False, stderr: bool = False) -> None:
+    def __init__(self, *, quiet: bool = False, stderr: bool = False, live: bool = True) -> None:
         self.lines: list[str] = []
         """The log: all that was said, also quietly, since its keeper last took some away."""
         self._console = console(quiet=quiet, stderr=stderr)
         self._errors = self._console if self._console.is_terminal else console(stderr=True)
         self._live = None
-        if self._console.is_interactive and not quiet:
+        if self._console.is_interactive and live and not quiet:
             self._live = Live("", console=self._console, refresh_per_second=2)
         self._rows: Sequence[StageRow] = ()
         self._capacity = 1

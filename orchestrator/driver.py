@@ -19,11 +19,12 @@ from workers.store import RunStore
 from workers.store.scores import Unscored
 
 
-def previewed_round(store: RunStore, stages: Sequence[scheduler.Stage]) -> int:
+def previewed_round(store: RunStore, start: Start, stages: Sequence[scheduler.Stage]) -> int:
     """Counts the current round as previewed only if the last preview shows all of it."""
     round_, preview = scheduler.current_round(stages), store.preview()
     shown = preview.steps if preview else {}
-    complete = all(shown.get(stage.name, 0) >= stage.end_of_round(round_) for stage in stages)
+    drawing = [stage for stage in stages if stage.name not in start.without_samples]
+    complete = all(shown.get(stage.name, 0) >= stage.end_of_round(round_) for stage in drawing)
     return round_ if complete else round_ - 1
 
 
@@ -40,11 +41,12 @@ class Driver:
         self._display = display
         self._evicted = False
         self._workers = {name: stage.shape.workers for name, stage in books.all.items()}
+        draws = len(start.without_samples) < len(start.plans)
         self._state = scheduler.State(
             groups.backend.pools(),
             books.in_training(),
-            preview_every=start.config.preview.every if start.config.preview else None,
-            previewed_round=previewed_round(store, books.in_training()),
+            preview_every=start.config.preview.every if start.config.preview and draws else None,
+            previewed_round=previewed_round(store, start, books.in_training()),
         )
         for stage in self._state.stages:
             stage.served_in_round = scheduler.current_round(self._state.stages)
@@ -111,6 +113,7 @@ class Driver:
                     to_step=to_step,
                     resumed_version=stage.resumed_version,
                     elastic=stage.elastic,
+                    needs=self._books.dependencies.steps_for(stage),
                 )
                 stage.group = self._groups.assign(place, job, self._start.config.stage(name).watchdog)
                 stage.busy, stage.served_in_round = True, scheduler.current_round(self._state.stages)
@@ -210,6 +213,8 @@ class Driver:
         state, waiting_for = self._state_of(stage), self._shortages.waiting_for.get(stage.name)
         if awaited := self._state.awaited_by(stage):
             waiting_for = " and ".join(f"'{name}'" for name in awaited) + " to finish"
+        elif stage.lacks:
+            waiting_for = " and ".join(f"'{name}' to reach step {step:,}" for name, step in stage.lacks.items())
         elif not stage.finished and self._state.waits_for_a_score(stage):
             waiting_for = "the score that decides on early stopping"
         error = stage.failure.message if stage.failure else None

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from orchestrator.scheduler import Watch
 from orchestrator.terminal import counted
 from schemas.config import Cascade
-from schemas.evaluation import CASCADE_PREFIX, RANKED, metric_name
-from schemas.records import StagePlan, Version
+from schemas.evaluation import CASCADE_PREFIX, kind_of_score
+from schemas.records import StagePlan, Version, rounds_before
 from schemas.scores import Evaluation, find_score
 from workers.store import RunStore
 from workers.store.scores import latest_evaluation
@@ -36,17 +36,11 @@ def halt_after(config: Cascade, evaluation: Evaluation) -> Halt | None:
 
 def stored_halts(store: RunStore, config: Cascade, latest: Mapping[str, Version | None]) -> list[Halt]:
     evaluations = (
-        latest_evaluation(store.stage(stage.name), latest[stage.name], RANKED[metric_name(stage.early_stopping.metric)])
+        latest_evaluation(store.stage(stage.name), latest[stage.name], kind_of_score(stage.early_stopping.metric))
         for stage in config.stages
         if stage.early_stopping
     )
     return list(filter(None, (halt_after(config, evaluation) for evaluation in filter(None, evaluations))))
-
-
-def rounds_before(config: Cascade, plans: Mapping[str, StagePlan], name: str) -> int:
-    """The rounds of the stages that it comes after."""
-    earlier = config.stage(name).after
-    return max((rounds_before(config, plans, o) + plans[o].rounds_done(plans[o].steps) for o in earlier), default=0)
 
 
 def early_ends(config: Cascade, plans: Mapping[str, StagePlan], halts: Iterable[Halt]) -> dict[str, tuple[int, Halt]]:
@@ -69,4 +63,4 @@ def watch_of(config: Cascade, name: str) -> Watch | None:
         return None
     sources = [stage.name for stage in config.chain(name)[:-1] if stopping.metric.startswith(CASCADE_PREFIX)]
     followers = [stage.name for stage in config.stages] if stopping.stops == "run" else [*sources, name]
-    return Watch(config.evaluation.intervals()[RANKED[metric_name(stopping.metric)]], followers, sources)
+    return Watch(config.evaluation.intervals()[kind_of_score(stopping.metric)], followers, sources)

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from orchestrator.backends.local_crew import LocalCrew
 from orchestrator.display import Display
+from orchestrator.own_code import with_trusted_code
 from orchestrator.reopening import located, workplace_of
 from orchestrator.score_text import StageScore, stage_scores
 from orchestrator.terminal import counted
@@ -44,6 +45,7 @@ class EvalRequest:
     guidance: Sequence[float] = ()
     noise_levels: Sequence[int] = ()
     device: DeviceChoice = "auto"
+    trust_code: bool = False
 
     def points(self, *, upsamples: bool) -> list[dict[str, float]]:
         axes = {"guidance": self.guidance, "noise_level": self.noise_levels if upsamples else ()}
@@ -55,7 +57,7 @@ def evaluate(
     store: RunStore, config: Config | None, request: EvalRequest, weights: Mapping[str, WeightChoice], display: Display
 ) -> Iterator[StageScore]:
     """Yields each score as it is known."""
-    start = store.current_start()
+    start = with_trusted_code(store.current_start(), config, trust_code=request.trust_code)
     start = start.model_copy(update={"encoder": start.encoder and located(start.encoder, config)})
     names, settings = _trained_stages(store, start, request.stages), _settings(start, config, request)
     _check_sweep(start, names, request, settings)
@@ -79,7 +81,10 @@ def evaluate(
     dataset = store.prepared.dataset(start.dataset)
     has_own_test = dataset is not None and any(_TEST_SET in sets for sets in dataset.held_out.values())
     on, label = request.on, None
-    if request.data is not None or (on == _TEST_SET and not has_own_test):
+    own_data = [name for name in names if start.config.stage(name).dataset]
+    if request.data is not None and own_data:
+        raise UsageError(f"--data: '{own_data[0]}' has a `dataset`. Name a set of its `dataset.validation` with --on.")
+    if request.data is not None or (on == _TEST_SET and not has_own_test and not own_data):
         start = _with_test_data(start, workplace, request, display)
         on, label = TRAINING_SET, _TEST_SET if request.data is None else os.fspath(request.data)
     settings = settings.model_copy(update={"reference": on or settings.reference})
@@ -142,7 +147,7 @@ def _with_test_data(start: Start, workplace: Workplace, request: EvalRequest, di
     config = start.config.model_dump()
     config |= {"evaluation": None, "preview": None}
     for stage in config["stages"]:
-        stage |= {"early_stopping": None, "keep": {}}
+        stage |= {"early_stopping": None, "keep": {}, "curriculum": []}
         own = stage["data"] and {key: value for key, value in stage["data"].items() if key != "validation"}
         stage["data"] = own if request.data is None else None
     config["data"] |= {"validation": 0}

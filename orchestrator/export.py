@@ -42,6 +42,10 @@ def export_run(
         raise UsageError(f"No stage of {store.location} is trained yet. Run `cascade train` first.")
     for stage in stages:
         choices[stage.name].versions(store.stage(stage.name), stage)  # refuses a bad choice before anything is written
+        if format == "diffusers" and not stage.is_built_in:
+            raise UsageError(
+                f"--format: '{stage.name}' is not the built-in model, and has no pipeline. Use safetensors."
+            )
         place = folder / stage.name
         in_use = place.exists() and (not place.is_dir() or any(place.iterdir()))
         if format == "diffusers" and in_use and not (place / _PIPELINE_FILE).exists():
@@ -83,7 +87,9 @@ def _write_weights(
     for name in names:
         stage = start.config.stage(name)
         read_weights(store.stage(name), stage, choices[name])[1].save(folder / f"{name}.safetensors")
-        arguments = unet_arguments(stage, start.config.data.channels, start.encoder.dim if start.encoder else None)
+        arguments = stage.model.model_dump(mode="json")
+        if stage.is_built_in:
+            arguments = unet_arguments(stage, start.config.data.channels, start.encoder.dim if start.encoder else None)
         (folder / f"{name}.json").write_text(json.dumps(arguments, indent=1))
 
 
@@ -112,12 +118,14 @@ def _write_pipelines(
             _share(folder / names[0] / "text_encoder" / path.name, path)
     source = importlib.resources.files(__package__).joinpath("model_card.md.jinja").read_text("utf-8")
     card = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True).from_string(source)
-    plain = bool(text and encoder and encoder.max_tokens == _PIPELINE_TOKENS)
+    plain = bool(text and encoder and encoder.max_tokens == _PIPELINE_TOKENS and encoder.lowercase)
     for name in names:
         chain = start.config.chain(name)
         chain = chain[max((place + 1 for place, stage in enumerate(chain) if stage.name not in names), default=0) :]
         about = {"chain": chain, "versions": versions, "choices": choices, "encoder": encoder, "plain": plain}
         (folder / name / "README.md").write_text(card.render(about, channels=start.config.data.channels), "utf-8")
+    if encoder and text and not encoder.lowercase:
+        return ["The stock pipelines lower-case a plain prompt, and this run does not, so give them `prompt_embeds`."]
     if encoder and text and not plain:
         return [
             f"The stock pipelines pad a plain prompt to {_PIPELINE_TOKENS} tokens, and this run was trained on "

@@ -9,6 +9,7 @@ from workers.models.unet_cost import forward_flops
 
 # Only the ratio between the stages matters before any of them has been measured.
 _SECONDS_PER_FORWARD_FLOP = 3 / 100e12
+_FLOPS_OF_AN_UNKNOWN_MODEL = 1e11
 _REMEMBERED_JOBS = 3
 _ENOUGH_STEPS = 10
 
@@ -17,7 +18,9 @@ class Paces:
     def __init__(self, config: Cascade) -> None:
         self._config = config
         tokens = config.text.max_tokens if config.text else 1
-        self._flops = {stage.name: forward_flops(stage, tokens) for stage in config.stages}
+        known = {stage.name: forward_flops(stage, tokens) for stage in config.stages if stage.is_built_in}
+        usual = statistics.geometric_mean(known.values()) if known else _FLOPS_OF_AN_UNKNOWN_MODEL
+        self._flops = {stage.name: known.get(stage.name, usual) for stage in config.stages}
         self._measured: dict[str, deque[float]] = {}
 
     def is_measured(self, name: str) -> bool:

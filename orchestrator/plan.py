@@ -22,11 +22,12 @@ from orchestrator.scheduler.room import ANY_TYPE
 from orchestrator.shortages import describe_need, refuse_the_impossible
 from schemas.config import Config
 from schemas.errors import StoreError, UsageError
+from schemas.records import NO_DATASET
 from schemas.stage import StageConfig
 from workers.data.preparation.estimate import DataDisk, data_disk
 from workers.data.sources.listing import SourceMissing
 from workers.devices import gpu_memory
-from workers.models.footprint import Footprint, measure
+from workers.models.footprint import Footprint, count_parameters, measure
 from workers.models.unet_cost import attention_warning
 
 _BYTES_IN_MIXED_PRECISION = 3  # about half of what is kept stays in fp32
@@ -74,7 +75,7 @@ def make_plan(
     examples, disk, warnings = {stage.name: 1 for stage in config.stages}, None, list[str]()
     with run.data:
         try:
-            examples, disk = run.data.examples(), data_disk(run.data)
+            examples, disk = run.examples(), data_disk(run.data) if config.stages_on_data else None
         except (SourceMissing, StoreError) as error:
             if needs_data:
                 raise
@@ -85,7 +86,14 @@ def make_plan(
     stages = list[StageNeeds]()
     for stage in outlook.stages:
         settings = config.stage(stage.name)
-        stages.append(_needs(stage, settings, measure(settings, config.data.channels, run.encoder), resources))
+        if settings.is_built_in:
+            footprint = measure(settings, config.data.channels, run.encoder)
+        else:
+            footprint = count_parameters(run.draft_start(outlook.plans, NO_DATASET, "plan", "cpu"), stage.name)
+            warnings.append(f"The memory of '{stage.name}' leaves out its activations, and its time is a guess.")
+        stages.append(_needs(stage, settings, footprint, resources))
+        if settings.needed:
+            warnings.append(f"'{stage.name}' also holds {' and '.join(settings.needed)}, and waits for their versions.")
         warnings += filter(None, [attention_warning(settings)])
         if not stage.finished and not Room(pools).fits(stage.shape):
             warnings.append(f"Stage '{stage.name}' will wait for {describe_need(stage.shape, resources.unit)}.")

@@ -7,13 +7,13 @@ from fractions import Fraction
 
 from orchestrator import scheduler
 from orchestrator.backends import Resources
-from orchestrator.early_stopping import Halt, early_ends, rounds_before, watch_of
+from orchestrator.early_stopping import Halt, early_ends, watch_of
 from orchestrator.paces import Paces
 from orchestrator.scheduler import Pool, Room, Shape
 from orchestrator.scheduler.forecast import Phase, first_workers, forecast
 from schemas.config import Cascade
 from schemas.errors import UsageError
-from schemas.records import Position, StagePlan, Start, Version
+from schemas.records import Position, StagePlan, Start, Version, rounds_before
 from schemas.stage import StageConfig
 
 _MOST_THREADS = {"cpu": 16, "cuda": 8, "mps": 8}
@@ -59,7 +59,7 @@ def place_stages(
     placements = {}
     for stage in stages:
         recorded = previous.plans.get(stage.name) if previous else None
-        threads = stage.threads if stage.threads != "auto" else recorded.threads if recorded else automatic
+        threads = stage.threads if stage.threads != "auto" else (recorded and recorded.threads) or automatic
         count, slots_each = workers.get(stage.name, 1), 1
         if resources.concurrent and resources.unit == "CPU":
             # More threads than cores are slow, but give the weights that were asked for.
@@ -100,7 +100,7 @@ def scheduled_stages(
             plans[name].ending_at(ends[name][0]) if name in ends else plans[name],
             Shape(1),
             committed=version.step if (version := versions[name]) else 0,
-            after=config.stage(name).after,
+            after=config.stage(name).waits_for,
             rounds_before=rounds_before(config, plans, name),
             evaluated=config.evaluation is not None,
             watch=watch_of(config, name),

@@ -1,34 +1,43 @@
 """All that `train` can learn and check before it writes anything."""
 
+import functools
+import os
+import socket
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from orchestrator import scheduler
+from orchestrator import provenance, scheduler
 from orchestrator.backends import Resources
-from orchestrator.changes import check_resumable
+from orchestrator.changes import check_resumable, describe_changes
 from orchestrator.driver import previewed_round
 from orchestrator.early_stopping import stored_halts
+from orchestrator.own_code import Facts, inspect_code
 from orchestrator.planning import Outlook, look_ahead, scheduled_stages
 from orchestrator.preparation import look_up, open_survey, paths_to_prepare
 from orchestrator.scheduler import Pool
-from schemas.config import Config
+from schemas.config import Config, DeviceKind
 from schemas.errors import UsageError, suggest
-from schemas.evaluation import RANKED, TRAINING_SET, metric_name
+from schemas.evaluation import TRAINING_SET, kind_of_score
 from schemas.prepared import Dataset
-from schemas.records import Version
+from schemas.records import NO_DATASET, StagePlan, Start, Version, digest
 from schemas.stage import StageConfig
+from workers.data.curriculum import prepared_rows
+from workers.data.prepared_data import PreparedData
 from workers.initial_weights import InitialWeights
 from workers.store import RunStore
 from workers.store.run_store import BRIEF_PATIENCE_SECONDS
 from workers.store.scores import unscored
 from workers.store.versions import Head
+from workers.user_code import code_of
 
 
 class Preflight:
     def __init__(self, config: Config, only: Sequence[str] | None, warn: Callable[[str], None]) -> None:
         self.config = config
         self.cascade = config.cascade()
-        chosen = {config.stage(name).name for name in only or ()}
+        chosen = {config.stage(name).name for name in ([only] if isinstance(only, str) else only or ())}
+        self.code = code_of(config)
         self.names = [stage.name for stage in config.stages if stage.name in chosen or not chosen]
 
         # A store that has never answered is more likely mistyped than down, so this first look is impatient.
@@ -48,8 +57,44 @@ class Preflight:
         self.halts = stored_halts(self.store, self.cascade, self.versions)
         for name in self.names:
             if (source := config.stage(name).init_from) and self.versions[name] is None:
-                weights = InitialWeights(name, source, config.store, config.storage_options, warn)
-                weights.check(self.cascade, self.encoder)
+                InitialWeights(name, source, self.store).check(self.cascade, self.encoder)
+
+    @functools.cached_property
+    def _facts(self) -> Facts:
+        unknown = {
+            s.name: StagePlan(steps=s.steps or 1, steps_per_job=1, devices=1, threads=1) for s in self.config.stages
+        }
+        return inspect_code(self._bare_start(unknown, NO_DATASET, "", "cpu"), self.names, self.previous)
+
+    def examples(self, dataset: Dataset | None = None) -> dict[str, int]:
+        """How many each stage trains on: a guess, until the data are prepared."""
+        return self._facts.own_examples | (dataset or self.data).examples()
+
+    def _bare_start(self, plans: dict[str, StagePlan], dataset: str, backend: str, device: DeviceKind) -> Start:
+        sources = {module.path: digest(module.text) for module in self.code.modules.values()}
+        changes = describe_changes(self.previous.config, self.cascade) if self.previous else []
+        before = self.previous.sources if self.previous else {}
+        changes += [f"the code in {path}" for path in sources if before.get(path, sources[path]) != sources[path]]
+        return Start(
+            time=time.time(),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            backend=backend,
+            device=device,
+            config=self.cascade,
+            encoder=self.encoder,
+            dataset=dataset,
+            embedding_mode=self.previous.embedding_mode if self.previous else None,
+            plans=plans,
+            changes=changes,
+            command=provenance.command(self.config),
+            versions=provenance.versions(),
+            sources=sources,
+        ).with_code(self.code)
+
+    def draft_start(self, plans: dict[str, StagePlan], dataset: str, backend: str, device: DeviceKind) -> Start:
+        """What the run is to record of this command."""
+        return self._bare_start(plans, dataset, backend, device).model_copy(update=vars(self._facts))
 
     def _standing(self, stage: StageConfig, head: Head, *, halted: bool) -> tuple[int, Version | None]:
         store = self.store.stage(stage.name)
@@ -72,7 +117,7 @@ class Preflight:
         if self.encoder:
             paths.append(("text.encoder", self.encoder.source))
         for name in self.names:
-            if (source := self.config.stage(name).init_from) and self.versions[name] is None:
+            if (source := self.config.stage(name).init_from) and source.path and self.versions[name] is None:
                 paths.append((f"stages.{name}.init_from", source.path))
         return [(key, path) for key, path in paths if Path(path).is_absolute()]
 
@@ -80,18 +125,25 @@ class Preflight:
         """Refuses to name a validation set that is not there, or to judge by one when nothing is held out."""
         evaluation = self.config.evaluation
         for name in self.names if evaluation else ():
-            sets, reference = list(dataset.held_out[name]), evaluation.reference if evaluation else TRAINING_SET
-            if evaluation and evaluation.metrics and reference not in (TRAINING_SET, *sets):
+            stage, reference = self.config.stage(name), evaluation.reference if evaluation else TRAINING_SET
+            sets = list(stage.dataset.validation if stage.dataset else dataset.held_out[name])
+            if evaluation and evaluation.metrics and stage.has_image_batches and reference not in (TRAINING_SET, *sets):
                 remedy = suggest(reference, [TRAINING_SET, *sets])
                 raise UsageError(f"evaluation.reference: stage '{name}' has no set '{reference}'. {remedy}")
-            for key, metric in self.config.stage(name).deciding_metrics().items():
-                measured = sets if RANKED[metric_name(metric)] == "validation" else [reference]
+            for key, metric in stage.deciding_metrics().items():
+                measured = sets if kind_of_score(metric) == "validation" else [reference]
                 if not measured:
-                    raise UsageError(
-                        f"stages.{name}.{key}: needs held-out images, and has none. Raise `data.validation`."
-                    )
+                    remedy = "Add `dataset.validation`" if stage.dataset else "Raise `data.validation`"
+                    raise UsageError(f"stages.{name}.{key}: needs held-out examples, and has none. {remedy}.")
                 if (data := metric.partition("/")[2]) and data not in measured:
                     raise UsageError(f"stages.{name}.{key}: it is not measured on '{data}'. {suggest(data, measured)}")
+
+    def check_curricula(self, dataset: Dataset) -> None:
+        stages = [stage for stage in self.cascade.stages_on_data if stage.name in self.names and stage.curriculum]
+        for stage in stages:
+            data = PreparedData(self.data.store, dataset, self.data.workplace, may_write=True)
+            for phase in range(len(stage.curriculum)):
+                prepared_rows(data, stage, phase)
 
     def is_complete(self) -> bool:
         previous = self.previous
@@ -105,8 +157,10 @@ class Preflight:
             return False
         inputs_trained = all(self.versions[s.name] for name in self.names for s in self.config.chain(name))
         shown = self.config.preview is None or not inputs_trained
-        if not shown and previewed_round(self.store, stages) < scheduler.current_round(stages):
+        if not shown and previewed_round(self.store, previous, stages) < scheduler.current_round(stages):
             return False
         # More images make an epoch longer.
         in_epochs = any(self.config.stage(name).epochs for name in self.names)
+        if in_epochs and previous.own_examples != self._facts.own_examples:
+            return False
         return not in_epochs or previous.dataset == (self.data.prepared and self.data.prepared.id)

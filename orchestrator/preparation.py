@@ -15,7 +15,7 @@ from orchestrator.signals import StopRequests, stop_requests
 from orchestrator.terminal import counted, duration
 from schemas.config import Config
 from schemas.config_file import ConfigSource, load_config
-from schemas.errors import RunError, Stopped
+from schemas.errors import RunError, Stopped, UsageError
 from schemas.jobs import Workplace
 from schemas.prepared import Dataset
 from schemas.records import Encoder, Start
@@ -41,6 +41,8 @@ def prepare(
     `repair` reads all that is prepared, and makes what is damaged again.
     """
     loaded, address = load_config(config, overrides), ray_address(address)
+    if not loaded.stages_on_data:
+        raise UsageError("Every stage has a `dataset` of its own, so there is nothing to prepare. Run `cascade train`.")
     with stop_requests(None) as signals, Display(quiet=quiet) as display, contextlib.ExitStack() as stack:
         with signals.interrupting(STOPPED_PREPARING):
             store = RunStore.at(loaded.store, loaded.storage_options, warn=display.warn)

@@ -20,13 +20,15 @@ from workers.store.verification import Verification
 
 if TYPE_CHECKING:
     from PIL import Image
+    from torch import nn
 
 
 class Run:
     """A view of a store. Every call sees the run as it is then, also while it is being trained."""
 
-    def __init__(self, store: RunStore, config: Config | None = None) -> None:
+    def __init__(self, store: RunStore, config: Config | None = None, *, trust_code: bool = False) -> None:
         self._store = store
+        self._trust_code = trust_code
         self._config = config
 
     def __repr__(self) -> str:
@@ -96,10 +98,23 @@ class Run:
             at=at,
             raw=raw,
             average=average,
+            trust_code=self._trust_code,
         )
         for note in samples.notes:
             warnings.warn(note, stacklevel=2)
         return samples.pictures()
+
+    def model(self, stage: str, *, at: At = "latest", raw: bool = False, average: int = 1) -> "nn.Module":
+        """A stage's model with its EMA weights, on the CPU and in evaluation mode."""
+        from orchestrator.own_code import with_trusted_code
+        from workers.global_rng import HOST
+        from workers.models.stages import build_model, make_stage
+        from workers.weights import read_weights
+
+        start = with_trusted_code(self._store.current_start(), self._config, trust_code=self._trust_code)
+        settings, choices = start.config.stage(stage), weight_choices(start.config, at, raw=raw, average=average)
+        recipe = make_stage(start, stage)
+        return build_model(recipe, read_weights(self._store.stage(stage), settings, choices[stage])[1], HOST).eval()
 
     def export(
         self,
@@ -152,6 +167,7 @@ class Run:
             [guidance] if isinstance(guidance, int | float) else guidance,
             [noise_levels] if isinstance(noise_levels, int) else noise_levels,
             device,
+            self._trust_code,
         )
         choices = weight_choices(self._store.current_start().config, at, raw=raw, average=average)
         with Display(quiet=quiet, stderr=True) as display:
@@ -189,9 +205,12 @@ class Run:
         return collect(self._store, self._config, dry_run=dry_run)
 
 
-def load(run: ConfigSource, *, storage_options: Mapping[str, Any] | None = None) -> Run:
-    """Opens a run, given its store (a folder or URL) or its config."""
-    return Run(*open_store(run, storage_options))
+def load(run: ConfigSource, *, storage_options: Mapping[str, Any] | None = None, trust_code: bool = False) -> Run:
+    """Opens a run, given its store (a folder or URL) or its config.
+
+    With `trust_code`, sampling and evaluating may run the code that the store names, and not only the config's.
+    """
+    return Run(*open_store(run, storage_options), trust_code=trust_code)
 
 
 def open_store(

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from PIL import Image
 
+from orchestrator.own_code import with_trusted_code
 from orchestrator.reopening import located
 from orchestrator.weight_choice import At, weight_choices
 from schemas.config import Config, DeviceChoice
@@ -82,11 +83,17 @@ def draw_samples(
     at: At = "latest",
     raw: bool = False,
     average: int = 1,
+    trust_code: bool = False,
 ) -> Samples:
-    start = store.current_start()
+    start = with_trusted_code(store.current_start(), config, trust_code=trust_code)
     overrides = {key: value for key, value in settings.items() if value is not None}
     _check_arguments(start, prompts, n, overrides, device)
     names, notes = _choose_stages(store, start, from_stage, to_stage)
+    if overrides.keys() - {"guidance"}:
+        own = [
+            name for name in names if not (start.config.stage(name).is_built_in or start.config.stage(name).is_custom)
+        ]
+        notes += [f"'{name}' samples as its `model.options` say, whatever --steps and --sampler are." for name in own]
     weights = weight_choices(start.config, at, raw=raw, average=average)
     for name in names:
         weights[name].versions(store.stage(name), start.config.stage(name))  # refuses a bad choice before any work
@@ -104,8 +111,8 @@ def draw_samples(
         and not (dataset and {*prompts} <= {"", *dataset.example_captions})
     ):
         raise UsageError("This run has `text.encoder: null`, so it cannot encode a prompt. Give --embeddings instead.")
-    if start.encoder and not prompts:
-        preview = start.config.preview
+    preview = start.config.preview
+    if (start.encoder or (preview and preview.prompts)) and not prompts:
         prompts = (preview and preview.prompts) or (dataset and dataset.example_captions) or [""]
         notes.append("No prompt was given, so these are the prompts of the previews.")
     prompts = prompts or [""]
@@ -145,7 +152,7 @@ def _given_embeddings(encoder: Encoder | None, embeddings: Any, prompts: list[st
 
 
 def _check_arguments(start: Start, prompts: list[str], n: int, settings: Mapping[str, Any], device: str) -> None:
-    if start.encoder is None and any(prompts):
+    if not start.config.takes_prompts and any(prompts):
         raise UsageError("This run was trained with `text: null`, so it takes no prompt. Leave the prompts out.")
     if n < 1:
         raise UsageError(f"n: should be 1 or more, not {n}.")
@@ -164,6 +171,10 @@ def _choose_stages(
     config = start.config
     first = from_stage and config.stage(from_stage).name
     ends = [to_stage] if to_stage else [stage.name for stage in reversed(config.stages)]
+    if not (ends := [end for end in ends if not {s.name for s in config.chain(end)} & {*start.without_samples}]):
+        raise UsageError(
+            f"{f'Stage {to_stage!r}' if to_stage else 'This run'} draws no images. Give its models `sample`."
+        )
     chains = [[stage.name for stage in config.chain(end)] for end in ends]
     chains = [chain[chain.index(first) :] if first else chain for chain in chains if not first or first in chain]
     if not chains:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from schemas.evaluation import RANKED
-from schemas.scores import Figure, Score, find_score
+from schemas.scores import NOISE_PREFIX, Figure, Score, find_score
+
+_DETAILS = ("untrained_loss", "psnr_averaged")
 
 
 class StageScore(Figure):
@@ -43,7 +44,7 @@ def stage_scores(stage: str, step: int, scores: Iterable[Score]) -> list[StageSc
 
 
 def headlines(scores: Iterable[StageScore]) -> list[StageScore]:
-    return [score for score in scores if score.name in RANKED or score.name == "psnr_plain"]
+    return [score for score in scores if score.name not in _DETAILS and not score.name.startswith(NOISE_PREFIX)]
 
 
 def in_one_line(stage: str, step: int, scores: Sequence[Score]) -> str:

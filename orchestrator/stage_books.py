@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from orchestrator import scheduler
+from orchestrator.dependencies import Dependencies
 from orchestrator.display import Display
 from orchestrator.early_stopping import Halt, early_ends, halt_after, stored_halts
 from orchestrator.planning import Outlook
@@ -52,6 +53,7 @@ class StageBooks:
             stage.name: StageBook(**vars(stage), highest=highest[stage.name], resumed_version=highest[stage.name])
             for stage in outlook.stages
         }
+        self.dependencies = Dependencies(store, start, self.all)
         for stage in self.all.values():
             stage.unscored = self._stored_unscored(stage.name, store.stage(stage.name).latest())
 
@@ -69,6 +71,20 @@ class StageBooks:
             stage.under_way = stage.progress.step if stage.progress and stage.busy else 0
             stage.seconds_per_example = self._paces.seconds_per_example(stage.name)
             stage.restart_seconds = group_start_seconds + 2 * stage.upload_seconds  # to the store, and back
+        for stage in self.in_training():
+            self._review_needs(stage, now)
+
+    def _review_needs(self, stage: StageBook, now: float) -> None:
+        before, stage.lacks = stage.lacks, self.dependencies.lacking(stage, now)
+        for name, step in stage.lacks.items():
+            needs = f"it needs '{name}' at step {step:,}"
+            if name in self.all and (failure := self.all[name].failure) and self.all[name].uploading is None:
+                self.fail(stage.name, Failure(message=f"{needs}, which that has not reached.", kind=failure.kind))
+            elif self.dependencies.is_abandoned(name, now):
+                message = f"{needs}, and no command is training that. Add --stage {name}."
+                self.fail(stage.name, Failure(message=message, kind="input"))
+            elif name not in self.all and name not in before and stage.group is None:
+                self._display.say(f"'{stage.name}' waits: {needs}, which is left to another command.")
 
     def note(self, version: Version | None) -> None:
         """Of a version that was found in the store. It may have been scored meanwhile."""
@@ -94,7 +110,8 @@ class StageBooks:
         stage = self.all[evaluation.stage]
         stage.lost_evaluations = 0
         stage.unscored = [u for u in stage.unscored if (u.version.id, u.kind) != (evaluation.version, evaluation.kind)]
-        self._display.say(in_one_line(evaluation.stage, evaluation.step, evaluation.scores))
+        if evaluation.scores:
+            self._display.say(in_one_line(evaluation.stage, evaluation.step, evaluation.scores))
         if halt := halt_after(self._start.config, evaluation):
             self._halt(halt)
 

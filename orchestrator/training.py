@@ -1,8 +1,6 @@
 """`train`: from a config to a trained run."""
 
 import contextlib
-import os
-import socket
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +9,6 @@ from pydantic import TypeAdapter, ValidationError
 
 from orchestrator import provenance
 from orchestrator.backends import Backend, BackendChoice, check_launch, open_backend
-from orchestrator.changes import describe_changes
 from orchestrator.data_summary import describe_dataset
 from orchestrator.display import Display
 from orchestrator.driver import Driver
@@ -60,9 +57,9 @@ def train(
     check_installed(loaded)
     with stop_requests(deadline) as signals, Display(quiet=quiet) as display, contextlib.ExitStack() as stack:
         with signals.interrupting():
-            run = Preflight(loaded, [stages] if isinstance(stages, str) else stages, display.warn)
+            run = Preflight(loaded, stages, display.warn)
             stack.enter_context(run.data)
-            examples = None if run.is_complete() else run.data.examples()
+            examples = None if run.is_complete() else run.examples()
         if examples is None:
             why = [f"has stopped early: {halt.reason}. More `patience` lets it go on" for halt in run.halts]
             display.say(f"Nothing to do: {run.store.location} {why[0] if why else 'has reached its steps'}.")
@@ -108,11 +105,14 @@ def _get_ready(
             else cluster_crew(run.config, run.data, run_id, display)
         )
         dataset = run_preparation(run.data, crew, display, signals)
-        outlook = run.look_ahead(dataset.examples(), backend.resources, backend.pools())
+        outlook = run.look_ahead(run.examples(dataset), backend.resources, backend.pools())
     run.data.close()
     describe_dataset(dataset, run.cascade, display)
+    for stage in (stage for stage in run.config.stages if stage.dataset):
+        display.say(f"For '{stage.name}': {counted(examples[stage.name], 'training example')} of its own data set")
     run.check_sets(dataset)
-    if run.config.data.prepared:
+    run.check_curricula(dataset)
+    if run.config.data.prepared and dataset.parts:
         run.store.prepared.adopt(dataset, run.data.store)
     return dataset, outlook
 
@@ -135,8 +135,9 @@ def _drive(
             display.say(f"Stopped early: {halt.reason}. More `patience` lets it go on.")
         for stage in books.all.values():
             plan, after = stage.plan, "".join(f", after '{name}'" for name in stage.after)
+            size = f"{pixels} px, " if (pixels := run.config.stage(stage.name).image_size) else ""
             display.say(
-                f"Stage '{stage.name}': {run.config.stage(stage.name).image_size} px, from step {stage.committed:,} of "
+                f"Stage '{stage.name}': {size}from step {stage.committed:,} of "
                 f"{plan.steps:,}, {counted(plan.devices, 'worker')} with {counted(plan.threads, 'thread')}{after}"
             )
         display.say(f"Report, refreshed each round: {run.store.views.report_location}")
@@ -145,29 +146,18 @@ def _drive(
 
 
 def _record_start(run: Preflight, backend: Backend, outlook: Outlook, dataset: Dataset, commit: str | None) -> Start:
-    changes = describe_changes(run.previous.config, run.cascade) if run.previous else []
+    draft = run.draft_start(outlook.plans, dataset.id, backend.name, backend.resources.device)
     before = run.store.prepared.dataset(run.previous.dataset) if run.previous else None
+    changes, now = list(draft.changes), run.examples(dataset)
     if before:
-        was, now = before.examples(), dataset.examples()
-        altered = [name for name in now if name in was and not before.has_examples_of(dataset, name)]
+        was = before.examples()
+        altered = [name for name in dataset.training if name in was and not before.has_examples_of(dataset, name)]
         changes += dict.fromkeys(f"the data ({was[name]:,} -> {now[name]:,} training images)" for name in altered)
-    draft = Start(
-        time=time.time(),
-        host=socket.gethostname(),
-        pid=os.getpid(),
-        backend=backend.name,
-        device=backend.resources.device,
-        config=run.cascade,
-        encoder=run.encoder,
-        dataset=dataset.id,
-        embedding_mode=dataset.embedding_mode,
-        plans=outlook.plans,
-        changes=changes,
-        command=provenance.command(run.config),
-        versions=provenance.versions(),
-        commit=commit,
-    )
-    return run.store.add_start(draft)
+    for name, count in run.previous.own_examples.items() if run.previous else ():
+        if draft.own_examples.get(name, count) != count:
+            changes.append(f"the data set of '{name}' ({count:,} -> {now[name]:,} examples)")
+    known = {"embedding_mode": dataset.embedding_mode, "changes": changes, "commit": commit}
+    return run.store.add_start(draft.model_copy(update=known))
 
 
 def _announce(run: Preflight, backend: Backend, outlook: Outlook, display: Display) -> None:

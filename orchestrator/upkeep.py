@@ -13,6 +13,7 @@ from schemas.errors import UsageError
 from schemas.records import Version
 from workers.store import DamagedVersion, RunStore, StageStore
 from workers.store.choice import describe_kept, kept_at_step
+from workers.store.needs import still_needed
 from workers.store.prepared import PreparedStore
 from workers.store.retention import collect_garbage
 from workers.store.rollback import roll_back
@@ -52,7 +53,8 @@ def collect(store: RunStore, config: Cascade | None, *, dry_run: bool) -> Collec
         raise UsageError("keep.best: the run has not measured this metric. Train with this config first.") from None
     versions, size, leftovers = {}, 0, store.remove_leftovers(dry_run=dry_run)
     for stage in stages:
-        garbage = collect_garbage(store.stage(stage.name), stage.keep, dry_run=dry_run)
+        needed = still_needed(store, start, stage.name)
+        garbage = collect_garbage(store.stage(stage.name), stage.keep, needed, dry_run=dry_run)
         retired = [item.version for item in garbage if item.version]
         versions[stage.name] = [version.number for version in retired]
         size += sum(file.size for version in retired for file in version.files.values())

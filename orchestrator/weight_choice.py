@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from schemas.config import Cascade
 from schemas.errors import UsageError
-from schemas.evaluation import TRAINING_LOSS, check_metric
+from schemas.evaluation import TRAINING_LOSS, unknown_metric
 from workers.store.choice import WeightChoice
 
 At = str | int | Sequence[str] | Mapping[str, str | int]
@@ -19,12 +19,14 @@ def weight_choices(config: Cascade, at: At, *, raw: bool, average: int) -> dict[
     named = {}
     for item in [str(at)] if isinstance(at, str | int) else at:
         stage, value = match.groups() if (match := re.fullmatch(r"([\w.-]+)=(.*)", item)) else ("", item)
-        named[stage and config.stage(stage).name] = _parsed(value, raw, average)
-    usual = named.get("") or _parsed("latest", raw, average)
+        # A custom stage has metrics of its own.
+        checked = not any(s.is_custom for s in ([config.stage(stage)] if stage else config.stages))
+        named[stage and config.stage(stage).name] = _parsed(value, raw, average, checked=checked)
+    usual = named.get("") or WeightChoice(raw=raw, average=average)
     return {stage.name: named.get(stage.name, usual) for stage in config.stages}
 
 
-def _parsed(value: str, raw: bool, average: int) -> WeightChoice:
+def _parsed(value: str, raw: bool, average: int, *, checked: bool) -> WeightChoice:
     kind, _, metric = value.partition(":")
     if re.fullmatch(r"[0-9][0-9,_]{0,20}", value):
         return WeightChoice(step=int(re.sub("[,_]", "", value)), raw=raw, average=average)
@@ -34,7 +36,6 @@ def _parsed(value: str, raw: bool, average: int) -> WeightChoice:
         raise UsageError(
             f"--at: '{value}' is not understood. Write latest, best, best:METRIC or a step, after STAGE= or not."
         )
-    try:
-        return WeightChoice(best=metric and check_metric(metric, (TRAINING_LOSS,)), raw=raw, average=average)
-    except ValueError as error:
-        raise UsageError(f"--at: {error}") from None
+    if metric and checked and (problem := unknown_metric(metric, [TRAINING_LOSS])):
+        raise UsageError(f"--at: {problem}")
+    return WeightChoice(best=metric, raw=raw, average=average)

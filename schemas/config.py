@@ -8,12 +8,23 @@ from pydantic import Field, model_validator
 from schemas.cluster import ClusterConfig
 from schemas.data import UNRECORDED_KEYS, DataConfig, Feed, feed_of
 from schemas.errors import UsageError, suggest
-from schemas.evaluation import CASCADE_PREFIX, RANKED, EvaluationConfig, metric_name
+from schemas.evaluation import (
+    CASCADE_PREFIX,
+    TRAINING_LOSS,
+    EvaluationConfig,
+    kind_of_score,
+    metric_name,
+    unknown_metric,
+)
 from schemas.fields import Count, KeyProblem, Natural, RecordedPath, Seconds, Section, Size
+from schemas.models import kind_of
 from schemas.stage import ALTERNATIVES, StageConfig
 
 DeviceKind = Literal["cuda", "mps", "cpu"]
 DeviceChoice = Literal["auto", "cuda", "mps", "cpu"]
+
+# A stage of these kinds upsamples the last one of its kind, unless it says otherwise.
+_CASCADING_KINDS = ("unet", "imagen-pytorch")
 
 
 class TextConfig(Section):
@@ -23,6 +34,8 @@ class TextConfig(Section):
     """The width of those embeddings."""
     max_tokens: Count = 77
     """Captions are padded or cut to this many tokens."""
+    lowercase: bool = True
+    """As diffusers' IF pipelines do. imagen-pytorch does not."""
     embeddings: Literal["auto", "cached", "computed"] = "auto"
     """`auto` caches them if they fit `budget`. A run keeps what it has chosen."""
     budget: Size = 32 * 10**9
@@ -61,7 +74,7 @@ class Cascade(Section):
     device: DeviceChoice = "auto"
     deterministic: bool = False
     """Use deterministic kernels, which bit-identical weights need on CUDA."""
-    data: DataConfig
+    data: DataConfig = DataConfig()
     text: TextConfig | None = TextConfig()
     """`null` trains without captions."""
     stages: list[StageConfig] = Field(min_length=1)
@@ -78,19 +91,23 @@ class Cascade(Section):
         if not isinstance(defaults, dict):
             raise KeyProblem("defaults", "should hold stage keys, such as `batch_size: 32`.")
         if isinstance(raw.get("stages"), list):
-            stages, previous = [], None
+            stages, latest = [], dict[str, str | None]()
             for stage in raw["stages"]:
                 if isinstance(stage, StageConfig):
                     stage = stage.model_dump(exclude_unset=True)
                 if isinstance(stage, dict):
-                    stage = {"upsamples": previous} | _with_defaults(stage, defaults)
-                    previous = stage["name"] if isinstance(stage.get("name"), str) else None
+                    stage = _with_defaults(stage, defaults)
+                    if (kind := kind_of(stage.get("model"))) in _CASCADING_KINDS:
+                        stage = {"upsamples": latest.get(kind)} | stage
+                        latest[kind] = stage["name"] if isinstance(stage.get("name"), str) else None
                 stages.append(stage)
             raw["stages"] = stages
         return raw
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if "text" not in self.model_fields_set and not any(stage.may_use_the_encoder for stage in self.stages):
+            self.text = None
         earlier: dict[str, StageConfig] = {}
         for stage in self.stages:
             # Names become folders, and some file systems ignore case.
@@ -98,18 +115,28 @@ class Cascade(Section):
                 raise KeyProblem("stages", f"two stages are named '{stage.name}'. Give each its own name.")
             if stage.upsamples is not None:
                 _check_source(stage, earlier)
-            if self.text is None and not stage.model.self_attention:
+            if not stage.dataset and any(source.path is None for source in self.feed(stage.name).training):
+                raise KeyProblem("data.path", "is missing. Add it.")
+            if self.text is None and stage.is_built_in and not stage.unet.self_attention:
                 raise KeyProblem(
                     f"stages.{stage.name}.model.self_attention",
                     "is false, which leaves nothing to attend to with `text: null`. Set it to true.",
                 )
             earlier[stage.name] = stage
         _check_order(self.stages)
-        if self.text is None and self.preview and self.preview.prompts:
+        _check_needs({stage.name: stage for stage in self.stages})
+        if not self.takes_prompts and self.preview and self.preview.prompts:
             raise KeyProblem("preview.prompts", "cannot be used with `text: null`. Remove one of them.")
         self._check_embeddings()
         for stage in self.stages:
+            if stage.early_stopping and stage.early_stopping.metric == TRAINING_LOSS:
+                raise KeyProblem(
+                    f"stages.{stage.name}.early_stopping.metric", "there is no metric 'loss'. Use validation_loss."
+                )
             for key, metric in stage.deciding_metrics().items():
+                # A custom stage's own are checked once its code is loaded.
+                if not stage.is_custom and (problem := unknown_metric(metric, [TRAINING_LOSS] * (key == "keep.best"))):
+                    raise KeyProblem(f"stages.{stage.name}.{key}", problem)
                 if problem := self._why_unmeasured(stage, metric_name(metric)):
                     raise KeyProblem(f"stages.{stage.name}.{key}", f"{metric} {problem}, or name another metric.")
         return self
@@ -117,7 +144,9 @@ class Cascade(Section):
     def _why_unmeasured(self, stage: StageConfig, name: str) -> str | None:
         if self.evaluation is None:
             return "is not measured with `evaluation: null`. Remove that"
-        if RANKED[name] == "quality" and name.removeprefix(CASCADE_PREFIX) not in self.evaluation.metrics:
+        if kind_of_score(name) == "quality" and not stage.has_image_batches:
+            return "needs the run's images, and this stage has a `dataset`. Compute it in `validate`"
+        if kind_of_score(name) == "quality" and name.removeprefix(CASCADE_PREFIX) not in self.evaluation.metrics:
             return f"is not measured. Add {name.removeprefix(CASCADE_PREFIX)} to `evaluation.metrics`"
         ends_cascade = stage.upsamples and all(other.upsamples != stage.name for other in self.stages)
         if name.startswith(CASCADE_PREFIX) and not ends_cascade:
@@ -129,7 +158,7 @@ class Cascade(Section):
         return None
 
     def _check_embeddings(self) -> None:
-        feeds = [self.feed(stage.name) for stage in self.stages]
+        feeds = [self.feed(stage.name) for stage in self.stages_on_data]
         own = {bool(source.embeddings) for feed in feeds for source in (*feed.training, *feed.validation.values())}
         if self.text is None and True in own:
             raise KeyProblem(
@@ -139,6 +168,16 @@ class Cascade(Section):
             raise KeyProblem("text.encoder", "is null, so every source needs `data.embeddings`. Set one of them.")
         if self.text and self.text.encoder is None and self.preview and self.preview.prompts:
             raise KeyProblem("preview.prompts", "cannot be encoded with `text.encoder: null`. Remove them.")
+
+    @property
+    def stages_on_data(self) -> list[StageConfig]:
+        """Those without a `dataset` of their own."""
+        return [stage for stage in self.stages if not stage.dataset]
+
+    @property
+    def takes_prompts(self) -> bool:
+        """A custom stage may read them without the encoder."""
+        return self.text is not None or any(stage.is_custom for stage in self.stages)
 
     def feed(self, stage: str) -> Feed:
         return feed_of(self.data, self.stage(stage).data)
@@ -166,6 +205,8 @@ class Config(Cascade):
     """How long training waits for a store that does not answer."""
     cluster: ClusterConfig = ClusterConfig()
     wandb: WandbConfig | None = None
+    shipped_code: str | None = Field(default=None, repr=False)
+    """Set by `submit`: the files of the config's targets."""
 
     @property
     def gpus_per_node(self) -> int:
@@ -187,6 +228,10 @@ def _check_source(stage: StageConfig, earlier: dict[str, StageConfig]) -> None:
     if source is None:
         remedy = suggest(stage.upsamples or "", earlier) if earlier else "Remove it from the first stage."
         raise KeyProblem(f"stages.{stage.name}.upsamples", f"'{stage.upsamples}' is not an earlier stage. {remedy}")
+    if not source.image_size:
+        raise KeyProblem(f"stages.{source.name}.image_size", f"is missing, and '{stage.name}' upsamples it. Add it.")
+    if stage.diffusion.redraw_share and {stage.model.kind, source.model.kind} - {"unet", "custom"}:
+        raise KeyProblem(f"stages.{stage.name}.diffusion.redraw_share", "is for the built-in model. Set it to 0.")
     if stage.image_size <= source.image_size:
         raise KeyProblem(
             f"stages.{stage.name}.image_size",
@@ -196,11 +241,11 @@ def _check_source(stage: StageConfig, earlier: dict[str, StageConfig]) -> None:
 
 
 def _check_order(stages: list[StageConfig]) -> None:
-    waits = {stage.name: stage.after for stage in stages}
-    for name, others in waits.items():
-        for other in others:
-            if other not in waits:
-                raise KeyProblem(f"stages.{name}.after", f"there is no stage '{other}'. {suggest(other, waits)}")
+    waits = {stage.name: stage.waits_for for stage in stages}
+    for stage in stages:
+        for key, others in (("after", stage.after), ("init_from.stage", stage.waits_for), ("needs", stage.needs)):
+            for other in (other for other in others if other not in waits):
+                raise KeyProblem(f"stages.{stage.name}.{key}", f"there is no stage '{other}'. {suggest(other, waits)}")
     try:
         graphlib.TopologicalSorter(waits).prepare()
     except graphlib.CycleError as error:
@@ -210,8 +255,29 @@ def _check_order(stages: list[StageConfig]) -> None:
         ) from None
 
 
+def _check_needs(stages: dict[str, StageConfig]) -> None:
+    def before(name: str) -> set[str]:
+        return {earlier for other in stages[name].waits_for for earlier in (other, *before(other))}
+
+    for stage in stages.values():
+        key = f"stages.{stage.name}.needs"
+        if stage.name in stage.needs:
+            raise KeyProblem(key, "names the stage itself. Remove that.")
+        if not stage.is_custom and not stage.callbacks and stage.needs.keys() - {stage.upsamples}:
+            raise KeyProblem(key, "has no effect on this model. For an order of training, use `after`.")
+        for other in map(stages.__getitem__, stage.needed):
+            source = other.init_from.stage if other.init_from and other.init_from.path is None else None
+            if source and source not in before(stage.name):
+                raise KeyProblem(
+                    key, f"'{other.name}' has no weights until '{source}' has finished. Add it to `after`."
+                )
+
+
 def _with_defaults(stage: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     overruled = {key for pair in ALTERNATIVES if any(key in stage for key in pair) for key in pair}
+    usual = kind_of(defaults.get("model"))
+    overruled |= {"model"} if kind_of(stage.get("model"), usual) != usual else set()
+    overruled |= {"data"} if stage.get("dataset") else {"dataset"} if stage.get("data") else set()
     return merged({key: value for key, value in defaults.items() if key not in overruled}, stage)
 
 

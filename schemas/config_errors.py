@@ -13,6 +13,7 @@ from schemas.config import Config
 from schemas.data import ListedSource, StageData
 from schemas.errors import suggest
 from schemas.fields import KeyProblem
+from schemas.models import MODELS
 
 Location = Sequence[str | int]
 
@@ -40,8 +41,10 @@ def _walk(location: Location) -> tuple[list[str | int], type[BaseModel]]:
     owner: type[BaseModel] = Config
     section: type[BaseModel] | None = Config
     for before, part in zip(["", *location], location, strict=False):
-        if isinstance(part, int) or before == "(named)":
+        if isinstance(part, int) or before in ("(named)", "where"):
             path.append(part)
+        elif before == "model" and part[1:-1] in MODELS:
+            section = MODELS[part[1:-1]]
         elif part in ("(named)", "(share)"):
             continue
         elif section is not None:

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from schemas.code import LiveTarget
 from schemas.config import Config
 from schemas.config_errors import explain
 from schemas.config_limits import MOST_BYTES, TOO_DEEP, check_extent
@@ -60,8 +61,10 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         for inner in [data, *data.inner_sources()]:
             _locate_source(inner, folder)
     for stage in config.stages:
-        if stage.init_from:
+        if stage.init_from and stage.init_from.path:
             stage.init_from.path = locate(stage.init_from.path, folder)
+        for plugin in stage.plugins().values():
+            plugin.target = _located_target(plugin.target, folder)
     if config.text and config.text.encoder:
         # A name that is no folder is taken for a model on the Hub.
         encoder = locate(config.text.encoder, folder)
@@ -72,6 +75,16 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         if os.path.exists(network):  # noqa: PTH110 (pathlib raises on a long name)
             config.evaluation.network = network
     return config
+
+
+def _located_target(target: str, folder: Path) -> str:
+    """A module that lies beside the config is named by its file, as the command's path does not lead there."""
+    place, _, name = target.rpartition(":")
+    if isinstance(target, LiveTarget):
+        return target
+    files = [place] if place.endswith(".py") else [place.replace(".", "/") + end for end in (".py", "/__init__.py")]
+    found = (file for file in files if file == place or os.path.isfile(folder / file))  # noqa: PTH113
+    return next((f"{locate(file, folder)}:{name}" for file in found), target)
 
 
 def _locate_source(source: Source, folder: Path) -> None:
@@ -220,9 +233,14 @@ def _false_as_null(value: Any) -> Any:
         "gpu_type",
         "encoder",
         "min_size",
+        "dataset",
     )
     if isinstance(value, dict):
-        return {k: None if v is False and k in nullable else _false_as_null(v) for k, v in value.items()}
+        own = ("options", "unet", "validation") if "target" in value else ("options", "unet")  # the user's arguments
+        return {
+            key: item if key in own else None if item is False and key in nullable else _false_as_null(item)
+            for key, item in value.items()
+        }
     return [_false_as_null(item) for item in value] if isinstance(value, list) else value
 
 

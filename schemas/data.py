@@ -150,12 +150,6 @@ class DataConfig(_Mixture):
             raise ValueError("is a URL. Give a folder on each node's own disk.")
         return folder
 
-    @model_validator(mode="after")
-    def _has_source(self) -> Self:
-        if not (self.path or self.sources):
-            raise KeyProblem("path", "is missing. Add it.")
-        return self
-
 
 @dataclass(frozen=True)
 class Feed:

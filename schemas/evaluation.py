@@ -1,8 +1,9 @@
 """The config of what is measured, and of what follows from it."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, get_args
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from schemas.errors import suggest
 from schemas.fields import Count, Natural, NonNegative, RecordedPath, Section, one_or_many
@@ -15,7 +16,7 @@ TRAINING_SET = "train"
 INCEPTION = "inception"
 CASCADE_PREFIX = "cascade_"
 
-# The scores by which versions can be ranked.
+# The scores by which the versions of any stage can be ranked. A custom stage adds its `goals`.
 RANKED: dict[str, ScoreKind] = {
     "validation_loss": "validation",
     "caption_gap": "validation",
@@ -31,14 +32,18 @@ def metric_name(metric: str) -> str:
     return metric.partition("/")[0]
 
 
-def check_metric(metric: str, also: tuple[str, ...] = ()) -> str:
-    if metric not in also and metric_name(metric) not in RANKED:
-        raise ValueError(f"there is no metric '{metric}'. {suggest(metric_name(metric), [*RANKED, *also])}")
-    return metric
+def kind_of_score(metric: str) -> ScoreKind:
+    return RANKED.get(metric_name(metric), "validation")
 
 
-Metric = Annotated[str, AfterValidator(check_metric)]
-MetricOrLoss = Annotated[str, AfterValidator(lambda metric: check_metric(metric, (TRAINING_LOSS,)))]
+def unknown_metric(metric: str, also: Iterable[str] = ()) -> str | None:
+    known = [*RANKED, *also]
+    if metric_name(metric) in known:
+        return None
+    return f"there is no metric '{metric}'. {suggest(metric_name(metric), known)}"
+
+
+Metric = Annotated[str, Field(min_length=1)]
 
 
 class EvaluationConfig(Section):

@@ -64,6 +64,8 @@ class TrainJob(Record):
     """The stage's highest number when the command began. A later rollback or other recipe is a rival's."""
     elastic: bool = False
     """The number of workers may change from job to job, and each one's share of the batch with it."""
+    needs: dict[str, int] = {}
+    """The step at which it gets each stage that it needs."""
 
 
 class PreviewJob(Record):

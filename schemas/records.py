@@ -3,15 +3,18 @@
 import hashlib
 import json
 import math
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
+from schemas.code import Code
 from schemas.config import Cascade, DeviceKind
 from schemas.evaluation import ScoreKind
 
 STORE_FORMAT = 1
+NO_DATASET = "0"
 
 StageState = Literal["waiting", "running", "stopped", "failed", "done"]
 EmbeddingMode = Literal["cached", "computed"]
@@ -45,6 +48,12 @@ class Encoder(Record):
     """A commit on the Hub, or a digest of a folder's files."""
     dim: int
     max_tokens: int
+    lowercase: bool = True
+
+    @property
+    def identity(self) -> list[str | int]:
+        """All that an embedding depends on, beside its caption."""
+        return [self.revision, self.max_tokens, *([] if self.lowercase else ["cased"])]
 
 
 class StagePlan(Record):
@@ -56,6 +65,7 @@ class StagePlan(Record):
     devices: int
     """At the start. `devices: auto` may change them later."""
     threads: int
+    """0 if the start only imported weights."""
 
     def ending_at(self, step: int) -> "StagePlan":
         return self.model_copy(update={"steps": min(step, self.steps)})
@@ -65,6 +75,12 @@ class StagePlan(Record):
 
     def rounds_done(self, step: int) -> int:
         return (self.steps - 1) // self.steps_per_job + 1 if step >= self.steps else step // self.steps_per_job
+
+
+def rounds_before(config: Cascade, plans: Mapping[str, StagePlan], name: str) -> int:
+    """The rounds of the stages that it comes after."""
+    earlier = config.stage(name).waits_for
+    return max((rounds_before(config, plans, o) + plans[o].rounds_done(plans[o].steps) for o in earlier), default=0)
 
 
 class Start(Record):
@@ -79,6 +95,7 @@ class Start(Record):
     config: Cascade
     encoder: Encoder | None
     dataset: Hex
+    """`NO_DATASET` if no stage reads prepared data, or if the start only imported weights."""
     embedding_mode: EmbeddingMode | None = "cached"
     plans: dict[str, StagePlan]
     changes: list[str] = []
@@ -89,6 +106,33 @@ class Start(Record):
     """Of Python, this package and its main dependencies."""
     commit: str | None = None
     """Of the git repository that the config lies in."""
+    own_examples: dict[str, int] = {}
+    """The length of each stage's `dataset`."""
+    without_samples: list[str] = []
+    """The stages that draw no images."""
+    sources: dict[str, Hex] = {}
+    """A digest of each module of the user's code."""
+    # Private, so that no stored record can bring any.
+    _code: Code = PrivateAttr(default_factory=Code)
+
+    @property
+    def code(self) -> Code:
+        return self._code
+
+    def with_code(self, code: Code) -> "Start":
+        """Only code that the user has named or trusted may be given here: it is what runs."""
+        start = self.model_copy()
+        start._code = code
+        return start
+
+    def rounds_before(self, name: str) -> int:
+        return rounds_before(self.config, self.plans, name)
+
+    def needed_step(self, name: str, round_: int, other: str) -> int:
+        """Where `other` stands during this round of the stage, if all take turns in the order of their list."""
+        names = [stage.name for stage in self.config.stages]
+        in_the_run = self.rounds_before(name) + round_ - (names.index(other) > names.index(name))
+        return self.plans[other].end_of_round(max(in_the_run - self.rounds_before(other), 0))
 
     def recipe(self, stage: str) -> str:
         """Equal for two starts whose jobs may continue each other's work on this stage."""
@@ -136,6 +180,14 @@ class Best(Record):
     loss: float
 
 
+class Needed(Record):
+    """The weights of another stage that a job was given."""
+
+    version: VersionId | None
+    """None for those that the stage begins with."""
+    step: int
+
+
 class Version(Position):
     """The commit record of one published state of a stage."""
 
@@ -155,6 +207,7 @@ class Version(Position):
     """Among it and its ancestors that end a round, the one of the lowest loss."""
     last_due: dict[ScoreKind, VersionId] = {}
     """Among it and its ancestors, the newest that was due for each kind of evaluation."""
+    needs: dict[str, Needed] = {}
     precision: str
     micro_batch_size: int | None = None
     started: float
@@ -204,6 +257,8 @@ class StepMetrics(Record):
     loss: float | None
     grad_norm: float | None
     lr: float
+    metrics: dict[str, float | None] = {}
+    """A custom stage's own."""
 
 
 class Heartbeat(Record):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from schemas.evaluation import HIGHER_IS_BETTER, ScoreKind
+from schemas.evaluation import ScoreKind
 from schemas.records import Record, VersionId, WorkerInfo
 
 NOISE_PREFIX = "loss_at_"
@@ -40,7 +40,14 @@ class Score(Figure):
     standing: Standing | None = None
 
     def ranked(
-        self, version: VersionId, step: int, before: "Score | None", min_delta: float, *, counts: bool = True
+        self,
+        version: VersionId,
+        step: int,
+        before: "Score | None",
+        min_delta: float,
+        *,
+        counts: bool = True,
+        higher_is_better: bool = False,
     ) -> "Score":
         """One that does not count can be the best, but leaves the patience as it is."""
         old = before.standing if before and before.basis == self.basis else None
@@ -48,7 +55,7 @@ class Score(Figure):
             return self.model_copy(update={"standing": old and old.model_copy(update={"waited": old.waited + counts})})
         standing = Standing(best=version, best_step=step, best_value=self.value, mark=self.value, waited=0)
         if old:
-            sign = 1 if self.name in HIGHER_IS_BETTER else -1
+            sign = 1 if higher_is_better else -1
             if sign * (self.value - old.best_value) <= 0:
                 standing = old.model_copy(update={"mark": self.value, "waited": 0})
             if sign * (self.value - old.mark) <= min_delta or not counts:

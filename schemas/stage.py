@@ -6,8 +6,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from schemas.code import DatasetConfig, Plugin, target_alone
+from schemas.curriculum import Curriculum
 from schemas.data import StageData
-from schemas.evaluation import TRAINING_LOSS, EarlyStopping, MetricOrLoss
+from schemas.evaluation import TRAINING_LOSS, EarlyStopping, Metric
 from schemas.fields import (
     Count,
     KeyProblem,
@@ -21,6 +23,7 @@ from schemas.fields import (
     ShareBelowOne,
     one_or_many,
 )
+from schemas.models import Model
 from schemas.unet import UNetConfig
 
 TIMESTEPS = 1000
@@ -82,6 +85,11 @@ class DiffusionConfig(Section):
     """The share of examples trained without their caption, which guidance needs."""
     max_noise_level: NoiseLevel = 300
     """An upsampler's input is noised to a random timestep up to this one."""
+    redraw_share: Share = 0.0
+    """The share of an upsampler's inputs that the stage before it has noised and denoised."""
+    redraw_level: Annotated[NoiseLevel, Field(ge=1)] = 300
+    """They are noised to a random timestep up to this one."""
+    redraw_steps: Annotated[Count, Field(le=MOST_SAMPLING_STEPS)] = 2
 
 
 class SamplingConfig(Section):
@@ -100,26 +108,33 @@ class KeepConfig(Section):
     """How many versions keep their weights. The last two always do."""
     every: Count | None = None
     """Also keep the version that ends every n-th round."""
-    best: MetricOrLoss | None = None
+    best: Metric | None = None
     """Also keep the version that is best by this metric. By default, by that of `early_stopping`."""
 
 
 class InitFrom(Section):
-    path: RecordedPath
-    """Another run's store, an export's folder, or one exported file."""
+    path: RecordedPath | None = None
+    """Another run's store, an export's folder, or one exported file. By default, this run."""
     stage: str | None = None
     """Which stage there. By default, the one of the same name."""
 
 
 class StageConfig(Section):
     name: str
-    image_size: Count
+    image_size: Natural = 0
+    """0 for a stage without images."""
     upsamples: str | None = None
-    """The stage whose images this one enlarges. By default, the stage before it."""
+    """The stage whose images this one enlarges. By default, the last one of its kind before it."""
     crop_size: Count | None = None
     """Train an upsampler on random crops of this size; it still samples whole images."""
     data: StageData | None = None
-    model: UNetConfig = UNetConfig()
+    dataset: Annotated[DatasetConfig | None, target_alone] = None
+    """A map-style data set of the user's own, in place of the run's data."""
+    curriculum: Curriculum = []
+    model: Model = UNetConfig()
+    callbacks: list[Annotated[Plugin, target_alone]] = []
+    needs: dict[str, Literal["ema", "raw"]] = {}
+    """Stages whose frozen weights its jobs get."""
     steps: Count | None = None
     epochs: Positive | None = None
     """The length in passes over the training images, instead of `steps`."""
@@ -166,6 +181,13 @@ class StageConfig(Section):
     def _path_alone(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str | os.PathLike) else value
 
+    @field_validator("needs", mode="before")
+    @classmethod
+    def _names_alone(cls, value: Any) -> Any:
+        names = [value] if isinstance(value, str) else value
+        is_list = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+        return dict.fromkeys(names, "ema") if is_list else value
+
     @field_validator("resources")
     @classmethod
     def _gpus_are_devices(cls, resources: dict[str, float]) -> dict[str, float]:
@@ -199,11 +221,62 @@ class StageConfig(Section):
             )
         if self.early_stopping and self.keep.best is None:
             self.keep = self.keep.model_copy(update={"best": self.early_stopping.metric})
-        self.model = self.model.filled(self.image_size)
-        self._check_halving("image_size", self.image_size)
+        if self.dataset and self.data:
+            raise KeyProblem("data", "cannot be combined with `dataset`, which replaces it. Remove one of them.")
+        if not self.image_size and (self.has_image_batches or self.upsamples):
+            remedy = "Add it" + ", or give the stage a `dataset` of its own" * (not self.dataset and self.is_custom)
+            raise KeyProblem("image_size", f"is missing, or 0. {remedy}.")
+        if self.upsamples and self.model.kind == "denoising-diffusion-pytorch":
+            raise KeyProblem("upsamples", "is not possible, as these models take no image to enlarge. Remove it.")
+        if self.init_from and self.init_from.path is None and self.init_from.stage in (None, self.name):
+            raise KeyProblem("init_from", "names nothing. Give a `path`, or another `stage` of this run.")
+        if isinstance(self.model, UNetConfig):
+            self.model = self.model.filled(self.image_size)
+            self._check_halving("image_size", self.image_size)
         if self.crop_size:
             self._check_crop(self.crop_size)
         return self
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.model.kind == "unet"
+
+    @property
+    def is_custom(self) -> bool:
+        return self.model.kind == "custom"
+
+    @property
+    def has_image_batches(self) -> bool:
+        """Otherwise its batches are whatever its data set collates."""
+        return not (self.is_custom and self.dataset)
+
+    @property
+    def may_use_the_encoder(self) -> bool:
+        return self.has_image_batches and self.model.kind != "denoising-diffusion-pytorch"
+
+    @property
+    def unet(self) -> UNetConfig:
+        assert isinstance(self.model, UNetConfig)
+        return self.model
+
+    @property
+    def needed(self) -> dict[str, Literal["ema", "raw"]]:
+        """`needs`, and the stage that redraws its inputs."""
+        if self.upsamples and self.diffusion.redraw_share:
+            return {self.upsamples: "ema", **self.needs}
+        return self.needs
+
+    @property
+    def waits_for(self) -> list[str]:
+        """`after`, and the stage of this run that it starts from."""
+        source = self.init_from.stage if self.init_from and self.init_from.path is None else None
+        return list(dict.fromkeys(filter(None, [*self.after, source])))
+
+    def plugins(self) -> dict[str, Plugin]:
+        """The user's code that it names, by config key."""
+        named: dict[str, object] = {"model": self.model, "dataset": self.dataset}
+        named |= {f"callbacks[{number}]": callback for number, callback in enumerate(self.callbacks)}
+        return {f"stages.{self.name}.{key}": value for key, value in named.items() if isinstance(value, Plugin)}
 
     def deciding_metrics(self) -> dict[str, str]:
         """The scores that it acts on, by their keys."""
@@ -214,14 +287,14 @@ class StageConfig(Section):
         return {key: metric for key, metric in named.items() if metric and metric != TRAINING_LOSS}
 
     def _check_halving(self, key: str, size: int) -> None:
-        halvings = len(self.model.dims) - 1
+        halvings = len(self.unet.dims) - 1
         unit = 2**halvings
         if size % unit:
             near = " or ".join(str(n) for n in (size // unit * unit, (size // unit + 1) * unit) if n)
             raise KeyProblem(
                 key,
                 f"{size} cannot be halved {halvings} time{'s' * (halvings > 1)}, as a UNet with dims "
-                f"{self.model.dims} needs. Use a multiple of {unit} ({near}), or fewer levels in `model.dims`.",
+                f"{self.unet.dims} needs. Use a multiple of {unit} ({near}), or fewer levels in `model.dims`.",
             )
 
     def _check_crop(self, crop_size: int) -> None:
@@ -229,4 +302,5 @@ class StageConfig(Section):
             raise KeyProblem("crop_size", "is for upsamplers; a base stage must see whole images. Remove it.")
         if crop_size > self.image_size:
             raise KeyProblem("crop_size", f"{crop_size} is above image_size ({self.image_size}). Lower it.")
-        self._check_halving("crop_size", crop_size)
+        if self.is_built_in:
+            self._check_halving("crop_size", crop_size)

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,27 +19,31 @@ _IN_PIPELINE = "unet/diffusion_pytorch_model.safetensors"
 
 
 class InitialWeights:
-    def __init__(
-        self, stage: str, source: InitFrom, store: str, storage_options: Mapping[str, Any], warn: Callable[[str], None]
-    ) -> None:
-        """The run's own `store` lends its `storage_options` to a source of the same protocol."""
+    def __init__(self, stage: str, source: InitFrom, run: RunStore) -> None:
+        """The stage's own `run` lends its `storage_options` to a source of the same protocol."""
         self.key = f"stages.{stage}.init_from"
         self._own_name = stage
         self._name = source.stage or stage
-        self._warn = warn
-        path = Path(source.path)
-        files = (path, path / _IN_PIPELINE, path / f"{self._name}.safetensors", path / self._name / _IN_PIPELINE)
-        self._file = next((file for file in files if file.is_file()), None)
+        self._warn = run.warn
+        self._file, self._run = None, run
+        if source.path:
+            path = Path(source.path)
+            files = (path, path / _IN_PIPELINE, path / f"{self._name}.safetensors", path / self._name / _IN_PIPELINE)
+            self._file = next((file for file in files if file.is_file()), None)
+            same_protocol = source.path.partition("://")[0] == run.location.partition("://")[0]
+            self._run = RunStore.at(source.path, run.options if same_protocol else {}, warn=run.warn)
+        self._in_this_run = source.path is None
         self.from_pipeline = self._file is not None and self._file.match(_IN_PIPELINE)
-        same_protocol = source.path.partition("://")[0] == store.partition("://")[0]
-        self._run = RunStore.at(source.path, storage_options if same_protocol else {}, warn=warn)
         self.location = str(self._file or self._run.location)
 
     def check(self, config: Cascade, encoder: Encoder | None) -> None:
         """Refuses weights that are known not to fit. Loading them checks every tensor once more."""
         wanted = _shape(config, encoder, self._own_name)
-        found = self._exported_shape(wanted) if self._file else self._trained_shape(config, encoder)
-        for argument in (found | wanted) if found else ():
+        if self._in_this_run:
+            found = _shape(config, encoder, self._name)
+        else:
+            found = self._exported_shape(wanted) if self._file else self._trained_shape(config, encoder)
+        for argument in (found | wanted) if found and wanted else ():
             if argument != "sample_size" and found.get(argument) != wanted.get(argument):
                 raise UsageError(
                     f"{self.key}: the UNet in {self.location} has {argument} {found.get(argument)}, and this "
@@ -97,4 +101,7 @@ class InitialWeights:
 
 
 def _shape(config: Cascade, encoder: Encoder | None, stage: str) -> dict[str, Any]:
+    """Empty for a model that is not the built-in one."""
+    if not config.stage(stage).is_built_in:
+        return {}
     return unet_arguments(config.stage(stage), config.data.channels, encoder.dim if encoder else None)

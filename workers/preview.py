@@ -15,7 +15,6 @@ from schemas.records import Encoder, Preview, Version, digest
 from workers.data.shards import ShardReader
 from workers.evaluation.examples import FixedExamples
 from workers.grid import draw_grid, stacked
-from workers.models.diffusion import to_unit_range
 from workers.models.text import TextEncoder
 from workers.sampling import SampleRequest, StageSamples, TrainedStage, as_pictures, sample_stage
 from workers.store import RunStore
@@ -48,8 +47,9 @@ def make_preview(
     )
     samples, sheets, versions = dict[str, StageSamples](), [], []
     for config in start.config.stages:
-        has_input, has_real = config.upsamples in (None, *samples), bool(config.upsamples and settings.real_images)
-        if not ((has_input or has_real) and store.stage(config.name).latest()):
+        has_input = config.upsamples in (None, *samples)
+        has_real = bool(config.upsamples and settings.real_images and config.has_image_batches)
+        if config.name in start.without_samples or not ((has_input or has_real) and store.stage(config.name).latest()):
             continue
         stage = TrainedStage(store, start, config.name, WeightChoice(), before_pass)
         versions.append(stage.version)
@@ -77,10 +77,11 @@ def make_preview(
 def _on_real_images(stage: TrainedStage, examples: FixedExamples, count: int) -> Image.Image:
     batch = examples.batch(range(min(count, examples.count)))
     assert batch.low_resolution is not None
-    low, truth = to_unit_range(batch.low_resolution), to_unit_range(batch.images)
+    low, truth = batch.low_resolution, batch.images
+    drawn = stage.draw(batch.seeds, batch.captions, batch.text, examples.empty_text(), low, {})
     panels = {
         f"real input, {low.shape[-1]} px": low,
-        _title(stage.version, truth.shape[-1]): stage.draw(batch.seeds, batch.text, examples.empty_text(), low, {}),
+        _title(stage.version, truth.shape[-1]): drawn,
         f"truth ({examples.name})": truth,
     }
     labels = [examples.stream.label(position) for position in batch.positions]
@@ -102,7 +103,7 @@ def _embeddings(store: RunStore, encoder: Encoder, dataset: Dataset | None, prom
     if not encoder.source:
         return example_embeddings(store, encoder, dataset, prompts)
     prompts = ["", *prompts]
-    key = digest([encoder.revision, encoder.max_tokens, prompts])
+    key = digest([*encoder.identity, prompts])
     if stored := store.prepared.prompt_embeddings(key):
         found: Tensor = safetensors.torch.load(stored)["embeddings"]
         return found

@@ -10,53 +10,76 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from schemas.errors import RunError
-from schemas.records import Start, Version
+from schemas.errors import RunError, UsageError
+from schemas.records import Needed, Start, Version
+from workers.data.batches import to_pixels, to_unit_range
 from workers.devices import autocast, resolve_precision
-from workers.models.diffusion import DiffusionStage, to_pixels, to_unit_range
+from workers.global_rng import HOST, globals_kept, seed_globals
+from workers.models.protocol import Frozen, SampleInputs
+from workers.models.stages import build_model, make_stage
+from workers.needed import NeededOnUse, frozen, read_needed
 from workers.randomness import derive
 from workers.store import RunStore
 from workers.store.choice import WeightChoice
-from workers.training.trainer import restored_module
+from workers.training.snapshot import Tensors
 from workers.weights import read_weights
 
 _PIXELS_AT_ONCE = 2**18
 _MOST_AT_ONCE = 32
-_HOST = torch.device("cpu")
 
 
 def images_at_once(size: int) -> int:
-    return min(max(_PIXELS_AT_ONCE // size**2, 1), _MOST_AT_ONCE)
+    return min(max(_PIXELS_AT_ONCE // max(size, 1) ** 2, 1), _MOST_AT_ONCE)
 
 
-class TrainedStage:
-    """A stage with stored weights. They lie in host memory, except within `on`."""
+class LoadedStage:
+    """A stage with fixed weights. They lie in host memory, except within `on`."""
 
     def __init__(
-        self, store: RunStore, start: Start, name: str, choice: WeightChoice, before_pass: Callable[[], None]
+        self,
+        start: Start,
+        name: str,
+        weights: Tensors,
+        step: int,
+        needed: Callable[[str], tuple[Needed, Tensors | None]],
+        before_pass: Callable[[], None],
     ) -> None:
-        """`before_pass` is called before each pass through the UNet. It may raise, to give up."""
-        self.model = DiffusionStage(start, name)
-        self.config = self.model.config
-        self.version, weights = read_weights(store.stage(name), self.config, choice)
-        self.unet = restored_module(self.model, weights, _HOST).eval()
-        self.unet.register_forward_pre_hook(lambda *_: before_pass())
+        """`before_pass` is called again and again while the model computes. It may raise, to give up."""
+        self.stage, self.step, self.device = make_stage(start, name), step, HOST
+        self.config = self.stage.context.config
+        self.model = build_model(self.stage, weights, HOST).eval()
+        for module in self.model.modules():  # some libraries call `forward` past the outermost hook
+            module.register_forward_pre_hook(lambda *_: before_pass())
+
+        def load(other: str) -> Frozen:
+            record, tensors = needed(other)
+            return frozen(start, other, tensors, record.step, self.device)
+
+        self._needs = NeededOnUse(start, name, load)
+        self.stage.context.step, self.stage.context.needs = step, self._needs
 
     @contextlib.contextmanager
     def on(self, device: torch.device) -> Iterator[None]:
         try:
-            self.unet.to(device)
+            self.device = device
+            self.model.to(device)
             yield
         finally:
-            self.unet.to(_HOST)
+            self.device = HOST
+            self.model.to(HOST)
+            self._needs.loaded.clear()
 
-    def autocast(self) -> contextlib.AbstractContextManager[object]:
-        device = next(self.unet.parameters()).device
-        return autocast(resolve_precision(self.config.precision, device) if device.type == "cuda" else "fp32", device)
+    @contextlib.contextmanager
+    def computing(self, seed: int) -> Iterator[None]:
+        precision = resolve_precision(self.config.precision, self.device) if self.device.type == "cuda" else "fp32"
+        with globals_kept(self.device), autocast(precision, self.device), torch.no_grad():
+            seed_globals(seed, self.device)
+            yield
 
     def draw(
         self,
         seeds: list[int],
+        prompts: Sequence[str],
         text: Tensor | None,
         empty_text: Tensor | None,
         low_resolution: Tensor | None,
@@ -64,18 +87,44 @@ class TrainedStage:
     ) -> Tensor:
         """An image in [-1, 1] for each seed, on the host. `overrides` replace keys of `sampling`."""
         settings, at_once = self.config.sampling.model_copy(update=overrides), images_at_once(self.config.image_size)
-        parts = []
+        empty, parts = None if empty_text is None else empty_text.to(self.device), []
         for part in (slice(first, first + at_once) for first in range(0, len(seeds), at_once)):
-            words, source = (None if whole is None else whole[part] for whole in (text, low_resolution))
-            with self.autocast():
-                parts.append(self.model.sample(self.unet, settings, seeds[part], words, empty_text, source).cpu())
-        images = torch.cat(parts)
+            words, source = (None if whole is None else whole[part].to(self.device) for whole in (text, low_resolution))
+            with self.computing(seeds[part][0]):
+                images = self.stage.sample(
+                    self.model, SampleInputs(seeds[part], prompts[part], words, empty, source, settings, self.device)
+                )
+            parts.append(self._checked(images, len(seeds[part])))
+        return torch.cat(parts)
+
+    def _checked(self, images: Any, count: int) -> Tensor:
+        if not (isinstance(images, Tensor) and images.ndim == 4 and images.shape[:2] in ((count, 1), (count, 3))):
+            found = f"the shape {tuple(images.shape)}" if isinstance(images, Tensor) else f"a {type(images).__name__}"
+            raise UsageError(
+                f"stages.{self.config.name}.model: `sample` gave {found}. "
+                f"Return a tensor of ({count}, 1 or 3, height, width): an image for each seed."
+            )
         if not images.isfinite().all():
             raise RunError(
-                f"Stage '{self.config.name}' gave non-finite images at step {self.version.step}. Lower the guidance; "
+                f"Stage '{self.config.name}' gave non-finite images at step {self.step}. Lower the guidance; "
                 "if that does not help, the stage has diverged, and needs a lower `optimizer.lr`."
             )
-        return images
+        return images.float().clamp(-1, 1).cpu()
+
+
+class TrainedStage(LoadedStage):
+    """With stored weights, and the stages that it needs as its last job had them."""
+
+    def __init__(
+        self, store: RunStore, start: Start, name: str, choice: WeightChoice, before_pass: Callable[[], None]
+    ) -> None:
+        self.version, weights = read_weights(store.stage(name), start.config.stage(name), choice)
+        steps = {other: given.step for other, given in self.version.needs.items()}
+
+        def needed(other: str) -> tuple[Needed, Tensors | None]:
+            return read_needed(store, start, name, other, steps.get(other, 0))
+
+        super().__init__(start, name, weights, self.version.step, needed, before_pass)
 
 
 @dataclass(frozen=True)
@@ -141,9 +190,8 @@ def sample_stage(stage: TrainedStage, request: SampleRequest, low_resolution: Te
             rows.append(row)
             seeds.append(derive(request.seed, stage.config.name, prompt, drawn[prompt]))
 
-    embeddings, at_once, parts = request.embeddings, images_at_once(stage.config.image_size), []
-    for part in (slice(first, first + at_once) for first in range(0, len(seeds), at_once)):
-        text, empty = (None, None) if embeddings is None else (embeddings[rows[part]], embeddings[:1])
-        source = None if low_resolution is None else low_resolution[part]
-        parts.append(stage.draw(seeds[part], text, empty, source, request.overrides))
-    return StageSamples(stage.version, torch.cat(parts), seeds)
+    embeddings, prompts = request.embeddings, [request.prompts[row - 1] for row in rows]
+    text, empty = (None, None) if embeddings is None else (embeddings[rows], embeddings[:1])
+    return StageSamples(
+        stage.version, stage.draw(seeds, prompts, text, empty, low_resolution, request.overrides), seeds
+    )

@@ -1,11 +1,17 @@
-"""Reads the chosen weights of a stage."""
+"""Reads a stage's weights: those of a chosen version, or those that it starts from."""
 
 from dataclasses import replace
 
-from schemas.errors import RunError
-from schemas.records import Version
+from safetensors import SafetensorError
+
+from schemas.errors import RunError, UsageError
+from schemas.records import Start, Version
 from schemas.stage import StageConfig
-from workers.store import DamagedVersion, StageStore
+from workers.global_rng import HOST
+from workers.initial_weights import InitialWeights
+from workers.models.pipelines import without_variance
+from workers.models.stages import WeightsDoNotFit, build_model, make_stage
+from workers.store import DamagedVersion, RunStore, StageStore
 from workers.store.choice import WeightChoice
 from workers.training.snapshot import Tensors
 
@@ -33,3 +39,21 @@ def read_weights(stage: StageStore, settings: StageConfig, choice: WeightChoice)
     except DamagedVersion as damage:
         raise RunError(f"Cannot read the chosen weights of '{stage.name}': {damage}. Choose others.") from None
     return versions[0], weights
+
+
+def initial_weights(run: RunStore, start: Start, name: str) -> Tensors | None:
+    """Those of `init_from`."""
+    if (source := start.config.stage(name).init_from) is None:
+        return None
+    weights = InitialWeights(name, source, run)
+    try:
+        with weights.file() as path:
+            tensors = without_variance(Tensors.load(path)) if weights.from_pipeline else Tensors.load(path)
+        buffers = frozenset(dict(build_model(make_stage(start, name), tensors, HOST).named_buffers()))
+        if nonfinite := replace(tensors, buffers=buffers).first_nonfinite():
+            raise WeightsDoNotFit(f"{nonfinite} is not finite.")
+    except (SafetensorError, WeightsDoNotFit) as error:
+        raise UsageError(
+            f"{weights.key}: cannot start from {weights.location}: {error} Give weights of the same `model`."
+        ) from None
+    return tensors

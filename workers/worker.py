@@ -1,6 +1,7 @@
 """A worker: takes jobs until there are no more. Every backend runs this same loop."""
 
 import os
+import time
 from typing import Protocol
 
 import torch
@@ -11,12 +12,15 @@ from schemas.jobs import EvaluateJob, Job, PreviewJob, TrainJob, Workplace
 from workers.devices import cpu_threads, kernels
 from workers.evaluation.job import Evaluator
 from workers.failures import describe_failure, machine_fault
+from workers.global_rng import globals_kept
 from workers.preview import make_preview
 from workers.store import RunStore
 from workers.store.credentials import adopt_credentials
 from workers.training.feeding import Feeding
 from workers.training.job import StageJobs
 from workers.training.team import Team
+
+_REPORT_SECONDS = 0.5
 
 
 class Link(Protocol):
@@ -41,7 +45,8 @@ def serve(workplace: Workplace, team: Team, link: Link) -> None:
     try:
         while job := link.next_job():
             try:
-                worker.run(job)
+                with globals_kept(team.device):
+                    worker.run(job)
             except Stopped:
                 worker.emit(JobEnded())
             except Exception as error:
@@ -61,7 +66,6 @@ def serve(workplace: Workplace, team: Team, link: Link) -> None:
 
 class _Worker:
     def __init__(self, workplace: Workplace, team: Team, link: Link) -> None:
-        self._workplace = workplace
         self._store = RunStore.at(
             workplace.store,
             workplace.storage_options,
@@ -70,6 +74,7 @@ class _Worker:
         )
         self._team = team
         self._link = link
+        self._reported = 0.0
         self._stages: dict[str, StageJobs] = {}
         self._feeding = Feeding(workplace, team.device, self._warn)
         self._evaluator = Evaluator(self._store, team, self._feeding, self._before_pass)
@@ -102,7 +107,7 @@ class _Worker:
     def _train(self, job: TrainJob) -> None:
         self._free_device(keep=job.stage)
         if job.stage not in self._stages:
-            self._stages[job.stage] = StageJobs(self._workplace, self._store, job.stage, self._team, self.emit)
+            self._stages[job.stage] = StageJobs(self._store, job.stage, self._team, self.emit)
         with (
             cpu_threads(job.start.plans[job.stage].threads),
             kernels(deterministic=job.start.config.deterministic),
@@ -129,7 +134,9 @@ class _Worker:
             self._free_device()
 
     def _before_pass(self) -> None:
-        self.emit(Working())
+        if (now := time.monotonic()) - self._reported >= _REPORT_SECONDS:
+            self._reported = now
+            self.emit(Working())
         if self._link.stop_requested():
             raise Stopped
 

@@ -3,15 +3,14 @@
 import contextlib
 import os
 import queue
-import signal
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from typing import Any, TypeVar
 
 from schemas.config import DeviceChoice
 from schemas.errors import RunError, Stopped
+from workers.child_processes import serve_only
 from workers.cores import available_cores
 from workers.data.preparation.helpers import Desk, Helpers
 
@@ -126,17 +125,4 @@ def _import_libraries() -> None:
 
 def _settle(driver: int, device: str) -> None:
     _own_desk.device = device
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # a terminal or Slurm sends them to all, and the driver decides
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
-    threading.Thread(target=_end_with, args=(driver,), daemon=True).start()
-
-
-def _end_with(driver: int) -> None:
-    import psutil
-
-    with contextlib.suppress(psutil.Error):
-        process = psutil.Process(driver)
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.5)
-    os._exit(1)
+    serve_only(driver)

@@ -20,6 +20,7 @@ import workers
 from orchestrator.backends.embedded_ray import CLIENT_ENVIRONMENT, EmbeddedRay
 from schemas.errors import UsageError
 
+SHIPPED_PACKAGES = (orchestrator, workers, schemas)
 _TRAIN_SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one process less to start for each group
@@ -102,7 +103,7 @@ def embedded_connection(cpus: int, gpus: int) -> Iterator[Path]:
 def cluster_connection(address: str) -> Iterator[None]:
     """Ships this package, so that the workers run the driver's own code."""
     _check_reachable(address)
-    packages = [package.__path__[0] for package in (orchestrator, workers, schemas)]
+    packages = [package.__path__[0] for package in SHIPPED_PACKAGES]
     # Ray Train's clean-up would otherwise look for the cluster itself, and fail where a machine has several.
     variables = _TRAIN_SETTINGS | ({} if address == "auto" else {"RAY_ADDRESS": address})
     with (

@@ -1,6 +1,7 @@
 """The commands that train and use a cascade. Heavy libraries are imported by the commands that need them."""
 
 import importlib.metadata
+import traceback
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,7 @@ from orchestrator.cli.output import (
     RunArgument,
     SetOption,
     StageOption,
+    TrustOption,
     open_run,
     say,
     store_warning,
@@ -28,7 +30,7 @@ from orchestrator.cli.output import (
 from orchestrator.run import open_store
 from orchestrator.terminal import counted
 from schemas.config_file import parse_overrides
-from schemas.errors import UsageError
+from schemas.errors import CascadeError, UsageError
 from schemas.stage import Sampler
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -85,10 +87,34 @@ def train(
     max_time: Annotated[
         str | None, typer.Option(metavar="TIME", help="Save and exit with 75 after this long: 90s, 1h30m, 01:30:00.")
     ] = None,
+    debug: Annotated[
+        bool, typer.Option("--debug", help="A few steps of each stage, here, with tracebacks. Writes nothing.")
+    ] = False,
 ) -> None:
     """Start or resume a run."""
     overrides = parse_overrides(assignments or [])
+    if debug:
+        try:
+            orchestrator.debug(config, stages=stage, overrides=overrides)
+        except (CascadeError, OSError) as error:
+            if error.__cause__ or isinstance(error, OSError):  # `main` prints these as one line
+                traceback.print_exception(error.__cause__ or error)
+            raise
+        return
     orchestrator.train(config, backend=backend, address=address, stages=stage, overrides=overrides, max_time=max_time)
+
+
+@app.command("import")
+def import_checkpoint(
+    file: Annotated[Path, typer.Argument(help="A checkpoint of imagen-pytorch or denoising-diffusion-pytorch.")],
+    config: Annotated[Path, typer.Option(help="The run to import into, with the model's arguments.")] = Path(
+        "cascade.yaml"
+    ),
+    stage: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Import only this stage. Repeatable.")] = None,
+    assignments: SetOption = None,
+) -> None:
+    """Turn another trainer's checkpoint into a run."""
+    orchestrator.import_checkpoint(file, config, stages=stage, overrides=parse_overrides(assignments or []))
 
 
 @app.command()
@@ -112,6 +138,7 @@ def sample(
     raw: RawOption = False,
     average: AverageOption = 1,
     device: DeviceOption = "auto",
+    trust_code: TrustOption = False,
 ) -> None:
     """Draw images through the cascade, or a part of it."""
     from orchestrator.samples import draw_samples
@@ -133,6 +160,7 @@ def sample(
         at=at or (),
         raw=raw,
         average=average,
+        trust_code=trust_code,
     )
     for note in samples.notes:
         warn(note)

@@ -26,6 +26,7 @@ AtOption = Annotated[
 ]
 RawOption = Annotated[bool, typer.Option("--raw", help="The weights as trained, in place of their EMA.")]
 AverageOption = Annotated[int, typer.Option(metavar="K", help="The mean of K versions, which end with that one.")]
+TrustOption = Annotated[bool, typer.Option("--trust-code", help="Run the code that the store names.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
 
 
@@ -41,8 +42,8 @@ def store_warning(text: str) -> None:
     warn(f"Warning: {text}")
 
 
-def open_run(run: str) -> Run:
-    return Run(*open_store(run, warn=store_warning))
+def open_run(run: str, *, trust_code: bool = False) -> Run:
+    return Run(*open_store(run, warn=store_warning), trust_code=trust_code)
 
 
 def print_table(headers: list[str], rows: list[list[str]]) -> None:

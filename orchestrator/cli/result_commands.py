@@ -14,6 +14,7 @@ from orchestrator.cli.output import (
     JsonOption,
     RawOption,
     RunArgument,
+    TrustOption,
     open_run,
     print_table,
     say,
@@ -54,10 +55,11 @@ def evaluate(
     raw: RawOption = False,
     average: AverageOption = 1,
     device: DeviceOption = "auto",
+    trust_code: TrustOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Measure a run without training it."""
-    scores = open_run(run).evaluate(
+    scores = open_run(run, trust_code=trust_code).evaluate(
         stage or (),
         on=on,
         data=data,

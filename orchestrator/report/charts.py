@@ -42,7 +42,13 @@ def stage_charts(entries: Sequence[Entry]) -> list[Chart]:
     for entry in entries:
         for score in entry.scores():
             if score.value is not None and (place := _place_of(score)):
-                curves[place[0]][place[1]].append((entry.step, score.value * (100 if "%" in place[0] else 1)))
+                curves[place[0]][place[1]].append(
+                    (entry.step, score.value * (100 if score.name == "caption_gap" else 1))
+                )
+    for entry in entries:
+        for name, values in entry.own.items():
+            points = zip(entry.curve, values, strict=True)
+            curves[name]["training"] += [(point[0], value) for point, value in points if value is not None]
     for step, _, norm, lr in (point for entry in entries for point in entry.curve):
         curves["Gradient norm"]["mean"] += [(step, norm)] if norm is not None else []
         curves["Learning rate"]["rate"].append((step, lr))
@@ -64,7 +70,8 @@ def _place_of(score: Score) -> tuple[str, str] | None:
         "psnr": ("PSNR on real input, dB", f"on {score.data}"),
         "psnr_averaged": ("PSNR on real input, dB", f"mean of two, on {score.data}"),
         "psnr_plain": ("PSNR on real input, dB", f"bicubic, on {score.data}"),
-    }.get(score.name)
+        "untrained_loss": None,
+    }.get(score.name, (score.name, f"on {score.data}"))
 
 
 def _thinned(points: Points, last_step: int) -> Points:

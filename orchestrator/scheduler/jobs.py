@@ -67,7 +67,7 @@ def _jobs(state: State) -> list[Action]:
     ready = [stage for stage in ready if all(stage.name != action.stage for action in evaluations)]
     actions = list[Action](evaluations)
 
-    held = [stage for stage in ready if state.waits_for_a_score(stage) and not state.can_be_scored(stage)]
+    held = [s for s in ready if (s.lacks or state.waits_for_a_score(s)) and not state.can_be_scored(s)]
     if (round_ := due_preview(state)) is not None:
         # The slowest stages wait until the preview has begun, so that no round goes unseen.
         held += [stage for stage in ready if stage.rounds_done == round_ and stage not in held]

@@ -1,7 +1,7 @@
 """What the scheduler knows, and what it can decide."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from orchestrator.scheduler.room import NewGroup, Pool, Seats, Shape
@@ -35,6 +35,8 @@ class Stage:
     resting: bool = False
     """It is backing off after a failure."""
     after: Sequence[str] = ()
+    lacks: Mapping[str, int] = field(default_factory=dict)
+    """The steps of other stages that its next job needs, and that are not committed yet."""
     rounds_before: int = 0
     """The rounds of the stages that it comes after. Its own are counted on from there."""
     served_in_round: int | None = None

@@ -14,9 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import orchestrator
-import schemas
-import workers
+from orchestrator.backends.ray_connection import SHIPPED_PACKAGES
 from orchestrator.submit import ray_entry
 from orchestrator.submit.targets import Submission, Target
 from schemas.config import merged
@@ -24,7 +22,6 @@ from schemas.errors import RunError, UsageError
 from workers.store.credentials import hidden, secrets_in
 
 _ENTRY = "cascade_job.py"
-_PACKAGES = (orchestrator, workers, schemas)
 _HIDDEN = "***"
 
 
@@ -83,7 +80,8 @@ class RayJobs:
 
     def render(self, submission: Submission) -> str:
         config = submission.portable_config()
-        files = {f"{package.__name__}/": "this package's code" for package in _PACKAGES} | {
+        config["shipped_code"] = [module.path for module in submission.code.modules.values()]
+        files = {f"{package.__name__}/": "this package's code" for package in SHIPPED_PACKAGES} | {
             _ENTRY: "the entry point",
             ray_entry.SECRETS_FILE: dict.fromkeys(submission.secret_variables(), _HIDDEN),
             ray_entry.CONFIG_FILE: _without_secrets(config) | {"data": _without_secrets(config["data"])},
@@ -103,7 +101,7 @@ class RayJobs:
     def submit(self, submission: Submission) -> str:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            for package in _PACKAGES:
+            for package in SHIPPED_PACKAGES:
                 shutil.copytree(package.__path__[0], folder / package.__name__, ignore=shutil.ignore_patterns("*.pyc"))
             shutil.copyfile(ray_entry.__file__, folder / _ENTRY)
             # As files, since Ray logs a job's variables and shows them in its dashboard.

@@ -16,6 +16,7 @@ from workers.store.credentials import names_secrets
 CONTAINER = "ray"
 _CONFIG_FILE = PurePosixPath("/etc/cascade/cascade.json")
 _CONFIG_NOTE = "cascade-config"
+_MOST_NOTE_BYTES = 255_000
 _RESTARTS = 20
 
 Manifest = dict[str, Any]
@@ -78,6 +79,11 @@ def _check(submission: Submission) -> None:
         raise UsageError(
             "storage_options: holds a secret, or the store's URL does, which anyone who can read the RayJob would see. "
             "Put it in a Kubernetes secret, as AWS_SECRET_ACCESS_KEY or the like, and name that in `cluster.secrets`."
+        )
+    if len(json.dumps(submission.portable_config())) > _MOST_NOTE_BYTES:
+        raise UsageError(
+            "The config and the code of its targets exceed the 256 kB that Kubernetes allows an annotation. "
+            "Install the code in `cluster.image`, and name it as package.module:Class."
         )
     if not config.cluster.raw.kuberay:  # which may add groups of workers
         submission.check_room()

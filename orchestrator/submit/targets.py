@@ -1,5 +1,6 @@
 """What is submitted, and where to. The place is remembered, so that `logs` and `stop` need only the run."""
 
+import functools
 import math
 import os
 import re
@@ -10,9 +11,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from schemas.cluster import ClusterConfig, Via
+from schemas.code import Code
 from schemas.config import Config
 from schemas.errors import UsageError
 from schemas.records import Record, digest
+from workers.user_code import code_of
 
 _LONGEST_LABEL = 30  # KubeRay allows a job's name 47 characters
 
@@ -35,7 +38,12 @@ class Submission:
     def portable_config(self) -> dict[str, Any]:
         """With every path resolved, and of the `cluster` block only what training reads."""
         cluster = self.config.cluster.model_dump(include={"secrets", "wait_for_nodes", "autoscaling"})
-        return self.config.model_dump(mode="json") | {"cluster": cluster}
+        shipped = self.code.packed() if self.code.targets else None
+        return self.config.model_dump(mode="json") | {"cluster": cluster, "shipped_code": shipped}
+
+    @functools.cached_property
+    def code(self) -> Code:
+        return code_of(self.config)
 
     def secret_variables(self) -> dict[str, str]:
         for name in self.config.cluster.secrets:

@@ -16,6 +16,7 @@ _DETAILED_VERSIONS = 64
 _POINTS, _LATER_POINTS = 24, 2
 _MOST_PLACES = 8
 _MOST_AWAITED = 4
+_MOST_OWN_METRICS = 12
 
 
 class Span(Record):
@@ -39,6 +40,8 @@ class Entry(Span):
     """Its process id, which changes when the workers are started again."""
     curve: list[tuple[int, float | None, float | None, float]]
     """Step, loss, gradient norm and learning rate, each the mean since the point before."""
+    own: dict[str, list[float | None]] = {}
+    """A custom stage's metrics, at the points of `curve`."""
     due: list[ScoreKind]
     scored: dict[ScoreKind, Scored] = {}
 
@@ -94,6 +97,7 @@ class Chronicle:
         steps = step_metrics(self.stage, version)
         size = max(math.ceil(len(steps) / (_POINTS if place < _DETAILED_VERSIONS else _LATER_POINTS)), 1)
         parts = [steps[first : first + size] for first in range(0, len(steps), size)]
+        names = list(dict.fromkeys(name for step in steps for name in step.metrics))[:_MOST_OWN_METRICS]
         return Entry(
             **version.model_dump(
                 include={"kind", "start", "from_step", "step", "started", "finished", "train_seconds"}
@@ -105,6 +109,7 @@ class Chronicle:
                 (part[-1].step, _mean([s.loss for s in part]), _mean([s.grad_norm for s in part]), part[-1].lr)
                 for part in parts
             ],
+            own={name: [_mean([s.metrics.get(name) for s in part]) for part in parts] for name in names},
             due=version.due,
         )
 

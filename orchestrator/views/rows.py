@@ -21,7 +21,7 @@ def step_rows(chronicle: Chronicle, entry: Entry) -> list[Row]:
         Row(
             s.step,
             entry.finished - (entry.step - s.step) * pace,
-            {"loss": s.loss, "grad_norm": s.grad_norm, "lr": s.lr},
+            {"loss": s.loss, "grad_norm": s.grad_norm, "lr": s.lr} | {f"train/{k}": v for k, v in s.metrics.items()},
         )
         for s in steps
     ]

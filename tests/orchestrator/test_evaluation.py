@@ -111,7 +111,7 @@ def test_a_failed_metric_stops_nothing_and_is_made_up_for(config, network, tmp_p
 
 def test_shuffled_captions_cost_a_model_that_reads_them_and_no_other(trained, monkeypatch):
     def gap(losses):
-        monkeypatch.setattr(DiffusionStage, "validation_losses", lambda _, __, batch, ___: (losses(batch),) * 2)
+        monkeypatch.setattr(DiffusionStage, "denoising_errors", lambda _, __, batch, ___: (losses(batch),) * 2)
         return values(load(trained).evaluate("base"))["caption_gap/train"]
 
     first_seen = {}
@@ -120,7 +120,7 @@ def test_shuffled_captions_cost_a_model_that_reads_them_and_no_other(trained, mo
         pairs = zip(batch.positions, batch.text, strict=True)
         return torch.tensor([1.0 if torch.equal(first_seen.setdefault(p, text), text) else 1.5 for p, text in pairs])
 
-    assert (gap(reading), gap(lambda batch: batch.images.float().mean(dim=(1, 2, 3)))) == (0.5, 0)
+    assert (gap(reading), gap(lambda batch: batch.pixels.float().mean(dim=(1, 2, 3)))) == (0.5, 0)
 
 
 def test_psnr_is_for_a_range_of_one():

@@ -147,12 +147,12 @@ def test_a_metric_that_would_never_come_is_refused(scripted, overrides, message)
 
 
 def test_a_version_that_gives_no_numbers_leaves_the_best_in_place(config, monkeypatch):
-    losses = DiffusionStage.validation_losses
+    losses = DiffusionStage.denoising_errors
     evaluation = {"validation_examples": 4, "psnr_images": 1}
     config = changed(config, defaults__steps_per_job=1, data__validation=0.3, evaluation=evaluation)
     config = changed(config, stages__sr__keep={"last": 2, "best": "psnr"})
     train(changed(config, defaults__steps=1), stages=["sr"])
-    monkeypatch.setattr(DiffusionStage, "validation_losses", lambda *a: (losses(*a)[0] * torch.nan, losses(*a)[1]))
+    monkeypatch.setattr(DiffusionStage, "denoising_errors", lambda *a: (losses(*a)[0] * torch.nan, losses(*a)[1]))
     run = train(changed(config, defaults__steps=4), stages=["sr"])
     assert numbers_with_weights(config["store"], "sr") == [1, 3, 4]
     assert [verdict.kind for verdict in run.status()[1].diagnosis] == ["diverging"]

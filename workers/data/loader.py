@@ -3,62 +3,68 @@
 import contextlib
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from schemas.errors import StoreError
-from workers.data.batches import Batch, ExampleStream
+from workers.data.batches import Batch
 
-_STEPS_AHEAD = 4
-_READS_AT_ONCE = 16
 
-# A worker's positions in one step, in its forward passes.
-Passes = tuple[range, ...]
+class Passes(NamedTuple):
+    """A worker's positions in one step, in its forward passes."""
+
+    positions: tuple[range, ...]
+    phase: int | None = None
+
+
+class Supply(Protocol):
+    steps_ahead: int
+
+    def now(self, passes: Passes) -> list[Any]: ...
+
+    def soon(self, passes: Passes) -> Future[list[Any]]: ...
+
+    def close(self) -> None: ...
 
 
 class Loader:
     """Lasts from job to job, so that a job's first batches are at hand too."""
 
-    def __init__(
-        self,
-        stream: ExampleStream,
-        device: torch.device,
-        encode: Callable[[Sequence[str]], Tensor],
-        *,
-        slow_reads: bool,
-    ) -> None:
-        self._stream, self._device, self._encode = stream, device, encode
-        self._steps = ThreadPoolExecutor(_STEPS_AHEAD if slow_reads else 2)
-        self._readers = ThreadPoolExecutor(_READS_AT_ONCE) if slow_reads else None
-        self._ahead: dict[Passes, Future[list[Batch]]] = {}
+    def __init__(self, supply: Supply, encode: Callable[[Sequence[str]], Tensor], examples: int) -> None:
+        self._supply, self._encode = supply, encode
+        self._ahead: dict[Passes, Future[list[Any]]] = {}
+        self.examples = examples
+        """In an epoch."""
         self.waited = 0.0
         """Seconds, in all."""
 
-    def batch(self, positions: range) -> Batch:
-        return self._stream.batch(positions, self._readers).encoded(self._encode)
+    def _encoded(self, batches: list[Any]) -> list[Any]:
+        return [batch.encoded(self._encode) if isinstance(batch, Batch) else batch for batch in batches]
 
-    def _load(self, passes: Passes) -> list[Batch]:
-        return [self._stream.batch(positions, self._readers).pinned_for(self._device) for positions in passes]
+    def load(self, passes: Passes) -> list[Any]:
+        return self._encoded(self._supply.now(passes))
 
-    def step(self, passes_after: Callable[[int], Sequence[range]]) -> list[Batch]:
+    def expect(self, passes: Passes) -> None:
+        """Begins on a first step's batches, which are the slowest, while the model is being built."""
+        if self._supply.steps_ahead and passes not in self._ahead:
+            self._ahead[passes] = self._supply.soon(passes)
+
+    def step(self, passes_after: Callable[[int], Passes]) -> list[Any]:
         """`passes_after` gives the passes of the step that lies so many steps ahead."""
         began = time.monotonic()
-        wanted = [tuple(passes_after(steps)) for steps in range(_STEPS_AHEAD + 1)]
+        wanted = list(map(passes_after, range(self._supply.steps_ahead + 1)))
         for stale in self._ahead.keys() - set(wanted):
             self._ahead.pop(stale).cancel()
         asked, batches = self._ahead.pop(wanted[0], None), None
         with contextlib.suppress(StoreError):  # it may have failed long ago, in an outage that has passed
             batches = asked.result() if asked else None
-        batches = batches or self._load(wanted[0])
+        batches = batches or self._supply.now(wanted[0])
         # Only now, so that a first step does not queue behind the later ones.
-        self._ahead = {
-            passes: self._ahead.get(passes) or self._steps.submit(self._load, passes) for passes in wanted[1:]
-        }
+        self._ahead = {passes: self._ahead.get(passes) or self._supply.soon(passes) for passes in wanted[1:]}
         self.waited += time.monotonic() - began
-        return [batch.encoded(self._encode) for batch in batches]
+        return self._encoded(batches)
 
     def close(self) -> None:
-        for pool in filter(None, (self._steps, self._readers)):
-            pool.shutdown(wait=False, cancel_futures=True)
+        self._supply.close()

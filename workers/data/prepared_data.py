@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,14 +19,24 @@ from workers.store.prepared import PreparedStore
 
 _PIECES_AT_HAND = 1024
 _EMBEDDING_PAGE_BYTES = 2**20
+_FACTS = ["columns", "width", "height", "captions"]
 
 
 def pieces_of(part: Part, reader: ShardReader) -> list[Piece]:
     return [Piece.model_validate_json(record) for record in reader.table(part.pieces)["record"].to_pylist()]
 
 
-def _embedding(reader: ShardReader, shards: Sequence[CellShard], row: int) -> bytes:
-    return reader.cell(shards, row, power_of_two_within(_EMBEDDING_PAGE_BYTES / (shards[0].cell_size or 1)))
+def _embedding(reader: ShardReader, shards: Sequence[CellShard], row: int, *, alone: bool = False) -> bytes:
+    """`alone` fetches none of its neighbours."""
+    page_rows = 1 if alone else power_of_two_within(_EMBEDDING_PAGE_BYTES / (shards[0].cell_size or 1))
+    return reader.cell(shards, row, page_rows)
+
+
+def _columns(line: dict[str, Any]) -> dict[str, Any]:
+    """The source's own, and those that every example has."""
+    words = max((len(caption.split()) for caption in line["captions"]), default=0)
+    known = {"width": line["width"], "height": line["height"], "caption_words": words}
+    return known | dict(json.loads(line["columns"] or "{}"))
 
 
 class PreparedPart:
@@ -44,6 +54,8 @@ class PreparedPart:
             lambda n: reader.table(self._piece(n).index).select(["captions", "first_embedding", "embeddings"])
         )
         self._encoded = at_hand(self._encoded_captions)
+        self._facts = at_hand(lambda n: reader.table(self._piece(n).index).select(_FACTS))
+        self.count = int(self._counts.sum())
 
     def _locate(self, row: int) -> tuple[int, int]:
         number = int(self._ends.searchsorted(row, "right"))
@@ -64,6 +76,14 @@ class PreparedPart:
         (line,) = self._reader.table(self._piece(number).index).slice(offset, 1).to_pylist()
         return dict(line, columns=json.loads(line["columns"] or "{}"))
 
+    def columns(self, row: int) -> dict[str, Any]:
+        number, offset = self._locate(row)
+        return _columns(self._facts(number).slice(offset, 1).to_pylist()[0])
+
+    def all_columns(self) -> Iterator[dict[str, Any]]:
+        for number in range(len(self._counts)):
+            yield from map(_columns, self._facts(number).to_pylist())
+
     def pixels(self, row: int, size: int, channels: int, page_rows: int) -> Pixels:
         number, offset = self._locate(row)
         return decode_pixels(self._reader.cell(self._piece(number).images[size], offset, page_rows), size, channels)
@@ -72,10 +92,11 @@ class PreparedPart:
         number, offset = self._locate(row)
         return list(self._text(number)["captions"][offset].as_py())
 
-    def own_embedding(self, row: int, draw: int) -> bytes | None:
+    def own_embedding(self, row: int, draw: int, *, alone: bool) -> bytes | None:
         number, offset = self._locate(row)
         first, count = (self._text(number)[name][offset].as_py() for name in ("first_embedding", "embeddings"))
-        return _embedding(self._reader, self._piece(number).own_embeddings, first + draw % count) if count else None
+        shards = self._piece(number).own_embeddings
+        return _embedding(self._reader, shards, first + draw % count, alone=alone) if count else None
 
     def _encoded_captions(self, number: int) -> tuple[pa.ChunkedArray, list[CellShard]]:
         text = self._piece(number).text
@@ -83,15 +104,17 @@ class PreparedPart:
             raise RunError("its captions have no embeddings. `cascade prepare CONFIG --repair` makes them.")
         return self._reader.table(text.captions)["caption"], text.embeddings
 
-    def embedding(self, row: int, prompt: str) -> bytes:
+    def embedding(self, row: int, prompt: str, *, alone: bool) -> bytes:
         """For a caption of this row that is not a common one."""
         captions, shards = self._encoded(self._locate(row)[0])
-        return _embedding(self._reader, shards, captions.index(prompt).as_py())
+        return _embedding(self._reader, shards, captions.index(prompt).as_py(), alone=alone)
 
 
 class PreparedData:
-    def __init__(self, store: PreparedStore, dataset: Dataset, workplace: Workplace) -> None:
-        self.dataset = dataset
+    def __init__(
+        self, store: PreparedStore, dataset: Dataset, workplace: Workplace, *, may_write: bool = False
+    ) -> None:
+        self.store, self.dataset, self.may_write = store, dataset, may_write
         self.cache = None if store.is_local else PageCache(workplace.cache, workplace.cache_size)
         self._reader = reader = ShardReader(store, self.cache)
         self.part = functools.cache(lambda number: PreparedPart(dataset.parts[number], reader))

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 
 from schemas.prepared import Shard
+from schemas.records import NO_DATASET
 from workers.data.preparation.helpers import in_order
 from workers.data.prepared_data import pieces_of
 from workers.data.shards import ShardReader
@@ -12,6 +13,8 @@ from workers.store.verification import Verification
 
 
 def verify_data(store: PreparedStore, dataset_id: str, result: Verification) -> None:
+    if dataset_id == NO_DATASET:
+        return
     dataset = store.dataset(dataset_id)
     if dataset is None:
         result.problems.append("the manifest of the prepared data is missing or damaged")

@@ -32,6 +32,10 @@ class Bench:
     rank: int = 0
     workers: int = 1
 
+    @property
+    def draws_like_its_data(self) -> bool:
+        return self.stage not in self.start.without_samples and self.start.config.stage(self.stage).has_image_batches
+
     def load(self, stage: str) -> TrainedStage:
         return TrainedStage(self.store, self.start, stage, self.weights[stage], self.before_pass)
 

@@ -1,51 +1,74 @@
 """The fixed examples that a stage is measured on."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from schemas.errors import UsageError, suggest
 from schemas.evaluation import TRAINING_SET
-from schemas.prepared import Dataset
-from schemas.records import Start, digest
-from workers.data.batches import Batch, ExampleStream
+from schemas.records import Encoder, Start, digest
+from workers.data.batches import Batch
+from workers.data.own_dataset import DatasetStream, open_dataset
 from workers.data.prepared_data import PreparedData
+from workers.data.streams import ExampleStream
+from workers.global_rng import HOST
+
+Encode = Callable[[Sequence[str]], Tensor]
 
 
-def validation_sets(dataset: Dataset, stage: str) -> list[str]:
-    """With nothing held out, the training images still show whether a stage learns."""
-    return list(dataset.held_out.get(stage, {})) or [TRAINING_SET]
-
-
+@dataclass(frozen=True)
 class FixedExamples:
     """An endless stream in a random order, which is the same for every version and seed."""
 
-    def __init__(
-        self, data: PreparedData, start: Start, stage: str, name: str, encode: Callable[[Sequence[str]], Tensor]
-    ) -> None:
-        dataset, self.name = data.dataset, name
-        sets = {TRAINING_SET: dataset.training[stage]} | dataset.held_out[stage]
-        if name not in sets:
-            raise UsageError(f"Stage '{stage}' has no set '{name}'. {suggest(name, sets)}")
-        self._data, self._encoder, self._encode = data, start.encoder, encode
-        self.stream = ExampleStream(data, start, stage, fixed_set=name)
-        self.count = sum(chosen.count for chosen in sets[name])
-        size = str(start.config.stage(stage).image_size)
-        parts = [(chosen.mask.sha256, dataset.parts[chosen.part].contents) for chosen in sets[name]]
-        self.identity = digest([[(mask, part["captions"], part[size]) for mask, part in parts], self.stream.weights])
+    name: str
+    stream: ExampleStream | DatasetStream
+    count: int
+    identity: str
+    encoder: Encoder | None
+    encode: Encode
+    data: PreparedData | None = None
+    readers: Executor | None = None
 
-    def batch(self, positions: range) -> Batch:
+    def batch(self, positions: range) -> Any:
         """In host memory."""
-        return self.stream.batch(positions).encoded(self._encode).to(torch.device("cpu"))
+        batch = self.stream.batch(positions, self.readers)
+        return batch.encoded(self.encode).to(HOST) if isinstance(batch, Batch) else batch
 
     def empty_text(self) -> Tensor | None:
         """The empty caption, as training saw it."""
-        if self._encoder is None:
+        if self.encoder is None:
             return None
-        shape = (1, self._encoder.max_tokens, self._encoder.dim)
-        if not self._encoder.source:
-            return torch.zeros(shape, dtype=torch.float16)
-        if cached := self._data.common_embedding(""):
-            return torch.frombuffer(bytearray(cached), dtype=torch.float16).view(shape)
-        return self._encode([""]).half().cpu()
+        shape = (1, self.encoder.max_tokens, self.encoder.dim)
+        if not self.encoder.source:
+            return torch.zeros(shape)
+        if cached := self.data and self.data.common_embedding(""):
+            return torch.frombuffer(bytearray(cached), dtype=torch.float16).view(shape).float()
+        return self.encode([""]).half().float().cpu()
+
+
+def prepared_examples(
+    data: PreparedData, start: Start, stage: str, name: str, encode: Encode, readers: Executor | None
+) -> FixedExamples:
+    dataset = data.dataset
+    sets = {TRAINING_SET: dataset.training[stage]} | dataset.held_out[stage]
+    if name not in sets:
+        raise UsageError(f"Stage '{stage}' has no set '{name}'. {suggest(name, sets)}")
+    stream, size = ExampleStream(data, start, stage, fixed_set=name), str(start.config.stage(stage).image_size)
+    parts = [(chosen.mask.sha256, dataset.parts[chosen.part].contents) for chosen in sets[name]]
+    identity = digest([[(mask, part["captions"], part[size]) for mask, part in parts], stream.weights])
+    count = sum(chosen.count for chosen in sets[name])
+    return FixedExamples(name, stream, count, identity, start.encoder, encode, data, readers)
+
+
+def own_examples(start: Start, stage: str, name: str, encode: Encode) -> FixedExamples:
+    """Nothing but its options and its length tells one such set from another."""
+    dataset, config = open_dataset(start, stage, name), start.config.stage(stage)
+    assert config.dataset is not None
+    options = config.dataset.options | config.dataset.validation.get(name, {})
+    identity = digest([config.dataset.target.rpartition(":")[2], options, len(dataset), config.image_size])
+    stream = DatasetStream(dataset, start, stage, fixed=True)
+    return FixedExamples(name, stream, len(dataset), identity, start.encoder, encode)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from schemas.errors import RunError, Stopped
-from schemas.evaluation import RANKED
+from schemas.evaluation import HIGHER_IS_BETTER, RANKED
 from schemas.events import Failure
 from schemas.jobs import EvaluateJob
 from schemas.scores import Evaluation, Score, find_score
@@ -14,6 +14,7 @@ from workers.evaluation.bench import Bench
 from workers.evaluation.features import FeatureNetwork
 from workers.evaluation.measurement import Measurement
 from workers.failures import describe_failure, machine_fault
+from workers.models.stages import make_stage
 from workers.store import RunStore
 from workers.store.choice import WeightChoice
 from workers.store.scores import MOST_ATTEMPTS, latest_evaluation
@@ -107,6 +108,8 @@ class Evaluator:
         # A last round between two intervals would not have been evaluated with more `steps`.
         intervals = job.start.config.evaluation.intervals() if job.start.config.evaluation else {}
         counts = (version.round or 0) % intervals.get(job.kind, 1) == 0
+        goals = {name: "max" if name in HIGHER_IS_BETTER else "min" for name in RANKED}
+        goals |= make_stage(job.start, version.stage).goals
         return [
             score.ranked(
                 version.id,
@@ -114,8 +117,9 @@ class Evaluator:
                 find_score(before.scores, f"{score.name}/{score.data}") if before else None,
                 stopping.min_delta if stopping and score is watched else 0,
                 counts=counts,
+                higher_is_better=goals[score.name] == "max",
             )
-            if score.name in RANKED
+            if score.name in goals
             else score
             for score in scores
         ]

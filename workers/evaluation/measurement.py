@@ -20,7 +20,8 @@ class Measurement:
         """`sets` are those to validate on."""
         self._bench = bench
         self._sets = [bench.examples(name) for name in sets if kind == "validation"]
-        self._quality = Quality(bench, network(bench.settings.network)) if kind == "quality" else None
+        has_quality = kind == "quality" and bench.draws_like_its_data
+        self._quality = Quality(bench, network(bench.settings.network)) if has_quality else None
 
     def share(self, stage: TrainedStage) -> Any:
         if self._quality:

@@ -14,10 +14,10 @@ from schemas.errors import StoreError, UsageError
 from schemas.evaluation import CASCADE_PREFIX
 from schemas.records import VersionId, digest
 from schemas.scores import Score
+from workers.data.batches import to_pixels
 from workers.evaluation.bench import Bench, finite
 from workers.evaluation.distances import frechet_distance, kernel_distance
 from workers.evaluation.features import FeatureNetwork
-from workers.models.diffusion import to_pixels, to_unit_range
 from workers.randomness import derive
 from workers.sampling import TrainedStage
 
@@ -58,7 +58,8 @@ class Quality:
         config, name = self._bench.start.config, self._bench.stage
         chain = [stage.name for stage in config.chain(name)]
         ends = len(chain) > 1 and all(stage.upsamples != name for stage in config.stages)
-        return chain if ends and all(other in self._bench.weights for other in chain) else []
+        drawing = self._bench.weights.keys() - set(self._bench.start.without_samples)
+        return chain if ends and drawing.issuperset(chain) else []
 
     def _stored(self) -> Tensor | None:
         with contextlib.suppress(SafetensorError):
@@ -72,7 +73,10 @@ class Quality:
         if self._stored() is None:
             with self._network.on(bench.device, bench.before_pass) as extract:
                 chunks = bench.own_chunks(self._real, _CHUNK)
-                real = {chunk.start: extract(self._examples.stream.batch(chunk).images) for chunk in chunks}
+                real = {
+                    chunk.start: extract(self._examples.stream.batch(chunk, self._examples.readers).pixels)
+                    for chunk in chunks
+                }
         drawn = {"": self._sampled([stage])}
         if earlier:
             drawn[CASCADE_PREFIX] = self._sampled([*earlier, stage])
@@ -84,13 +88,14 @@ class Quality:
         size = min(max(_PIXELS_IN_A_WAVE // (_CHUNK * stages[-1].config.image_size ** 2), 1), _MOST_CHUNKS_IN_A_WAVE)
         for first in range(0, len(chunks), size):
             batches = [self._examples.batch(chunk) for chunk in chunks[first : first + size]]
-            lows = (batch.low_resolution if stages[0].config.upsamples else None for batch in batches)
-            images = [None if low is None else to_unit_range(low) for low in lows]
+            images = [batch.low_resolution if stages[0].config.upsamples else None for batch in batches]
             for stage in stages:
                 with stage.on(bench.device):
                     for place, batch in enumerate(batches):
                         seeds = [derive(seed, stage.config.name) for seed in batch.seeds]
-                        images[place] = stage.draw(seeds, batch.text, empty, images[place], bench.overrides)
+                        images[place] = stage.draw(
+                            seeds, batch.captions, batch.text, empty, images[place], bench.overrides
+                        )
             with self._network.on(bench.device, bench.before_pass) as extract:
                 for batch, made in zip(batches, images, strict=True):
                     assert made is not None

@@ -33,6 +33,6 @@ def sweep(
         scores = []
         if sampling:
             say("  with " + ", ".join(f"{key} {value:g}" for key, value in sampling.items()))
-        if stage.config.upsamples and settings.psnr_images:
+        if stage.config.upsamples and bench.draws_like_its_data and settings.psnr_images:
             scores = [s for s in measured("validation", sampling, validation_examples=1) if s.name.startswith("psnr")]
         yield stage.version.step, sampling, scores + (measured("quality", sampling) if settings.metrics else [])

@@ -17,9 +17,9 @@ from schemas.stage import TIMESTEPS
 from workers.data.batches import Batch
 from workers.evaluation.bench import Bench, finite
 from workers.evaluation.examples import FixedExamples
-from workers.models.diffusion import to_unit_range
+from workers.evaluation.own_scores import OwnScores, own_means, validate
 from workers.randomness import derive
-from workers.sampling import TrainedStage, images_at_once
+from workers.sampling import LoadedStage, images_at_once
 
 _NOISE_BAND = 200
 _LEAST_SQUARED_ERROR = 1e-10
@@ -41,15 +41,24 @@ class Findings:
 
     draws: list[Draw] = field(default_factory=list)
     psnr: list[tuple[float, float, float]] = field(default_factory=list)
+    own: list[OwnScores] = field(default_factory=list)
 
 
-def measure(bench: Bench, stage: TrainedStage, examples: FixedExamples) -> Findings:
+def measure(bench: Bench, stage: LoadedStage, examples: FixedExamples) -> Findings:
     found, count = Findings(), bench.settings.validation_examples
     with stage.on(bench.device):
-        for chunk in bench.own_chunks(range(count), images_at_once(stage.config.crop_size or stage.config.image_size)):
+        denoises = stage.stage.defines("denoising_errors") and stage.config.has_image_batches
+        if not denoises or stage.stage.defines("validate"):
+            found.own = validate(bench, stage, examples)
+        at_once = images_at_once(stage.config.crop_size or stage.config.image_size)
+        for chunk in bench.own_chunks(range(count * denoises), at_once):
             timesteps = [(2 * position + 1) * TIMESTEPS // (2 * count) for position in chunk]
             found.draws += _draws(stage, examples, chunk, timesteps, bench.device)
-        if stage.config.upsamples and all(math.isfinite(draw.loss) for draw in found.draws):
+        if (
+            stage.config.upsamples
+            and bench.draws_like_its_data
+            and all(math.isfinite(draw.loss) for draw in found.draws)
+        ):
             images = range(min(bench.settings.psnr_images, examples.count))
             for chunk in bench.own_chunks(images, images_at_once(stage.config.image_size)):
                 found.psnr += _enlargements(bench, stage, examples.batch(chunk), examples.empty_text())
@@ -57,18 +66,22 @@ def measure(bench: Bench, stage: TrainedStage, examples: FixedExamples) -> Findi
 
 
 def _draws(
-    stage: TrainedStage, examples: FixedExamples, chunk: range, timesteps: list[int], device: torch.device
+    stage: LoadedStage, examples: FixedExamples, chunk: range, timesteps: list[int], device: torch.device
 ) -> list[Draw]:
     # The order is random, so the next example's caption is a shuffled one.
     longer = examples.batch(range(chunk.start, chunk.stop + 1)).to(device)
     batch, others = longer.part(slice(-1)), longer.part(slice(1, None))
-    with stage.autocast():
-        losses, untrained = stage.model.validation_losses(stage.unet, batch, timesteps)
-        wrong: list[float | None] = [None] * len(chunk)
-        if batch.text is not None and others.text is not None:
-            swapped = stage.model.validation_losses(stage.unet, replace(batch, text=others.text), timesteps)[0]
-            differs = (batch.text != others.text).flatten(1).any(1).tolist()
-            wrong = [loss if differ else None for loss, differ in zip(swapped.tolist(), differs, strict=True)]
+
+    def errors(batch: Batch) -> tuple[Tensor, Tensor]:
+        with stage.computing(batch.seeds[0]):
+            return stage.stage.denoising_errors(stage.model, batch, timesteps)
+
+    losses, untrained = errors(batch)
+    wrong: list[float | None] = [None] * len(chunk)
+    if batch.text is not None and others.text is not None:
+        swapped = errors(replace(batch, text=others.text, captions=others.captions))[0]
+        differs = (batch.text != others.text).flatten(1).any(1).tolist()
+        wrong = [loss if differ else None for loss, differ in zip(swapped.tolist(), differs, strict=True)]
     columns = (map(examples.stream.place, chunk), timesteps, losses.tolist(), untrained.tolist(), wrong)
     return [Draw(*row) for row in zip(*columns, strict=True)]
 
@@ -80,13 +93,15 @@ def psnr(images: Tensor, truth: Tensor) -> list[float]:
 
 
 def _enlargements(
-    bench: Bench, stage: TrainedStage, batch: Batch, empty: Tensor | None
+    bench: Bench, stage: LoadedStage, batch: Batch, empty: Tensor | None
 ) -> list[tuple[float, float, float]]:
     """Detail that is invented well still lowers PSNR. It differs between two samples, so their mean has less of it."""
     assert batch.low_resolution is not None
-    truth, low = to_unit_range(batch.images), to_unit_range(batch.low_resolution)
+    truth, low = batch.images, batch.low_resolution
     first, second = (
-        stage.draw([derive(seed, number) for seed in batch.seeds], batch.text, empty, low, bench.overrides)
+        stage.draw(
+            [derive(seed, number) for seed in batch.seeds], batch.captions, batch.text, empty, low, bench.overrides
+        )
         for number in range(2)
     )
     plain = functional.interpolate(low, truth.shape[-1], mode="bicubic").clamp(-1, 1)
@@ -107,24 +122,25 @@ def scores(bench: Bench, examples: FixedExamples, findings: Sequence[Findings]) 
         value = finite(_mean(values))
         return Score(name=name, data=examples.name, value=value, count=len(values), basis=digest(basis))
 
-    result = [
-        mean_of("validation_loss", [draw.loss for draw in draws]),
-        mean_of("untrained_loss", [draw.untrained for draw in draws]),
-    ]
+    result = []
+    if draws:
+        result.append(mean_of("validation_loss", [draw.loss for draw in draws]))
+        result.append(mean_of("untrained_loss", [draw.untrained for draw in draws]))
     for first in range(0, TIMESTEPS, _NOISE_BAND):
         if band := [draw.loss for draw in draws if first <= draw.timestep < first + _NOISE_BAND]:
             result.append(mean_of(f"{NOISE_PREFIX}{first}-{first + _NOISE_BAND - 1}", band))
     # A score that cannot be had is null, and not absent, so that the best before it stays known.
-    loss = result[0].value or math.nan
+    loss = (result[0].value if draws else None) or math.nan
     if gaps := [(d.example, (d.miscaptioned - d.loss) / loss) for d in draws if d.miscaptioned is not None]:
         gap = mean_of("caption_gap", [share for _, share in gaps])
         result.append(gap.model_copy(update={"error": _standard_error(gaps) if gap.value is not None else None}))
-    if config.upsamples and (count := min(bench.settings.psnr_images, examples.count)):
+    if config.upsamples and bench.draws_like_its_data and (count := min(bench.settings.psnr_images, examples.count)):
         rows = [row for found in findings for row in found.psnr]
         rows += [(math.nan,) * 3] * (count - len(rows))
         basis = [examples.identity, count, bench.sampling(bench.stage)]
         result += map(mean_of, ("psnr", "psnr_averaged", "psnr_plain"), zip(*rows, strict=True))
-    return result
+    own = own_means(examples, [chunk for found in findings for chunk in found.own])
+    return [score for score in result if all(score.name != other.name for other in own)] + own
 
 
 def _standard_error(values: Sequence[tuple[tuple[int, int], float]]) -> float | None:

@@ -1,5 +1,6 @@
 """The built-in stage: a text-conditioned diffusion model, as a base or as an upsampler."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,77 +9,124 @@ from diffusers import DDPMScheduler, DPMSolverMultistepScheduler
 from torch import Tensor, nn
 from torch.nn import functional
 
-from schemas.records import Start
-from schemas.stage import TIMESTEPS, SamplingConfig
+from schemas.errors import UsageError
+from schemas.stage import TIMESTEPS, SamplingConfig, StageConfig
+from schemas.unet import UNetConfig
 from workers.data.batches import Batch
+from workers.models.protocol import SampleInputs, Stage
 from workers.models.unet import ExampleDropout, build_unet
-from workers.randomness import derive
+from workers.randomness import derive, uniform
 
 _BETAS = {"cosine": "squaredcos_cap_v2", "linear": "linear"}
 _GOLDEN_RATIO_64 = 0x9E3779B97F4A7C15
-
-
-def to_unit_range(pixels: Tensor) -> Tensor:
-    """From uint8 with channels last to [-1, 1] with channels second."""
-    return pixels.permute(0, 3, 1, 2).float() / 127.5 - 1
-
-
-def to_pixels(images: Tensor) -> Tensor:
-    return ((images.clamp(-1, 1) + 1) * 127.5).round().to(torch.uint8).permute(0, 2, 3, 1)
 
 
 def _noise(shape: Sequence[int], generators: Sequence[torch.Generator]) -> Tensor:
     return torch.stack([torch.randn(tuple(shape), generator=g, device=g.device) for g in generators])
 
 
-class DiffusionStage:
-    def __init__(self, start: Start, name: str) -> None:
-        self.config = start.config.stage(name)
-        self._channels = start.config.data.channels
-        self._text_dim = start.encoder.dim if start.encoder else None
-        self._timestep_offset = derive(start.config.seed, name, "timesteps")
-        self._schedule = {
+class DiffusionStage(Stage):
+    drops_captions = True
+    builds_empty = True
+
+    def __init__(self, **shape: Any) -> None:
+        """Takes the keys of `model`."""
+        self._shape = UNetConfig(**shape)
+
+    @functools.cached_property
+    def config(self) -> StageConfig:
+        config = self.context.config
+        return config.model_copy(update={"model": self._shape.filled(config.image_size)})
+
+    @functools.cached_property
+    def _schedule(self) -> dict[str, Any]:
+        return {
             "num_train_timesteps": TIMESTEPS,
             "beta_schedule": _BETAS[self.config.diffusion.schedule],
             "prediction_type": "v_prediction" if self.config.diffusion.prediction == "v" else "epsilon",
         }
-        self.noiser = DDPMScheduler(**self._schedule)
+
+    @functools.cached_property
+    def noiser(self) -> Any:
+        return DDPMScheduler(**self._schedule)
+
+    @functools.cached_property
+    def _timestep_offset(self) -> int:
+        return derive(self.context.cascade.seed, self.config.name, "timesteps")
 
     def build(self) -> nn.Module:
-        unet: Any = build_unet(self.config, self._channels, self._text_dim)
+        unet: Any = build_unet(self.config, self.context.cascade.data.channels, self.context.text_dim)
         if self.config.gradient_checkpointing:
             unet.enable_gradient_checkpointing()
         module: nn.Module = unet.to(memory_format=torch.channels_last)
         return module
 
-    def losses(self, unet: nn.Module, batch: Batch) -> Tensor:
-        """One loss for each example."""
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         timesteps = torch.tensor([self._timestep(position) for position in batch.positions], device=batch.images.device)
-        losses = self._errors(unet, batch, timesteps)[0]
+        losses = self._errors(model, batch, timesteps, self._inputs(batch))[0]
         if gamma := self.config.diffusion.min_snr_gamma:  # Hang et al. 2023, Min-SNR-gamma
             signal = self.noiser.alphas_cumprod.to(timesteps.device)[timesteps]
             snr = signal / (1 - signal)
             losses = losses * snr.clamp(max=gamma) / (snr + 1 if self.config.diffusion.prediction == "v" else snr)
         return losses
 
-    @torch.no_grad()
-    def validation_losses(self, unet: nn.Module, batch: Batch, timesteps: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Each example's unweighted loss, and that of an output of zeros."""
-        errors, target = self._errors(unet, batch, torch.tensor(timesteps, device=batch.images.device))
+    def denoising_errors(self, model: nn.Module, batch: Batch, timesteps: Sequence[int]) -> tuple[Tensor, Tensor]:
+        levels = torch.tensor(timesteps, device=batch.images.device)
+        errors, target = self._errors(model, batch, levels, batch.low_resolution)
         return errors, target.square().mean(dim=(1, 2, 3))
 
-    def _errors(self, unet: nn.Module, batch: Batch, timesteps: Tensor) -> tuple[Tensor, Tensor]:
-        images = to_unit_range(batch.images)
-        device = images.device
+    def _inputs(self, batch: Batch) -> Tensor | None:
+        """An upsampler's, of which the stage before it redraws some, so that they have the faults of its samples."""
+        settings, low = self.config.diffusion, batch.low_resolution
+        places = [place for place, seed in enumerate(batch.seeds) if uniform(seed, "redraw") < settings.redraw_share]
+        if low is None or not places:
+            return low
+        source = self.context.needs[self.config.upsamples or ""]
+        if not isinstance(source.stage, DiffusionStage):
+            raise UsageError(
+                f"stages.{self.config.name}.diffusion.redraw_share: '{self.config.upsamples}' is not a "
+                "`DiffusionStage`, and cannot denoise. Set it to 0."
+            )
+        seeds = [derive(batch.seeds[place], "redraw") for place in places]
+        levels = [1 + derive(seed, "level") % settings.redraw_level for seed in seeds]
+        text, low = None if batch.text is None else batch.text[places], low.clone()
+        low[places] = source.stage.redraw(source.model, low[places], text, seeds, levels, settings.redraw_steps)
+        return low
+
+    @torch.no_grad()
+    def redraw(
+        self, model: nn.Module, images: Tensor, text: Tensor | None, seeds: list[int], levels: list[int], steps: int
+    ) -> Tensor:
+        """Noises each image to its level, and denoises it by unguided DDIM (Song et al. 2021, eq. 12)."""
+        device, shape = images.device, images.shape[1:]
+        generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
+        condition = condition_levels = None
+        if self.config.upsamples:
+            size = self.context.cascade.stage(self.config.upsamples).image_size
+            smaller = functional.interpolate(images, size, mode="bilinear", antialias=True)
+            condition, condition_levels = self._condition(smaller, self.config.sampling, generators)
+        noise, signals = _noise(shape, generators), self.noiser.alphas_cumprod.to(device)
+        for left in range(steps, 0, -1):
+            timesteps = torch.tensor([level * left // steps for level in levels], device=device)
+            alpha, sigma = (share.sqrt().view(-1, 1, 1, 1) for share in (signals[timesteps], 1 - signals[timesteps]))
+            noisy = alpha * images + sigma * noise
+            output = _predict(model, noisy, timesteps, text, condition, condition_levels)
+            predicts_v = self.config.diffusion.prediction == "v"
+            images = (alpha * noisy - sigma * output if predicts_v else (noisy - sigma * output) / alpha).clamp(-1, 1)
+            noise = (noisy - alpha * images) / sigma
+        return images
+
+    def _errors(self, unet: nn.Module, batch: Batch, timesteps: Tensor, low: Tensor | None) -> tuple[Tensor, Tensor]:
+        images, device = batch.images, batch.images.device
         generators = [torch.Generator(device).manual_seed(seed) for seed in batch.seeds]
-        if self.config.model.dropout:
+        if self.config.unet.dropout:
             for module in unet.modules():
                 if isinstance(module, ExampleDropout):
                     module.seeds = batch.seeds
 
         condition = levels = None
-        if batch.low_resolution is not None:
-            condition = self._enlarged(to_unit_range(batch.low_resolution))
+        if low is not None:
+            condition = self._enlarged(low)
             images, condition = self._cropped(images, batch.seeds), self._cropped(condition, batch.seeds)
             choices = self.config.diffusion.max_noise_level + 1
             levels = torch.tensor([derive(seed, "level") % choices for seed in batch.seeds], device=device)
@@ -105,40 +153,37 @@ class DiffusionStage:
         corners = [(derive(seed, "top") % places, derive(seed, "left") % places) for seed in seeds]
         return torch.stack([images[i, :, y : y + size, x : x + size] for i, (y, x) in enumerate(corners)])
 
-    @torch.no_grad()
-    def sample(
-        self,
-        unet: nn.Module,
-        settings: SamplingConfig,
-        seeds: list[int],
-        text: Tensor | None,
-        empty_text: Tensor | None,
-        low_resolution: Tensor | None,
-    ) -> Tensor:
-        """An image in [-1, 1] for each seed. Noise is drawn on the CPU, so a seed means the same anywhere."""
-        device = next(unet.parameters()).device
-        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        shape = (self._channels, self.config.image_size, self.config.image_size)
-        images = _noise(shape, generators).to(device)
+    def _condition(
+        self, low_resolution: Tensor, settings: SamplingConfig, generators: Sequence[torch.Generator]
+    ) -> tuple[Tensor, Tensor]:
+        """An upsampler's input as it samples from it, and its noise levels."""
+        enlarged = self._enlarged(low_resolution)
+        level = min(settings.noise_level, self.config.diffusion.max_noise_level)
+        levels = torch.full((len(enlarged),), level, device=enlarged.device)
+        noise = _noise(enlarged.shape[1:], generators).to(enlarged.device)
+        return self.noiser.add_noise(enlarged, noise, levels), levels
+
+    def sample(self, model: nn.Module, inputs: SampleInputs) -> Tensor:
+        """Noise is drawn on the CPU, so a seed means the same anywhere."""
+        settings, text, empty_text = inputs.settings, inputs.text, inputs.empty_text
+        generators = [torch.Generator().manual_seed(seed) for seed in inputs.seeds]
+        shape = (self.context.cascade.data.channels, self.config.image_size, self.config.image_size)
+        images = _noise(shape, generators).to(next(model.parameters()).device)
 
         condition = levels = None
-        if low_resolution is not None:
-            level = min(settings.noise_level, self.config.diffusion.max_noise_level)
-            levels = torch.full((len(seeds),), level, device=device)
-            enlarged = self._enlarged(low_resolution.to(device))
-            condition = self.noiser.add_noise(enlarged, _noise(shape, generators).to(device), levels)
+        if inputs.low_resolution is not None:
+            condition, levels = self._condition(inputs.low_resolution, settings, generators)
 
         guided = settings.guidance != 1 and self.config.diffusion.caption_dropout > 0 and text is not None
         if guided and text is not None and empty_text is not None:
             text = torch.cat([empty_text.expand_as(text), text])
             condition, levels = (None if t is None else torch.cat([t, t]) for t in (condition, levels))
-        text = None if text is None else text.to(device)
 
         scheduler = self.scheduler(settings)
         scheduler.set_timesteps(settings.steps)
         for timestep in scheduler.timesteps:
-            inputs = torch.cat([images, images]) if guided else images
-            prediction = _predict(unet, inputs, timestep, text, condition, levels)
+            noisy = torch.cat([images, images]) if guided else images
+            prediction = _predict(model, noisy, timestep, text, condition, levels)
             if guided:
                 unconditional, conditional = prediction.chunk(2)
                 prediction = unconditional + settings.guidance * (conditional - unconditional)

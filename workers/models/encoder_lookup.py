@@ -23,7 +23,7 @@ def look_up_encoder(text: TextConfig, known: Encoder | None = None) -> Encoder:
         return Encoder(source="", revision=f"own-{text.dim}", dim=text.dim or 0, max_tokens=text.max_tokens)
     folder = Path(text.encoder)
     if known and known.source == text.encoder and not folder.is_dir():
-        return known.model_copy(update={"max_tokens": text.max_tokens})
+        return known.model_copy(update={"max_tokens": text.max_tokens, "lowercase": text.lowercase})
     config_file = folder / "config.json" if folder.is_dir() else _download_config(text.encoder)
     try:
         config = json.loads(config_file.read_bytes())
@@ -38,6 +38,7 @@ def look_up_encoder(text: TextConfig, known: Encoder | None = None) -> Encoder:
         revision=folder_digest(folder) if folder.is_dir() else config_file.parent.name,
         dim=config["d_model"],
         max_tokens=text.max_tokens,
+        lowercase=text.lowercase,
     )
 
 

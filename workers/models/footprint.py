@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
-from schemas.records import Encoder
+from schemas.records import Encoder, Start
 from schemas.stage import StageConfig
+from workers.global_rng import HOST
+from workers.models.stages import build_model, make_stage
 from workers.models.unet import build_unet
 
 
@@ -19,8 +21,14 @@ class Footprint:
     """The numbers that one example keeps for the backward pass, with fused attention."""
 
 
+def count_parameters(start: Start, name: str) -> Footprint:
+    """For a model that is not the built-in one, whose activations are not known."""
+    model = build_model(make_stage(start, name), None, HOST)
+    return Footprint(sum(parameter.numel() for parameter in model.parameters()), activations=0)
+
+
 def measure(stage: StageConfig, channels: int, encoder: Encoder | None) -> Footprint:
-    stage = stage.model_copy(update={"model": stage.model.model_copy(update={"dropout": 0})})
+    stage = stage.model_copy(update={"model": stage.unet.model_copy(update={"dropout": 0})})
     size = stage.crop_size or stage.image_size
     with FakeTensorMode():
         unet: Any = build_unet(stage, channels, encoder.dim if encoder else None)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from schemas.records import Start
-from workers.models.diffusion import DiffusionStage
+from workers.models.stages import make_stage
 from workers.models.unet_arguments import unet_arguments
 from workers.training.snapshot import Tensors
 
@@ -25,7 +25,10 @@ def save_pipeline(start: Start, name: str, weights: Tensors, text: tuple[Any, An
     import diffusers
     from accelerate import init_empty_weights
 
-    stage, channels = DiffusionStage(start, name), start.config.data.channels
+    from workers.models.diffusion import DiffusionStage
+
+    stage, channels = make_stage(start, name), start.config.data.channels
+    assert isinstance(stage, DiffusionStage)
     arguments = unet_arguments(stage.config, channels, start.encoder.dim if start.encoder else None)
     with init_empty_weights(include_buffers=False):
         unet = diffusers.UNet2DConditionModel(**arguments | {"out_channels": 2 * channels})

@@ -2,6 +2,9 @@
 
 import unicodedata
 
+from schemas.records import Encoder
 
-def normal_prompt(prompt: str) -> str:
-    return unicodedata.normalize("NFC", prompt.encode(errors="replace").decode()).lower().strip()
+
+def normal_prompt(prompt: str, encoder: Encoder | None) -> str:
+    text = unicodedata.normalize("NFC", prompt.encode(errors="replace").decode()).strip()
+    return text.lower() if encoder is None or encoder.lowercase else text

@@ -42,19 +42,19 @@ def loading(encoder: Encoder) -> Iterator[dict[str, Any]]:
 
 class Tokenizer:
     def __init__(self, encoder: Encoder) -> None:
-        self._max_tokens = encoder.max_tokens
+        self._encoder, self._max_tokens = encoder, encoder.max_tokens
         with loading(encoder) as options:
             self.stock = transformers.AutoTokenizer.from_pretrained(encoder.source, **options)
         if len(self.stock) - len(self.stock.all_special_ids) < 2:  # transformers' stub for an absent one
             raise UsageError(f"text.encoder: {encoder.source} lacks its tokenizer. Give a complete T5 model.")
 
     def padded(self, prompts: Sequence[str]) -> Any:
-        texts = [normal_prompt(prompt) for prompt in prompts]
+        texts = [normal_prompt(prompt, self._encoder) for prompt in prompts]
         return self.stock(
             texts, padding="max_length", max_length=self._max_tokens, truncation=True, return_tensors="pt"
         )
 
     def are_truncated(self, prompts: Sequence[str]) -> list[bool]:
-        texts = [normal_prompt(prompt) for prompt in prompts]
+        texts = [normal_prompt(prompt, self._encoder) for prompt in prompts]
         tokens = self.stock(texts, max_length=self._max_tokens + 1, truncation=True)["input_ids"] if texts else []
         return [len(ids) > self._max_tokens for ids in tokens]

@@ -16,8 +16,8 @@ def build_unet(stage: StageConfig, channels: int, text_dim: int | None) -> nn.Mo
             # Each residual branch starts as the identity, as in DDPM.
             for parameter in module.parameters():
                 nn.init.zeros_(parameter)
-        if stage.model.dropout and name.endswith(".dropout"):
-            unet.set_submodule(name, ExampleDropout(stage.model.dropout, number))
+        if stage.unet.dropout and name.endswith(".dropout"):
+            unet.set_submodule(name, ExampleDropout(stage.unet.dropout, number))
     return unet
 
 

@@ -8,7 +8,7 @@ from schemas.stage import StageConfig
 
 
 def unet_arguments(stage: StageConfig, channels: int, text_dim: int | None) -> dict[str, Any]:
-    shape = stage.model
+    shape = stage.unet
     arguments = {
         "sample_size": stage.image_size,
         "in_channels": channels * (2 if stage.upsamples else 1),

@@ -8,7 +8,7 @@ _LARGEST_ATTENTION_PX = 64
 
 def forward_flops(stage: StageConfig, text_tokens: int) -> float:
     """For one training example."""
-    shape, size = stage.model, stage.crop_size or stage.image_size
+    shape, size = stage.unet, stage.crop_size or stage.image_size
     layers = shape.layers if isinstance(shape.layers, list) else [shape.layers] * len(shape.dims)
 
     def residual(inputs: int, dim: int, pixels: float) -> float:
@@ -35,7 +35,9 @@ def forward_flops(stage: StageConfig, text_tokens: int) -> float:
 
 def attention_warning(stage: StageConfig) -> str | None:
     """Self-attention compares every pixel with every other, also when a stage that trains on crops samples."""
-    shape = stage.model
+    if not stage.is_built_in:
+        return None
+    shape = stage.unet
     level = next((level for level, attends in enumerate(shape.attention) if attends), len(shape.dims) - 1)
     if not shape.self_attention or (size := stage.image_size >> level) <= _LARGEST_ATTENTION_PX:
         return None

@@ -2,12 +2,16 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from schemas.records import Version, VersionId
 from schemas.stage import KeepConfig
 from workers.store.scores import best_version, unscored
 from workers.store.versions import StageStore
+
+IsNeeded = Callable[[Version], bool]
+"""By another stage."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,11 @@ def recent_versions(stage: StageStore, newest: Version, keep: KeepConfig) -> lis
     return list(itertools.islice(stage.lineage(newest), None if keep.last == "all" else max(keep.last, 2)))
 
 
-def find_garbage(stage: StageStore, newest: Version, keep: KeepConfig) -> list[Garbage]:
+def _by_nobody(_: Version) -> bool:
+    return False
+
+
+def find_garbage(stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded = _by_nobody) -> list[Garbage]:
     recent = [] if keep.last == "all" else recent_versions(stage, newest, keep)
     kept = {version.id for version in recent}
     # A rollback can be undone for as long as it is among the recent versions itself.
@@ -49,6 +57,7 @@ def find_garbage(stage: StageStore, newest: Version, keep: KeepConfig) -> list[G
             or is_milestone(version, keep)
             or any(version.number in numbers for numbers in undoable)
             or blobs in scored_or_to_be()
+            or needed(version)
         ):
             garbage.append(Garbage(blobs, version))
     return garbage
@@ -59,14 +68,16 @@ def remove(stage: StageStore, garbage: list[Garbage]) -> None:
         (stage.delete_blobs if item.version else stage.discard)(item.blobs)
 
 
-def prune(stage: StageStore, newest: Version, keep: KeepConfig) -> None:
-    remove(stage, find_garbage(stage, newest, keep))
+def prune(stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded = _by_nobody) -> None:
+    remove(stage, find_garbage(stage, newest, keep, needed))
 
 
-def collect_garbage(stage: StageStore, keep: KeepConfig, *, dry_run: bool = False) -> list[Garbage]:
+def collect_garbage(
+    stage: StageStore, keep: KeepConfig, needed: IsNeeded = _by_nobody, *, dry_run: bool = False
+) -> list[Garbage]:
     """Counts from the newest version that is whole, so that it never deletes the one a run would fall back to."""
     _, sound = stage.load(stage.check)
-    garbage = find_garbage(stage, sound.version, keep) if sound else []
+    garbage = find_garbage(stage, sound.version, keep, needed) if sound else []
     if not dry_run:
         remove(stage, garbage)
     return garbage

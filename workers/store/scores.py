@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from schemas.evaluation import RANKED, TRAINING_LOSS, ScoreKind, metric_name
+from schemas.evaluation import TRAINING_LOSS, ScoreKind, kind_of_score
 from schemas.records import Version, VersionId
 from schemas.scores import Evaluation, find_score
 from workers.store.versions import StageStore
@@ -50,6 +50,6 @@ def unscored(stage: StageStore, newest: Version | None, kinds: Iterable[ScoreKin
 def best_version(stage: StageStore, newest: Version, metric: str) -> VersionId | None:
     if metric == TRAINING_LOSS:
         return newest.best.version if newest.best else None
-    evaluation = latest_evaluation(stage, newest, RANKED[metric_name(metric)])
+    evaluation = latest_evaluation(stage, newest, kind_of_score(metric))
     score = find_score(evaluation.scores, metric) if evaluation else None
     return score.standing.best if score and score.standing else None

@@ -145,7 +145,7 @@ class StageStore:
                 file = f"{name}.safetensors"
                 size, sha256 = self._files.put(f"{self._blob_folder(draft.id)}/{file}", write)
                 files[name] = StoredFile(file=file, size=size, sha256=sha256)
-            lines = "".join(f"{step.model_dump_json()}\n" for step in metrics)
+            lines = "".join(f"{step.model_dump_json(exclude_defaults=True)}\n" for step in metrics)
             self._files.write(self._metrics_path(draft.id), lines.encode())
         except Exception as error:
             with contextlib.suppress(StoreError):  # retention gets whatever is left

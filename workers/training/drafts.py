@@ -1,8 +1,9 @@
 """The record of a version that is about to be published."""
 
 import time
+from collections.abc import Mapping
 
-from schemas.records import Best, Position, Start, StepMetrics, Version, VersionId, WorkerInfo
+from schemas.records import Best, Needed, Position, Start, StepMetrics, Version, VersionId, WorkerInfo
 
 
 def mean_loss(metrics: list[StepMetrics]) -> float | None:
@@ -24,6 +25,7 @@ def draft_version(
     train_seconds: float,
     data_seconds: float = 0,
     workers: list[WorkerInfo],
+    needs: Mapping[str, Needed] | None = None,
 ) -> Version:
     """A version without any step is an import."""
     plan, loss = start.plans[stage], mean_loss(metrics)
@@ -50,6 +52,7 @@ def draft_version(
         round=rounds if ends_round else None,
         best=best,
         last_due=last_due,
+        needs=dict(needs or {}),
         precision=precision,
         micro_batch_size=micro_batch_size,
         started=started,

@@ -1,9 +1,13 @@
 """The exponential moving average of a model's weights."""
 
-import torch
-from torch import Tensor
+from collections.abc import Mapping
 
+import torch
+from torch import Tensor, nn
+
+from schemas.errors import UsageError, suggest
 from schemas.stage import EmaConfig
+from workers.models.protocol import Stage
 
 _WARMUP_POWER = 8
 
@@ -16,12 +20,27 @@ def ema_decay(config: EmaConfig, update: int) -> float:
     return decay
 
 
+def averaged_parameters(stage: Stage, model: nn.Module, among: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
+    if stage.ema_modules is None:
+        return dict(among)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    names = [stage.ema_modules] if isinstance(stage.ema_modules, str) else stage.ema_modules
+    for name in (name for name in names if name not in modules):
+        remedy = suggest(name, dict(model.named_children()))
+        raise UsageError(
+            f"stages.{stage.context.config.name}.model: `ema_modules` names '{name}', a module that it lacks. {remedy}"
+        )
+    chosen = {id(parameter) for name in names for parameter in modules[name].parameters()}
+    return {name: parameter for name, parameter in among.items() if id(parameter) in chosen}
+
+
 class Ema:
     def __init__(self, config: EmaConfig, weights: dict[str, Tensor]) -> None:
         self.config = config
         self.weights = {name: tensor.detach().clone() for name, tensor in weights.items()}
-        self._live = [tensor.detach() for tensor in weights.values()]
+        self._live = list(weights.values())
 
+    @torch.no_grad()
     def update(self, update: int) -> None:
         if self._live:  # with more workers than parameters, a shard is empty
             torch._foreach_lerp_(list(self.weights.values()), self._live, 1 - ema_decay(self.config, update))

@@ -1,19 +1,24 @@
 """What a worker keeps from job to job to feed its stages: the prepared data, their loaders, and the text encoder."""
 
+import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from rich.filesize import decimal
 from torch import Tensor
 
 from schemas.errors import RunError
+from schemas.evaluation import TRAINING_SET
 from schemas.jobs import Workplace
-from schemas.records import Start
-from workers.data.batches import ExampleStream
+from schemas.records import Encoder, Start
 from workers.data.loader import Loader
 from workers.data.pixels import LARGEST_RAW_SIZE
 from workers.data.prepared_data import PreparedData
-from workers.evaluation.examples import FixedExamples, validation_sets
+from workers.data.streams import ExampleStream
+from workers.data.supplies import READS_AT_ONCE, DatasetSupply, PreparedSupply
+from workers.evaluation.examples import FixedExamples, own_examples, prepared_examples
+from workers.models.stages import make_stage
 from workers.models.text import TextEncoder, half_precision
 from workers.store.prepared import PreparedStore
 
@@ -26,40 +31,63 @@ class Feeding:
         self._data: PreparedData | None = None
         self._encoder: TextEncoder | None = None
         self._loaders: dict[str, Loader] = {}
+        self._own_sets: dict[tuple[str, str], FixedExamples] = {}
+        self._readers = ThreadPoolExecutor(READS_AT_ONCE)
 
     def loader(self, start: Start, stage: str) -> Loader:
         if stage not in self._loaders:
-            data, size = self._data or self._open(start), start.config.stage(stage).image_size
-            stream, slow = ExampleStream(data, start, stage), data.cache is not None or size > LARGEST_RAW_SIZE
-            if data.cache and not stream.fits_cache:
-                self._warn(
-                    f"{stage}: the cache of {decimal(data.cache.limit)} is smaller than what the stage reads at a "
-                    "time, so it fetches single examples. Raise `data.cache_size`; `cascade plan` says to what."
-                )
-            self._loaders[stage] = Loader(stream, self._device, self._encode, slow_reads=slow)
+            config, drops = start.config.stage(stage), make_stage(start, stage).drops_captions
+            encode = functools.partial(self._encode, start.encoder)
+            if config.dataset:
+                own = DatasetSupply(start, stage, config.dataset.workers, drops_captions=drops)
+                self._loaders[stage] = Loader(own, encode, start.own_examples[stage])
+            else:
+                data = self._open(start)
+                slow = data.cache is not None or config.image_size > LARGEST_RAW_SIZE
+                supply = PreparedSupply(functools.partial(self._stream, start, stage, drops), self._device, slow=slow)
+                self._loaders[stage] = Loader(supply, encode, data.dataset.examples()[stage])
         return self._loaders[stage]
 
+    def _stream(self, start: Start, stage: str, drops_captions: bool, phase: int | None) -> ExampleStream:
+        data = self._open(start)
+        stream = ExampleStream(data, start, stage, phase=phase, drops_captions=drops_captions)
+        if data.cache and not stream.fits_cache:
+            self._warn(
+                f"{stage}: the cache of {decimal(data.cache.limit)} is smaller than what the stage reads at a "
+                "time, so it fetches single examples. Raise `data.cache_size`; `cascade plan` says to what."
+            )
+        return stream
+
     def fixed_examples(self, start: Start, stage: str, name: str) -> FixedExamples:
-        return FixedExamples(self._data or self._open(start), start, stage, name, self._encode)
+        encode = functools.partial(self._encode, start.encoder)
+        if not start.config.stage(stage).dataset:
+            data = self._open(start)
+            return prepared_examples(data, start, stage, name, encode, self._readers if data.cache else None)
+        if (stage, name) not in self._own_sets:
+            self._own_sets[stage, name] = own_examples(start, stage, name, encode)
+        return self._own_sets[stage, name]
 
     def validation_sets(self, start: Start, stage: str) -> list[str]:
-        return validation_sets((self._data or self._open(start)).dataset, stage)
+        """With nothing held out, the training examples still show whether a stage learns."""
+        own = start.config.stage(stage).dataset
+        return list(own.validation if own else self._open(start).dataset.held_out.get(stage, {})) or [TRAINING_SET]
 
     def _open(self, start: Start) -> PreparedData:
-        store = PreparedStore.of(self._workplace, self._warn)
-        dataset = store.dataset(start.dataset)
-        if dataset is None or not dataset.parts:
-            raise RunError(f"its prepared data have left {store.location}. Train again, which prepares them anew.")
-        if start.encoder and dataset.embedding_mode == "computed":
-            self._encoder = TextEncoder(start.encoder, self._device, half_precision(self._device))
-        self._data = PreparedData(store, dataset, self._workplace)
+        if self._data is None:
+            store = PreparedStore.of(self._workplace, self._warn)
+            dataset = store.dataset(start.dataset)
+            if dataset is None or not dataset.parts:
+                raise RunError(f"its prepared data are not in {store.location}. Train again, which prepares them.")
+            self._data = PreparedData(store, dataset, self._workplace)
         return self._data
 
-    def _encode(self, prompts: Sequence[str]) -> Tensor:
+    def _encode(self, encoder: Encoder | None, prompts: Sequence[str]) -> Tensor:
         if self._encoder is None:
-            raise RunError("its captions have no embeddings. `cascade prepare CONFIG --repair` makes them.")
+            assert encoder is not None
+            self._encoder = TextEncoder(encoder, self._device, half_precision(self._device))
         return self._encoder.encode_on_device(prompts)
 
     def close(self) -> None:
+        self._readers.shutdown(wait=False, cancel_futures=True)
         for loader in self._loaders.values():
             loader.close()

@@ -4,26 +4,29 @@ import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from safetensors import SafetensorError
 from torch import Tensor
 
 from schemas.errors import RunError, UsageError
 from schemas.events import Event, Notice, Resumed
-from schemas.jobs import TrainJob, Workplace
-from schemas.records import Position, StepMetrics, Version, VersionId
+from schemas.jobs import TrainJob
+from schemas.records import Needed, Position, StepMetrics, Version, VersionId
 from workers.data.loader import Loader
-from workers.initial_weights import InitialWeights
-from workers.models.pipelines import without_variance
+from workers.failures import describe_failure
+from workers.models.protocol import Frozen
+from workers.models.stages import WeightsDoNotFit
+from workers.needed import frozen, read_needed
 from workers.store import RunStore
 from workers.store.versions import new_nonce
 from workers.training.drafts import draft_version
 from workers.training.loop import train_up_to
 from workers.training.publisher import Publisher
 from workers.training.rivals import objection_to
-from workers.training.snapshot import Snapshot, Tensors, read_snapshot
+from workers.training.snapshot import Snapshot, read_snapshot
 from workers.training.team import Team
-from workers.training.trainer import Trainer, WeightsDoNotFit
+from workers.training.trainer import Trainer, passes_of
+from workers.weights import initial_weights
 
 
 @dataclass
@@ -37,25 +40,29 @@ class _Held:
     """Its tensors in host memory, which spare a lone worker the read when the stage's turn comes again."""
 
 
+class _Given(NamedTuple):
+    asked: int
+    record: Needed
+    stage: Frozen
+
+
 class StageJobs:
     """Runs one stage's jobs on one worker, keeping between them what saves a reload."""
 
-    def __init__(
-        self, workplace: Workplace, store: RunStore, name: str, team: Team, emit: Callable[[Event], None]
-    ) -> None:
-        self._workplace = workplace
+    def __init__(self, store: RunStore, name: str, team: Team, emit: Callable[[Event], None]) -> None:
         self._run = store
         self._store = store.stage(name)
         self._name = name
         self._team = team
         self._emit = emit
-        self._publisher = Publisher(self._store, emit)
+        self._publisher = Publisher(store, name, emit)
         self._held: _Held | None = None
         self._trainer: Trainer | None = None
+        self._needs: dict[str, _Given] = {}
         self._fitted_micro_batch: int | None = None
 
     def leave_device(self) -> None:
-        was_there, self._trainer = self._trainer is not None, None
+        was_there, self._trainer, self._needs = self._trainer is not None, None, {}
         if was_there and self._team.device.type != "cpu":
             gc.collect()  # a handled error's traceback may still refer to it
 
@@ -72,7 +79,13 @@ class StageJobs:
     def _run_job(self, job: TrainJob, loader: Loader, wants_stop: Callable[[], bool]) -> None:
         started = time.time()
         stage = job.start.config.stage(self._name)
-        trainer, held = self._take_up(job)
+        trainer, held = self._take_up(job, loader)
+        to_step, plan = job.to_step, job.start.plans[self._name]
+        if job.needs:  # which are those of one round
+            round_ = plan.rounds_done(trainer.position.step) + 1
+            to_step = min(to_step, plan.end_of_round(round_))
+            trainer.give({})  # so that the old ones leave the device first
+            self._give_needs(job, trainer, round_)
         # With fewer GPUs than before, a worker's share may no longer fit in one pass.
         share_varies = job.elastic and stage.micro_batch_size is None and self._team.device.type == "cuda"
         if stage.micro_batch_size == "auto" or share_varies:
@@ -87,7 +100,7 @@ class StageJobs:
             overdue = stage.save_every is not None and time.monotonic() - began >= stage.save_every
             return overdue or wants_stop() or self._publisher.dropped
 
-        metrics = train_up_to(job.to_step, trainer, loader, stage, should_end, self._emit)
+        metrics = train_up_to(to_step, trainer, loader, stage, should_end, self._emit)
         if metrics:  # another writer may have reached the step already
             self._publish(job, trainer, held, metrics, started, time.monotonic() - began, loader.waited - waited)
 
@@ -119,13 +132,14 @@ class StageJobs:
             train_seconds=seconds,
             data_seconds=waited,
             workers=self._team.gather(self._team.info),
+            needs={name: given.record for name, given in self._needs.items() if metrics},
         )
         held.snapshot = None  # freed before the next is made
         self._held = _Held(draft, draft.number)
         snapshot = trainer.snapshot()
         if self._team.leads:
             self._held.snapshot = snapshot if self._team.size == 1 else None
-            self._publisher.submit(draft, snapshot, metrics, job.start.config.stage(self._name).keep)
+            self._publisher.submit(draft, snapshot, metrics, job.start)
         if self._team.size > 1 and len(set(self._team.gather(trainer.fingerprint()))) > 1:
             self._trainer = None
             text = (
@@ -133,24 +147,32 @@ class StageJobs:
                 "one's. GPUs of mixed types can do this (set `gpu_type`), and so can a faulty one."
             )
             self._emit(Notice(text=text, warning=True))
+        if trainer.listeners("after_publish") and (version := self._publisher.committed()):
+            self._after_publish(trainer, version)
         return self._held
 
-    def _take_up(self, job: TrainJob) -> tuple[Trainer, _Held]:
+    def _after_publish(self, trainer: Trainer, version: Version) -> None:
+        try:
+            trainer.published(version)
+        except Exception as error:
+            text = f"{self._name}: `after_publish` failed, and training goes on: {describe_failure(error).message}"
+            self._emit(Notice(text=text, warning=True))
+
+    def _take_up(self, job: TrainJob, loader: Loader) -> tuple[Trainer, _Held]:
         """A trainer at the stage's latest state, which is read from the store only if it is not at hand."""
         at_hand = self._team.announce(self._team.leads and self._holds_latest())
         if at_hand and self._held:
             if self._trainer is None and self._held.version and self._held.snapshot:
-                self._trainer = Trainer(job.start, self._name, self._team, (self._held.version, self._held.snapshot))
+                self._trainer = self._trainer_from(job, self._held.version, self._held.snapshot)
             if self._trainer:
                 return self._trainer, self._held
 
         self._held = self._trainer = None
         held, snapshot = self._read_latest(job) if self._team.leads else (_Held(None, 0), {})
-        held, snapshot = self._team.announce(held), _hand_around(self._team, snapshot)
-        if held.version:
-            self._trainer = Trainer(job.start, self._name, self._team, (held.version, snapshot))
-        else:
-            self._trainer = self._first_trainer(job)
+        held, stage = self._team.announce(held), job.start.config.stage(self._name)
+        most = None if stage.micro_batch_size == "auto" else stage.micro_batch_size
+        loader.expect(passes_of(stage, self._team, held.version or Position(), 0, loader.examples, most))
+        self._trainer = self._trainer_from(job, held.version, _hand_around(self._team, snapshot))
         self._held = held
         self._emit(Resumed(stage=self._name, step=self._trainer.position.step))
         return self._trainer, held
@@ -168,22 +190,28 @@ class StageJobs:
             return True
         return self._publisher.settle() and held is not None and self._store.head().number == held.highest
 
-    def _first_trainer(self, job: TrainJob) -> Trainer:
-        source = job.start.config.stage(self._name).init_from
-        if source is None:
-            return Trainer(job.start, self._name, self._team, None)
-        place = self._workplace
-        weights = InitialWeights(self._name, source, place.store, place.storage_options, self._run.warn)
+    def _trainer_from(self, job: TrainJob, version: Version | None, snapshot: Snapshot) -> Trainer:
+        if version is None:
+            weights = initial_weights(self._run, job.start, self._name)
+            return Trainer(job.start, self._name, self._team, (Position(), {"weights": weights}) if weights else None)
         try:
-            with weights.file() as path:
-                tensors = without_variance(Tensors.load(path)) if weights.from_pipeline else Tensors.load(path)
-            if name := tensors.first_nonfinite():
-                raise WeightsDoNotFit(f"{name} is not finite.")
-            return Trainer(job.start, self._name, self._team, (Position(), {"weights": tensors}))
-        except (SafetensorError, WeightsDoNotFit) as error:
-            raise UsageError(
-                f"{weights.key}: cannot start from {weights.location}: {error} Give an export of the same `model`."
-            ) from None
+            return Trainer(job.start, self._name, self._team, (version, snapshot))
+        except WeightsDoNotFit as error:
+            raise UsageError(f"{error} Put the model back as it was, or train anew under another name.") from None
+
+    def _give_needs(self, job: TrainJob, trainer: Trainer, round_: int) -> None:
+        for name, at_most in job.needs.items():
+            # After damage, the stage may be in an earlier round than the driver knew.
+            step = min(job.start.needed_step(self._name, round_, name), at_most)
+            if name not in self._needs or self._needs[name].asked != step:
+                self._needs.pop(name, None)
+                read = read_needed(self._run, job.start, self._name, name, step) if self._team.leads else (None, None)
+                record = self._team.announce(read[0])
+                assert record is not None
+                weights = _hand_around(self._team, {"weights": read[1]} if read[1] else {}).get("weights")
+                stage = frozen(job.start, name, weights, record.step, self._team.device)
+                self._needs[name] = _Given(step, record, stage)
+        trainer.give({name: given.stage for name, given in self._needs.items()})
 
     def _fit_micro_batch(self, trainer: Trainer, loader: Loader, batch: int, version: Version | None) -> None:
         if self._fitted_micro_batch is None:

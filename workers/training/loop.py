@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 from schemas.errors import RunError
 from schemas.events import Event, Notice, Progress
 from schemas.records import StepMetrics
 from schemas.stage import StageConfig
-from workers.data.batches import Batch
 from workers.data.loader import Loader
 from workers.training.drafts import mean_loss
 from workers.training.trainer import Trainer
@@ -25,8 +25,8 @@ def train_up_to(
 ) -> list[StepMetrics]:
     """Trains until `to_step`, or until a worker wants to stop, and returns each step's metrics."""
 
-    def next_batches() -> list[Batch]:
-        return loader.step(lambda steps: trainer.micro_batches(trainer.position.cursor + steps * stage.batch_size))
+    def next_batches() -> list[Any]:
+        return loader.step(lambda ahead: trainer.passes(ahead, loader.examples))
 
     metrics: list[StepMetrics] = []
     began = reported = time.monotonic()

@@ -1,22 +1,93 @@
 """Optimizers, and the learning rate as a function of the step."""
 
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import nn
+from accelerate import Accelerator
+from pydantic import ValidationError
+from torch import Tensor, nn
 
-from schemas.stage import OptimizerConfig
+from schemas.errors import UsageError
+from schemas.stage import OptimizerConfig, StageConfig
+from workers.models.protocol import Update
 
 
-def build_optimizer(config: OptimizerConfig, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+class Optimization:
+    """An `Update`, with its optimizer."""
+
+    def __init__(self, update: Update, stage: StageConfig, accelerator: Accelerator) -> None:
+        self.name, self.loss, self.every = update.name, update.loss, update.every
+        self._key = f"stages.{stage.name}.model, update '{update.name}'"
+        self.config = self._settings(stage.optimizer, update.settings)
+        groups = _groups(update)
+        self.parameters: list[nn.Parameter] = [parameter for group in groups for parameter in group["params"]]
+        if not self.parameters:
+            raise UsageError(f"{self._key}: has no parameter that requires a gradient. Give it some.")
+        own = update.optimizer
+        optimizer = own(groups, lr=self.config.lr) if own else build_optimizer(self.config, groups)
+        self._rates = [group["lr"] / self.config.lr for group in optimizer.param_groups]
+        self.optimizer = accelerator.prepare_optimizer(optimizer)
+
+    def _settings(self, usual: OptimizerConfig, own: Mapping[str, Any]) -> OptimizerConfig:
+        try:
+            return OptimizerConfig(**usual.model_dump() | dict(own))
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"])) or "settings"
+            raise UsageError(f"{self._key}: {where}: {first['msg']}. Its `settings` are keys of `optimizer`.") from None
+
+    def step(self, lr: float) -> None:
+        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = lr * rate
+        self.optimizer.step()
+
+    def restore(self, parameter: nn.Parameter, field: str, value: Tensor | float) -> None:
+        if isinstance(value, Tensor):
+            # Fused AdamW walks memory in order, so a moment needs its parameter's strides.
+            like = parameter if value.shape == parameter.shape else value
+            on_host = field == "step" and not self.optimizer.defaults.get("fused")
+            value = torch.empty_like(like, dtype=value.dtype, device="cpu" if on_host else parameter.device).copy_(
+                value
+            )
+        self.optimizer.state[parameter][field] = value
+
+
+def _groups(update: Update) -> list[dict[str, Any]]:
+    given: list[Any] = list(
+        update.parameters.parameters() if isinstance(update.parameters, nn.Module) else update.parameters
+    )
+    groups = given if given and isinstance(given[0], dict) else [{"params": given}]
+    listed = ([group["params"]] if isinstance(group["params"], Tensor) else group["params"] for group in groups)
+    return [
+        group | {"params": [parameter for parameter in parameters if parameter.requires_grad]}
+        for group, parameters in zip(groups, listed, strict=True)
+    ]
+
+
+def check_updates(stage: str, optimizations: Sequence[Optimization], parameters: Mapping[str, nn.Parameter]) -> None:
+    key, names = f"stages.{stage}.model", [each.name for each in optimizations]
+    if len(set(names)) < len(names) or not all(re.fullmatch(r"[\w.-]+", name) for name in names):
+        raise UsageError(f"{key}: its updates are named {names}. Give each its own name, of letters and digits.")
+    if min((each.every for each in optimizations), default=0) != 1:
+        raise UsageError(f"{key}: a step would update nothing. Give one of its updates `every=1`, and none less.")
+    updated = {id(parameter) for each in optimizations for parameter in each.parameters}
+    if updated - set(map(id, parameters.values())):
+        raise UsageError(f"{key}: an update has parameters that would not be saved. Return their module from `build`.")
+    for name in (name for name, p in parameters.items() if p.requires_grad and id(p) not in updated):
+        raise UsageError(f"{key}: no update trains {name}. Add it to one, or freeze it with `requires_grad_(False)`.")
+
+
+def build_optimizer(config: OptimizerConfig, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     if config.kind == "adamw":
-        return torch.optim.AdamW(parameters, config.lr, config.betas, config.eps, config.weight_decay, fused=True)
+        return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, config.weight_decay, fused=True)
     # torch's own Adafactor only has relative steps, under which `lr` would mean something else.
     from transformers.optimization import Adafactor
 
     optimizer: torch.optim.Optimizer = Adafactor(
-        parameters, config.lr, weight_decay=config.weight_decay, scale_parameter=False, relative_step=False
+        groups, config.lr, weight_decay=config.weight_decay, scale_parameter=False, relative_step=False
     )
     return optimizer
 

@@ -25,7 +25,9 @@ class Tensors:
     aliases: dict[str, str] = field(default_factory=dict)
     """Tied weights: further names of a tensor that is stored once."""
     numbers: dict[str, float] = field(default_factory=dict)
-    """Optimizer state that is not a tensor."""
+    """State that is not a tensor."""
+    buffers: frozenset[str] = frozenset()
+    """Those that may be infinite, as masks are. The file does not say."""
 
     @classmethod
     def copy_of(cls, values: Mapping[str, Tensor | float]) -> "Tensors":
@@ -58,8 +60,17 @@ class Tensors:
     def by_name(self) -> dict[str, Tensor]:
         return self.tensors | {alias: self.tensors[name] for alias, name in self.aliases.items()}
 
+    def values(self) -> dict[str, Tensor | float]:
+        return {**self.by_name(), **self.numbers}
+
     def first_nonfinite(self) -> str | None:
-        return next((name for name, tensor in self.tensors.items() if not tensor.isfinite().all()), None)
+        def is_sound(name: str, tensor: Tensor) -> bool:
+            # A sum is finite if all of its terms are, and needs no memory. Only one that is not calls for a look.
+            if not tensor.is_floating_point() or tensor.sum().isfinite():
+                return True
+            return not tensor.isnan().any() if name in self.buffers else bool(tensor.isfinite().all())
+
+        return next((name for name, tensor in self.tensors.items() if not is_sound(name, tensor)), None)
 
 
 # By blob name: `weights`, `optimizer`, and `ema` if the stage keeps one.

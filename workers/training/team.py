@@ -108,6 +108,19 @@ class Team:
         """
         self._in_buckets(tensors, dist.all_reduce)
 
+    def add_up_gradients(self, parameters: Sequence[Tensor], *, also: Sequence[Tensor]) -> None:
+        """A parameter may have had a part in one worker's passes, and none in another's."""
+        if self.size == 1:
+            return
+        unused = [place for place, parameter in enumerate(parameters) if parameter.grad is None]
+        uses = torch.ones(len(parameters), device=self.device)
+        for place in unused:
+            parameters[place].grad, uses[place] = torch.zeros_like(parameters[place]), 0
+        self.add_up([*(parameter.grad for parameter in parameters if parameter.grad is not None), *also, uses])
+        counts = uses.tolist() if unused else []
+        for place in (place for place in unused if not counts[place]):
+            parameters[place].grad = None
+
     def overwrite(self, tensors: Sequence[Tensor], *, source: int) -> None:
         """Replaces each tensor by that of `source`."""
         self._in_buckets(tensors, lambda flat: dist.broadcast(flat, source))
@@ -134,12 +147,13 @@ def _collective() -> Iterator[None]:
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    bucket, elements = [], 0
-    for tensor in tensors:
-        bucket.append(tensor)
-        elements += tensor.numel()
-        if elements >= _BUCKET_ELEMENTS:
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        bucket, elements = [], 0
+        for tensor in (tensor for tensor in tensors if tensor.dtype == dtype):
+            bucket.append(tensor)
+            elements += tensor.numel()
+            if elements >= _BUCKET_ELEMENTS:
+                yield bucket
+                bucket, elements = [], 0
+        if bucket:
             yield bucket
-            bucket, elements = [], 0
-    if bucket:
-        yield bucket

@@ -1,73 +1,87 @@
-"""One stage on its device: model, optimizer, EMA and scaler, and the training step."""
+"""One stage on its device: model, optimizers, EMA and scaler, and the training step."""
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from accelerate import init_empty_weights
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
-from schemas.errors import RunError
-from schemas.records import Position, Start, StepMetrics
+from schemas.curriculum import phase_at
+from schemas.records import Position, Start, StepMetrics, Version
+from schemas.stage import StageConfig
 from workers.data.batches import Batch
-from workers.data.loader import Loader
+from workers.data.loader import Loader, Passes
 from workers.devices import autocast, resolve_precision
-from workers.models.diffusion import DiffusionStage
+from workers.global_rng import seed_globals
+from workers.models.protocol import Callback, Frozen, StepInfo
+from workers.models.stages import WeightsDoNotFit, build_model, make_callbacks, make_stage
 from workers.randomness import derive
-from workers.training.ema import Ema
+from workers.training.buffers import Buffers
+from workers.training.ema import Ema, averaged_parameters
+from workers.training.losses import LOSS, parts_of
 from workers.training.micro_batch import largest_that_fits
-from workers.training.optimizer import build_optimizer, learning_rate
+from workers.training.optimizer import Optimization, check_updates, learning_rate
 from workers.training.shards import Shards
 from workers.training.snapshot import Snapshot, Tensors
 from workers.training.team import Team
 
-_OPTIMIZER = "main"
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    return batch.to(device) if isinstance(batch, Batch) else send_to_device(batch, device)
 
 
-class WeightsDoNotFit(RunError):
-    pass
+def passes_of(
+    config: StageConfig, team: Team, position: Position, ahead: int, examples: int, most: int | None
+) -> Passes:
+    """This worker's, in the step that lies so many steps ahead of the next one."""
+    cursor = position.cursor + ahead * config.batch_size
+    share = team.share(range(cursor, cursor + config.batch_size))
+    size, phase = most or len(share), phase_at(config.curriculum, position.step + ahead, cursor, examples)
+    return Passes(tuple(share[first : first + size] for first in range(0, len(share), size)), phase)
 
 
-def restored_module(stage: DiffusionStage, weights: Tensors, device: torch.device) -> nn.Module:
-    """The stage's model with these weights, skipping the cost of initialising it."""
-    with init_empty_weights(include_buffers=False):
-        module = stage.build()
-    module.to_empty(device=device)
-    try:
-        module.load_state_dict(weights.by_name())
-    except RuntimeError as error:
-        detail = str(error).splitlines()[1].strip()[:300]
-        raise WeightsDoNotFit(f"The weights do not fit the model of '{stage.config.name}': {detail}") from None
-    return module
+@dataclass(frozen=True)
+class _Outcome:
+    """Of one update."""
+
+    loss: float
+    grad_norm: float
+    lr: float
+    stop: bool
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
 
 class Trainer:
     def __init__(self, start: Start, name: str, team: Team, saved: tuple[Position, Snapshot] | None) -> None:
-        self._stage = DiffusionStage(start, name)
-        self._config = config = self._stage.config
-        self._steps = start.plans[name].steps
+        self._stage = make_stage(start, name)
+        self._context = self._stage.context
+        self._config = config = self._context.config
         self._team = team
+        self._callbacks: list[Callback] = [self._stage, *make_callbacks(start, name)]
         # `auto` differs between GPUs with and without bf16, and a team needs one.
         precisions = set(team.gather(resolve_precision(config.precision, team.device)))
         self.precision = precisions.pop() if len(precisions) == 1 else "fp16"
 
-        if saved:
-            module = restored_module(self._stage, saved[1]["weights"], team.device)
-        else:
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(derive(start.config.seed, name, "initial weights"))
-                module = self._stage.build().to(team.device)
+        module = _in_training_mode(build_model(self._stage, saved[1]["weights"] if saved else None, team.device))
         self._accelerator = team.accelerator()
         # Evaluation mode only keeps DDP off the model: `Team.add_up` reduces the gradients.
-        self._module: nn.Module = self._accelerator.prepare_model(module, evaluation_mode=True).train()
+        self._module: nn.Module = self._accelerator.prepare_model(module, evaluation_mode=True)
         self._parameters = dict(self._module.named_parameters())
-        self._optimizer = self._accelerator.prepare_optimizer(
-            build_optimizer(config.optimizer, self._parameters.values())
-        )
+        self._buffers = Buffers(self._module)
+        self._updates = [Optimization(u, config, self._accelerator) for u in self._stage.updates(self._module)]
+        check_updates(name, self._updates, self._parameters)
+        self._trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
         self._scaler = torch.amp.GradScaler(team.device.type, enabled=self.precision == "fp16")
-        self._shards = Shards(self._parameters, team, sharded=config.shard_optimizer)
-        self._ema = Ema(config.ema, dict(self._shards.own)) if config.ema else None
+        self._shards = Shards(self._trained, team, sharded=config.shard_optimizer)
+        averaged = averaged_parameters(self._stage, self._module, self._shards.own)
+        self._ema = Ema(config.ema, averaged) if config.ema else None
         self.micro_batch_size = None if config.micro_batch_size == "auto" else config.micro_batch_size
         self._position = Position()
         self._looking_ahead = False
@@ -82,71 +96,128 @@ class Trainer:
     def device(self) -> torch.device:
         return self._team.device
 
+    def give(self, needs: Mapping[str, Frozen]) -> None:
+        self._context.needs = needs
+
     def fingerprint(self) -> int:
         """The sum of the weights' bits, to compare with other workers."""
-        sums = [parameter.detach().view(torch.int32).sum() for parameter in self._parameters.values()]
+        sums = [parameter.detach().float().view(torch.int32).sum() for parameter in self._parameters.values()]
         return int(torch.stack(sums).sum())
 
-    def micro_batches(self, cursor: int) -> list[range]:
-        """This worker's positions in the step that begins at `cursor`."""
-        share = self._team.share(range(cursor, cursor + self._config.batch_size))
-        size = self.micro_batch_size or len(share)
-        return [share[first : first + size] for first in range(0, len(share), size)]
+    def passes(self, ahead: int = 0, examples: int = 0) -> Passes:
+        return passes_of(self._config, self._team, self._position, ahead, examples, self.micro_batch_size)
 
-    def step(self, batches: Sequence[Batch], *, wants_stop: bool = False) -> tuple[StepMetrics, bool]:
+    def step(self, batches: Sequence[Any], *, wants_stop: bool = False) -> tuple[StepMetrics, bool]:
         """Takes one step. Also says whether any worker wants to stop, so that all stop together."""
-        config, device, before = self._config, self._team.device, self._position
-        step = before.step + 1
-
-        loss = torch.zeros((), device=device)
-        for batch in batches:
-            loss += self._accumulate(batch)
-
-        votes = torch.full((), float(wants_stop), device=device)
-        gradients = [p.grad for p in self._parameters.values() if p.grad is not None]
-        self._team.add_up([*gradients, loss, votes])
-        self._scaler.unscale_(self._optimizer)
-        norm = torch.nn.utils.get_total_norm(gradients)
-        mean_loss, grad_norm, stop_votes = torch.stack([loss, norm, votes]).tolist()
-
-        lr = learning_rate(config.optimizer, step, self._steps)
-        finite = math.isfinite(mean_loss) and math.isfinite(grad_norm)
-        updates = finite and not self._looking_ahead
-        if updates:
-            if config.optimizer.clip and grad_norm > config.optimizer.clip:
-                torch._foreach_mul_(gradients, config.optimizer.clip / grad_norm)
-            for group in self._optimizer.param_groups:
-                group["lr"] = lr
-            self._shards.keep_own_gradients()
-            self._optimizer.step()
-            self._shards.exchange_weights()
+        before, buffers, metrics = self._position, self._buffers.copies(), dict[str, float | None]()
+        step = self._context.step = before.step + 1
+        passes = list(zip(self.passes().positions, batches, strict=True))
+        outcomes = [self._update(u, passes, metrics, wants_stop) for u in self._updates if step % u.every == 0]
         self._scaler.update()
-        self._optimizer.zero_grad(set_to_none=True)
+        finite = all(outcome.finite for outcome in outcomes)
+        loss = sum(outcome.loss for outcome in outcomes) if finite else None
 
+        counts = finite and not self._looking_ahead
+        if counts:
+            self._buffers.follow_leader(self._team)
+        else:  # they may have taken in what was not finite
+            self._buffers.put_back(buffers)
+        if not self._looking_ahead:
+            self._call("after_step", metrics, loss=loss)
         ema_updates = before.ema_updates
-        if self._ema and updates and step % self._ema.config.every == 0:
+        if self._ema and counts and step % self._ema.config.every == 0:
             ema_updates += 1
             self._ema.update(ema_updates)
 
         self._position = Position(
             step=step,
-            cursor=before.cursor + config.batch_size,
+            cursor=before.cursor + self._config.batch_size,
             ema_updates=ema_updates,
             skipped_steps=before.skipped_steps + (not finite),
             nonfinite_streak=0 if finite else before.nonfinite_streak + 1,
             scaler=self._scaler.state_dict() or None,
         )
-        metrics = StepMetrics(
-            step=step, loss=mean_loss if finite else None, grad_norm=grad_norm if finite else None, lr=lr
-        )
-        return metrics, stop_votes > 0
+        return StepMetrics(
+            step=step,
+            loss=loss,
+            grad_norm=math.hypot(*(outcome.grad_norm for outcome in outcomes)) if finite else None,
+            lr=outcomes[0].lr,
+            metrics={name: _finite(value) for name, value in metrics.items()},
+        ), outcomes[0].stop
 
-    def _accumulate(self, batch: Batch) -> Tensor:
-        """Adds to the gradients, and returns this batch's part of the step's mean loss."""
-        with autocast(self.precision, self._team.device):
-            part = self._stage.losses(self._module, batch.to(self._team.device)).sum() / self._config.batch_size
-        self._accelerator.backward(self._scaler.scale(part))
-        return part.detach()
+    def _update(
+        self, update: Optimization, passes: list[tuple[range, Any]], metrics: dict[str, float | None], wants_stop: bool
+    ) -> _Outcome:
+        means: dict[str, Tensor] = {}
+        with self._only(update):
+            for positions, batch in passes:
+                for name, part in self._accumulate(update, positions, batch).items():
+                    means[name] = means[name] + part if name in means else part
+        loss = means.pop(LOSS)
+        votes, reporting = (torch.full((), float(flag), device=self.device) for flag in (wants_stop, bool(means)))
+        self._team.add_up_gradients(update.parameters, also=[loss, votes, reporting])
+        self._scaler.unscale_(update.optimizer)
+        self._call("after_backward", metrics, update=update.name)
+        gradients = [parameter.grad for parameter in update.parameters if parameter.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients).float()
+        mean_loss, grad_norm, stops, reports, *own = torch.stack(
+            [loss, norm, votes, reporting, *means.values()]
+        ).tolist()
+
+        prefix = f"{update.name}/" * (len(self._updates) > 1)
+        if prefix:
+            metrics[prefix + LOSS] = mean_loss
+        for share in self._team.gather(dict(zip(means, own, strict=True))) if reports else ():
+            metrics |= {prefix + name: (metrics.get(prefix + name) or 0) + value for name, value in share.items()}
+
+        lr = learning_rate(update.config, self._context.step, self._context.steps)
+        outcome = _Outcome(mean_loss, grad_norm, lr, stops > 0)
+        if outcome.finite and not self._looking_ahead:
+            if update.config.clip and grad_norm > update.config.clip:
+                torch._foreach_mul_(gradients, update.config.clip / grad_norm)
+            self._shards.keep_own_gradients()
+            update.step(lr)
+            self._shards.exchange_weights()
+        update.optimizer.zero_grad(set_to_none=True)
+        return outcome
+
+    @contextlib.contextmanager
+    def _only(self, update: Optimization) -> Iterator[None]:
+        """The other updates' parameters get no gradient, so a loss needs no `detach`."""
+        own = set(map(id, update.parameters)) if len(self._updates) > 1 else None
+        others = [parameter for parameter in self._trained.values() if id(parameter) not in own] if own else []
+        try:
+            for parameter in others:
+                parameter.requires_grad_(False)
+            yield
+        finally:
+            for parameter in others:
+                parameter.requires_grad_(True)
+
+    def _accumulate(self, update: Optimization, positions: range, batch: Any) -> dict[str, Tensor]:
+        """Adds to the gradients, and returns this pass's part of the step's means."""
+        self._seed(positions.start, update.name)
+        with autocast(self.precision, self.device):
+            losses = update.loss(self._module, to_device(batch, self.device))
+        parts = parts_of(losses, len(positions), self._config.batch_size, self._config.name)
+        self._accelerator.backward(self._scaler.scale(parts[LOSS]))
+        return {name: part.detach() for name, part in parts.items()}
+
+    def _seed(self, *key: int | str) -> None:
+        seed_globals(derive(self._context.cascade.seed, self._config.name, *key), self.device)
+
+    def listeners(self, hook: str) -> list[Callback]:
+        return [each for each in self._callbacks if getattr(type(each), hook) is not getattr(Callback, hook)]
+
+    def _call(self, hook: str, metrics: dict[str, float | None], *more: Any, **about: Any) -> None:
+        for number, callback in enumerate(self.listeners(hook)):
+            self._seed(self._context.step, hook, number, about.get("update", ""))  # the same on every worker
+            info = StepInfo(self._config.name, self._context.step, self._module, self._team.rank, metrics, **about)
+            getattr(callback, hook)(info, *more)
+
+    def published(self, version: Version) -> None:
+        self._context.step = version.step
+        self._call("after_publish", {}, version, loss=version.loss)
 
     @contextlib.contextmanager
     def looking_ahead(self) -> Iterator[None]:
@@ -161,20 +232,24 @@ class Trainer:
                 self._scaler.load_state_dict(scaler)
 
     def fit_micro_batch(self, loader: Loader, at_most: int | None) -> int:
-        """Tries passes without an update, while holding back the memory that the optimizer has yet to take."""
-        device, share = self._team.device, math.ceil(self._config.batch_size / self._team.size)
-        moments = 0 if self._optimizer.state else 2 if self._config.optimizer.kind == "adamw" else 1
+        """Tries passes without an update, while holding back the memory that the optimizers have yet to take."""
+        share, buffers = math.ceil(self._config.batch_size / self._team.size), self._buffers.copies()
+        moments = 0 if self._updates[0].optimizer.state else 2 if self._config.optimizer.kind == "adamw" else 1
         reserve = moments * sum(parameter.nbytes for parameter in self._shards.own.values())
-        if device.type == "cuda":  # a margin for fragmentation
-            reserve += torch.cuda.get_device_properties(device).total_memory // 20
+        if self.device.type == "cuda":  # a margin for fragmentation
+            reserve += torch.cuda.get_device_properties(self.device).total_memory // 20
+        self._context.step = self._position.step + 1
 
         def attempt(size: int) -> None:
-            try:
-                _held_back = torch.empty(reserve, dtype=torch.uint8, device=device)
-                for _ in range(1 if size == share else 2):  # a second pass finds the gradients in its way
-                    self._accumulate(loader.batch(range(size)))
-            finally:
-                self._optimizer.zero_grad(set_to_none=True)
+            _held_back = torch.empty(reserve, dtype=torch.uint8, device=self.device)
+            for update in self._updates:
+                try:
+                    with self._only(update):
+                        for _ in range(1 if size == share else 2):  # a second pass finds the gradients in its way
+                            self._accumulate(update, range(size), *loader.load(Passes((range(size),))))
+                finally:
+                    update.optimizer.zero_grad(set_to_none=True)
+                    self._buffers.put_back(buffers)
 
         return largest_that_fits(share, at_most or share, attempt)
 
@@ -182,20 +257,21 @@ class Trainer:
         """The whole state for the leader, and nothing for the others, who must call it too."""
         optimizer_state = self._shards.collect(
             {
-                f"{_OPTIMIZER}/{name}/{key}": value
+                f"{update.name}/{name}/{key}": value
+                for update in self._updates
                 for name, parameter in self._shards.own.items()
-                for key, value in self._optimizer.state.get(parameter, {}).items()
+                for key, value in update.optimizer.state.get(parameter, {}).items()
             }
         )
         ema = self._shards.collect(self._ema.weights) if self._ema else None
         if not self._team.leads:
             return {}
-        weights = self._module.state_dict(keep_vars=True)
+        weights, buffers = self._module.state_dict(keep_vars=True), self._buffers.names
         snapshot = {"weights": Tensors.copy_of(weights), "optimizer": Tensors.copy_of(optimizer_state)}
         if ema is not None:
             averages = {id(self._parameters[name]): tensor for name, tensor in ema.items()}
             snapshot["ema"] = Tensors.copy_of({name: averages.get(id(t), t) for name, t in weights.items()})
-        return snapshot
+        return {blob: replace(tensors, buffers=buffers) for blob, tensors in snapshot.items()}
 
     def _restore(self, position: Position, snapshot: Snapshot) -> None:
         kept = {name: getattr(position, name) for name in Position.model_fields}
@@ -207,14 +283,27 @@ class Trainer:
         if position.scaler and self._scaler.is_enabled():
             self._scaler.load_state_dict(position.scaler)
 
-        saved = snapshot.get("optimizer", Tensors({}))
-        for key, value in {**saved.by_name(), **saved.numbers}.items():
-            _, name, field = key.split("/")
-            parameter = self._parameters[name]
-            if name not in self._shards.own:
-                continue
-            if isinstance(value, Tensor):
-                # Fused AdamW walks memory in order, so a moment needs its parameter's strides.
-                like = parameter if value.shape == parameter.shape else value
-                value = torch.empty_like(like, dtype=value.dtype, device=parameter.device).copy_(value)
-            self._optimizer.state[parameter][field] = value
+        saved, updates = snapshot.get("optimizer", Tensors({})), {update.name: update for update in self._updates}
+        members = {update.name: set(map(id, update.parameters)) for update in self._updates}
+        for key, value in saved.values().items():
+            update, _, rest = key.partition("/")
+            name, _, field = rest.rpartition("/")
+            if update not in updates:
+                raise WeightsDoNotFit(f"Its saved state has an update '{update}', and the model has not.")
+            # One that has been frozen since needs no state.
+            if name in self._shards.own and id(self._parameters[name]) in members[update]:
+                updates[update].restore(self._parameters[name], field, value)
+
+
+def _finite(value: Any) -> float | None:
+    return float(value) if value is not None and math.isfinite(value) else None
+
+
+def _in_training_mode(model: nn.Module) -> nn.Module:
+    """But for the frozen parts that were built in evaluation mode."""
+    resting = [module for module in model.modules() if not module.training]
+    model.train()
+    for module in resting:
+        if (parameters := list(module.parameters())) and not any(parameter.requires_grad for parameter in parameters):
+            module.eval()
+    return model

@@ -18,11 +18,11 @@ from schemas.config_file import load_config
 from schemas.prepared import Skipped
 from schemas.records import Encoder
 from tests.support import make_start
-from workers.data.batches import ExampleStream
 from workers.data.preparation.helpers import Desk
 from workers.data.preparation.pieces import decode_unit
 from workers.data.preparation.prepare import prepare
 from workers.data.prepared_data import PreparedData
+from workers.data.streams import ExampleStream
 
 CAPTIONS = ["a red dot", "NA", "007", 'a café, "quoted"; 猫', "null", "a blue square"]
 NAMES = [f"{number:03d}" for number in range(len(CAPTIONS))]

@@ -18,7 +18,7 @@ PROMPTS = ["", *(f"a {colour} {noun}" for colour in ("red", "green", "blue") for
 
 
 def numbers(stream, count):
-    return [number_of(image) for image in stream.batch(range(count)).images]
+    return [number_of(image) for image in stream.batch(range(count)).pixels]
 
 
 def numbered(root, numbers, size=16):
@@ -47,7 +47,7 @@ def test_an_image_comes_with_all_of_its_own_captions(config, monkeypatch, rows_i
 
     batch = made.stream("sr").batch(range(400))
     chosen = torch.cdist(batch.text.flatten(1).float(), embeddings.flatten(1)).argmin(dim=1)
-    colours, low_colours = (t.float().mean(dim=(1, 2)).argmax(dim=1) for t in (batch.images, batch.low_resolution))
+    colours, low_colours = (t.float().mean(dim=(1, 2)).argmax(dim=1) for t in (batch.pixels, batch.low_pixels))
     assert torch.equal(batch.text, embeddings[chosen].half())
     assert torch.equal(colours, low_colours)
     assert torch.equal((chosen[chosen > 0] - 1) // 2, colours[chosen > 0])
@@ -71,12 +71,12 @@ def test_flips_are_asked_for_and_keep_both_sizes_alike(config, tmp_path):
     image = Image.new("RGB", (16, 16))
     image.paste("white", (0, 0, 8, 16))
     config = changed(config, data__path=folder_of(tmp_path / "d", {"a.png": encoded(image)}), text=None)
-    assert prepared(config).stream("sr").batch(range(100)).images[:, 0, 0, 0].all()
+    assert prepared(config).stream("sr").batch(range(100)).pixels[:, 0, 0, 0].all()
     made = prepared(changed(config, stages__sr__data={"flip": True}))
     batch = made.stream("sr").batch(range(100))
-    assert torch.equal(batch.images[:, 0, 0], batch.low_resolution[:, 0, 0])
-    assert 30 < batch.images[:, 0, 0, 0].count_nonzero() < 70
-    assert made.stream("base").batch(range(100)).images[:, 0, 0, 0].all()
+    assert torch.equal(batch.pixels[:, 0, 0], batch.low_pixels[:, 0, 0])
+    assert 30 < batch.pixels[:, 0, 0, 0].count_nonzero() < 70
+    assert made.stream("base").batch(range(100)).pixels[:, 0, 0, 0].all()
 
 
 def test_sources_are_mixed_by_weight_or_else_by_size(config, tmp_path):

@@ -80,7 +80,7 @@ def test_a_validation_source_inside_the_data_is_not_trained_on(config, tmp_path,
         files = {f"shards/{n}.tar": tar_of({"0.png": png(n)}) for n in range(3)}
     root = folder_of(tmp_path / "d", files)
     made = prepared(changed(config, data__path=root, data__validation=root / validation, text=None))
-    assert {number_of(image) for image in made.stream().batch(range(9)).images} == {0, 1}
+    assert {number_of(image) for image in made.stream().batch(range(9)).pixels} == {0, 1}
     assert made.dataset.held_out["base"]["validation"][0].count == 1
 
 
@@ -186,7 +186,7 @@ def test_a_replaced_image_is_noticed_behind_a_parquet_path_and_an_old_time(confi
     for number in (1, 2):
         os.utime(folder_of(root, {"a.png": png(number)}) / "a.png", (0, 0))
         made = prepared(changed(config, text=None, data__path=root / path))
-        assert {number_of(image) for image in made.stream().batch(range(2)).images} == {number, 9}
+        assert {number_of(image) for image in made.stream().batch(range(2)).pixels} == {number, 9}
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_large_tars_are_divided_among_tasks(config, tmp_path, monkeypatch, files
     monkeypatch.setattr(shards, "_LARGE_TAR", 0)
     made = prepared(changed(config, text=None, data__path=folder_of(tmp_path / "d", files)))
     assert made.dataset.parts[0].pieces.rows == 3
-    assert {number_of(image) for image in made.stream().batch(range(6)).images} == set(range(6))
+    assert {number_of(image) for image in made.stream().batch(range(6)).pixels} == set(range(6))
 
 
 def test_names_on_a_web_server_are_unquoted(tmp_path):

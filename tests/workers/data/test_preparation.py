@@ -103,7 +103,7 @@ def test_files_with_the_same_names_sizes_and_times_are_told_apart_in_a_shared_pl
         folder = folder_of(tmp_path / str(number), {"a.png": png(number)})
         os.utime(folder / "a.png", (0, 0))
         made = prepared(changed(config, text=None, data__path=folder, data__prepared=tmp_path / "shared"))
-        seen.append(number_of(made.stream().batch(range(1)).images[0]))
+        seen.append(number_of(made.stream().batch(range(1)).pixels[0]))
     assert seen == [1, 2]
 
 
@@ -154,7 +154,7 @@ def test_a_small_stage_reads_nothing_of_the_large_images(config):
     for piece in pieces_of(made.dataset.parts[0], ShardReader(RunStore.at(config["store"]).prepared)):
         for shard in piece.images[256]:
             Path(config["store"], f"data/shards/{shard.sha256}.arrow").unlink()
-    assert len({number_of(image) for image in made.stream("base").batch(range(100)).images}) == 100
+    assert len({number_of(image) for image in made.stream("base").batch(range(100)).pixels}) == 100
 
 
 @pytest.mark.parametrize("size", [16, 256])
@@ -169,7 +169,7 @@ def test_altered_pixels_are_refused_until_they_are_repaired(config, size):
         made.stream("sr").batch(range(100))
     repaired = prepared(config, repair=True)
     assert (repaired.dataset, repaired.decoded) == (made.dataset, shard.rows)
-    assert len(made.stream("sr").batch(range(100)).images) == 100
+    assert len(made.stream("sr").batch(range(100)).pixels) == 100
 
 
 def test_runs_share_a_place_and_need_the_source_no_more(config, folder, tmp_path, capsys):

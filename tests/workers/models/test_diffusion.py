@@ -6,7 +6,8 @@ import torch
 from schemas.stage import MOST_SAMPLING_STEPS, SamplingConfig
 from tests.support import changed, make_start, tiny_config
 from workers.data.batches import Batch
-from workers.models.diffusion import DiffusionStage, to_unit_range
+from workers.models.protocol import SampleInputs
+from workers.models.stages import make_stage
 
 TINY = tiny_config("run", "data")
 
@@ -34,7 +35,7 @@ def test_presets_run_at_64_256_and_1024_px(presets, millions):
     for stage in start.config.stages:
         size, upsamples = stage.image_size, stage.upsamples is not None
         with torch.device("meta"):
-            unet = DiffusionStage(start, stage.name).build()
+            unet = make_stage(start, stage.name).build()
             image, level = torch.empty(1, 6 if upsamples else 3, size, size), torch.zeros(1)
             output = unet(image, level, torch.empty(1, 77, 4096), class_labels=level if upsamples else None).sample
         assert output.shape == (1, 3, size, size)
@@ -60,7 +61,7 @@ class Oracle(torch.nn.Module):
 
 
 def stage_of(name="base", **overrides):
-    return DiffusionStage(make_start(changed(TINY, **overrides), text_dim=4), name)
+    return make_stage(make_start(changed(TINY, **overrides), text_dim=4), name)
 
 
 def flat_batch(count, value=191, told=None):
@@ -72,15 +73,15 @@ def flat_batch(count, value=191, told=None):
 @pytest.mark.parametrize("prediction", ["v", "epsilon"])
 def test_only_the_perfect_denoiser_has_no_loss(prediction):
     stage = stage_of(defaults__diffusion={"prediction": prediction})
-    assert stage.losses(Oracle(stage), flat_batch(50)).max() < 1e-6
-    assert stage.losses(Oracle(stage), flat_batch(50, told=50)).median() > 0.1
+    assert stage.loss(Oracle(stage), flat_batch(50)).max() < 1e-6
+    assert stage.loss(Oracle(stage), flat_batch(50, told=50)).median() > 0.1
 
 
 @pytest.mark.parametrize("prediction", ["v", "epsilon"])
 def test_min_snr_weights_the_error_in_the_image_by_the_capped_snr(prediction):
     stage = stage_of(defaults__diffusion={"prediction": prediction, "min_snr_gamma": 5})
     oracle = Oracle(stage)
-    losses = stage.losses(oracle, flat_batch(50, value=191, told=140))
+    losses = stage.loss(oracle, flat_batch(50, value=191, told=140))
     signal = stage.noiser.alphas_cumprod[oracle.calls[0].timesteps]
     torch.testing.assert_close(losses, (signal / (1 - signal)).clamp(max=5) * 0.4**2, rtol=1e-2, atol=1e-6)
 
@@ -88,7 +89,7 @@ def test_min_snr_weights_the_error_in_the_image_by_the_capped_snr(prediction):
 def test_timesteps_cover_the_schedule_evenly():
     stage = stage_of()
     oracle = Oracle(stage)
-    stage.losses(oracle, flat_batch(100))
+    stage.loss(oracle, flat_batch(100))
     assert set(torch.bincount(oracle.calls[0].timesteps // 100).tolist()) <= {9, 10, 11}
 
 
@@ -98,13 +99,13 @@ def test_an_upsamplers_crop_lines_up_with_its_input():
     low = torch.nn.functional.interpolate(ramp.permute(0, 3, 1, 2), 8, mode="bilinear", align_corners=True)
     batch = Batch(range(200), list(range(200)), ramp.byte(), low.permute(0, 2, 3, 1).byte(), torch.zeros(200, 6, 4))
     oracle = Oracle(stage)
-    stage.losses(oracle, batch)
+    stage.loss(oracle, batch)
     (call,) = oracle.calls
     clean = call.inputs[call.timesteps < 20]
     assert clean.shape[1:] == (6, 8, 8)
     assert (clean[:, :3] - clean[:, 3:]).mean(dim=(1, 2, 3)).abs().max() < 0.02
     corners = call.inputs[:, 3, 0, 0]
-    assert corners.max() - corners.min() > 0.8 * (to_unit_range(batch.images)[0, 0, 8, 8] + 1)
+    assert corners.max() - corners.min() > 0.8 * (batch.images[0, 0, 8, 8] + 1)
 
 
 @pytest.mark.parametrize("sampler", ["dpm++", "dpm++sde", "ddim", "ddpm"])
@@ -112,7 +113,9 @@ def test_an_upsamplers_crop_lines_up_with_its_input():
 def test_every_sampler_reaches_the_guided_image_in_the_steps_asked_for(sampler, diffusion):
     stage = stage_of(defaults__diffusion=diffusion)
     oracle, settings = Oracle(stage), SamplingConfig(sampler=sampler, steps=7, guidance=3)
-    images = stage.sample(oracle, settings, [1, 2], torch.full((2, 6, 4), 0.3), torch.full((1, 6, 4), 0.1), None)
+    images = stage.sample(
+        oracle, SampleInputs([1, 2], ["", ""], torch.full((2, 6, 4), 0.3), torch.full((1, 6, 4), 0.1), None, settings)
+    )
     torch.testing.assert_close(images, torch.full_like(images, 0.1 + 3 * 0.2), atol=1e-3, rtol=0)
     assert len(oracle.calls) == 7
 
@@ -120,5 +123,7 @@ def test_every_sampler_reaches_the_guided_image_in_the_steps_asked_for(sampler, 
 @pytest.mark.parametrize("steps", [1, MOST_SAMPLING_STEPS])
 def test_the_fewest_and_the_most_steps_work(steps):
     stage, text = stage_of(), torch.full((1, 6, 4), 0.3)
-    images = stage.sample(Oracle(stage), SamplingConfig(steps=steps, guidance=1), [1], text, text, None)
+    images = stage.sample(
+        Oracle(stage), SampleInputs([1], [""], text, text, None, SamplingConfig(steps=steps, guidance=1))
+    )
     torch.testing.assert_close(images, torch.full_like(images, 0.3), atol=1e-3, rtol=0)

@@ -62,13 +62,13 @@ def test_stages_of_different_precision_share_a_process(config, tmp_path):
 
 
 def poison(monkeypatch, positions, stage="base", factor=torch.nan):
-    losses = DiffusionStage.losses
+    losses = DiffusionStage.loss
 
     def poisoned(self, unet, batch):
         hit = self.config.name == stage and batch.positions[0] in positions
         return losses(self, unet, batch) * (factor if hit else 1)
 
-    monkeypatch.setattr(DiffusionStage, "losses", poisoned)
+    monkeypatch.setattr(DiffusionStage, "loss", poisoned)
 
 
 def test_the_fp16_scale_is_saved_and_resumed(config, monkeypatch):

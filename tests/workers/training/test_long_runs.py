@@ -19,8 +19,8 @@ from workers.training.micro_batch import largest_that_fits
 
 
 def before_each_pass(monkeypatch, action):
-    losses = DiffusionStage.losses
-    monkeypatch.setattr(DiffusionStage, "losses", lambda self, unet, batch: action(batch) * losses(self, unet, batch))
+    losses = DiffusionStage.loss
+    monkeypatch.setattr(DiffusionStage, "loss", lambda self, unet, batch: action(batch) * losses(self, unet, batch))
 
 
 def test_lengths_of_time():

@@ -51,7 +51,11 @@ def _play(rank, folder, config, dataset, results):
             before_step(trainer, batches)
             outcome = step(trainer, batches, **options)
             weights = torch.cat([parameter.detach().flatten() for parameter in trainer._parameters.values()])
-            seen[name] = {"weights": weights.tolist(), "states": len(trainer._optimizer.state), "heard": link.heard}
+            seen[name] = {
+                "weights": weights.tolist(),
+                "states": len(trainer._updates[0].optimizer.state),
+                "heard": link.heard,
+            }
             return outcome
 
         start = make_start(config | {"defaults": config["defaults"] | settings}).model_copy(update={"dataset": dataset})

@@ -86,7 +86,7 @@ class CaptionPlan:
         for part in self._parts:
             indexes = in_order(lambda piece: reader.table(piece.index), part.pieces, 1, lambda: None)
             for piece, index in zip(part.pieces, indexes, strict=True):
-                prompts = distinct_prompts(index)
+                prompts = distinct_prompts(index, self._encoder)
                 common.update(prompt for prompt in prompts if hash(prompt) in self._common)
                 donors = [old.text for old in part.earlier.between(piece.first, piece.last) if old.text]
                 yield Texts([prompt for prompt in prompts if prompt not in common], donors)

@@ -75,7 +75,7 @@ def _guess(survey: Survey, part: int) -> tuple[dict[int, int], int, int]:
         (
             {size: len(cell_of(image, size, least)) for size, least in recipe.sizes.items()},
             len(own),
-            list(map(normal_prompt, example.captions)),
+            [normal_prompt(caption, recipe.encoder) for caption in example.captions],
         )
         for example, image, own, _ in sample_of(scan, recipe)
         if image

@@ -34,7 +34,7 @@ class Needs:
         self.parts: list[Need] = []
         self.training: dict[str, list[Use]] = {}
         self.validation: dict[str, dict[str, Use]] = {}
-        for stage in config.stages:
+        for stage in config.stages_on_data:
             feed, sizes = config.feed(stage.name), [other.image_size for other in config.chain(stage.name)[-2:]]
             self.training[stage.name] = [self._use(source, sizes, feed.share) for source in feed.training]
             self.validation[stage.name] = {name: self._use(s, sizes, None) for name, s in feed.validation.items()}

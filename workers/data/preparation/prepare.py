@@ -1,6 +1,7 @@
 """Prepares a config's data. Every task records its result, so a second attempt does only what is left."""
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
@@ -36,12 +37,16 @@ class Outcome(NamedTuple):
     """The other images were found prepared."""
 
 
-def prepare(survey: Survey, crew: Crew, report: Report, *, repair: bool = False) -> Outcome:
-    return _Preparation(survey, Workshop(survey.workplace, survey.store, crew, report, repair)).run()
+def prepare(
+    survey: Survey, crew: Crew, report: Report, *, repair: bool = False, most_units: int | None = None
+) -> Outcome:
+    """`most_units` takes only the start of each source, and is for a place that is thrown away."""
+    return _Preparation(survey, Workshop(survey.workplace, survey.store, crew, report, repair), most_units).run()
 
 
 class _Preparation:
-    def __init__(self, survey: Survey, shop: Workshop) -> None:
+    def __init__(self, survey: Survey, shop: Workshop, most_units: int | None) -> None:
+        self._most_units = most_units
         self._survey, self._shop, self._store = survey, shop, shop.store
         self._reader = ShardReader(shop.store)
         self._total = sum(scan.splits.total() + total_of(scan.skipped) for scan in survey.scans)
@@ -85,7 +90,7 @@ class _Preparation:
 
     def _images(self, number: int, helpers: Helpers) -> PartInWork:
         scan, recipe, shop = self._survey.scans[number], self._survey.recipe(number), self._shop
-        part = PartInWork(Tally(scan), Earlier(self._store, scan.rules.source.path), [])
+        part = PartInWork(Tally(scan, self._survey.encoder), Earlier(self._store, scan.rules.source.path), [])
 
         def work(unit: Unit) -> tuple[int, list[tuple[Piece, pa.Table, list[tuple[str, str]]]]]:
             key, decoded = recipe.key(unit), 0
@@ -101,7 +106,7 @@ class _Preparation:
 
         # Units that carry their files weigh on this process.
         contents, at_once = "", min(helpers.size, _MOST_CARRIED) if scan.listing.reader.has_copies else helpers.size
-        for decoded, pieces in in_order(work, scan.units(), at_once, tick):
+        for decoded, pieces in in_order(work, itertools.islice(scan.units(), self._most_units), at_once, tick):
             self._decoded += decoded
             for piece, index, skipped in pieces:
                 part.pieces.append(piece)
@@ -112,7 +117,7 @@ class _Preparation:
         summary = part.tally.summary()
         if scan.rules.only_test and not summary.examples:
             raise UsageError(f"{summary.path} has no usable test split. Give the test set's own path with --data.")
-        scan.check_usable(summary.examples, summary.skipped)
+        scan.check_usable(summary.examples, [] if self._most_units and summary.examples else summary.skipped)
         return part
 
     def _skipped(self, piece: Piece) -> list[tuple[str, str]]:

@@ -9,7 +9,7 @@ from schemas.config import Cascade
 from schemas.errors import StoreError, UsageError
 from schemas.jobs import Workplace
 from schemas.prepared import Dataset
-from schemas.records import EmbeddingMode, Encoder, Start, digest
+from schemas.records import NO_DATASET, EmbeddingMode, Encoder, Start, digest
 from workers.data.preparation.needs import Needs
 from workers.data.preparation.pieces import Recipe
 from workers.data.sources.catalog import Catalog
@@ -38,7 +38,7 @@ class Survey(contextlib.ExitStack):
         self.needs = Needs(config)
         self._reading = reading
         outline = self.needs.outline() + [reading] * (reading != "splits")
-        self.key = digest([outline, encoder and [encoder.revision, encoder.max_tokens]])
+        self.key = digest([outline, encoder and encoder.identity])
         asked = config.text.embeddings if config.text else "auto"
         # The two differ in their last bits, so a run keeps its first choice.
         self._mode = asked if asked != "auto" else previous.embedding_mode if previous and previous.encoder else None
@@ -92,6 +92,8 @@ class Survey(contextlib.ExitStack):
     @functools.cached_property
     def prepared(self) -> Dataset | None:
         """What is there of the sources as they are now, or as they last were if they are out of sight."""
+        if not self.needs.parts:
+            return Dataset(id=NO_DATASET, captions=0, truncated_captions=0, example_captions=[])
         try:
             ids = [self.dataset_id(mode) for mode in (get_args(EmbeddingMode) if self.mode_for(0) else [None])]
         except (SourceMissing, StoreError) as error:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from schemas.errors import UsageError
 from schemas.prepared import Summary
+from schemas.records import Encoder
 from workers.data.preparation.needs import Use
 from workers.data.sources.scan import Scan
 from workers.data.sources.skips import Skips
@@ -28,15 +29,16 @@ class Choice(NamedTuple):
         return int(self.mask.sum())
 
 
-def distinct_prompts(index: pa.Table) -> list[str]:
-    return list(dict.fromkeys(normal_prompt(caption) for line in index["captions"].to_pylist() for caption in line))
+def distinct_prompts(index: pa.Table, encoder: Encoder | None) -> list[str]:
+    captions = (caption for line in index["captions"].to_pylist() for caption in line)
+    return list(dict.fromkeys(normal_prompt(caption, encoder) for caption in captions))
 
 
 class Tally:
     """Keeps some twenty bytes an example."""
 
-    def __init__(self, scan: Scan) -> None:
-        self.scan = scan
+    def __init__(self, scan: Scan, encoder: Encoder | None) -> None:
+        self.scan, self._encoder = scan, encoder
         self._facts = [np.empty(0, _FACTS)]
         self._skips = Skips()
         self._test = self._uncaptioned = 0
@@ -49,7 +51,7 @@ class Tally:
         facts["draw"], facts["side"] = index["draw"].to_numpy(), np.minimum(index["width"], index["height"])
         facts["validation"], facts["train"] = splits == "validation", splits == "train"
         self._facts.append(facts)
-        self.caption_hashes.append(np.array([hash(prompt) for prompt in distinct_prompts(index)], np.int64))
+        self.caption_hashes.append(np.array(list(map(hash, distinct_prompts(index, self._encoder))), np.int64))
         texts = index["embeddings" if self.scan.rules.source.embeddings else "captions"].to_pylist()
         self._uncaptioned += sum(not text for text in texts)
         self.truncated_embeddings += sum(index["truncated"].to_pylist())

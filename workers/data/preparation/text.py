@@ -17,7 +17,7 @@ from workers.store.prepared import DamagedData, PreparedStore
 
 
 def encoder_key(encoder: Encoder) -> str:
-    return digest([PREPARATION, encoder.revision, encoder.max_tokens])
+    return digest([PREPARATION, *encoder.identity])
 
 
 def embedding_bytes(encoder: Encoder) -> int:

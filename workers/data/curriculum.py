@@ -1,0 +1,91 @@
+"""Which examples each phase of a curriculum admits. Needs no torch."""
+
+import contextlib
+import itertools
+import math
+import zlib
+from base64 import b64decode, b64encode
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from schemas.curriculum import Bounds, as_number
+from schemas.errors import UsageError, suggest
+from schemas.records import Record, digest
+from schemas.stage import StageConfig
+from workers.data.prepared_data import PreparedData
+
+_MOST_SHOWN = 5
+
+
+class _Admitted(Record):
+    """For each source, a bit for each example that the stage trains on, compressed."""
+
+    masks: list[str]
+
+
+class Sieve:
+    """Applies a phase's bounds, and remembers enough of what it saw to say why nothing passed."""
+
+    def __init__(self, stage: StageConfig, phase: int) -> None:
+        self._key = f"stages.{stage.name}.curriculum[{phase}].where"
+        self._where: Mapping[str, Bounds] = stage.curriculum[phase].where
+        self._columns: set[str] = set()
+        self._ranges = dict.fromkeys(self._where, (math.inf, -math.inf))
+        self._values: dict[str, set[str]] = {name: set() for name in self._where}
+        self._passed = 0
+
+    def mask(self, examples: Iterable[Mapping[str, Any]]) -> NDArray[np.bool_]:
+        return np.fromiter(map(self._admits, examples), bool)
+
+    def _admits(self, columns: Mapping[str, Any]) -> bool:
+        if not self._passed:
+            self._note(columns)
+        passes = all(bounds.admit(columns.get(name)) for name, bounds in self._where.items())
+        self._passed += passes
+        return passes
+
+    def _note(self, columns: Mapping[str, Any]) -> None:
+        self._columns |= columns.keys()
+        for name in self._where.keys() & columns.keys():
+            if not math.isnan(number := as_number(columns[name])):
+                self._ranges[name] = (min(self._ranges[name][0], number), max(self._ranges[name][1], number))
+            elif len(self._values[name]) < _MOST_SHOWN:
+                self._values[name].add(repr(columns[name])[:40])
+
+    def refuse_if_empty(self) -> None:
+        if self._passed:
+            return
+        for name in (name for name in self._where if name not in self._columns):
+            raise UsageError(f"{self._key}.{name}: no example has this column. {suggest(name, sorted(self._columns))}")
+        seen = [
+            f"{name} runs from {low:g} to {high:g}" if low <= high else f"{name} has {', '.join(sorted(values))}"
+            for (name, (low, high)), values in zip(self._ranges.items(), self._values.values(), strict=True)
+        ]
+        raise UsageError(f"{self._key}: no training example is within these bounds; {'; '.join(seen)}. Widen them.")
+
+
+def prepared_rows(data: PreparedData, stage: StageConfig, phase: int) -> list[NDArray[np.intp]]:
+    """For each source. The result is kept with the data, so that only the driver reads every example's columns."""
+    selections, where = data.dataset.training[stage.name], stage.curriculum[phase].where
+    rows = [data.part(chosen.part).rows(chosen) for chosen in selections]
+    if not where:
+        return rows
+    sources = [(data.dataset.parts[chosen.part].pieces.sha256, chosen.mask.sha256) for chosen in selections]
+    key = digest(["phase", sources, {name: bounds.model_dump() for name, bounds in where.items()}])
+    if kept := data.store.result(key, _Admitted):
+        with contextlib.suppress(zlib.error, ValueError):
+            bits = (np.frombuffer(zlib.decompress(b64decode(mask)), np.uint8) for mask in kept.masks)
+            return [own[np.unpackbits(b, count=len(own)).astype(bool)] for own, b in zip(rows, bits, strict=True)]
+
+    sieve, masks = Sieve(stage, phase), []
+    for chosen, own in zip(selections, rows, strict=True):
+        part = data.part(chosen.part)
+        masks.append(sieve.mask(itertools.compress(part.all_columns(), np.bincount(own, minlength=part.count))))
+    sieve.refuse_if_empty()
+    if data.may_write:
+        packed = [b64encode(zlib.compress(np.packbits(mask).tobytes())).decode() for mask in masks]
+        data.store.add_result(key, _Admitted(masks=packed), replace=True)
+    return [own[mask] for own, mask in zip(rows, masks, strict=True)]

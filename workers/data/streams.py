@@ -1,0 +1,135 @@
+"""The examples at given positions of a stage's training, from prepared data.
+
+What stands at a position depends on nothing but the data, the seed, the stage's name and that position.
+"""
+
+from concurrent.futures import Executor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from schemas.data import Source
+from schemas.records import Start
+from workers.data.batches import Batch, Drawn, batch_of
+from workers.data.curriculum import prepared_rows
+from workers.data.order import Mixture, Order, block_rows, examples_in_use
+from workers.data.pixels import LARGEST_RAW_SIZE, Pixels
+from workers.data.preparation.needs import Needs
+from workers.data.prepared_data import PreparedData, PreparedPart
+from workers.models.prompts import normal_prompt
+from workers.randomness import derive, uniform
+
+# Below this share of a source, fetching an example's neighbours would mostly push wanted pages out of the cache.
+_SPARSE = 1 / 8
+
+
+class _Stream:
+    """The epochs of one source."""
+
+    def __init__(
+        self, part: PreparedPart, rows: NDArray[np.intp], source: Source, image_bytes: int, *key: int | str
+    ) -> None:
+        self.source, self.part, self.rows = source, part, rows
+        self.block_rows = block_rows(len(rows), image_bytes)
+        self.is_sparse = len(rows) < _SPARSE * part.count
+        self._order = Order(part.block_sizes(rows, self.block_rows), self.block_rows, *key)
+
+    def row(self, position: int) -> int:
+        return int(self.rows[self._order[position]])
+
+
+class ExampleStream:
+    def __init__(
+        self,
+        data: PreparedData,
+        start: Start,
+        stage: str,
+        fixed_set: str | None = None,
+        *,
+        phase: int | None = None,
+        drops_captions: bool = True,
+    ) -> None:
+        """A `fixed_set` is for measuring: it follows no seed, and has no flips and no dropped captions."""
+        self._data = data
+        self._encoder = start.encoder
+        self._channels = start.config.data.channels
+        self._stage = start.config.stage(stage)
+        self._below = start.config.stage(self._stage.upsamples) if self._stage.upsamples else None
+        self._key: tuple[int | str, ...] = (start.config.seed, stage)
+        self._dropout = self._stage.diffusion.caption_dropout if drops_captions else 0
+        self._is_fixed = fixed_set is not None
+        selections, sources = data.dataset.training[stage], start.config.feed(stage).training
+        if fixed_set is not None:
+            self._key, self._dropout = ("fixed",), 0
+            sources = [source.model_copy(update={"flip": False}) for source in sources]
+            if held_out := data.dataset.held_out[stage].get(fixed_set):
+                parts = Needs(start.config).parts
+                selections, sources = held_out, [parts[chosen.part].source for chosen in held_out]
+
+        order_key: tuple[int | str, ...] = self._key
+        self._first = 0
+        if phase is None:
+            rows = [data.part(chosen.part).rows(chosen) for chosen in selections]
+        else:  # it begins with a whole pass over its own examples
+            rows, order_key = prepared_rows(data, self._stage, phase), (*self._key, f"phase {phase}")
+            examples = sum(chosen.count for chosen in selections)
+            self._first = self._stage.curriculum[phase].first_position(self._stage.batch_size, examples)
+        image_bytes = self._stage.image_size**2 * self._channels
+        self._streams = [
+            _Stream(data.part(chosen.part), own, source, image_bytes, *order_key, *[f"source {number}"] * bool(number))
+            for number, (chosen, own, source) in enumerate(zip(selections, rows, sources, strict=True))
+            if len(own)
+        ]
+        in_use = sum(examples_in_use(len(stream.rows), image_bytes) for stream in self._streams)
+        compression = 2 if self._stage.image_size > LARGEST_RAW_SIZE else 1
+        self.fits_cache = data.cache is None or in_use * image_bytes / compression <= data.cache.limit
+        """If not, a block's other examples would be gone before their turn, and are not fetched with it."""
+        self.weights = [stream.source.weight or len(stream.rows) for stream in self._streams]
+        self._mixture = Mixture(self.weights)
+
+    def place(self, position: int) -> tuple[int, int]:
+        """The number of its source, and its row there."""
+        number, within = self._mixture[position - self._first]
+        return number, self._streams[number].row(within)
+
+    def label(self, position: int) -> str:
+        """The caption that it is drawn with, if the run has text."""
+        number, row = self.place(position)
+        return self._caption(self._streams[number], row, position) if self._encoder else ""
+
+    def _caption(self, stream: _Stream, row: int, position: int) -> str:
+        captions = stream.part.captions(row)
+        return captions[derive(*self._key, position, "caption") % len(captions)] if captions else ""
+
+    def batch(self, positions: range, readers: Executor | None = None) -> Batch:
+        drawn = list((readers.map if readers else map)(self._draw, positions))
+        return batch_of(drawn, positions, self._key, self._encoder)
+
+    def _draw(self, position: int) -> Drawn:
+        number, row = self.place(position)
+        stream = self._streams[number]
+        direction = -1 if stream.source.flip and derive(*self._key, position, "flip") % 2 else 1
+        # A measurement reads a few examples from all over the data.
+        alone = self._is_fixed or stream.is_sparse or not self.fits_cache
+
+        def pixels(size: int) -> Pixels:
+            return stream.part.pixels(row, size, self._channels, 1 if alone else stream.block_rows)[:, ::direction]
+
+        low = pixels(self._below.image_size) if self._below else None
+        columns = stream.part.columns(row) if self._stage.is_custom else {}
+        return Drawn(pixels(self._stage.image_size), low, *self._text(stream, row, position, alone=alone), columns)
+
+    def _text(self, stream: _Stream, row: int, position: int, *, alone: bool) -> tuple[str, bytes | str | None]:
+        if self._encoder is None:
+            return "", None
+        prompt = ""
+        if uniform(*self._key, position, "drop") >= self._dropout:
+            if not stream.source.embeddings:
+                prompt = normal_prompt(self._caption(stream, row, position), self._encoder)
+            elif own := stream.part.own_embedding(row, derive(*self._key, position, "caption"), alone=alone):
+                return "", own
+        if not self._encoder.source:
+            return prompt, None
+        if self._data.dataset.embedding_mode == "computed":
+            return prompt, prompt
+        return prompt, self._data.common_embedding(prompt) or stream.part.embedding(row, prompt, alone=alone)

@@ -1,0 +1,107 @@
+"""From a stage's config to its `Stage`, its callbacks and its model."""
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from schemas.adapters import DenoisingModel, ImagenModel
+from schemas.code import CustomModel
+from schemas.errors import RunError, UsageError
+from schemas.records import Encoder, Start
+from workers.global_rng import globals_kept, seed_globals
+from workers.models.protocol import Callback, Context, Stage
+from workers.randomness import derive
+from workers.training.snapshot import Tensors
+from workers.user_code import create
+
+
+class WeightsDoNotFit(RunError):
+    pass
+
+
+def make_stage(start: Start, name: str) -> Stage:
+    config = start.config.stage(name)
+    with globals_kept():
+        seed_globals(derive(start.config.seed, name, "stage"))
+        stage = _of_its_kind(start, name)
+    text_dim = start.encoder.dim if start.encoder else None
+    stage.context = Context(config, start.config, text_dim, start.plans[name].steps, _TextMask(start.encoder))
+    return stage
+
+
+def _of_its_kind(start: Start, name: str) -> Stage:
+    model, key = start.config.stage(name).model, f"stages.{name}.model"
+    if isinstance(model, ImagenModel):
+        from workers.models.adapters.imagen import ImagenStage
+
+        return ImagenStage(model, key)
+    if isinstance(model, DenoisingModel):
+        from workers.models.adapters.denoising import DenoisingStage
+
+        return DenoisingStage(model, key)
+    if not isinstance(model, CustomModel):
+        from workers.models.diffusion import DiffusionStage
+
+        return DiffusionStage(**model.model_dump())
+
+    stage = create(start.code, key, model)
+    if not isinstance(stage, Stage):
+        raise UsageError(f"{key}: {model.target} gave a {type(stage).__name__}. Subclass `orchestrator.Stage`.")
+    if not stage.defines("build") or not (stage.defines("loss") or stage.defines("updates")):
+        raise UsageError(f"{key}: {model.target} is not complete. Define `build`, and `loss` or `updates`.")
+    if not isinstance(stage.goals, Mapping) or any(goal not in ("min", "max") for goal in stage.goals.values()):
+        raise UsageError(f"{key}: its `goals` are {stage.goals!r}. Give each score 'min' or 'max'.")
+    return stage
+
+
+def make_callbacks(start: Start, name: str) -> list[Callback]:
+    callbacks = []
+    for number, plugin in enumerate(start.config.stage(name).callbacks):
+        key = f"stages.{name}.callbacks[{number}]"
+        callbacks.append(create(start.code, key, plugin))
+        if not isinstance(callbacks[-1], Callback):
+            raise UsageError(f"{key}: {plugin.target} is no callback. Subclass `orchestrator.Callback`.")
+    return callbacks
+
+
+def build_model(stage: Stage, weights: Tensors | None, device: torch.device) -> nn.Module:
+    """With these weights, or else with those that the stage begins with, which follow from the seed."""
+    name, empty = stage.context.config.name, weights is not None and stage.builds_empty
+    with globals_kept(), init_empty_weights(include_buffers=False) if empty else contextlib.nullcontext():
+        seed_globals(derive(stage.context.cascade.seed, name, "initial weights"))
+        built = stage.build()
+    model = nn.ModuleDict(built) if isinstance(built, Mapping) else built
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"stages.{name}.model: `build` gave a {type(built).__name__}. Return a module, or several.")
+    model = model.to_empty(device=device) if empty else model.to(device)
+    try:
+        if weights is not None:
+            model.load_state_dict(weights.values())
+    except RuntimeError as error:
+        detail = str(error).splitlines()[1].strip()[:300]
+        raise WeightsDoNotFit(f"The weights do not fit the model of '{name}': {detail}") from None
+    return model
+
+
+class _TextMask:
+    def __init__(self, encoder: Encoder | None) -> None:
+        self._encoder = encoder
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        from workers.models.tokenizer import Tokenizer
+
+        return Tokenizer(self._encoder) if self._encoder and self._encoder.source else None
+
+    def __call__(self, captions: Sequence[str], text: Tensor) -> Tensor:
+        """Embeddings that were made elsewhere come with the empty caption, and are taken to be padded with zeros."""
+        mask = text.ne(0).any(-1)
+        if self._tokenizer:
+            tokens = self._tokenizer.padded(captions)["attention_mask"].bool()
+            mask &= (tokens | torch.tensor([not caption for caption in captions])[:, None]).to(mask.device)
+        return mask

@@ -1,0 +1,130 @@
+"""Reads the files of a config's targets, and those near them that they import, without running any."""
+
+import ast
+import importlib.util
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from schemas.code import Code, LiveTarget, Plugin, SourceFile
+from schemas.config import Config
+from schemas.errors import UsageError
+from schemas.records import digest
+from workers.user_code.loading import is_shipped
+
+_OUR_PACKAGES = ("orchestrator", "workers", "schemas")
+_PACKAGE_FILE = "__init__.py"
+
+
+def code_of(config: Config) -> Code:
+    if config.shipped_code:
+        return Code.unpacked(config.shipped_code)
+    return gather({key: plugin for stage in config.stages for key, plugin in stage.plugins().items()})
+
+
+def gather(plugins: Mapping[str, Plugin]) -> Code:
+    code = Code()
+    for key, plugin in plugins.items():
+        place, _, name = plugin.target.rpartition(":")
+        files = _Files(code, key)
+        if place.endswith(".py"):
+            place = files.add_file(Path(place))
+        elif place != "__main__":
+            files.add_importable(place)
+        elif isinstance(plugin.target, LiveTarget):
+            files.add_neighbours_of_main()
+        if isinstance(plugin.target, LiveTarget):
+            code.live[key] = plugin.target.value
+        else:
+            code.targets[key] = (place, name)
+    return code
+
+
+def _is_installed(path: Path) -> bool:
+    in_stdlib = path.is_relative_to(sysconfig.get_path("stdlib"))
+    return in_stdlib or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
+class _Files:
+    def __init__(self, code: Code, key: str) -> None:
+        self._code, self._key = code, f"{key}.target"
+
+    def add_file(self, file: Path) -> str:
+        """Returns its name as a module."""
+        if not file.is_file():
+            raise UsageError(f"{self._key}: there is no file {file}. Relative paths start at the config file.")
+        root = next((folder for folder in file.parents if not (folder / _PACKAGE_FILE).is_file()), file.parent)
+        name = ".".join((file.parent if file.name == _PACKAGE_FILE else file.with_suffix("")).relative_to(root).parts)
+        if root == file.parent and not self._is_free(name, file):
+            name = f"_target_{digest(str(file))[:12]}"
+            self._add(name, file, root)
+        else:
+            self._add_from(root, name)
+        return name
+
+    def _is_free(self, name: str, file: Path) -> bool:
+        if name in self._code.modules:
+            return self._code.modules[name].path == str(file)
+        if not name.isidentifier() or name in sys.stdlib_module_names or (name in sys.modules and not is_shipped(name)):
+            return False
+        found = PathFinder.find_spec(name)
+        return not (found and found.origin and _is_installed(Path(found.origin)))
+
+    def add_importable(self, name: str) -> None:
+        """An installed one is expected on every node."""
+        loaded, top = getattr(sys.modules.get(name), "__file__", None), name.partition(".")[0]
+        if loaded:
+            depth = name.count(".") + (Path(loaded).name == _PACKAGE_FILE)
+            roots = list(Path(loaded).absolute().parents)[depth : depth + 1]
+        elif spec := importlib.util.find_spec(top) if top not in sys.modules else sys.modules[top].__spec__:
+            roots = [Path(path).parent for path in spec.submodule_search_locations or filter(None, [spec.origin])]
+        else:
+            roots = []
+        for root in (root for root in roots if not _is_installed(root)):
+            self._add_from(root, name)
+
+    def add_neighbours_of_main(self) -> None:
+        """What a script or a notebook defines travels as a pickle, which only names the modules that it uses."""
+        root = Path(getattr(sys.modules["__main__"], "__file__", "notebook")).absolute().parent
+        for name, module in list(sys.modules.items()):
+            file = getattr(module, "__dict__", {}).get("__file__")
+            if isinstance(file, str) and Path(file).is_relative_to(root) and not _is_installed(Path(file)):
+                self._add_from(root, name)
+
+    def _add_from(self, root: Path, name: str) -> None:
+        """Adds the module with its packages, if it lies in `root`."""
+        parts = name.split(".")
+        files = (root.joinpath(*parts, _PACKAGE_FILE), root.joinpath(*parts[:-1], f"{parts[-1]}.py"))
+        if parts[0] in _OUR_PACKAGES or not (file := next(filter(Path.is_file, files), None)):
+            return
+        for length in range(1, len(parts)):
+            self._add(".".join(parts[:length]), root.joinpath(*parts[:length], _PACKAGE_FILE), root)
+        self._add(name, file, root)
+
+    def _add(self, name: str, file: Path, root: Path) -> None:
+        if known := self._code.modules.get(name):
+            if known.path != str(file):
+                raise UsageError(f"{self._key}: {file} and {known.path} are both the module `{name}`. Rename one.")
+            return
+        try:
+            text = importlib.util.decode_source(file.read_bytes()) if file.exists() else ""
+            tree = ast.parse(text, file)
+        except (OSError, SyntaxError, ValueError) as error:
+            raise UsageError(f"{self._key}: cannot read {file}: {error}. Correct the file.") from None
+        self._code.modules[name] = SourceFile(path=str(file), text=text)
+        if str(root) not in self._code.folders:
+            self._code.folders.append(str(root))
+        for imported in _imports(tree, name if file.name == _PACKAGE_FILE else name.rpartition(".")[0]):
+            self._add_from(root, imported)
+
+
+def _imports(tree: ast.AST, package: str) -> Iterator[str]:
+    """Every name that may be a module."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level <= len(package.split(".") if package else ()):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from [base, *(f"{base}.{alias.name}" for alias in node.names if alias.name != "*")]
