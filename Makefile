@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+PEERS ?= .venv-peers
 
-.PHONY: install minio demo test test-cluster lint format
+.PHONY: install minio demo test test-cluster test-peers lint format
 
 install: $(INSTALLED)
 
@@ -11,6 +12,13 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11 or later: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# imagen-pytorch and denoising-diffusion-pytorch need torchvision, and so a torch that matches it.
+$(PEERS)/.installed: pyproject.toml constraints.txt requirements-peers.txt
+	$(PYTHON) -m venv $(PEERS)
+	grep -v '^torch==' constraints.txt > $(PEERS)/constraints.txt
+	$(PEERS)/bin/python -m pip install --constraint $(PEERS)/constraints.txt --requirement requirements-peers.txt --editable '.[s3]'
 	touch $@
 
 # The S3 server of the tests, which skip without one.
@@ -25,6 +33,9 @@ test: $(INSTALLED)
 
 test-cluster: $(INSTALLED)
 	$(BIN)/pytest tests/cluster
+
+test-peers: $(PEERS)/.installed
+	$(PEERS)/bin/pytest tests/peers
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -26,8 +26,9 @@ def halt_after(config: Cascade, evaluation: Evaluation) -> Halt | None:
     score = find_score(evaluation.scores, stopping.metric) if stopping else None
     if not (stopping and score and score.standing) or score.standing.waited < stopping.patience:
         return None
+    margin = f" by more than {stopping.min_delta:g}" if stopping.min_delta else ""
     reason = (
-        f"the {stopping.metric} of '{evaluation.stage}' has not improved for "
+        f"the {stopping.metric} of '{evaluation.stage}' has not improved{margin} for "
         f"{counted(score.standing.waited, 'evaluation')}, and was best at step {score.standing.best_step:,} "
         f"({score.standing.best_value:.4g})"
     )

@@ -179,6 +179,9 @@ def _announce(run: Preflight, backend: Backend, outlook: Outlook, display: Displ
             display.warn(f"The sequential backend ignores the `gpu_type` and `resources` of stage '{stage.name}'.")
     for warning in filter(None, map(attention_warning, map(run.config.stage, run.names))):
         display.warn(warning)
+    for stage in (stage for stage in map(run.config.stage, run.names) if stage.ignored_keys()):
+        ignored = ", ".join(stage.ignored_keys())
+        display.warn(f"Stage '{stage.name}' ignores {ignored}: {stage.model.kind} follows its `model.options`.")
     if not run.store.can_fence():
         display.warn("This store cannot create a file only if it is absent, so never run two commands on one stage.")
 

@@ -218,8 +218,9 @@ class Config(Cascade):
         return self.cluster.cpus_per_node or max(4 * self.gpus_per_node, 2)
 
     def cascade(self) -> Cascade:
+        """In JSON's terms, so that a target given in Python leaves only its name."""
         return Cascade.model_validate(
-            self.model_dump(include=set(Cascade.model_fields), exclude={"data": UNRECORDED_KEYS})
+            self.model_dump(mode="json", include=set(Cascade.model_fields), exclude={"data": UNRECORDED_KEYS})
         )
 
 

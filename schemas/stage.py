@@ -272,6 +272,14 @@ class StageConfig(Section):
         source = self.init_from.stage if self.init_from and self.init_from.path is None else None
         return list(dict.fromkeys(filter(None, [*self.after, source])))
 
+    def ignored_keys(self) -> list[str]:
+        """Those of the built-in model that are set, and that a library's model does not follow."""
+        if self.is_built_in or self.is_custom:
+            return []
+        keys = [f"diffusion.{key}" for key in self.diffusion.model_dump(exclude_defaults=True)]
+        keys += [f"sampling.{key}" for key in self.sampling.model_dump(exclude_defaults=True) if key != "guidance"]
+        return keys + ["gradient_checkpointing"] * self.gradient_checkpointing
+
     def plugins(self) -> dict[str, Plugin]:
         """The user's code that it names, by config key."""
         named: dict[str, object] = {"model": self.model, "dataset": self.dataset}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
-from schemas.errors import RunError
+from schemas.errors import RunError, UsageError
 from schemas.records import Needed, Start
 from workers.models.protocol import Frozen
 from workers.models.stages import build_model, make_stage
@@ -38,7 +38,11 @@ def read_needed(store: RunStore, start: Start, dependent: str, name: str, step: 
 
 def frozen(start: Start, name: str, weights: Tensors | None, step: int, device: torch.device) -> Frozen:
     stage = make_stage(start, name)
-    stage.context.step = step
+
+    def refuse(other: str) -> Frozen:
+        raise UsageError(f"'{name}' is frozen here, and so lacks its own need '{other}'. Call its model directly.")
+
+    stage.context.step, stage.context.needs = step, NeededOnUse(start, name, refuse)
     return Frozen(stage, build_model(stage, weights, device).eval().requires_grad_(False), step)
 
 

@@ -49,7 +49,8 @@ class LoadedStage:
         self.config = self.stage.context.config
         self.model = build_model(self.stage, weights, HOST).eval()
         for module in self.model.modules():  # some libraries call `forward` past the outermost hook
-            module.register_forward_pre_hook(lambda *_: before_pass())
+            if not isinstance(module, torch.jit.ScriptModule):
+                module.register_forward_pre_hook(lambda *_: before_pass())
 
         def load(other: str) -> Frozen:
             record, tensors = needed(other)

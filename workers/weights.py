@@ -49,9 +49,10 @@ def initial_weights(run: RunStore, start: Start, name: str) -> Tensors | None:
     try:
         with weights.file() as path:
             tensors = without_variance(Tensors.load(path)) if weights.from_pipeline else Tensors.load(path)
-        buffers = frozenset(dict(build_model(make_stage(start, name), tensors, HOST).named_buffers()))
-        if nonfinite := replace(tensors, buffers=buffers).first_nonfinite():
+        # Only NaN is refused here, as any of them may be a mask. Publishing them knows better.
+        if nonfinite := replace(tensors, buffers=frozenset(tensors.tensors)).first_nonfinite():
             raise WeightsDoNotFit(f"{nonfinite} is not finite.")
+        build_model(make_stage(start, name), tensors, HOST)
     except (SafetensorError, WeightsDoNotFit) as error:
         raise UsageError(
             f"{weights.key}: cannot start from {weights.location}: {error} Give weights of the same `model`."

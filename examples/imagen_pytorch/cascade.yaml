@@ -10,11 +10,11 @@ defaults:
     kind: imagen-pytorch
     options: {timesteps: 30, cond_drop_prob: 0.1, pred_objectives: v}
     unet: {dim: 16, dim_mults: [1, 2, 4], attn_heads: 2, attn_dim_head: 16, max_text_len: 10, attn_pool_text: false}
-  epochs: 6
+  epochs: 3
   epochs_per_job: 1
   batch_size: 32
   micro_batch_size: 16
-  precision: fp16
+  precision: fp16  # a CPU only emulates it, and is faster with fp32
   threads: 1
   optimizer: {lr: 2.0e-3, warmup_steps: 20}
 stages:

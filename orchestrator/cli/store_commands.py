@@ -66,6 +66,7 @@ def history(
             "finished",
             "train_seconds",
             "workers",
+            "needs",
         }
         for version in versions:
             names = {

@@ -1,6 +1,7 @@
 """The demo and the example, cut to a few steps. Their full runs are measured in docs/results.md."""
 
 import gzip
+import shutil
 import subprocess
 import sys
 
@@ -13,10 +14,11 @@ from orchestrator.cli.demo import set_up
 from schemas.config import TextConfig
 from schemas.config_file import load_config
 from schemas.errors import UsageError
-from tests.support import REPOSITORY, cascade, changed, train, write_config
+from tests.support import REPOSITORY, cascade, changed, stored_scores, train, write_config
 from workers.models.encoder_lookup import look_up_encoder
 
 EXAMPLE = REPOSITORY / "examples/fashion_mnist"
+TUTORIAL = REPOSITORY / "examples/custom_stage"
 
 
 def test_the_demo_runs_with_its_t5_from_the_hub(tmp_path):
@@ -68,3 +70,23 @@ def test_the_fashion_mnist_example_goes_from_the_publishers_format_to_a_score(tm
         stage.update(steps=1, sampling={"steps": 1})
     train(config)
     assert "10 samples: " in script("score.py", tmp_path / "run", "-n", 1, "--classifier-steps", 1)
+
+
+def test_the_tutorial_is_short_is_in_the_docs_and_learns_in_both_phases(tmp_path):
+    folder = shutil.copytree(TUTORIAL, tmp_path / "tutorial", ignore=shutil.ignore_patterns("data", "runs"))
+    page = (REPOSITORY / "docs/tutorial.md").read_text()
+    assert len((folder / "flow.py").read_text().splitlines()) < 60
+    assert (folder / "flow.py").read_text().partition("class Flow")[2] in page
+    assert (folder / "cascade.yaml").read_text() in page
+    subprocess.run([sys.executable, folder / "make_data.py"], check=True)
+    short = {"defaults.steps_per_job": 10, "defaults.batch_size": 8, "defaults.threads": 1, "preview.count": 2}
+    short |= {"stages.dots.steps": 40, "stages.dots.optimizer.milestones": [30], "stages.rings.steps": 20}
+    short |= {"stages.dots.curriculum": [{"where": {"marks": {"max": 1}}}, {"from_step": 10}]}
+    run = train(folder / "cascade.yaml", overrides=short | {"evaluation.validation_examples": 64})
+    dots, rings = (stored_scores(run.location, stage) for stage in ("dots", "rings"))
+    assert all(
+        dots[40][f"validation_loss/{name}"] < 0.7 * dots[10][f"validation_loss/{name}"] for name in ("few", "many")
+    )
+    assert rings[20]["validation_loss/validation"] < rings[10]["validation_loss/validation"]
+    assert [(v.stage, v.kind) for v in run.history()][3:5] == [("dots", "train"), ("rings", "import")]
+    assert run.sample()[0].size == (16, 16)

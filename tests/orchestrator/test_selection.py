@@ -39,7 +39,7 @@ def test_the_newest_score_knows_the_best_and_how_long_ago_it_was(series, name):
     score = None
     for step, value in enumerate(series):
         score = Score(name=name, data="", value=value, count=1).ranked(
-            VersionId(number=step, nonce="0"), step, score, 0
+            VersionId(number=step, nonce="0"), step, score, 0, higher_is_better=name == "psnr"
         )
     if finite := [value for value in series if value is not None]:
         best = series.index((max if name == "psnr" else min)(finite))
@@ -136,7 +136,7 @@ def test_a_bad_choice_is_explained_and_writes_nothing(evaluated, tmp_path, optio
         ({"defaults__keep": {"best": "fid"}}, "Add fid to `evaluation.metrics`"),
         ({"defaults__early_stopping": {}, "evaluation": None}, "not measured with `evaluation: null`"),
         ({"defaults__early_stopping": {"metric": "psnr"}}, "stages.base.early_stopping.metric: psnr is for upsamplers"),
-        ({"defaults__early_stopping": {}, "data__validation": 0}, "needs held-out images"),
+        ({"defaults__early_stopping": {}, "data__validation": 0}, "needs held-out examples"),
         ({"defaults__keep": {"best": "validation_loss/birds"}}, "is not measured on 'birds'"),
         ({"evaluation": {"metrics": "fid", "reference": "birds"}}, "has no set 'birds'"),
     ],

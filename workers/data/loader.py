@@ -11,6 +11,8 @@ from torch import Tensor
 from schemas.errors import StoreError
 from workers.data.batches import Batch
 
+_STEPS_EXPECTED = 3
+
 
 class Passes(NamedTuple):
     """A worker's positions in one step, in its forward passes."""
@@ -46,10 +48,10 @@ class Loader:
     def load(self, passes: Passes) -> list[Any]:
         return self._encoded(self._supply.now(passes))
 
-    def expect(self, passes: Passes) -> None:
-        """Begins on a first step's batches, which are the slowest, while the model is being built."""
-        if self._supply.steps_ahead and passes not in self._ahead:
-            self._ahead[passes] = self._supply.soon(passes)
+    def expect(self, passes_after: Callable[[int], Passes]) -> None:
+        """Begins on the first steps' batches, which are the slowest, while the model is being built."""
+        for passes in map(passes_after, range(min(self._supply.steps_ahead, _STEPS_EXPECTED))):
+            self._ahead[passes] = self._ahead.get(passes) or self._supply.soon(passes)
 
     def step(self, passes_after: Callable[[int], Passes]) -> list[Any]:
         """`passes_after` gives the passes of the step that lies so many steps ahead."""

@@ -15,14 +15,19 @@ from workers.data.loader import Passes
 from workers.data.own_dataset import DatasetStream, open_dataset
 from workers.data.streams import ExampleStream
 
-_STEPS_AHEAD = 4
+_STEPS_AHEAD, _MOST_STEPS_AHEAD = 4, 24
+_BYTES_AHEAD = 2**27
 READS_AT_ONCE = 16
 
 
 class PreparedSupply:
-    steps_ahead = _STEPS_AHEAD
-
-    def __init__(self, stream_of: Callable[[int | None], ExampleStream], device: torch.device, *, slow: bool) -> None:
+    def __init__(
+        self, stream_of: Callable[[int | None], ExampleStream], device: torch.device, step_bytes: int, *, slow: bool
+    ) -> None:
+        # Fetches come in bursts, which small batches can afford to ride out.
+        self.steps_ahead = (
+            min(max(_BYTES_AHEAD // step_bytes, _STEPS_AHEAD), _MOST_STEPS_AHEAD) if slow else _STEPS_AHEAD
+        )
         self._stream_of, self._device = functools.lru_cache(2)(stream_of), device
         self._steps = ThreadPoolExecutor(_STEPS_AHEAD if slow else 1)
         self._readers = ThreadPoolExecutor(READS_AT_ONCE) if slow else None

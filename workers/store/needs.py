@@ -2,13 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from schemas.evaluation import kind_of_score
 from schemas.records import Start, Version
 from schemas.scores import find_score
 from workers.store.run_store import RunStore
-from workers.store.scores import latest_evaluation
+from workers.store.scores import best_version, latest_evaluation
 from workers.store.versions import StageStore
 
 # A dependent stage may fall back by a version after damage, and its evaluations may lag by one more.
@@ -29,23 +29,30 @@ def still_needed(store: RunStore, start: Start, name: str) -> Callable[[Version]
 
     @functools.cache
     def spans() -> list[range]:
-        return [_span(store, start, stage.name, name) for stage in start.config.stages if name in stage.needed]
+        dependents = (stage.name for stage in start.config.stages if name in stage.needed)
+        return [span for dependent in dependents for span in _spans(store, start, dependent, name)]
 
     def is_needed(version: Version) -> bool:
+        if version.kind == "import":  # it stands in for every earlier step
+            return any(span.start <= version.step for span in spans())
         saved_on_the_way = version.kind == "train" and version.round is None
         return not saved_on_the_way and any(version.step in span for span in spans())
 
     return is_needed
 
 
-def _span(store: RunStore, start: Start, dependent: str, name: str) -> range:
-    plan, latest = start.plans[dependent], store.stage(dependent).latest()
+def _spans(store: RunStore, start: Start, dependent: str, name: str) -> Iterator[range]:
+    plan, stage = start.plans[dependent], store.stage(dependent)
+    latest, metric = stage.latest(), start.config.stage(dependent).keep.best
     done = plan.rounds_done(latest.step) if latest else 0
     last = done if latest and _stopped_early(store, start, latest) else plan.rounds_done(plan.steps)
     first, final = (start.needed_step(dependent, round_, name) for round_ in (max(done - _ROUNDS_BACK, 0) + 1, last))
     # What its latest job was really given may lie beyond: an import, or the nearest version that was kept.
     given = latest.needs[name].step if latest and name in latest.needs else final
-    return range(min(first, given), max(final, given) + 1)
+    yield range(min(first, given), max(final, given) + 1)
+    best = best_version(stage, latest, metric) if latest and metric else None
+    if best and (version := stage.version(best.number)) and name in version.needs:
+        yield range(version.needs[name].step, version.needs[name].step + 1)
 
 
 def _stopped_early(store: RunStore, start: Start, latest: Version) -> bool:

@@ -14,6 +14,7 @@ from schemas.jobs import Workplace
 from schemas.records import Encoder, Start
 from workers.data.loader import Loader
 from workers.data.pixels import LARGEST_RAW_SIZE
+from workers.data.preparation.text import embedding_bytes
 from workers.data.prepared_data import PreparedData
 from workers.data.streams import ExampleStream
 from workers.data.supplies import READS_AT_ONCE, DatasetSupply, PreparedSupply
@@ -44,7 +45,11 @@ class Feeding:
             else:
                 data = self._open(start)
                 slow = data.cache is not None or config.image_size > LARGEST_RAW_SIZE
-                supply = PreparedSupply(functools.partial(self._stream, start, stage, drops), self._device, slow=slow)
+                each = config.image_size**2 * start.config.data.channels + (
+                    embedding_bytes(start.encoder) if start.encoder else 0
+                )
+                stream_of = functools.partial(self._stream, start, stage, drops)
+                supply = PreparedSupply(stream_of, self._device, each * config.batch_size, slow=slow)
                 self._loaders[stage] = Loader(supply, encode, data.dataset.examples()[stage])
         return self._loaders[stage]
 

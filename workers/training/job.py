@@ -171,7 +171,8 @@ class StageJobs:
         held, snapshot = self._read_latest(job) if self._team.leads else (_Held(None, 0), {})
         held, stage = self._team.announce(held), job.start.config.stage(self._name)
         most = None if stage.micro_batch_size == "auto" else stage.micro_batch_size
-        loader.expect(passes_of(stage, self._team, held.version or Position(), 0, loader.examples, most))
+        position = held.version or Position()
+        loader.expect(lambda ahead: passes_of(stage, self._team, position, ahead, loader.examples, most))
         self._trainer = self._trainer_from(job, held.version, _hand_around(self._team, snapshot))
         self._held = held
         self._emit(Resumed(stage=self._name, step=self._trainer.position.step))

@@ -29,6 +29,7 @@ class Optimization:
         own = update.optimizer
         optimizer = own(groups, lr=self.config.lr) if own else build_optimizer(self.config, groups)
         self._rates = [group["lr"] / self.config.lr for group in optimizer.param_groups]
+        self._first_groups = [dict(group) for group in optimizer.param_groups]
         self.optimizer = accelerator.prepare_optimizer(optimizer)
 
     def _settings(self, usual: OptimizerConfig, own: Mapping[str, Any]) -> OptimizerConfig:
@@ -43,6 +44,23 @@ class Optimization:
         for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = lr * rate
         self.optimizer.step()
+
+    def group_state(self) -> dict[str, Tensor | float]:
+        """Some optimizers count in their groups. A setting that has not moved is left to the config."""
+        return {
+            f"{number}.{key}": value
+            for number, (first, group) in enumerate(zip(self._first_groups, self.optimizer.param_groups, strict=True))
+            for key, value in group.items()
+            if key != "lr"
+            and (isinstance(value, Tensor) or (isinstance(value, int | float) and value != first.get(key)))
+        }
+
+    def restore_group(self, name: str, value: Tensor | float) -> None:
+        number, _, key = name.partition(".")
+        device = self.parameters[0].device
+        self.optimizer.param_groups[int(number)][key] = (
+            value.to(device, copy=True) if isinstance(value, Tensor) else value
+        )
 
     def restore(self, parameter: nn.Parameter, field: str, value: Tensor | float) -> None:
         if isinstance(value, Tensor):

@@ -1,6 +1,7 @@
 """A stage's whole life in a few seconds, and in memory: steps, saving, reloading, validation and a sample."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 
@@ -70,6 +71,9 @@ class _Rehearsal:
             trainer.give(needs)
             if self._config.micro_batch_size == "auto":
                 trainer.micro_batch_size = trainer.fit_micro_batch(loader, None)
+            elif self._config.devices != "auto":  # no larger than a worker's share
+                share = math.ceil(self._config.batch_size / self._config.devices)
+                trainer.micro_batch_size = min(trainer.micro_batch_size or share, share)
             for _ in range(steps):
                 began = time.monotonic()
                 step, _ = trainer.step(loader.load(trainer.passes(0, loader.examples)))

@@ -216,8 +216,15 @@ class Trainer:
             getattr(callback, hook)(info, *more)
 
     def published(self, version: Version) -> None:
+        """The state is saved already, so what a callback does to the buffers and modes must not last."""
+        buffers, modes = self._buffers.copies(), [(module, module.training) for module in self._module.modules()]
         self._context.step = version.step
-        self._call("after_publish", {}, version, loss=version.loss)
+        try:
+            self._call("after_publish", {}, version, loss=version.loss)
+        finally:
+            self._buffers.put_back(buffers)
+            for module, training in modes:
+                module.training = training
 
     @contextlib.contextmanager
     def looking_ahead(self) -> Iterator[None]:
@@ -263,6 +270,7 @@ class Trainer:
                 for key, value in update.optimizer.state.get(parameter, {}).items()
             }
         )
+        optimizer_state |= {f"{u.name}//{key}": value for u in self._updates for key, value in u.group_state().items()}
         ema = self._shards.collect(self._ema.weights) if self._ema else None
         if not self._team.leads:
             return {}
@@ -290,6 +298,8 @@ class Trainer:
             name, _, field = rest.rpartition("/")
             if update not in updates:
                 raise WeightsDoNotFit(f"Its saved state has an update '{update}', and the model has not.")
+            if not name:
+                updates[update].restore_group(field, value)
             # One that has been frozen since needs no state.
             if name in self._shards.own and id(self._parameters[name]) in members[update]:
                 updates[update].restore(self._parameters[name], field, value)

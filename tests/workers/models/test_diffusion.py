@@ -127,3 +127,12 @@ def test_the_fewest_and_the_most_steps_work(steps):
         Oracle(stage), SampleInputs([1], [""], text, text, None, SamplingConfig(steps=steps, guidance=1))
     )
     torch.testing.assert_close(images, torch.full_like(images, 0.3), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("prediction", ["v", "epsilon"])
+def test_redrawing_with_the_perfect_denoiser_gives_its_image(prediction):
+    stage, text = stage_of(defaults__diffusion={"prediction": prediction}), torch.full((2, 6, 4), 0.3)
+    oracle = Oracle(stage)
+    images = stage.redraw(oracle, torch.zeros(2, 3, 8, 8), text, [1, 2], [300, 90], steps=3)
+    torch.testing.assert_close(images, torch.full_like(images, 0.3), atol=1e-3, rtol=0)
+    assert [call.timesteps.tolist() for call in oracle.calls] == [[300, 90], [200, 60], [100, 30]]

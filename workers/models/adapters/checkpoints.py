@@ -1,5 +1,6 @@
 """Reads the checkpoints of imagen-pytorch's `ImagenTrainer` and of denoising-diffusion-pytorch's `Trainer`."""
 
+import re
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,17 +39,14 @@ class Checkpoint:
         try:
             self._contents = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except Exception as error:  # what torch raises on a damaged file shares no base
-            cause = next((line for line in str(error).splitlines() if "Unsupported global" in line), None)
-            what = (
-                f"holds objects that would run code ({cause.split('GLOBAL ')[-1].split()[0]})"
-                if cause
-                else "is damaged, or is no torch file"
-            )
-            raise UsageError(
-                f"{path} {what}. Give a file that the trainer's `save` has written, with nothing added."
-            ) from None
+            blocked = re.search(r"GLOBAL ([\w.]+)", str(error))
+            what = f"holds an object that would run code ({blocked[1]})" if blocked else "is damaged, or no torch file"
+            remedy = "Give a file that the trainer's `save` has written, with nothing added"
+            raise UsageError(f"{path} {what}. {remedy}.") from None
         keys = self._contents.keys() if isinstance(self._contents, dict) else set()
-        if "model" not in keys or not keys & {"steps", "step"}:
+        steps, step, model = (self._contents[key] if key in keys else None for key in ("steps", "step", "model"))
+        counts = (isinstance(steps, Tensor) and steps.ndim == 1) if "steps" in keys else isinstance(step, int)
+        if not (counts and isinstance(model, Mapping)):
             raise UsageError(f"{path} is not a checkpoint of {_IMAGEN} or {_DENOISING}. Give one that `save` wrote.")
         self.kind = _IMAGEN if "steps" in keys else _DENOISING
 

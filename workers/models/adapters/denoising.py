@@ -26,6 +26,10 @@ class DenoisingStage(Stage):
         diffusion: nn.Module = construct(variant, f"{key}.options", model.options, unet, **shape)
         return diffusion
 
+    def defines(self, method: str) -> bool:
+        is_broken = method == "sample" and self._model.variant == "WeightedObjectiveGaussianDiffusion"  # in 2.3.4
+        return super().defines(method) and not is_broken
+
     @property
     def _takes_zero_to_one(self) -> bool:
         return bool(self._model.options.get("auto_normalize", True))

@@ -1,0 +1,99 @@
+"""Against the real denoising-diffusion-pytorch."""
+
+import inspect
+import json
+
+import denoising_diffusion_pytorch as library
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from orchestrator import UsageError, import_checkpoint
+from tests.support import REPOSITORY, base_only, cascade, changed, checksums, tensors, train, write_images
+from workers.data.batches import to_pixels
+from workers.models.adapters.imagen import imagen_pytorch
+
+UNET = {"dim": 8, "dim_mults": (1, 2), "attn_heads": 1, "attn_dim_head": 8}
+STEPS, CONTINUOUS = {"timesteps": 30}, {"learned_sinusoidal_cond": True}
+KARRAS = {
+    "dim": 8,
+    "dim_max": 16,
+    "num_downsamples": 1,
+    "num_blocks_per_stage": 1,
+    "attn_res": (4,),
+    "attn_dim_head": 8,
+}
+
+
+def ours(config, **model):
+    return base_only(
+        config,
+        text=None,
+        defaults__steps=4,
+        defaults__sampling={},
+        defaults__model={"kind": "denoising-diffusion-pytorch"} | model,
+    )
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"unet": UNET | {"self_condition": True, "dropout": 0.1}, "options": STEPS | {"sampling_timesteps": 2}},
+        {"unet_class": "KarrasUnet", "unet": KARRAS, "options": STEPS},
+        {"variant": "LearnedGaussianDiffusion", "unet": UNET | {"learned_variance": True}, "options": STEPS},
+        {"variant": "WeightedObjectiveGaussianDiffusion", "unet": UNET | {"out_dim": 8}, "options": STEPS},
+        {"variant": "ContinuousTimeGaussianDiffusion", "unet": UNET | CONTINUOUS, "options": {"num_sample_steps": 2}},
+        {
+            "variant": "VParamContinuousTimeGaussianDiffusion",
+            "unet": UNET | CONTINUOUS,
+            "options": {"num_sample_steps": 2},
+        },
+        {"variant": "ElucidatedDiffusion", "unet": UNET | CONTINUOUS, "options": {"num_sample_steps": 2}},
+    ],
+    ids=lambda model: model.get("variant") or model.get("unet_class"),
+)
+def test_every_variant_trains_resumes_exactly_and_samples_quietly(config, model, capsys):
+    config = ours(config, **model)
+    for steps in (2, 4):
+        run = train(changed(config, defaults__steps=steps, evaluation={"validation_examples": 5}))
+    train(changed(config, store=f"{config['store']}-whole"))
+    assert checksums(config["store"]) == checksums(f"{config['store']}-whole")
+    if model.get("variant") == "WeightedObjectiveGaussianDiffusion":
+        with pytest.raises(UsageError, match="draws no images"):
+            run.sample()
+        with pytest.raises(TypeError, match="x_self_cond"):  # once the library has mended this, allow it
+            run.model("base").sample(1)
+    else:
+        assert run.sample()[0].size == (8, 8)
+    assert [score.name for score in run.status()[0].scores] == ["validation_loss"]
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_checkpoint_is_imported_gives_the_same_samples_and_trains_on(config, tmp_path):
+    diffusion = library.GaussianDiffusion(library.Unet(**UNET), image_size=8, **STEPS)
+    settings = {"train_num_steps": 3, "train_lr": 1e-2, "ema_update_every": 2, "calculate_fid": False}
+    trainer = library.Trainer(diffusion, write_images(tmp_path / "images", 100), results_folder=tmp_path, **settings)
+    trainer.train()
+    trainer.save(1)
+    config = ours(config, unet=UNET, options=STEPS)
+    import_checkpoint(tmp_path / "model-1.pt", config, quiet=True)
+    torch.testing.assert_close(tensors(config["store"]), dict(diffusion.state_dict()), rtol=0, atol=0)
+
+    cascade("sample", config["store"], "--out", tmp_path / "samples")
+    row = json.loads((tmp_path / "samples/metadata.jsonl").read_text())
+    torch.manual_seed(row["noise_seeds"]["base"])
+    theirs = to_pixels(trainer.ema.ema_model.eval().sample(batch_size=1) * 2 - 1)[0].numpy()
+    assert np.abs(np.asarray(Image.open(tmp_path / "samples" / row["file_name"]), int) - theirs).max() <= 1
+    train(config)
+    assert tensors(config["store"], blob="optimizer")["main/model.final_conv.bias/step"] == 4
+
+
+def test_the_docs_map_every_argument_of_both_trainers():
+    page = (REPOSITORY / "docs/migrating.md").read_text()
+    names = {
+        name
+        for kind in (imagen_pytorch().ImagenTrainer, library.Trainer)
+        for name in inspect.signature(kind).parameters
+    }
+    assert {name for name in names - {"kwargs"} if f"`{name}`" not in page} == set()
