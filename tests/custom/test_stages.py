@@ -199,7 +199,7 @@ def test_a_custom_stage_gets_the_runs_images_text_and_columns(config):
 
     train(base_only(config, defaults__model=Looking, defaults__steps=10, text__lowercase=False))
     assert {caption[0] for batch, _ in seen for caption in batch.captions} == {"a", "A"}
-    batch, mask = seen[0]
+    batch = seen[0][0]
     assert (batch.images.shape, batch.text.shape) == ((5, 3, 8, 8), (5, 6, 16))
     assert batch.columns[0] == {"width": 16, "height": 16, "caption_words": 3}
     assert {

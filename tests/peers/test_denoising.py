@@ -63,7 +63,7 @@ def test_every_variant_trains_resumes_exactly_and_samples_quietly(config, model,
         with pytest.raises(UsageError, match="draws no images"):
             run.sample()
         with pytest.raises(TypeError, match="x_self_cond"):  # once the library has mended this, allow it
-            run.model("base").sample(1)
+            run.model("base").p_sample(torch.zeros(1, 3, 8, 8), 0)
     else:
         assert run.sample()[0].size == (8, 8)
     assert [score.name for score in run.status()[0].scores] == ["validation_loss"]

@@ -12,7 +12,18 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, T5EncoderModel
 
 from orchestrator import UsageError, import_checkpoint, load
-from tests.support import REPOSITORY, cascade, changed, checksums, files_of, tensors, train, versions_of, write_config
+from tests.support import (
+    REPOSITORY,
+    cascade,
+    changed,
+    checksums,
+    files_of,
+    tensors,
+    train,
+    versions_of,
+    write_config,
+    write_images,
+)
 from workers.data.batches import to_pixels
 from workers.models.adapters.imagen import imagen_pytorch
 
@@ -114,7 +125,7 @@ def test_an_import_that_does_not_fit_writes_nothing(config, checkpoint, tmp_path
 def test_the_example_gives_the_same_weights_in_turns_and_at_once(config, tmp_path):
     example = yaml.safe_load((REPOSITORY / "examples/imagen_pytorch/cascade.yaml").read_text())
     example = changed(
-        example | {"data": config["data"]},
+        example | {"data": {"path": str(write_images(tmp_path / "data", size=32)), "validation": 0}},
         text__encoder=config["text"]["encoder"],
         defaults__epochs=3,
         defaults__batch_size=8,
