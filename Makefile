@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PEERS ?= .venv-peers
 
-.PHONY: install minio demo test test-cluster test-peers lint format
+.PHONY: install minio demo test test-cluster test-peers bench lint format
 
 install: $(INSTALLED)
 
@@ -36,6 +36,9 @@ test-cluster: $(INSTALLED)
 
 test-peers: $(PEERS)/.installed
 	$(PEERS)/bin/pytest tests/peers
+
+bench: $(INSTALLED) $(PEERS)/.installed minio
+	$(BIN)/python -m benchmarks.speed --peers $(PEERS)/bin/python
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -137,7 +137,15 @@ class Start(Record):
     def recipe(self, stage: str) -> str:
         """Equal for two starts whose jobs may continue each other's work on this stage."""
         incidental = {"steps", "epochs", "steps_per_job", "epochs_per_job", "devices", "threads"}
-        incidental |= {"micro_batch_size", "gradient_checkpointing", "sampling", "keep", "save_every", "init_from"}
+        incidental |= {
+            "micro_batch_size",
+            "gradient_checkpointing",
+            "compile",
+            "sampling",
+            "keep",
+            "save_every",
+            "init_from",
+        }
         incidental |= {"gpu_type", "resources", "shard_optimizer", "after", "retries", "watchdog", "early_stopping"}
         settings = self.config.stage(stage)
         incidental |= set() if settings.data else {"data"}

@@ -151,6 +151,8 @@ class StageConfig(Section):
     """The most examples in one forward pass on one worker; gradients are accumulated."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     gradient_checkpointing: bool = False
+    compile: bool = False
+    """Trains through `torch.compile`."""
     devices: Count | Literal["auto"] = "auto"
     """GPUs, or CPU processes without any."""
     gpu_type: Annotated[str, Field(min_length=1)] | None = None

@@ -1,6 +1,7 @@
 """What this machine computes with, and the process-wide torch settings of a job."""
 
 import contextlib
+import ctypes
 from collections.abc import Iterator
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from schemas.config import DeviceChoice, DeviceKind
 from schemas.errors import UsageError
 
+_OMP_PAUSE_SOFT = 1
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -61,9 +63,21 @@ def cpu_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def release_cpu_threads() -> None:
+    """Ends the calling thread's OpenMP pool, which starts again on demand.
+
+    With more pool threads than cores, even idle ones, GNU's OpenMP sleeps between operations instead of spinning.
+    """
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+
 @contextlib.contextmanager
-def kernels(*, deterministic: bool) -> Iterator[None]:
-    """The fastest kernels, or else reproducible ones."""
+def kernels(*, deterministic: bool, tf32: bool = False) -> Iterator[None]:
+    """The fastest kernels, or else reproducible ones. torch has TF32 on for convolutions, and `tf32` adds products."""
+    products = torch.backends.cuda.matmul.fp32_precision
+    if tf32:
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
     was_deterministic, benchmarked = (
         torch.are_deterministic_algorithms_enabled(),
         torch.backends.cudnn.benchmark,
@@ -76,4 +90,6 @@ def kernels(*, deterministic: bool) -> Iterator[None]:
     finally:
         if deterministic:
             torch.use_deterministic_algorithms(was_deterministic)
+        if tf32:
+            torch.backends.cuda.matmul.fp32_precision = products
         torch.backends.cudnn.benchmark = benchmarked

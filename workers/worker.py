@@ -106,11 +106,12 @@ class _Worker:
 
     def _train(self, job: TrainJob) -> None:
         self._free_device(keep=job.stage)
+        tf32 = self._team.device.type == "cuda" and job.start.config.stage(job.stage).precision != "fp32"
         if job.stage not in self._stages:
             self._stages[job.stage] = StageJobs(self._store, job.stage, self._team, self.emit)
         with (
             cpu_threads(job.start.plans[job.stage].threads),
-            kernels(deterministic=job.start.config.deterministic),
+            kernels(deterministic=job.start.config.deterministic, tf32=tf32),
         ):
             self._stages[job.stage].run(job, self._feeding.loader(job.start, job.stage), self._link.stop_requested)
 

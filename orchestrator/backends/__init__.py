@@ -12,6 +12,7 @@ from schemas.errors import UsageError, suggest
 from schemas.events import Message
 from schemas.jobs import Job
 from workers.cores import available_cores
+from workers.imports import without_collections
 
 BackendChoice = Literal["auto", "sequential", "ray"]
 
@@ -75,7 +76,8 @@ class Backend(Protocol):
 
 
 def local_resources(config: Config, *, concurrent: bool) -> Resources:
-    from workers.devices import local_device_kind, local_gpus
+    with without_collections():
+        from workers.devices import local_device_kind, local_gpus
 
     device, cores = local_device_kind(config.device), available_cores()
     gpus = local_gpus() if device == "cuda" else 0

@@ -11,6 +11,7 @@ from orchestrator.scheduler import NewGroup, Pool, Shape
 from schemas.config import Config
 from schemas.events import Event, GroupEnded, Message
 from schemas.jobs import Job, Workplace
+from workers.imports import without_collections
 
 
 class _ThreadLink:
@@ -53,6 +54,9 @@ class SequentialBackend:
         """This machine does not grow."""
 
     def start_group(self, group: int, new: NewGroup) -> None:
+        from workers.devices import release_cpu_threads
+
+        release_cpu_threads()
         self._links[group] = link = _ThreadLink(group, self._messages)
         thread = threading.Thread(target=self._work, args=(link,), daemon=True)
         thread.start()
@@ -62,8 +66,9 @@ class SequentialBackend:
         from workers.failures import describe_failure
 
         try:
-            from workers.training.team import Team
-            from workers.worker import serve
+            with without_collections():
+                from workers.training.team import Team
+                from workers.worker import serve
 
             serve(self._workplace, Team(self._workplace.device), link)
         except BaseException as error:

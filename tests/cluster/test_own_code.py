@@ -69,7 +69,7 @@ class Own(Branches):
     pass
 
 stages = [{"name": "a", "model": {"target": Own}, "steps": int(sys.argv[2]), "needs": "b"}]
-stages += [{"name": "b", "needs": "a", "steps": 4}]
+stages += [{"name": "b", "needs": "c", "steps": 4}, {"name": "c", "needs": "b", "steps": 4}]
 config = toy_config(sys.argv[1], *stages, devices=2, steps_per_job=2, shard_optimizer=sys.argv[2] != "6")
 orchestrator.train(config | {"evaluation": {"validation_examples": 12}}, backend="ray")
 """

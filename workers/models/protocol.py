@@ -143,5 +143,9 @@ class Stage(Callback):
         """
         raise NotImplementedError
 
+    def compiled_modules(self, model: Any) -> Iterable[nn.Module]:
+        """Those whose `forward` is compiled, with `compile: true`."""
+        return model.values() if isinstance(model, nn.ModuleDict) else [model]
+
     def defines(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Stage, method)

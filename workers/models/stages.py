@@ -14,6 +14,7 @@ from schemas.code import CustomModel
 from schemas.errors import RunError, UsageError
 from schemas.records import Encoder, Start
 from workers.global_rng import globals_kept, seed_globals
+from workers.imports import without_collections
 from workers.models.protocol import Callback, Context, Stage
 from workers.randomness import derive
 from workers.training.snapshot import Tensors
@@ -26,7 +27,7 @@ class WeightsDoNotFit(RunError):
 
 def make_stage(start: Start, name: str) -> Stage:
     config = start.config.stage(name)
-    with globals_kept():
+    with globals_kept(), without_collections():
         seed_globals(derive(start.config.seed, name, "stage"))
         stage = _of_its_kind(start, name)
     text_dim = start.encoder.dim if start.encoder else None

@@ -30,6 +30,7 @@ class ExampleDropout(nn.Module):
         self.layer = layer
         self.seeds: list[int] = []
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, hidden: Tensor) -> Tensor:
         if not self.training:
             return hidden

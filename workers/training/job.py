@@ -21,6 +21,7 @@ from workers.store import RunStore
 from workers.store.versions import new_nonce
 from workers.training.drafts import draft_version
 from workers.training.loop import train_up_to
+from workers.training.parking import Parked
 from workers.training.publisher import Publisher
 from workers.training.rivals import objection_to
 from workers.training.snapshot import Snapshot, read_snapshot
@@ -58,13 +59,23 @@ class StageJobs:
         self._publisher = Publisher(store, name, emit)
         self._held: _Held | None = None
         self._trainer: Trainer | None = None
+        self._parked: Parked | None = None
         self._needs: dict[str, _Given] = {}
         self._fitted_micro_batch: int | None = None
 
     def leave_device(self) -> None:
-        was_there, self._trainer, self._needs = self._trainer is not None, None, {}
-        if was_there and self._team.device.type != "cpu":
+        if self._trainer is None or self._parked:
+            return
+        self._needs = {}
+        if self._held and self._held.snapshot:
+            self._parked = self._trainer.park(self._held.snapshot)
+            return
+        self._trainer = None
+        if self._team.device.type != "cpu":
             gc.collect()  # a handled error's traceback may still refer to it
+
+    def _forget(self) -> None:
+        self._held = self._trainer = self._parked = None
 
     def close(self) -> None:
         self._publisher.close()
@@ -73,7 +84,7 @@ class StageJobs:
         try:
             self._run_job(job, loader, wants_stop)
         except BaseException:
-            self._held = self._trainer = None
+            self._forget()
             raise
 
     def _run_job(self, job: TrainJob, loader: Loader, wants_stop: Callable[[], bool]) -> None:
@@ -117,7 +128,7 @@ class StageJobs:
         # A version commits only after its parent has; otherwise both are dropped.
         parent_committed, nonce = self._team.announce((self._publisher.settle(), new_nonce()))
         if not parent_committed:
-            self._held = self._trainer = None
+            self._forget()
             return None
         draft = draft_version(
             job.start,
@@ -134,9 +145,9 @@ class StageJobs:
             workers=self._team.gather(self._team.info),
             needs={name: given.record for name, given in self._needs.items() if metrics},
         )
-        held.snapshot = None  # freed before the next is made
+        spare, held.snapshot = held.snapshot, None  # its upload has ended
         self._held = _Held(draft, draft.number)
-        snapshot = trainer.snapshot()
+        snapshot = trainer.snapshot(spare)
         if self._team.leads:
             self._held.snapshot = snapshot if self._team.size == 1 else None
             self._publisher.submit(draft, snapshot, metrics, job.start)
@@ -161,13 +172,13 @@ class StageJobs:
     def _take_up(self, job: TrainJob, loader: Loader) -> tuple[Trainer, _Held]:
         """A trainer at the stage's latest state, which is read from the store only if it is not at hand."""
         at_hand = self._team.announce(self._team.leads and self._holds_latest())
-        if at_hand and self._held:
-            if self._trainer is None and self._held.version and self._held.snapshot:
-                self._trainer = self._trainer_from(job, self._held.version, self._held.snapshot)
-            if self._trainer:
-                return self._trainer, self._held
+        if at_hand and self._held and self._trainer:
+            if self._parked:
+                self._parked.refill()
+                self._parked = None
+            return self._trainer, self._held
 
-        self._held = self._trainer = None
+        self._forget()
         held, snapshot = self._read_latest(job) if self._team.leads else (_Held(None, 0), {})
         held, stage = self._team.announce(held), job.start.config.stage(self._name)
         most = None if stage.micro_batch_size == "auto" else stage.micro_batch_size
@@ -186,7 +197,7 @@ class StageJobs:
         return _Held(loaded.version if loaded else None, head.number), loaded.value if loaded else {}
 
     def _holds_latest(self) -> bool:
-        held = self._held if self._held and (self._trainer or self._held.snapshot) else None
+        held = self._held if self._trainer else None
         if held and self._publisher.in_flight:
             return True
         return self._publisher.settle() and held is not None and self._store.head().number == held.highest

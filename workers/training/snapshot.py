@@ -1,6 +1,7 @@
 """A stage's tensors in host memory, and as safetensors files."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from workers.store import BlobWriter, StageStore
 
 # safetensors writes its metadata in no fixed order. With a single key, equal tensors give equal files.
 _METADATA_KEY = "cascade"
+_NUMPY_TYPES = (torch.float16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,9 @@ class Tensors:
     """Those that may be infinite, as masks are. The file does not say."""
 
     @classmethod
-    def copy_of(cls, values: Mapping[str, Tensor | float]) -> "Tensors":
-        copied = cls({})
+    def copy_of(cls, values: Mapping[str, Tensor | float], spare: "Tensors | None" = None) -> "Tensors":
+        """The memory of `spare` is used again, which is faster than new pages, and far faster than pinning them."""
+        copied, reusable = cls({}), spare.tensors if spare else {}
         first_names: dict[int, str] = {}
         for name, value in values.items():
             if not isinstance(value, Tensor):
@@ -39,7 +42,9 @@ class Tensors:
             elif (first := first_names.setdefault(id(value), name)) != name:
                 copied.aliases[name] = first
             else:
-                host = torch.empty(value.shape, dtype=value.dtype, pin_memory=value.is_cuda)
+                host = reusable.get(name)
+                if host is None or (host.shape, host.dtype) != (value.shape, value.dtype):
+                    host = torch.empty(value.shape, dtype=value.dtype, pin_memory=value.is_cuda)
                 copied.tensors[name] = host.copy_(value.detach(), non_blocking=value.is_cuda)
         for device in {value.device for value in values.values() if isinstance(value, Tensor) and value.is_cuda}:
             torch.cuda.synchronize(device)
@@ -64,11 +69,14 @@ class Tensors:
         return {**self.by_name(), **self.numbers}
 
     def first_nonfinite(self) -> str | None:
+        """In NumPy. On an upload's thread, torch would start a second pool of threads, which slows the first."""
+
         def is_sound(name: str, tensor: Tensor) -> bool:
-            # A sum is finite if all of its terms are, and needs no memory. Only one that is not calls for a look.
-            if not tensor.is_floating_point() or tensor.sum().isfinite():
+            if not tensor.is_floating_point() or not tensor.numel():
                 return True
-            return not tensor.isnan().any() if name in self.buffers else bool(tensor.isfinite().all())
+            values = (tensor if tensor.dtype in _NUMPY_TYPES else tensor.float()).numpy()
+            extremes = (values.min(), values.max())  # they pass a NaN on, and need no memory
+            return not any(map(math.isnan, extremes)) if name in self.buffers else all(map(math.isfinite, extremes))
 
         return next((name for name, tensor in self.tensors.items() if not is_sound(name, tensor)), None)
 

@@ -21,10 +21,12 @@ from workers.models.protocol import Callback, Frozen, StepInfo
 from workers.models.stages import WeightsDoNotFit, build_model, make_callbacks, make_stage
 from workers.randomness import derive
 from workers.training.buffers import Buffers
+from workers.training.compiling import compile_model
 from workers.training.ema import Ema, averaged_parameters
 from workers.training.losses import LOSS, parts_of
 from workers.training.micro_batch import largest_that_fits
 from workers.training.optimizer import Optimization, check_updates, learning_rate
+from workers.training.parking import LiveState, Parked
 from workers.training.shards import Shards
 from workers.training.snapshot import Snapshot, Tensors
 from workers.training.team import Team
@@ -73,6 +75,8 @@ class Trainer:
         self._accelerator = team.accelerator()
         # Evaluation mode only keeps DDP off the model: `Team.add_up` reduces the gradients.
         self._module: nn.Module = self._accelerator.prepare_model(module, evaluation_mode=True)
+        if config.compile:
+            compile_model(self._stage, self._module)
         self._parameters = dict(self._module.named_parameters())
         self._buffers = Buffers(self._module)
         self._updates = [Optimization(u, config, self._accelerator) for u in self._stage.updates(self._module)]
@@ -260,7 +264,7 @@ class Trainer:
 
         return largest_that_fits(share, at_most or share, attempt)
 
-    def snapshot(self) -> Snapshot:
+    def _live_state(self) -> LiveState:
         """The whole state for the leader, and nothing for the others, who must call it too."""
         optimizer_state = self._shards.collect(
             {
@@ -274,12 +278,22 @@ class Trainer:
         ema = self._shards.collect(self._ema.weights) if self._ema else None
         if not self._team.leads:
             return {}
-        weights, buffers = self._module.state_dict(keep_vars=True), self._buffers.names
-        snapshot = {"weights": Tensors.copy_of(weights), "optimizer": Tensors.copy_of(optimizer_state)}
+        weights = self._module.state_dict(keep_vars=True)
+        state = {"weights": weights, "optimizer": optimizer_state}
         if ema is not None:
             averages = {id(self._parameters[name]): tensor for name, tensor in ema.items()}
-            snapshot["ema"] = Tensors.copy_of({name: averages.get(id(t), t) for name, t in weights.items()})
-        return {blob: replace(tensors, buffers=buffers) for blob, tensors in snapshot.items()}
+            state["ema"] = {name: averages.get(id(tensor), tensor) for name, tensor in weights.items()}
+        return state
+
+    def snapshot(self, spare: Snapshot | None = None) -> Snapshot:
+        """`spare` is an earlier one that is no longer needed."""
+        copies = {blob: Tensors.copy_of(live, (spare or {}).get(blob)) for blob, live in self._live_state().items()}
+        return {blob: replace(tensors, buffers=self._buffers.names) for blob, tensors in copies.items()}
+
+    def park(self, snapshot: Snapshot) -> Parked:
+        """For a lone worker, whose last snapshot this is."""
+        self.give({})
+        return Parked(self._live_state(), snapshot)
 
     def _restore(self, position: Position, snapshot: Snapshot) -> None:
         kept = {name: getattr(position, name) for name in Position.model_fields}

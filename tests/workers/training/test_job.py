@@ -1,8 +1,5 @@
 """A stage's weights are a function of config, data and step; and no bad state is published."""
 
-import gc
-import weakref
-
 import pytest
 import torch
 
@@ -107,7 +104,7 @@ def test_a_diverging_stage_fails_alone_and_keeps_its_good_version(config, monkey
 def test_non_finite_weights_are_never_published(config, monkeypatch):
     snapshot = Trainer.snapshot
     bad = {"ema": Tensors({"w": torch.tensor(torch.inf)})}
-    monkeypatch.setattr(Trainer, "snapshot", lambda self: snapshot(self) | bad)
+    monkeypatch.setattr(Trainer, "snapshot", lambda self, spare: snapshot(self) | bad)
     with pytest.raises(RunError, match="not published"):
         train(base_only(config, defaults__steps=2))
     assert versions_of(config["store"], "base") == []
@@ -169,19 +166,17 @@ def test_stages_that_take_turns_do_not_read_back_what_they_hold(config, monkeypa
     assert len(versions_of(config["store"], "sr")) == 3
 
 
-def test_a_stage_leaves_the_device_before_the_next_one_arrives(config, monkeypatch):
-    build, earlier, still_there = Trainer.__init__, [], []
+def test_a_stage_leaves_the_device_before_the_next_one_arrives_and_is_built_once(config, monkeypatch):
+    step, trainers, held = Trainer.step, {}, []
 
-    def watched(self, *arguments):
-        still_there.extend(parameter for parameter in earlier if parameter() is not None)
-        build(self, *arguments)
-        earlier.extend(weakref.ref(parameter) for parameter in self._parameters.values())
+    def watched(self, *arguments, **options):
+        for other in trainers.keys() - {self}:
+            tensors = [tensor for blob in other._live_state().values() for tensor in blob.values()]
+            held.extend(tensor.untyped_storage().nbytes() for tensor in tensors)
+        trainers[self] = None
+        return step(self, *arguments, **options)
 
-    monkeypatch.setattr(Trainer, "__init__", watched)
-    gc.disable()  # memory must not wait for the cycle collector
-    try:
-        train(changed(config, defaults__steps=4, defaults__steps_per_job=2))
-    finally:
-        gc.enable()
-    assert earlier
-    assert len(still_there) == 0
+    monkeypatch.setattr(Trainer, "step", watched)
+    train(changed(config, defaults__steps=4, defaults__steps_per_job=2))
+    assert len(trainers) == 2
+    assert max(held) < 1024

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor, nn
 
 from schemas.adapters import DenoisingModel
@@ -24,7 +25,10 @@ class DenoisingStage(Stage):
         unet = construct(getattr(self._library, model.unet_class), f"{key}.unet", model.unet, **shape)
         variant = getattr(self._library, model.variant)
         diffusion: nn.Module = construct(variant, f"{key}.options", model.options, unet, **shape)
-        return diffusion
+        return diffusion.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+    def compiled_modules(self, model: Any) -> list[nn.Module]:
+        return [next(model.children())]
 
     def defines(self, method: str) -> bool:
         is_broken = method == "sample" and self._model.variant == "WeightedObjectiveGaussianDiffusion"  # in 2.3.4

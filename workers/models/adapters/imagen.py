@@ -5,6 +5,7 @@ import sys
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor, nn
 
 from schemas.adapters import ImagenModel
@@ -62,7 +63,7 @@ class ImagenStage(Stage):
             channels=context.cascade.data.channels,
             channels_out=context.cascade.data.channels,
         )
-        self._imagen(unet)
+        self._imagen(unet.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
         return unet
 
     def _imagen(self, unet: nn.Module) -> Any:

@@ -1,0 +1,79 @@
+"""The pause and the memory that publishing 1 GB of state takes."""
+
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+import orchestrator
+from benchmarks.speed.bench import Bench, Row, interleaved, timed
+from tests.minio import Minio
+from tests.support import changed
+
+_TENSORS, _ELEMENTS = 60, 2**20  # as weights, EMA and two moments
+_STATE_BYTES = 4 * 4 * _TENSORS * _ELEMENTS
+_UPLOAD_SECONDS = {"folder": 6, "MinIO": 14}
+
+
+class Heavy(orchestrator.Stage):
+    """Its first step of three waits, as a real job would outlast the upload of the one before."""
+
+    def __init__(self, wait: float, marks: dict[int, tuple[float, float]], memory: list[int]) -> None:
+        self.wait, self.marks, self.memory = wait, marks, memory
+
+    def build(self) -> nn.Module:
+        return nn.ParameterList(torch.zeros(_ELEMENTS) for _ in range(_TENSORS))
+
+    def loss(self, model: Any, batch: Any) -> Tensor:
+        self.began = time.monotonic()
+        if self.context.step == 3:
+            self.memory.append(psutil.Process().memory_info().rss)
+        if self.context.step in (4, 7):
+            time.sleep(self.wait)
+        return torch.stack([parameter.sum() for parameter in model]).sum()
+
+    def after_step(self, info: orchestrator.StepInfo) -> None:
+        info.model[0][0].item()
+        self.marks[info.step] = (self.began, time.monotonic())
+
+
+def measure(bench: Bench) -> Iterator[Row]:
+    def one_copy() -> float:
+        state = [torch.ones(_ELEMENTS, device=bench.device) for _ in range(4 * _TENSORS)]
+        return timed(lambda: [tensor.to("cpu", copy=True) for tensor in state])
+
+    def publish(store: str, minio: Minio) -> tuple[float, float]:
+        marks, memory, done = dict[int, tuple[float, float]](), list[int](), threading.Event()
+
+        def watch() -> None:
+            while not done.wait(0.01):
+                memory.extend([psutil.Process().memory_info().rss] * (3 in marks and 4 not in marks))
+
+        model = {"target": lambda: Heavy(_UPLOAD_SECONDS[store], marks, memory)}
+        stage = {"name": "heavy", "model": model, "dataset": lambda: range(8), "steps": 7, "steps_per_job": 3}
+        config = changed(bench.config() | {"stages": [stage], "text": None}, defaults={"threads": bench.threads})
+        if store == "MinIO":
+            config |= {"store": minio.new_store(), "storage_options": minio.options}
+        threading.Thread(target=watch).start()
+        orchestrator.train(config, backend="sequential", quiet=True)
+        done.set()
+        gaps = {step: marks[step + 1][0] - marks[step][1] for step in (5, 6)}
+        return gaps[6] - gaps[5], (max(memory) - memory[0]) / 1e9
+
+    torch.set_num_threads(bench.threads)
+    with Minio(bench.root) as minio:
+        for store in _UPLOAD_SECONDS:
+            ours, copies = interleaved(bench.repeats, lambda store=store: publish(store, minio), one_copy)
+            pauses, extra = zip(*ours, strict=True)
+            yield Row(f"Pause to publish 1 GB, against one copy: {store}", pauses, copies, "s", "≤ 1.5")
+            yield Row(
+                f"Extra memory for it, against the state: {store}",
+                extra,
+                [_STATE_BYTES / 1e9] * len(extra),
+                "GB",
+                "≤ 1.2",
+            )

@@ -1,0 +1,39 @@
+"""Frees a trainer's memory while another stage has the device, and refills it from its snapshot.
+
+The tensors stay the same objects, so a stage's turn costs one copy, and no building or compiling.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from workers.training.snapshot import Snapshot
+
+_SMALLEST_BYTES = 1024
+
+LiveState = Mapping[str, Mapping[str, Tensor | float]]
+"""By blob and name."""
+
+
+def _owns_its_storage(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return storage.resizable() and storage.nbytes() == tensor.nbytes >= _SMALLEST_BYTES
+
+
+class Parked:
+    def __init__(self, live: LiveState, snapshot: Snapshot) -> None:
+        """`snapshot` must hold the present values. Until `refill`, any use of the tensors would crash."""
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+        for blob, values in live.items():
+            copies = snapshot[blob].by_name()
+            for name, tensor in values.items():
+                if isinstance(tensor, Tensor) and _owns_its_storage(tensor):
+                    self._pairs.append((tensor, copies[name]))
+                    tensor.untyped_storage().resize_(0)
+
+    @torch.no_grad()
+    def refill(self) -> None:
+        for tensor, copy in self._pairs:
+            tensor.untyped_storage().resize_(tensor.nbytes)
+            tensor.copy_(copy, non_blocking=tensor.is_cuda)
