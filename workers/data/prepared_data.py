@@ -18,6 +18,7 @@ from workers.store.page_cache import PageCache
 from workers.store.prepared import PreparedStore
 
 _PIECES_AT_HAND = 1024
+_EMBEDDINGS_AT_HAND = 128
 _EMBEDDING_PAGE_BYTES = 2**20
 _FACTS = ["columns", "width", "height", "captions"]
 
@@ -118,6 +119,7 @@ class PreparedData:
         self.cache = None if store.is_local else PageCache(workplace.cache, workplace.cache_size)
         self._reader = reader = ShardReader(store, self.cache)
         self.part = functools.cache(lambda number: PreparedPart(dataset.parts[number], reader))
+        self.common_embedding = functools.lru_cache(_EMBEDDINGS_AT_HAND)(self._read_common)
 
     @functools.cached_property
     def _common(self) -> dict[str, tuple[list[CellShard], int]]:
@@ -128,6 +130,6 @@ class PreparedData:
             for row, caption in enumerate(self._reader.table(table.captions)["caption"].to_pylist())
         }
 
-    def common_embedding(self, prompt: str) -> bytes | None:
+    def _read_common(self, prompt: str) -> bytes | None:
         place = self._common.get(prompt)
         return _embedding(self._reader, *place) if place else None

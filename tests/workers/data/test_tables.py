@@ -153,3 +153,10 @@ def test_any_damage_to_an_archive_or_parquet_gives_a_result_or_a_clear_error(fil
     name, data = file
     at = int(where * len(data))
     result_or_clear_error({name: data[:at] if byte is None else data[:at] + bytes([byte]) + data[at + 1 :]})
+
+
+def test_a_run_without_text_is_not_told_that_a_table_has_no_captions(tmp_path):
+    folder = folder_of(tmp_path, IMAGES | {"metadata.csv": delimited(["image", "level"], *([n, 1] for n in IMAGES))})
+    found = read(folder, captioned=False)
+    assert len(found.examples) == len(IMAGES)
+    assert "no captions" not in found.notes

@@ -120,7 +120,7 @@ class _Reading:
             )
             return TableRead(name, remark=remark, lists_urls=lists_urls)
         lacks = f"has no captions (it has {listed}; see `data.caption_column`)"
-        return TableRead(name, layout, captioned, remark="" if captioned else lacks)
+        return TableRead(name, layout, captioned, remark=lacks if self._needed and not captioned else "")
 
     def _image_column(self, first: list[Row], columns: list[str]) -> str | None:
         if self._source.image_column:

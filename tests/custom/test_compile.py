@@ -1,0 +1,47 @@
+"""`compile: true`, in processes of their own, since torch's compiler keeps state."""
+
+import pytest
+
+from tests.support import cascade, changed, checksums, difference, tensors, train, write_config
+from tests.toys import Line, toy_config
+
+
+class Plain(Line):
+    """Compiled dropout draws other numbers."""
+
+    def build(self):
+        model = super().build()
+        model.dropout.p = 0
+        model.mask.fill_(-100)  # an infinite one has no distance
+        return model
+
+
+@pytest.fixture
+def config(tmp_path):
+    model = {"target": f"{__file__}:Plain", "options": {"width": 32}}
+    optimizer = {"lr": 1e-3, "warmup_steps": 0, "eps": 1e-3}
+    return toy_config(tmp_path / "run", {"name": "base"}, {"name": "other"}, model=model, optimizer=optimizer)
+
+
+def test_compiled_stages_take_turns_and_resume_exactly_from_a_lasting_cache(config, tmp_path):
+    def compiled(store, steps):
+        settings = changed(config, store=tmp_path / store, defaults__compile=True, defaults__steps=steps)
+        environment = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+        cascade("train", write_config(tmp_path / "cascade.yaml", settings), env=environment)
+        return sorted((tmp_path / "cache/cascade/compiled").rglob("*.so"))
+
+    kernels = compiled("whole", 8)
+    assert kernels
+    compiled("parts", 3)
+    assert compiled("parts", 8) == kernels
+    assert checksums(tmp_path / "parts") == checksums(tmp_path / "whole")
+    train(config)
+    assert difference(tensors(config["store"]), tensors(tmp_path / "whole")) < 1e-5
+
+
+def test_without_a_compiler_the_error_names_the_way_out(config, tmp_path):
+    file = write_config(tmp_path / "cascade.yaml", changed(config, defaults__compile=True))
+    environment = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "CXX": "/no/compiler"}
+    message = cascade("train", file, env=environment, expect=1).stderr
+    assert "`compile: false`" in " ".join(message.split())
+    assert "Traceback" not in message
