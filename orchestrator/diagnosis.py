@@ -153,9 +153,10 @@ def _no_better_than_plain(evidence: Evidence) -> str | None:
     own, averaged, plain = (evidence.value(name) for name in ("psnr", "psnr_averaged", "psnr_plain"))
     if own is None or averaged is None or plain is None or max(own, averaged) > plain:
         return None
+    or_else = ", or lower `sampling.noise_level`" * evidence.stage.is_built_in
     return (
         f"is no better than plain enlargement: on real input its PSNR is {own:.1f} dB ({averaged:.1f} dB for the mean "
-        f"of two samples), and bicubic's is {plain:.1f} dB. Train it longer, or lower `sampling.noise_level`."
+        f"of two samples), and bicubic's is {plain:.1f} dB. Train it longer{or_else}."
     )
 
 

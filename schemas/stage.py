@@ -39,7 +39,7 @@ ALTERNATIVES = (("steps", "epochs"), ("steps_per_job", "epochs_per_job"))
 class OptimizerConfig(Section):
     kind: Literal["adamw", "adafactor"] = "adamw"
     lr: Positive = 1e-4
-    """The peak learning rate. It is absolute for Adafactor too."""
+    """The peak learning rate. It is absolute for Adafactor too. The built-in model's default follows its width."""
     betas: tuple[ShareBelowOne, ShareBelowOne] = (0.9, 0.99)
     """AdamW only."""
     eps: Positive = 1e-8
@@ -62,9 +62,13 @@ class OptimizerConfig(Section):
             raise KeyProblem("milestones", "is needed by `schedule: step`. List the steps where the rate drops.")
         if self.milestones and self.schedule != "step":
             raise KeyProblem("milestones", "has no effect on this schedule. Set `schedule: step`, or remove it.")
-        if self.min_lr > self.lr:
-            raise KeyProblem("min_lr", f"is above lr ({self.lr:g}). Lower it.")
+        if "lr" in self.model_fields_set:  # otherwise its stage knows the rate
+            self.check_floor("min_lr")
         return self
+
+    def check_floor(self, key: str) -> None:
+        if self.min_lr > self.lr:
+            raise KeyProblem(key, f"is above lr ({self.lr:g}). Lower it.")
 
 
 class EmaConfig(Section):
@@ -235,6 +239,9 @@ class StageConfig(Section):
         if isinstance(self.model, UNetConfig):
             self.model = self.model.filled(self.image_size)
             self._check_halving("image_size", self.image_size)
+            if "lr" not in self.optimizer.model_fields_set:
+                self.optimizer = self.optimizer.model_copy(update={"lr": self.model.usual_lr})
+        self.optimizer.check_floor("optimizer.min_lr")
         if self.crop_size:
             self._check_crop(self.crop_size)
         return self

@@ -40,6 +40,11 @@ class UNetConfig(Section):
         shape._check()
         return shape
 
+    @property
+    def usual_lr(self) -> float:
+        """From the best that was measured at 64 channels, down to the 1e-4 that wide diffusion models train with."""
+        return float(f"{min(max(2e-3 * (64 / max(self.dims)) ** 1.5, 1e-4), 2e-3):.2g}")
+
     def _check(self) -> None:
         if not self.dims:
             raise KeyProblem("model.dims", "is empty. Give each level's channels, such as [64, 128, 256].")

@@ -14,7 +14,7 @@ defaults:
   epochs_per_job: 1
   batch_size: 32
   micro_batch_size: 16
-  precision: fp16  # a CPU only emulates it, and is faster with fp32
+  precision: fp16  # a CPU may only emulate it, five times slower: there, --set defaults.precision=fp32
   threads: 1
   optimizer: {lr: 2.0e-3, warmup_steps: 20}
 stages:

@@ -171,13 +171,13 @@ def _for_machine(typical_size: int, examples: int) -> dict[str, Any]:
     sizes = next((ladder for ladder in ladders if ladder[-1] <= typical_size * 1.15), ladders[-1])
     if device == "cpu":
         machine, preset = counted(available_cores(), "CPU core"), "tiny"
-        recipe = {"lr": "2.0e-3", "warmup_steps": 30, "steps": 2000, "steps_per_job": 250}
+        recipe = {"warmup_steps": 30, "steps": 2000, "steps_per_job": 250}
     else:
         gigabytes = torch.cuda.get_device_properties(0).total_memory / 2**30 if device == "cuda" else 0
         machine = f"{counted(local_gpus(), 'GPU')} of {gigabytes:.0f} GB" if device == "cuda" else "an Apple GPU"
         preset = "medium" if gigabytes >= 20 and examples >= 50_000 else "small"
         steps = min(max(examples * 5 // 1000, 20), 300) * 1000
-        recipe = {"lr": "2.0e-4", "warmup_steps": 500, "steps": steps, "steps_per_job": 1000}
+        recipe = {"warmup_steps": 500, "steps": steps, "steps_per_job": 1000}
 
     stages = [
         {

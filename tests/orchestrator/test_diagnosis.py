@@ -11,8 +11,8 @@ HEALTHY = {"validation_loss": 0.1, "untrained_loss": 0.8, "caption_gap": 0.04}
 ENLARGING = {"upsamples": "base", "psnr": 25, "psnr_averaged": 27, "psnr_plain": 24}
 
 
-def verdicts(upsamples=None, loss=0.1, waited=0, error=None, gap_error=0.003, best=0.1, **values):
-    stage = StageConfig(name="s", image_size=16, steps=100, upsamples=upsamples)
+def verdicts(upsamples=None, loss=0.1, waited=0, error=None, gap_error=0.003, best=0.1, model=None, **values):
+    stage = StageConfig(name="s", image_size=16, steps=100, upsamples=upsamples, model=model or {})
     first = Score(name="validation_loss", data="v", value=best, count=1).ranked(
         VersionId(number=1, nonce="0"), 5, None, 0
     )
@@ -59,6 +59,12 @@ def test_each_fault_gets_its_verdict_alone_with_its_numbers(facts, kind, numbers
     ((found, text),) = verdicts(**facts).items()
     assert found == kind
     assert numbers in text
+
+
+@pytest.mark.parametrize("kind", ["unet", "imagen-pytorch"])
+def test_a_verdict_names_no_key_that_the_model_ignores(kind):
+    (text,) = verdicts(**ENLARGING | {"psnr_plain": 28, "model": {"kind": kind}}).values()
+    assert ("`sampling.noise_level`" in text) == (kind == "unet")
 
 
 def test_status_diagnoses_from_the_store(trained):

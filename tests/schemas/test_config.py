@@ -157,3 +157,27 @@ def test_any_value_gives_a_config_or_a_message(overrides):
         assert isinstance(load_config(MINIMAL, overrides), Config)
     except UsageError as error:
         assert ": " in str(error)
+
+
+def optimizer_of(model, **optimizer):
+    stage = {"name": "base", "image_size": 64, "steps": 1, "model": model, "optimizer": optimizer}
+    return load_config({"store": "run", "data": {"path": "data"}, "stages": [stage]}).stages[0].optimizer
+
+
+@pytest.mark.parametrize(
+    ("model", "lr"),
+    [
+        ({"dims": [8, 16]}, 2e-3),
+        ({"preset": "tiny"}, 2e-3),
+        ({"dims": [64, 128]}, 7.1e-4),
+        ({}, 2.5e-4),
+        ({"preset": "imagen-64"}, 1e-4),
+        ({"kind": "imagen-pytorch", "unet": {"dim": 16}}, 1e-4),
+    ],
+)
+def test_the_default_rate_follows_the_built_in_models_width(model, lr):
+    assert optimizer_of(model).lr == lr
+    assert optimizer_of(model, lr=1e-4).lr == 1e-4
+    assert optimizer_of(model, min_lr=lr).min_lr == lr
+    with pytest.raises(UsageError, match=rf"optimizer.min_lr: is above lr \({lr:g}\)"):
+        optimizer_of(model, min_lr=2 * lr)
