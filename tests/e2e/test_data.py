@@ -97,5 +97,5 @@ def test_prepare_survives_a_kill_a_stop_and_a_rival(config, tmp_path, launch):
 
     made = prepared(changed(config, stages__sr__image_size=160))
     assert made.decoded == 0
-    assert sorted(number_of(image) for image in made.stream().batch(range(6000)).images) == list(range(6000))
+    assert sorted(number_of(image) for image in made.stream().batch(range(6000)).pixels) == list(range(6000))
     assert not Path(config["store"]).exists()
