@@ -1,17 +1,29 @@
-"""Importing the large libraries sooner."""
+"""Keeps the cycle collector away from the large libraries: a million objects, and next to no garbage."""
 
 import contextlib
 import gc
+import sys
 from collections.abc import Iterator
+
+_MODULES_OF_A_LARGE_LIBRARY = 100
+_process_is_ours = False
+
+
+def claim_process() -> None:
+    """In a caller's own program, freezing would also keep its objects from ever being collected."""
+    global _process_is_ours
+    _process_is_ours = True
 
 
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
-    """They create a million objects and next to no garbage, which the cycle collector would search again and again."""
-    was_enabled = gc.isenabled()
+    """For imports. Later collections skip them too, which would each stop training for a fifth of a second."""
+    was_enabled, modules = gc.isenabled(), len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
+        if _process_is_ours and len(sys.modules) - modules >= _MODULES_OF_A_LARGE_LIBRARY:
+            gc.freeze()
         if was_enabled:
             gc.enable()

@@ -44,7 +44,9 @@ class Heavy(orchestrator.Stage):
 def measure(bench: Bench) -> Iterator[Row]:
     def one_copy() -> float:
         state = [torch.ones(_ELEMENTS, device=bench.device) for _ in range(4 * _TENSORS)]
-        return timed(lambda: [tensor.to("cpu", copy=True) for tensor in state])
+        # Into memory that is in use already, as new pages cost several times the copy.
+        hosts = [torch.ones(_ELEMENTS, pin_memory=bench.device == "cuda") for _ in state]
+        return timed(lambda: [host.copy_(tensor) for host, tensor in zip(hosts, state, strict=True)])
 
     def publish(store: str, minio: Minio) -> tuple[float, float]:
         marks, memory, done = dict[int, tuple[float, float]](), list[int](), threading.Event()

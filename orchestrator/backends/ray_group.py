@@ -11,7 +11,7 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
 
 from schemas.events import GroupEnded
-from workers.imports import without_collections
+from workers.imports import claim_process, without_collections
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,7 @@ def abort_groups() -> None:
 
 
 def _work(spec: GroupSpec) -> None:
+    claim_process()
     with without_collections():
         from orchestrator.backends.ray_worker import work
     work(spec)

@@ -7,6 +7,7 @@ import warnings
 from orchestrator.cli.commands import app
 from orchestrator.terminal import console, printable
 from schemas.errors import CascadeError, Stopped
+from workers.imports import claim_process
 
 _INTERRUPTED = 130
 
@@ -20,6 +21,7 @@ def _quiet_libraries() -> None:
 
 
 def main() -> None:
+    claim_process()
     _quiet_libraries()
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # a stray call must never start a Ray with default settings
     for stream in (sys.stdout, sys.stderr):  # a caption must not crash a terminal that cannot show it

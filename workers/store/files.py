@@ -15,6 +15,12 @@ BlobWriter = Callable[[Path], object]
 TEMPORARY_PREFIX = ".tmp-"
 # Their servers refuse to create an object that exists, as one atomic step.
 _FENCED_PROTOCOLS = {"s3", "s3a", "gs", "gcs", "abfs", "az"}
+_S3_PART_BYTES, _S3_MOST_PARTS = 8 * 2**20, 10_000
+
+
+def s3_part_bytes(size: int) -> int:
+    """s3fs holds up to twenty parts at once, which at its own 50 MiB take a gigabyte."""
+    return max(_S3_PART_BYTES, -(-size // _S3_MOST_PARTS))
 
 
 def sha256_of(path: Path) -> str:
@@ -41,8 +47,11 @@ class Files:
 
     def can_fence(self) -> bool:
         """Whether `create` is sure to have one winner among simultaneous writers."""
+        return self._speaks(_FENCED_PROTOCOLS)
+
+    def _speaks(self, protocols: set[str]) -> bool:
         protocol = self._fs.protocol
-        return not _FENCED_PROTOCOLS.isdisjoint([protocol] if isinstance(protocol, str) else protocol)
+        return not protocols.isdisjoint([protocol] if isinstance(protocol, str) else protocol)
 
     def read(self, path: str) -> bytes | None:
         try:
@@ -149,8 +158,10 @@ class Files:
             staged = folder / "blob"
             write(staged)
             self._make_parent(path)
-            self._fs.put_file(str(staged), self._full(path))
-            return staged.stat().st_size, sha256_of(staged)
+            size = staged.stat().st_size
+            parts = {"chunksize": s3_part_bytes(size)} if self._speaks({"s3"}) else {}
+            self._fs.put_file(str(staged), self._full(path), **parts)
+            return size, sha256_of(staged)
 
     def _fetch(self, path: str, spare: Path) -> Path:
         self._fs.get_file(self._full(path), str(spare))

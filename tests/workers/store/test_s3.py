@@ -14,6 +14,8 @@ from tests.proxy import Proxy
 from tests.support import base_only, changed, checksums, draft_after, train, versions_of
 from tests.workers.store.support import contents, publish
 from workers.store import LostRace, RunStore
+from workers.store.files import s3_part_bytes
+from workers.store.opening import open_files
 from workers.store.retries import Retrier
 
 
@@ -29,6 +31,15 @@ def proxy(minio, monkeypatch):
 
 def is_commit(request):
     return request.startswith(b"PUT") and b"/versions/" in request.partition(b"\r\n")[0]
+
+
+def test_a_large_blob_goes_in_small_parts_and_never_in_too_many(minio, tmp_path):
+    url, data = minio.new_store(), os.urandom(20 * 2**20)
+    files = open_files(url, minio.options, 1, print)
+    _, digest = files.put("blob", lambda path: path.write_bytes(data))
+    assert minio.fs.info(f"{url}/blob")["ETag"].strip('"').endswith("-3")
+    assert files.fetch("blob", tmp_path)[1] == digest
+    assert all(s3_part_bytes(size) * 10_000 >= size for size in (10**11 + 1, 10**12))
 
 
 def test_every_race_has_one_winner(minio):
