@@ -1,9 +1,14 @@
 """Two stages at once on Ray, with a core or a GPU each, against the same in turns on one."""
 
+import multiprocessing
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.speed.bench import Bench, Row, interleaved
+import torch
+
+from benchmarks.speed.bench import Bench, Config, Row, interleaved, timed
+from benchmarks.speed.steps import BareLoop
 from schemas.records import Version
 from workers.devices import local_gpus
 
@@ -13,6 +18,24 @@ _JOB_SECONDS = 5
 def _steps_a_second(jobs: Sequence[Version]) -> float:
     """From the end of the first job."""
     return sum(job.step - job.from_step for job in jobs[1:]) / (jobs[-1].finished - jobs[0].finished)
+
+
+def _bare_steps_a_second(config: Config, steps: int) -> float:
+    torch.set_num_threads(1)
+    loop = BareLoop(config)
+    loop.train(2)
+    return steps / timed(lambda: loop.train(steps))
+
+
+def _what_the_cores_allow(bench: Bench, steps: int) -> Row:
+    """They may share a cache, the memory's bandwidth, or a physical core."""
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+
+        def loops(count: int) -> float:
+            return sum(pool.map(_bare_steps_a_second, [bench.config()] * count, [2 * steps] * count))
+
+        results = interleaved(bench.repeats, lambda: loops(2), lambda: loops(1), warm_up=True)
+    return Row("Two bare loops at once, against one", *results, "steps/s", None)
 
 
 def measure(bench: Bench) -> Iterator[Row]:
@@ -41,3 +64,5 @@ def measure(bench: Bench) -> Iterator[Row]:
         "steps/s",
         "≥ 1.85",
     )
+    if bench.device == "cpu":
+        yield _what_the_cores_allow(bench, steps)

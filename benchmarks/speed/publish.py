@@ -1,5 +1,7 @@
 """The pause and the memory that publishing 1 GB of state takes."""
 
+import ctypes
+import gc
 import threading
 import time
 from collections.abc import Iterator
@@ -31,6 +33,8 @@ class Heavy(orchestrator.Stage):
     def loss(self, model: Any, batch: Any) -> Tensor:
         self.began = time.monotonic()
         if self.context.step == 3:
+            gc.collect()
+            ctypes.CDLL(None).malloc_trim(0)  # or what earlier runs have freed would hide the growth
             self.memory.append(psutil.Process().memory_info().rss)
         if self.context.step in (4, 7):
             time.sleep(self.wait)
