@@ -143,7 +143,8 @@ def _anything_goes(config: Config, pool: Pool) -> Pool:
 
 def _needs(stage: Stage, settings: StageConfig, footprint: Footprint, resources: Resources) -> StageNeeds:
     plan, workers, weights = stage.plan, stage.shape.workers, 4 * footprint.parameters
-    state = weights * (2 * (settings.optimizer.kind == "adamw") + (settings.ema is not None))
+    moments = {"adamw": 2, "muon": 1, "adafactor": 0}[settings.optimizer.kind]
+    state = weights * (moments + (settings.ema is not None))
     share = math.ceil(settings.batch_size / workers)
     at_once = 1 if settings.micro_batch_size == "auto" else min(settings.micro_batch_size or share, share)
     in_half = settings.precision in ("bf16", "fp16") or (settings.precision == "auto" and resources.device == "cuda")

@@ -37,13 +37,13 @@ ALTERNATIVES = (("steps", "epochs"), ("steps_per_job", "epochs_per_job"))
 
 
 class OptimizerConfig(Section):
-    kind: Literal["adamw", "adafactor"] = "adamw"
+    kind: Literal["adamw", "muon", "adafactor"] = "adamw"
     lr: Positive = 1e-4
     """The peak learning rate. It is absolute for Adafactor too. The built-in model's default follows its width."""
     betas: tuple[ShareBelowOne, ShareBelowOne] = (0.9, 0.99)
-    """AdamW only."""
+    """Not for Adafactor."""
     eps: Positive = 1e-8
-    """AdamW only."""
+    """Not for Adafactor."""
     weight_decay: NonNegative = 0.0
     clip: Positive | None = 1.0
     """The largest norm of the whole gradient; `null` for no clipping."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from schemas.errors import UsageError
 from schemas.stage import OptimizerConfig, StageConfig
 from workers.models.protocol import Update
+from workers.training.muon import Muon
 
 
 class Optimization:
@@ -99,8 +100,9 @@ def check_updates(stage: str, optimizations: Sequence[Optimization], parameters:
 
 
 def build_optimizer(config: OptimizerConfig, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-    if config.kind == "adamw":
-        return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, config.weight_decay, fused=True)
+    if config.kind != "adafactor":
+        kind = Muon if config.kind == "muon" else torch.optim.AdamW
+        return kind(groups, config.lr, config.betas, config.eps, config.weight_decay, fused=True)
     # torch's own Adafactor only has relative steps, under which `lr` would mean something else.
     from transformers.optimization import Adafactor
 

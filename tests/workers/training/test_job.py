@@ -13,6 +13,7 @@ from workers.training.trainer import Trainer
 
 RECIPES = {
     "adafactor": {"optimizer": {"kind": "adafactor", "lr": 1e-3, "warmup_steps": 0, "schedule": "inverse_sqrt"}},
+    "muon": {"optimizer": {"kind": "muon", "warmup_steps": 0, "weight_decay": 0.1}},
     "bf16": {"precision": "bf16", "ema": None},
     "fp16": {"precision": "fp16", "micro_batch_size": 3},
     "the rest": {

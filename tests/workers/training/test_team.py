@@ -20,6 +20,7 @@ RANKS = 3
 RECIPES = {
     "adamw": {},
     "adafactor": {"optimizer": {"kind": "adafactor", "lr": 1e-3, "warmup_steps": 0}, "ema": None},
+    "muon": {"optimizer": {"kind": "muon", "warmup_steps": 0}},
     "fp16": {"precision": "fp16", "micro_batch_size": 1},
 }
 

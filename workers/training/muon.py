@@ -1,0 +1,54 @@
+"""Muon (Jordan et al. 2024), at AdamW's size of update (Liu et al. 2025).
+
+torch's own takes no convolutions, leaves the other parameters to a second optimizer, and computes in bf16 on a CPU too.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# A thinner matrix, such as that of the first or last layer, has too few directions to even out.
+_THINNEST = 16
+_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+_ADAMW_RMS = 0.2
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """With its singular vectors, and singular values of roughly 1."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    linear, cubic, quintic = _NEWTON_SCHULZ
+    matrix = matrix / matrix.norm().clamp(min=1e-12)
+    for _ in range(_ITERATIONS):
+        gram = matrix @ matrix.T
+        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
+    return matrix
+
+
+def _is_matrix(parameter: Tensor) -> bool:
+    return parameter.ndim > 1 and min(len(parameter), parameter.shape[1:].numel()) >= _THINNEST
+
+
+class Muon(torch.optim.AdamW):
+    """Matrices and kernels follow their orthogonalised momentum. The rest is left to AdamW."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        """Uses up the matrices' gradients."""
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None and _is_matrix(parameter):
+                    self._move(parameter, parameter.grad, group)
+                    parameter.grad = None
+        return super().step(closure)
+
+    def _move(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        state, beta = self.state[parameter], group["betas"][0]
+        if not state:
+            state["momentum"] = torch.zeros_like(parameter)
+        nesterov = gradient.lerp(state["momentum"].lerp_(gradient, 1 - beta), beta)
+        direction = orthogonalised(nesterov.flatten(1).float())
+        if group["weight_decay"]:
+            parameter.mul_(1 - group["lr"] * group["weight_decay"])
+        parameter.sub_(direction.reshape_as(parameter), alpha=group["lr"] * _ADAMW_RMS * max(direction.shape) ** 0.5)
