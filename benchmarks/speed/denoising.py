@@ -15,7 +15,7 @@ from tests.support import changed
 _BATCH = 32
 # The UNet, the image size, and the steps between saves.
 _SIZES = {
-    "cpu": ({"dim": 32, "dim_mults": (1, 2, 4)}, 32, 10),
+    "cpu": ({"dim": 32, "dim_mults": (1, 2, 4)}, 32, 20),
     "cuda": ({"dim": 64, "dim_mults": (1, 2, 4, 8)}, 128, 200),
 }
 

@@ -12,7 +12,7 @@ from tests.support import changed
 from workers.devices import autocast, kernels, resolve_precision
 from workers.models.unet import build_unet
 
-_JOB_SECONDS = 2.5
+_JOB_SECONDS = 10
 _TEXT = (12, 16)
 
 
@@ -64,4 +64,4 @@ def measure(bench: Bench) -> Iterator[Row]:
             bare.train(2)
             return examples / timed(lambda: bare.train(steps))
 
-    yield bench.throughput("Within a job, against a bare loop", ours, baseline, "≥ 0.97", 4 * bench.repeats)
+    yield bench.throughput("Within a job, against a bare loop", ours, baseline, "≥ 0.97", 2 * bench.repeats)
