@@ -26,7 +26,7 @@ def _run_of(count: int, bench: Bench, minio: Minio) -> Config:
     assert first is not None
     records = {}
     for number in range(2, last + 1):
-        place = {"number": number, "step": number, "from_step": number, "round": number}
+        place = {"number": number, "step": number, "from_step": number - 1, "round": number}
         parent = VersionId(number=number - 1, nonce=first.nonce)
         version = first.model_copy(update=place | {"parent": parent, "last_due": {}}).sealed()
         records[f"{root}/stages/s0/versions/{number:08d}.json"] = version.model_dump_json().encode()

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,18 +25,17 @@ _UPLOAD_SECONDS = {"folder": 6, "MinIO": 14}
 class Heavy(orchestrator.Stage):
     """Its first step of three waits, as a real job would outlast the upload of the one before."""
 
-    def __init__(self, wait: float, marks: dict[int, tuple[float, float]], memory: list[int]) -> None:
-        self.wait, self.marks, self.memory = wait, marks, memory
+    def __init__(self, wait: float, marks: dict[int, tuple[float, float]]) -> None:
+        self.wait, self.marks = wait, marks
 
     def build(self) -> nn.Module:
         return nn.ParameterList(torch.zeros(_ELEMENTS) for _ in range(_TENSORS))
 
     def loss(self, model: Any, batch: Any) -> Tensor:
         self.began = time.monotonic()
-        if self.context.step == 3:
+        if self.context.step == 1:
             gc.collect()
             ctypes.CDLL(None).malloc_trim(0)  # or what earlier runs have freed would hide the growth
-            self.memory.append(psutil.Process().memory_info().rss)
         if self.context.step in (4, 7):
             time.sleep(self.wait)
         return torch.stack([parameter.sum() for parameter in model]).sum()
@@ -53,13 +53,14 @@ def measure(bench: Bench) -> Iterator[Row]:
         return timed(lambda: [host.copy_(tensor) for host, tensor in zip(hosts, state, strict=True)])
 
     def publish(store: str, minio: Minio) -> tuple[float, float]:
-        marks, memory, done = dict[int, tuple[float, float]](), list[int](), threading.Event()
+        marks, peaks, done = dict[int, tuple[float, float]](), defaultdict[int, int](int), threading.Event()
 
         def watch() -> None:
-            while not done.wait(0.01):
-                memory.extend([psutil.Process().memory_info().rss] * (3 in marks and 4 not in marks))
+            """The peak on the way to each step's end, up to that which follows the first publish."""
+            while not done.wait(0.005) and (step := len(marks) + 1) <= 4:
+                peaks[step] = max(peaks[step], psutil.Process().memory_info().rss)
 
-        model = {"target": lambda: Heavy(_UPLOAD_SECONDS[store], marks, memory)}
+        model = {"target": lambda: Heavy(_UPLOAD_SECONDS[store], marks)}
         stage = {"name": "heavy", "model": model, "dataset": lambda: range(8), "steps": 7, "steps_per_job": 3}
         config = changed(bench.config() | {"stages": [stage], "text": None}, defaults={"threads": bench.threads})
         if store == "MinIO":
@@ -68,7 +69,7 @@ def measure(bench: Bench) -> Iterator[Row]:
         orchestrator.train(config, backend="sequential", quiet=True)
         done.set()
         gaps = {step: marks[step + 1][0] - marks[step][1] for step in (5, 6)}
-        return gaps[6] - gaps[5], (max(memory) - memory[0]) / 1e9
+        return gaps[6] - gaps[5], (peaks[4] - max(peaks[2], peaks[3])) / 1e9
 
     torch.set_num_threads(bench.threads)
     with Minio(bench.root) as minio:
