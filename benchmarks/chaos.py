@@ -8,7 +8,6 @@ import itertools
 import os
 import random
 import signal
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from typing import Any
 import psutil
 
 from orchestrator import load
+from tests import warm
 from tests.minio import Minio
 from tests.support import (
     COMMAND,
@@ -74,7 +74,7 @@ class ChaosRun:
         self._file = write_config(folder / "cascade.yaml", self._config)
         self._store = RunStore.at(config["store"], config.get("storage_options"))
         self._trace = folder / "trace"
-        self._driver: subprocess.Popen[bytes] | None = None
+        self._driver: Any = None
         self._dead: set[int] = set()
         self._orphans: set[Any] = set()
 
@@ -97,12 +97,12 @@ class ChaosRun:
         identical = checksums(final["store"], final.get("storage_options")) == checksums(undisturbed)
         return Outcome(kills, identical, load(final).verify().ok)
 
-    def _launch(self) -> subprocess.Popen[bytes]:
+    def _launch(self, cold: bool) -> Any:
         self._trace.write_text("")
         tracing = {"PYTHONPATH": STEP_HOOKS, "STEP_TRACE": str(self._trace)}
         with (self._folder / "log").open("a") as log:
             arguments = [COMMAND, "train", self._file, "--backend", self._backend]
-            return subprocess.Popen(arguments, stdout=log, stderr=log, env=os.environ | tracing)
+            return warm.start(arguments, log, log, tracing, cold=cold)
 
     def _traced(self) -> dict[str, tuple[int, int]]:
         """Each stage's last step, and the process that took it."""
@@ -134,7 +134,7 @@ class ChaosRun:
         stage = self._rng.choice(STAGES)
         if moment == "start-up" and self._driver:
             moment = "training"
-        self._driver = driver = self._driver or self._launch()
+        self._driver = driver = self._driver or self._launch(cold=moment == "start-up")
         if moment == "start-up":
             time.sleep(self._rng.uniform(0, _START_UP_SECONDS[self._backend]))
         else:

@@ -1,9 +1,9 @@
 import os
-import subprocess
 
 import pytest
 from hypothesis import settings
 
+from tests import warm
 from tests.minio import Minio, find_minio
 from tests.support import COMMAND, HOSTILE, changed, tiny_config, train, write_images, write_t5, write_vision_model
 
@@ -97,13 +97,7 @@ def launch(tmp_path):
     def start(*arguments, env=None):
         log = tmp_path / f"command-{len(started)}.log"
         with log.open("w") as file:
-            process = subprocess.Popen(
-                [COMMAND, *map(str, arguments)],
-                stdout=file,
-                stderr=subprocess.STDOUT,
-                env=os.environ | (env or {}),
-                start_new_session=True,
-            )
+            process = warm.start([COMMAND, *arguments], file, file, env)
         process.log = log
         started.append(process)
         return process

@@ -4,10 +4,10 @@ import contextlib
 import copy
 import ipaddress
 import json
-import os
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
 import venv
 from pathlib import Path
@@ -20,6 +20,7 @@ from PIL import Image
 import orchestrator
 from schemas.config_file import load_config
 from schemas.records import Encoder, StagePlan, Start, Version
+from tests import warm
 from workers.store import RunStore
 
 REPOSITORY = Path(__file__).parent.parent
@@ -175,15 +176,16 @@ def files_of(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def cascade(*arguments, expect=0, command=COMMAND, env=None, **options):
-    done = subprocess.run(
-        [command, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        timeout=600,
-        env=os.environ | (env or {}),
-        **options,
-    )
+def cascade(*arguments, expect=0, command=COMMAND, env=None, cwd=None, cold=False):
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        process = warm.start([command, *arguments], stdout, stderr, env, cwd, cold=cold or command != COMMAND)
+        try:
+            process.wait(600)
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        done = subprocess.CompletedProcess(process.args, process.returncode, stdout.read(), stderr.read())
     assert done.returncode == expect, done.stdout + done.stderr
     return done
 

@@ -8,7 +8,7 @@ import subprocess
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -150,16 +150,25 @@ class Bench:
         return run if self.device == "cuda" else side
 
     def throughput(
-        self, measure: str, ours: Callable[[], float], baseline: Callable[[], float], target: str | None, repeats: int
-    ) -> Row:
-        usages: tuple[list[tuple[float, float]], ...] = ([], [])
-        sides = [self.watched(side, usage) for side, usage in zip((ours, baseline), usages, strict=True)]
-        results = interleaved(repeats, *sides, warm_up=True)
-        notes = [
-            f"{statistics.median(busy for busy, _ in usage):.0f}% busy, {max(memory for _, memory in usage):,.0f} MiB"
-            for usage in usages
-            if usage
-        ]
-        return Row(
-            measure, results[0], results[1], "images/s", target, f" (GPU {' against '.join(notes)})" * bool(notes)
-        )
+        self, ours: Mapping[str, Callable[[], float]], baseline: Callable[[], float], target: str, repeats: int
+    ) -> Iterator[Row]:
+        """A row for each of ours, which must warm themselves up."""
+        sides = [*ours.values(), baseline]
+        usages: list[list[tuple[float, float]]] = [[] for _ in sides]
+        baseline()
+        *results, theirs = interleaved(repeats, *map(self.watched, sides, usages))
+        for measure, result, usage in zip(ours, results, usages, strict=False):
+            notes = [
+                f"{statistics.median(busy for busy, _ in looks):.0f}% busy, {max(used for _, used in looks):,.0f} MiB"
+                for looks in (usage, usages[-1])
+                if looks
+            ]
+            yield Row(measure, result, theirs, "images/s", target, f" (GPU {' against '.join(notes)})" * bool(notes))
+
+
+def images_a_second(config: Config) -> float:
+    """In the second round of a new run, with all that lies between its steps. The first is uploaded meanwhile."""
+    steps, stages = config["defaults"]["steps_per_job"], len(config["stages"])
+    run = orchestrator.train(changed(config, defaults__steps=2 * steps), backend="sequential", quiet=True)
+    ends = sorted(version.finished for version in run.history())
+    return stages * steps * config["defaults"]["batch_size"] / (ends[-1] - ends[stages - 1])

@@ -2,15 +2,12 @@
 
 import contextlib
 import io
-import itertools
 from collections.abc import Iterator
 
 import denoising_diffusion_pytorch as library
 import torch
 
-import orchestrator
-from benchmarks.speed.bench import Bench, Row, timed
-from tests.support import changed
+from benchmarks.speed.bench import Bench, Row, images_a_second, timed
 
 _BATCH = 32
 # The UNet, the image size, and the steps between saves.
@@ -39,17 +36,10 @@ def measure(bench: Bench) -> Iterator[Row]:
         "ema": {"every": 10},
         "precision": "fp32",
     }
-    for compiled in (False, True):
-        config = bench.config(text=None, data__flip=True, defaults=settings | {"compile": compiled})
-        rounds = itertools.count(1)
 
-        def ours() -> None:
-            orchestrator.train(changed(config, defaults__steps=next(rounds) * steps), backend="sequential", quiet=True)  # noqa: B023
+    def ours(compiled: bool) -> float:
+        return images_a_second(bench.config(text=None, data__flip=True, defaults=settings | {"compile": compiled}))
 
-        yield bench.throughput(
-            "denoising-diffusion-pytorch's model, against its `Trainer`" + ", with `compile`" * compiled,
-            lambda: steps * _BATCH / timed(ours),
-            lambda: steps * _BATCH / timed(theirs),
-            "≥ 1.2",
-            bench.repeats,
-        )
+    name = "denoising-diffusion-pytorch's model, against its `Trainer`"
+    sides = {name: lambda: ours(False), f"{name}, with `compile`": lambda: ours(True)}
+    yield from bench.throughput(sides, lambda: steps * _BATCH / timed(theirs), "≥ 1.2", bench.repeats)

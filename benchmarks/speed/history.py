@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import orchestrator
 from benchmarks.speed.bench import Bench, Config, Row, interleaved, timed
 from orchestrator.preflight import Preflight
+from orchestrator.views.chronicle import Chronicle
 from schemas.config_file import load_config
 from schemas.records import VersionId
 from tests.minio import Minio
@@ -21,15 +22,20 @@ def _run_of(count: int, bench: Bench, minio: Minio) -> Config:
     config = bench.config(store=minio.new_store(), storage_options=minio.options, **tiny)
     config = changed(config, evaluation={"validation_examples": 4})
     orchestrator.train(config, backend="sequential", quiet=True)
-    stage = RunStore.at(config["store"], minio.options).stage("s0")
-    first, root, last = stage.latest(), config["store"].removeprefix("s3://"), count - _REALLY_TRAINED
+    # The report's summary of the versions is filled in too, as training would have done.
+    chronicle = Chronicle(RunStore.at(config["store"], minio.options), "s0")
+    first, root, last = chronicle.stage.latest(), config["store"].removeprefix("s3://"), count - _REALLY_TRAINED
     assert first is not None
     records = {}
     for number in range(2, last + 1):
-        place = {"number": number, "step": number, "from_step": number - 1, "round": number}
+        steps = {"step": number, "from_step": number - 1}
+        place = {"number": number, "round": number, **steps}
         parent = VersionId(number=number - 1, nonce=first.nonce)
         version = first.model_copy(update=place | {"parent": parent, "last_due": {}}).sealed()
         records[f"{root}/stages/s0/versions/{number:08d}.json"] = version.model_dump_json().encode()
+        chronicle.entries.append(chronicle.entries[0].model_copy(update={"id": version.id, "due": [], **steps}))
+    chronicle.unsaved = chronicle.entries
+    chronicle.save()
     for file in first.files.values():
         blob = f"{root}/stages/s0/blobs/%08d-{first.nonce}/{file.file}"
         records[blob % last] = minio.fs.cat_file(blob % 1)

@@ -1,14 +1,11 @@
 """Two of imagen-pytorch's UNets in turns, with a save at each turn, against its `ImagenTrainer`."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-import orchestrator
-from benchmarks.speed.bench import Bench, Row, timed
-from tests.support import changed
+from benchmarks.speed.bench import Bench, Row, images_a_second, timed
 from workers.models.adapters.imagen import imagen_pytorch
 
 _TOKENS, _TEXT_DIM, _BATCH = 8, 16, 32
@@ -48,17 +45,11 @@ def measure(bench: Bench) -> Iterator[Row]:
     ]
     settings = {"batch_size": _BATCH, "steps_per_job": steps, "threads": bench.threads, "precision": "fp32"}
     settings |= {"optimizer": {"clip": None, "warmup_steps": 0}, "ema": {"every": 10}}
-    for compiled in (False, True):
-        config = bench.config(stages=0, text__max_tokens=_TOKENS, defaults=settings | {"compile": compiled})
-        config, rounds = config | {"stages": stages}, itertools.count(1)
 
-        def our_round() -> None:
-            orchestrator.train(changed(config, defaults__steps=next(rounds) * steps), backend="sequential", quiet=True)  # noqa: B023
+    def ours(compiled: bool) -> float:
+        config = bench.config(text__max_tokens=_TOKENS, defaults=settings | {"compile": compiled})
+        return images_a_second(config | {"stages": stages})
 
-        yield bench.throughput(
-            "imagen-pytorch's UNets in turns, against `ImagenTrainer`" + ", with `compile`" * compiled,
-            lambda: examples / timed(our_round),
-            lambda: examples / timed(their_round),
-            "≥ 1.3",
-            bench.repeats,
-        )
+    name = "imagen-pytorch's UNets in turns, against `ImagenTrainer`"
+    sides = {name: lambda: ours(False), f"{name}, with `compile`": lambda: ours(True)}
+    yield from bench.throughput(sides, lambda: examples / timed(their_round), "≥ 1.3", bench.repeats)

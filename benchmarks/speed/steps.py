@@ -64,4 +64,4 @@ def measure(bench: Bench) -> Iterator[Row]:
             bare.train(2)
             return examples / timed(lambda: bare.train(steps))
 
-    yield bench.throughput("Within a job, against a bare loop", ours, baseline, "≥ 0.97", 2 * bench.repeats)
+    yield from bench.throughput({"Within a job, against a bare loop": ours}, baseline, "≥ 0.97", 2 * bench.repeats)

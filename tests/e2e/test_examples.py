@@ -31,7 +31,7 @@ def test_the_demo_runs_with_its_t5_from_the_hub(tmp_path):
     for stage in config["stages"]:
         stage.update(steps=2, sampling={"steps": 1})
     write_config(file, config | {"evaluation": {"validation_examples": 8}})
-    done = cascade("demo", tmp_path / "demo", "--backend", "sequential")
+    done = cascade("demo", tmp_path / "demo", "--backend", "sequential", cold=True)
     assert "971 training images, 53 held out" in done.stdout
     assert "16 distinct captions" in done.stdout
     assert done.stdout.endswith(f"{tmp_path / 'demo/run/report.html'}\n")

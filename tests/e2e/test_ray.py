@@ -37,7 +37,7 @@ def overlapping(store):
 
 def test_ray_ends_with_the_weights_of_the_sequential_backend_and_makes_no_noise(config, trained, tmp_path):
     config = changed(config, defaults__steps_per_job=5, preview={"count": 2}, evaluation=trained["evaluation"])
-    done = cascade("train", write_config(tmp_path / "cascade.yaml", config), "--backend", "ray")
+    done = cascade("train", write_config(tmp_path / "cascade.yaml", config), "--backend", "ray", cold=True)
     assert checksums(config["store"]) == checksums(trained["store"])
     assert len(list(Path(config["store"]).glob("previews/round-*.png"))) == 4
     assert stored_scores(config["store"], "sr")[20] == stored_scores(trained["store"], "sr")[20]
