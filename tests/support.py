@@ -216,11 +216,13 @@ def stored_scores(store, stage="base"):
 
 
 def wait_until(condition, process=None, seconds=300, pause=0.02):
-    deadline = time.monotonic() + seconds
+    """Rests longer after a costly look: Ray's workers have a low priority, and busy polling would starve them."""
+    deadline = (asked := time.monotonic()) + seconds
     while not (result := condition()):
         assert process is None or process.poll() is None, f"the command ended with {process.returncode}"
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(pause)
+        time.sleep(max(pause, min(10 * (time.monotonic() - asked), 1)))
+        asked = time.monotonic()
     return result
 
 

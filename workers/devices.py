@@ -75,9 +75,10 @@ def release_cpu_threads() -> None:
 @contextlib.contextmanager
 def kernels(*, deterministic: bool, tf32: bool = False) -> Iterator[None]:
     """The fastest kernels, or else reproducible ones. torch has TF32 on for convolutions, and `tf32` adds products."""
-    products = torch.backends.cuda.matmul.fp32_precision
-    if tf32:
-        torch.backends.cuda.matmul.fp32_precision = "tf32"
+    matmul = torch.backends.cuda.matmul
+    products = matmul.fp32_precision
+    if tf32 := tf32 and products != "tf32":
+        matmul.allow_tf32 = True  # after setting only the newer `fp32_precision`, reading this one raises
     was_deterministic, benchmarked = (
         torch.are_deterministic_algorithms_enabled(),
         torch.backends.cudnn.benchmark,
@@ -91,5 +92,6 @@ def kernels(*, deterministic: bool, tf32: bool = False) -> Iterator[None]:
         if deterministic:
             torch.use_deterministic_algorithms(was_deterministic)
         if tf32:
-            torch.backends.cuda.matmul.fp32_precision = products
+            matmul.allow_tf32 = False
+            matmul.fp32_precision = products
         torch.backends.cudnn.benchmark = benchmarked

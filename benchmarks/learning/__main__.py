@@ -12,6 +12,7 @@ _GOAL, _FIRST_LOOK, _GROWTH = 0.8, 100, 1.4
 RECIPES = {
     "defaults": Ours,
     "muon": functools.partial(Ours, optimizer={"kind": "muon", "lr": 4e-3, "warmup_steps": 20}),
+    "adamw-as-muon": functools.partial(Ours, optimizer={"lr": 4e-3, "warmup_steps": 20}),
     "lr-1e-4": functools.partial(Ours, optimizer={"lr": 1e-4}),
     "imagen-defaults": functools.partial(ImagenPytorch, dim=32, objective="noise"),
     "imagen-32-noise-1e-3": functools.partial(ImagenPytorch, dim=32, objective="noise", lr=1e-3),

@@ -1,8 +1,9 @@
 """`compile: true`, in processes of their own, since torch's compiler keeps state."""
 
 import pytest
+import torch
 
-from tests.support import cascade, changed, checksums, difference, tensors, train, write_config
+from tests.support import base_only, cascade, changed, checksums, difference, tensors, tiny_config, train, write_config
 from tests.toys import Line, toy_config
 
 
@@ -37,6 +38,17 @@ def test_compiled_stages_take_turns_and_resume_exactly_from_a_lasting_cache(conf
     assert checksums(tmp_path / "parts") == checksums(tmp_path / "whole")
     train(config)
     assert difference(tensors(config["store"]), tensors(tmp_path / "whole")) < 1e-5
+
+
+def test_every_block_of_a_unet_with_dropout_is_compiled(data, tmp_path, monkeypatch):
+    """Any that were not would round differently, and which they are depends on the order of the stages."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    strict, real = torch._dynamo.config.patch(fail_on_recompile_limit_hit=True), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda forward, **options: strict(real(forward, backend="eager", **options)))
+    model = {"dims": [8, 16, 32], "attention": [False] * 3, "dropout": 0.1}
+    settings = {"defaults__model": model, "defaults__compile": True, "defaults__steps": 1}
+    run = train(base_only(tiny_config(tmp_path / "run", data), **settings))
+    assert run.status()[0].step == 1
 
 
 def test_without_a_compiler_the_error_names_the_way_out(config, tmp_path):

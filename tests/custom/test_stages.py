@@ -136,6 +136,24 @@ def test_nothing_outside_the_saved_state_outlasts_a_job(tmp_path):
     assert run.sample()
 
 
+def test_modules_that_stages_share_or_the_caller_holds_stay_whole_between_turns(tmp_path):
+    shared, held = nn.Linear(32, 32).requires_grad_(False), []
+
+    class Sharing(Stage):
+        def build(self):
+            held.append(nn.Linear(32, 32))
+            return {"shared": shared, "own": held[-1]}
+
+        def loss(self, model, batch):
+            return model.own(model.shared(batch["rows"][:, :1].expand(-1, 32))).square().mean()
+
+    train(toy_config(tmp_path / "run", {"name": "a"}, {"name": "b"}, model={"target": Sharing}))
+    assert {module.weight.untyped_storage().nbytes() for module in [shared, *held]} == {4 * 32 * 32}
+    for name in "ab":
+        assert torch.equal(tensors(tmp_path / "run", name)["shared.weight"], shared.weight)
+        assert any(torch.equal(tensors(tmp_path / "run", name)["own.weight"], module.weight) for module in held)
+
+
 def test_own_scores_are_ranked_shown_and_stop_the_stage(tmp_path):
     config = toy_config(tmp_path / "run", steps=400, keep={"last": 2}) | {"evaluation": {"validation_examples": 25}}
     config = changed(

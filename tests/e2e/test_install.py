@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support import REPOSITORY, borrowing_environment, cascade, checksums, write_config
+from tests.support import REPOSITORY, borrowing_environment, cascade, changed, checksums, stored_scores, write_config
 
 
 def run(*command, **options):
@@ -42,22 +42,24 @@ def installed(request, tmp_path):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs embedded Ray")
-@pytest.mark.parametrize(
-    ("installed", "backends"), [("wheel", ["sequential", "ray"]), ("git", ["sequential"])], indirect=["installed"]
-)
-def test_the_installed_command_trains_beside_the_users_own_modules(
-    installed, backends, config, trained, data, tmp_path
+@pytest.mark.parametrize(("installed", "backend"), [("wheel", "ray"), ("git", "sequential")], indirect=["installed"])
+def test_the_installed_command_trains_beside_the_users_own_modules_to_the_same_weights_without_noise(
+    installed, backend, config, trained, data, tmp_path
 ):
     project = tmp_path / "project"
     project.mkdir()
     for name in ("schemas.py", "workers.py"):
         (project / name).write_text("raise SystemExit('the user\\'s module was imported')")
+    config = changed(config, defaults__steps_per_job=5, preview={"count": 2}, evaluation=trained["evaluation"])
     write_config(project / "cascade.yaml", config)
-    options = {"command": installed / "cascade", "cwd": project}
+    options, store = {"command": installed / "cascade", "cwd": project}, project / "run"
 
-    for backend in backends:
-        cascade("train", "cascade.yaml", "--backend", backend, "--set", f"store={backend}", **options)
-        assert checksums(project / backend) == checksums(trained["store"])
+    done = cascade("train", "cascade.yaml", "--backend", backend, "--set", "store=run", **options)
+    assert checksums(store) == checksums(trained["store"])
+    assert len(list(store.glob("previews/round-*.png"))) == 4
+    assert stored_scores(store, "sr")[20] == stored_scores(trained["store"], "sr")[20]
+    assert done.stderr == ""
+    assert all(line[:2] == "20" and line[19:21] == "  " for line in done.stdout.splitlines())
     cascade("init", data, "--out", "new.yaml", **options)
 
     api = subprocess.run(

@@ -67,12 +67,16 @@ class StageJobs:
         if self._trainer is None or self._parked:
             return
         self._needs = {}
-        if self._held and self._held.snapshot:
+        if self._held and self._held.snapshot and self._trainer.can_park:
             self._parked = self._trainer.park(self._held.snapshot)
-            return
-        self._trainer = None
+        else:
+            self._trainer = None
+            self._collect()
+
+    def _collect(self) -> None:
+        """A compiled model refers to itself, and a handled error's traceback may refer to any."""
         if self._team.device.type != "cpu":
-            gc.collect()  # a handled error's traceback may still refer to it
+            gc.collect()
 
     def _forget(self) -> None:
         self._held = self._trainer = self._parked = None
@@ -172,13 +176,17 @@ class StageJobs:
     def _take_up(self, job: TrainJob, loader: Loader) -> tuple[Trainer, _Held]:
         """A trainer at the stage's latest state, which is read from the store only if it is not at hand."""
         at_hand = self._team.announce(self._team.leads and self._holds_latest())
-        if at_hand and self._held and self._trainer:
+        if at_hand and self._held:
             if self._parked:
                 self._parked.refill()
                 self._parked = None
-            return self._trainer, self._held
+            elif self._trainer is None and self._held.snapshot:
+                self._trainer = self._trainer_from(job, self._held.version, self._held.snapshot)
+            if self._trainer:
+                return self._trainer, self._held
 
         self._forget()
+        self._collect()
         held, snapshot = self._read_latest(job) if self._team.leads else (_Held(None, 0), {})
         held, stage = self._team.announce(held), job.start.config.stage(self._name)
         most = None if stage.micro_batch_size == "auto" else stage.micro_batch_size
@@ -197,7 +205,7 @@ class StageJobs:
         return _Held(loaded.version if loaded else None, head.number), loaded.value if loaded else {}
 
     def _holds_latest(self) -> bool:
-        held = self._held if self._trainer else None
+        held = self._held if self._held and (self._trainer or self._held.snapshot) else None
         if held and self._publisher.in_flight:
             return True
         return self._publisher.settle() and held is not None and self._store.head().number == held.highest

@@ -290,6 +290,11 @@ class Trainer:
         copies = {blob: Tensors.copy_of(live, (spare or {}).get(blob)) for blob, live in self._live_state().items()}
         return {blob: replace(tensors, buffers=self._buffers.names) for blob, tensors in copies.items()}
 
+    @property
+    def can_park(self) -> bool:
+        """Users' code may hold the tensors or share them with other stages, and keep more on the device."""
+        return not (self._config.is_custom or self._config.callbacks)
+
     def park(self, snapshot: Snapshot) -> Parked:
         """For a lone worker, whose last snapshot this is."""
         self.give({})

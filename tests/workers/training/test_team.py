@@ -99,7 +99,8 @@ def played(tmp_path_factory, data):
     train(changed(config, defaults__steps=1))
     for name in [*(f"{recipe}-{kind}" for recipe in RECIPES for kind in ("whole", "sharded")), "nan", "drift", "death"]:
         shutil.copytree(folder / "template", folder / name, ignore=shutil.ignore_patterns("stages"))
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["workers.models.diffusion", "workers.training.trainer"])  # once for all ranks
     results, dataset = context.Queue(), RunStore.at(config["store"]).latest_start().dataset
     for rank in range(RANKS):
         context.Process(target=_play, args=(rank, folder, config, dataset, results), daemon=True).start()
