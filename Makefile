@@ -32,7 +32,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-cluster: $(INSTALLED)
-	$(BIN)/pytest tests/cluster
+	$(BIN)/pytest tests/cluster $(ONLY:%=-m %)
 
 test-peers: $(PEERS)/.installed
 	$(PEERS)/bin/pytest tests/peers

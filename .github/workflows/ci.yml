@@ -11,7 +11,7 @@ permissions:
 jobs:
   checks:
     runs-on: ubuntu-latest
-    timeout-minutes: 100
+    timeout-minutes: 150
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -20,4 +20,4 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       - uses: mamba-org/setup-micromamba@v2
-      - run: bash .ci/run
+      - run: bash .ci/run ${{ github.event_name == 'push' && '--all' || '' }}

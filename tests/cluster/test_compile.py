@@ -24,6 +24,7 @@ def config(tmp_path):
     return toy_config(tmp_path / "run", {"name": "base"}, {"name": "other"}, model=model, optimizer=optimizer)
 
 
+@pytest.mark.essential
 def test_compiled_stages_take_turns_and_resume_exactly_from_a_lasting_cache(config, tmp_path):
     def compiled(store, steps):
         settings = changed(config, store=tmp_path / store, defaults__compile=True, defaults__steps=steps)

@@ -34,6 +34,7 @@ def overlapping(store):
 
 
 @needs_two_cores
+@pytest.mark.essential
 def test_stages_run_at_once_privately_and_survive_kills(config, launch, tmp_path):
     store, home = config["store"], tmp_path / "home"
     home.mkdir()
@@ -66,6 +67,7 @@ def test_stages_run_at_once_privately_and_survive_kills(config, launch, tmp_path
     assert checksums(store) == checksums(tmp_path / "undisturbed")
 
 
+@pytest.mark.essential
 def test_a_worker_and_the_driver_killed_mid_publish_change_no_weight(config, minio, tmp_path):
     config = changed(config, store=minio.new_store(), storage_options=minio.options)
     outcome = ChaosRun(tmp_path, config, "ray", random.Random(0)).play([("worker", "publish"), ("driver", "publish")])

@@ -34,6 +34,7 @@ def says(process, text):
     return wait_until(lambda: text in process.log.read_text(), process)
 
 
+@pytest.mark.essential
 def test_three_stages_have_their_own_gpus_and_survive_the_loss_of_a_node(
     config, cluster, orders, minio, launch, tmp_path
 ):

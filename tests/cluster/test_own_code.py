@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import pytest
 import yaml
 
 from tests import toys
@@ -86,6 +87,7 @@ def test_a_team_trains_a_scripts_own_class_and_resumes_it_exactly(tmp_path):
     assert with_state == {"even", "odd", "norm"}
 
 
+@pytest.mark.essential
 def test_submit_ships_the_code_of_a_project_that_the_cluster_never_sees(tmp_path):
     (project := tmp_path / "project").mkdir()
     shutil.copy(toys.__file__, project / "toy_copy.py")

@@ -2,11 +2,14 @@
 
 import re
 
+import pytest
+
 from tests.ray_cluster import RayCluster
 from tests.support import changed, wait_until, write_config
 from tests.workers.data.support import png, prepared, tar_of
 
 
+@pytest.mark.essential
 def test_the_nodes_share_the_work_and_one_may_die(config, minio, tmp_path, launch):
     url = minio.new_store().replace(" [1]", "")
     for shard in range(16):

@@ -2,6 +2,8 @@
 
 import subprocess
 
+import pytest
+
 from tests.minio import SECRET
 from tests.ray_cluster import RayCluster, held_worker
 from tests.support import (
@@ -15,6 +17,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.essential
 def test_a_job_is_stopped_with_time_to_save_and_resumed(config, trained, orders, minio, launch, tmp_path):
     python = borrowing_environment(tmp_path / "environment") / "python"
     assert subprocess.run([python, "-c", "import orchestrator"], cwd="/", capture_output=True).returncode == 1

@@ -94,6 +94,7 @@ def test_the_time_limit_and_preemption_each_save_and_requeue(job, tmp_path):
     assert checksums(job.config["store"]) == checksums(tmp_path / "undisturbed")
 
 
+@pytest.mark.essential
 def test_a_job_that_slurm_requeues_itself_saves_and_leaves_it_at_that(job):
     job.submit("--set", "cluster.partition=requeued")
     job.interrupt(5, job.preempt)
