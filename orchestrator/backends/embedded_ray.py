@@ -35,6 +35,15 @@ LOOPBACK_ENVIRONMENT = CLIENT_ENVIRONMENT | {
     "GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
     "NCCL_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
 }
+# Nobody reads a private Ray's dashboard, and what feeds it takes cores from the workers.
+_UNWATCHED = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+    "EVENT_AGENT_REPORT_INTERVAL_SECONDS": "5",
+}
 
 
 class HostedRay:
@@ -90,7 +99,8 @@ class EmbeddedRay(HostedRay):
         super().__init__()
         self.worker_environment = {"HOME": str(Path.home()), "TMPDIR": tempfile.gettempdir()}
         options = {"num_cpus": cpus, "num_gpus": gpus} | ({"_node_ip_address": ip} if ip else {})
-        self._launch({"head": options}, (PRIVATE_ENVIRONMENT if ip else LOOPBACK_ENVIRONMENT) | self._private_home())
+        settings = PRIVATE_ENVIRONMENT if ip else LOOPBACK_ENVIRONMENT | _UNWATCHED
+        self._launch({"head": options}, settings | self._private_home())
 
     def address(self) -> str:
         """Waits for it to start."""
