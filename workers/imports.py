@@ -5,14 +5,9 @@ import gc
 import sys
 from collections.abc import Iterator
 
+from workers.process import process_is_ours
+
 _MODULES_OF_A_LARGE_LIBRARY = 100
-_process_is_ours = False
-
-
-def claim_process() -> None:
-    """In a caller's own program, freezing would also keep its objects from ever being collected."""
-    global _process_is_ours
-    _process_is_ours = True
 
 
 @contextlib.contextmanager
@@ -23,7 +18,8 @@ def without_collections() -> Iterator[None]:
     try:
         yield
     finally:
-        if _process_is_ours and len(sys.modules) - modules >= _MODULES_OF_A_LARGE_LIBRARY:
+        # In a caller's own program, freezing would also keep its objects from ever being collected.
+        if process_is_ours() and len(sys.modules) - modules >= _MODULES_OF_A_LARGE_LIBRARY:
             gc.freeze()
         if was_enabled:
             gc.enable()

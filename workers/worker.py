@@ -14,6 +14,7 @@ from workers.evaluation.job import Evaluator
 from workers.failures import describe_failure, machine_fault
 from workers.global_rng import globals_kept
 from workers.preview import make_preview
+from workers.process import keep_freed_memory
 from workers.store import RunStore
 from workers.store.credentials import adopt_credentials
 from workers.training.feeding import Feeding
@@ -39,6 +40,8 @@ def serve(workplace: Workplace, team: Team, link: Link) -> None:
     """Returns once all uploads have ended. In a team of several, a failed job ends the whole team."""
     # cuBLAS reads this when it starts, and is not reproducible without it.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if team.device.type == "cpu":
+        keep_freed_memory()
     adopt_credentials(workplace.credentials)
     worker = _Worker(workplace, team, link)
     worker.emit(GroupReady())

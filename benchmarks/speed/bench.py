@@ -165,10 +165,8 @@ class Bench:
             ]
             yield Row(measure, result, theirs, "images/s", target, f" (GPU {' against '.join(notes)})" * bool(notes))
 
-
-def images_a_second(config: Config) -> float:
-    """In the second round of a new run, with all that lies between its steps. The first is uploaded meanwhile."""
-    steps, stages = config["defaults"]["steps_per_job"], len(config["stages"])
-    run = orchestrator.train(changed(config, defaults__steps=2 * steps), backend="sequential", quiet=True)
-    ends = sorted(version.finished for version in run.history())
-    return stages * steps * config["defaults"]["batch_size"] / (ends[-1] - ends[stages - 1])
+    def images_a_second(self, config: Config) -> float:
+        """In the second round of a new run, with all that lies between its steps. The first is uploaded meanwhile."""
+        steps, stages = config["defaults"]["steps_per_job"], len(config["stages"])
+        ends = [version.finished for version in self.run(changed(config, defaults__steps=2 * steps), "sequential")]
+        return stages * steps * config["defaults"]["batch_size"] / (ends[-1] - ends[stages - 1])

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import denoising_diffusion_pytorch as library
 import torch
 
-from benchmarks.speed.bench import Bench, Row, images_a_second, timed
+from benchmarks.speed.bench import Bench, Row, timed
 
 _BATCH = 32
 # The UNet, the image size, and the steps between saves.
@@ -38,7 +38,9 @@ def measure(bench: Bench) -> Iterator[Row]:
     }
 
     def ours(compiled: bool) -> float:
-        return images_a_second(bench.config(text=None, data__flip=True, defaults=settings | {"compile": compiled}))
+        return bench.images_a_second(
+            bench.config(text=None, data__flip=True, defaults=settings | {"compile": compiled})
+        )
 
     name = "denoising-diffusion-pytorch's model, against its `Trainer`"
     sides = {name: lambda: ours(False), f"{name}, with `compile`": lambda: ours(True)}

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.speed.bench import Bench, Row, images_a_second, timed
+from benchmarks.speed.bench import Bench, Row, timed
 from workers.models.adapters.imagen import imagen_pytorch
 
 _TOKENS, _TEXT_DIM, _BATCH = 8, 16, 32
@@ -48,7 +48,7 @@ def measure(bench: Bench) -> Iterator[Row]:
 
     def ours(compiled: bool) -> float:
         config = bench.config(text__max_tokens=_TOKENS, defaults=settings | {"compile": compiled})
-        return images_a_second(config | {"stages": stages})
+        return bench.images_a_second(config | {"stages": stages})
 
     name = "imagen-pytorch's UNets in turns, against `ImagenTrainer`"
     sides = {name: lambda: ours(False), f"{name}, with `compile`": lambda: ours(True)}

@@ -11,6 +11,7 @@ from schemas.config_file import load_config
 from tests.support import changed
 from workers.devices import autocast, kernels, resolve_precision
 from workers.models.unet import build_unet
+from workers.process import claim_process, keep_freed_memory
 
 _JOB_SECONDS = 10
 _TEXT = (12, 16)
@@ -19,6 +20,9 @@ _TEXT = (12, 16)
 class BareLoop:
     def __init__(self, config: Config) -> None:
         self.stage, self.device = load_config(config).stages[0], torch.device(config["device"])
+        claim_process()
+        if self.device.type == "cpu":
+            keep_freed_memory()  # as a job does
         self.unet = build_unet(self.stage, 3, _TEXT[1]).to(self.device, memory_format=torch.channels_last)
         self.parameters = list(self.unet.parameters())
         self.optimizer = torch.optim.AdamW(self.parameters, 1e-4, (0.9, 0.99), weight_decay=0, fused=True)

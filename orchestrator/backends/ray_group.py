@@ -11,7 +11,8 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
 
 from schemas.events import GroupEnded
-from workers.imports import claim_process, without_collections
+from workers.imports import without_collections
+from workers.process import claim_process
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import warnings
 from orchestrator.cli.commands import app
 from orchestrator.terminal import console, printable
 from schemas.errors import CascadeError, Stopped
-from workers.imports import claim_process
+from workers.process import claim_process
 
 _INTERRUPTED = 130
 

@@ -5,7 +5,8 @@ import pytest
 
 SCRIPT = """
 import gc
-from workers.imports import claim_process, without_collections
+from workers.imports import without_collections
+from workers.process import claim_process
 
 {claim}
 with without_collections():
