@@ -1,14 +1,10 @@
 """What a config needs prepared: each source once, at the sizes of the stages that use it."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from schemas.config import Cascade
 from schemas.data import Source
 from workers.data.pixels import LARGEST_RAW_SIZE
-
-# Raise this when the same files would be prepared into other bytes.
-PREPARATION = 2
 
 
 @dataclass
@@ -57,8 +53,3 @@ class Needs:
         """The validation sources of the stages that train on this part."""
         stages = [stage for stage, uses in self.training.items() if any(use.part == part for use in uses)]
         return {use.part for stage in stages for use in self.validation[stage].values()}
-
-    def outline(self) -> list[Any]:
-        """All that the manifest depends on, beside the files and the encoder."""
-        parts = [[need.source.model_dump(), need.for_validation, sorted(need.sizes.items())] for need in self.parts]
-        return [PREPARATION, self.channels, parts, repr(self.training), repr(self.validation)]

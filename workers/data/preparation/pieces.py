@@ -19,7 +19,7 @@ from workers.data.own_embeddings import fitted_embeddings
 from workers.data.pixels import encode_pixels
 from workers.data.preparation.helpers import Desk
 from workers.data.preparation.index import IndexWriter, skipped_table
-from workers.data.preparation.needs import PREPARATION
+from workers.data.preparation.keys import PREPARATION, describe_source, describe_unit
 from workers.data.shards import CellWriter, ShardReader, write_table
 from workers.data.sources.entries import Unit
 from workers.data.sources.examples import Example, Rules, UnitReader
@@ -51,17 +51,12 @@ class Recipe:
 
     def key(self, unit: Unit) -> str:
         rules, own = self.rules, self.rules.source.embeddings and self.encoder
-        reading = [rules.source.model_dump(exclude={"path", "max_unusable"}), rules.captioned, rules.splits]
+        source = describe_source(rules.source)
+        del source["path"], source["max_unusable"]
+        reading: list[Any] = [source, rules.captioned, rules.splits]
         reading += ["only test"] * rules.only_test
         shape = own and [bool(own.source), own.dim, own.max_tokens]
-        return digest([self.pixels_key, reading, sorted(self.sizes.items()), shape, _without_urls(unit)])
-
-
-def _without_urls(unit: Unit) -> str:
-    """A file's URL holds the whole pattern, which grows with the data."""
-    files = [unit.shard, *(entry.image for entry in unit.entries[:1])]
-    url = next((file.volume for file in files if file), "")
-    return repr(unit).replace(repr(url), "''") if url else repr(unit)
+        return digest([self.pixels_key, reading, sorted(self.sizes.items()), shape, describe_unit(unit)])
 
 
 class PieceTask(NamedTuple):

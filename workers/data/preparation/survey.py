@@ -10,6 +10,7 @@ from schemas.errors import StoreError, UsageError
 from schemas.jobs import Workplace
 from schemas.prepared import Dataset
 from schemas.records import NO_DATASET, EmbeddingMode, Encoder, Start, digest
+from workers.data.preparation.keys import describe_needs
 from workers.data.preparation.needs import Needs
 from workers.data.preparation.pieces import Recipe
 from workers.data.sources.catalog import Catalog
@@ -37,7 +38,7 @@ class Survey(contextlib.ExitStack):
         self.config, self.workplace, self.encoder, self._warn = config, workplace, encoder, warn
         self.needs = Needs(config)
         self._reading = reading
-        outline = self.needs.outline() + [reading] * (reading != "splits")
+        outline = describe_needs(self.needs) + [reading] * (reading != "splits")
         self.key = digest([outline, encoder and encoder.identity])
         asked = config.text.embeddings if config.text else "auto"
         # The two differ in their last bits, so a run keeps its first choice.

@@ -10,7 +10,7 @@ from schemas.jobs import Workplace
 from schemas.prepared import TextTable
 from schemas.records import EmbeddingMode, Encoder, digest
 from workers.data.preparation.helpers import Desk
-from workers.data.preparation.needs import PREPARATION
+from workers.data.preparation.keys import PREPARATION
 from workers.data.shards import CellWriter, ShardReader, write_table
 from workers.store.credentials import adopt_credentials
 from workers.store.prepared import DamagedData, PreparedStore

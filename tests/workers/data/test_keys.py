@@ -1,0 +1,67 @@
+"""The keys of prepared data, as release 0.1.0 computed them. A changed key makes every user prepare again."""
+
+from schemas.config_file import load_config
+from schemas.data import Source
+from schemas.jobs import Workplace
+from schemas.records import Encoder
+from workers.data.preparation import keys
+from workers.data.preparation.pieces import Recipe
+from workers.data.preparation.survey import Survey
+from workers.data.preparation.text import Texts
+from workers.data.sources.catalog import Catalog
+from workers.data.sources.entries import Entry, Unit
+from workers.data.sources.examples import Rules
+from workers.data.sources.files import File, Member
+
+ENCODER = Encoder(source="t5", revision="abc", dim=16, max_tokens=6)
+CONFIG = {
+    "store": "s3://bucket/run",
+    "data": {
+        "sources": [{"path": "s3://bucket/a", "min_size": 9}, {"path": "s3://bucket/b", "captions": "folders"}],
+        "validation": {"birds": "s3://bucket/c"},
+    },
+    "stages": [
+        {"name": "base", "image_size": 64, "steps": 1, "data": {"validation": 0.1}},
+        {"name": "sr", "image_size": 256, "steps": 1},
+    ],
+}
+LOOSE = File("it's é.png", "", "/data/it's é.png", 10, "1:2")
+ZIPPED = File("a.zip/b.png", "s3://bucket/*.zip", "bucket/a.zip", 10, "etag", Member(8, 1, 2, 3, 4))
+UNITS = [
+    Unit("a", "b", 1, [Entry(LOOSE, "a", "", [LOOSE._replace(name="a.txt")])]),
+    Unit("a", "b", 2, [Entry(ZIPPED, "b", "train", (), ["x"], {"n": 1.5}, ZIPPED), Entry(LOOSE, "c", "", (LOOSE,))]),
+    Unit("a", "b", 0, skipped=[("a.png", "no caption")]),
+    Unit("a", "b", 9, shard=ZIPPED._replace(member=None), row_groups=[0, 1], first_row=3, beside="f"),
+    Unit("a", "b", 1, (Entry(LOOSE, "a", "test", [], embeddings=[[0.5]]),)),
+]
+
+
+def test_the_key_of_a_config():
+    config = load_config(CONFIG)
+    found = [Survey(config.cascade(), Workplace.of(config), ENCODER, reading=r).key for r in ("splits", "test")]
+    assert found == ["aa26fa80a9188c9e792320f733f1180d", "94ac321a90889ba6b2adb16f503e7e40"]
+
+
+def test_the_keys_of_units():
+    rules = Rules(Source(path="/data", embeddings="npy"), captioned=True, root="/data")
+    recipe = Recipe(Workplace.of(load_config(CONFIG)), rules, {64: 0, 256: 9}, 3, ENCODER)
+    assert recipe.pixels_key == "6703b65ddc65"
+    assert [recipe.key(unit) for unit in UNITS] == [
+        "45878507f35c0209036e4e00230cdcff",
+        "69b26e46394e7d441bcfe40598cbb7cb",
+        "a34abb7f00bb40ad0afd200ae0c663f4",
+        "039972eceee73f53d6fda23db8640309",
+        "57973e15064726fc2cf2a7b02ceac3bb",
+    ]
+
+
+def test_the_keys_of_captions_and_of_a_listing():
+    assert Texts(["a", "é"], []).key(ENCODER, "cached") == "d377446d8f8bb93c696382ffec0b8194"
+    catalog = Catalog()
+    catalog.add(LOOSE)
+    catalog.add(ZIPPED, chosen=False)
+    assert catalog.fingerprint() == "5374a3de10985a184a9b0bb809e8173e8c142dffcfc6e55272798afb01f6e822"
+
+
+def test_every_key_of_a_source_either_counts_or_is_known_not_to():
+    assert {*keys.describe_source(Source())} == set(Source.model_fields)

@@ -1,0 +1,102 @@
+"""The text that the keys of prepared data are digests of.
+
+It is written out here, so that renaming a class or a field changes no key. A changed key makes users prepare again,
+and strands a run whose source is gone. So add a new field only where it differs from how data were read without it.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from schemas.data import Source
+from workers.data.preparation.needs import Needs, Use
+from workers.data.sources.entries import Entry, Unit
+from workers.data.sources.files import File, Member
+
+# Raise this when the same files would be prepared into other bytes.
+PREPARATION = 2
+
+
+def describe_source(source: Source) -> dict[str, Any]:
+    return {
+        "path": source.path,
+        "layout": source.layout,
+        "images": source.images,
+        "image_column": source.image_column,
+        "caption_column": source.caption_column,
+        "embeddings": source.embeddings,
+        "captions": source.captions,
+        "keep_uncaptioned": source.keep_uncaptioned,
+        "allow_outside": source.allow_outside,
+        "background": source.background,
+        "max_unusable": source.max_unusable,
+        # These choose among the prepared examples, and change none of them.
+        "min_size": None,
+        "flip": False,
+        "weight": None,
+    }
+
+
+def describe_needs(needs: Needs) -> list[Any]:
+    """Returns all that the manifest depends on, beside the files and the encoder."""
+    parts = [[describe_source(need.source), need.for_validation, sorted(need.sizes.items())] for need in needs.parts]
+    training = {stage: _sequence(uses, map(_use, uses)) for stage, uses in needs.training.items()}
+    validation = {
+        stage: _mapping({name: _use(use) for name, use in sets.items()}) for stage, sets in needs.validation.items()
+    }
+    return [PREPARATION, needs.channels, parts, _mapping(training), _mapping(validation)]
+
+
+def describe_unit(unit: Unit) -> str:
+    text = (
+        f"Unit(first={unit.first!r}, last={unit.last!r}, rows={unit.rows}, "
+        f"entries={_sequence(unit.entries, map(_entry, unit.entries))}, skipped={unit.skipped!r}, "
+        f"shard={_file(unit.shard)}, row_groups={unit.row_groups!r}, first_row={unit.first_row}, "
+        f"beside={unit.beside!r}, carried={{}})"
+    )
+    # A file's URL holds the whole pattern, which grows with the data.
+    files = [unit.shard, *(entry.image for entry in unit.entries[:1])]
+    url = next((file.volume for file in files if file), "")
+    return text.replace(repr(url), "''") if url else text
+
+
+def _use(use: Use) -> str:
+    return f"Use(part={use.part}, size={use.size}, min_size={use.min_size}, share={use.share!r})"
+
+
+def _entry(entry: Entry) -> str:
+    embeddings = _file(entry.embeddings) if isinstance(entry.embeddings, File) else repr(entry.embeddings)
+    return (
+        f"Entry(image={_file(entry.image)}, identity={entry.identity!r}, split={entry.split!r}, "
+        f"sidecars={_sequence(entry.sidecars, map(_file, entry.sidecars))}, captions={entry.captions!r}, "
+        f"columns={entry.columns!r}, embeddings={embeddings})"
+    )
+
+
+def _file(file: File | None) -> str:
+    if file is None:
+        return "None"
+    return (
+        f"File(name={file.name!r}, volume={file.volume!r}, path={file.path!r}, size={file.size}, "
+        f"stamp={file.stamp!r}, member={_member(file.member)})"
+    )
+
+
+def _member(member: Member | None) -> str:
+    if member is None:
+        return "None"
+    return (
+        f"Member(method={member.method}, offset={member.offset}, archive_size={member.archive_size}, "
+        f"packed_size={member.packed_size}, crc={member.crc})"
+    )
+
+
+def _sequence(items: Sequence[Any], texts: Iterable[str]) -> str:
+    """Writes the items' texts as Python writes a list or a tuple."""
+    joined = ", ".join(texts)
+    if isinstance(items, list):
+        return f"[{joined}]"
+    return f"({joined},)" if len(items) == 1 else f"({joined})"
+
+
+def _mapping(texts: Mapping[str, str]) -> str:
+    return "{" + ", ".join(f"{name!r}: {text}" for name, text in texts.items()) + "}"
