@@ -57,6 +57,7 @@ def evaluate(
     store: RunStore, config: Config | None, request: EvalRequest, weights: Mapping[str, WeightChoice], display: Display
 ) -> Iterator[StageScore]:
     """Yields each score as it is known."""
+    config = config and store.with_recorded_defaults(config)[0]
     start = with_trusted_code(store.current_start(), config, trust_code=request.trust_code)
     start = start.model_copy(update={"encoder": start.encoder and located(start.encoder, config)})
     names, settings = _trained_stages(store, start, request.stages), _settings(start, config, request)

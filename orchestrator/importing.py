@@ -41,6 +41,7 @@ def import_checkpoint(
     loaded, checkpoint, started = load_config(config, overrides), Checkpoint(Path(file)), time.time()
     with Display(quiet=quiet, live=False) as display:
         run = Preflight(loaded, stages, display.warn)
+        loaded = run.config
         chosen = _stages_in(checkpoint, run, display, named=bool(stages))
         with run.data:
             in_epochs = any(stage.epochs or stage.epochs_per_job for stage in loaded.stages)

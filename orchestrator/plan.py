@@ -69,6 +69,7 @@ def make_plan(
 ) -> Plan:
     check_launch(backend, address)
     run = Preflight(config, only, warn)
+    config = run.config
     resources, pools, imagined = _devices(config, backend, address, gpus)
     # The data of a cluster run may be out of this machine's sight.
     needs_data = not imagined or any(stage.epochs or stage.epochs_per_job for stage in config.stages)

@@ -34,8 +34,6 @@ from workers.user_code import code_of
 
 class Preflight:
     def __init__(self, config: Config, only: Sequence[str] | None, warn: Callable[[str], None]) -> None:
-        self.config = config
-        self.cascade = config.cascade()
         chosen = {config.stage(name).name for name in ([only] if isinstance(only, str) else only or ())}
         self.code = code_of(config)
         self.names = [stage.name for stage in config.stages if stage.name in chosen or not chosen]
@@ -44,6 +42,9 @@ class Preflight:
         brief = min(config.retry_for, BRIEF_PATIENCE_SECONDS)
         RunStore.at(config.store, config.storage_options, retry_for=brief, warn=warn).check_usable()
         self.store = RunStore.at(config.store, config.storage_options, retry_for=config.retry_for, warn=warn)
+        config, self.kept_defaults = self.store.with_recorded_defaults(config)
+        self.config = config
+        self.cascade = config.cascade()
         self.previous = self.store.latest_start()
         self.encoder = look_up(config, self.previous)
         self.data = open_survey(config, self.encoder, self.previous, warn)

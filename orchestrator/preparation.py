@@ -47,6 +47,7 @@ def prepare(
         with signals.interrupting(STOPPED_PREPARING):
             store = RunStore.at(loaded.store, loaded.storage_options, warn=display.warn)
             store.check_usable()
+            loaded, _ = store.with_recorded_defaults(loaded)
             previous = store.latest_start()
             survey = stack.enter_context(open_survey(loaded, look_up(loaded, previous), previous, display.warn))
             local, on_cluster = local_crew(loaded, survey), already_connected() or address not in (None, "local")

@@ -1,6 +1,7 @@
 """`train`: from a config to a trained run."""
 
 import contextlib
+import json
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -59,6 +60,9 @@ def train(
         with signals.interrupting():
             run = Preflight(loaded, stages, display.warn)
             stack.enter_context(run.data)
+            loaded = run.config
+            for key, value in run.kept_defaults.items():
+                display.say(f"Kept: {key} is {json.dumps(value)}, as the run recorded it. Set the key to change it.")
             examples = None if run.is_complete() else run.examples()
         if examples is None:
             why = [f"has stopped early: {halt.reason}. More `patience` lets it go on" for halt in run.halts]

@@ -41,10 +41,10 @@ def verify(store: RunStore, config: Config | None) -> Verification:
     return result
 
 
-def collect(store: RunStore, config: Cascade | None, *, dry_run: bool) -> Collected:
+def collect(store: RunStore, config: Config | None, *, dry_run: bool) -> Collected:
     """A `config` may bring other `keep` settings, which are then recorded, as `verify` goes by them."""
     start = store.current_start()
-    keeps = {stage.name: stage.keep for stage in config.stages} if config else {}
+    keeps = {stage.name: stage.keep for stage in store.with_recorded_defaults(config)[0].stages} if config else {}
     stages = [stage.model_copy(update={"keep": keeps.get(stage.name, stage.keep)}) for stage in start.config.stages]
     updated = start.config.model_copy(update={"stages": stages})
     try:

@@ -19,6 +19,7 @@ from schemas.config_limits import MOST_BYTES, TOO_DEEP, check_extent
 from schemas.data import Source
 from schemas.errors import UsageError, suggest
 from schemas.evaluation import INCEPTION
+from schemas.fields import given_keys
 from schemas.stage import ALTERNATIVES
 from schemas.text_files import decode_text
 
@@ -34,7 +35,7 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     """Relative paths are relative to the config file, or to the working directory without one."""
     folder = Path.cwd()
     if isinstance(source, Config):
-        raw = source.model_dump()
+        raw = given_keys(source)
     elif isinstance(source, Mapping):
         try:
             check_extent(dict(source))

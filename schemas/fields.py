@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter
 
@@ -11,6 +11,35 @@ SECRET_IN_URL = re.compile(r"://[^/:]*:([^/]*)@|[?&][\w-]*(?:sig|signature|token
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    derived: ClassVar[tuple[str, ...]] = ()
+    """The lists whose defaults follow from other keys."""
+
+    def with_defaults(self, **values: Any) -> Self:
+        """Returns a copy with these values, which still count as left out."""
+        copy = self.model_copy(update=values)
+        copy.model_fields_set.intersection_update(self.model_fields_set)
+        return copy
+
+
+def given_keys(section: Section, mode: Literal["python", "json"] = "python") -> dict[str, Any]:
+    """Dumps a section without its defaults, so that a stored run can still put its own in their place."""
+    dump = section.model_dump(mode=mode)
+    for key in list(dump):
+        value, field = getattr(section, key), type(section).model_fields[key]
+        is_given = key in section.model_fields_set
+        if isinstance(value, Section):
+            dump[key] = given_keys(value, mode)
+            if key == "model" and is_given:
+                dump[key]["kind"] = value.kind  # type: ignore[attr-defined]
+            is_given = is_given or bool(dump[key])
+        elif isinstance(value, list) and value and isinstance(value[0], Section):
+            dump[key], is_given = [given_keys(item, mode) for item in value], True
+        elif isinstance(value, list | dict) and key not in section.derived:
+            is_given = is_given or value != field.default  # it may have been changed in place
+        if not is_given:
+            del dump[key]
+    return dump
 
 
 class KeyProblem(ValueError):

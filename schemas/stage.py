@@ -217,6 +217,7 @@ class StageConfig(Section):
                 raise KeyProblem(second, f"cannot be combined with `{first}`. Remove one of them.")
         if not (self.steps or self.epochs):
             raise KeyProblem("steps", "is missing. Give the stage's length as `steps` or `epochs`.")
+        given = set(self.model_fields_set)
         if not (self.steps_per_job or self.epochs_per_job):
             self.steps_per_job = 1000
         if self.devices != "auto" and self.devices > self.batch_size:
@@ -240,10 +241,11 @@ class StageConfig(Section):
             self.model = self.model.filled(self.image_size)
             self._check_halving("image_size", self.image_size)
             if "lr" not in self.optimizer.model_fields_set:
-                self.optimizer = self.optimizer.model_copy(update={"lr": self.model.usual_lr})
+                self.optimizer = self.optimizer.with_defaults(lr=self.model.usual_lr)
         self.optimizer.check_floor("optimizer.min_lr")
         if self.crop_size:
             self._check_crop(self.crop_size)
+        self.model_fields_set.intersection_update(given)  # what was filled in here is a default
         return self
 
     @property

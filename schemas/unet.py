@@ -9,6 +9,8 @@ PresetName = Literal["tiny", "small", "medium", "large", "imagen-64", "imagen-25
 
 
 class UNetConfig(Section):
+    derived = ("dims", "attention", "layers")
+
     kind: Literal["unet"] = "unet"
     preset: PresetName | None = None
     """Fills in every key below that is left out. The default is `small`, unless `dims` is given."""
@@ -38,7 +40,7 @@ class UNetConfig(Section):
             values["layers"] = [layers] * levels
         shape = UNetConfig(**(self.model_dump() | values | {"preset": preset}))
         shape._check()
-        return shape
+        return self.with_defaults(**dict(shape))
 
     @property
     def usual_lr(self) -> float:

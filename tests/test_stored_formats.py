@@ -1,6 +1,7 @@
-"""Runs as earlier releases stored them. Never regenerate a fixture: a new format adds one of its own.
+"""Runs as earlier releases stored them. Never regenerate a fixture: a new release adds one of its own.
 
 Beside each run lie its config, data and encoder, a sample of "a red dot", and the losses of steps 11 and 12.
+`release-0.1.0` was written by that release, in /cascade-fixture. `format-1` has data that were prepared before it.
 """
 
 import json
@@ -11,33 +12,78 @@ import pytest
 from PIL import Image
 
 from orchestrator import load
-from schemas.records import STORE_FORMAT
+from schemas import stored_defaults
+from schemas.config import Cascade
+from schemas.unet import UNetConfig
 from tests.support import REPOSITORY, train
 from workers.store import RunStore
 
+FIXTURES = REPOSITORY / "tests/fixtures"
+HISTORIES = {
+    "format-1": [("train", 2), ("rollback", 2), ("train", 4), ("train", 6)],
+    "release-0.1.0": [("train", 2), ("train", 4), ("train", 6), ("train", 8)],
+}
 
-@pytest.fixture(params=range(1, STORE_FORMAT + 1))
+
+@pytest.fixture(params=HISTORIES)
 def project(request, tmp_path):
-    return shutil.copytree(REPOSITORY / f"tests/fixtures/format-{request.param}", tmp_path / "project")
+    return shutil.copytree(FIXTURES / request.param, tmp_path / request.param)
+
+
+@pytest.fixture
+def released(tmp_path):
+    return shutil.copytree(FIXTURES / "release-0.1.0", tmp_path / "project")
+
+
+def assert_the_same_losses(project):
+    """To rounding, since other processors add up in other orders."""
+    for name, losses in json.loads((project / "losses.json").read_text()).items():
+        stage = RunStore.at(str(project / "run")).stage(name)
+        assert [step.loss for step in stage.metrics(stage.latest())] == pytest.approx(losses, rel=1e-3)
 
 
 def test_it_opens_whole_and_gives_the_same_sample(project):
-    run = load(project / "cascade.yaml")
+    run, history = load(project / "cascade.yaml"), HISTORIES[project.name]
     assert run.verify().ok
-    assert [(stage.step, stage.state) for stage in run.status()] == [(6, "done")] * 2
-    assert [(v.kind, v.step) for v in run.history() if v.stage == "base"] == [
-        ("train", 2),
-        ("rollback", 2),
-        ("train", 4),
-        ("train", 6),
-    ]
+    assert [(stage.step, stage.state) for stage in run.status()] == [(history[-1][1], "done")] * 2
+    assert [(v.kind, v.step) for v in run.history() if v.stage == "base"] == history
+
     (sample,) = run.sample("a red dot")
     assert np.abs(np.asarray(sample, int) - np.asarray(Image.open(project / "sample.png"))).max() <= 2
 
 
 def test_it_resumes_to_the_same_losses(project):
-    """To rounding, since other processors add up in other orders."""
     train(project / "cascade.yaml", overrides={"defaults.steps": 12})
-    for name, losses in json.loads((project / "losses.json").read_text()).items():
-        stage = RunStore.at(str(project / "run")).stage(name)
-        assert [step.loss for step in stage.metrics(stage.latest())] == pytest.approx(losses, rel=1e-3)
+    assert_the_same_losses(project)
+
+
+def test_it_resumes_from_its_prepared_data_when_their_source_is_gone(released):
+    train(released / "cascade.yaml", overrides={"defaults.steps": 12, "data.path": "/cascade-fixture/data"})
+    assert_the_same_losses(released)
+    assert len(list(released.glob("run/data/sets/*"))) == 1
+
+
+def test_it_keeps_its_own_default_when_that_of_a_later_release_differs(released, monkeypatch):
+    monkeypatch.setattr(UNetConfig, "usual_lr", 0.05)
+    train(released / "cascade.yaml", overrides={"defaults.steps": 12})
+    assert_the_same_losses(released)
+
+
+def test_a_key_that_is_newer_than_the_run_takes_the_value_that_describes_it(released, monkeypatch):
+    for path in released.glob("run/starts/*.json"):
+        path.write_text(path.read_text().replace('"clip": 1.0,', ""))
+    monkeypatch.setitem(stored_defaults.VALUES_BEFORE_A_KEY_EXISTED, "stages.optimizer.clip", 0.5)
+    train(released / "cascade.yaml", overrides={"defaults.steps": 10})
+    assert [s.optimizer.clip for s in RunStore.at(str(released / "run")).latest_start().config.stages] == [0.5, 0.5]
+
+
+def test_every_key_that_the_release_did_not_record_has_a_value_for_its_runs():
+    def keys(value, prefix=""):
+        if isinstance(value, list):
+            return {key for item in value for key in keys(item, prefix)}
+        items = value.items() if isinstance(value, dict) else ()
+        return {key for name, item in items for key in (prefix + name, *keys(item, f"{prefix}{name}."))}
+
+    record = json.loads((FIXTURES / "release-0.1.0/run/starts/0002.json").read_text())
+    today = Cascade.model_validate(record["config"]).model_dump(mode="json")
+    assert keys(today) == keys(stored_defaults.migrate_start(record)["config"])

@@ -1,5 +1,6 @@
 """The commands that look at data and prepare them."""
 
+import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -12,7 +13,9 @@ from orchestrator.cli.output import ConfigArgument, HeadOption, JsonOption, SetO
 from orchestrator.display import Display
 from orchestrator.terminal import counted
 from schemas.config_file import load_config, parse_overrides
+from schemas.errors import CascadeError
 from workers.data.sources.files import CONTACT_SHEET_ENDING
+from workers.store import RunStore
 
 if TYPE_CHECKING:
     from orchestrator.data_report import DataReport
@@ -37,6 +40,9 @@ def data(
 ) -> None:
     """Read the data, and report their layout, splits, sizes, captions and skipped files."""
     loaded = load_config(config, parse_overrides(assignments or []))
+    with contextlib.suppress(CascadeError):  # the data can be looked at where the store is out of reach
+        loaded, _ = RunStore.at(loaded.store, loaded.storage_options, retry_for=0).with_recorded_defaults(loaded)
+
     from orchestrator.contact_sheet import draw_contact_sheet
     from orchestrator.data_report import report_on_data
 

@@ -84,7 +84,7 @@ class RayJobs:
         files = {f"{package.__name__}/": "this package's code" for package in SHIPPED_PACKAGES} | {
             _ENTRY: "the entry point",
             ray_entry.SECRETS_FILE: dict.fromkeys(submission.secret_variables(), _HIDDEN),
-            ray_entry.CONFIG_FILE: _without_secrets(config) | {"data": _without_secrets(config["data"])},
+            ray_entry.CONFIG_FILE: _without_secrets(config) | {"data": _without_secrets(config.get("data", {}))},
         }
         request = {"address": self._address} | self._request(submission, "(the files below)") | {"files": files}
         return hidden(json.dumps(request, indent=2), secrets_in(config["store"], {})) + "\n"
@@ -138,7 +138,7 @@ class RayJobs:
 
 
 def _without_secrets(section: dict[str, Any]) -> dict[str, Any]:
-    return section | {"storage_options": dict.fromkeys(section["storage_options"], _HIDDEN)}
+    return section | {"storage_options": dict.fromkeys(section.get("storage_options", ()), _HIDDEN)}
 
 
 async def _next(chunks: Any) -> str | None:

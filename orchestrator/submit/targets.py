@@ -14,6 +14,7 @@ from schemas.cluster import ClusterConfig, Via
 from schemas.code import Code
 from schemas.config import Config
 from schemas.errors import UsageError
+from schemas.fields import given_keys
 from schemas.records import Record, digest
 from workers.user_code import code_of
 
@@ -39,7 +40,7 @@ class Submission:
         """With every path resolved, and of the `cluster` block only what training reads."""
         cluster = self.config.cluster.model_dump(include={"secrets", "wait_for_nodes", "autoscaling"})
         shipped = self.code.packed() if self.code.targets else None
-        return self.config.model_dump(mode="json") | {"cluster": cluster, "shipped_code": shipped}
+        return given_keys(self.config, "json") | {"cluster": cluster, "shipped_code": shipped}
 
     @functools.cached_property
     def code(self) -> Code:

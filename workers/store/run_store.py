@@ -1,5 +1,6 @@
 """One run: its identity, its starts and its previews, and the way to its stages and data."""
 
+import json
 import re
 import time
 import uuid
@@ -9,8 +10,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from schemas.config import Config
 from schemas.errors import UsageError
 from schemas.records import STORE_FORMAT, Preview, RunRecord, Start
+from schemas.stored_defaults import migrate_start, with_recorded_defaults
 from workers.store.files import Files
 from workers.store.opening import open_files
 from workers.store.prepared import PreparedStore
@@ -109,14 +112,18 @@ class RunStore:
         return len(leftovers)
 
     def start_numbers(self) -> list[int]:
-        names = self._files.names("starts")
+        try:
+            names = self._files.names("starts")
+        except NotADirectoryError:
+            return []
         return sorted(int(name[:-5]) for name in names if re.fullmatch(r"\d+\.json", name))
 
     def start(self, number: int) -> Start | None:
         """None if it is absent or damaged."""
         try:
-            return Start.model_validate_json(self._files.read(_start_path(number)) or b"", extra="ignore")
-        except ValidationError:
+            record = json.loads(self._files.read(_start_path(number)) or b"")
+            return Start.model_validate(migrate_start(record), extra="ignore") if isinstance(record, dict) else None
+        except ValueError:
             return None
 
     def latest_start(self) -> Start | None:
@@ -132,6 +139,20 @@ class RunStore:
         if start is None:
             raise UsageError(f"Nothing has been trained in {self.location} yet. Run `cascade train` first.")
         return start
+
+    def with_recorded_defaults(self, config: Config) -> tuple[Config, dict[str, Any]]:
+        """Returns the config as it applies to this run, and the keys for which the run keeps a value of its own."""
+        if (start := self.latest_start()) is None:
+            return config, {}
+        trained = {
+            stage.name: self.start(latest.start)
+            for stage in config.stages
+            if (latest := self.stage(stage.name).latest())
+        }
+        # A stage that the last start left out has its values in the start that trained it.
+        stages = {s.name: s for other in [*filter(None, trained.values()), start] for s in other.config.stages}
+        recorded = start.config.model_copy(update={"stages": list(stages.values())})
+        return with_recorded_defaults(config, recorded, trained)
 
     def add_start(self, draft: Start) -> Start:
         number = max(self.start_numbers(), default=0)
