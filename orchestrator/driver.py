@@ -117,6 +117,7 @@ class Driver:
                 )
                 stage.group = self._groups.assign(place, job, self._start.config.stage(name).watchdog)
                 stage.busy, stage.served_in_round = True, scheduler.current_round(self._state.stages)
+                stage.step_at_dispatch = stage.reached
                 self._announce_workers(stage)
             case Evaluate(place, name):
                 stage = self._stages[name]
@@ -158,7 +159,7 @@ class Driver:
                 self._stages[event.stage].uploading = None
                 self._books.fail(event.stage, event.failure)
             case events.JobEnded():
-                self._job_ended(report.ended_job, event.failure)
+                self._job_ended(report.ended_job, event.failure or self._lack_of_progress(report))
             case events.GroupEnded():
                 self._group_ended(report.group, event, report.ended_job)
             case events.Draining() if report.group is None:
@@ -171,6 +172,19 @@ class Driver:
                 self._books.scored(event.evaluation)
             case events.Notice():
                 self._display.notice(event)
+
+    def _lack_of_progress(self, report: Report) -> Failure | None:
+        if any(group.id == report.group and group.closing for group in self._groups.all()):
+            return None  # it was told to end
+        job = report.ended_job
+        if isinstance(job, TrainJob):
+            stage = self._stages[job.stage]
+            return self._books.check_progress(stage.name, progressed=stage.reached != stage.step_at_dispatch)
+        if isinstance(job, EvaluateJob):
+            stage = self._stages[job.version.stage]
+            is_scored = Unscored(job.version, job.kind) not in stage.unscored
+            return self._books.check_progress(stage.name, progressed=is_scored)
+        return None
 
     def _job_ended(self, job: Job | None, failure: Failure | None) -> None:
         if isinstance(job, TrainJob):

@@ -153,7 +153,7 @@ def _needs(stage: Stage, settings: StageConfig, footprint: Footprint, resources:
 
     rounds, keep = plan.rounds_done(plan.steps), settings.keep
     last = rounds if keep.last == "all" else max(keep.last, 2)
-    kept = min(last + (rounds // keep.every if keep.every else 0) + (keep.best is not None), rounds)
+    kept = min(last + (rounds // keep.every if keep.every else 0) + 1, rounds)  # and the best
     return StageNeeds(
         name=stage.name,
         parameters=footprint.parameters,

@@ -26,6 +26,7 @@ from workers.data.curriculum import prepared_rows
 from workers.data.prepared_data import PreparedData
 from workers.initial_weights import InitialWeights
 from workers.store import RunStore
+from workers.store.retention import spares_as_much
 from workers.store.run_store import BRIEF_PATIENCE_SECONDS
 from workers.store.scores import unscored
 from workers.store.versions import Head
@@ -91,7 +92,19 @@ class Preflight:
             command=provenance.command(self.config),
             versions=provenance.versions(),
             sources=sources,
+            pinned=self._pinned(),
         ).with_code(self.code)
+
+    def _pinned(self) -> dict[str, int]:
+        """Where `keep` has become stricter, all checkpoints so far are left to `gc`."""
+        if self.previous is None:
+            return {}
+        pinned = dict(self.previous.pinned)
+        for stage in (stage for stage in self.config.stages if self.versions[stage.name]):
+            before = self.store.recorded_stage(stage.name, self.previous)
+            if before is None or not spares_as_much(stage.keep, before.keep):
+                pinned[stage.name] = self.highest[stage.name]
+        return pinned
 
     def draft_start(self, plans: dict[str, StagePlan], dataset: str, backend: str, device: DeviceKind) -> Start:
         """What the run is to record of this command."""

@@ -1,7 +1,8 @@
 """Scores as people and their scripts see them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+from schemas.records import VersionId
 from schemas.scores import NOISE_PREFIX, Figure, Score, find_score
 
 _DETAILS = ("untrained_loss", "psnr_averaged")
@@ -12,6 +13,8 @@ class StageScore(Figure):
     step: int
     best_step: int | None = None
     best_value: float | None = None
+    best_is_kept: bool | None = None
+    """Whether the weights of `best_step` are still there."""
     sampling: dict[str, float] = {}
     """The settings of a sweep."""
 
@@ -24,13 +27,22 @@ class StageScore(Figure):
             f"{value:.1f} dB" if self.name.startswith("psnr") else f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
         )
 
+    def best(self) -> str:
+        if self.best_step is None:
+            return ""
+        return (
+            f"{self.figure(self.best_value)} at {self.best_step:,}{' (not kept)' if self.best_is_kept is False else ''}"
+        )
+
     def behind(self) -> str:
         if self.network:
             return f"{self.count:,} samples against {self.reference_count:,} of {self.data}, {self.network}"
         return f"{self.count:,} {'images' if self.name.startswith('psnr') else 'draws'} of {self.data}"
 
 
-def stage_scores(stage: str, step: int, scores: Iterable[Score]) -> list[StageScore]:
+def stage_scores(
+    stage: str, step: int, scores: Iterable[Score], is_kept: Callable[[VersionId], bool] | None = None
+) -> list[StageScore]:
     return [
         StageScore(
             stage=stage,
@@ -38,6 +50,7 @@ def stage_scores(stage: str, step: int, scores: Iterable[Score]) -> list[StageSc
             **score.model_dump(exclude={"basis", "standing"}),
             best_step=score.standing and score.standing.best_step,
             best_value=score.standing and score.standing.best_value,
+            best_is_kept=is_kept(score.standing.best) if is_kept and score.standing else None,
         )
         for score in scores
     ]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from orchestrator import scheduler
 from orchestrator.dependencies import Dependencies
+from orchestrator.diagnosis import describe_blow_up
 from orchestrator.display import Display
 from orchestrator.early_stopping import Halt, early_ends, halt_after, stored_halts
 from orchestrator.planning import Outlook
@@ -21,6 +22,8 @@ from workers.training.rivals import describe_writer, objection_to
 _MOST_LOST_RACES = 3
 # Groups lost to a stage's evaluations in a row, after which it trains on without them.
 _MOST_LOST_EVALUATIONS = 3
+_MAX_IDLE_JOBS = 5
+_MAX_STEPS_TO_RECOVER = 1000
 _FIRST_PAUSE_SECONDS = 5
 _LONGEST_PAUSE_SECONDS = 300
 
@@ -38,6 +41,10 @@ class StageBook(scheduler.Stage):
     failure: Failure | None = None
     unscored: list[Unscored] = field(default_factory=list)
     lost_evaluations: int = 0
+    blown_up_since: int | None = None
+    step_at_dispatch: int = 0
+    idle_jobs: int = 0
+    """Jobs in a row that ended without an error and without a result."""
 
 
 class StageBooks:
@@ -105,6 +112,19 @@ class StageBooks:
         stage.lost_races = stage.lost_groups = 0
         stage.unscored += [Unscored(version, kind) for kind in version.due if stage.evaluated]
         self._paces.note(version)
+        self._check_blow_up(stage, version)
+
+    def _check_blow_up(self, stage: StageBook, version: Version) -> None:
+        """A spike often passes, so the stage gets a while to recover before its devices are given up."""
+        if (text := describe_blow_up(self._start.config.stage(stage.name), version)) is None:
+            stage.blown_up_since = None
+        elif stage.blown_up_since is None:
+            stage.blown_up_since = version.step
+            self._display.warn(f"{stage.name}: {text}")
+        elif version.step - stage.blown_up_since >= _MAX_STEPS_TO_RECOVER:
+            self.fail(stage.name, Failure(message=text))
+        if text and stage.finished:
+            self._fail_followers(stage.name, Failure(message=text))
 
     def scored(self, evaluation: Evaluation) -> None:
         stage = self.all[evaluation.stage]
@@ -156,6 +176,18 @@ class StageBooks:
             self.fail(name, Failure(message=f"{cause}, {stage.lost_races} times in a row. {remedy}"))
         else:
             self._display.warn(f"{name}: {cause}. Continuing from step {stage.committed:,}.")
+
+    def check_progress(self, name: str, *, progressed: bool) -> Failure | None:
+        """Returns a failure once a stage's jobs keep ending with nothing done, or they would be sent for ever."""
+        stage = self.all[name]
+        stage.idle_jobs = 0 if progressed else stage.idle_jobs + 1
+        if stage.idle_jobs < _MAX_IDLE_JOBS:
+            return None
+        stage.idle_jobs = 0
+        return Failure(
+            message=f"{_MAX_IDLE_JOBS} jobs in a row ended without any progress. Check that its code does not raise "
+            "`Stopped`; `cascade train --debug` shows the traceback."
+        )
 
     def lost_group(self, name: str, cause: str, now: float) -> None:
         stage, retries = self.all[name], self._start.config.stage(name).retries

@@ -1,10 +1,11 @@
 """Where each stage of a run stands, from the store alone."""
 
+import functools
 from typing import get_args
 
 from pydantic import BaseModel
 
-from orchestrator.diagnosis import Verdict, diagnose, gather_evidence
+from orchestrator.diagnosis import Verdict, diagnose, gather_evidence, ruin
 from orchestrator.early_stopping import Halt, early_ends, stored_halts
 from orchestrator.heartbeat import is_alive
 from orchestrator.score_text import StageScore, stage_scores
@@ -55,6 +56,10 @@ def _stage_status(
     error = heartbeat.error if heartbeat and state == "failed" else None
     evaluations = list(filter(None, (latest_evaluation(stage, version, kind) for kind in get_args(ScoreKind))))
     scores = [score for evaluation in evaluations for score in evaluation.scores]
+    is_kept = functools.cache(stage.has_blobs)
+    evidence = gather_evidence(store, start, name, version, scores, error)
+    if state == "done" and (error := ruin(evidence)):
+        state = "failed"
     return StageStatus(
         name=name,
         step=step,
@@ -64,6 +69,6 @@ def _stage_status(
         error=error,
         waiting_for=heartbeat.waiting_for if heartbeat and state == "waiting" else None,
         stopped_early=early_end[1].reason if early_end and state == "done" and step < steps else None,
-        scores=[score for found in evaluations for score in stage_scores(name, found.step, found.scores)],
-        diagnosis=diagnose(gather_evidence(store, start, name, version, scores, error)),
+        scores=[score for found in evaluations for score in stage_scores(name, found.step, found.scores, is_kept)],
+        diagnosis=diagnose(evidence),
     )

@@ -21,7 +21,7 @@ from orchestrator.run import Run, load
 from orchestrator.shortages import Shortages, refuse_the_impossible
 from orchestrator.signals import StopRequests, stop_requests
 from orchestrator.stage_books import StageBooks
-from orchestrator.status import run_status
+from orchestrator.status import StageStatus, run_status
 from orchestrator.terminal import counted
 from orchestrator.views.keeper import ViewKeeper
 from orchestrator.views.wandb_runs import check_installed
@@ -65,6 +65,7 @@ def train(
                 display.say(f"Kept: {key} is {json.dumps(value)}, as the run recorded it. Set the key to change it.")
             examples = None if run.is_complete() else run.examples()
         if examples is None:
+            _refuse_ruined(run, run.store.current_start())
             why = [f"has stopped early: {halt.reason}. More `patience` lets it go on" for halt in run.halts]
             display.say(f"Nothing to do: {run.store.location} {why[0] if why else 'has reached its steps'}.")
             # The last command may have been killed before its views were written.
@@ -202,7 +203,17 @@ def _conclude(run: Preflight, start: Start, books: StageBooks, display: Display,
     reached = ", ".join(f"{stage.name} at step {stage.committed:,}" for stage in stages)
     if stopped and not all(stage.finished and not stage.unscored for stage in stages):
         raise Stopped(f"Stopped, with {reached}. The same command continues.")
-    for status in run_status(run.store, start) if start.config.evaluation else ():
-        for verdict in status.diagnosis if status.name in books.all else ():
+    for status in _refuse_ruined(run, start):
+        for verdict in status.diagnosis:
             display.say(f"'{status.name}' {verdict.text}")
     display.say(f"Done, with {reached}.")
+
+
+def _refuse_ruined(run: Preflight, start: Start) -> list[StageStatus]:
+    """Returns the status of the stages that this command trains. One may have all of its steps, and have diverged."""
+    statuses = [status for status in run_status(run.store, start) if status.name in run.names]
+    if ruined := [status for status in statuses if status.state == "failed"]:
+        raise RunError(
+            "\n".join(f"Stage '{s.name}' failed, and is saved at step {s.step:,}: {s.error}" for s in ruined)
+        )
+    return statuses

@@ -59,8 +59,11 @@ def collect(store: RunStore, config: Config | None, *, dry_run: bool) -> Collect
         versions[stage.name] = [version.number for version in retired]
         size += sum(file.size for version in retired for file in version.files.values())
         leftovers += len(garbage) - len(retired)
-    if not dry_run and (changes := describe_changes(start.config, updated)):
-        store.add_start(start.model_copy(update={"config": updated, "changes": changes, "time": time.time()}))
+    changes = describe_changes(start.config, updated)
+    if not dry_run and (changes or start.pinned.keys() & versions.keys()):
+        pinned = {name: number for name, number in start.pinned.items() if name not in versions}
+        update = {"config": updated, "changes": changes, "pinned": pinned, "time": time.time()}
+        store.add_start(start.model_copy(update=update))
     return Collected(versions, size, leftovers)
 
 

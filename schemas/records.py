@@ -112,6 +112,8 @@ class Start(Record):
     """The stages that draw no images."""
     sources: dict[str, Hex] = {}
     """A digest of each module of the user's code."""
+    pinned: dict[str, int] = {}
+    """For each stage, the number up to which earlier `keep` settings spared checkpoints. Only `gc` deletes those."""
     # Private, so that no stored record can bring any.
     _code: Code = PrivateAttr(default_factory=Code)
 
@@ -188,6 +190,32 @@ class Best(Record):
     loss: float
 
 
+class BlowUp(Record):
+    """A rise of the training loss far above where it had been, while it stayed finite."""
+
+    step: int
+    loss_before: float
+    peak: float
+    recovered: bool = False
+
+
+class LossTrend(Record):
+    """A summary of the training loss up to a checkpoint, so that judging the curve needs no other record."""
+
+    basis: str
+    """A digest of the data and settings that the loss depends on. With another, the means begin anew."""
+    examples: int = 0
+    first: float = 0
+    recent: float = 0
+    """A moving average."""
+    lowest: float | None = None
+    """The lowest that `recent` has been, once it had enough examples."""
+    last_healthy: VersionId | None = None
+    """The newest earlier checkpoint at which the loss was still near its lowest."""
+    last_healthy_step: int | None = None
+    blow_up: BlowUp | None = None
+
+
 class Needed(Record):
     """The weights of another stage that a job was given."""
 
@@ -213,6 +241,7 @@ class Version(Position):
     """The round that this version ends, unless a stop or the clock made it."""
     best: Best | None = None
     """Among it and its ancestors that end a round, the one of the lowest loss."""
+    trend: LossTrend | None = None
     last_due: dict[ScoreKind, VersionId] = {}
     """Among it and its ancestors, the newest that was due for each kind of evaluation."""
     needs: dict[str, Needed] = {}
@@ -248,6 +277,12 @@ class Version(Position):
     @property
     def due(self) -> list[ScoreKind]:
         return [kind for kind, version in self.last_due.items() if version == self.id]
+
+    @property
+    def blow_up(self) -> BlowUp | None:
+        """The one that its training loss has not recovered from, if any."""
+        found = self.trend and self.trend.blow_up
+        return found if found and not found.recovered else None
 
     def largest_share(self, batch_size: int) -> int:
         """The most of such a batch that one of its workers takes."""

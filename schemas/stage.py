@@ -113,7 +113,7 @@ class KeepConfig(Section):
     every: Count | None = None
     """Also keep the version that ends every n-th round."""
     best: Metric | None = None
-    """Also keep the version that is best by this metric. By default, by that of `early_stopping`."""
+    """The metric by which the best checkpoint is kept. By default that of `early_stopping`, or the validation loss."""
 
 
 class InitFrom(Section):

@@ -26,6 +26,11 @@ def read_weights(stage: StageStore, settings: StageConfig, choice: WeightChoice)
     if not (versions := choice.versions(stage, settings)):
         if (loaded := stage.load(read)[1]) is None:
             raise RunError(f"Stage '{stage.name}' has no whole version. Train it again.")
+        if blow_up := loaded.version.blow_up:
+            stage.warn(
+                f"The latest weights of '{stage.name}' are from after its loss blew up, near step {blow_up.step:,}. "
+                "`--at best` takes its best ones."
+            )
         return loaded.version, loaded.value
     try:
         weights = read(versions[0])

@@ -27,8 +27,15 @@ app = typer.Typer()
 def print_scores(scores: Sequence[StageScore]) -> None:
     def row(score: StageScore) -> list[str]:
         swept = ", ".join(f"{key} {value:g}" for key, value in score.sampling.items())
-        best = "" if score.best_step is None else f"{score.figure(score.best_value)} at {score.best_step:,}"
-        return [score.stage, f"{score.step:,}", score.name, swept, score.figure(score.value), best, score.behind()]
+        return [
+            score.stage,
+            f"{score.step:,}",
+            score.name,
+            swept,
+            score.figure(score.value),
+            score.best(),
+            score.behind(),
+        ]
 
     table = [["stage", "step", "score", "with", "value", "best", "from"], *map(row, scores)]
     columns = [column for column in zip(*table, strict=True) if any(column[1:])]
@@ -75,7 +82,8 @@ def evaluate(
         quiet=False,
     )
     if as_json:
-        print(json.dumps({"format": 1, "scores": [s.model_dump(exclude={"best_step", "best_value"}) for s in scores]}))
+        rows = [score.model_dump(exclude={"best_step", "best_value", "best_is_kept"}) for score in scores]
+        print(json.dumps({"format": 1, "scores": rows}))
     else:
         print_scores(scores)
 

@@ -41,8 +41,6 @@ def status(run: RunArgument, as_json: JsonOption = False) -> None:
             say(f"\n'{stage.name}' {verdict.text}")
         if stage.stopped_early:
             say(f"\n'{stage.name}' stopped early: {stage.stopped_early}.")
-        if stage.error:
-            say(f"\n'{stage.name}' failed: {stage.error}")
         if stage.waiting_for:
             say(f"\n'{stage.name}' waits for {stage.waiting_for}.")
 

@@ -11,8 +11,12 @@ HEALTHY = {"validation_loss": 0.1, "untrained_loss": 0.8, "caption_gap": 0.04}
 ENLARGING = {"upsamples": "base", "psnr": 25, "psnr_averaged": 27, "psnr_plain": 24}
 
 
-def verdicts(upsamples=None, loss=0.1, waited=0, error=None, gap_error=0.003, best=0.1, model=None, **values):
-    stage = StageConfig(name="s", image_size=16, steps=100, upsamples=upsamples, model=model or {})
+def verdicts(
+    upsamples=None, loss=0.1, waited=0, error=None, gap_error=0.003, best=0.1, model=None, lags=False, **values
+):
+    stage = StageConfig(
+        name="s", image_size=16, steps=100, upsamples=upsamples, model=model or {}, ema={"warmup": not lags}
+    )
     first = Score(name="validation_loss", data="v", value=best, count=1).ranked(
         VersionId(number=1, nonce="0"), 5, None, 0
     )
@@ -21,7 +25,7 @@ def verdicts(upsamples=None, loss=0.1, waited=0, error=None, gap_error=0.003, be
         for name, value in (HEALTHY | values).items()
     ]
     version = draft_after(None, "0", loss=loss, train_seconds=100, data_seconds=waited)
-    return {verdict.kind: verdict.text for verdict in diagnose(Evidence(stage, [version], scores, 0.1, error))}
+    return {verdict.kind: verdict.text for verdict in diagnose(Evidence(stage, [version], scores, best, None, error))}
 
 
 @pytest.mark.parametrize(
@@ -42,11 +46,12 @@ def test_a_healthy_stage_gets_no_verdict(facts):
 @pytest.mark.parametrize(
     ("facts", "kind", "numbers"),
     [
-        ({"validation_loss": 0.6, "loss": 0.19, "caption_gap": 0}, "untrained", "0.6, 75% of the 0.8"),
-        ({"validation_loss": 0.6}, "untrained", "training loss is 0.1, so the EMA may lag"),
+        ({"validation_loss": 0.6, "best": 0.6, "loss": 0.55, "caption_gap": 0}, "untrained", "0.6, 75% of the 0.8"),
+        ({"validation_loss": 0.6, "best": 0.6, "lags": True}, "untrained", "training loss is 0.1, so the EMA lags"),
+        ({"validation_loss": 0.6, "best": 0.6}, "overfitting", "training loss is 0.1, but its validation loss is 0.6"),
         ({"loss": 0.3}, "diverging", "risen to 0.3 from 0.1"),
         ({"validation_loss": None}, "diverging", "not finite"),
-        ({"validation_loss": 7}, "diverging", "is 7, where an untrained one has 0.8"),
+        ({"validation_loss": 7, "best": 7, "loss": 7}, "diverging", "is 7, where an untrained one has 0.8"),
         ({"error": "it diverged: from step 9, the loss was NaN. Lower it."}, "diverging", "from step 9"),
         ({"validation_loss": 0.13}, "overfitting", "0.13 from 0.1 at step 5"),
         ({"caption_gap": 0.004}, "ignoring_captions", "+0.40% (± 0.30%, over 512 draws)"),

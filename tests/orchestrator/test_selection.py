@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from orchestrator import UsageError, load
+from orchestrator import RunError, UsageError, load
 from schemas.config_file import load_config
 from schemas.records import VersionId
 from schemas.scores import Score
@@ -153,9 +153,10 @@ def test_a_version_that_gives_no_numbers_leaves_the_best_in_place(config, monkey
     config = changed(config, stages__sr__keep={"last": 2, "best": "psnr"})
     train(changed(config, defaults__steps=1), stages=["sr"])
     monkeypatch.setattr(DiffusionStage, "denoising_errors", lambda *a: (losses(*a)[0] * torch.nan, losses(*a)[1]))
-    run = train(changed(config, defaults__steps=4), stages=["sr"])
+    with pytest.raises(RunError, match="its validation loss is not finite"):
+        train(changed(config, defaults__steps=4), stages=["sr"])
     assert numbers_with_weights(config["store"], "sr") == [1, 3, 4]
-    assert [verdict.kind for verdict in run.status()[1].diagnosis] == ["diverging"]
+    assert [verdict.kind for verdict in load(config).status()[1].diagnosis] == ["diverging"]
 
 
 def test_an_evaluation_that_no_start_finishes_is_given_up(scripted, capsys):

@@ -1,5 +1,7 @@
 """The fixed examples that a stage is measured on."""
 
+import functools
+import hashlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -19,6 +21,10 @@ from workers.global_rng import HOST
 
 Encode = Callable[[Sequence[str]], Tensor]
 
+# As many as a validation draws by default. Reading all of a large set would cost more than measuring on it.
+_MAX_COMPARED = 512
+_READ_TOGETHER = 16
+
 
 @dataclass(frozen=True)
 class FixedExamples:
@@ -27,7 +33,8 @@ class FixedExamples:
     name: str
     stream: ExampleStream | DatasetStream
     count: int
-    identity: str
+    source: str
+    """A digest of all that the set is drawn from."""
     encoder: Encoder | None
     encode: Encode
     data: PreparedData | None = None
@@ -37,6 +44,19 @@ class FixedExamples:
         """In host memory."""
         batch = self.stream.batch(positions, self.readers)
         return batch.encoded(self.encode).to(HOST) if isinstance(batch, Batch) else batch
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """A digest of the set's own examples, which other images of their source leave as it is."""
+        if not isinstance(self.stream, ExampleStream):
+            return self.source
+        contents = hashlib.sha256(str(self.count).encode())
+        positions = range(min(self.count, _MAX_COMPARED))
+        for first in positions[::_READ_TOGETHER]:
+            chunk = positions[first : first + _READ_TOGETHER]
+            contents.update(self.stream.batch(chunk, self.readers).pixels.numpy().tobytes())
+            contents.update(digest(list(map(self.stream.label, chunk))).encode())
+        return contents.hexdigest()
 
     def empty_text(self) -> Tensor | None:
         """The empty caption, as training saw it."""
@@ -59,9 +79,9 @@ def prepared_examples(
         raise UsageError(f"Stage '{stage}' has no set '{name}'. {suggest(name, sets)}")
     stream, size = ExampleStream(data, start, stage, fixed_set=name), str(start.config.stage(stage).image_size)
     parts = [(chosen.mask.sha256, dataset.parts[chosen.part].contents) for chosen in sets[name]]
-    identity = digest([[(mask, part["captions"], part[size]) for mask, part in parts], stream.weights])
+    source = digest([[(mask, part["captions"], part[size]) for mask, part in parts], stream.weights])
     count = sum(chosen.count for chosen in sets[name])
-    return FixedExamples(name, stream, count, identity, start.encoder, encode, data, readers)
+    return FixedExamples(name, stream, count, source, start.encoder, encode, data, readers)
 
 
 def own_examples(start: Start, stage: str, name: str, encode: Encode) -> FixedExamples:
@@ -69,6 +89,6 @@ def own_examples(start: Start, stage: str, name: str, encode: Encode) -> FixedEx
     dataset, config = open_dataset(start, stage, name), start.config.stage(stage)
     assert config.dataset is not None
     options = config.dataset.options | config.dataset.validation.get(name, {})
-    identity = digest([config.dataset.target.rpartition(":")[2], options, len(dataset), config.image_size])
+    source = digest([config.dataset.target.rpartition(":")[2], options, len(dataset), config.image_size])
     stream = DatasetStream(dataset, start, stage, fixed=True)
-    return FixedExamples(name, stream, len(dataset), identity, start.encoder, encode)
+    return FixedExamples(name, stream, len(dataset), source, start.encoder, encode)

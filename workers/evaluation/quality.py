@@ -50,7 +50,7 @@ class Quality:
             raise UsageError(f"evaluation.reference: '{settings.reference}' has only one image. Name a larger set.")
         # Captions and inputs come from other examples than the reference's, as far as the set has any.
         self._drawn = range(self._real.stop, self._real.stop + settings.samples)
-        self._key = digest([self._examples.identity, len(self._real), network.revision])
+        self._key = digest([self._examples.source, len(self._real), network.revision])
 
     @functools.cached_property
     def _chain(self) -> list[str]:
@@ -111,7 +111,13 @@ class Quality:
         for prefix in findings[0].drawn:
             drawn = _joined([found.drawn[prefix] for found in findings])
             basis = digest(
-                [self._key, len(drawn), [bench.sampling(s) for s in (self._chain if prefix else [bench.stage])]]
+                [
+                    self._examples.identity,
+                    len(real),
+                    self._network.revision,
+                    len(drawn),
+                    [bench.sampling(s) for s in (self._chain if prefix else [bench.stage])],
+                ]
             )
             about = {"data": self._examples.name, "network": bench.settings.network, "basis": basis}
             result += [

@@ -4,10 +4,9 @@ import itertools
 from dataclasses import dataclass
 
 from schemas.errors import UsageError
-from schemas.evaluation import TRAINING_LOSS
 from schemas.records import Version
 from schemas.stage import StageConfig
-from workers.store.scores import best_version
+from workers.store.scores import best_version, best_with_weights, deciding_metric
 from workers.store.versions import StageStore
 
 _MOST_LISTED = 12
@@ -51,19 +50,21 @@ class WeightChoice:
             raise UsageError(f"Stage '{stage.name}' has no weights for step {self.step:,}. {describe_kept(stage)}")
         if self.best is None or (latest := stage.latest()) is None:
             return None
-        metric = self.best or settings.keep.best or ("validation_loss" if latest.last_due else TRAINING_LOSS)
+        own = deciding_metric(stage, latest, settings.keep)
+        metric = self.best or own
         best = best_version(stage, latest, metric)
         if (version := stage.version(best.number) if best else None) is None:
             raise UsageError(
                 f"Stage '{stage.name}' has no version with a score for {metric}. Name another: --at best:METRIC, or "
                 "for one stage --at STAGE=best:METRIC. `cascade status` lists the scores."
             )
-        if kept := version if best in stage.with_blobs() else kept_at_step(stage, version.step):
+        if kept := version if stage.has_blobs(version.id) else kept_at_step(stage, version.step):
             return kept
-        raise UsageError(
-            f"Stage '{stage.name}' was best by {metric} at step {version.step:,}, whose weights were not kept; "
-            f"`keep: {{best: {metric}}}` keeps them. {describe_kept(stage)}"
-        )
+        lost = f"Stage '{stage.name}' was best by {metric} at step {version.step:,}, whose weights were not kept"
+        if metric == own and (kept := best_with_weights(stage, latest, metric)):
+            stage.warn(f"{lost}. Using the best of those that were, at step {kept.step:,}.")
+            return kept
+        raise UsageError(f"{lost}; `keep: {{best: {metric}}}` keeps them. {describe_kept(stage)}")
 
 
 def kept_at_step(stage: StageStore, step: int) -> Version | None:

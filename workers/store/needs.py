@@ -8,7 +8,7 @@ from schemas.evaluation import kind_of_score
 from schemas.records import Start, Version
 from schemas.scores import find_score
 from workers.store.run_store import RunStore
-from workers.store.scores import best_version, latest_evaluation
+from workers.store.scores import best_with_weights, deciding_metric, latest_evaluation
 from workers.store.versions import StageStore
 
 # A dependent stage may fall back by a version after damage, and its evaluations may lag by one more.
@@ -43,16 +43,16 @@ def still_needed(store: RunStore, start: Start, name: str) -> Callable[[Version]
 
 def _spans(store: RunStore, start: Start, dependent: str, name: str) -> Iterator[range]:
     plan, stage = start.plans[dependent], store.stage(dependent)
-    latest, metric = stage.latest(), start.config.stage(dependent).keep.best
+    latest, keep = stage.latest(), start.config.stage(dependent).keep
     done = plan.rounds_done(latest.step) if latest else 0
     last = done if latest and _stopped_early(store, start, latest) else plan.rounds_done(plan.steps)
     first, final = (start.needed_step(dependent, round_, name) for round_ in (max(done - _ROUNDS_BACK, 0) + 1, last))
     # What its latest job was really given may lie beyond: an import, or the nearest version that was kept.
     given = latest.needs[name].step if latest and name in latest.needs else final
     yield range(min(first, given), max(final, given) + 1)
-    best = best_version(stage, latest, metric) if latest and metric else None
-    if best and (version := stage.version(best.number)) and name in version.needs:
-        yield range(version.needs[name].step, version.needs[name].step + 1)
+    best = best_with_weights(stage, latest, deciding_metric(stage, latest, keep)) if latest else None
+    if best and name in best.needs:
+        yield range(best.needs[name].step, best.needs[name].step + 1)
 
 
 def _stopped_early(store: RunStore, start: Start, latest: Version) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from schemas.records import Version, VersionId
 from schemas.stage import KeepConfig
-from workers.store.scores import best_version, unscored
+from workers.store.scores import best_with_weights, deciding_metric, unscored
 from workers.store.versions import StageStore
 
 IsNeeded = Callable[[Version], bool]
@@ -33,9 +33,23 @@ def _by_nobody(_: Version) -> bool:
     return False
 
 
-def find_garbage(stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded = _by_nobody) -> list[Garbage]:
+def spares_as_much(keep: KeepConfig, earlier: KeepConfig) -> bool:
+    """Whether `keep` spares every checkpoint that the earlier settings do."""
+    if keep.last == "all":
+        return True
+    last = earlier.last != "all" and max(keep.last, 2) >= earlier.last
+    every = earlier.every is None or (keep.every is not None and earlier.every % keep.every == 0)
+    return last and every and keep.best == earlier.best
+
+
+def find_garbage(
+    stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded = _by_nobody, pinned: int = 0
+) -> list[Garbage]:
+    """Checkpoints up to the number `pinned` are left alone."""
     recent = [] if keep.last == "all" else recent_versions(stage, newest, keep)
     kept = {version.id for version in recent}
+    if newest.trend and newest.trend.last_healthy:
+        kept.add(newest.trend.last_healthy)
     # A rollback can be undone for as long as it is among the recent versions itself.
     undoable = [range(v.parent.number, v.number) for v in recent if v.kind == "rollback" and v.parent]
 
@@ -43,12 +57,13 @@ def find_garbage(stage: StageStore, newest: Version, keep: KeepConfig, needed: I
     def scored_or_to_be() -> list[VersionId | None]:
         # In this order: a version that gets its score in between is then found as the best.
         waiting = [item.version.id for item in unscored(stage, newest, newest.last_due)]
-        return [*waiting, best_version(stage, newest, keep.best) if keep.best else None]
+        best = best_with_weights(stage, newest, deciding_metric(stage, newest, keep))
+        return [*waiting, best.id if best else None]
 
     garbage = []
     for blobs in stage.with_blobs():
         # A higher number may be another writer's, about to be committed.
-        if blobs in kept or blobs.number > newest.number or not (version := stage.version(blobs.number)):
+        if blobs in kept or not pinned < blobs.number <= newest.number or not (version := stage.version(blobs.number)):
             continue
         if version.id != blobs:
             garbage.append(Garbage(blobs, None))
@@ -68,8 +83,8 @@ def remove(stage: StageStore, garbage: list[Garbage]) -> None:
         (stage.delete_blobs if item.version else stage.discard)(item.blobs)
 
 
-def prune(stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded = _by_nobody) -> None:
-    remove(stage, find_garbage(stage, newest, keep, needed))
+def prune(stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded = _by_nobody, pinned: int = 0) -> None:
+    remove(stage, find_garbage(stage, newest, keep, needed, pinned))
 
 
 def collect_garbage(

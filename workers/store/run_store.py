@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from schemas.config import Config
 from schemas.errors import UsageError
 from schemas.records import STORE_FORMAT, Preview, RunRecord, Start
+from schemas.stage import StageConfig
 from schemas.stored_defaults import migrate_start, with_recorded_defaults
 from workers.store.files import Files
 from workers.store.opening import open_files
@@ -140,19 +141,20 @@ class RunStore:
             raise UsageError(f"Nothing has been trained in {self.location} yet. Run `cascade train` first.")
         return start
 
+    def recorded_stage(self, name: str, latest_start: Start) -> StageConfig | None:
+        """Returns a stage's settings as they last stood, also if the latest start has left it out."""
+        start: Start | None = latest_start
+        if name not in latest_start.plans and (version := self.stage(name).latest()):
+            start = self.start(version.start)
+        return start.config.stage(name) if start and name in start.plans else None
+
     def with_recorded_defaults(self, config: Config) -> tuple[Config, dict[str, Any]]:
         """Returns the config as it applies to this run, and the keys for which the run keeps a value of its own."""
         if (start := self.latest_start()) is None:
             return config, {}
-        trained = {
-            stage.name: self.start(latest.start)
-            for stage in config.stages
-            if (latest := self.stage(stage.name).latest())
-        }
-        # A stage that the last start left out has its values in the start that trained it.
-        stages = {s.name: s for other in [*filter(None, trained.values()), start] for s in other.config.stages}
-        recorded = start.config.model_copy(update={"stages": list(stages.values())})
-        return with_recorded_defaults(config, recorded, trained)
+        trained = [stage.name for stage in config.stages if self.stage(stage.name).latest()]
+        stages = [stage for name in trained if (stage := self.recorded_stage(name, start))]
+        return with_recorded_defaults(config, start.config.model_copy(update={"stages": stages}), trained)
 
     def add_start(self, draft: Start) -> Start:
         number = max(self.start_numbers(), default=0)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from schemas.evaluation import TRAINING_LOSS, ScoreKind, kind_of_score
 from schemas.records import Version, VersionId
-from schemas.scores import Evaluation, find_score
+from schemas.scores import Evaluation, Score, find_score, main_score_name
+from schemas.stage import KeepConfig
 from workers.store.versions import StageStore
 
 # A stage trains on while a version uploads, so its scores can be one version behind. Older ones have failed.
@@ -47,9 +48,44 @@ def unscored(stage: StageStore, newest: Version | None, kinds: Iterable[ScoreKin
     return sorted((item for item in waiting if item.version.id in with_blobs), key=lambda item: item.version.number)
 
 
+def deciding_metric(stage: StageStore, newest: Version, keep: KeepConfig) -> str:
+    """Returns the metric by which a stage's best checkpoint is chosen."""
+    if keep.best:
+        return keep.best
+    evaluation = latest_evaluation(stage, newest, "validation")
+    return (evaluation and main_score_name(evaluation.scores)) or TRAINING_LOSS
+
+
 def best_version(stage: StageStore, newest: Version, metric: str) -> VersionId | None:
+    """Returns the best among `newest` and its ancestors, whether or not its weights were kept."""
     if metric == TRAINING_LOSS:
         return newest.best.version if newest.best else None
-    evaluation = latest_evaluation(stage, newest, kind_of_score(metric))
-    score = find_score(evaluation.scores, metric) if evaluation else None
+    score = _latest_score(stage, newest, metric)
     return score.standing.best if score and score.standing else None
+
+
+def best_with_weights(stage: StageStore, newest: Version, metric: str) -> Version | None:
+    """Returns the best checkpoint, or if its weights are gone, as after a rollback, the best of those that are left."""
+    if (best := best_version(stage, newest, metric)) is None:
+        return None
+    if stage.has_blobs(best):
+        return stage.version(best.number)
+
+    kept = (version for blobs in stage.with_blobs() if (version := stage.version(blobs.number)) and version.id == blobs)
+    candidates = [version for version in kept if version.step <= newest.step]
+    if metric == TRAINING_LOSS:
+        return min((v for v in candidates if v.round and v.loss is not None), key=lambda v: v.loss or 0, default=None)
+    latest, gaps = _latest_score(stage, newest, metric), []
+    assert latest and latest.standing
+    for version in candidates:
+        evaluation = stage.evaluation(version.id, kind_of_score(metric))
+        score = find_score(evaluation.scores, metric) if evaluation else None
+        if score and score.value is not None and score.basis == latest.basis:
+            # Only a custom stage's code knows which way is better. The nearest to the best is so either way.
+            gaps.append((abs(score.value - latest.standing.best_value), version))
+    return min(gaps, key=lambda pair: pair[0])[1] if gaps else None
+
+
+def _latest_score(stage: StageStore, newest: Version, metric: str) -> Score | None:
+    evaluation = latest_evaluation(stage, newest, kind_of_score(metric))
+    return find_score(evaluation.scores, metric) if evaluation else None

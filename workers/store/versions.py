@@ -65,7 +65,7 @@ class StageStore:
         self.name = stage
         self._files = files
         self._folder = f"stages/{stage}"
-        self._warn = warn
+        self.warn = warn
 
     def _record_path(self, number: int) -> str:
         return f"{self._folder}/versions/{number:08d}.json"
@@ -201,7 +201,7 @@ class StageStore:
                     problem = problem or f"version {version.number} is damaged: {damage}"
                 continue
             if problem:
-                self._warn(
+                self.warn(
                     f"In stage '{self.name}', {problem}. Using version {version.number}, at step {version.step:,}."
                 )
             return head, Loaded(version, value)
@@ -213,7 +213,7 @@ class StageStore:
                 f"backup, or move {self._files.location(self._folder)} away to train it anew."
             )
         if problem:
-            self._warn(f"In stage '{self.name}', {problem}. There is no earlier version.")
+            self.warn(f"In stage '{self.name}', {problem}. There is no earlier version.")
         return head, None
 
     def metrics(self, version: Version) -> list[StepMetrics]:
@@ -252,6 +252,9 @@ class StageStore:
         """Every blob folder, committed or not."""
         matches = (re.fullmatch(r"(\d{8})-([0-9a-f]+)", name) for name in self._files.names(f"{self._folder}/blobs"))
         return [VersionId(number=int(match[1]), nonce=match[2]) for match in matches if match]
+
+    def has_blobs(self, version: VersionId) -> bool:
+        return bool(self._files.names(self._blob_folder(version)))
 
     def delete_blobs(self, version: VersionId) -> None:
         self._files.delete_folder(self._blob_folder(version))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 
 from schemas.records import Best, Needed, Position, Start, StepMetrics, Version, VersionId, WorkerInfo
+from workers.training.loss_trend import follow_loss
 
 
 def mean_loss(metrics: list[StepMetrics]) -> float | None:
@@ -51,6 +52,7 @@ def draft_version(
         loss=loss,
         round=rounds if ends_round else None,
         best=best,
+        trend=follow_loss(start, stage, parent, metrics),
         last_due=last_due,
         needs=dict(needs or {}),
         precision=precision,

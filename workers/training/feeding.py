@@ -32,7 +32,7 @@ class Feeding:
         self._data: PreparedData | None = None
         self._encoder: TextEncoder | None = None
         self._loaders: dict[str, Loader] = {}
-        self._own_sets: dict[tuple[str, str], FixedExamples] = {}
+        self._sets: dict[tuple[str, str], FixedExamples] = {}
         self._readers = ThreadPoolExecutor(READS_AT_ONCE)
 
     def loader(self, start: Start, stage: str) -> Loader:
@@ -64,13 +64,15 @@ class Feeding:
         return stream
 
     def fixed_examples(self, start: Start, stage: str, name: str) -> FixedExamples:
-        encode = functools.partial(self._encode, start.encoder)
-        if not start.config.stage(stage).dataset:
-            data = self._open(start)
-            return prepared_examples(data, start, stage, name, encode, self._readers if data.cache else None)
-        if (stage, name) not in self._own_sets:
-            self._own_sets[stage, name] = own_examples(start, stage, name, encode)
-        return self._own_sets[stage, name]
+        if (stage, name) not in self._sets:
+            encode = functools.partial(self._encode, start.encoder)
+            if start.config.stage(stage).dataset:
+                self._sets[stage, name] = own_examples(start, stage, name, encode)
+            else:
+                data = self._open(start)
+                readers = self._readers if data.cache else None
+                self._sets[stage, name] = prepared_examples(data, start, stage, name, encode, readers)
+        return self._sets[stage, name]
 
     def validation_sets(self, start: Start, stage: str) -> list[str]:
         """With nothing held out, the training examples still show whether a stage learns."""

@@ -59,9 +59,8 @@ class Publisher:
             return None
         self._emit(Committed(version=version))
         try:
-            prune(
-                self._store, version, start.config.stage(draft.stage).keep, still_needed(self._run, start, draft.stage)
-            )
+            keep, needed = start.config.stage(draft.stage).keep, still_needed(self._run, start, draft.stage)
+            prune(self._store, version, keep, needed, start.pinned.get(draft.stage, 0))
         except Exception as error:  # the version is safe, and the next commit prunes again
             self._emit(Notice(text=f"Could not delete old versions of '{draft.stage}': {error}", warning=True))
         return version

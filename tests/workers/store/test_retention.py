@@ -21,10 +21,10 @@ def stage(tmp_path):
 @pytest.mark.parametrize(
     ("keep", "kept"),
     [
-        ({"last": 1}, [7, 8]),
-        ({"last": 3}, [6, 7, 8]),
+        ({"last": 1}, [2, 7, 8]),
+        ({"last": 3}, [2, 6, 7, 8]),
         ({"last": "all"}, list(range(1, 9))),
-        ({"last": 2, "every": 3}, [3, 6, 7, 8]),
+        ({"last": 2, "every": 3}, [2, 3, 6, 7, 8]),
         ({"last": 2, "best": "loss"}, [2, 7, 8]),
     ],
 )
