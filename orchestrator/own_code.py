@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 class Facts:
     own_examples: dict[str, int] = field(default_factory=dict)
     without_samples: list[str] = field(default_factory=list)
+    fixed_keys: dict[str, Sequence[str]] = field(default_factory=dict)
 
 
 def inspect_code(start: Start, training: Sequence[str], previous: Start | None) -> Facts:
@@ -37,6 +38,7 @@ def inspect_code(start: Start, training: Sequence[str], previous: Start | None) 
             continue
         stage = make_stage(start, name)
         make_callbacks(start, name)
+        facts.fixed_keys[name] = stage.fixed_keys
         facts.without_samples += [name] * (not stage.defines("sample"))
         for key, metric in config.deciding_metrics().items():
             if problem := unknown_metric(metric, stage.goals):

@@ -71,7 +71,9 @@ def place_stages(
     return placements
 
 
-def plan_stage(stage: StageConfig, placement: Placement, examples: int, position: Position | None) -> StagePlan:
+def plan_stage(
+    stage: StageConfig, placement: Placement, examples: int, position: Position | None, epoch_offset: int = 0
+) -> StagePlan:
     def in_steps(epochs: float | None) -> Fraction:
         return Fraction(str(epochs)) * examples / stage.batch_size
 
@@ -79,13 +81,14 @@ def plan_stage(stage: StageConfig, placement: Placement, examples: int, position
     steps = stage.steps
     if steps is None:
         # Counted from the examples already seen, which holds when the batch size has changed.
-        remaining = math.ceil(in_steps(stage.epochs) - Fraction(position.cursor, stage.batch_size))
+        remaining = math.ceil(in_steps(stage.epochs) - Fraction(position.cursor - epoch_offset, stage.batch_size))
         steps = position.step + max(remaining, 0)
     return StagePlan(
         steps=steps,
         steps_per_job=max(Fraction(stage.steps_per_job or in_steps(stage.epochs_per_job)), Fraction(1)),
         devices=placement.shape.workers,
         threads=placement.threads,
+        epoch_offset=epoch_offset,
     )
 
 
@@ -119,8 +122,13 @@ def look_ahead(
     resources: Resources,
     pools: Sequence[Pool],
     halts: Sequence[Halt] = (),
+    epoch_offsets: Mapping[str, int] = {},
 ) -> Outlook:
-    lengths = {s.name: plan_stage(s, Placement(1, Shape(1)), examples[s.name], versions[s.name]) for s in config.stages}
+    def plan(stage: StageConfig, placement: Placement) -> StagePlan:
+        name = stage.name
+        return plan_stage(stage, placement, examples[name], versions[name], epoch_offsets.get(name, 0))
+
+    lengths = {stage.name: plan(stage, Placement(1, Shape(1))) for stage in config.stages}
     stages = scheduled_stages(config, names, lengths, versions, halts)
     unfinished = [stage for stage in stages if not stage.finished]
     _check_awaited(unfinished, scheduled_stages(config, list(lengths), lengths, versions, halts))
@@ -141,7 +149,7 @@ def look_ahead(
     for stage in stages:
         stage.shape = stage.shape.of(workers.get(stage.name, stage.shape.workers))
         placements[stage.name] = replace(placements[stage.name], shape=stage.shape)
-    plans = {s.name: plan_stage(s, placements[s.name], examples[s.name], versions[s.name]) for s in config.stages}
+    plans = {stage.name: plan(stage, placements[stage.name]) for stage in config.stages}
     stages = [replace(stage, plan=plans[stage.name].ending_at(stage.plan.steps)) for stage in stages]
     return Outlook(plans, stages, phases, paces)
 

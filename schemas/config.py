@@ -203,6 +203,8 @@ class Config(Cascade):
     """Passed to the store's file system, and never written anywhere."""
     retry_for: Seconds = 180
     """How long training waits for a store that does not answer."""
+    allow_new_data: bool = False
+    """Lets trained stages go on with data that have no images in common with those before."""
     cluster: ClusterConfig = ClusterConfig()
     wandb: WandbConfig | None = None
     shipped_code: str | None = Field(default=None, repr=False)

@@ -1,5 +1,6 @@
 """Reads a config from a file or a mapping, with `--set` overrides and paths made absolute."""
 
+import contextlib
 import copy
 import json
 import os
@@ -76,6 +77,17 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         if os.path.exists(network):  # noqa: PTH110 (pathlib raises on a long name)
             config.evaluation.network = network
     return config
+
+
+def stores_named_in(folder: Path) -> set[str]:
+    """Returns the `store` of every config in the folder, also of one that is not valid yet."""
+    stores = set()
+    for path in folder.iterdir() if folder.is_dir() else ():
+        with contextlib.suppress(UsageError):
+            is_config = path.suffix.lower() in CONFIG_SUFFIXES and path.is_file()
+            if is_config and isinstance(store := _read(path).get("store"), str):
+                stores.add(locate(store, folder))
+    return stores
 
 
 def _located_target(target: str, folder: Path) -> str:

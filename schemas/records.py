@@ -66,6 +66,8 @@ class StagePlan(Record):
     """At the start. `devices: auto` may change them later."""
     threads: int
     """0 if the start only imported weights."""
+    epoch_offset: int = 0
+    """The examples drawn so far that do not count towards `epochs`, since the data have shrunk."""
 
     def ending_at(self, step: int) -> "StagePlan":
         return self.model_copy(update={"steps": min(step, self.steps)})
@@ -151,7 +153,8 @@ class Start(Record):
         incidental |= {"gpu_type", "resources", "shard_optimizer", "after", "retries", "watchdog", "early_stopping"}
         settings = self.config.stage(stage)
         incidental |= set() if settings.data else {"data"}
-        return digest([self.config.seed, settings.model_dump(mode="json", exclude=incidental)])
+        paths = [source.path for source in self.config.feed(stage).training]
+        return digest([self.config.seed, paths, settings.model_dump(mode="json", exclude=incidental)])
 
 
 class VersionId(Record):

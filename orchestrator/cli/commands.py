@@ -69,11 +69,12 @@ def demo(
 def init(
     data: Annotated[str, typer.Argument(help="A folder, an archive, a table, a glob or a URL.")],
     out: Annotated[Path, typer.Option(help="The config file to write.")] = Path("cascade.yaml"),
+    device: DeviceOption = "auto",
 ) -> None:
     """Write a commented config that suits the data and this machine."""
     from orchestrator.cli.init import write_config
 
-    for line in write_config(data, out):
+    for line in write_config(data, out, device):
         say(line)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.resources
+import itertools
 import json
 import os
 import posixpath
@@ -18,7 +19,8 @@ import numpy as np
 from PIL import Image
 
 from orchestrator.terminal import counted
-from schemas.config_file import load_config
+from schemas.config import DeviceChoice
+from schemas.config_file import load_config, locate, stores_named_in
 from schemas.data import Source
 from schemas.errors import UsageError
 from schemas.jobs import Workplace
@@ -41,9 +43,9 @@ _LADDERS = {
 }
 
 
-def write_config(data: str, out: Path) -> list[str]:
+def write_config(data: str, out: Path, device: DeviceChoice) -> list[str]:
     """Returns what to tell the user."""
-    if out.exists():
+    if os.path.lexists(out):
         raise UsageError(f"{out} exists, and is left as it is. Choose another file with --out.")
     if out.suffix.lower() not in (".yaml", ".yml"):
         raise UsageError(f"--out: the config is YAML, for its comments. End {out.name} in .yaml.")
@@ -53,10 +55,11 @@ def write_config(data: str, out: Path) -> list[str]:
     # A sample of many images misses the longest captions.
     longest = max(seen.caption_length for seen in sample) * (1 if len(sample) >= found.examples else 2)
 
-    values: dict[str, Any] = _for_machine(typical_size, found.examples) | {
+    values: dict[str, Any] = _for_machine(typical_size, found.examples, device) | {
+        "device": device,
         "examples": f"{found.examples:,}",
         "typical_size": typical_size,
-        "store": f"runs/{_run_name(path)}",
+        "store": _unused_store(path, out.absolute().parent),
         "data": _as_seen_from(out.absolute().parent, path),
         "captions": captions,
         "caption_column": found.rules.source.caption_column,
@@ -90,9 +93,18 @@ def _as_seen_from(folder: Path, path: str) -> str:
     return Path(os.path.relpath(path, folder.resolve())).as_posix() if is_near else path
 
 
-def _run_name(path: str) -> str:
-    named = [part for part in re.split(r"[/\\]", path) if part and not re.search(r"[*?[{:]", part)]
-    return (named[-1].partition(".")[0] if named else "") or "run"
+def _unused_store(path: str, folder: Path) -> str:
+    """Names the store after the data, and if that is taken after their folder too, or with a number."""
+    parts = [part.partition(".")[0] for part in re.split(r"[/\\]", path) if part and not re.search(r"[*?[{:]", part)]
+    name = (parts[-1] if parts else "") or "run"
+    longer = "-".join(filter(None, [*parts[-2:-1], name]))
+    # Some file systems ignore case.
+    named = {store.casefold() for store in stores_named_in(folder)}
+    for candidate in itertools.chain([name, longer], (f"{longer}-{number}" for number in itertools.count(2))):
+        store = locate(f"runs/{candidate}", folder)
+        if store.casefold() not in named and not os.path.lexists(store):
+            break
+    return f"runs/{candidate}"
 
 
 class _Seen(NamedTuple):
@@ -161,12 +173,12 @@ def _is_grey(picture: Image.Image) -> bool:
     return bool(np.ptp(np.asarray(picture), axis=-1).max() == 0)
 
 
-def _for_machine(typical_size: int, examples: int) -> dict[str, Any]:
+def _for_machine(typical_size: int, examples: int, choice: DeviceChoice) -> dict[str, Any]:
     import torch
 
     from workers.devices import local_device_kind, local_gpus
 
-    device = local_device_kind("auto")
+    device = local_device_kind(choice)
     ladders = _LADDERS["cpu" if device == "cpu" else "gpu"]
     sizes = next((ladder for ladder in ladders if ladder[-1] <= typical_size * 1.15), ladders[-1])
     if device == "cpu":

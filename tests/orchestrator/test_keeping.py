@@ -51,7 +51,7 @@ def test_the_best_checkpoint_is_kept_by_default(project):
 
 def test_another_training_image_leaves_the_ranking_alone(project, tmp_path, measured):
     before = held_out(project)
-    Image.new("RGB", (16, 16), "pink").save(tmp_path / "data/000b.png")
+    Image.new("RGB", (16, 16), "pink").save(tmp_path / "data/000c.png")
     train(changed(project, defaults__steps=10))
     assert held_out(project) == before
     assert (best(project), measured) == ((2, True), list(range(1, 11)))

@@ -28,6 +28,7 @@ def _noise(shape: Sequence[int], generators: Sequence[torch.Generator]) -> Tenso
 class DiffusionStage(Stage):
     drops_captions = True
     builds_empty = True
+    fixed_keys = ("image_size", "model.options.head_dim", "model.options.self_attention")
 
     def __init__(self, **shape: Any) -> None:
         """Takes the keys of `model`."""

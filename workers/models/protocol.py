@@ -112,6 +112,8 @@ class Stage(Callback):
     """Whether its batches follow `diffusion.caption_dropout`."""
     builds_empty: ClassVar[bool] = False
     """Whether `build` works without its parameters' values, which spares initialising those that are then loaded."""
+    fixed_keys: ClassVar[Sequence[str]] = ()
+    """The stage's config keys, such as `model.options.width`, that may not change once it has been trained."""
 
     def build(self) -> nn.Module | Mapping[str, nn.Module]:
         """Several modules become a `ModuleDict`."""
