@@ -16,6 +16,7 @@ from orchestrator.reopening import located
 from schemas.config import Config
 from schemas.errors import UsageError, suggest
 from schemas.records import Start, Version
+from workers.models.timesteps import sampling_timesteps
 from workers.models.unet_arguments import unet_arguments
 from workers.store import RunStore
 from workers.store.choice import WeightChoice
@@ -123,7 +124,9 @@ def _write_pipelines(
         chain = start.config.chain(name)
         chain = chain[max((place + 1 for place, stage in enumerate(chain) if stage.name not in names), default=0) :]
         about = {"chain": chain, "versions": versions, "choices": choices, "encoder": encoder, "plain": plain}
-        (folder / name / "README.md").write_text(card.render(about, channels=start.config.data.channels), "utf-8")
+        (folder / name / "README.md").write_text(
+            card.render(about, channels=start.config.data.channels, timesteps=sampling_timesteps), "utf-8"
+        )
     if encoder and text and not encoder.lowercase:
         return ["The stock pipelines lower-case a plain prompt, and this run does not, so give them `prompt_embeds`."]
     if encoder and text and not plain:

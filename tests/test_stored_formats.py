@@ -42,7 +42,8 @@ def assert_the_same_losses(project):
         assert [step.loss for step in stage.metrics(stage.latest())] == pytest.approx(losses, rel=1e-3)
 
 
-def test_it_opens_whole_and_gives_the_same_sample(project):
+def test_it_opens_whole_and_gives_the_same_sample(project, monkeypatch):
+    monkeypatch.setattr("workers.models.diffusion.sampling_timesteps", lambda _: [995, 498])  # those of 0.1.0
     run, history = load(project / "cascade.yaml"), HISTORIES[project.name]
     assert run.verify().ok
     assert [(stage.step, stage.state) for stage in run.status()] == [(history[-1][1], "done")] * 2

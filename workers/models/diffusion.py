@@ -14,6 +14,7 @@ from schemas.stage import TIMESTEPS, SamplingConfig, StageConfig
 from schemas.unet import UNetConfig
 from workers.data.batches import Batch
 from workers.models.protocol import SampleInputs, Stage
+from workers.models.timesteps import sampling_timesteps
 from workers.models.unet import ExampleDropout, build_unet
 from workers.randomness import derive, uniform
 
@@ -181,7 +182,7 @@ class DiffusionStage(Stage):
             condition, levels = (None if t is None else torch.cat([t, t]) for t in (condition, levels))
 
         scheduler = self.scheduler(settings)
-        scheduler.set_timesteps(settings.steps)
+        scheduler.set_timesteps(timesteps=sampling_timesteps(settings.steps))
         for timestep in scheduler.timesteps:
             noisy = torch.cat([images, images]) if guided else images
             prediction = _predict(model, noisy, timestep, text, condition, levels)
@@ -203,8 +204,7 @@ class DiffusionStage(Stage):
             **options,
             algorithm_type="sde-dpmsolver++" if settings.sampler == "dpm++sde" else "dpmsolver++",
             solver_order=1 if settings.sampler == "ddim" else 2,  # the first-order solver is DDIM
-            # The cosine schedule's last timesteps hold almost no signal, and destabilise the solver.
-            lambda_min_clipped=-5.1,
+            lambda_min_clipped=-5.1,  # for an exported pipeline that is called without `timesteps`
         )
 
 

@@ -8,6 +8,7 @@ from tests.support import changed, make_start, tiny_config
 from workers.data.batches import Batch
 from workers.models.protocol import SampleInputs
 from workers.models.stages import make_stage
+from workers.models.timesteps import sampling_timesteps
 
 TINY = tiny_config("run", "data")
 
@@ -136,3 +137,32 @@ def test_redrawing_with_the_perfect_denoiser_gives_its_image(prediction):
     images = stage.redraw(oracle, torch.zeros(2, 3, 8, 8), text, [1, 2], [300, 90], steps=3)
     torch.testing.assert_close(images, torch.full_like(images, 0.3), atol=1e-3, rtol=0)
     assert [call.timesteps.tolist() for call in oracle.calls] == [[300, 90], [200, 60], [100, 30]]
+
+
+class GrainOracle(Oracle):
+    """The perfect denoiser for images of independent Gaussian pixels, whose deviation is the embedding's value."""
+
+    def forward(self, inputs, timesteps, text, class_labels):
+        signal, variance = self.stage.noiser.alphas_cumprod[timesteps], text[:, 0, 0].view(-1, 1, 1, 1) ** 2
+        clean = signal.sqrt() * variance / (signal * variance + 1 - signal) * inputs
+        return SimpleNamespace(sample=(signal.sqrt() * inputs - clean) / (1 - signal).sqrt())
+
+
+@pytest.mark.parametrize(
+    ("sampler", "least"),
+    [("dpm++", [0.85, 0.95]), ("dpm++sde", [0.85, 0.95]), ("ddim", [0.8, 0.85]), ("ddpm", [0.7, 0.75])],
+)
+def test_fine_grain_survives_the_default_steps(sampler, least):
+    stage, deviations = stage_of(stages__base__image_size=14), torch.tensor([0.02, 0.05])
+    text = deviations.repeat_interleave(8).view(-1, 1, 1).expand(-1, 6, 4)
+    inputs = SampleInputs(list(range(16)), [""] * 16, text, None, None, SamplingConfig(sampler=sampler, guidance=1))
+    survived = stage.sample(GrainOracle(stage), inputs).view(2, -1).std(1) / deviations
+    assert (torch.tensor(least) < survived).all()
+    assert (survived < 1.1).all()
+
+
+def test_every_number_of_steps_visits_as_many_timesteps():
+    for steps in range(1, MOST_SAMPLING_STEPS + 1):
+        visited = sampling_timesteps(steps)
+        assert (len(visited), visited[0]) == (steps, 995)
+        assert visited == sorted(set(visited), reverse=True)
