@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from orchestrator.backends.local_crew import LocalCrew
 from orchestrator.display import Display
 from orchestrator.own_code import with_trusted_code
-from orchestrator.reopening import located, workplace_of
+from orchestrator.reopening import chosen_device, located, workplace_of
 from orchestrator.score_text import StageScore, stage_scores
 from orchestrator.terminal import counted
 from schemas.config import Cascade, Config, DeviceChoice
@@ -75,7 +75,7 @@ def evaluate(
     from workers.evaluation.sweep import sweep
     from workers.training.feeding import Feeding
 
-    workplace = workplace_of(store, start, config, local_device_kind(request.device))
+    workplace = workplace_of(store, start, config, local_device_kind(chosen_device(request.device, config)))
     device, network = torch.device(workplace.device), functools.lru_cache(1)(FeatureNetwork)
     if settings.metrics:
         network(settings.network)
@@ -160,7 +160,7 @@ def _with_test_data(start: Start, workplace: Workplace, request: EvalRequest, di
     with Survey(cascade, workplace, start.encoder, start, display.warn, reading) as survey:
         if (dataset := survey.prepared) is None:
             display.say("Preparing the test images")
-            crew = LocalCrew(request.device, in_process="memory://" in workplace.store)
+            crew = LocalCrew(workplace.device, in_process="memory://" in workplace.store)
             dataset = prepare(survey, crew, display.preparing).dataset
             display.clear()
     for part in dataset.parts:

@@ -1,6 +1,6 @@
 """What reaches a stored run's data and encoder, for the commands that do not train."""
 
-from schemas.config import Config, DeviceKind
+from schemas.config import Config, DeviceChoice, DeviceKind
 from schemas.jobs import Workplace
 from schemas.records import Encoder, Start
 from workers.store import RunStore
@@ -18,6 +18,11 @@ def workplace_of(store: RunStore, start: Start, config: Config | None, device: D
         prepared=start.config.data.prepared,
         **known,
     )
+
+
+def chosen_device(asked: DeviceChoice, config: Config | None) -> DeviceChoice:
+    """A config's `device: cpu` holds for these commands too, as the GPU may be one that torch cannot use."""
+    return "cpu" if asked == "auto" and config and config.device == "cpu" else asked
 
 
 def located(encoder: Encoder, config: Config | None) -> Encoder:

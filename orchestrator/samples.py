@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from PIL import Image
 
 from orchestrator.own_code import with_trusted_code
-from orchestrator.reopening import located
+from orchestrator.reopening import chosen_device, located
 from orchestrator.weight_choice import At, weight_choices
 from schemas.config import Config, DeviceChoice
 from schemas.errors import UsageError, suggest
@@ -124,7 +124,7 @@ def draw_samples(
     from workers.preview import example_embeddings
     from workers.sampling import SampleRequest, as_input, sample_stages
 
-    target, text = torch.device(local_device_kind(device)), None
+    target, text = torch.device(local_device_kind(chosen_device(device, config))), None
     encoded = prompts if given is None else []
     if start.encoder and not start.encoder.source:
         text = example_embeddings(store, start.encoder, dataset, encoded)

@@ -2,6 +2,10 @@
 
 import contextlib
 import ctypes
+import os
+import re
+import subprocess
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -10,6 +14,8 @@ from schemas.config import DeviceChoice, DeviceKind
 from schemas.errors import UsageError
 
 _OMP_PAUSE_SOFT = 1
+_DRIVER_SECONDS = 30
+_OLDER_BUILD = "CUDA 13 builds need driver 580 and a GPU from Turing on, and the CUDA 12.6 build serves older ones"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -22,7 +28,58 @@ def gpu_memory() -> int:
     return int(min(torch.cuda.get_device_properties(number).total_memory for number in range(local_gpus())))
 
 
+def gpu_problem() -> str | None:
+    """Returns why torch cannot compute on this machine's NVIDIA GPUs, with the remedy. None if it can, or has none."""
+    with warnings.catch_warnings(record=True) as said:  # torch gives its reason as a warning, and only once
+        warnings.simplefilter("always")
+        available = torch.cuda.is_available()
+    build = f"torch {torch.__version__}"
+    if available:
+        if (name := _gpu_without_kernels()) is None:
+            return None
+        return f"{build} has no kernels for the {name}. Install a build that has: {_OLDER_BUILD}"
+    reason = next((str(warning.message) for warning in said if "CUDA" in str(warning.message)), None)
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # hidden on purpose
+        return None
+    if not (torch.cuda.device_count() or _driver_lists_gpus() or (reason and "too old" in reason)):
+        return None
+    if reason is None and torch.version.cuda is None:
+        return f"{build} is built without CUDA. Install a CUDA build of it"
+    cause = (reason or "CUDA does not start").partition(". ")[0].rstrip(".")
+    return f"{build} cannot use the driver ({cause}). Update the driver, or install a build for it: {_OLDER_BUILD}"
+
+
+def _gpu_without_kernels() -> str | None:
+    if torch.version.cuda is None:  # ROCm names its architectures in another way
+        return None
+    built = [
+        (kind, divmod(int(number), 10))
+        for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    ]
+    for number in range(torch.cuda.device_count() if built else 0):
+        capability = torch.cuda.get_device_capability(number)
+        # Machine code runs within its major version, and PTX on anything later.
+        if not any(
+            version <= capability and (kind == "compute" or version[0] == capability[0]) for kind, version in built
+        ):
+            return str(torch.cuda.get_device_name(number))
+    return None
+
+
+def _driver_lists_gpus() -> bool:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=_DRIVER_SECONDS).stdout
+        return listed.startswith(b"GPU ") or b"version mismatch" in listed
+    return False
+
+
 def local_device_kind(choice: DeviceChoice) -> DeviceKind:
+    if choice == "cpu":
+        return choice
+    if choice != "mps" and (problem := gpu_problem()):
+        raise UsageError(
+            f"device: this machine has a GPU, but {problem}. To use the CPU, set `device: cpu` or --device cpu."
+        )
     present: dict[DeviceKind, bool] = {
         "cuda": torch.cuda.is_available(),
         "mps": torch.backends.mps.is_available(),

@@ -49,7 +49,7 @@ class LocalCrew:
     def for_text(self, count: int) -> tuple[Helpers, int]:
         from workers.devices import local_device_kind, local_gpus
 
-        present = local_device_kind("auto")
+        present = local_device_kind("cpu" if self._device == "cpu" else "auto")
         device = present if self._device in ("auto", present) else "cpu"
         if device == "cuda" and not self._in_process:  # processes, so that the driver holds no GPU afterwards
             return _Processes([f"cuda:{number}" for number in range(local_gpus())]), 1

@@ -75,9 +75,17 @@ def ask_all(nodes: Sequence[Node], question: Callable[[], Any]) -> list[Any]:
     return [_answer(*pair) for pair in zip(nodes, asked, strict=True)]
 
 
+def refuse_unusable_gpus(nodes: Sequence[Node]) -> None:
+    for node, problem in zip(nodes, ask_all(nodes, ray_probes.gpu_problem), strict=True):
+        if problem:
+            raise UsageError(f"device: the node {node.host} has a GPU, but {problem}. To use CPUs, set `device: cpu`.")
+
+
 def cluster_resources(config: Config) -> Resources:
     nodes = living_nodes()
     with_gpus = [node for node in nodes if node.resources.get("GPU")]
+    if config.device != "cpu":
+        refuse_unusable_gpus(with_gpus)
     asked = [_ask(node, ray_probes.has_cuda) for node in with_gpus]
     growth = _growth(config, nodes)
     real = any(_answer(*pair) for pair in zip(with_gpus, asked, strict=True))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import ray
 
 from orchestrator.backends import ray_probes
-from orchestrator.backends.ray_cluster import Node, ask_all, living_nodes
+from orchestrator.backends.ray_cluster import Node, ask_all, living_nodes, refuse_unusable_gpus
 from schemas.config import DeviceChoice
 from schemas.errors import CascadeError, RunError, Stopped, UsageError
 from schemas.jobs import Workplace
@@ -52,6 +52,7 @@ class RayCrew:
 
     def for_text(self, count: int) -> tuple[Helpers, int]:
         listed = [node for node in self._nodes if node.resources.get("GPU") and self._device in ("auto", "cuda")]
+        refuse_unusable_gpus(listed)
         real = [node for node, has in zip(listed, ask_all(listed, ray_probes.has_cuda), strict=True) if has]
         if real:
             size, device = sum(int(node.resources["GPU"]) for node in real), "cuda"

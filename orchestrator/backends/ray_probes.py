@@ -22,7 +22,13 @@ Growth = Literal["gpus", "cpus", "unknown"]
 def has_cuda() -> bool:
     import torch
 
-    return torch.cuda.device_count() > 0
+    return torch.cuda.is_available()
+
+
+def gpu_problem() -> str | None:
+    from workers import devices
+
+    return devices.gpu_problem()
 
 
 def growth(gcs_address: str) -> Growth | None:
@@ -68,6 +74,8 @@ def blind_spot(
     for key, path in paths:
         if not _is_there(Path(path)):
             return key, f"does not see {path}. Mount it at the same path on every node"
+    if needs_cuda and (problem := gpu_problem()):
+        return "device", f"has a GPU, but {problem}"
     if needs_cuda and not has_cuda():
         return "device", "has GPUs for Ray, but torch finds none there. Check its driver and its torch build"
     return None
