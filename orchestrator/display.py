@@ -52,8 +52,8 @@ class Display:
     def __init__(self, *, quiet: bool = False, stderr: bool = False, live: bool = True) -> None:
         self.lines: list[str] = []
         """The log: all that was said, also quietly, since its keeper last took some away."""
-        self._console = console(quiet=quiet, stderr=stderr)
-        self._errors = self._console if self._console.is_terminal else console(stderr=True)
+        self._console = console(quiet=quiet, stderr=stderr, forgiving=True)
+        self._errors = self._console if self._console.is_terminal else console(stderr=True, forgiving=True)
         self._live = None
         if self._console.is_interactive and live and not quiet:
             self._live = Live("", console=self._console, refresh_per_second=2)

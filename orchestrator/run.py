@@ -108,7 +108,8 @@ class Run:
         """A stage's model with its EMA weights, on the CPU and in evaluation mode."""
         from orchestrator.own_code import with_trusted_code
         from workers.global_rng import HOST
-        from workers.models.stages import build_model, make_stage
+        from workers.models.building import build_model
+        from workers.models.stages import make_stage
         from workers.weights import read_weights
 
         start = with_trusted_code(self._store.current_start(), self._config, trust_code=self._trust_code)

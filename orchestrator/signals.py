@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from schemas.errors import Stopped
 
-_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 
 # Returns why to stop, or None to go on.
 StopRequest = Callable[[], str | None]
@@ -54,7 +54,9 @@ def stop_requests(deadline: float | None) -> Iterator[StopRequests]:
     """`deadline` is on the monotonic clock. A second Ctrl-C raises `KeyboardInterrupt`."""
     requests = StopRequests(deadline)
     on_main_thread = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, requests.receive) for number in _SIGNALS} if on_main_thread else {}
+    # `nohup` ignores SIGHUP, so that the run outlasts its terminal.
+    numbers = [n for n in _SIGNALS if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, requests.receive) for number in numbers} if on_main_thread else {}
     # A launcher may have passed them on blocked.
     masks = before and hasattr(signal, "pthread_sigmask")
     blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS) if masks else ()

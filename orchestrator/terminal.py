@@ -1,7 +1,11 @@
 """Text for terminals and logs. Captions, names and paths are never read as markup or as control codes."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, cast
 
 from rich.console import Console
 
@@ -12,15 +16,52 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+class ForgivingStream:
+    """A stream that falls silent once it cannot be written to, as after its terminal has closed or its disk filled."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._forgiving():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._forgiving():
+            self._stream.flush()
+
+    @contextlib.contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            with contextlib.suppress(OSError):
+                _silence(self._stream)
+
+
+def _silence(stream: IO[str]) -> None:
+    """At its descriptor, or Python would fail on what is left in the buffer when it exits."""
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Carries on unheard. Ctrl-C also ends the `tee` behind a pipe, just when the jobs have to save."""
+        """A reader such as `head` has seen enough."""
         self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+        _silence(self.file)
 
 
-def console(*, stderr: bool = False, quiet: bool = False) -> Console:
-    return _Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+def console(*, stderr: bool = False, quiet: bool = False, forgiving: bool = False) -> Console:
+    """`forgiving` is for progress and messages, which matter less than the work that they tell of."""
+    made = _Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    if forgiving:
+        made.file = cast(IO[str], ForgivingStream(made.file))
+    return made
 
 
 def duration(seconds: float) -> str:

@@ -9,7 +9,7 @@ import time
 
 def serve_only(parent: int) -> None:
     """Leaves signals to the parent, and ends with it, however that ends."""
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # a terminal or Slurm sends them to all
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP"):  # a terminal or Slurm sends them to all
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()

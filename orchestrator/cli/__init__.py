@@ -27,7 +27,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):  # a caption must not crash a terminal that cannot show it
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    errors = console(stderr=True)
+    errors = console(stderr=True, forgiving=True)
     try:
         app()
     except Stopped as stop:

@@ -1,6 +1,7 @@
 """The commands that train and use a cascade. Heavy libraries are imported by the commands that need them."""
 
 import importlib.metadata
+import sys
 import traceback
 from pathlib import Path
 from typing import Annotated
@@ -28,7 +29,7 @@ from orchestrator.cli.output import (
     warn,
 )
 from orchestrator.run import open_store
-from orchestrator.terminal import counted
+from orchestrator.terminal import ForgivingStream, counted
 from schemas.config_file import parse_overrides
 from schemas.errors import CascadeError, UsageError
 from schemas.stage import Sampler
@@ -102,6 +103,8 @@ def train(
                 traceback.print_exception(error.__cause__ or error)
             raise
         return
+    # The user's own code may print too.
+    sys.stdout, sys.stderr = ForgivingStream(sys.stdout), ForgivingStream(sys.stderr)
     orchestrator.train(config, backend=backend, address=address, stages=stage, overrides=overrides, max_time=max_time)
 
 

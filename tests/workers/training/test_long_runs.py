@@ -31,7 +31,7 @@ def test_lengths_of_time():
         train({}, max_time="soon")
 
 
-@pytest.mark.parametrize("name", [name for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)])
+@pytest.mark.parametrize("name", [name for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP") if hasattr(signal, name)])
 def test_a_signal_saves_the_step_reached_and_changes_no_weight(config, monkeypatch, name):
     config = base_only(config, defaults__steps=100000, defaults__steps_per_job=100000)
     with monkeypatch.context() as patch:
