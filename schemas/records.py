@@ -185,6 +185,8 @@ class Position(Record):
     ema_updates: int = 0
     skipped_steps: int = 0
     nonfinite_streak: int = 0
+    update_streaks: dict[str, int] = {}
+    """The same for each `Update` that takes part in only some steps, counted in its own turns."""
     scaler: dict[str, float | int] | None = None
 
 

@@ -7,8 +7,9 @@ import torch
 
 from schemas.errors import RunError, UsageError
 from schemas.records import Needed, Start
+from workers.models.building import build_model
 from workers.models.protocol import Frozen
-from workers.models.stages import build_model, make_stage
+from workers.models.stages import make_stage
 from workers.store import DamagedVersion, RunStore
 from workers.store.choice import WeightChoice
 from workers.store.needs import versions_from

@@ -15,8 +15,9 @@ from schemas.records import Needed, Start, Version
 from workers.data.batches import to_pixels, to_unit_range
 from workers.devices import autocast, resolve_precision
 from workers.global_rng import HOST, globals_kept, seed_globals
+from workers.models.building import build_model
 from workers.models.protocol import Frozen, SampleInputs
-from workers.models.stages import build_model, make_stage
+from workers.models.stages import make_stage
 from workers.needed import NeededOnUse, frozen, read_needed
 from workers.randomness import derive
 from workers.store import RunStore
@@ -48,9 +49,7 @@ class LoadedStage:
         self.stage, self.step, self.device = make_stage(start, name), step, HOST
         self.config = self.stage.context.config
         self.model = build_model(self.stage, weights, HOST).eval()
-        for module in self.model.modules():  # some libraries call `forward` past the outermost hook
-            if not isinstance(module, torch.jit.ScriptModule):
-                module.register_forward_pre_hook(lambda *_: before_pass())
+        self._before_pass = before_pass
 
         def load(other: str) -> Frozen:
             record, tensors = needed(other)
@@ -61,11 +60,16 @@ class LoadedStage:
 
     @contextlib.contextmanager
     def on(self, device: torch.device) -> Iterator[None]:
+        # On every module, as some libraries call `forward` past the outermost hook.
+        modules = (module for module in self.model.modules() if not isinstance(module, torch.jit.ScriptModule))
+        hooks = [module.register_forward_pre_hook(lambda *_: self._before_pass()) for module in modules]
         try:
             self.device = device
             self.model.to(device)
             yield
         finally:
+            for hook in hooks:
+                hook.remove()
             self.device = HOST
             self.model.to(HOST)
             self._needs.loaded.clear()

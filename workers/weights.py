@@ -2,15 +2,18 @@
 
 from dataclasses import replace
 
+import torch
 from safetensors import SafetensorError
+from torch import Tensor
 
 from schemas.errors import RunError, UsageError
 from schemas.records import Start, Version
 from schemas.stage import StageConfig
 from workers.global_rng import HOST
 from workers.initial_weights import InitialWeights
+from workers.models.building import WeightsDoNotFit, build_model
 from workers.models.pipelines import without_variance
-from workers.models.stages import WeightsDoNotFit, build_model, make_stage
+from workers.models.stages import make_stage
 from workers.store import DamagedVersion, RunStore, StageStore
 from workers.store.choice import WeightChoice
 from workers.training.snapshot import Tensors
@@ -37,13 +40,18 @@ def read_weights(stage: StageStore, settings: StageConfig, choice: WeightChoice)
         for count, version in enumerate(versions[1:], start=2):
             other = read(version).tensors
             means = {
-                name: mean.lerp_(other[name], 1 / count) if mean.is_floating_point() else mean
+                name: _lerp(mean, other[name], 1 / count) if mean.is_floating_point() else mean
                 for name, mean in weights.tensors.items()
             }
             weights = replace(weights, tensors=means)
     except DamagedVersion as damage:
         raise RunError(f"Cannot read the chosen weights of '{stage.name}': {damage}. Choose others.") from None
     return versions[0], weights
+
+
+def _lerp(mean: Tensor, other: Tensor, weight: float) -> Tensor:
+    dtype = torch.promote_types(mean.dtype, torch.float32)
+    return mean.to(dtype).lerp_(other.to(dtype), weight)
 
 
 def initial_weights(run: RunStore, start: Start, name: str) -> Tensors | None:

@@ -90,7 +90,8 @@ def test_versions_are_kept_for_a_stage_that_lags_and_no_longer(tmp_path, capsys)
     assert numbers_with_weights(config["store"], "a") == list(range(1, 9))
     train(config, stages=["b"]).gc()
     assert checksums(config["store"]) == checksums(tmp_path / "whole")
-    assert numbers_with_weights(config["store"], "a") == [7, 8]
+    best = {min((v for v in load(config).history() if v.stage == name), key=lambda v: v.loss).number for name in "ab"}
+    assert set(numbers_with_weights(config["store"], "a")) == {7, 8} | best  # the best of 'b' needs that of its round
     assert capsys.readouterr().err == ""
 
 

@@ -10,7 +10,8 @@ from torch._subclasses import FakeTensorMode
 from schemas.records import Encoder, Start
 from schemas.stage import StageConfig
 from workers.global_rng import HOST
-from workers.models.stages import build_model, make_stage
+from workers.models.building import build_model
+from workers.models.stages import make_stage
 from workers.models.unet import build_unet
 
 

@@ -111,7 +111,7 @@ class Stage(Callback):
     drops_captions: ClassVar[bool] = False
     """Whether its batches follow `diffusion.caption_dropout`."""
     builds_empty: ClassVar[bool] = False
-    """Whether `build` works without its parameters' values, which spares initialising those that are then loaded."""
+    """Whether `build` works without its parameters' values, which spares drawing those that are then loaded."""
     fixed_keys: ClassVar[Sequence[str]] = ()
     """The stage's config keys, such as `model.options.width`, that may not change once it has been trained."""
 

@@ -1,28 +1,21 @@
-"""From a stage's config to its `Stage`, its callbacks and its model."""
+"""From a stage's config to its `Stage` and its callbacks."""
 
-import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
-from torch import Tensor, nn
+from torch import Tensor
 
 from schemas.adapters import DenoisingModel, ImagenModel
 from schemas.code import CustomModel
-from schemas.errors import RunError, UsageError
+from schemas.errors import UsageError
 from schemas.records import Encoder, Start
 from workers.global_rng import globals_kept, seed_globals
 from workers.imports import without_collections
 from workers.models.protocol import Callback, Context, Stage
 from workers.randomness import derive
-from workers.training.snapshot import Tensors
 from workers.user_code import create
-
-
-class WeightsDoNotFit(RunError):
-    pass
 
 
 def make_stage(start: Start, name: str) -> Stage:
@@ -68,25 +61,6 @@ def make_callbacks(start: Start, name: str) -> list[Callback]:
         if not isinstance(callbacks[-1], Callback):
             raise UsageError(f"{key}: {plugin.target} is no callback. Subclass `orchestrator.Callback`.")
     return callbacks
-
-
-def build_model(stage: Stage, weights: Tensors | None, device: torch.device) -> nn.Module:
-    """With these weights, or else with those that the stage begins with, which follow from the seed."""
-    name, empty = stage.context.config.name, weights is not None and stage.builds_empty
-    with globals_kept(), init_empty_weights(include_buffers=False) if empty else contextlib.nullcontext():
-        seed_globals(derive(stage.context.cascade.seed, name, "initial weights"))
-        built = stage.build()
-    model = nn.ModuleDict(built) if isinstance(built, Mapping) else built
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"stages.{name}.model: `build` gave a {type(built).__name__}. Return a module, or several.")
-    model = model.to_empty(device=device) if empty else model.to(device)
-    try:
-        if weights is not None:
-            model.load_state_dict(weights.values())
-    except RuntimeError as error:
-        detail = str(error).splitlines()[1].strip()[:300]
-        raise WeightsDoNotFit(f"The weights do not fit the model of '{name}': {detail}") from None
-    return model
 
 
 class _TextMask:

@@ -37,10 +37,16 @@ def averaged_parameters(stage: Stage, model: nn.Module, among: Mapping[str, nn.P
 class Ema:
     def __init__(self, config: EmaConfig, weights: dict[str, Tensor]) -> None:
         self.config = config
-        self.weights = {name: tensor.detach().clone() for name, tensor in weights.items()}
+        # In 16 bits, an update of a ten-thousandth would be rounded away.
+        self.weights = {
+            name: tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+            for name, tensor in weights.items()
+        }
         self._live = list(weights.values())
 
     @torch.no_grad()
     def update(self, update: int) -> None:
         if self._live:  # with more workers than parameters, a shard is empty
-            torch._foreach_lerp_(list(self.weights.values()), self._live, 1 - ema_decay(self.config, update))
+            averages = list(self.weights.values())
+            live = [tensor.to(average.dtype) for tensor, average in zip(self._live, averages, strict=True)]
+            torch._foreach_lerp_(averages, live, 1 - ema_decay(self.config, update))

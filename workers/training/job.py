@@ -14,8 +14,8 @@ from schemas.jobs import TrainJob
 from schemas.records import Needed, Position, StepMetrics, Version, VersionId
 from workers.data.loader import Loader
 from workers.failures import describe_failure
+from workers.models.building import WeightsDoNotFit
 from workers.models.protocol import Frozen
-from workers.models.stages import WeightsDoNotFit
 from workers.needed import frozen, read_needed
 from workers.store import RunStore
 from workers.store.versions import new_nonce

@@ -43,7 +43,7 @@ def train_up_to(
     # Weights that give nothing but NaN can be finite themselves. Before they are published in the middle
     # of a streak, look ahead to see it end. Skipped steps change no weight, so this foresees the real ones.
     with trainer.looking_ahead():
-        while trainer.position.nonfinite_streak:
+        while trainer.position.nonfinite_streak or trainer.position.update_streaks:
             trainer.step(next_batches())
             _check_streak(trainer, stage)
 
@@ -56,12 +56,19 @@ def train_up_to(
 
 def _check_streak(trainer: Trainer, stage: StageConfig) -> None:
     position = trainer.position
-    if position.nonfinite_streak < stage.max_skipped_steps:
+    update, streak = max(position.update_streaks.items(), key=lambda item: item[1], default=("", 0))
+    if position.nonfinite_streak >= stage.max_skipped_steps:
+        cause = (
+            f"from step {position.step - position.nonfinite_streak + 1:,}, the loss or its gradient was "
+            f"not finite for {position.nonfinite_streak} steps in a row"
+        )
+    elif streak >= stage.max_skipped_steps:
+        cause = f"the loss or gradient of its update '{update}' was not finite {streak} times in a row"
+    else:
         return
     precision = ", or use `precision: bf16` or `fp32`" if trainer.precision == "fp16" else ""
     raise RunError(
-        f"it diverged: from step {position.step - position.nonfinite_streak + 1:,}, the loss or its gradient was "
-        f"not finite for {position.nonfinite_streak} steps in a row. Lower `optimizer.lr` (now "
+        f"it diverged: {cause}. Lower `optimizer.lr` (now "
         f"{stage.optimizer.lr:g}) or lengthen `optimizer.warmup_steps`{precision}, and train again. "
         "If it diverges at once, `cascade rollback` goes further back."
     )

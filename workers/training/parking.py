@@ -17,23 +17,21 @@ LiveState = Mapping[str, Mapping[str, Tensor | float]]
 
 
 def _owns_its_storage(tensor: Tensor) -> bool:
-    storage = tensor.untyped_storage()
-    return storage.resizable() and storage.nbytes() == tensor.nbytes >= _SMALLEST_BYTES
+    return tensor.untyped_storage().nbytes() == tensor.nbytes >= _SMALLEST_BYTES
 
 
 class Parked:
     def __init__(self, live: LiveState, snapshot: Snapshot) -> None:
-        """`snapshot` must hold the present values. Until `refill`, any use of the tensors would crash."""
-        self._pairs: list[tuple[Tensor, Tensor]] = []
+        """`snapshot` must hold the present values. Until `refill`, the tensors are empty."""
+        self._emptied: list[tuple[Tensor, tuple[int, ...], Tensor]] = []
         for blob, values in live.items():
             copies = snapshot[blob].by_name()
             for name, tensor in values.items():
                 if isinstance(tensor, Tensor) and _owns_its_storage(tensor):
-                    self._pairs.append((tensor, copies[name]))
-                    tensor.untyped_storage().resize_(0)
+                    self._emptied.append((tensor, tensor.stride(), copies[name]))
+                    tensor.data = tensor.new_empty(0)  # MPS cannot resize a storage
 
     @torch.no_grad()
     def refill(self) -> None:
-        for tensor, copy in self._pairs:
-            tensor.untyped_storage().resize_(tensor.nbytes)
-            tensor.copy_(copy, non_blocking=tensor.is_cuda)
+        for tensor, strides, copy in self._emptied:
+            tensor.data = tensor.new_empty_strided(copy.shape, strides).copy_(copy, non_blocking=tensor.is_cuda)

@@ -11,14 +11,16 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from schemas.curriculum import phase_at
+from schemas.errors import UsageError
 from schemas.records import Position, Start, StepMetrics, Version
 from schemas.stage import StageConfig
 from workers.data.batches import Batch
 from workers.data.loader import Loader, Passes
 from workers.devices import autocast, resolve_precision
 from workers.global_rng import seed_globals
+from workers.models.building import WeightsDoNotFit, build_model
 from workers.models.protocol import Callback, Frozen, StepInfo
-from workers.models.stages import WeightsDoNotFit, build_model, make_callbacks, make_stage
+from workers.models.stages import make_callbacks, make_stage
 from workers.randomness import derive
 from workers.training.buffers import Buffers
 from workers.training.compiling import compile_model
@@ -88,7 +90,7 @@ class Trainer:
         self._ema = Ema(config.ema, averaged) if config.ema else None
         self.micro_batch_size = None if config.micro_batch_size == "auto" else config.micro_batch_size
         self._position = Position()
-        self._looking_ahead = False
+        self._looking_ahead = self._has_had_gradients = False
         if saved:
             self._restore(*saved)
 
@@ -116,7 +118,12 @@ class Trainer:
         before, buffers, metrics = self._position, self._buffers.copies(), dict[str, float | None]()
         step = self._context.step = before.step + 1
         passes = list(zip(self.passes().positions, batches, strict=True))
-        outcomes = [self._update(u, passes, metrics, wants_stop) for u in self._updates if step % u.every == 0]
+        due = [update for update in self._updates if step % update.every == 0]
+        outcomes = [self._update(update, passes, metrics, wants_stop) for update in due]
+        streaks = dict(before.update_streaks)
+        for update, outcome in zip(due, outcomes, strict=True):
+            if update.every > 1:  # the steps without it end the stage's own streak
+                streaks[update.name] = 0 if outcome.finite else streaks.get(update.name, 0) + 1
         self._scaler.update()
         finite = all(outcome.finite for outcome in outcomes)
         loss = sum(outcome.loss for outcome in outcomes) if finite else None
@@ -139,6 +146,7 @@ class Trainer:
             ema_updates=ema_updates,
             skipped_steps=before.skipped_steps + (not finite),
             nonfinite_streak=0 if finite else before.nonfinite_streak + 1,
+            update_streaks={u.name: streaks[u.name] for u in self._updates if u.every > 1 and streaks.get(u.name)},
             scaler=self._scaler.state_dict() or None,
         )
         return StepMetrics(
@@ -163,6 +171,12 @@ class Trainer:
         self._scaler.unscale_(update.optimizer)
         self._call("after_backward", metrics, update=update.name)
         gradients = [parameter.grad for parameter in update.parameters if parameter.grad is not None]
+        if not gradients and not self._has_had_gradients:
+            raise UsageError(
+                f"stages.{self._config.name}.model: the loss of '{update.name}' reaches none of its parameters. "
+                "Compute it with the `model` that it is given, and not with a module from outside the stage."
+            )
+        self._has_had_gradients = True
         norm = torch.nn.utils.get_total_norm(gradients).float()
         mean_loss, grad_norm, stops, reports, *own = torch.stack(
             [loss, norm, votes, reporting, *means.values()]

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from schemas.errors import UsageError
 from schemas.records import Position, Start
 from workers.global_rng import HOST
-from workers.models.stages import WeightsDoNotFit, build_model, make_stage
+from workers.models.building import WeightsDoNotFit, build_model
+from workers.models.stages import make_stage
 from workers.training.snapshot import Snapshot, Tensors
 
 _IMAGEN, _DENOISING = "imagen-pytorch", "denoising-diffusion-pytorch"
