@@ -98,17 +98,25 @@ class Display:
         return True
 
     def preparing(self, what: str, done: int, total: int) -> None:
+        self._count(f"Reading {what}", done, total)
+
+    def sampling(self, done: int, total: int) -> None:
+        self._count("Drawing images", done, total)
+
+    def _count(self, what: str, done: int, total: int) -> None:
         now = time.monotonic()
         # The pace of the last minutes, since work that an earlier command did goes by in no time.
         marks = self._marks.setdefault(what, deque([(now, done)], maxlen=_PACE_SECONDS))
         if now - marks[-1][0] >= 1:
             marks.append((now, done))
-        text, (then, before) = f"Reading {what}: {done:,}/{total:,}", marks[0]
+        text, (then, before) = f"{what}: {done:,}/{total:,}", marks[0]
         if done > before and now > then:
             pace = (done - before) / (now - then)
-            text += f"  {pace:,.0f} a second  {duration((total - done) / pace)} left"
+            text += f"  {pace:,.{0 if pace >= 10 else 2}f} a second  {duration((total - done) / pace)} left"
         if self._live:
-            self._live.update(text)
+            line = Table.grid(padding=(0, 2))
+            line.add_row(ProgressBar(total, done, width=20), text)
+            self._live.update(line)
         elif self._time_to_log():
             self.say(text)
 

@@ -6,23 +6,26 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 
+from orchestrator.outputs import not_ours
 from orchestrator.reopening import located
 from schemas.config import Config
 from schemas.errors import UsageError, suggest
+from schemas.exports import MANIFEST_FILE, Conventions, ExportedFile, Manifest
 from schemas.records import Start, Version
 from workers.models.timesteps import sampling_timesteps
 from workers.models.unet_arguments import unet_arguments
 from workers.store import RunStore
 from workers.store.choice import WeightChoice
+from workers.store.files import sha256_of
 
 _FORMATS = ("safetensors", "diffusers")
-_PIPELINE_FILE = "model_index.json"
 _PIPELINE_TOKENS = 77
 
 
@@ -33,7 +36,13 @@ class Exported:
 
 
 def export_run(
-    store: RunStore, folder: Path, format: str, choices: Mapping[str, WeightChoice], config: Config | None
+    store: RunStore,
+    folder: Path,
+    format: str,
+    choices: Mapping[str, WeightChoice],
+    config: Config | None,
+    *,
+    force: bool = False,
 ) -> Exported:
     if format not in _FORMATS:
         raise UsageError(f"format: there is no '{format}'. {suggest(format, _FORMATS)}")
@@ -49,35 +58,63 @@ def export_run(
             )
         place = folder / stage.name
         in_use = place.exists() and (not place.is_dir() or any(place.iterdir()))
-        if format == "diffusers" and in_use and not (place / _PIPELINE_FILE).exists():
-            raise UsageError(f"--out: {place} exists, and is not an earlier export. Move it, or give another folder.")
+        if format == "diffusers" and in_use and not (place.is_dir() and (force or Manifest.read(place).files)):
+            remedy = "Give another folder, or add --force to write into it" if place.is_dir() else "Move it"
+            raise UsageError(f"--out: {place} exists, and is not an earlier export. {remedy}.")
     notes = [
         f"Left out '{stage.name}', which is not trained yet." for stage in start.config.stages if stage not in stages
     ]
     names = [stage.name for stage in stages]
-    with _staging(folder) as staged:
+    folder.mkdir(parents=True, exist_ok=True)
+    # An earlier export stays whole until this one is.
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as temporary:
+        staged = Path(temporary)
         if format == "diffusers":
             notes += _write_pipelines(store, start, names, choices, config, staged)
+            files = [_Staged(name, Path(name), path) for name in names for path in (staged / name).rglob("*")]
         else:
             _write_weights(store, start, names, choices, staged)
+            files = [
+                _Staged(name, Path(), staged / f"{name}.{end}") for name in names for end in ("safetensors", "json")
+            ]
+        _install([file for file in files if file.path.is_file()], staged, folder, store.run_id() or "", start, force)
     return Exported([folder / (name if format == "diffusers" else f"{name}.safetensors") for name in names], notes)
 
 
-@contextlib.contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
-    """An earlier export stays whole until this one is. Other files in its folders stay too."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
-        yield Path(name)
-        (Path(name) / "mode").touch()
-        mode = (Path(name) / "mode").stat().st_mode
-        (Path(name) / "mode").unlink()
-        for path in [path for path in Path(name).rglob("*") if path.is_file()]:
-            final = folder / path.relative_to(name)
-            final.parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(PermissionError):
-                path.chmod(mode)  # safetensors makes its files private
-            path.replace(final)
+class _Staged(NamedTuple):
+    stage: str
+    home: Path
+    """The folder of its manifest, within the export. A pipeline has its own, so that it can be moved."""
+    path: Path
+
+
+def _install(files: list[_Staged], staged: Path, folder: Path, run: str, start: Start, force: bool) -> None:
+    """Moves the files into place, unless one would replace something other than this run's earlier export."""
+    manifests = {file.home: dict(Manifest.read(folder / file.home).files) for file in files}
+    for file in files:
+        final, name = folder / file.path.relative_to(staged), file.path.relative_to(staged / file.home).as_posix()
+        if final.is_dir():
+            raise UsageError(f"--out: {final} is a folder. Move it, or give another place.")
+        new, known = sha256_of(file.path), manifests[file.home].get(name)
+        old = sha256_of(final) if final.exists() else new
+        if old != new and not force and not (known and known.run == run and old in known.sha256):
+            raise not_ours(final, "--out")
+        conventions = Conventions.of(start.config, start.encoder, file.stage)
+        manifests[file.home][name] = ExportedFile(run=run, sha256=sorted({old, new}), conventions=conventions)
+
+    for home, listed in manifests.items():
+        (folder / home).mkdir(exist_ok=True)
+        (staged / MANIFEST_FILE).write_text(Manifest(files=listed).model_dump_json(indent=1), "utf-8")
+        mode = (staged / MANIFEST_FILE).stat().st_mode
+        (staged / MANIFEST_FILE).replace(folder / home / MANIFEST_FILE)
+    for file in files:
+        final = folder / file.path.relative_to(staged)
+        final.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(PermissionError):
+            file.path.chmod(mode)  # safetensors makes its files private
+        file.path.replace(final)
+        if force and file.home != Path():  # diffusers would load another pipeline's shards in place of this file
+            final.with_name(f"{final.name}.index.json").unlink(missing_ok=True)
 
 
 def _write_weights(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.outputs import check_file
 from orchestrator.score_text import StageScore
 from orchestrator.status import StageStatus, run_status
 from orchestrator.upkeep import Collected, collect, roll_back_stages, verify
@@ -125,12 +126,16 @@ class Run:
         at: At = "latest",
         raw: bool = False,
         average: int = 1,
+        force: bool = False,
     ) -> list[Path]:
-        """Writes each trained stage's weights as a file, or with `format="diffusers"` as a pipeline's folder."""
+        """Writes each trained stage's weights as a file, or with `format="diffusers"` as a pipeline's folder.
+
+        It replaces only this run's earlier export, unless `force` is set.
+        """
         from orchestrator.export import export_run
 
         choices = weight_choices(self._store.current_start().config, at, raw=raw, average=average)
-        exported = export_run(self._store, Path(out), format, choices, self._config)
+        exported = export_run(self._store, Path(out), format, choices, self._config, force=force)
         for note in exported.notes:
             self._store.warn(note)
         return exported.paths
@@ -174,7 +179,7 @@ class Run:
         with Display(quiet=quiet, stderr=True) as display:
             return list(evaluate(self._store, self._config, request, choices, display))
 
-    def report(self, out: str | os.PathLike[str] | None = None) -> str:
+    def report(self, out: str | os.PathLike[str] | None = None, *, force: bool = False) -> str:
         """Brings the store's report and metrics files up to date, or writes the report to `out`. Says where it is."""
         from orchestrator.views.run_views import RunViews
 
@@ -182,8 +187,7 @@ class Run:
         if out is None:
             views.refresh()
             return self._store.views.report_location
-        if Path(out).is_dir():
-            raise UsageError(f"--out: {out} is a folder. Give a file, such as report.html.")
+        check_file(Path(out), "--out", "report", force=force)
         Path(out).parent.mkdir(parents=True, exist_ok=True)
         Path(out).write_bytes(views.page())
         return os.fspath(out)

@@ -1,10 +1,8 @@
-"""Sampling on request: chooses the stages, checks the arguments, and saves the pictures."""
+"""Sampling on request: chooses the stages, checks the arguments, and encodes the prompts."""
 
-import json
 import math
 import os
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -21,7 +19,6 @@ from schemas.stage import MOST_SAMPLING_STEPS, Sampler
 from workers.data.images import flattened, read_image, square
 from workers.data.limits import Unusable
 from workers.data.own_embeddings import fitted_embeddings
-from workers.data.sources.files import METADATA_FILE, SAMPLES_MARKER
 from workers.store import RunStore
 
 if TYPE_CHECKING:
@@ -32,39 +29,16 @@ ImageSource = Image.Image | str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Samples:
+    """Images that are drawn as `batches` is read, which can be done once."""
+
     prompts: list[str]
+    per_prompt: int
     seed: int
-    stages: "dict[str, StageSamples]"
+    batches: "Iterator[dict[str, StageSamples]]"
     notes: list[str]
 
     def pictures(self) -> list[Image.Image]:
-        return list(self.stages.values())[-1].pictures()
-
-    def grid(self) -> Image.Image:
-        from workers.preview import samples_grid
-
-        return samples_grid(self.prompts, self.stages)
-
-    def save(self, folder: Path) -> list[Path]:
-        """Adds to the folder: earlier samples there keep their files and their lines."""
-        folder.mkdir(parents=True, exist_ok=True)
-        if not any(folder.iterdir()):
-            (folder / SAMPLES_MARKER).touch()
-        taken = (int(match[0]) for path in folder.glob("*.png") if (match := re.match(r"\d+", path.name)))
-        first = max(taken, default=-1) + 1
-        pictures, paths = self.pictures(), []
-        stage, last = list(self.stages.items())[-1]
-        with (folder / METADATA_FILE).open("a", encoding="utf-8") as metadata:
-            for number, picture in enumerate(pictures):
-                prompt = self.prompts[number * len(self.prompts) // len(pictures)]
-                words = "-".join(re.findall(r"[a-z0-9]+", prompt.lower()))[:48].rstrip("-")
-                paths.append(folder / f"{first + number:05d}{words and '-'}{words}.png")
-                picture.save(paths[-1])
-                row: dict[str, Any] = {"file_name": paths[-1].name, "text": prompt, "seed": self.seed}
-                row |= {"stage": stage, "step": last.version.step}
-                row["noise_seeds"] = {name: drawn.seeds[number] for name, drawn in self.stages.items()}
-                metadata.write(json.dumps(row) + "\n")
-        return paths
+        return [picture for batch in self.batches for picture in list(batch.values())[-1].pictures()]
 
 
 def draw_samples(
@@ -94,6 +68,13 @@ def draw_samples(
             name for name in names if not (start.config.stage(name).is_built_in or start.config.stage(name).is_custom)
         ]
         notes += [f"'{name}' samples as its `model.options` say, whatever --steps and --sampler are." for name in own]
+    unguided = [
+        s
+        for s in map(start.config.stage, names)
+        if s.is_built_in and not (start.encoder and s.diffusion.caption_dropout)
+    ]
+    if overrides.get("guidance", 1) != 1 and len(unguided) == len(names):
+        notes.append("The guidance changes nothing, as no stage was trained both with and without captions.")
     weights = weight_choices(start.config, at, raw=raw, average=average)
     for name in names:
         weights[name].versions(store.stage(name), start.config.stage(name))  # refuses a bad choice before any work
@@ -122,7 +103,7 @@ def draw_samples(
     from workers.devices import local_device_kind
     from workers.models.text import TextEncoder
     from workers.preview import example_embeddings
-    from workers.sampling import SampleRequest, as_input, sample_stages
+    from workers.sampling import SampleRequest, as_input, sample_in_batches
 
     target, text = torch.device(local_device_kind(chosen_device(device, config))), None
     encoded = prompts if given is None else []
@@ -137,8 +118,8 @@ def draw_samples(
     if text is not None and given is not None:
         text = torch.cat([text, torch.from_numpy(given).float()])
     request = SampleRequest(prompts, text, n, seed, overrides, weights=weights)
-    first_input = as_input(picture, len(prompts) * n) if picture else None
-    return Samples(prompts, seed, sample_stages(store, start, names, request, target, first_input), notes)
+    batches = sample_in_batches(store, start, names, request, target, as_input(picture) if picture else None)
+    return Samples(prompts, n, seed, batches, notes)
 
 
 def _given_embeddings(encoder: Encoder | None, embeddings: Any, prompts: list[str]) -> Any:

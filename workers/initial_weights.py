@@ -9,6 +9,7 @@ from typing import Any
 
 from schemas.config import Cascade
 from schemas.errors import UsageError, suggest
+from schemas.exports import Conventions, Manifest
 from schemas.records import Encoder, Start, Version
 from schemas.stage import InitFrom
 from workers.models.unet_arguments import unet_arguments
@@ -42,13 +43,14 @@ class InitialWeights:
         if self._in_this_run:
             found = _shape(config, encoder, self._name)
         else:
-            found = self._exported_shape(wanted) if self._file else self._trained_shape(config, encoder)
+            found = self._exported_shape(wanted) if self._file else self._trained_shape()
         for argument in (found | wanted) if found and wanted else ():
             if argument != "sample_size" and found.get(argument) != wanted.get(argument):
                 raise UsageError(
                     f"{self.key}: the UNet in {self.location} has {argument} {found.get(argument)}, and this "
                     f"stage's has {wanted.get(argument)}. Give it the same `model`, `data.channels` and text encoder."
                 )
+        self._compare_conventions(config, encoder)
 
     def _exported_shape(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
@@ -59,15 +61,36 @@ class InitialWeights:
             return arguments if "block_out_channels" in arguments else {}
         return {}
 
-    def _trained_shape(self, config: Cascade, encoder: Encoder | None) -> dict[str, Any]:
+    def _trained_shape(self) -> dict[str, Any]:
         start = self._source_start()
-        theirs, ours = start.config.stage(self._name).diffusion, config.stage(self._own_name).diffusion
-        same_diffusion = (theirs.prediction, theirs.schedule) == (ours.prediction, ours.schedule)
-        if not same_diffusion or (start.encoder and start.encoder.revision) != (encoder and encoder.revision):
-            self._warn(
-                f"{self.key} was trained with another text encoder or `diffusion`, and has to adapt to this one."
-            )
         return _shape(start.config, start.encoder, self._name)
+
+    def _conventions(self, config: Cascade, encoder: Encoder | None) -> Conventions | None:
+        """None for a file that is no export of this release, or that has been taken out of its folder."""
+        if self._in_this_run:
+            return Conventions.of(config, encoder, self._name)
+        if self._file is None:
+            start = self._source_start()
+            return Conventions.of(start.config, start.encoder, self._name)
+        home = self._file.parents[1] if self.from_pipeline else self._file.parent
+        listed = Manifest.read(home).files.get(self._file.relative_to(home).as_posix())
+        return listed.conventions if listed else None
+
+    def _compare_conventions(self, config: Cascade, encoder: Encoder | None) -> None:
+        """Such weights load, and training can adapt them, but it begins far from where they were."""
+        ours, theirs = Conventions.of(config, encoder, self._own_name), self._conventions(config, encoder)
+        if theirs is None and config.stage(self._own_name).is_built_in:
+            self._warn(
+                f"{self.key} does not say how it was trained. Check that it had this text encoder, and "
+                f"`diffusion: {{prediction: {ours.prediction}, schedule: {ours.schedule}}}`."
+            )
+        elif theirs and theirs != ours:
+            was = f"prediction {theirs.prediction}, schedule {theirs.schedule}"
+            was += ", another encoder" if theirs.encoder != ours.encoder else ""
+            self._warn(
+                f"{self.key} was trained with another text encoder or `diffusion` ({was}), "
+                "and has to adapt to this one."
+            )
 
     def _source_start(self) -> Start:
         start = self._run.latest_start() if self._run.exists() else None

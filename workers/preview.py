@@ -22,12 +22,12 @@ from workers.store.choice import WeightChoice
 from workers.training.feeding import Feeding
 
 
-def _title(version: Version, size: int) -> str:
+def panel_title(version: Version, size: int) -> str:
     return f"{version.stage}, {size} px, step {version.step:,}"
 
 
-def samples_grid(prompts: Sequence[str], samples: Mapping[str, StageSamples]) -> Image.Image:
-    return draw_grid(prompts, {_title(s.version, s.images.shape[-1]): s.pictures() for s in samples.values()})
+def _samples_grid(prompts: Sequence[str], samples: Mapping[str, StageSamples]) -> Image.Image:
+    return draw_grid(prompts, {panel_title(s.version, s.images.shape[-1]): s.pictures() for s in samples.values()})
 
 
 def make_preview(
@@ -64,7 +64,7 @@ def make_preview(
         return None
 
     png = io.BytesIO()
-    stacked([samples_grid(prompts, samples), *sheets] if samples else sheets).save(png, "PNG")
+    stacked([_samples_grid(prompts, samples), *sheets] if samples else sheets).save(png, "PNG")
     preview = Preview(
         round=job.round,
         versions={version.stage: version.id for version in versions},
@@ -81,7 +81,7 @@ def _on_real_images(stage: TrainedStage, examples: FixedExamples, count: int) ->
     drawn = stage.draw(batch.seeds, batch.captions, batch.text, examples.empty_text(), low, {})
     panels = {
         f"real input, {low.shape[-1]} px": low,
-        _title(stage.version, truth.shape[-1]): drawn,
+        panel_title(stage.version, truth.shape[-1]): drawn,
         f"truth ({examples.name})": truth,
     }
     labels = [examples.stream.label(position) for position in batch.positions]

@@ -1,9 +1,11 @@
 """Draws images through a run's stages, with one stage on the device at a time."""
 
 import contextlib
+import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +29,8 @@ from workers.weights import read_weights
 
 _PIXELS_AT_ONCE = 2**18
 _MOST_AT_ONCE = 32
+# A batch passes through all stages before the next begins, so this bounds the memory of any number of images.
+_PIXELS_IN_A_BATCH, _MAX_BATCH = 2**25, 64
 
 
 def images_at_once(size: int) -> int:
@@ -142,7 +146,6 @@ class SampleRequest:
     seed: int
     overrides: Mapping[str, Any] = field(default_factory=dict)
     """Keys of `sampling` that replace every stage's own."""
-    before_pass: Callable[[], None] = lambda: None
     weights: Mapping[str, WeightChoice] = field(default_factory=dict)
 
 
@@ -152,6 +155,7 @@ class StageSamples:
     images: Tensor
     """In [-1, 1], prompt after prompt."""
     seeds: list[int]
+    prompts: list[str]
 
     def pictures(self) -> list[Image.Image]:
         return as_pictures(self.images)
@@ -161,42 +165,64 @@ def as_pictures(images: Tensor) -> list[Image.Image]:
     return [Image.fromarray(pixels.squeeze(-1).numpy()) for pixels in to_pixels(images)]
 
 
-def as_input(picture: Image.Image, copies: int) -> Tensor:
-    pixels = torch.from_numpy(np.array(picture)).reshape(1, picture.height, picture.width, -1)
-    return to_unit_range(pixels).expand(copies, -1, -1, -1)
+def as_input(picture: Image.Image) -> Tensor:
+    return to_unit_range(torch.from_numpy(np.array(picture)).reshape(1, picture.height, picture.width, -1))
 
 
-def sample_stages(
+class _Wanted(NamedTuple):
+    """One image of a request."""
+
+    row: int
+    """Of its prompt's embedding."""
+    number: int
+    """Among the images of that prompt, counted from 1."""
+
+
+def _wanted_images(request: SampleRequest) -> Iterator[_Wanted]:
+    drawn: dict[str, int] = {}
+    for row, prompt in enumerate(request.prompts, start=1):
+        for _ in range(request.per_prompt):
+            drawn[prompt] = drawn.get(prompt, 0) + 1
+            yield _Wanted(row, drawn[prompt])
+
+
+def sample_in_batches(
     store: RunStore,
     start: Start,
     names: Sequence[str],
     request: SampleRequest,
     device: torch.device,
     first_input: Tensor | None = None,
-) -> dict[str, StageSamples]:
-    """Runs the given stages in order. One whose source is not among them enlarges `first_input`."""
-    samples: dict[str, StageSamples] = {}
-    for name in names:
-        source = start.config.stage(name).upsamples
-        low_resolution = samples[source].images if source in samples else first_input if source else None
-        stage = TrainedStage(store, start, name, request.weights.get(name, WeightChoice()), request.before_pass)
-        with stage.on(device):
-            samples[name] = sample_stage(stage, request, low_resolution)
-    return samples
+) -> Iterator[dict[str, StageSamples]]:
+    """Yields each batch's images by stage. The first stage, if it is an upsampler, enlarges `first_input`."""
+    stages = [TrainedStage(store, start, n, request.weights.get(n, WeightChoice()), lambda: None) for n in names]
+    sizes = [stage.config.image_size for stage in stages]
+    # Whole passes of every stage, since a custom one's noise may depend on where its passes begin.
+    passes = math.lcm(*map(images_at_once, sizes))
+    size = passes * max(min(_PIXELS_IN_A_BATCH // max(*sizes, 1) ** 2, _MAX_BATCH) // passes, 1)
+
+    wanted = _wanted_images(request)
+    while batch := list(itertools.islice(wanted, size)):
+        images = None if first_input is None else first_input.expand(len(batch), -1, -1, -1)
+        samples = {}
+        for stage in stages:
+            with stage.on(device):
+                samples[stage.config.name] = _sample(stage, request, batch, images)
+            images = samples[stage.config.name].images
+        yield samples
 
 
 def sample_stage(stage: TrainedStage, request: SampleRequest, low_resolution: Tensor | None) -> StageSamples:
-    # An image's noise follows from its prompt and number, so it is the same whatever else is asked for.
-    rows, seeds = [], []
-    drawn: dict[str, int] = {}
-    for row, prompt in enumerate(request.prompts, start=1):
-        for _ in range(request.per_prompt):
-            drawn[prompt] = drawn.get(prompt, 0) + 1
-            rows.append(row)
-            seeds.append(derive(request.seed, stage.config.name, prompt, drawn[prompt]))
+    return _sample(stage, request, list(_wanted_images(request)), low_resolution)
 
-    embeddings, prompts = request.embeddings, [request.prompts[row - 1] for row in rows]
+
+def _sample(
+    stage: TrainedStage, request: SampleRequest, batch: list[_Wanted], low_resolution: Tensor | None
+) -> StageSamples:
+    rows, embeddings = [image.row for image in batch], request.embeddings
+    prompts = [request.prompts[row - 1] for row in rows]
+    # An image's noise follows from its prompt and number, so it is the same whatever else is asked for.
+    seeds = [derive(request.seed, stage.config.name, request.prompts[row - 1], number) for row, number in batch]
     text, empty = (None, None) if embeddings is None else (embeddings[rows], embeddings[:1])
-    return StageSamples(
-        stage.version, stage.draw(seeds, prompts, text, empty, low_resolution, request.overrides), seeds
-    )
+    images = stage.draw(seeds, prompts, text, empty, low_resolution, request.overrides)
+    return StageSamples(stage.version, images, seeds, prompts)

@@ -17,6 +17,7 @@ from orchestrator.cli.output import (
     BackendOption,
     ConfigArgument,
     DeviceOption,
+    ForceOption,
     HeadOption,
     RawOption,
     RunArgument,
@@ -28,6 +29,8 @@ from orchestrator.cli.output import (
     store_warning,
     warn,
 )
+from orchestrator.display import Display
+from orchestrator.outputs import check_file, check_outside_data, check_samples_folder, save_picture
 from orchestrator.run import open_store
 from orchestrator.terminal import ForgivingStream, counted
 from schemas.config_file import parse_overrides
@@ -143,12 +146,19 @@ def sample(
     average: AverageOption = 1,
     device: DeviceOption = "auto",
     trust_code: TrustOption = False,
+    force: ForceOption = False,
 ) -> None:
     """Draw images through the cascade, or a part of it."""
     from orchestrator.samples import draw_samples
 
     _check_folder(out)
     store, config = open_store(run, warn=store_warning)
+    configs = [store.current_start().config, config]
+    check_samples_folder(out, configs)
+    if grid:
+        check_file(grid, "--grid", "picture", force=force)
+        if not grid.resolve().is_relative_to(out.resolve()):
+            check_outside_data(grid, "--grid", configs)
     samples = draw_samples(
         store,
         prompts or [],
@@ -168,12 +178,19 @@ def sample(
     )
     for note in samples.notes:
         warn(note)
-    through = " -> ".join(f"{name} (step {drawn.version.step:,})" for name, drawn in samples.stages.items())
-    say(f"Wrote {counted(len(samples.save(out)), 'image')} to {out}, from {through}.")
-    if grid:
-        grid.parent.mkdir(parents=True, exist_ok=True)
-        samples.grid().save(grid, "PNG")
-        say(f"Wrote the grid to {grid}.")
+
+    from orchestrator.sample_files import Grid, save_samples
+
+    sheet = Grid(samples) if grid else None
+    with Display() as display:
+        reached = save_samples(samples, out, sheet, display.sampling)
+        display.clear()
+    through = " -> ".join(f"{name} (step {step:,})" for name, step in reached.items())
+    say(f"Wrote {counted(len(samples.prompts) * n, 'image')} to {out}, from {through}.")
+    if grid and sheet:
+        save_picture(sheet.draw(), grid)
+        part = f", with the first {sheet.per_prompt} of each prompt" if sheet.per_prompt < n else ""
+        say(f"Wrote the grid to {grid}{part}.")
 
 
 @app.command()
@@ -186,10 +203,11 @@ def export(
     at: AtOption = None,
     raw: RawOption = False,
     average: AverageOption = 1,
+    force: ForceOption = False,
 ) -> None:
     """Write each stage's EMA weights."""
     _check_folder(out)
-    for path in open_run(run).export(out, format=format, at=at or (), raw=raw, average=average):
+    for path in open_run(run).export(out, format=format, at=at or (), raw=raw, average=average, force=force):
         say(f"Wrote {path}")
 
 

@@ -9,8 +9,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import orchestrator
-from orchestrator.cli.output import ConfigArgument, HeadOption, JsonOption, SetOption, print_table, say, store_warning
+from orchestrator.cli.output import (
+    ConfigArgument,
+    ForceOption,
+    HeadOption,
+    JsonOption,
+    SetOption,
+    print_table,
+    say,
+    store_warning,
+)
 from orchestrator.display import Display
+from orchestrator.outputs import check_file, check_outside_data, save_picture
 from orchestrator.terminal import counted
 from schemas.config_file import load_config, parse_overrides
 from schemas.errors import CascadeError
@@ -36,10 +46,14 @@ def data(
     ] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Read only about this many images of each source.")] = None,
     assignments: SetOption = None,
+    force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Read the data, and report their layout, splits, sizes, captions and skipped files."""
     loaded = load_config(config, parse_overrides(assignments or []))
+    sheet = sheet or config.with_name(config.stem + CONTACT_SHEET_ENDING)
+    check_file(sheet, "--sheet", "picture", force=force)
+    check_outside_data(sheet, "--sheet", [loaded])
     with contextlib.suppress(CascadeError):  # the data can be looked at where the store is out of reach
         loaded, _ = RunStore.at(loaded.store, loaded.storage_options, retry_for=0).with_recorded_defaults(loaded)
 
@@ -49,11 +63,9 @@ def data(
     with Display(quiet=as_json) as display:
         report = report_on_data(loaded, dump and dump.absolute(), limit, display.preparing)
         display.clear()
-    sheet = sheet or config.with_name(config.stem + CONTACT_SHEET_ENDING)
     try:
         if report.thumbnails:
-            sheet.parent.mkdir(parents=True, exist_ok=True)
-            draw_contact_sheet(report.thumbnails).save(sheet, "PNG")
+            save_picture(draw_contact_sheet(report.thumbnails), sheet)
     except OSError as error:
         report.thumbnails = []
         report.warnings.append(f"Cannot write {sheet}: {error.strerror}. Choose another file with --sheet.")

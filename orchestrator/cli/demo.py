@@ -14,6 +14,8 @@ from rich.text import Text
 import orchestrator
 from orchestrator.backends import BackendChoice
 from orchestrator.cli.shapes import COLOURS, SHAPES, draw_dataset
+from orchestrator.outputs import save_picture
+from orchestrator.sample_files import Grid
 from orchestrator.samples import draw_samples
 from orchestrator.terminal import console, printable
 from schemas.errors import UsageError
@@ -31,9 +33,12 @@ def run_demo(folder: Path, backend: BackendChoice | None) -> None:
 
     prompts = [f"a {colour} {shape}" for shape in SHAPES for colour in COLOURS]
     samples = draw_samples(RunStore.at(run.location), prompts, n=4, seed=0, settings={})
-    samples.grid().save(folder / "samples.png")
+    grid = Grid(samples)
+    for batch in samples.batches:
+        grid.add(batch)
+    save_picture(grid.draw(), folder / "samples.png")
     if out.is_terminal and out.color_system in ("truecolor", "256"):
-        pictures = samples.pictures()
+        pictures = list(grid.panels.values())[-1]
         shown = [prompts.index(prompt) for prompt in ("a red circle", "a green triangle", "a yellow cross")]
         shown = shown[: out.width // (pictures[0].width + 2)]
         out.print(_as_text([prompts[i] for i in shown], [pictures[i * 4] for i in shown]))

@@ -27,6 +27,7 @@ AtOption = Annotated[
 RawOption = Annotated[bool, typer.Option("--raw", help="The weights as trained, in place of their EMA.")]
 AverageOption = Annotated[int, typer.Option(metavar="K", help="The mean of K versions, which end with that one.")]
 TrustOption = Annotated[bool, typer.Option("--trust-code", help="Run the code that the store names.")]
+ForceOption = Annotated[bool, typer.Option("--force", help="Replace files that this command did not write.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
 
 

@@ -11,6 +11,7 @@ from orchestrator.cli.output import (
     AtOption,
     AverageOption,
     DeviceOption,
+    ForceOption,
     JsonOption,
     RawOption,
     RunArgument,
@@ -92,6 +93,7 @@ def evaluate(
 def report(
     run: RunArgument,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it here, and leave the store alone.")] = None,
+    force: ForceOption = False,
 ) -> None:
     """Bring the store's report.html, metrics files and TensorBoard files up to date."""
-    say(f"Report: {open_run(run).report(out)}")
+    say(f"Report: {open_run(run).report(out, force=force)}")

@@ -5,12 +5,14 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from PIL import Image
 
 from orchestrator import UsageError, load
+from orchestrator.sample_files import save_samples
 from orchestrator.samples import draw_samples
 from tests.support import base_only, borrowing_environment, changed, tensors, train
 from workers.store import RunStore
@@ -47,8 +49,9 @@ def test_the_stock_pipelines_give_our_images(evaluated, trained, config, tmp_pat
             assert load(store).export(tmp_path / name, format="diffusers") == [
                 tmp_path / name / s for s in ("base", "sr")
             ]
-        ours[name] = draw_samples(RunStore.at(store), [PROMPT] * (name != "grey"), n=1, seed=0, settings={})
-        ours[name].save(tmp_path / name / "ours")
+        samples = draw_samples(RunStore.at(store), [PROMPT] * (name != "grey"), n=1, seed=0, settings={})
+        (ours[name],) = samples.batches
+        save_samples(replace(samples, batches=[ours[name]]), tmp_path / name / "ours")
         seeds = json.loads((tmp_path / name / "ours/metadata.jsonl").read_text())["noise_seeds"]
         codes[str(tmp_path / name)] = card_code(tmp_path / name, "sr", seeds.values())
     assert "prompt_embeds" not in codes[str(tmp_path / "plain")]
@@ -57,12 +60,12 @@ def test_the_stock_pipelines_give_our_images(evaluated, trained, config, tmp_pat
     done = subprocess.run([python, "-I", "-c", SCRIPT], input=json.dumps(codes), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     for name, samples in ours.items():
-        error = (torch.load(tmp_path / name / "images.pt") - samples.stages["sr"].images).abs().max()
+        error = (torch.load(tmp_path / name / "images.pt") - samples["sr"].images).abs().max()
         print(f"{name}: the largest difference is {error:.1e}", file=sys.stderr)
         assert error < 1e-4
         assert Image.open(tmp_path / name / "sample.png").size == (16, 16)
     (another,) = load(evaluated).sample("a blue square")
-    assert another.tobytes() != ours["plain"].pictures()[0].tobytes()
+    assert another.tobytes() != ours["plain"]["sr"].pictures()[0].tobytes()
 
 
 @pytest.mark.filterwarnings("ignore:The stock pipelines")
@@ -89,7 +92,7 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(trained, tmp_path):
     run.export(tmp_path, format="diffusers", at=10)
     assert "| `sr` | 16 px | 10 | EMA |" in (tmp_path / "sr/README.md").read_text()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["base", "sr"]
-    (tmp_path / "sr/model_index.json").unlink()
+    (tmp_path / "sr/.cascade-export.json").unlink()
     with pytest.raises(UsageError, match="is not an earlier export"):
         run.export(tmp_path, format="diffusers")
     assert (tmp_path / "sr/notes.txt").read_text() == "mine"

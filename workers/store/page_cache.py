@@ -15,6 +15,8 @@ from schemas.errors import UsageError
 _MOST_BY_DEFAULT = 200 * 10**9
 _LEFT_AFTER_EVICTION = 0.85
 _SUFFIX = ".page"
+# The user's folder may hold files that have our names.
+_OWN_FOLDER = "cascade-cache"
 
 
 def _default_folder() -> Path:
@@ -29,7 +31,7 @@ class PageCache:
     """Safe for many processes, any of which may be killed. Readers check what they get, so nothing is flushed."""
 
     def __init__(self, folder: str | None, limit: int | None) -> None:
-        self._folder = Path(folder).expanduser() if folder else _default_folder()
+        self._folder = Path(folder).expanduser() / _OWN_FOLDER if folder else _default_folder()
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             self._lock = FileLock(self._folder / "lock")

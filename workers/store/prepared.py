@@ -17,6 +17,7 @@ from workers.store.retries import PREPARED_PLACE
 R = TypeVar("R", bound=Record)
 
 PREPARED_MARKER = ".cascade-prepared"
+_FOLDERS = {"sets", "shards", "results", "latest", "prompts", "features", ".DS_Store"}
 
 
 class DamagedData(RunError):
@@ -42,6 +43,11 @@ class PreparedStore:
     def mark(self) -> None:
         """Keeps a shared place from being read as part of the data that it lies in."""
         try:
+            if not self.is_marked() and (foreign := set(self._files.names("data")) - _FOLDERS):
+                raise UsageError(
+                    f"data.prepared: {self.location} holds {min(foreign)}, which is not prepared data. "
+                    "Give a new or empty folder."
+                )
             self._files.write(PREPARED_MARKER, b"")
         except (FileNotFoundError, FileExistsError, NotADirectoryError):
             raise UsageError(
