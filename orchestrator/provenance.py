@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import itertools
 import os
 import platform
 import re
@@ -9,12 +10,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from schemas.config import Config
+from schemas.config import Cascade, Config
 from schemas.config_file import ConfigSource
+from schemas.urls import HIDDEN
 from workers.store.credentials import hidden, secrets_in
 
 _PACKAGES = ("cascade-trainer", "torch", "diffusers", "transformers", "accelerate", "ray", "fsspec", "pillow")
-_SECRET = r"[\w.-]*(?:storage_options|key|secret|token(?!s)|password|credential)[\w.-]*"
+_COMMANDS = ("train", "import")
+_HARMLESS_OPTIONS = ("--backend", "--address", "--stage", "--max-time")
 _GIT_SECONDS = 5
 
 
@@ -24,13 +27,26 @@ def secrets_of(config: Config) -> list[str]:
 
 
 def command(config: Config) -> list[str]:
-    """It may be the user's own script, whose options can hold secrets too."""
-    arguments, secrets = [], secrets_of(config)
-    for before, argument in zip(["", *sys.argv], sys.argv, strict=False):
-        shown = re.sub(rf"(?is)({_SECRET}\s*[=:]).*", r"\1***", hidden(argument, secrets_in(argument, {}) + secrets))
-        shown = "***" if re.fullmatch(rf"(?i)-{_SECRET}", before) else shown
-        arguments.append(shown.encode(errors="replace").decode())
-    return arguments
+    """Returns the command line, with only the values that are known to be harmless.
+
+    It may be that of the user's own script, whose options can hold anything.
+    """
+    arguments = sys.argv[:1]
+    for before, argument in itertools.pairwise(sys.argv):
+        option = re.match(r"--[a-z][\w-]*(=|$)|-[A-Za-z]$", argument)
+        name, value = (option[0], argument[option.end() :]) if option else ("", argument)
+        arguments.append(name + _shown(name.rstrip("=") or before, value))
+    return [hidden(argument, secrets_of(config)).encode(errors="replace").decode() for argument in arguments]
+
+
+def _shown(option: str, value: str) -> str:
+    if option == "--set" and value:
+        key = value.partition("=")[0]
+        # The run records these keys anyway.
+        is_recorded = key.partition(".")[0] in ("defaults", *Cascade.model_fields) and "storage_options" not in value
+        return value if is_recorded else f"{key}={HIDDEN}" if "=" in value else HIDDEN
+    is_harmless = option in _HARMLESS_OPTIONS or value in ("", *_COMMANDS) or os.path.exists(value)  # noqa: PTH110
+    return value if is_harmless else HIDDEN
 
 
 def versions() -> dict[str, str]:

@@ -3,11 +3,16 @@
 import difflib
 from collections.abc import Iterable
 
+from schemas.urls import without_url_secrets
+
 
 class CascadeError(Exception):
     """Base of every expected failure; the command prints it without a traceback."""
 
     exit_status = 1
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(without_url_secrets(message))
 
 
 class RunError(CascadeError):

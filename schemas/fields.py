@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter
 
-SECRET_IN_URL = re.compile(r"://[^/:]*:([^/]*)@|[?&][\w-]*(?:sig|signature|token|key)=([^&]*)", re.IGNORECASE)
+from schemas.urls import secrets_in_urls
 
 
 class Section(BaseModel):
@@ -71,8 +71,11 @@ one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) el
 
 
 def _holds_no_secret(path: str) -> str:
-    if "://" in path and SECRET_IN_URL.search(path):
-        raise ValueError("holds a password or token, which would be recorded in the run. Use `storage_options`.")
+    if secrets_in_urls(path):
+        raise ValueError(
+            "holds a password or token, or may: it has a part before an @, or a query. That would be recorded in the "
+            "run, so give it in `storage_options`, as `headers` or `params` for a web server."
+        )
     return path
 
 

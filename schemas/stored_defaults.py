@@ -15,6 +15,7 @@ from schemas.config_errors import explain
 from schemas.errors import UsageError
 from schemas.fields import Section, given_keys
 from schemas.models import kind_of
+from schemas.urls import without_url_secrets
 
 # For each key that is newer than the first release, the value that describes a run which was stored without it.
 # A key under `stages` stands for that key of every stage, as in "stages.optimizer.nesterov".
@@ -28,7 +29,19 @@ def migrate_start(record: dict[str, Any]) -> dict[str, Any]:
     """Returns a stored start as this release would have written it."""
     for key, value in VALUES_BEFORE_A_KEY_EXISTED.items():
         _fill(record.get("config"), key.split("."), value)
-    return record
+    # 0.1.0 recorded a token before a URL's @. It is not shown again, or copied into a later start.
+    return dict(_without_secrets(record))
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        # Options are passed to the user's code as they are, and prompts are no URLs to open.
+        return {
+            name: item if name in ("options", "prompts") else _without_secrets(item) for name, item in value.items()
+        }
+    if isinstance(value, list):
+        return list(map(_without_secrets, value))
+    return without_url_secrets(value) if isinstance(value, str) else value
 
 
 def _fill(section: Any, path: list[str], value: Any) -> None:

@@ -11,7 +11,8 @@ import yaml
 
 from orchestrator.submit.targets import Submission
 from schemas.errors import UsageError
-from workers.store.credentials import names_secrets
+from schemas.urls import secrets_in_urls
+from workers.store.credentials import credentials_among, first_secret_key
 
 CONTAINER = "ray"
 _CONFIG_FILE = PurePosixPath("/etc/cascade/cascade.json")
@@ -75,10 +76,13 @@ def _check(submission: Submission) -> None:
         raise UsageError(
             "cluster.image: is missing. Name an image that has this package; deploy/Dockerfile builds one."
         )
-    if names_secrets(config.store, {"store": config.storage_options, "data": config.data.storage_options}):
+    options = {"storage_options": config.storage_options, "data.storage_options": config.data.storage_options}
+    keys = [first_secret_key(options), *(f"cluster.env.{name}" for name in credentials_among(config.cluster.env))]
+    if key := "store" if secrets_in_urls(config.store) else next(filter(None, keys), None):
         raise UsageError(
-            "storage_options: holds a secret, or the store's URL does, which anyone who can read the RayJob would see. "
-            "Put it in a Kubernetes secret, as AWS_SECRET_ACCESS_KEY or the like, and name that in `cluster.secrets`."
+            f"{key}: holds a secret, or is not known to be harmless, and anyone who can read the RayJob would see it. "
+            "Put it in a Kubernetes secret, as AWS_SECRET_ACCESS_KEY or FSSPEC_<PROTOCOL>_<OPTION>, and name that in "
+            "`cluster.secrets`."
         )
     if len(json.dumps(submission.portable_config())) > _MOST_NOTE_BYTES:
         raise UsageError(

@@ -13,7 +13,8 @@ from orchestrator.submit.programs import output_of
 from orchestrator.submit.targets import Submission, Target
 from schemas.config_file import parse_overrides
 from schemas.errors import UsageError
-from workers.store.credentials import names_secrets
+from schemas.urls import secrets_in_urls
+from workers.store.credentials import first_secret_key
 
 _POLL_SECONDS = 2
 _LONGEST_WARNING_SECONDS = 65535
@@ -38,9 +39,8 @@ class Slurm:
         submission.check_room()
         submission.secret_variables()  # sbatch passes the whole environment on
         overrides = parse_overrides(submission.assignments)
-        if names_secrets(
-            str(overrides.pop("store", "")), {k: v for k, v in overrides.items() if "storage_" in f"{k}{v}"}
-        ):
+        options = {key: value for key, value in overrides.items() if "storage_options" in f"{key}{value}"}
+        if first_secret_key(options) or any(map(secrets_in_urls, submission.assignments)):
             raise UsageError(
                 "--set: a secret would stand in the batch script. Put it in the config or the environment."
             )

@@ -16,6 +16,7 @@ from schemas.config import Config
 from schemas.errors import UsageError
 from schemas.fields import given_keys
 from schemas.records import Record, digest
+from schemas.urls import without_url_secrets
 from workers.user_code import code_of
 
 _LONGEST_LABEL = 30  # KubeRay allows a job's name 47 characters
@@ -81,7 +82,7 @@ class Target(Record):
 def job_name(store: str, label: str | None) -> str:
     """Lower-case letters, digits and dashes suit every scheduler."""
     store = store.rstrip("/")
-    words = re.findall(r"[a-z0-9]+", (label or store.rpartition("/")[2]).lower())
+    words = re.findall(r"[a-z0-9]+", (label or without_url_secrets(store).rpartition("/")[2]).lower())
     return "-".join(filter(None, ["cascade", "-".join(words)[:_LONGEST_LABEL].rstrip("-"), digest(store)[:8]]))
 
 

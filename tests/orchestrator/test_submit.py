@@ -128,10 +128,16 @@ def test_no_secret_is_printed(dry_run):
 @pytest.mark.parametrize(
     ("via", "setting", "message"),
     [
-        ("kuberay", "storage_options.secret=hunter2", "storage_options: holds a secret"),
+        ("kuberay", "storage_options.secret=hunter2", "storage_options.secret: holds a secret"),
         ("kuberay", "storage_options.client_kwargs.endpoint_url=http://me:hunter2@host", "holds a secret"),
         ("kuberay", "data.storage_options.hf.token=hunter2", "holds a secret"),
         ("slurm", "data={path: a, storage_options: {token: hunter2}}", "a secret would stand in the batch script"),
+        ("kuberay", "data.storage_options.headers.Authorization=hunter2", "headers.Authorization: holds a secret"),
+        ("kuberay", "storage_options.client_kwargs.auth=[me, hunter2]", "client_kwargs.auth: holds a secret"),
+        ("kuberay", "storage_options.passphrase=hunter2", "passphrase: holds a secret"),
+        ("kuberay", "storage_options.never_heard_of=hunter2", "is not known to be harmless"),
+        ("kuberay", "cluster.env.HF_TOKEN=hunter2", "cluster.env.HF_TOKEN: holds a secret"),
+        ("slurm", "storage_options.passphrase=hunter2", "a secret would stand in the batch script"),
         ("kuberay", "storage_options.secret=987654321", "holds a secret"),
         ("kuberay", "store=az://box/run?sv=1&sig=hunter2", "holds a secret"),
         ("kuberay", "cluster.raw.kuberay={spec: null}", "cluster.raw: leaves the head pod"),

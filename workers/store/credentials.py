@@ -5,14 +5,20 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from schemas.fields import SECRET_IN_URL
+from schemas.urls import HIDDEN, secrets_in_urls, without_url_secrets
 
 # Values only. Variables that name files or profiles, such as AWS_PROFILE, belong to their machine.
 _VARIABLE = re.compile(
     r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|(DEFAULT_)?REGION|ENDPOINT_URL(_S3)?|EC2_METADATA_DISABLED)"
     r"|AZURE_STORAGE_\w+|AZURE_(TENANT_ID|CLIENT_ID|CLIENT_SECRET)|GOOGLE_CLOUD_PROJECT|FSSPEC_[A-Z0-9]+_\w+|HF_TOKEN"
 )
-_SECRET_NAME = re.compile(r"key|secret|token|password|credential|connection_string", re.IGNORECASE)
+# The options and variables that are known to hold no secret, by how their names end. Any other value is taken for one.
+_HARMLESS_NAME = re.compile(
+    r"(^|[_.])(endpoint(_url)?(_s3)?|region(_name)?|profile|project|account_(name|host)|(tenant|client)_id|host|port"
+    r"|username|anon|verify|use_ssl|acl|addressing_style|signature_version|mode|consistency|revision|cache_type"
+    r"|disabled|timeout|retries|max_(attempts|concurrency|pool_connections)|block_?size"
+    r"|checksum_(calculation|validation))$"
+)
 _WAYS_TO_LOG_IN = ("google_default", "cloud", "anon", "cache", "browser")  # values of gcsfs's `token`
 _SHORTEST_SECRET = 6  # hiding less would garble ordinary words
 
@@ -29,27 +35,46 @@ def adopt_credentials(variables: Mapping[str, str]) -> None:
 
 
 def secrets_in(url: str, options: Mapping[str, Any]) -> list[str]:
-    found = [*_secret_values(options), *_secret_values(credential_variables()), *_in_url(url)]
-    return sorted((secret for secret in found if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
+    """Returns the texts to hide in a message about this URL, the longest first."""
+    found = [*_secret_values(options), *_secret_values(credential_variables()), *secrets_in_urls(url)]
+    # A library may quote just the token of `Bearer TOKEN`, or the password of `user:PASSWORD`.
+    pieces = {piece for secret in found for piece in (secret, *re.split(r"[\s:;&=]", secret))}
+    return sorted((piece for piece in pieces if len(piece) >= _SHORTEST_SECRET), key=len, reverse=True)
 
 
-def names_secrets(url: str, options: Mapping[str, Any]) -> bool:
-    return any(_secret_values(options)) or any(_in_url(url))
+def first_secret_key(options: Mapping[str, Any]) -> str | None:
+    """Returns the name of an option that is not known to be harmless."""
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            if inner := first_secret_key(value):
+                return f"{name}.{inner}"
+        elif any(_secret_values({name: value})):
+            return str(name)
+    return None
 
 
-def _in_url(text: str) -> list[str]:
-    return [secret for match in SECRET_IN_URL.findall(text) for secret in match if secret]
+def credentials_among(variables: Mapping[str, str]) -> list[str]:
+    """Returns those of a store's variables that hold a secret, and any whose URL does."""
+    return [
+        name
+        for name, value in variables.items()
+        if (first_secret_key({name: value}) if _VARIABLE.fullmatch(name) else secrets_in_urls(value))
+    ]
 
 
 def _secret_values(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _secret_values(value)
-        elif isinstance(value, str | int) and not isinstance(value, bool) and value not in _WAYS_TO_LOG_IN:
-            yield from [str(value)] if _SECRET_NAME.search(str(name)) else _in_url(str(value))
+        elif isinstance(value, list | tuple):
+            yield from (secret for item in value for secret in _secret_values({name: item}))
+        elif _HARMLESS_NAME.search(str(name).lower()):
+            yield from secrets_in_urls(str(value))
+        elif not (value is None or isinstance(value, bool) or value in _WAYS_TO_LOG_IN):
+            yield str(value)
 
 
 def hidden(text: str, secrets: list[str]) -> str:
     for secret in secrets:
-        text = text.replace(secret, "***")
-    return text
+        text = text.replace(secret, HIDDEN)
+    return without_url_secrets(text)

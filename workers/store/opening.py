@@ -8,10 +8,14 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from schemas.errors import UsageError
+from schemas.urls import secrets_in_urls
 from workers.store.credentials import hidden, secrets_in
 from workers.store.files import Files
 from workers.store.local_files import LocalFiles
 from workers.store.retries import STORE, Retrier, Subject
+
+# Their libraries would take the keys for the name of the bucket, and repeat them in every error.
+_NO_LOGIN_IN_THE_URL = ("s3", "s3a", "gs", "gcs")
 
 
 def open_files(
@@ -29,6 +33,11 @@ def open_file_system(
     url: str, options: Mapping[str, Any], patience: float, warn: Callable[[str], None], subject: Subject
 ) -> tuple[Any, str, Retrier]:
     protocol, secrets = url.partition("://")[0], []
+    if protocol in _NO_LOGIN_IN_THE_URL and "@" in url and secrets_in_urls(url):
+        raise UsageError(
+            f"{subject.key}: {protocol}:// takes no keys in its URL. "
+            f"Give them in `{subject.options}` or the environment."
+        )
     try:
         secrets = secrets_in(url, options)
         fs, root = fsspec.url_to_fs(url, **options)
