@@ -113,7 +113,7 @@ def training(root: Path, data: Path, minio: Minio, steps: int) -> str:
     size = minio.fs.du(store.removeprefix("s3://").partition("/")[0])
     shutil.rmtree(cache, ignore_errors=True)
     write_config(file, config | {"data": {"path": str(data), "cache": str(cache), "cache_size": size // 10}})
-    _, memory, disk = measured("train", file, "--stage=sr", env=minio.environment, watch=cache)
+    _, memory, disk = measured("train", file, "--stage=sr", env=minio.environment, watch=cache / "cascade-cache")
     versions = list(RunStore.at(store, minio.options).stage("sr").lineage())
     seconds, waited = sum(v.train_seconds for v in versions), sum(v.data_seconds or 0 for v in versions)
     cells = [

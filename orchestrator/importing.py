@@ -1,5 +1,6 @@
 """`import`: turns another trainer's checkpoint into the first versions of a run."""
 
+import contextlib
 import os
 import socket
 import time
@@ -39,7 +40,7 @@ def import_checkpoint(
     Nothing is written unless all of them fit. The data are read only if a stage counts in epochs.
     """
     loaded, checkpoint, started = load_config(config, overrides), Checkpoint(Path(file)), time.time()
-    with Display(quiet=quiet, live=False) as display:
+    with Display(quiet=quiet, live=False) as display, contextlib.ExitStack() as stack:
         run = Preflight(loaded, stages, display.warn)
         loaded = run.config
         chosen = _stages_in(checkpoint, run, display, named=bool(stages))
@@ -54,6 +55,7 @@ def import_checkpoint(
         states = {name: as_state(saved, draft, name) for name, saved in chosen.items()}
 
         run.store.create()
+        writer = stack.enter_context(run.store.writing(states))
         start = run.store.add_start(draft)
         for name, (position, snapshot) in states.items():
             version = draft_version(
@@ -70,7 +72,7 @@ def import_checkpoint(
                 workers=[WorkerInfo(host=socket.gethostname(), pid=os.getpid(), gpu_ids=[])],
             )
             try:
-                run.store.stage(name).publish(version, writers(snapshot))
+                run.store.stage(name, writer).publish(version, writers(snapshot))
             except LostRace:
                 raise RunError(f"Another command is training '{name}'. Import into a new `store`.") from None
             display.say(f"Imported '{name}' at step {position.step:,} of {plans[name].steps:,}.")

@@ -72,8 +72,8 @@ def train(
             stack.enter_context(ViewKeeper(loaded, run.store.current_start(), run.names, display, logs=False))
         else:
             with contextlib.closing(open_backend(loaded, backend, address)) as opened:
-                dataset, outlook = _get_ready(run, examples, opened, display, signals)
-                start = _record_start(run, opened, outlook, dataset, provenance.git_commit(config))
+                dataset, outlook, writer = _get_ready(run, examples, opened, display, signals, stack)
+                start = _record_start(run, opened, outlook, dataset, provenance.git_commit(config), writer)
                 views = stack.enter_context(ViewKeeper(loaded, start, run.names, display, logs=True))
                 books = StageBooks(run.store, start, outlook, run.highest, display)
                 stopped = _drive(run, start, books, opened, display, signals, views)
@@ -91,8 +91,14 @@ def _deadline(max_time: float | str | None) -> float | None:
 
 
 def _get_ready(
-    run: Preflight, examples: Mapping[str, int], backend: Backend, display: Display, signals: StopRequests
-) -> tuple[Dataset, Outlook]:
+    run: Preflight,
+    examples: Mapping[str, int],
+    backend: Backend,
+    display: Display,
+    signals: StopRequests,
+    stack: contextlib.ExitStack,
+) -> tuple[Dataset, Outlook, str | None]:
+    """Also returns the id under which the stages are locked until `stack` closes, on a store that needs that."""
     dataset = run.data.prepared
     outlook = run.look_ahead(examples, backend.resources, backend.pools())
     refuse_the_impossible(outlook.stages, backend.pools(), backend.resources)
@@ -100,6 +106,7 @@ def _get_ready(
     if run.config.data.prepared and not run.data.store.is_marked():
         run.data.store.mark()
     with signals.interrupting():
+        writer = stack.enter_context(run.store.writing(run.names))
         backend.check_nodes(run_id, run.paths_for_workers(prepared=dataset is not None))
     _announce(run, backend, outlook, display)
 
@@ -120,7 +127,7 @@ def _get_ready(
     run.check_curricula(dataset)
     if run.config.data.prepared and dataset.parts:
         run.store.prepared.adopt(dataset, run.data.store)
-    return dataset, outlook
+    return dataset, outlook, writer
 
 
 def _drive(
@@ -151,7 +158,9 @@ def _drive(
         return groups.stopping
 
 
-def _record_start(run: Preflight, backend: Backend, outlook: Outlook, dataset: Dataset, commit: str | None) -> Start:
+def _record_start(
+    run: Preflight, backend: Backend, outlook: Outlook, dataset: Dataset, commit: str | None, writer: str | None
+) -> Start:
     draft = run.draft_start(outlook.plans, dataset.id, backend.name, backend.resources.device)
     before = run.store.prepared.dataset(run.previous.dataset) if run.previous else None
     changes, now = list(draft.changes), run.examples(dataset)
@@ -162,7 +171,7 @@ def _record_start(run: Preflight, backend: Backend, outlook: Outlook, dataset: D
     for name, count in run.previous.own_examples.items() if run.previous else ():
         if draft.own_examples.get(name, count) != count:
             changes.append(f"the data set of '{name}' ({count:,} -> {now[name]:,} examples)")
-    known = {"embedding_mode": dataset.embedding_mode, "changes": changes, "commit": commit}
+    known = {"embedding_mode": dataset.embedding_mode, "changes": changes, "commit": commit, "writer": writer}
     return run.store.add_start(draft.model_copy(update=known))
 
 
@@ -188,8 +197,6 @@ def _announce(run: Preflight, backend: Backend, outlook: Outlook, display: Displ
     for stage in (stage for stage in map(run.config.stage, run.names) if stage.ignored_keys()):
         ignored = ", ".join(stage.ignored_keys())
         display.warn(f"Stage '{stage.name}' ignores {ignored}: {stage.model.kind} follows its `model.options`.")
-    if not run.store.can_fence():
-        display.warn("This store cannot create a file only if it is absent, so never run two commands on one stage.")
 
 
 def _conclude(run: Preflight, start: Start, books: StageBooks, display: Display, *, stopped: bool) -> None:

@@ -75,9 +75,10 @@ def roll_back_stages(store: RunStore, names: Sequence[str], version: int | None,
     if not names and version is None and step is None and len(config.stages) > 1:
         raise UsageError("Say what to roll back: --stage NAME for one version back, or --version or --step.")
     chosen = [config.stage(name) for name in dict.fromkeys(names)] or config.stages
-    stages = [store.stage(stage.name) for stage in chosen]
-    targets = [_target(stage, version, step) for stage in stages]
-    return [roll_back(stage, target) for stage, target in zip(stages, targets, strict=True)]
+    with store.writing(stage.name for stage in chosen) as writer:
+        stages = [store.stage(stage.name, writer) for stage in chosen]
+        targets = [_target(stage, version, step) for stage in stages]
+        return [roll_back(stage, target) for stage, target in zip(stages, targets, strict=True)]
 
 
 def _target(stage: StageStore, number: int | None, step: int | None) -> Version:

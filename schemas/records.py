@@ -114,6 +114,8 @@ class Start(Record):
     """The stages that draw no images."""
     sources: dict[str, Hex] = {}
     """A digest of each module of the user's code."""
+    writer: Hex | None = None
+    """The id under which it holds its stages' locks, on a store that needs them."""
     pinned: dict[str, int] = {}
     """For each stage, the number up to which earlier `keep` settings spared checkpoints. Only `gc` deletes those."""
     # Private, so that no stored record can bring any.

@@ -12,6 +12,8 @@ class Proxy:
         self.endpoint = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         self.drops_request = self.drops_reply = lambda request: False
         self.dropped = 0
+        self.rewrite = lambda request: request
+        self.answer = lambda request: None
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -46,7 +48,12 @@ class Proxy:
                 return
             if self.drops_reply(data):
                 doomed.set()
-            server.sendall(data)
+            if reply := self.answer(data):
+                client.sendall(reply)
+                while client.recv(2**16):  # the rest of the request
+                    pass
+                return
+            server.sendall(self.rewrite(data))
 
     def _replies(self, client, server, doomed):
         while data := server.recv(2**16):

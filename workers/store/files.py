@@ -4,17 +4,19 @@ import contextlib
 import hashlib
 import secrets
 from collections.abc import Callable
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
+from schemas.urls import without_url_secrets
 from workers.store.retries import Retrier
 from workers.store.scratch import scratch_folder
 
 BlobWriter = Callable[[Path], object]
 
 TEMPORARY_PREFIX = ".tmp-"
-# Their servers refuse to create an object that exists, as one atomic step.
-_FENCED_PROTOCOLS = {"s3", "s3a", "gs", "gcs", "abfs", "az"}
+# They have no folders, and can ask their servers to create an object only if it is absent.
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az"}
 _S3_PART_BYTES, _S3_MOST_PARTS = 8 * 2**20, 10_000
 
 
@@ -26,6 +28,24 @@ def s3_part_bytes(size: int) -> int:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _s3_reply(error: BaseException) -> tuple[str | None, int | None]:
+    """Returns the server's own code and the HTTP status, which s3fs has turned into an `OSError`."""
+    response = getattr(error.__cause__ or error, "response", None)
+    if not isinstance(response, dict):
+        return None, None
+    return response.get("Error", {}).get("Code"), response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+
+
+def _is_taken(error: BaseException) -> bool:
+    _, status = _s3_reply(error)
+    return isinstance(error, FileExistsError) or status in (HTTPStatus.CONFLICT, HTTPStatus.PRECONDITION_FAILED)
+
+
+def _is_unsupported(error: BaseException) -> bool:
+    code, status = _s3_reply(error)
+    return code == "NotImplemented" or status == HTTPStatus.NOT_IMPLEMENTED
 
 
 class Files:
@@ -43,11 +63,29 @@ class Files:
 
     def location(self, path: str = "") -> str:
         """The path as people would type it. It never holds credentials."""
-        return str(self._fs.unstrip_protocol(self._full(path)))
+        return without_url_secrets(str(self._fs.unstrip_protocol(self._full(path))))
 
-    def can_fence(self) -> bool:
-        """Whether `create` is sure to have one winner among simultaneous writers."""
-        return self._speaks(_FENCED_PROTOCOLS)
+    def can_fence(self, existing: str) -> bool:
+        """Whether `create` is sure to have one winner among simultaneous writers.
+
+        Some S3 servers ignore the condition and some reject it, so this tries to create a file that exists, with
+        the bytes that it has.
+        """
+        if not self._speaks({"s3"}):
+            return self._speaks(_OBJECT_STORES)
+        if (data := self.read(existing)) is None:
+            return False
+
+        def probe() -> bool:
+            try:
+                self._fs.pipe_file(self._full(existing), data, mode="create")
+            except Exception as error:
+                if _is_taken(error) or _is_unsupported(error):
+                    return _is_taken(error)
+                raise
+            return False
+
+        return self._retry(probe)
 
     def _speaks(self, protocols: set[str]) -> bool:
         protocol = self._fs.protocol
@@ -141,7 +179,7 @@ class Files:
         return [entry.rpartition("/")[2] for entry in entries if entry != own]
 
     def _make_parent(self, path: str) -> None:
-        if not self.can_fence():  # object stores have no folders, and would create a mistyped bucket
+        if not self._speaks(_OBJECT_STORES):  # they would create a mistyped bucket
             self._fs.makedirs(self._full(path).rpartition("/")[0], exist_ok=True)
 
     def _write(self, path: str, data: bytes) -> None:
@@ -150,7 +188,16 @@ class Files:
 
     def _create(self, path: str, data: bytes) -> None:
         self._make_parent(path)
-        self._fs.pipe_file(self._full(path), data, mode="create")
+        # For a server that ignores the condition, or rejects it. `WriterLock` leaves it only one writer.
+        with contextlib.suppress(FileNotFoundError):
+            self._read(path)
+            raise FileExistsError(path)
+        try:
+            self._fs.pipe_file(self._full(path), data, mode="create")
+        except Exception as error:
+            if not _is_unsupported(error):
+                raise
+            self._fs.pipe_file(self._full(path), data)
 
     def _put(self, path: str, write: BlobWriter) -> tuple[int, str]:
         # From a file, the libraries upload in parts and in parallel, with no second copy in memory.
@@ -174,5 +221,5 @@ class Files:
         for name in self._names(folder):  # not `rm`, which would read brackets in the path as a pattern
             with contextlib.suppress(FileNotFoundError):
                 self._delete(f"{folder}/{name}")
-        if not self.can_fence():
+        if not self._speaks(_OBJECT_STORES):
             self._fs.rmdir(self._full(folder))

@@ -21,7 +21,7 @@ class LocalFiles(Files):
     def location(self, path: str = "") -> str:
         return str(Path(self._full(path)))
 
-    def can_fence(self) -> bool:
+    def can_fence(self, existing: str) -> bool:
         def probe() -> bool:
             with self._staged("probe") as staged, self._staged("probe") as link:
                 staged.touch()

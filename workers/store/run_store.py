@@ -1,11 +1,12 @@
 """One run: its identity, its starts and its previews, and the way to its stages and data."""
 
+import contextlib
 import json
 import re
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -16,6 +17,7 @@ from schemas.records import STORE_FORMAT, Preview, RunRecord, Start
 from schemas.stage import StageConfig
 from schemas.stored_defaults import migrate_start, with_recorded_defaults
 from workers.store.files import Files
+from workers.store.locks import Locked, WriterLock, new_writer
 from workers.store.opening import open_files
 from workers.store.prepared import PreparedStore
 from workers.store.versions import StageStore
@@ -23,6 +25,7 @@ from workers.store.views import ViewStore
 
 RUN_FILE = "run.json"
 BRIEF_PATIENCE_SECONDS = 10  # for someone who is waiting at a prompt
+_STARTS_ATTEMPTS = 30
 _CLUTTER = {".DS_Store", "Thumbs.db", "lost+found", ".gitkeep", ".gitignore"}
 
 
@@ -53,11 +56,31 @@ class RunStore:
     def stage_names(self) -> list[str]:
         return [name for name in self._files.names("stages") if name not in _CLUTTER]
 
-    def stage(self, name: str) -> StageStore:
-        return StageStore(self._files, name, self.warn)
+    def stage(self, name: str, writer: str | None = None) -> StageStore:
+        """With a `writer` from `writing`, it commits only while that holds the stage's lock."""
+        return StageStore(self._files, name, self.warn, writer)
 
     def can_fence(self) -> bool:
-        return self._files.can_fence()
+        return self._files.can_fence(RUN_FILE)
+
+    @contextlib.contextmanager
+    def writing(self, stages: Iterable[str]) -> Iterator[str | None]:
+        """Where commits cannot fence, locks these stages against other commands, and yields the lock holder's id."""
+        writer = None if self.can_fence() else new_writer()
+        with contextlib.ExitStack() as locks:
+            if writer:
+                for name in sorted(stages):
+                    locks.enter_context(WriterLock(self._files, f"stages/{name}", writer, self.warn))
+            yield writer
+
+    def _lock_starts(self, locks: contextlib.ExitStack) -> None:
+        """Commands on different stages may start together, and each holds this for a moment only."""
+        for _ in range(_STARTS_ATTEMPTS):
+            with contextlib.suppress(Locked):
+                locks.enter_context(WriterLock(self._files, "starts", new_writer(), lambda _: None))
+                return
+            time.sleep(1)
+        locks.enter_context(WriterLock(self._files, "starts", new_writer(), self.warn))
 
     def exists(self) -> bool:
         """Whether there is a run here. Raises if there is one that this release cannot read."""
@@ -157,12 +180,15 @@ class RunStore:
         return with_recorded_defaults(config, start.config.model_copy(update={"stages": stages}), trained)
 
     def add_start(self, draft: Start) -> Start:
-        number = max(self.start_numbers(), default=0)
-        while True:
-            number += 1
-            start = draft.model_copy(update={"number": number})
-            if self._files.create(_start_path(number), start.model_dump_json(indent=1).encode()):
-                return start
+        with contextlib.ExitStack() as locks:
+            if not self.can_fence():
+                self._lock_starts(locks)
+            number = max(self.start_numbers(), default=0)
+            while True:
+                number += 1
+                start = draft.model_copy(update={"number": number})
+                if self._files.create(_start_path(number), start.model_dump_json(indent=1).encode()):
+                    return start
 
     def add_preview(self, preview: Preview, png: bytes) -> str:
         """Saves a preview under the versions that it shows, and as the latest. Returns its location."""

@@ -1,7 +1,7 @@
 """The versions of one stage, and the protocol that commits them.
 
 Blobs go under a fresh nonce first. Creating the next-numbered record, if it is absent, is both the
-commit and the fence against other writers. Records are never changed or deleted.
+commit and the fence against other writers; where that is not atomic, see `locks`. Records are never changed or deleted.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from schemas.evaluation import ScoreKind
 from schemas.records import Heartbeat, StepMetrics, StoredFile, Version, VersionId
 from schemas.scores import Evaluation
 from workers.store.files import BlobWriter, Files
+from workers.store.locks import Locked, holds_lock
 
 T = TypeVar("T")
 
@@ -61,8 +62,9 @@ def new_nonce() -> str:
 
 
 class StageStore:
-    def __init__(self, files: Files, stage: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, files: Files, stage: str, warn: Callable[[str], None], writer: str | None = None) -> None:
         self.name = stage
+        self._writer = writer
         self._files = files
         self._folder = f"stages/{stage}"
         self.warn = warn
@@ -147,6 +149,8 @@ class StageStore:
                 files[name] = StoredFile(file=file, size=size, sha256=sha256)
             lines = "".join(f"{step.model_dump_json(exclude_defaults=True)}\n" for step in metrics)
             self._files.write(self._metrics_path(draft.id), lines.encode())
+            if self._writer and not holds_lock(self._files, self._folder, self._writer):
+                raise Locked("another command has taken it over, since this one seemed dead. Let that one go on.")
         except Exception as error:
             with contextlib.suppress(StoreError):  # retention gets whatever is left
                 self.discard(draft.id)

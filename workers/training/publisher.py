@@ -50,7 +50,7 @@ class Publisher:
                         f"it diverged: {name} ({blob}) was not finite at step {draft.step}, so that step was "
                         "not published. Lower `optimizer.lr`."
                     )
-            version = self._store.publish(draft, writers(snapshot), metrics)
+            version = self._run.stage(draft.stage, start.writer).publish(draft, writers(snapshot), metrics)
         except LostRace as race:
             self._emit(Outrun(stage=draft.stage, winner=race.winner))
             return None

@@ -225,7 +225,7 @@ def test_data_ten_times_the_cache_train_from_s3_to_the_same_weights(config, mini
     remote = changed(config, store=tmp_path / "second", data__prepared=minio.new_store(), storage_options=minio.options)
     run = train(changed(remote, data__cache=cache, data__cache_size=size // 10))
     assert checksums(tmp_path / "second") == checksums(config["store"])
-    assert 0 < sum(path.stat().st_size for path in cache.glob("*.page")) <= size // 10
+    assert 0 < sum(path.stat().st_size for path in cache.rglob("*.page")) <= size // 10
     assert all(0 < version.data_seconds < version.train_seconds for version in run.history())
 
 
@@ -235,7 +235,7 @@ def test_a_damaged_cache_is_fetched_again(config, minio, tmp_path):
     )
     first = prepared(config)
     first.stream("sr").batch(range(150))
-    for number, page in enumerate((tmp_path / "cache").glob("*.page")):
+    for number, page in enumerate((tmp_path / "cache").rglob("*.page")):
         page.write_bytes(bytes(page.stat().st_size // (1 + number % 2)))
     assert_same_batches(prepared(config), prepared(changed(config, data__prepared=None)))
 

@@ -8,7 +8,7 @@ from workers.store.page_cache import PageCache
 
 
 def taken(folder):
-    return sum(path.stat().st_size for path in folder.glob("*.page"))
+    return sum(path.stat().st_size for path in folder.rglob("*.page"))
 
 
 def test_workers_that_share_it_stay_within_one_bound(tmp_path):

@@ -1,0 +1,133 @@
+"""One writer at a time, on a store that cannot create a file only if it is absent.
+
+Each command writes a claim of its own, and then lists the others'. Of two that do so at once, at least one sees the
+other, and withdraws. A dead command's claim is deleted by the next, and a writer looks for its own before each
+commit, so one that was only taken for dead commits nothing more.
+"""
+
+import contextlib
+import os
+import random
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Self
+
+import psutil
+from pydantic import ValidationError
+
+from schemas.errors import RunError, StoreError
+from schemas.records import Record
+from workers.store.files import Files
+
+_BEAT_SECONDS = 5
+_STALE_SECONDS = 60
+_POLL_SECONDS = 0.5
+_ATTEMPTS = 5
+
+
+class Locked(RunError):
+    """Another command holds the lock."""
+
+
+class _Claim(Record):
+    host: str
+    pid: int
+    process_began: float
+    """Tells the process from a later one with its id."""
+
+
+def _claim_path(name: str, writer: str) -> str:
+    return f"locks/{name}/{writer}.json"
+
+
+def holds_lock(files: Files, name: str, writer: str) -> bool:
+    return files.read(_claim_path(name, writer)) is not None
+
+
+def new_writer() -> str:
+    return secrets.token_hex(8)
+
+
+class WriterLock:
+    """Held within `with`. Entering raises `Locked`, and may wait a minute to see whether another machine is alive."""
+
+    def __init__(self, files: Files, name: str, writer: str, warn: Callable[[str], None]) -> None:
+        self._files, self._name, self._writer, self._warn = files, name, writer, warn
+        self._released = threading.Event()
+        self._beating = threading.Thread(target=self._beat, daemon=True)
+
+    def __enter__(self) -> Self:
+        claim = _Claim(host=socket.gethostname(), pid=os.getpid(), process_began=psutil.Process().create_time())
+        for _ in range(_ATTEMPTS):
+            for other in self._others():
+                self._refuse_if_alive(other)
+            self._files.write(_claim_path(self._name, self._writer), claim.model_dump_json().encode())
+            if not self._others():
+                self._beating.start()
+                return self
+            self._delete(self._writer)
+            time.sleep(random.SystemRandom().uniform(0, 4 * _POLL_SECONDS))  # so that one of the two comes first
+        raise self._refusal(None)
+
+    def __exit__(self, *_: object) -> None:
+        self._released.set()
+        self._beating.join(_BEAT_SECONDS)
+        with contextlib.suppress(StoreError):  # the next command finds it dead
+            self._delete(self._writer)
+
+    def _others(self) -> list[str]:
+        names = self._files.names(f"locks/{self._name}")
+        return [name.removesuffix(".json") for name in names if name.endswith(".json") and self._writer not in name]
+
+    def _beat_path(self, writer: str) -> str:
+        """A file of its own, since rewriting the claim could bring back one that was deleted."""
+        return f"locks/{self._name}/{writer}.beat"
+
+    def _beat(self) -> None:
+        while not self._released.wait(_BEAT_SECONDS):
+            with contextlib.suppress(OSError, StoreError):
+                self._files.write(self._beat_path(self._writer), secrets.token_bytes(8).hex().encode())
+
+    def _delete(self, writer: str) -> None:
+        self._files.delete(_claim_path(self._name, writer))
+        self._files.delete(self._beat_path(writer))
+
+    def _refuse_if_alive(self, other: str) -> None:
+        try:
+            claim = _Claim.model_validate_json(self._files.read(_claim_path(self._name, other)) or b"")
+        except ValidationError:
+            claim = None
+        if claim and (_runs_here(claim) if claim.host == socket.gethostname() else self._still_beats(other, claim)):
+            raise self._refusal(claim)
+        self._delete(other)
+
+    def _still_beats(self, other: str, claim: _Claim) -> bool:
+        """Watches for a change, as the clocks of two machines may differ."""
+        self._warn(
+            f"A command on {claim.host} has been writing here. Waiting up to {_STALE_SECONDS} s for a sign of it."
+        )
+        beat, deadline = self._files.read(self._beat_path(other)), time.monotonic() + _STALE_SECONDS
+        while time.monotonic() < deadline and holds_lock(self._files, self._name, other):
+            time.sleep(_POLL_SECONDS)
+            if self._files.read(self._beat_path(other)) not in (beat, None):
+                return True
+        return False
+
+    def _refusal(self, claim: _Claim | None) -> Locked:
+        who = f" (process {claim.pid} on {claim.host})" if claim else ""
+        return Locked(
+            f"Another command{who} is writing to {self._files.location(self._name)}. This store has no conditional "
+            "writes, so it takes one at a time. Stop that command first, or give each its own --stage."
+        )
+
+
+def _runs_here(claim: _Claim) -> bool:
+    try:
+        process = psutil.Process(claim.pid)
+        # The reported time moves a little when the clock is set.
+        return abs(process.create_time() - claim.process_began) < 2 and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
