@@ -43,7 +43,7 @@ _LADDERS = {
 }
 
 
-def write_config(data: str, out: Path, device: DeviceChoice) -> list[str]:
+def write_config(data: str, out: Path, device: DeviceChoice = "auto") -> list[str]:
     """Returns what to tell the user."""
     if os.path.lexists(out):
         raise UsageError(f"{out} exists, and is left as it is. Choose another file with --out.")

@@ -148,15 +148,20 @@ class GrainOracle(Oracle):
         return SimpleNamespace(sample=(signal.sqrt() * inputs - clean) / (1 - signal).sqrt())
 
 
+def surviving_grain(sampler):
+    """The shares of a deviation of 0.02 and of 0.05."""
+    stage, deviations = stage_of(stages__base__image_size=14), torch.tensor([0.02, 0.05])
+    text = deviations.repeat_interleave(8).view(-1, 1, 1).expand(-1, 6, 4)
+    inputs = SampleInputs(list(range(16)), [""] * 16, text, None, None, SamplingConfig(sampler=sampler, guidance=1))
+    return stage.sample(GrainOracle(stage), inputs).view(2, -1).std(1) / deviations
+
+
 @pytest.mark.parametrize(
     ("sampler", "least"),
     [("dpm++", [0.85, 0.95]), ("dpm++sde", [0.85, 0.95]), ("ddim", [0.8, 0.85]), ("ddpm", [0.7, 0.75])],
 )
 def test_fine_grain_survives_the_default_steps(sampler, least):
-    stage, deviations = stage_of(stages__base__image_size=14), torch.tensor([0.02, 0.05])
-    text = deviations.repeat_interleave(8).view(-1, 1, 1).expand(-1, 6, 4)
-    inputs = SampleInputs(list(range(16)), [""] * 16, text, None, None, SamplingConfig(sampler=sampler, guidance=1))
-    survived = stage.sample(GrainOracle(stage), inputs).view(2, -1).std(1) / deviations
+    survived = surviving_grain(sampler)
     assert (torch.tensor(least) < survived).all()
     assert (survived < 1.1).all()
 
