@@ -285,6 +285,10 @@ def _no_better_than_plain(evidence: Evidence) -> str | None:
     own, averaged, plain = (evidence.value(name) for name in ("psnr", "psnr_averaged", "psnr_plain"))
     if own is None or averaged is None or plain is None or max(own, averaged) > plain:
         return None
+    # Well-invented detail at most doubles a sample's error. The mean of two has half of it, which tells what is left.
+    one, two, bicubic = (10 ** (-decibels / 10) for decibels in (own, averaged, plain))
+    if 2 * two - one < bicubic and one < 2 * bicubic:
+        return None
     or_else = ", or lower `sampling.noise_level`" * evidence.stage.is_built_in
     return (
         f"is no better than plain enlargement: on real input its PSNR is {own:.1f} dB ({averaged:.1f} dB for the mean "

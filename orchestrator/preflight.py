@@ -1,35 +1,32 @@
 """All that `train` can learn and check before it writes anything."""
 
 import functools
-import math
 import os
 import socket
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from orchestrator import provenance, scheduler
 from orchestrator.backends import Resources
 from orchestrator.changes import MORE_STEPS, check_changes_take_effect, check_resumable, describe_changes
+from orchestrator.data_changes import epoch_offsets, stages_with_other_data
 from orchestrator.driver import previewed_round
 from orchestrator.early_stopping import stored_halts
 from orchestrator.own_code import Facts, inspect_code
 from orchestrator.planning import Outlook, look_ahead, scheduled_stages
 from orchestrator.preparation import look_up, open_survey, paths_to_prepare
-from orchestrator.reopening import workplace_of
 from orchestrator.scheduler import Pool
 from schemas.config import Config, DeviceKind
-from schemas.errors import StoreError, UsageError, suggest
+from schemas.errors import UsageError, suggest
 from schemas.evaluation import TRAINING_SET, kind_of_score
 from schemas.prepared import Dataset
 from schemas.records import NO_DATASET, StagePlan, Start, Version, digest
 from schemas.stage import StageConfig
 from workers.data.curriculum import prepared_rows
-from workers.data.overlap import StageImages
 from workers.data.prepared_data import PreparedData
 from workers.initial_weights import InitialWeights
 from workers.store import RunStore
-from workers.store.prepared import DamagedData, PreparedStore
 from workers.store.retention import spares_as_much
 from workers.store.run_store import BRIEF_PATIENCE_SECONDS
 from workers.store.scores import unscored
@@ -129,60 +126,19 @@ class Preflight:
         return head.number, head.version
 
     def look_ahead(self, examples: Mapping[str, int], resources: Resources, pools: Sequence[Pool]) -> Outlook:
-        offsets = self.epoch_offsets(examples)
+        offsets = epoch_offsets(self.store, self.previous, self.versions, examples) if self.previous else {}
         return look_ahead(
             self.cascade, self.names, examples, self.versions, self.previous, resources, pools, self.halts, offsets
         )
 
-    def epoch_offsets(self, examples: Mapping[str, int]) -> dict[str, int]:
-        """Returns each stage's `epoch_offset`, such that removing images adds no epochs to those it has done."""
-        if self.previous is None:
-            return {}
-        dataset = self.store.prepared.dataset(self.previous.dataset)
-        counts = (dataset.examples() if dataset else {}) | self.previous.own_examples
-        offsets = {name: plan.epoch_offset for name, plan in self.previous.plans.items()}
-        for name, version in self.versions.items():
-            if version and examples[name] < counts.get(name, 0):
-                done = max(version.cursor - offsets[name], 0) * examples[name] / counts[name]
-                offsets[name] = version.cursor - math.ceil(done)
-        return offsets
-
-    def stages_with_other_data(self, dataset: Dataset) -> list[str]:
-        """Returns the trained stages whose images have all been replaced. That takes `allow_new_data`."""
-        found = []
-        for name in (name for name in dataset.training if not self._knows_images(name, dataset)):
-            if not self.config.allow_new_data:
-                paths = " and ".join(dict.fromkeys(dataset.parts[c.part].path for c in dataset.training[name]))
-                raise UsageError(
-                    f"data.path: the images in {paths} are not those that stage '{name}' of {self.store.location} "
-                    "was trained on. For a new model, choose another `store`; `init_from` starts it from these "
-                    "weights. To go on training this one on the new images, add --set allow_new_data=true."
-                )
-            found.append(name)
-        return found
-
-    def _knows_images(self, name: str, dataset: Dataset) -> bool:
-        """Also true where the earlier data are gone, and so cannot be compared."""
-        version = self.versions[name]
-        # Data that the last start took were checked then, or allowed.
-        if version is None or (self.previous and self.previous.dataset == dataset.id and name in self.previous.plans):
-            return True
-        trained = self.store.start(version.start)
-        before = self.store.prepared.dataset(trained.dataset) if trained else None
-        if trained is None or before is None or name not in before.training or before.has_examples_of(dataset, name):
-            return True
-        try:
-            place = PreparedStore.of(workplace_of(self.store, trained, self.config), self.store.warn)
-            return StageImages(place, before, name).overlap(StageImages(self.data.store, dataset, name))
-        except (DamagedData, StoreError):
-            return True
-
-    def check_changes(self, outlook: Outlook, replaced_data: Collection[str] = ()) -> None:
+    def check_changes(self, outlook: Outlook, dataset: Dataset) -> None:
         """Refuses what was asked for and would not be done, as a new rate for a stage without steps left."""
+        if self.previous is None:
+            return
+        replaced_data = stages_with_other_data(self.store, self.config, self.previous, dataset, self.data.store)
         stages = scheduled_stages(self.cascade, list(outlook.plans), outlook.plans, self.versions, self.halts)
         finished = {s.name: version for s in stages if s.finished and (version := self.versions[s.name])}
-        if self.previous:
-            check_changes_take_effect(self.previous.config, self.cascade, finished)
+        check_changes_take_effect(self.previous.config, self.cascade, finished)
         if replaced_data and finished.keys() >= set(replaced_data):
             raise UsageError(
                 f"data.path: stage '{min(replaced_data)}' has ended, so it would not see the new data. {MORE_STEPS}"

@@ -119,7 +119,7 @@ def _get_ready(
         dataset = run_preparation(run.data, crew, display, signals)
         outlook = run.look_ahead(run.examples(dataset), backend.resources, backend.pools())
     run.data.close()
-    run.check_changes(outlook, run.stages_with_other_data(dataset))
+    run.check_changes(outlook, dataset)
     describe_dataset(dataset, run.cascade, display)
     for stage in (stage for stage in run.config.stages if stage.dataset):
         display.say(f"For '{stage.name}': {counted(examples[stage.name], 'training example')} of its own data set")

@@ -103,6 +103,11 @@ class InitialWeights:
         if self._name not in trained:
             remedy = f"Name one in `init_from.stage`. {suggest(self._name, trained)}" if trained else "Train it first."
             raise UsageError(f"{self.key}: {self.location} has no trained stage '{self._name}'. {remedy}")
+        if (latest := self._run.stage(self._name).latest()) and latest.blow_up:
+            raise UsageError(
+                f"{self.key}: the loss of '{self._name}' in {self.location} has blown up, which ruined its latest "
+                "weights. Export it with `--at best`, and start from that."
+            )
         return start
 
     @contextlib.contextmanager

@@ -96,3 +96,9 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(trained, tmp_path):
     with pytest.raises(UsageError, match="is not an earlier export"):
         run.export(tmp_path, format="diffusers")
     assert (tmp_path / "sr/notes.txt").read_text() == "mine"
+
+
+@pytest.mark.filterwarnings("ignore:The stock pipelines")
+def test_the_card_of_a_run_that_keeps_the_case_of_its_captions_keeps_that_of_the_prompt(config, tmp_path):
+    train(base_only(config, defaults__steps=1, text__lowercase=False)).export(tmp_path / "out", format="diffusers")
+    assert "tokenizer([prompt.strip()," in card_code(tmp_path / "out", "base", [])

@@ -8,7 +8,7 @@ from PIL import Image
 
 from orchestrator import DiffusionStage, UsageError, load
 from schemas.config_file import load_config
-from tests.support import base_only, cascade, changed, checksums, train, versions_of, write_images
+from tests.support import base_only, cascade, changed, checksums, make_start, train, versions_of, write_images
 
 
 class Subclass(DiffusionStage):
@@ -141,3 +141,8 @@ def test_a_subclass_of_the_built_in_stage_refuses_what_its_parent_does(config, c
     with pytest.raises(UsageError, match=rf"^stages\.base\.{key}: .*Put the old value back"):
         train(changed(config, defaults__steps=2, **change))
     assert load(config).status()[0].step == 1
+
+
+def test_two_commands_on_one_stage_with_different_data_do_not_continue_each_other(config, tmp_path):
+    recipes = {make_start(changed(config, data__path=tmp_path / name)).recipe("base") for name in ("cats", "dogs")}
+    assert len(recipes) == 2

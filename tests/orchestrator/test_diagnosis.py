@@ -35,6 +35,7 @@ def verdicts(
         ENLARGING,
         ENLARGING | {"caption_gap": 0},
         ENLARGING | {"psnr": 23},  # invented detail
+        ENLARGING | {"psnr": 22, "psnr_averaged": 23.25},  # an exact sampler, whose mean is 1 dB better than bicubic
         {"caption_gap": 0.02, "gap_error": 0.03},  # too few images to tell
         {"waited": 4},
     ],
@@ -56,7 +57,8 @@ def test_a_healthy_stage_gets_no_verdict(facts):
         ({"validation_loss": 0.13}, "overfitting", "0.13 from 0.1 at step 5"),
         ({"caption_gap": 0.004}, "ignoring_captions", "+0.40% (± 0.30%, over 512 draws)"),
         ({"caption_gap": 0.001, "gap_error": 0.0001}, "ignoring_captions", "+0.10%"),
-        (ENLARGING | {"psnr_plain": 28}, "no_better_than_plain", "25.0 dB (27.0 dB for the mean of two samples)"),
+        (ENLARGING | {"psnr_plain": 29}, "no_better_than_plain", "25.0 dB (27.0 dB for the mean of two samples)"),
+        (ENLARGING | {"psnr": 23, "psnr_averaged": 23.1}, "no_better_than_plain", "bicubic's is 24.0 dB"),
         ({"waited": 30}, "waiting_for_data", "30 of its last 100 seconds"),
     ],
 )
@@ -68,7 +70,7 @@ def test_each_fault_gets_its_verdict_alone_with_its_numbers(facts, kind, numbers
 
 @pytest.mark.parametrize("kind", ["unet", "imagen-pytorch"])
 def test_a_verdict_names_no_key_that_the_model_ignores(kind):
-    (text,) = verdicts(**ENLARGING | {"psnr_plain": 28, "model": {"kind": kind}}).values()
+    (text,) = verdicts(**ENLARGING | {"psnr_plain": 29, "model": {"kind": kind}}).values()
     assert ("`sampling.noise_level`" in text) == (kind == "unet")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from orchestrator import RunError, diagnosis, load, stage_books
+from orchestrator import RunError, UsageError, diagnosis, load, stage_books
 from tests.support import (
     base_only,
     blob_file,
@@ -78,6 +78,9 @@ def test_a_blow_up_fails_the_run_and_leaves_the_way_back(healthy, tmp_path, eval
         load(config).sample()
     load(config).export(tmp_path / "best", at="best")
     assert (tmp_path / "best/base.safetensors").read_bytes() == blob_file(config["store"], 4, "ema").read_bytes()
+
+    with pytest.raises(UsageError, match="ruined its latest weights"):
+        train(changed(config, store=tmp_path / "next", defaults__init_from=config["store"]))
 
     load(config).rollback(step=80)
     assert train(changed(config, defaults__steps=100)).status()[0].state == "done"

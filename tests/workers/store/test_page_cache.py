@@ -44,3 +44,12 @@ def test_a_folder_that_cannot_be_used_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UsageError, match=r"data\.cache: cannot use"):
         PageCache(str(tmp_path / "file/cache"), None)
+
+
+def test_files_of_the_users_in_the_folder_are_left_alone(tmp_path):
+    mine = {tmp_path / name: b"mine" for name in ("lock", "used", "staged", "wiki.page")}
+    for path, contents in mine.items():
+        path.write_bytes(contents)
+    for key in "ab":
+        PageCache(str(tmp_path), 100).add(key, bytes(100))
+    assert {path: path.read_bytes() for path in mine} == mine
