@@ -30,7 +30,7 @@ _UNTRAINED_SHARE = 0.5
 _DIVERGED_RISE = 2
 _FEWEST_EXAMPLES = 256  # the mean loss of fewer is mostly noise
 _CLEAR_RISE, _RUINOUS_RISE = 1.05, 1.25
-_STALLED_SHARE, _STALLED_EVALUATIONS = 1 / 3, 2
+_STALLED_SHARE, _STALLED_EVALUATIONS = 1 / 4, 2
 # A rate is unusual beyond this factor from the built-in model's own, or for another model outside these bounds.
 _UNUSUAL_FACTOR, _USUAL_RATES = 5, (1e-6, 1e-2)
 _SMALLEST_GAP = 0.002
