@@ -84,9 +84,10 @@ def check_resumable(
     for name, version in latest.items():
         if version and (trained := store.start(version.start)):
             for key, was, now in _conflicts(name, trained, config, encoder, own_keys.get(name, ())):
+                hint = " A stage upsamples the one before it in the list." if key.endswith(".upsamples") else ""
                 raise UsageError(
                     f"{key}: is {_shown(now)}, but stage '{name}' was trained to step {version.step:,} with "
-                    f"{_shown(was)}, and its saved state cannot take the change. Put the old value back, "
+                    f"{_shown(was)}, and its saved state cannot take the change.{hint} Put the old value back, "
                     "or train anew under another `store` or stage name."
                 )
             _check_init_from(store, config, version, trained)

@@ -28,6 +28,7 @@ from workers.data.sources.files import METADATA_FILE, SAMPLES_MARKER
 from workers.data.sources.skips import total_of
 
 _THUMBNAILS = 32
+_FINISHED_DUMP = "finished dump"
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ def report_on_data(config: Config, dump: Path | None, limit: int | None, progres
         with contextlib.closing(local_crew(config, survey).for_images(inspection.total)) as helpers:
             tallies = [inspection.read(part, helpers) for part in range(len(survey.scans))]
         _sum_up(report, survey, tallies)
+    if dump:
+        (dump / SAMPLES_MARKER).write_text(_FINISHED_DUMP)
     return report
 
 
@@ -164,14 +167,18 @@ class _Inspection:
 
 
 def _empty_for_dump(folder: Path) -> None:
-    """An earlier dump is replaced. Any other folder must be empty."""
+    """An earlier dump is replaced, unless it has been edited. Any other folder must be empty."""
     marker = folder / SAMPLES_MARKER
-    is_dump = marker.is_file() and marker.read_text() == "dump"
-    if folder.exists() and not is_dump and (not folder.is_dir() or any(folder.iterdir())):
+    state = marker.read_text() if marker.is_file() else None
+    if folder.exists() and state not in ("dump", _FINISHED_DUMP) and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"--dump: {folder} is not empty, and is left as it is. Give a new folder.")
+    ours = [*folder.glob("[0-9]*-[0-9]*-[0-9]*-*.png"), *folder.glob(METADATA_FILE)]
+    for path in ours if state == _FINISHED_DUMP else ():
+        if path.stat().st_mtime_ns > marker.stat().st_mtime_ns:
+            raise UsageError(f"--dump: {path} has been edited, and is left as it is. Give a new folder.")
     folder.mkdir(parents=True, exist_ok=True)
     marker.write_text("dump")
-    for old in [*folder.glob("[0-9]*-[0-9]*-[0-9]*-*.png"), folder / METADATA_FILE]:
+    for old in ours:
         old.unlink(missing_ok=True)
 
 

@@ -204,7 +204,9 @@ def _overfitting(evidence: Evidence) -> str | None:
     if score is None or score.value is None or score.data == TRAINING_SET or loss is None:
         return None
     then = _training_loss(stage, [evidence.at_best_score]) if evidence.at_best_score else None
-    if (rise := _validation_rise(evidence)) and (then is None or loss - then <= (_CLEAR_RISE - 1) * abs(then)):
+    # Where the best is too early to have a training loss, it is the gap between the two that tells.
+    has_not_risen = _CLEAR_RISE * loss < score.value if then is None else loss - then <= (_CLEAR_RISE - 1) * abs(then)
+    if (rise := _validation_rise(evidence)) and has_not_risen:
         went = f"is {loss:.4g}" if then is None else f"went from {then:.4g} to {loss:.4g}"
         return (
             f"is overfitting: {rise}, while its training loss {went}. Sample with `--at best`. To do better, add "
@@ -247,8 +249,8 @@ def _untrained(evidence: Evidence) -> str | None:
     elif remedy is None and _stalled(evidence):
         remedy = "It is not improving either. Check its images with `cascade data`, or try a larger `model`."
     return (
-        f"is untrained: its validation loss is {loss:.4g}, {loss / untrained:.0%} of the {untrained:.4g} that it "
-        f"began with, so expect noise from it. {remedy or 'Train it longer.'}"
+        f"is untrained: its validation loss is {loss:.4g}, {loss / untrained:.0%} of the {untrained:.4g} of "
+        f"a model without any training, so expect noise from it. {remedy or 'Train it longer.'}"
     )
 
 

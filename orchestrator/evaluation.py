@@ -26,6 +26,7 @@ from schemas.evaluation import INCEPTION, TRAINING_SET, EvaluationConfig
 from schemas.jobs import Workplace
 from schemas.records import Start
 from schemas.stage import TIMESTEPS
+from schemas.urls import secrets_in_urls
 from workers.data.preparation.prepare import prepare
 from workers.data.preparation.survey import Survey
 from workers.data.sources.scan import Reading
@@ -128,6 +129,8 @@ def _settings(start: Start, config: Config | None, request: EvalRequest) -> Eval
 def _check_sweep(start: Start, names: Sequence[str], request: EvalRequest, settings: EvaluationConfig) -> None:
     if request.device not in get_args(DeviceChoice):
         raise UsageError(f"device: there is no '{request.device}'. {suggest(request.device, get_args(DeviceChoice))}")
+    if request.data is not None and secrets_in_urls(os.fspath(request.data)):
+        raise UsageError("--data: may hold a password or token. Give that in the config's `data.storage_options`.")
     if request.on is not None and request.data is not None:
         raise UsageError("Give either --on or --data, not both.")
     if not all(0 <= value < math.inf for value in request.guidance):

@@ -12,6 +12,7 @@ from schemas.errors import UsageError
 from workers.data.sources.files import (
     ARCHIVE_SUFFIXES,
     CONTACT_SHEET_ENDING,
+    IMAGE_SUFFIXES,
     METADATA_FILE,
     SAMPLES_MARKER,
     is_clutter,
@@ -31,12 +32,14 @@ def check_file(path: Path, option: str, kind: Literal["picture", "report"], *, f
     """Refuses to replace anything but an earlier file of this kind."""
     if path.is_dir() or any(parent.is_file() for parent in path.parents):
         raise UsageError(f"{option}: {path} is a folder, or lies inside a file. Give a file.")
-    if force or not path.is_file() or path.name.endswith(CONTACT_SHEET_ENDING):
-        return
+    if path.is_file() and not force and not _is_ours(path, kind):
+        raise not_ours(path, option)
+
+
+def _is_ours(path: Path, kind: str) -> bool:
     with path.open("rb") as file:
         start = file.read(_MARKED_BYTES)
-    if start and _MARKS[kind] not in start:
-        raise not_ours(path, option)
+    return not start or _MARKS[kind] in start or path.name.endswith(CONTACT_SHEET_ENDING)
 
 
 def save_picture(picture: "Image.Image", path: Path) -> None:
@@ -51,8 +54,8 @@ def save_picture(picture: "Image.Image", path: Path) -> None:
 
 def not_ours(path: Path, option: str) -> UsageError:
     return UsageError(
-        f"{option}: {path} exists, and is not as this command wrote it, so it is left as it is. "
-        "Choose another place, or add --force to replace it."
+        f"{option}: {path} exists, and was not written by this command for this run, or has been edited, "
+        "so it is left as it is. Choose another place, or add --force to replace it."
     )
 
 
@@ -67,12 +70,12 @@ def check_outside_data(path: Path, option: str, configs: Iterable[Cascade | None
             )
             if place.is_relative_to(root) and not is_ignored:
                 raise UsageError(
-                    f"{option}: {path.parent} lies in the run's data, which would then train on what is written "
-                    "there. Choose a place outside them."
+                    f"{option}: {path} lies in the run's data, and would be read as part of them. "
+                    "Choose a place outside them, or a new folder for the samples."
                 )
 
 
-def check_samples_folder(folder: Path, configs: Iterable[Cascade | None]) -> None:
+def check_samples_folder(folder: Path, configs: Iterable[Cascade | None], *, force: bool) -> None:
     """A new or empty folder is always safe, as it gets a marker that keeps it from being read as data."""
     if not (folder.is_dir() and any(folder.iterdir())):
         return
@@ -82,6 +85,14 @@ def check_samples_folder(folder: Path, configs: Iterable[Cascade | None]) -> Non
             f"--out: {folder / METADATA_FILE} is not a list of earlier samples, and is left as it is. "
             "Choose another folder."
         )
+    if force or (folder / METADATA_FILE).exists() or (folder / SAMPLES_MARKER).exists():
+        return
+    for path in folder.iterdir():  # they may be another run's data
+        if suffix_of(path.name) in IMAGE_SUFFIXES and path.is_file() and not _is_ours(path, "picture"):
+            raise UsageError(
+                f"--out: {folder} holds pictures that are no samples, such as {path.name}. Choose another folder, or "
+                "add --force to mix the samples with them."
+            )
 
 
 def _lists_samples(path: Path) -> bool:

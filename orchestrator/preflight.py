@@ -17,7 +17,7 @@ from orchestrator.own_code import Facts, inspect_code
 from orchestrator.planning import Outlook, look_ahead, scheduled_stages
 from orchestrator.preparation import look_up, open_survey, paths_to_prepare
 from orchestrator.scheduler import Pool
-from schemas.config import Config, DeviceKind
+from schemas.config import Cascade, Config, DeviceKind
 from schemas.errors import UsageError, suggest
 from schemas.evaluation import TRAINING_SET, kind_of_score
 from schemas.prepared import Dataset
@@ -100,13 +100,14 @@ class Preflight:
         ).with_code(self.code)
 
     def _pinned(self) -> dict[str, int]:
-        """Where `keep` has become stricter, all checkpoints so far are left to `gc`."""
+        """With a stricter `keep` or other validation data, all checkpoints so far are left to `gc`."""
         if self.previous is None:
             return {}
         pinned = dict(self.previous.pinned)
         for stage in (stage for stage in self.config.stages if self.versions[stage.name]):
             before = self.store.recorded_stage(stage.name, self.previous)
-            if before is None or not spares_as_much(stage.keep, before.keep):
+            is_stricter = before is None or not spares_as_much(stage.keep, before.keep)
+            if is_stricter or _held_out(self.previous.config, stage.name) != _held_out(self.cascade, stage.name):
                 pinned[stage.name] = self.highest[stage.name]
         return pinned
 
@@ -197,3 +198,11 @@ class Preflight:
         if in_epochs and previous.own_examples != self._facts.own_examples:
             return False
         return not in_epochs or previous.dataset == (self.data.prepared and self.data.prepared.id)
+
+
+def _held_out(config: Cascade, name: str) -> object:
+    """Returns what a config says of a stage's validation data, for comparing it with another's."""
+    if all(stage.name != name for stage in config.stages):
+        return None
+    feed, dataset = config.feed(name), config.stage(name).dataset
+    return dataset.validation if dataset else (feed.share, [source.path for source in feed.validation.values()])

@@ -9,7 +9,7 @@ from orchestrator.diagnosis import Verdict, diagnose, gather_evidence, ruin
 from orchestrator.early_stopping import Halt, early_ends, stored_halts
 from orchestrator.heartbeat import is_alive
 from orchestrator.score_text import StageScore, stage_scores
-from schemas.evaluation import ScoreKind
+from schemas.evaluation import TRAINING_SET, ScoreKind
 from schemas.records import StageState, Start, Version
 from workers.store import RunStore
 from workers.store.scores import latest_evaluation
@@ -31,6 +31,12 @@ class StageStatus(BaseModel):
     scores: list[StageScore] = []
     """The latest of each."""
     diagnosis: list[Verdict] = []
+
+    def without_a_verdict(self) -> str:
+        """Returns what can be said of a stage with scores and an empty diagnosis."""
+        if all(score.data == TRAINING_SET for score in self.scores):
+            return "has no held-out examples, so its measurements cannot show overfitting. They show no other fault."
+        return "shows no fault in its measurements. Look at its samples too."
 
 
 def run_status(store: RunStore, start: Start) -> list[StageStatus]:

@@ -10,13 +10,15 @@ from orchestrator.changes import describe_changes
 from orchestrator.reopening import workplace_of
 from schemas.config import Cascade, Config
 from schemas.errors import UsageError
-from schemas.records import Version
+from schemas.records import Version, VersionId
+from schemas.stage import StageConfig
 from workers.store import DamagedVersion, RunStore, StageStore
 from workers.store.choice import describe_kept, kept_at_step
 from workers.store.needs import still_needed
 from workers.store.prepared import PreparedStore
 from workers.store.retention import collect_garbage
 from workers.store.rollback import roll_back
+from workers.store.scores import best_with_weights, deciding_metric
 from workers.store.verification import Verification, verify_run
 
 
@@ -78,7 +80,17 @@ def roll_back_stages(store: RunStore, names: Sequence[str], version: int | None,
     with store.writing(stage.name for stage in chosen) as writer:
         stages = [store.stage(stage.name, writer) for stage in chosen]
         targets = [_target(stage, version, step) for stage in stages]
-        return [roll_back(stage, target) for stage, target in zip(stages, targets, strict=True)]
+        return [
+            roll_back(stage, target, _worth_sparing(stage, settings))
+            for stage, settings, target in zip(stages, chosen, targets, strict=True)
+        ]
+
+
+def _worth_sparing(stage: StageStore, settings: StageConfig) -> list[VersionId]:
+    if (latest := stage.latest()) is None:
+        return []
+    best = best_with_weights(stage, latest, deciding_metric(stage, latest, settings.keep))
+    return [*latest.spared, best.id] if best else latest.spared
 
 
 def _target(stage: StageStore, number: int | None, step: int | None) -> Version:
@@ -88,7 +100,10 @@ def _target(stage: StageStore, number: int | None, step: int | None) -> Version:
     if number is not None:
         target, wanted = stage.version(number), f"version {number}"
     elif step is not None:
-        target, wanted = kept_at_step(stage, step), f"step {step:,}"
+        # One that an earlier rollback left behind will do too.
+        kept = (version for blobs in reversed(with_blobs) if (version := stage.version(blobs.number)))
+        left_behind = (version for version in kept if version.step == step and version.id in with_blobs)
+        target, wanted = kept_at_step(stage, step) or next(left_behind, None), f"step {step:,}"
     else:
         earlier = (version for version in stage.lineage(latest) if version.step < latest.step)
         target, wanted = next(earlier, None), "the version before its latest"

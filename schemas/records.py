@@ -248,6 +248,8 @@ class Version(Position):
     """The round that this version ends, unless a stop or the clock made it."""
     best: Best | None = None
     """Among it and its ancestors that end a round, the one of the lowest loss."""
+    spared: list[VersionId] = []
+    """Checkpoints that only `gc` deletes: imported weights, and the best that a rollback has left behind."""
     trend: LossTrend | None = None
     last_due: dict[ScoreKind, VersionId] = {}
     """Among it and its ancestors, the newest that was due for each kind of evaluation."""

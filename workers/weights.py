@@ -29,11 +29,7 @@ def read_weights(stage: StageStore, settings: StageConfig, choice: WeightChoice)
     if not (versions := choice.versions(stage, settings)):
         if (loaded := stage.load(read)[1]) is None:
             raise RunError(f"Stage '{stage.name}' has no whole version. Train it again.")
-        if blow_up := loaded.version.blow_up:
-            stage.warn(
-                f"The latest weights of '{stage.name}' are from after its loss blew up, near step {blow_up.step:,}. "
-                "`--at best` takes its best ones."
-            )
+        _warn_if_blown_up(stage, loaded.version)
         return loaded.version, loaded.value
     try:
         weights = read(versions[0])
@@ -46,7 +42,20 @@ def read_weights(stage: StageStore, settings: StageConfig, choice: WeightChoice)
             weights = replace(weights, tensors=means)
     except DamagedVersion as damage:
         raise RunError(f"Cannot read the chosen weights of '{stage.name}': {damage}. Choose others.") from None
+    if choice.version is None:  # and not the one that an evaluation was given
+        _warn_if_blown_up(stage, versions[0])
     return versions[0], weights
+
+
+def _warn_if_blown_up(stage: StageStore, version: Version) -> None:
+    if version.blow_up:
+        remedy = (
+            "`--at best` takes its best ones" if version.trend and version.trend.last_healthy else "It has no others"
+        )
+        stage.warn(
+            f"These weights of '{stage.name}' are from after its loss blew up, "
+            f"near step {version.blow_up.step:,}. {remedy}."
+        )
 
 
 def _lerp(mean: Tensor, other: Tensor, weight: float) -> Tensor:

@@ -154,7 +154,7 @@ def sample(
     _check_folder(out)
     store, config = open_store(run, warn=store_warning)
     configs = [store.current_start().config, config]
-    check_samples_folder(out, configs)
+    check_samples_folder(out, configs, force=force)
     if grid:
         check_file(grid, "--grid", "picture", force=force)
         if not grid.resolve().is_relative_to(out.resolve()):

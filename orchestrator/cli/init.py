@@ -64,7 +64,7 @@ def write_config(data: str, out: Path, device: DeviceChoice = "auto") -> list[st
         "captions": captions,
         "caption_column": found.rules.source.caption_column,
         "channels": 1 if all(seen.is_grey for seen in sample) else 3,
-        "validation": 0.02 if found.examples >= 200 else 0,
+        "validation": _held_out_share(found.examples),
         # T5 averages about four characters a token; this leaves room for longer prompts.
         "max_tokens": min(max(longest // 2 + 2, 16), 77),
     }
@@ -81,6 +81,11 @@ def write_config(data: str, out: Path, device: DeviceChoice = "auto") -> list[st
         f"Wrote {out}: a {sizes} px cascade for {values['machine']}.",
         f"Next: cascade train {shlex.quote(str(out))}",
     ]
+
+
+def _held_out_share(examples: int) -> float:
+    """About ten images at least, since a small set overfits soonest, and only they can tell its best checkpoint."""
+    return round(min(max(10 / examples, 0.02), 0.1), 2) if examples >= 30 else 0
 
 
 def _quoted(text: str) -> str:

@@ -40,7 +40,7 @@ def status(run: RunArgument, as_json: JsonOption = False) -> None:
         for verdict in stage.diagnosis:
             say(f"\n'{stage.name}' {verdict.text}")
         if stage.scores and not stage.diagnosis:
-            say(f"\n'{stage.name}' shows no fault in its measurements. Only its pictures tell whether it is good.")
+            say(f"\n'{stage.name}' {stage.without_a_verdict()}")
         if stage.stopped_early:
             say(f"\n'{stage.name}' stopped early: {stage.stopped_early}.")
         if stage.waiting_for:

@@ -48,6 +48,11 @@ def test_init_picks_no_store_that_is_in_use_or_that_a_config_names(tmp_path):
     assert stores == ["images", "dogs-images", "dogs-images-2", "birds-images"]
 
 
+def test_init_holds_images_out_of_a_small_folder_too(tmp_path):
+    cascade("init", write_images(tmp_path / "data", count=60, captions=False), cwd=tmp_path)
+    assert load_config(tmp_path / "cascade.yaml").data.validation == 0.1
+
+
 @pytest.mark.parametrize("folder", ["dogs", "cats"])
 def test_a_run_goes_on_with_wholly_other_images_only_when_told_to(cats, tmp_path, folder):
     dogs, before = changed(cats, data__path=write_others(tmp_path / folder)), checksums(cats["store"])

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from orchestrator import load
+from schemas.scores import Score
 from tests.support import base_only, cascade, changed, numbers_with_weights, train, write_images
 from workers.evaluation import validation
 from workers.store import RunStore
@@ -95,3 +96,22 @@ def test_what_earlier_settings_spared_is_deleted_only_by_gc(config, keep, spared
 def test_settings_that_spare_more_pin_nothing(project):
     train(changed(project, defaults__steps=12, defaults__keep={"last": 4}))
     assert numbers_with_weights(project["store"]) == [2, 9, 10, 11, 12]
+
+
+def test_the_best_that_a_rollback_leaves_behind_stays_until_gc_and_can_be_gone_back_to(config, measured):
+    config = base_only(config, data__validation=0.3, text=None, evaluation={"validation_examples": 4})
+    run = train(changed(config, defaults__steps=3, defaults__steps_per_job=1))
+    run.rollback(step=1)
+    train(changed(config, defaults__steps=21, defaults__steps_per_job=4))
+    assert 2 in numbers_with_weights(config["store"])
+    assert run.rollback(step=2)[0].parent.number == 2
+
+
+def test_the_best_by_earlier_held_out_data_stays_until_gc(project, monkeypatch):
+    def improving(bench, *_):
+        step = bench.weights[bench.stage].version.step
+        return [Score(name="validation_loss", data="train", value=1 / step, count=1)]
+
+    monkeypatch.setattr(validation, "scores", improving)
+    train(changed(project, defaults__steps=12, data__validation=0))
+    assert (best(project), 2 in numbers_with_weights(project["store"])) == ((12, True), True)

@@ -68,12 +68,14 @@ def project(trained, data, tmp_path):
         (["sample", "--out=out", "--grid=data/grid.png", "--force"], "lies in the run's data"),
         (["data", "--sheet=data/sheet.png"], "lies in the run's data"),
         (["sample", "--out=mine"], "is not a list of earlier samples"),
+        (["sample", "--out=photos"], "holds pictures that are no samples"),
         (["sample", "--out=out", "--grid=mine/photo.png"], "--force"),
         (["data", "--sheet=mine/photo.png"], "--force"),
         (["report", "--out=cascade.yaml"], "--force"),
     ],
 )
 def test_the_users_files_and_data_are_left_as_they_are(project, tmp_path, arguments, message):
+    write_images(tmp_path / "photos", count=1)
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/metadata.jsonl").write_text('{"file_name": "photo.png", "text": "mine"}\n')
     Image.new("RGB", (8, 8)).save(tmp_path / "mine/photo.png")
@@ -88,6 +90,13 @@ def test_a_command_replaces_its_own_files_and_a_new_folder_in_the_data_is_not_re
         cascade("report", project, "--out=page.html", cwd=tmp_path)
         found = json.loads(cascade("data", project, "--sheet=sheet.png", "--json", cwd=tmp_path).stdout)
     assert (found["examples"], found["skipped"], len(list(tmp_path.glob("data/new/*.png")))) == (26, [], 3)
+
+
+def test_a_dump_that_was_edited_is_not_replaced(project, tmp_path):
+    cascade("data", project, "--dump=dump", cwd=tmp_path)
+    (tmp_path / "dump/metadata.jsonl").write_text("corrected")
+    assert "has been edited" in cascade("data", project, "--dump=dump", cwd=tmp_path, expect=2).stderr
+    assert (tmp_path / "dump/metadata.jsonl").read_text() == "corrected"
 
 
 def test_prepared_data_stay_out_of_a_data_folder_of_the_users(config, tmp_path):

@@ -62,6 +62,10 @@ def test_a_url_with_a_secret_is_refused_and_not_repeated(config, tmp_path, key, 
     assert list(tmp_path.iterdir()) == [file]
 
 
+def test_a_test_sets_url_with_a_secret_is_refused_and_not_repeated(trained):
+    assert "hunter22" not in cascade("eval", trained["store"], "--data", SECRET_URLS[6], expect=2).stderr
+
+
 def test_a_token_that_the_first_release_recorded_is_not_shown_again(tmp_path):
     run = shutil.copytree(REPOSITORY / "tests/fixtures/release-0.1.0/run", tmp_path / "run")
     for path in run.glob("starts/*.json"):

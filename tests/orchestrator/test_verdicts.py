@@ -22,7 +22,7 @@ from tests.support import (
 )
 from tests.toys import Numbers, toy_config
 
-GREEN = "show no fault"
+GREEN = "no fault"
 
 
 def kinds(config):
@@ -100,6 +100,21 @@ def test_a_stage_that_does_not_recover_gives_up_its_devices(healthy, monkeypatch
     with pytest.raises(RunError, match="has not recovered"):
         train(changed(healthy, defaults__steps=100_000, defaults__optimizer__lr=0.5))
     assert load(healthy).status()[0].step <= 160
+
+
+@pytest.mark.parametrize(("lr", "evaluation"), [(0.1, {"validation_examples": 32}), (0.5, None)])
+def test_a_ruined_fine_tuning_fails_and_keeps_the_weights_that_it_began_with(learnt, tmp_path, lr, evaluation):
+    config = changed(learnt, store=tmp_path / "run", defaults__init_from=learnt["store"], evaluation=evaluation)
+    with pytest.raises(RunError, match="--stage base --step 0"):
+        train(changed(config, defaults__optimizer__lr=lr))
+    assert kinds(config) == ["diverging"]
+    assert load(config).rollback(step=0)[0].step == 0
+
+
+def test_a_run_without_held_out_images_says_what_it_cannot_show(learnt, tmp_path):
+    config = changed(learnt, store=tmp_path / "run", defaults__init_from=learnt["store"], data__validation=0)
+    train(changed(config, defaults__steps=20))
+    assert "cannot show overfitting" in page(config, tmp_path)
 
 
 def test_a_custom_stage_that_blows_up_fails_too(tmp_path):

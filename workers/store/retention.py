@@ -84,7 +84,8 @@ def remove(stage: StageStore, garbage: list[Garbage]) -> None:
 
 
 def prune(stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded = _by_nobody, pinned: int = 0) -> None:
-    remove(stage, find_garbage(stage, newest, keep, needed, pinned))
+    garbage = find_garbage(stage, newest, keep, needed, pinned)
+    remove(stage, [item for item in garbage if item.blobs not in newest.spared])
 
 
 def collect_garbage(

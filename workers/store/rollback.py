@@ -6,15 +6,17 @@ import os
 import shutil
 import socket
 import time
+from collections.abc import Sequence
 
 from schemas.errors import RunError
-from schemas.records import Version, WorkerInfo
+from schemas.records import Version, VersionId, WorkerInfo
 from workers.store.versions import LostRace, StageStore, new_nonce
 
 _ATTEMPTS = 5
 
 
-def roll_back(stage: StageStore, target: Version) -> Version:
+def roll_back(stage: StageStore, target: Version, spared: Sequence[VersionId] = ()) -> Version:
+    """`spared` are checkpoints that it leaves behind, and that training must not delete."""
     started = time.time()
     with contextlib.ExitStack() as opened:
         sources = {name: opened.enter_context(stage.blob(target, name)) for name in target.files}
@@ -27,6 +29,7 @@ def roll_back(stage: StageStore, target: Version) -> Version:
                 "parent": target.id,
                 "from_step": target.step,
                 "round": None,
+                "spared": list(dict.fromkeys([*target.spared, *spared])),
                 "started": started,
                 "finished": time.time(),
                 "train_seconds": 0.0,

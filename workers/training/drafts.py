@@ -40,6 +40,10 @@ def draft_version(
     if ends_round and (evaluation := start.config.evaluation):
         is_last = position.step >= plan.steps
         last_due |= {kind: identity for kind, every in evaluation.intervals().items() if is_last or rounds % every == 0}
+    spared = parent.spared if parent else []
+    if not metrics:  # weights to start from, which training must beat to be the best
+        spared = [*spared, identity]
+        last_due |= {"validation": identity} if start.config.evaluation else {}
     return Version(
         **position.model_dump(),
         **identity.model_dump(),
@@ -52,6 +56,7 @@ def draft_version(
         loss=loss,
         round=rounds if ends_round else None,
         best=best,
+        spared=spared,
         trend=follow_loss(start, stage, parent, metrics),
         last_due=last_due,
         needs=dict(needs or {}),

@@ -12,7 +12,13 @@ def followed(losses, batch_size=32, steps_per_job=100):
     steps = [StepMetrics(step=step, loss=loss, grad_norm=1, lr=1) for step, loss in enumerate(losses, start=1)]
     for first in range(0, len(steps), steps_per_job):
         job = steps[first : first + steps_per_job]
-        parent = draft_after(parent, "0", step=job[-1].step, trend=follow_loss(start, "base", parent, job))
+        parent = draft_after(
+            parent,
+            "0",
+            step=job[-1].step,
+            loss=np.mean([s.loss for s in job]),
+            trend=follow_loss(start, "base", parent, job),
+        )
     return parent
 
 
