@@ -67,6 +67,8 @@ def _check_streak(trainer: Trainer, stage: StageConfig) -> None:
     else:
         return
     precision = ", or use `precision: bf16` or `fp32`" if trainer.precision == "fp16" else ""
+    if position.nonfinite_streak == position.step:  # no update was made, so the rate cannot be the cause
+        raise RunError(f"{cause}. Check its data, its initial weights and any loss of your own{precision}.")
     raise RunError(
         f"it diverged: {cause}. Lower `optimizer.lr` (now "
         f"{stage.optimizer.lr:g}) or lengthen `optimizer.warmup_steps`{precision}, and train again. "

@@ -102,6 +102,14 @@ def test_a_diverging_stage_fails_alone_and_keeps_its_good_version(config, monkey
     assert [(s.step, s.state) for s in load(config).status()] == [(5, "failed"), (10, "done")]
 
 
+def test_a_loss_that_is_never_finite_is_not_blamed_on_the_rate(config, monkeypatch):
+    poison(monkeypatch, range(1000))
+    with pytest.raises(RunError, match=r"from step 1, .*Check its data") as failure:
+        train(base_only(config, defaults__steps=10, defaults__max_skipped_steps=3))
+    assert "optimizer.lr" not in str(failure.value)
+    assert [verdict.kind for verdict in load(config).status()[0].diagnosis] == ["failed"]
+
+
 def test_non_finite_weights_are_never_published(config, monkeypatch):
     snapshot = Trainer.snapshot
     bad = {"ema": Tensors({"w": torch.tensor(torch.inf)})}
