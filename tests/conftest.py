@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -14,6 +15,10 @@ os.environ.pop("RAY_ADDRESS", None)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # tests share the cores, and spinning threads would starve each other
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+
+# Under `nohup`, the runs that tests start would inherit an ignored SIGHUP. A handler is not inherited.
+if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_runtest_setup(item):
