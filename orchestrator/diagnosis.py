@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from schemas.evaluation import TRAINING_SET
-from schemas.records import Start, Version
+from schemas.records import MIN_LOSS_EXAMPLES, Start, Version
 from schemas.scores import CLEAR_GAIN, Score, find_score, main_score_name
 from schemas.stage import StageConfig
 from workers.store import RunStore
@@ -28,7 +28,6 @@ DIVERGED = "it diverged: "
 
 _UNTRAINED_SHARE = 0.5
 _DIVERGED_RISE = 2
-_FEWEST_EXAMPLES = 256  # the mean loss of fewer is mostly noise
 _CLEAR_RISE, _RUINOUS_RISE = 1.05, 1.25
 _STALLED_SHARE, _STALLED_EVALUATIONS = 1 / 4, 2
 # A rate is unusual beyond this factor from the built-in model's own, or for another model outside these bounds.
@@ -158,7 +157,7 @@ def _training_loss(stage: StageConfig, versions: Sequence[Version]) -> float | N
     for version in versions:
         if version.trend and version.trend.lowest is not None:
             return version.trend.recent
-        if (version.step - version.from_step) * stage.batch_size >= _FEWEST_EXAMPLES:
+        if (version.step - version.from_step) * stage.batch_size >= MIN_LOSS_EXAMPLES:
             return version.loss
     return None
 

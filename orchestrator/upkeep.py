@@ -18,7 +18,7 @@ from workers.store.needs import still_needed
 from workers.store.prepared import PreparedStore
 from workers.store.retention import collect_garbage
 from workers.store.rollback import roll_back
-from workers.store.scores import best_with_weights, deciding_metric
+from workers.store.scores import best_to_keep
 from workers.store.verification import Verification, verify_run
 
 
@@ -89,7 +89,7 @@ def roll_back_stages(store: RunStore, names: Sequence[str], version: int | None,
 def _worth_sparing(stage: StageStore, settings: StageConfig) -> list[VersionId]:
     if (latest := stage.latest()) is None:
         return []
-    best = best_with_weights(stage, latest, deciding_metric(stage, latest, settings.keep))
+    best = best_to_keep(stage, latest, settings.keep)
     return [*latest.spared, best.id] if best else latest.spared
 
 

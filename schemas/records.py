@@ -15,6 +15,7 @@ from schemas.evaluation import ScoreKind
 
 STORE_FORMAT = 1
 NO_DATASET = "0"
+MIN_LOSS_EXAMPLES = 256  # the mean loss of fewer is mostly noise
 
 StageState = Literal["waiting", "running", "stopped", "failed", "done"]
 EmbeddingMode = Literal["cached", "computed"]
@@ -213,8 +214,9 @@ class LossTrend(Record):
     """A digest of the data and settings that the loss depends on. With another, the means begin anew."""
     examples: int = 0
     first: float = 0
+    """The mean training loss of the first few examples, before the updates had changed it much."""
     recent: float = 0
-    """A moving average."""
+    """An exponential moving average of the training loss, up to the checkpoint's step."""
     lowest: float | None = None
     """The lowest that `recent` has been, once it had enough examples."""
     last_healthy: VersionId | None = None

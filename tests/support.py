@@ -4,6 +4,7 @@ import contextlib
 import copy
 import ipaddress
 import json
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -101,6 +102,11 @@ def changed(config, **overrides):
                 section = section[part]
         section[leaf] = str(value) if isinstance(value, Path) else value
     return config
+
+
+def copied_run(config, store):
+    """Returns the config of a copy of its run, which a test may change."""
+    return changed(config, store=shutil.copytree(config["store"], store))
 
 
 def base_only(config, **overrides):

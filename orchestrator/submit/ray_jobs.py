@@ -19,10 +19,10 @@ from orchestrator.submit import ray_entry
 from orchestrator.submit.targets import Submission, Target
 from schemas.config import merged
 from schemas.errors import RunError, UsageError
+from schemas.urls import HIDDEN
 from workers.store.credentials import hidden, secrets_in
 
 _ENTRY = "cascade_job.py"
-_HIDDEN = "***"
 
 
 def dashboard_address(given: str | None) -> str:
@@ -83,7 +83,7 @@ class RayJobs:
         config["shipped_code"] = [module.path for module in submission.code.modules.values()]
         files = {f"{package.__name__}/": "this package's code" for package in SHIPPED_PACKAGES} | {
             _ENTRY: "the entry point",
-            ray_entry.SECRETS_FILE: dict.fromkeys(submission.secret_variables(), _HIDDEN),
+            ray_entry.SECRETS_FILE: dict.fromkeys(submission.secret_variables(), HIDDEN),
             ray_entry.CONFIG_FILE: _without_secrets(config) | {"data": _without_secrets(config.get("data", {}))},
         }
         request = {"address": self._address} | self._request(submission, "(the files below)") | {"files": files}
@@ -138,7 +138,7 @@ class RayJobs:
 
 
 def _without_secrets(section: dict[str, Any]) -> dict[str, Any]:
-    return section | {"storage_options": dict.fromkeys(section.get("storage_options", ()), _HIDDEN)}
+    return section | {"storage_options": dict.fromkeys(section.get("storage_options", ()), HIDDEN)}
 
 
 async def _next(chunks: Any) -> str | None:

@@ -8,7 +8,17 @@ from PIL import Image
 
 from orchestrator import DiffusionStage, UsageError, load
 from schemas.config_file import load_config
-from tests.support import base_only, cascade, changed, checksums, make_start, train, versions_of, write_images
+from tests.support import (
+    base_only,
+    cascade,
+    changed,
+    checksums,
+    copied_run,
+    make_start,
+    train,
+    versions_of,
+    write_images,
+)
 
 
 class Subclass(DiffusionStage):
@@ -32,8 +42,7 @@ def cats(config, tmp_path):
 
 @pytest.fixture
 def finished(trained, tmp_path):
-    shutil.copytree(trained["store"], tmp_path / "run")
-    return changed(trained, store=tmp_path / "run")
+    return copied_run(trained, tmp_path / "run")
 
 
 def test_init_picks_no_store_that_is_in_use_or_that_a_config_names(tmp_path):

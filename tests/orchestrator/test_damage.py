@@ -14,6 +14,7 @@ from tests.support import (
     cascade,
     changed,
     checksums,
+    copied_run,
     damage,
     files_of,
     numbers_with_weights,
@@ -27,8 +28,7 @@ from workers.store.rollback import roll_back
 @pytest.fixture
 def finished(trained, tmp_path):
     """A copy of the finished run, whose stages have versions at steps 10 and 20."""
-    shutil.copytree(trained["store"], tmp_path / "run")
-    return changed(trained, store=tmp_path / "run")
+    return copied_run(trained, tmp_path / "run")
 
 
 def record(store, number):

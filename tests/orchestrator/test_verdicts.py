@@ -1,7 +1,6 @@
 """Each verdict on a real run that has that fault, and what becomes of its weights under the default `keep`."""
 
 import contextlib
-import shutil
 import time
 
 import numpy as np
@@ -14,6 +13,7 @@ from tests.support import (
     blob_file,
     cascade,
     changed,
+    copied_run,
     numbers_with_weights,
     stored_scores,
     tiny_config,
@@ -54,8 +54,7 @@ def learnt(tmp_path_factory, data):
 @pytest.fixture
 def healthy(learnt, tmp_path):
     """A copy of a run that has learnt for four rounds."""
-    shutil.copytree(learnt["store"], tmp_path / "run")
-    return changed(learnt, store=tmp_path / "run")
+    return copied_run(learnt, tmp_path / "run")
 
 
 def test_a_run_that_learns_has_no_fault(healthy, tmp_path):

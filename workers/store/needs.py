@@ -8,7 +8,7 @@ from schemas.evaluation import kind_of_score
 from schemas.records import Start, Version
 from schemas.scores import find_score
 from workers.store.run_store import RunStore
-from workers.store.scores import best_with_weights, deciding_metric, latest_evaluation
+from workers.store.scores import best_to_keep, latest_evaluation
 from workers.store.versions import StageStore
 
 # A dependent stage may fall back by a version after damage, and its evaluations may lag by one more.
@@ -50,7 +50,7 @@ def _spans(store: RunStore, start: Start, dependent: str, name: str) -> Iterator
     # What its latest job was really given may lie beyond: an import, or the nearest version that was kept.
     given = latest.needs[name].step if latest and name in latest.needs else final
     yield range(min(first, given), max(final, given) + 1)
-    best = best_with_weights(stage, latest, deciding_metric(stage, latest, keep)) if latest else None
+    best = best_to_keep(stage, latest, keep) if latest else None
     if best and name in best.needs:
         yield range(best.needs[name].step, best.needs[name].step + 1)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from schemas.records import Version, VersionId
 from schemas.stage import KeepConfig
-from workers.store.scores import best_with_weights, deciding_metric, unscored
+from workers.store.scores import best_to_keep, unscored
 from workers.store.versions import StageStore
 
 IsNeeded = Callable[[Version], bool]
@@ -57,7 +57,7 @@ def find_garbage(
     def scored_or_to_be() -> list[VersionId | None]:
         # In this order: a version that gets its score in between is then found as the best.
         waiting = [item.version.id for item in unscored(stage, newest, newest.last_due)]
-        best = best_with_weights(stage, newest, deciding_metric(stage, newest, keep))
+        best = best_to_keep(stage, newest, keep)
         return [*waiting, best.id if best else None]
 
     garbage = []

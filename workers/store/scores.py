@@ -86,6 +86,10 @@ def best_with_weights(stage: StageStore, newest: Version, metric: str) -> Versio
     return min(gaps, key=lambda pair: pair[0])[1] if gaps else None
 
 
+def best_to_keep(stage: StageStore, newest: Version, keep: KeepConfig) -> Version | None:
+    return best_with_weights(stage, newest, deciding_metric(stage, newest, keep))
+
+
 def _latest_score(stage: StageStore, newest: Version, metric: str) -> Score | None:
     evaluation = latest_evaluation(stage, newest, kind_of_score(metric))
     return find_score(evaluation.scores, metric) if evaluation else None

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-from schemas.records import BlowUp, LossTrend, Start, StepMetrics, Version, digest
+from schemas.records import MIN_LOSS_EXAMPLES, BlowUp, LossTrend, Start, StepMetrics, Version, digest
 from schemas.stage import StageConfig
 
 # The moving average spans this many examples, and at least this many steps.
 _AVERAGED_EXAMPLES, _AVERAGED_STEPS = 512, 8
-# The mean loss of fewer examples is mostly noise.
-_MIN_EXAMPLES = 256
 # The loss that a stage began with is taken from so few that its first updates have hardly changed it.
 _FIRST_EXAMPLES = 8
 # A single spike counts at most this many times the limit, so that the average soon forgets it.
@@ -68,11 +66,11 @@ def _after_step(trend: LossTrend, config: StageConfig, step: int, loss: float) -
     if blow_up and not blow_up.recovered:
         # Without a healthy checkpoint, the loss before was that of no training, which a dead network reaches too.
         goal = blow_up.loss_before * (_HEALTHY if trend.last_healthy else _LEARNING_AGAIN)
-        recovered = examples >= _MIN_EXAMPLES and recent <= goal
+        recovered = examples >= MIN_LOSS_EXAMPLES and recent <= goal
         blow_up = blow_up.model_copy(update={"peak": max(blow_up.peak, loss), "recovered": recovered})
     elif recent > limit:
         blow_up = BlowUp(step=step, loss_before=lowest or trend.first, peak=loss)
-    elif examples >= _MIN_EXAMPLES:
+    elif examples >= MIN_LOSS_EXAMPLES:
         lowest = min(lowest or recent, recent)
     if trend.examples < _FIRST_EXAMPLES and recent <= limit:
         trend = trend.model_copy(update={"first": recent})
