@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.data_summary import enlargement_warning, truncation_warning
+from orchestrator.data_summary import enlargement_warning, truncation_warning, unknown_text_warning
 from orchestrator.preparation import local_crew, look_up, open_survey
 from schemas.config import Config
 from schemas.errors import UsageError
@@ -19,15 +19,17 @@ from schemas.prepared import Skipped, Summary
 from schemas.records import Encoder
 from workers.data.preparation.helpers import Helpers, Report, in_order
 from workers.data.preparation.inspection import Dump, Inspected, InspectionTask, Thumbnail, inspect_unit
-from workers.data.preparation.needs import Use
+from workers.data.preparation.selection import StageSplit
 from workers.data.preparation.survey import Survey
 from workers.data.preparation.tally import Tally, distinct_prompts
 from workers.data.sources.entries import Unit
 from workers.data.sources.examples import NO_CAPTION
 from workers.data.sources.files import METADATA_FILE, SAMPLES_MARKER
 from workers.data.sources.skips import total_of
+from workers.data.unknown_text import check_readable
 
 _THUMBNAILS = 32
+_MAX_NAMED = 20
 _FINISHED_DUMP = "finished dump"
 
 
@@ -38,6 +40,7 @@ class StageCounts:
     validation: int
     enlarged: int
     too_small: int
+    copies: int
 
 
 @dataclass
@@ -78,12 +81,14 @@ def report_on_data(config: Config, dump: Path | None, limit: int | None, progres
             None,
         )
         report.warnings.append(f"Cut captions were not counted. {error}")
-    with open_survey(config, encoder, None, report.warnings.append) as survey:
+    with open_survey(config, encoder, None, report.warnings.append, limit) as survey:
+        report.partial = survey.is_partial
         inspection = _Inspection(survey, report, dump, limit, are_truncated, progress)
         with contextlib.closing(local_crew(config, survey).for_images(inspection.total)) as helpers:
             tallies = [inspection.read(part, helpers) for part in range(len(survey.scans))]
         _sum_up(report, survey, tallies)
     if dump:
+        inspection.write_metadata(dump, tallies)
         (dump / SAMPLES_MARKER).write_text(_FINISHED_DUMP)
     return report
 
@@ -111,6 +116,7 @@ class _Inspection:
         counts = [scan.splits.total() + total_of(scan.skipped) for scan in survey.scans]
         self.total, self._done = sum(min(count, limit or count) for count in counts), 0
         self._truncated: set[int] = set()
+        self._dumps: dict[int, list[tuple[pa.Table, dict[int, str]]]] = {}
         if dump:
             _empty_for_dump(dump)
 
@@ -123,7 +129,7 @@ class _Inspection:
         )
         uses = [*survey.needs.training[last], *survey.needs.validation[last].values()]
         use = next((use for use in uses if use.part == part), None)
-        where = f"{recipe.rules.source.path}: " * (len(survey.scans) > 1)
+        where = self._where(part)
 
         def task(number: int, unit: Unit) -> InspectionTask:
             dump = Dump(self._dump, f"{part}-{number:04d}", use.size, use.min_size) if self._dump and use else None
@@ -133,28 +139,42 @@ class _Inspection:
             self._progress("images", self._done, max(self.total, self._done))
 
         tasks = itertools.starmap(task, enumerate(self._within_limit(tally.scan.units())))
-        dumps = []
 
         def work(task: InspectionTask) -> Inspected:
             return helpers.call(inspect_unit, task._replace(unit=tally.scan.loaded(task.unit)))
 
         for found in in_order(work, tasks, helpers.size, tick):
-            tally.add(found.index, ((item.source, item.reason) for item in found.skipped), found.test)
+            tally.add(found.index, ((item.source, item.reason) for item in found.skipped), found.test_contents)
             report.skipped += [Skipped(source=where + item.source, reason=item.reason) for item in found.skipped]
             report.thumbnails = sorted([*report.thumbnails, *found.thumbnails], key=lambda t: t.draw)[:_THUMBNAILS]
-            self._done += found.index.num_rows + len(found.skipped) + found.test
-            dumps += [(found.index, found.dumped)] * bool(self._dump)
+            self._done += found.index.num_rows + len(found.skipped) + len(found.test_contents)
+            if found.index.num_rows and self._dump:
+                self._dumps.setdefault(part, []).append((found.index, found.dumped))
             if self._are_truncated and not recipe.rules.source.embeddings:
                 prompts = distinct_prompts(found.index, survey.encoder)
                 self._truncated.update(map(hash, itertools.compress(prompts, self._are_truncated(prompts))))
                 report.truncated_captions = len(self._truncated)
-        if self._dump and use:
-            held_out = tally.held_out(1 if survey.needs.parts[part].for_validation else use.share)
-            with (self._dump / METADATA_FILE).open("a", encoding="utf-8") as file:
-                for line in _dump_lines(dumps, held_out.tolist(), where):
-                    file.write(json.dumps(line) + "\n")
-                    report.dumped += 1
         return tally
+
+    def write_metadata(self, folder: Path, tallies: list[Tally]) -> None:
+        """Lists the dumped images as the last stage splits them. The copies that it leaves out are deleted."""
+        split = StageSplit(self._survey.config.stages_on_data[-1].name, self._survey.needs, tallies)
+        splits = [np.full(len(tally.facts), "", object) for tally in tallies]
+        for name, choices in [("train", split.training), *(("validation", held) for held in split.held_out.values())]:
+            for choice in choices:
+                splits[choice.use.part][choice.mask] = name
+        with (folder / METADATA_FILE).open("w", encoding="utf-8") as file:
+            for part, dumps in self._dumps.items():
+                for line in _dump_lines(dumps, splits[part].tolist(), self._where(part)):
+                    if line["split"]:
+                        file.write(json.dumps(line) + "\n")
+                        self._report.dumped += 1
+                    else:
+                        (folder / line["file_name"]).unlink()
+
+    def _where(self, part: int) -> str:
+        scans = self._survey.scans
+        return f"{scans[part].rules.source.path}: " if len(scans) > 1 else ""
 
     def _within_limit(self, units: Iterable[Unit]) -> Iterator[Unit]:
         count = 0
@@ -183,13 +203,13 @@ def _empty_for_dump(folder: Path) -> None:
 
 
 def _dump_lines(
-    dumps: list[tuple[pa.Table, dict[int, str]]], held_out: list[bool], where: str
+    dumps: list[tuple[pa.Table, dict[int, str]]], splits: list[str], where: str
 ) -> Iterator[dict[str, Any]]:
     lines = ((line, names.get(row)) for index, names in dumps for row, line in enumerate(index.to_pylist()))
-    for (line, name), is_held_out in zip(lines, held_out, strict=True):
+    for (line, name), split in zip(lines, splits, strict=True):
         if name:
             ours = {"file_name": name, "captions": line["captions"], "source": where + line["source"]}
-            ours["split"] = "validation" if is_held_out else "train"
+            ours["split"] = split
             yield ours | {key: value for key, value in json.loads(line["columns"] or "{}").items() if key not in ours}
 
 
@@ -198,34 +218,33 @@ def _sum_up(report: DataReport, survey: Survey, tallies: list[Tally]) -> None:
     trained, held = ([np.zeros(len(tally.facts), bool) for tally in tallies] for _ in range(2))
     refusals = []
 
-    def hold(use: Use, share: float) -> int:
-        choice = tallies[use.part].choose(use, tallies[use.part].held_out(share))
-        held[use.part] |= choice.mask
-        return choice.total
-
     for tally, summary in zip(tallies, report.sources, strict=True):
         try:
             tally.scan.check_usable(summary.examples, summary.skipped)
+            check_readable(summary.unknown_text, survey.config.text, summary.path)
+            report.warnings += filter(None, [unknown_text_warning(summary, survey.config)])
         except UsageError as error:
             if not summary.examples and not report.partial:
-                raise
+                named = "".join(f"\n  {item.source}: {item.reason}" for item in report.skipped[:_MAX_NAMED])
+                raise UsageError(f"{error}{named}") from None
             refusals.append(str(error))
     for stage in survey.config.stages_on_data:
-        uses = survey.needs.training[stage.name]
-        choices = [tallies[use.part].training(use) for use in uses]
-        for use, choice in zip(uses, choices, strict=True):
-            trained[use.part] |= choice.mask
-            try:
-                tallies[use.part].check_training(use, stage.name)
-            except UsageError as error:
-                refusals.append(str(error))
+        split = StageSplit(stage.name, survey.needs, tallies)
+        held_out = [choice for choices in split.held_out.values() for choice in choices]
+        for masks, choices in ((trained, split.training), (held, held_out)):
+            for choice in choices:
+                masks[choice.use.part] |= choice.mask
+        try:
+            split.check()
+        except UsageError as error:
+            refusals.append(str(error))
         counts = StageCounts(
             stage.name,
-            train=sum(choice.total for choice in choices),
-            validation=sum(hold(use, use.share) for use in uses)
-            + sum(hold(use, 1) for use in survey.needs.validation[stage.name].values()),
-            enlarged=sum(choice.enlarged for choice in choices),
-            too_small=sum(choice.too_small for choice in choices),
+            train=sum(choice.total for choice in split.training),
+            validation=sum(choice.total for choice in held_out),
+            enlarged=sum(choice.enlarged for choice in split.training),
+            too_small=sum(choice.too_small for choice in split.training),
+            copies=sum(choice.copies for choice in split.training),
         )
         report.stages.append(counts)
         report.warnings += filter(None, [enlargement_warning(stage, counts.enlarged, counts.train)])

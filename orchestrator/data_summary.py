@@ -1,6 +1,6 @@
 """Says in words what was found in the data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from rich.filesize import decimal
 
@@ -8,8 +8,10 @@ from orchestrator.display import Display
 from orchestrator.terminal import counted
 from schemas.config import Cascade
 from schemas.prepared import Dataset, Selection, Summary
+from schemas.records import Encoder
 from schemas.stage import StageConfig
 from workers.data.sources.skips import describe_skipped, total_of
+from workers.data.unknown_text import MULTILINGUAL_ENCODER, describe_unknown, unknown_text_in
 
 
 def describe_source(summary: Summary, say: Callable[[str], None], warn: Callable[[str], None]) -> None:
@@ -44,6 +46,21 @@ def truncation_warning(count: int, config: Cascade) -> str | None:
     return f"Cut {counted(count, 'caption')} to {tokens} tokens. Raise `text.max_tokens` to keep them whole."
 
 
+def unknown_text_warning(summary: Summary, config: Cascade) -> str | None:
+    if not (summary.unknown_text and config.text):
+        return None
+    where = f"the captions of {summary.path}"
+    return (
+        f"{describe_unknown(summary.unknown_text, config.text.encoder, where)} That affects "
+        f"{counted(summary.unknown_text.captions, 'caption')}. {MULTILINGUAL_ENCODER} reads more languages."
+    )
+
+
+def prompt_warnings(prompts: Iterable[str], encoder: Encoder | None) -> list[str]:
+    unknown = unknown_text_in(prompts, encoder)
+    return [describe_unknown(unknown, encoder.source, "the prompts")] if unknown and encoder else []
+
+
 def describe_dataset(dataset: Dataset, config: Cascade, display: Display) -> None:
     for part in dataset.parts:
         describe_source(part, display.say, display.warn)
@@ -63,6 +80,7 @@ def describe_dataset(dataset: Dataset, config: Cascade, display: Display) -> Non
             why = ", as at the run's start (`text.embeddings` changes that)"
         display.say(f"Text: {counted(dataset.captions, 'distinct caption')}, with embeddings {how}{why}")
     warnings = [truncation_warning(dataset.truncated_captions, config)]
+    warnings += [unknown_text_warning(part, config) for part in dataset.parts]
     for stage in config.stages_on_data:
         chosen = dataset.training[stage.name]
         warnings.append(enlargement_warning(stage, sum(s.enlarged for s in chosen), sum(s.count for s in chosen)))
@@ -75,8 +93,9 @@ def _counts(dataset: Dataset, stage: str) -> str:
         return sum(chosen.count for chosen in selections)
 
     training, sets = dataset.training[stage], dataset.held_out[stage]
-    too_small = sum(chosen.too_small for chosen in training)
-    held_out = f"{sum(map(total, sets.values())):,} held out"
-    return f"{counted(total(training), 'training image')}, {held_out}" + f", {too_small:,} below `min_size`" * bool(
-        too_small
-    )
+    counts = [counted(total(training), "training image"), f"{sum(map(total, sets.values())):,} held out"]
+    if too_small := sum(chosen.too_small for chosen in training):
+        counts.append(f"{too_small:,} below `min_size`")
+    if copies := sum(chosen.copies for chosen in training):
+        counts.append(f"{copies:,} left out as copies of held-out images")
+    return ", ".join(counts)

@@ -27,7 +27,7 @@ def inspect_code(start: Start, training: Sequence[str], previous: Start | None) 
     """Creates each stage and data set, but no model. A stage that another command trains is taken as it recorded it."""
     facts = Facts()
     for config in (config for config in start.config.stages if config.plugins() or not config.is_built_in):
-        from workers.data.own_dataset import dataset_rows, open_dataset
+        from workers.data.own_dataset import check_captions, dataset_rows, open_dataset
         from workers.models.stages import make_callbacks, make_stage
 
         name = config.name
@@ -48,6 +48,7 @@ def inspect_code(start: Start, training: Sequence[str], previous: Start | None) 
         if config.dataset:
             dataset = open_dataset(start, name)
             facts.own_examples[name] = len(dataset)
+            check_captions(dataset, start, name)
             for phase in range(len(config.curriculum)):
                 dataset_rows(dataset, config, phase)
             for held_out in config.dataset.validation:

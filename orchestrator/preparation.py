@@ -77,11 +77,17 @@ def look_up(config: Config, previous: Start | None) -> Encoder | None:
     return look_up_encoder(config.text, previous.encoder if previous else None)
 
 
-def open_survey(config: Config, encoder: Encoder | None, previous: Start | None, warn: Callable[[str], None]) -> Survey:
+def open_survey(
+    config: Config,
+    encoder: Encoder | None,
+    previous: Start | None,
+    warn: Callable[[str], None],
+    limit: int | None = None,
+) -> Survey:
     # For helpers on other machines.
     credentials = credential_variables(also=config.cluster.secrets)
     workplace = Workplace.of(config).model_copy(update={"credentials": credentials})
-    return Survey(config.cascade(), workplace, encoder, previous, warn)
+    return Survey(config.cascade(), workplace, encoder, previous, warn, limit=limit)
 
 
 def paths_to_prepare(survey: Survey) -> list[tuple[str, str]]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from PIL import Image
 
+from orchestrator.data_summary import prompt_warnings
 from orchestrator.own_code import with_trusted_code
 from orchestrator.reopening import chosen_device, located
 from orchestrator.weight_choice import At, weight_choices
@@ -16,7 +17,8 @@ from schemas.config import Config, DeviceChoice
 from schemas.errors import UsageError, suggest
 from schemas.records import Encoder, Start
 from schemas.stage import MOST_SAMPLING_STEPS, Sampler
-from workers.data.images import flattened, read_image, square
+from workers.data.colours import flattened
+from workers.data.images import read_image, square
 from workers.data.limits import Unusable
 from workers.data.own_embeddings import fitted_embeddings
 from workers.store import RunStore
@@ -114,6 +116,7 @@ def draw_samples(
         text = encoder.encode(["", *encoded])
         if cut := sum(encoder.are_truncated(encoded)):
             notes.append(f"{cut} of the prompts were cut to the run's {start.encoder.max_tokens} tokens.")
+        notes += prompt_warnings(encoded, located(start.encoder, config))
         del encoder
     if text is not None and given is not None:
         text = torch.cat([text, torch.from_numpy(given).float()])
@@ -186,9 +189,9 @@ def _input_picture(start: Start, first: str, image: ImageSource | None) -> Image
     data = start.config.data
     try:
         if isinstance(image, Image.Image):
-            picture = flattened(image, data.channels, data.background)
+            picture = flattened(image, data.channels, data, "the image")
         else:
-            picture = read_image(Path(image).read_bytes(), data.channels, data.background)
+            picture = read_image(Path(image).read_bytes(), data.channels, data, os.fspath(image)).image
     except (Unusable, OSError) as error:
         raise UsageError(
             f"Cannot read the image {image}: {getattr(error, 'strerror', error)}. Give a PNG, JPEG or WebP file."

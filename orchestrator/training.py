@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from orchestrator import provenance
 from orchestrator.backends import Backend, BackendChoice, check_launch, open_backend
-from orchestrator.data_summary import describe_dataset
+from orchestrator.data_summary import describe_dataset, prompt_warnings
 from orchestrator.display import Display
 from orchestrator.driver import Driver
 from orchestrator.groups import Groups
@@ -192,6 +192,8 @@ def _announce(run: Preflight, backend: Backend, outlook: Outlook, display: Displ
             )
         if stage.gpu_type or stage.resources:
             display.warn(f"The sequential backend ignores the `gpu_type` and `resources` of stage '{stage.name}'.")
+    for warning in prompt_warnings(run.config.preview.prompts if run.config.preview else [], run.encoder):
+        display.warn(warning)
     for warning in filter(None, map(attention_warning, map(run.config.stage, run.names))):
         display.warn(warning)
     for stage in (stage for stage in map(run.config.stage, run.names) if stage.ignored_keys()):

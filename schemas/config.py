@@ -16,7 +16,7 @@ from schemas.evaluation import (
     metric_name,
     unknown_metric,
 )
-from schemas.fields import Count, KeyProblem, Natural, RecordedPath, Seconds, Section, Size
+from schemas.fields import Count, KeyProblem, Natural, RecordedPath, Seconds, Section, Share, Size
 from schemas.models import kind_of
 from schemas.stage import ALTERNATIVES, StageConfig
 
@@ -36,6 +36,8 @@ class TextConfig(Section):
     """Captions are padded or cut to this many tokens."""
     lowercase: bool = True
     """As diffusers' IF pipelines do. imagen-pytorch does not."""
+    max_unknown: Share = 0.04
+    """Training is refused when the encoder cannot read a greater share of a source's captions."""
     embeddings: Literal["auto", "cached", "computed"] = "auto"
     """`auto` caches them if they fit `budget`. A run keeps what it has chosen."""
     budget: Size = 32 * 10**9

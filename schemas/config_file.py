@@ -20,9 +20,9 @@ from schemas.config_limits import MOST_BYTES, TOO_DEEP, check_extent
 from schemas.data import Source
 from schemas.errors import UsageError, suggest
 from schemas.evaluation import INCEPTION
-from schemas.fields import given_keys
+from schemas.fields import NAME_REMEDY, given_keys
 from schemas.stage import ALTERNATIVES
-from schemas.text_files import decode_text
+from schemas.text_files import WrongEncoding, decode_text
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 
@@ -129,7 +129,11 @@ def locate(path: str, folder: Path) -> str:
     path = re.sub(r"^(file|local)://", "", path)
     if "://" in path:
         return path
-    return os.path.realpath(folder / os.path.expanduser(path))  # noqa: PTH111 (pathlib raises on '~nobody')
+    full = os.fspath(folder / os.path.expanduser(path))  # noqa: PTH111 (pathlib raises on '~nobody')
+    try:
+        return os.path.realpath(full).encode().decode()  # a name with bytes that are not UTF-8 cannot be recorded
+    except UnicodeEncodeError:
+        raise UsageError(f"The path {full!a} is not UTF-8. {NAME_REMEDY}") from None
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
@@ -193,7 +197,10 @@ def _read(path: Path) -> dict[str, Any]:
         ) from None
     if len(contents) > MOST_BYTES:
         raise UsageError(f"{path} is larger than the limit of 1 MiB for a config. Give the config file, not the data.")
-    text = decode_text(contents)
+    try:
+        text = decode_text(contents)
+    except WrongEncoding as error:
+        raise UsageError(f"Cannot read {path}: {error}. Save it as UTF-8.") from None
     if stray := re.search(r"^ *(- +)?([\w.]+:)?\xa0", text, re.MULTILINE):  # YAML would take it for part of a key
         line = text.count("\n", 0, stray.start()) + 1
         raise UsageError(f"Cannot parse {path}: line {line}: there is a no-break space. Type an ordinary one.")

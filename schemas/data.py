@@ -1,5 +1,6 @@
 """The config of a run's data, and what it comes to for each stage."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
@@ -8,8 +9,11 @@ from pydantic import (
     BeforeValidator,
     Discriminator,
     Field,
+    FiniteFloat,
     SerializerFunctionWrapHandler,
     Tag,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_serializer,
     model_validator,
@@ -27,8 +31,11 @@ from schemas.fields import (
     Size,
     one_or_many,
 )
+from schemas.text_files import codec_of
 
 Layout = Literal["auto", "images", "sidecar", "imagefolder", "table", "kohya", "coco", "parquet", "webdataset"]
+CaptionLines = Literal["alternatives", "whole", "first"]
+ValueRange = tuple[FiniteFloat, FiniteFloat] | Literal["per_image"]
 Name = Annotated[str, Field(min_length=1)]
 
 VALIDATION = "validation"
@@ -51,12 +58,20 @@ class Source(Section):
     embeddings: Name | None = None
     """The column, or the ending of the file beside each image, that holds ready text embeddings."""
     captions: Literal["auto", "folders", "filenames"] = "auto"
+    caption_lines: Literal["ask", CaptionLines] = "ask"
+    """What a caption file of several lines means. `ask` refuses such a file."""
+    encoding: str = "utf-8"
+    """Of the caption files and tables that have no byte-order mark."""
     keep_uncaptioned: bool = False
     """Train on images that lack a caption, with the empty caption, instead of skipping them."""
     allow_outside: bool = False
     """Follow a table's paths out of the data's folder."""
     background: tuple[Byte, Byte, Byte] = (255, 255, 255)
     """The colour behind transparent pixels."""
+    value_range: ValueRange | None = None
+    """The values of black and white in images of more than 8 bits. `per_image` takes each one's lowest and highest."""
+    split_by: Literal["content", "path"] = "content"
+    """What decides whether an image falls into the share that is held out."""
     max_unusable: Share = 0.5
     """Training is refused when a greater share of the images is skipped."""
     min_size: Count | None = None
@@ -65,6 +80,24 @@ class Source(Section):
     """Mirror half of the images from left to right."""
     weight: Positive | None = None
     """In a list of sources, its part of the examples drawn."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, label: str) -> str:
+        try:
+            "".encode(codec_of(label)[0].codec_info.name)  # `base64` is a codec too, but not of text
+        except (LookupError, ValueError):
+            raise ValueError("is no known encoding. Give one such as gbk, shift_jis or windows-1252.") from None
+        return label
+
+    @field_validator("value_range", mode="wrap")
+    @classmethod
+    def _rises(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        with contextlib.suppress(ValidationError):
+            checked = validate(value)
+            if not isinstance(checked, tuple) or checked[0] < checked[1]:
+                return checked
+        raise ValueError("should be the values of black and of white, such as [0, 4095], or `per_image`.")
 
     def under(self, outer: "Source") -> "Source":
         """With the keys that it leaves out taken from the section around it."""

@@ -41,3 +41,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if near := difflib.get_close_matches(word, choices, n=1, cutoff=0.7):
         return f"Did you mean '{near[0]}'?"
     return f"Choose from: {', '.join(choices)}."
+
+
+def some(names: Iterable[str], most: int = 3) -> str:
+    """Lists the first few, and counts the rest."""
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -79,11 +79,25 @@ def _holds_no_secret(path: str) -> str:
     return path
 
 
+NAME_REMEDY = "Rename its folder or, if the locale is not one of UTF-8, set PYTHONUTF8=1."
+
+
+def _as_utf8(path: Any) -> Any:
+    """Python stands in for the bytes of a name that it cannot decode with surrogates, which no record can hold."""
+    path = os.fspath(path) if isinstance(path, os.PathLike) else path
+    try:
+        if isinstance(path, str):
+            path.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{path!a} is not UTF-8. {NAME_REMEDY}") from None
+    return path
+
+
 # A path or URL that is written into the run.
 RecordedPath = Annotated[
     str,
     Field(min_length=1),
-    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
+    BeforeValidator(_as_utf8),
     AfterValidator(_holds_no_secret),
 ]
 

@@ -67,7 +67,8 @@ class Piece(Record):
     """At each size, an image whose shorter side is below this has an empty cell."""
     own_embeddings: list[CellShard] = []
     skipped: Shard | None = None
-    test: int = 0
+    test_contents: list[int] = []
+    """A hash of the pixels of each image in a test split."""
     text: TextTable | None = None
     """Its captions that are not among the data set's common ones."""
 
@@ -88,6 +89,18 @@ class Pieces(Record):
         return (shard for piece in self.pieces for shard in piece.shards())
 
 
+class UnknownText(Record):
+    """The characters of captions that the encoder's tokenizer does not know."""
+
+    share: float
+    """Of an example's captions, on average."""
+    captions: int
+    """How many lose any."""
+    example: str
+    lost: str
+    """What the example loses."""
+
+
 class Summary(Record):
     """What was found in a source."""
 
@@ -96,10 +109,11 @@ class Summary(Record):
     notes: list[str]
     examples: int
     test: int
-    """In a test split, which is not read."""
+    """In a test split, which is neither trained nor validated on."""
     uncaptioned: int
     """Kept without a caption."""
     skipped: list[SkipCount]
+    unknown_text: UnknownText | None = None
 
 
 class Part(Summary):
@@ -117,6 +131,8 @@ class Selection(Record):
     count: int
     enlarged: int
     too_small: int
+    copies: int = 0
+    """Not trained on, since the same picture is held out."""
 
 
 class Dataset(Record):

@@ -15,11 +15,18 @@ from schemas.config_errors import explain
 from schemas.errors import UsageError
 from schemas.fields import Section, given_keys
 from schemas.models import kind_of
+from schemas.text_files import ENCODING_OF_FIRST_RELEASE
 from schemas.urls import without_url_secrets
 
 # For each key that is newer than the first release, the value that describes a run which was stored without it.
 # A key under `stages` stands for that key of every stage, as in "stages.optimizer.nesterov".
-VALUES_BEFORE_A_KEY_EXISTED: dict[str, Any] = {}
+VALUES_BEFORE_A_KEY_EXISTED: dict[str, Any] = {
+    "data.encoding": ENCODING_OF_FIRST_RELEASE,
+    "data.caption_lines": "alternatives",
+    "data.split_by": "path",
+    "data.value_range": None,
+    "text.max_unknown": 1.0,
+}
 
 # These choose a model, and the rest of its section follows from them.
 _MODEL_CHOICES = ("preset", "dims", "target")

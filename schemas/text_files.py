@@ -1,24 +1,67 @@
-"""Reading text as editors and spreadsheets save it."""
+"""Turns the bytes of a user's file into text: by its byte-order mark, or else in the encoding that is given."""
 
 import codecs
+import io
+import re
+from collections.abc import Iterator
+from typing import IO
+
+import webencodings
+
+# Only a run that 0.1.0 stored is given this value. It was trained on files of both encodings, and goes on with them.
+ENCODING_OF_FIRST_RELEASE = "utf-8+windows-1252"
+
+# UTF-16 without a mark is often valid UTF-8, in which every other character is a control code.
+_NOT_TEXT = re.compile(r"\x00[^\x00]|[\x01-\x06\x0e].[\x01-\x06\x0e]")
 
 
-def wide_encoding(start: bytes) -> str | None:
-    """UTF-16 or UTF-32, if a file that starts with these bytes is in one of them."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in start[:2]:  # UTF-16 without a mark: a Latin first letter has a zero byte
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return None
+class WrongEncoding(ValueError):
+    def __init__(self, line: int, encoding: str) -> None:
+        super().__init__(f"line {line} is not {encoding.upper()}")
 
 
-def decode_text(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32 with a byte-order mark, or else Windows-1252."""
-    if encoding := wide_encoding(data):
-        return data.decode(encoding, errors="replace")
+def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error(ENCODING_OF_FIRST_RELEASE, _as_windows_1252)
+
+
+def codec_of(label: str) -> tuple[webencodings.Encoding, str]:
+    """Returns the codec and its error handler, for the web's labels (`windows-949`) and Python's (`cp949`)."""
+    if label == ENCODING_OF_FIRST_RELEASE:
+        return webencodings.UTF8, label
+    return webencodings.lookup(label) or webencodings.Encoding(label, codecs.lookup(label)), "strict"
+
+
+def decode_text(data: bytes, encoding: str = "utf-8") -> str:
+    """Raises `WrongEncoding` where the bytes are not text."""
     try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+        text: str = webencodings.decode(data, *codec_of(encoding))[0]
+    except UnicodeDecodeError as error:
+        raise WrongEncoding(_line_of(error), encoding) from None
+    if odd := _NOT_TEXT.search(text):
+        raise WrongEncoding(text.count("\n", 0, odd.start()) + 1, encoding)
+    return text
+
+
+def decode_lines(file: IO[bytes], encoding: str, max_length: int) -> Iterator[str]:
+    """Does the same for a large file. A line ends in \\n, or is cut at `max_length`."""
+    codec, errors = codec_of(encoding)
+    _, codec = webencodings.decode(file.read(3), codec, "ignore")
+    file.seek(0)
+    text = io.TextIOWrapper(file, codec.codec_info.name, errors)
+    count = 0
+    try:
+        while line := text.readline(max_length):
+            count += 1
+            if _NOT_TEXT.search(line):
+                raise WrongEncoding(count, encoding)
+            yield line.lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        raise WrongEncoding(count + _line_of(error), encoding) from None
+
+
+def _line_of(error: UnicodeDecodeError) -> int:
+    return len(error.object[: error.start + 1].splitlines())

@@ -80,7 +80,7 @@ def evaluated(tmp_path_factory, data, encoder, network):
     config = changed(
         tiny_config(tmp_path_factory.mktemp("evaluated") / "run", data, encoder),
         text__max_tokens=77,
-        data__validation={"held": str(write_images(tmp_path_factory.mktemp("held"), count=9))},
+        data__validation={"held": str(write_images(tmp_path_factory.mktemp("held"), count=9, seed=1))},
         defaults__steps=30,
         defaults__steps_per_job=10,
         defaults__optimizer__lr=1e-2,

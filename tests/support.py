@@ -31,9 +31,9 @@ WORDS = ["a", "red", "green", "blue", "square", "dot"]
 HOSTILE = "</li></script><img src=x onerror=document.title=666> [red]{{7*7}}\x1b[2J"
 
 
-def write_images(folder, count=24, size=16, captions=True):
+def write_images(folder, count=24, size=16, captions=True, seed=0):
     folder.mkdir(parents=True, exist_ok=True)
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     for number in range(count):
         pixels = rng.integers(0, 60, (size, size, 3), dtype=np.uint8)
         pixels[..., number % 3] += 180
@@ -72,7 +72,7 @@ def tiny_config(store, data, encoder=None):
     return {
         "store": str(store),
         "device": "cpu",
-        "data": {"path": str(data), "validation": 0},
+        "data": {"path": str(data), "validation": 0, "caption_lines": "alternatives"},
         "text": encoder and {"encoder": str(encoder), "max_tokens": 6},
         "defaults": {
             "model": {"dims": [8, 16], "attention": [False, False], "head_dim": 8},

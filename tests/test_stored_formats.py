@@ -14,8 +14,11 @@ from PIL import Image
 from orchestrator import load
 from schemas import stored_defaults
 from schemas.config import Cascade
+from schemas.config_file import load_config
+from schemas.jobs import Workplace
 from schemas.unet import UNetConfig
 from tests.support import REPOSITORY, train
+from workers.data.prepared_data import PreparedData
 from workers.store import RunStore
 
 FIXTURES = REPOSITORY / "tests/fixtures"
@@ -62,6 +65,21 @@ def test_it_resumes_from_its_prepared_data_when_their_source_is_gone(released):
     train(released / "cascade.yaml", overrides={"defaults.steps": 12, "data.path": "/cascade-fixture/data"})
     assert_the_same_losses(released)
     assert len(list(released.glob("run/data/sets/*"))) == 1
+
+
+def test_its_files_are_read_again_into_the_same_captions_and_split(released):
+    def examples(dataset):
+        data = PreparedData(store.prepared, store.prepared.dataset(dataset), Workplace.of(config))
+        part, (held_out,) = data.part(0), data.dataset.held_out["base"]["validation"]
+        return [part.captions(row) for row in range(part.count)], part.rows(held_out).tolist()
+
+    config, store = load_config(released / "cascade.yaml"), RunStore.at(str(released / "run"))
+    captions, held_out = examples(store.latest_start().dataset)
+    (released / "data/000.txt").write_bytes("un café\n红".encode())
+    (released / "data/001.txt").write_bytes("un café\n“noir”".encode("cp1252"))
+    train(config, overrides={"defaults.steps": 9})
+    edited = [["un café", "红"], ["un café", "“noir”"]]
+    assert examples(store.latest_start().dataset) == ([*edited, *captions[2:]], held_out)
 
 
 def test_it_keeps_its_own_default_when_that_of_a_later_release_differs(released, monkeypatch):

@@ -74,11 +74,14 @@ def init(
     data: Annotated[str, typer.Argument(help="A folder, an archive, a table, a glob or a URL.")],
     out: Annotated[Path, typer.Option(help="The config file to write.")] = Path("cascade.yaml"),
     device: DeviceOption = "auto",
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="As in data.encoding=gbk. Repeatable.")
+    ] = None,
 ) -> None:
     """Write a commented config that suits the data and this machine."""
     from orchestrator.cli.init import write_config
 
-    for line in write_config(data, out, device):
+    for line in write_config(data, out, device, parse_overrides(assignments or [])):
         say(line)
 
 

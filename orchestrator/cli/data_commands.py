@@ -104,13 +104,13 @@ def _print(report: "DataReport") -> None:
     for source in report.sources:
         describe_source(source, say, say)
     if report.partial:
-        say("These are only the first, because of --limit.")
+        say("These are only some, because of --limit.")
     if report.sizes:
         say("Shorter sides: from {smallest:,} to {largest:,} px, with a median of {median:,}".format(**report.sizes))
     cut = "" if report.truncated_captions is None else f", {report.truncated_captions:,} cut"
     say(f"Captions: {report.captions:,} distinct{cut}; {counted(report.missing_captions, 'image')} without any\n")
     rows = [[name, *(f"{count:,}" for count in counts)] for name, *counts in map(dataclasses.astuple, report.stages)]
-    print_table(["stage", "train", "validation", "enlarged", "below min_size"], rows)
+    print_table(["stage", "train", "validation", "enlarged", "below min_size", "copies of held-out"], rows)
     if report.skipped:
         say("")
         print_table(["skipped", "reason"], [[item.source, item.reason] for item in report.skipped[:_MOST_LISTED]])

@@ -1,71 +1,66 @@
 """`cascade init`: looks at the data and at this machine, and writes a config for them."""
 
-import contextlib
 import importlib.resources
 import itertools
 import json
 import os
-import posixpath
 import re
 import shlex
 import statistics
-from collections import Counter
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
-import numpy as np
-from PIL import Image
 
+from orchestrator.cli.init_data import choose_encoder, look_at_data
 from orchestrator.terminal import counted
 from schemas.config import DeviceChoice
 from schemas.config_file import load_config, locate, stores_named_in
 from schemas.data import Source
-from schemas.errors import UsageError
-from schemas.jobs import Workplace
+from schemas.errors import UsageError, suggest
 from workers.cores import available_cores
-from workers.data.preparation.estimate import sample_of
-from workers.data.preparation.pieces import Recipe
-from workers.data.sources.catalog import Catalog
-from workers.data.sources.files import suffix_of
-from workers.data.sources.listing import list_source
-from workers.data.sources.reader import Reader
-from workers.data.sources.scan import Scan, scan
-from workers.data.sources.skips import NoCaptions, describe_skipped
-from workers.data.sources.splits import split_of
-from workers.store.run_store import BRIEF_PATIENCE_SECONDS
 
 _ANY_STAGE = {"name": "base", "image_size": 64, "steps": 1}
+_PLAIN_WORDS = {"folders", "alternatives", "whole", "first", "per_image"}
 _LADDERS = {
     "cpu": [(16, 32), (8, 16), (8,)],
     "gpu": [(64, 256, 1024), (64, 256, 512), (64, 256), (64, 128), (32, 64), (16, 32), (8, 16), (8,)],
 }
 
 
-def write_config(data: str, out: Path, device: DeviceChoice = "auto") -> list[str]:
+def write_config(data: str, out: Path, device: DeviceChoice = "auto", overrides: Mapping[str, Any] = {}) -> list[str]:
     """Returns what to tell the user."""
     if os.path.lexists(out):
         raise UsageError(f"{out} exists, and is left as it is. Choose another file with --out.")
     if out.suffix.lower() not in (".yaml", ".yml"):
         raise UsageError(f"--out: the config is YAML, for its comments. End {out.name} in .yaml.")
-    path = load_config({"store": "-", "data": {"path": data}, "stages": [_ANY_STAGE]}).data.path or data
-    (found, sample), captions, notes = _examples(path)
-    typical_size = int(statistics.median(seen.side for seen in sample))
+    source = _source_of(data, overrides)
+    try:
+        sample = look_at_data(source)
+    except UsageError as error:
+        if key := next((key for key in re.findall(r"(?:^|`)(data\.\w+)", str(error)) if key != "data.path"), None):
+            raise UsageError(f"{error}\nGive `init` such a key with --set, as in --set {key}=VALUE.") from None
+        raise
+    found, path, folder = sample.scan, source.path or data, out.absolute().parent
+    typical_size = int(statistics.median(seen.side for seen in sample.seen))
     # A sample of many images misses the longest captions.
-    longest = max(seen.caption_length for seen in sample) * (1 if len(sample) >= found.examples else 2)
+    longest = max((len(caption.encode()) for caption in sample.captions), default=0)
+    longest *= 1 if len(sample.seen) >= found.examples else 2
+    keys = sample.source.model_dump(mode="json", exclude_defaults=True)
+    keys |= {key: _as_seen_from(folder, keys[key]) for key in ("path", "images") if key in keys}
 
     values: dict[str, Any] = _for_machine(typical_size, found.examples, device) | {
         "device": device,
         "examples": f"{found.examples:,}",
         "typical_size": typical_size,
-        "store": _unused_store(path, out.absolute().parent),
-        "data": _as_seen_from(out.absolute().parent, path),
-        "captions": captions,
-        "caption_column": found.rules.source.caption_column,
-        "channels": 1 if all(seen.is_grey for seen in sample) else 3,
+        "store": _unused_store(path, folder),
+        "data": keys,
+        "comments": sample.comments,
+        "encoder": choose_encoder(sample) if sample.captions else None,
+        "channels": 1 if all(seen.is_grey for seen in sample.seen) else 3,
         "validation": _held_out_share(found.examples),
-        # T5 averages about four characters a token; this leaves room for longer prompts.
+        # T5 averages about four bytes a token; this leaves room for longer prompts.
         "max_tokens": min(max(longest // 2 + 2, 16), 77),
     }
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
@@ -77,10 +72,20 @@ def write_config(data: str, out: Path, device: DeviceChoice = "auto") -> list[st
     sizes = " -> ".join(str(stage["image_size"]) for stage in values["stages"])
     return [
         f"Found {counted(found.examples, 'image')} of about {typical_size} px ({found.layout}).",
-        *notes,
+        *sample.notes,
         f"Wrote {out}: a {sizes} px cascade for {values['machine']}.",
         f"Next: cascade train {shlex.quote(str(out))}",
     ]
+
+
+def _source_of(data: str, overrides: Mapping[str, Any]) -> Source:
+    keys = [f"data.{key}" for key in Source.model_fields if key not in ("path", "weight")]
+    if other := next((key for key in overrides if key not in keys), None):
+        raise UsageError(
+            f"--set {other}: `init` takes only the keys that say how data are read. {suggest(other, keys)}"
+        )
+    loaded = load_config({"store": "-", "data": {"path": data}, "stages": [_ANY_STAGE]}, overrides)
+    return loaded.feed("base").training[0]
 
 
 def _held_out_share(examples: int) -> float:
@@ -88,8 +93,10 @@ def _held_out_share(examples: int) -> float:
     return round(min(max(10 / examples, 0.02), 0.1), 2) if examples >= 30 else 0
 
 
-def _quoted(text: str) -> str:
-    escaped = json.dumps(text, ensure_ascii=False)
+def _quoted(value: Any) -> str:
+    if isinstance(value, str) and value in _PLAIN_WORDS:
+        return value
+    escaped = json.dumps(value, ensure_ascii=False)
     return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in escaped)
 
 
@@ -110,72 +117,6 @@ def _unused_store(path: str, folder: Path) -> str:
         if store.casefold() not in named and not os.path.lexists(store):
             break
     return f"runs/{candidate}"
-
-
-class _Seen(NamedTuple):
-    source: str
-    side: int
-    caption_length: int
-    is_grey: bool
-    sentences: dict[str, int]
-    """Its other columns that hold several words, with their lengths."""
-
-
-class _Look(NamedTuple):
-    scan: Scan
-    sample: list[_Seen]
-
-
-def _examples(path: str) -> tuple[_Look, str | None, list[str]]:
-    try:
-        look = _look(Source(path=path), captioned=True)
-        skipped = [f"To be skipped: {describe_skipped(look.scan.skipped)}."] * bool(look.scan.skipped)
-        if any(seen.caption_length for seen in look.sample):
-            return look, "auto", [*look.scan.notes, *skipped]
-    except NoCaptions as error:
-        if error.near_miss:  # the user has captions, and would not want to train without them
-            raise
-    look = _look(Source(path=path), captioned=False)
-    if lengths := sum((Counter(seen.sentences) for seen in look.sample), Counter[str]()):
-        column = lengths.most_common(1)[0][0]
-        note = f"The captions are taken from `{column}`, the column with the most text. Check `data.caption_column`."
-        return _look(Source(path=path, caption_column=[column]), captioned=True), "auto", [note]
-    folders = {posixpath.dirname(seen.source) for seen in look.sample}
-    classes = {name for name in map(posixpath.basename, folders) if not split_of(name) and not suffix_of(name)}
-    if len(classes) > 1 and "" not in classes:
-        by_folder = _look(Source(path=path, captions="folders"), captioned=True)
-        return by_folder, "folders", ["There are no caption files, so the folders' names are the captions."]
-    return look, None, ["There are no captions, so the cascade takes no prompt."]
-
-
-def _look(source: Source, *, captioned: bool) -> _Look:
-    workplace = Workplace(store="", storage_options={}, retry_for=BRIEF_PATIENCE_SECONDS, device="cpu")
-    with Reader(workplace) as reader, contextlib.closing(Catalog()) as catalog:
-        found = scan(list_source(source, reader, catalog), captioned=captioned)
-        recipe = Recipe(workplace, replace(found.rules, captioned=False), {}, 3, None)
-        sample = [
-            _Seen(
-                example.source,
-                min(image.size),
-                max(map(len, example.captions), default=0),
-                _is_grey(image),
-                _sentences(example.columns),
-            )
-            for example, image, _, _ in sample_of(found, recipe)
-            if image
-        ]
-    if not sample:
-        raise UsageError(f"Cannot read the images in {source.path}. Give a folder of images.")
-    return _Look(found, sample)
-
-
-def _sentences(columns: dict[str, Any]) -> dict[str, int]:
-    prose = re.compile(r"[^{\[].*[^\W\d] [^\W\d]", re.DOTALL)
-    return {name: len(text) for name, text in columns.items() if isinstance(text, str) and prose.match(text)}
-
-
-def _is_grey(picture: Image.Image) -> bool:
-    return bool(np.ptp(np.asarray(picture), axis=-1).max() == 0)
 
 
 def _for_machine(typical_size: int, examples: int, choice: DeviceChoice) -> dict[str, Any]:

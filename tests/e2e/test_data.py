@@ -30,7 +30,7 @@ def mixed_bag(config, tmp_path):
         "train/bad.txt": "x",
         "val/9.png": png(9, 32),
         "val/9.txt": "a dot",
-        "test/8.png": None,
+        "test/8.png": png(8),
     }
     config = changed(config, data__path=folder_of(tmp_path / "data", files), stages__sr__image_size=20)
     return write_config(tmp_path / "data/cascade.yaml", config)
@@ -55,7 +55,10 @@ def test_data_reports_dumps_and_draws(mixed_bag, tmp_path):
     pictures = [Image.open(dump / line.pop("file_name")) for line in lines]
     assert [(number_of(picture), picture.size) for picture in pictures] == [(n, (20, 20)) for n in (0, 1, 2, 3, 9)]
     assert lines[0] == {"captions": ["a red dot", "A blue dot"], "source": "train/0.png", "split": "train", "score": 5}
-    assert (lines[-1]["split"], read(dump).pairs) == ("validation", read(tmp_path / "data").pairs)
+    assert (lines[-1]["split"], read(dump).pairs) == (
+        "validation",
+        read(tmp_path / "data", caption_lines="alternatives").pairs,
+    )
 
     again = cascade("data", mixed_bag, "--set", "data.max_unusable=0.1", "--set", "text=null")
     assert re.search(r"Data: 6 images, 1 more in a test split.*\(sidecar\)", again.stdout)

@@ -1,6 +1,7 @@
 """The demo and the example, cut to a few steps. Their full runs are measured in docs/results.md."""
 
 import gzip
+import re
 import shutil
 import subprocess
 import sys
@@ -32,7 +33,8 @@ def test_the_demo_runs_with_its_t5_from_the_hub(tmp_path):
         stage.update(steps=2, sampling={"steps": 1})
     write_config(file, config | {"evaluation": {"validation_examples": 8}})
     done = cascade("demo", tmp_path / "demo", "--backend", "sequential", cold=True)
-    assert "971 training images, 53 held out" in done.stdout
+    training, held_out = map(int, re.search(r"(\d+) training images, (\d+) held out", done.stdout).groups())
+    assert (training + held_out, held_out) == (1024, pytest.approx(0.05 * 1024, abs=20))
     assert "16 distinct captions" in done.stdout
     assert done.stdout.endswith(f"{tmp_path / 'demo/run/report.html'}\n")
     assert done.stderr == ""

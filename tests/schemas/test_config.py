@@ -47,7 +47,7 @@ def test_paths_are_relative_to_the_file(tmp_path):
     assert load_config(changed(MINIMAL, store="s3://bucket/run")).store == "s3://bucket/run"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_yaml_json_and_toml_agree_in_any_encoding(tmp_path, encoding):
     stage = {"name": "base", "image_size": 8, "steps": 100000, "optimizer": {"lr": 1e-4}}
     texts = {

@@ -35,7 +35,7 @@ def loaded(folder, contents, name="c.yaml"):
     return load_config(folder / name)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", " \r\n\r\n"])
 def test_every_way_to_save_a_config_gives_the_same(tmp_path, encoding, ending):
     plain = loaded(tmp_path, SAMPLE)
@@ -43,6 +43,28 @@ def test_every_way_to_save_a_config_gives_the_same(tmp_path, encoding, ending):
     assert loaded(tmp_path, SAMPLE.replace("\n", ending).encode(encoding)) == plain
     as_json = json.dumps(yaml.safe_load(SAMPLE), ensure_ascii=False, indent="\t").replace("\n", ending)
     assert loaded(tmp_path, as_json.encode(encoding), "c.json") == plain
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_a_config_in_another_encoding_is_refused(tmp_path, encoding):
+    with pytest.raises(UsageError, match=r"c\.yaml: line \d+ is not UTF-8\. Save it as UTF-8"):
+        loaded(tmp_path, SAMPLE.encode(encoding))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("encoding", "klingon"),
+        ("encoding", "base64"),
+        ("value_range", [5, 5]),
+        ("value_range", 4095),
+        ("caption_lines", "all"),
+    ],
+)
+def test_a_bad_way_to_read_data_is_named(tmp_path, key, value):
+    loaded(tmp_path, SAMPLE)
+    with pytest.raises(UsageError, match=f"data.{key}: "):
+        load_config(tmp_path / "c.yaml", {f"data.{key}": value})
 
 
 def laughs(first, link):

@@ -1,28 +1,114 @@
 """Decodes an image file into the picture that a person sees in it."""
 
+import contextlib
+import functools
+import hashlib
+import importlib
+import importlib.util
 import io
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from schemas.data import Source
+from workers.data.colours import eight_bit, flattened, is_deep
 from workers.data.limits import MOST_PIXELS, Unusable
 
 # Leaves out the formats that Pillow reads by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM")
 _TOO_LARGE = f"more than the limit of {MOST_PIXELS:,} pixels"
 
+_GRID = 64
+_MAX_COLOURS_OF_A_DRAWING = 64
+
+
+class _Extra(NamedTuple):
+    """A format that Pillow reads through a plugin. In lower case, its name is that of the extra which installs it."""
+
+    format: str
+    module: str
+    signature: re.Pattern[bytes]
+
+    @property
+    def reason(self) -> str:
+        return f"{self.format} images need `pip install 'cascade-trainer[{self.format.lower()}]'`"
+
+
+_EXTRAS = (
+    _Extra("HEIF", "pillow_heif", re.compile(rb".{4}ftyp(he[iv][cxms]|mif1|msf1)(?!.{4,24}avif)", re.DOTALL)),
+    _Extra("JXL", "pillow_jxl", re.compile(rb"\xff\x0a|\0\0\0\x0cJXL ")),
+)
+NEEDS_AN_EXTRA = {extra.reason for extra in _EXTRAS}
+
+
+class Picture(NamedTuple):
+    image: Image.Image
+    content: int
+    """A hash of its pixels, which is the same for any lossless copy and depends on no key of the config."""
+
+
+def missing_extras() -> list[str]:
+    return [extra.format for extra in _EXTRAS if importlib.util.find_spec(extra.module) is None]
+
 
 def looks_like_image(start: bytes) -> bool:
-    return start.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8")) or start[8:12] in (b"WEBP", b"avif")
+    is_usual = start.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8")) or start[8:12] in (b"WEBP", b"avif")
+    return is_usual or any(extra.signature.match(start) for extra in _EXTRAS)
 
 
-def read_image(data: bytes, channels: int, background: Sequence[int]) -> Image.Image:
-    try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+def read_image(data: bytes, channels: int, source: Source, name: str) -> Picture:
+    """Raises `Unusable` for a file that cannot be decoded, and `UnclearRange` if `source` must say more."""
+    image, low_bytes = _decoded(data)
+    content = _content_of(image)
+    if low_bytes:
+        values = (np.asarray(image, np.uint16) << 8 | np.asarray(low_bytes))[..., :3]
+        colours, alpha = eight_bit(values, source.value_range, name), np.asarray(image)[..., 3:]
+        image.paste(Image.fromarray(np.dstack([colours, alpha])))
+    return Picture(flattened(image, channels, source, name), content)
+
+
+def content_of(data: bytes) -> int:
+    return _content_of(_decoded(data)[0])
+
+
+def _decoded(data: bytes) -> tuple[Image.Image, Image.Image | None]:
+    """Returns the upright image, and for 16-bit colour its low bytes."""
+    formats = _formats_for(data)
+    with _as_unusable(data):
+        image: Any = Image.open(io.BytesIO(data), formats=formats)
         if image.width * image.height > MOST_PIXELS:  # a program that calls us may have lifted Pillow's limit
             raise Image.DecompressionBombError
+        low_bytes = _upright(_low_bytes(data)) if _is_sixteen_bit_colour(image) else None
         image.load()
+    if image.format == "TIFF":
+        image.info["bits"] = image.tag_v2.get(ExifTags.Base.BitsPerSample, [1])[0]
+    return _upright(image), low_bytes
+
+
+def _formats_for(data: bytes) -> tuple[str, ...]:
+    for extra in _EXTRAS:
+        if extra.signature.match(data):
+            if extra.format in missing_extras():
+                raise Unusable(extra.reason)
+            _register(extra)
+            return (extra.format,)
+    return _FORMATS
+
+
+@functools.cache
+def _register(extra: _Extra) -> None:
+    plugin = importlib.import_module(extra.module)
+    if extra.format == "HEIF":  # the other registers itself
+        plugin.register_heif_opener()
+
+
+@contextlib.contextmanager
+def _as_unusable(data: bytes) -> Iterator[None]:
+    try:
+        yield
     except UnidentifiedImageError:
         is_page = data[:512].lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype html", b"<html"))
         reason = "truncated or damaged" if looks_like_image(data) else "a web page, " * is_page + "not an image"
@@ -33,7 +119,26 @@ def read_image(data: bytes, channels: int, background: Sequence[int]) -> Image.I
         raise
     except Exception:  # decoders raise all kinds on damaged files
         raise Unusable("truncated or damaged") from None
-    return flattened(_upright(image), channels, background)
+
+
+def _raw_mode(tile: Any) -> str:
+    return str(tile.args if isinstance(tile.args, str) else tile.args[0])
+
+
+def _is_sixteen_bit_colour(image: Any) -> bool:
+    return image.format in ("PNG", "TIFF") and bool(re.fullmatch("RGBA?;16[BLN]", _raw_mode(image.tile[0])))
+
+
+def _low_bytes(data: bytes) -> Image.Image:
+    """Of 16-bit colour, Pillow keeps only the high bytes. Told the opposite byte order, it keeps the low ones."""
+    image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    mode = _raw_mode(image.tile[0])
+    swapped = mode[:-1] + ("L" if mode.endswith("B") else "B")
+    image.tile = [
+        t._replace(args=swapped if isinstance(t.args, str) else (swapped, *(t.args or ())[1:])) for t in image.tile
+    ]
+    image.load()
+    return image
 
 
 def _upright(image: Image.Image) -> Image.Image:
@@ -46,28 +151,16 @@ def _upright(image: Image.Image) -> Image.Image:
     return image
 
 
-def flattened(image: Image.Image, channels: int, background: Sequence[int]) -> Image.Image:
-    """In the run's channels, with 8 bits each and no transparency."""
-    try:
-        image = _eight_bit(image)
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, tuple(background)), image.convert("RGBA"))
-        image = image if image.mode == "RGB" else image.convert("RGB")
-    except ValueError:
-        raise Unusable(f"its colours ({image.mode}) cannot be converted") from None
-    return image.convert("L") if channels == 1 else image
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep images instead of scaling them."""
-    if image.mode != "F" and not image.mode.startswith("I"):
-        return image
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    white = 65535 if image.mode != "F" else 1 if values.max() < 2 else 255
-    grey = Image.fromarray((np.clip(values / white, 0, 1) * 255).round().astype(np.uint8))
-    if isinstance(clear := image.info.get("transparency"), int):
-        grey.putalpha(Image.fromarray(np.where(values == clear, 0, 255).astype(np.uint8)))
-    return grey
+def _content_of(image: Image.Image) -> int:
+    """Hashing all pixels would slow preparation. A grid of them tells photographs apart, but not drawings."""
+    pixels = image
+    if not is_deep(image) and image.mode != "LAB":
+        grid = (min(image.width, _GRID), min(image.height, _GRID))
+        pixels = image.resize(grid, Image.Resampling.NEAREST).convert("RGBA")
+        if grid != image.size and pixels.getcolors(_MAX_COLOURS_OF_A_DRAWING):
+            pixels = image.convert("RGBA")
+    data = np.asarray(pixels, "<f4").tobytes() if is_deep(pixels) else pixels.tobytes()
+    return int.from_bytes(hashlib.sha256(b"%d %d " % image.size + data).digest()[:8]) >> 1
 
 
 def square(image: Image.Image, size: int) -> Image.Image:

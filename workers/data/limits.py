@@ -9,10 +9,15 @@ MOST_MEMBER_BYTES = 2**31
 """Of any archive member, and of a JSON file, which is read whole."""
 MOST_BRACE_NAMES = 1_000_000
 
+ENCODING_REMEDY = (
+    "Save it as UTF-8. Or, if all of the text files share another encoding, such as gbk, shift_jis or windows-1252, "
+    "name that in `data.encoding`"
+)
+
 
 class Unusable(Exception):
     """One example cannot be used. The message is the reason, without the file's name."""
 
 
-def in_words(size: int) -> str:
-    return f"{size // 2**30} GiB" if size >= 2**30 else f"{size // 2**20} MiB"
+def too_large(limit: int) -> str:
+    return "larger than the limit of " + (f"{limit // 2**30} GiB" if limit >= 2**30 else f"{limit // 2**20} MiB")

@@ -15,16 +15,20 @@ from schemas.evaluation import TRAINING_SET
 from schemas.records import Start
 from schemas.stage import StageConfig
 from workers.data.batches import Drawn, batch_of
+from workers.data.colours import flattened
 from workers.data.curriculum import Sieve
-from workers.data.images import flattened, square
+from workers.data.images import square
 from workers.data.limits import Unusable
 from workers.data.own_embeddings import fitted_embeddings
 from workers.data.pixels import Pixels
+from workers.data.unknown_text import check_readable, unknown_text_in
 from workers.devices import cpu_threads
 from workers.global_rng import globals_kept, seed_globals
 from workers.models.prompts import normal_prompt
 from workers.randomness import derive, permutation, uniform
 from workers.user_code import create
+
+_CAPTIONS_CHECKED = 32
 
 
 def open_dataset(start: Start, stage: str, name: str = TRAINING_SET) -> Any:
@@ -46,6 +50,14 @@ def open_dataset(start: Start, stage: str, name: str = TRAINING_SET) -> Any:
             "Give every node the same data, and start the run again after changing them."
         )
     return dataset
+
+
+def check_captions(dataset: Any, start: Start, stage: str) -> None:
+    """Refuses a data set if the encoder cannot read a sample of its captions."""
+    if start.encoder and start.encoder.source and start.config.stage(stage).has_image_batches:
+        with globals_kept():
+            batch = DatasetStream(dataset, start, stage, fixed=True).batch(range(min(len(dataset), _CAPTIONS_CHECKED)))
+        check_readable(unknown_text_in(batch.captions, start.encoder), start.config.text, f"stages.{stage}.dataset")
 
 
 def dataset_rows(dataset: Any, stage: StageConfig, phase: int | None) -> NDArray[np.intp]:
@@ -106,7 +118,7 @@ class DatasetStream:
             item = (item.get("image"), item.get("text", item.get("caption")))
         image, text, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
         config, where = self._start.config, f"stages.{self._stage.name}.dataset, example {self.place(position)[1]}"
-        picture = flattened(_picture(image, where), config.data.channels, config.data.background)
+        picture = flattened(_picture(image, where), config.data.channels, config.data, where)
 
         def pixels(stage: StageConfig) -> Pixels:
             return np.asarray(square(picture, stage.image_size)).reshape(stage.image_size, stage.image_size, -1)

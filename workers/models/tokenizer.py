@@ -58,3 +58,17 @@ class Tokenizer:
         texts = [normal_prompt(prompt, self._encoder) for prompt in prompts]
         tokens = self.stock(texts, max_length=self._max_tokens + 1, truncation=True)["input_ids"] if texts else []
         return [len(ids) > self._max_tokens for ids in tokens]
+
+    def lost_characters(self, prompts: Sequence[str]) -> list[str]:
+        """Returns the characters of each that become the unknown token. Those of ASCII, such as `<`, are no words."""
+        texts = [normal_prompt(prompt, self._encoder) for prompt in prompts]
+        tokens = self.stock(texts, return_offsets_mapping=True, verbose=False) if texts else {}
+        if "offset_mapping" not in tokens:  # a tokenizer of bytes, which loses nothing
+            return [""] * len(texts)
+        lost, unknown = [], self.stock.unk_token_id
+        for text, ids, spans in zip(texts, tokens["input_ids"], tokens["offset_mapping"], strict=True):
+            unread = "".join(
+                text[start:end] for token, (start, end) in zip(ids, spans, strict=True) if token == unknown
+            )
+            lost.append("".join(character for character in unread if not character.isascii()))
+        return lost

@@ -13,13 +13,14 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from orchestrator.backends.local_crew import LocalCrew
+from orchestrator.data_report import report_on_data
 from orchestrator.preparation import look_up, open_survey
 from schemas.config_file import load_config
 from schemas.prepared import Skipped
 from schemas.records import Encoder
 from tests.support import make_start
 from workers.data.preparation.helpers import Desk
-from workers.data.preparation.pieces import decode_unit
+from workers.data.preparation.pieces import Decoded, InTestSplit, decode_unit
 from workers.data.preparation.prepare import prepare
 from workers.data.prepared_data import PreparedData
 from workers.data.streams import ExampleStream
@@ -105,6 +106,12 @@ def table(image, caption, prefix="", delimiter=","):
 
 def sidecars(suffix="txt"):
     return {f"{name}.{suffix}": text for name, text in zip(NAMES, CAPTIONS, strict=True)}
+
+
+def captioned(captions):
+    """An image beside each caption file."""
+    files = {f"{stem}.txt": text for stem, text in captions.items()}
+    return files | {f"{stem}.png": png(number) for number, stem in enumerate(captions)}
 
 
 def webdataset(sidecar):
@@ -196,7 +203,7 @@ def read(path, captioned=True, text=None, **keys):
     with open_survey(config, look_up(config, None) if text else encoder, None, print) as survey:
         (scan,) = survey.scans
         found = [item for unit in scan.units() for item in decode_unit(survey.recipe(0), unit, Desk())]
-    decoded = [item for item in found if item and not isinstance(item, Skipped)]
+    decoded = [item for item in found if isinstance(item, Decoded)]
     return SimpleNamespace(
         layout=scan.layout,
         notes=" ".join(scan.notes),
@@ -207,7 +214,7 @@ def read(path, captioned=True, text=None, **keys):
             (number_of(item.image), list(item.example.captions)) for item in decoded if item.image.mode == "RGB"
         ),
         skipped={item.source: item.reason for item in found if isinstance(item, Skipped)},
-        test=found.count(None),
+        test=sum(isinstance(item, InTestSplit) for item in found),
     )
 
 
@@ -226,3 +233,7 @@ def prepared(config, report=lambda *_: None, repair=False):
         start=start,
         stream=lambda name="base": ExampleStream(data, start, name),
     )
+
+
+def report_on(config, limit=None, dump=None):
+    return report_on_data(load_config(config), dump, limit, lambda *_: None)

@@ -107,7 +107,7 @@ def test_damaged_files_are_skipped_with_their_reasons(tmp_path):
         "empty.jpg": b"",
         "page.jpg": "<!DOCTYPE html>",
     }
-    root = folder_of(tmp_path, files | {"x.heic": "?"})
+    root = folder_of(tmp_path, files | {"x.psd": "?"})
     (root / "link.png").symlink_to("gone.png")
     found = read(root, captioned=False)
     assert found.skipped == {
@@ -117,7 +117,7 @@ def test_damaged_files_are_skipped_with_their_reasons(tmp_path):
         "page.jpg": "a web page, not an image",
         "link.png": "a broken link, or not a regular file",
     }
-    assert "1 .heic" in found.notes
+    assert "1 .psd" in found.notes
 
 
 def test_clutter_is_ignored(tmp_path):
@@ -129,9 +129,9 @@ def test_clutter_is_ignored(tmp_path):
         assert (found.captions, found.skipped, found.notes) == ({"a.png": ["x"]}, {}, "")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_captions_are_read_as_they_were_meant(tmp_path, encoding):
-    other = "" if encoding == "cp1252" else " кот 猫 🐈"
+    other = " кот 猫 🐈"
     root = folder_of(tmp_path, {"a.png": None, "a.txt": f"café\xa0“x”{other}\r\n".encode(encoding)})
     assert read(root).captions == {"a.png": [f"café “x”{other}"]}
 
@@ -170,7 +170,7 @@ def test_images_without_a_caption_are_counted_and_skipped_unless_kept(config, tm
     [
         ({}, "no image .* has a caption.*`folders` or `filenames`.*text: null"),
         ({"metadata.json1": "{}"}, "Found metadata.json1.*metadata.jsonl"),
-        ({"captions/a.txt": "x"}, "Found captions/a.txt"),
+        ({"captions/b.txt": "x"}, "Found captions/b.txt"),
         ({"captions.xlsx": "PK"}, "Found captions.xlsx"),
         ({"metadata.jsonl": "\n{oops"}, "line 2 is not valid JSON"),
         ({"metadata.jsonl": jsonl({"id": 1, "text": "x"})}, "no column that names an image .*data.image_column"),

@@ -162,7 +162,10 @@ def test_own_embeddings_that_do_not_fit(tmp_path):
 
 def test_own_and_computed_embeddings_share_a_batch(config, data, tmp_path):
     own = folder_of(tmp_path / "d", {"a.png": png(), "a.npy": npy(np.full((6, 16), 7))})
-    sources = [{"path": str(data), "weight": 1}, {"path": str(own), "embeddings": "npy", "weight": 1}]
+    sources = [
+        {"path": str(data), "caption_lines": "first", "weight": 1},
+        {"path": str(own), "embeddings": "npy", "weight": 1},
+    ]
     made = prepared(
         changed(
             config, data={"sources": sources}, text__embeddings="computed", defaults__diffusion={"caption_dropout": 0}

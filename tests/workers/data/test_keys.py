@@ -1,9 +1,10 @@
-"""The keys of prepared data, as release 0.1.0 computed them. A changed key makes every user prepare again."""
+"""The keys of prepared data, pinned, since a changed key makes every user prepare again."""
 
 from schemas.config_file import load_config
 from schemas.data import Source
 from schemas.jobs import Workplace
 from schemas.records import Encoder
+from schemas.stored_defaults import VALUES_BEFORE_A_KEY_EXISTED
 from workers.data.preparation import keys
 from workers.data.preparation.pieces import Recipe
 from workers.data.preparation.survey import Survey
@@ -36,22 +37,27 @@ UNITS = [
 ]
 
 
-def test_the_key_of_a_config():
-    config = load_config(CONFIG)
+def test_the_key_of_a_config_is_that_of_the_first_release_for_its_runs():
+    config = load_config(CONFIG, VALUES_BEFORE_A_KEY_EXISTED)
     found = [Survey(config.cascade(), Workplace.of(config), ENCODER, reading=r).key for r in ("splits", "test")]
     assert found == ["aa26fa80a9188c9e792320f733f1180d", "94ac321a90889ba6b2adb16f503e7e40"]
+
+
+def test_the_key_of_a_new_config():
+    config = load_config(CONFIG)
+    assert Survey(config.cascade(), Workplace.of(config), ENCODER).key == "aca440ea243a3b569e83d0891cf65075"
 
 
 def test_the_keys_of_units():
     rules = Rules(Source(path="/data", embeddings="npy"), captioned=True, root="/data")
     recipe = Recipe(Workplace.of(load_config(CONFIG)), rules, {64: 0, 256: 9}, 3, ENCODER)
-    assert recipe.pixels_key == "6703b65ddc65"
+    assert recipe.pixels_key == "24519cbe383f"
     assert [recipe.key(unit) for unit in UNITS] == [
-        "45878507f35c0209036e4e00230cdcff",
-        "69b26e46394e7d441bcfe40598cbb7cb",
-        "a34abb7f00bb40ad0afd200ae0c663f4",
-        "039972eceee73f53d6fda23db8640309",
-        "57973e15064726fc2cf2a7b02ceac3bb",
+        "24bc3462e749fc91b804548c921b4971",
+        "cdb5c6bc5d8e4222eb9d802995b86350",
+        "e45372484037240e3ffa89d70198be5d",
+        "ac0b564cf1c60bd9ba330825bab6cb71",
+        "cacf8d1ee9f57ce8104d619cb65df75d",
     ]
 
 
@@ -64,4 +70,4 @@ def test_the_keys_of_captions_and_of_a_listing():
 
 
 def test_every_key_of_a_source_either_counts_or_is_known_not_to():
-    assert {*keys.describe_source(Source())} == set(Source.model_fields)
+    assert {*keys.describe_source(Source(value_range=(0, 1)))} == set(Source.model_fields)

@@ -139,12 +139,14 @@ def test_folders_and_file_names_can_be_the_captions(tmp_path):
     assert read(root, captioned=False).layout == "images"
 
 
-def test_sidecars_give_a_caption_a_line(tmp_path):
+def test_sidecars_pair_with_their_images(tmp_path):
     files = {"a.png": None, "a.txt": "one\r\n\r\n two \r\n", "sub/b.v2.JPG": None, "sub/b.v2.caption": "007"}
     files |= {"c.webp": None, "c.webp.TXT": "null", "sub/b.v3.JPG": None, "sub/b.v3.txt": "three"}
     expected = {"a.png": ["one", "two"], "sub/b.v2.JPG": ["007"], "sub/b.v3.JPG": ["three"], "c.webp": ["null"]}
-    assert read(folder_of(tmp_path / "f", files)).captions == expected
-    assert read(folder_of(tmp_path, {"a.tar": tar_of(files)}) / "a.tar").captions == expected
+    assert read(folder_of(tmp_path / "f", files), caption_lines="alternatives").captions == expected
+    assert (
+        read(folder_of(tmp_path, {"a.tar": tar_of(files)}) / "a.tar", caption_lines="alternatives").captions == expected
+    )
 
 
 def test_coco_gives_all_captions_and_its_splits(tmp_path):

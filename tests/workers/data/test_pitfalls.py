@@ -57,7 +57,10 @@ def test_held_out_folders_are_known_by_their_names(tmp_path, names, expected):
         ({"flux-dev.zip": zip_of({"0.png": png(1)}), "flux-schnell.zip": zip_of({"0.png": png(2)})}, ["", ""]),
         ({"a/0.png": None, "test/0.png": None, "train.csv": "image,text\na/0.png,x\ntest/0.png,y"}, ["train", "test"]),
         ({"0.png": None, "1.png": None, "test.csv": "image\n1.png\n"}, ["", "test"]),
-        ({"0.png": None, "1.png": None, "t.csv": "image,split\n0.png,val2017\n1.png,eval"}, ["validation"] * 2),
+        (
+            dict.fromkeys(["0.png", "1.png", "2.png"]) | {"t.csv": "image,split\n0.png,val2017\n1.png,eval"},
+            ["validation", "validation", ""],
+        ),
         ({"train/1.png": None, "test.csv": "image,text\n1.png,x"}, ["train"]),
     ],
 )
@@ -66,10 +69,10 @@ def test_tables_and_archives_name_splits_with_care(tmp_path, files, expected):
 
 
 def test_a_stray_validation_folder_moves_nothing_across_the_split(config, tmp_path):
-    root = folder_of(tmp_path / "d", {f"{number}.png": None for number in range(40)})
+    root = folder_of(tmp_path / "d", {f"{number}.png": png(number) for number in range(40)})
     config = changed(config, data__path=root, data__validation=0.25, text=None)
     before = prepared(config).dataset.examples()
-    folder_of(root, {"dev/1.png": None})
+    folder_of(root, {"dev/1.png": png(99)})
     assert prepared(config).dataset.examples() == before != {"base": 40, "sr": 40}
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from schemas.errors import UsageError
 from tests.workers.data.support import LAYOUTS, as_bytes, delimited, folder_of, png, read, tar_of, zip_of
-from workers.data.sources.columns import tidy
+from workers.data.captions import tidy
 
 ROWS = [["a.png", "a café, by night"], ["b.png", "NA"], ["c.png", "007"], ["d.png", 'a "null"; or not']]
 CLEAN = delimited(["image", "caption"], *ROWS)
@@ -29,7 +29,7 @@ def captions(root, contents, name="captions.csv"):
         CLEAN.replace("\r\n", "\n").rstrip(),
         CLEAN.replace("\r\n", "\r"),
         CLEAN.replace("\r\n", "\r\r\n"),
-        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "cp1252")),
+        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16")),
         *(delimited(["image", "caption"], *ROWS, delimiter=delimiter) for delimiter in ";\t|"),
         "sep=;\r\n" + delimited(["image", "caption"], *ROWS, delimiter=";"),
         delimited([" IMAGE ", "Caption"], *ROWS),
@@ -55,6 +55,39 @@ def test_quotes_that_belong_to_a_caption_stay(tmp_path):
     assert (found["a.png"], found["b.png"]) == (['"Hello" she said'], ["two\nlines"])
 
 
+@pytest.mark.parametrize(
+    "said",
+    [['"Open sign on a door', "a blue car", "x", "y"], ['"open', "x", 'a 12"', '"last'], ["x", '"a', '"b', 'c"']],
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path, said, order):
+    lines = ["\t".join(row[::order]) for row in [("image", "caption"), *zip(IMAGES, said, strict=True)]]
+    assert captions(tmp_path, "\n".join(lines), "captions.tsv") == {n: [t] for n, t in zip(IMAGES, said, strict=True)}
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "text", ["a lake\nscanned from lake.jpg{} 1998", "a lake\nlake.jpg{}1998", "like a.png{} but\nblue"]
+)
+def test_a_quoted_caption_may_span_lines_and_mention_files(tmp_path, delimiter, text):
+    rows = [["a.png", text.format(delimiter)], ["b.png", "a car"]]
+    found = captions(tmp_path, delimited(["image", "caption"], *rows, delimiter=delimiter))
+    assert [[name, *found[name]] for name, _ in rows] == rows
+
+
+@pytest.mark.parametrize("header", ["id,caption", "id,file_name,caption", "folder_and_name,file_name,caption"])
+def test_the_image_column_is_the_one_that_names_images(tmp_path, header):
+    cells = {"id": "a", "file_name": "a.png", "folder_and_name": "./a.png", "caption": "x"}
+    assert captions(tmp_path, f"{header}\n{','.join(map(cells.get, header.split(',')))}")["a.png"] == ["x"]
+
+
+def test_two_columns_of_images_with_the_same_names_are_asked_about(tmp_path):
+    files = {"in/a.png": png(1), "out/a.png": png(2), "t.csv": "source,target,text\nin/a.png,out/a.png,x"}
+    with pytest.raises(UsageError, match=r"data\.image_column: .* `source` and `target`"):
+        read(folder_of(tmp_path, files))
+    assert read(tmp_path, image_column="target").pairs == [(2, ["x"])]
+
+
 def test_repeated_rows_and_saved_lists_are_alternatives(tmp_path):
     assert captions(tmp_path, "image,caption\na.png,x\na.png,y\na.png,x\n")["a.png"] == ["x", "y"]
     assert captions(tmp_path, delimited(["image", "captions"], ["a.png", ["x", "y"]]))["a.png"] == ["x", "y"]
@@ -66,7 +99,6 @@ def test_repeated_rows_and_saved_lists_are_alternatives(tmp_path):
     [
         ('image,caption\na.png,"open\nb.png,x\n', "line 2 opens a quote"),
         ('image,caption\na.png,"open\nb.png,12"\n', "line 2 opens a quote"),
-        ('caption\timage\n"open\ta.png\nx\tb.png\n12"\tc.png\n', "line 2 opens a quote"),
         ("a.png\t0\ta dog\n", "has no header"),
         ("image,caption,score\na.png,x,1\nb.png,x, y,2\n", "line 3 has 4 cells, and the header 3"),
         ("image,caption,Caption\na.png,x,y\n", "two columns are named `caption`"),

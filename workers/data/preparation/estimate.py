@@ -2,20 +2,22 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from schemas.prepared import Skipped
 from schemas.records import EmbeddingMode
 from workers.data.order import examples_in_use
 from workers.data.preparation.helpers import Desk
-from workers.data.preparation.pieces import Decoded, Recipe, cell_of, decode_unit
+from workers.data.preparation.pieces import Decoded, InTestSplit, Recipe, cell_of, decode_unit
 from workers.data.preparation.survey import Survey
 from workers.data.preparation.text import embedding_bytes
 from workers.data.prepared_data import pieces_of
 from workers.data.shards import ShardReader
 from workers.data.sources.scan import Scan
+from workers.data.sources.skips import Skips
 from workers.models.prompts import normal_prompt
 
 _UNITS_SAMPLED = 8
@@ -57,7 +59,7 @@ def data_disk(survey: Survey) -> DataDisk:
     return DataDisk(images, own + encoded, mode, round(min(2 * cache, images + text_each * sum(counts))), bool(dataset))
 
 
-def sample_of(scan: Scan, recipe: Recipe) -> Iterator[Decoded]:
+def sample_of(scan: Scan, recipe: Recipe, skips: Skips) -> Iterator[Decoded]:
     """Some dozens of examples from all over a source. Shards cost a download each, so one has to do."""
     count = 1 if scan.shards else sum(bool(unit.rows) for unit in scan.units())
     stride = -(-count // _UNITS_SAMPLED) or 1
@@ -65,7 +67,15 @@ def sample_of(scan: Scan, recipe: Recipe) -> Iterator[Decoded]:
     for unit in itertools.islice(scan.units(), 0, count, stride):
         spread = unit._replace(entries=unit.entries[:: -(-len(unit.entries) // each) or 1])
         with contextlib.closing(decode_unit(recipe, scan.loaded(spread), Desk())) as decoded:
-            yield from itertools.islice((item for item in decoded if isinstance(item, Decoded)), each)
+            yield from itertools.islice(_usable(decoded, skips), each)
+
+
+def _usable(items: Iterable[Decoded | Skipped | InTestSplit], skips: Skips) -> Iterator[Decoded]:
+    for item in items:
+        if isinstance(item, Skipped):
+            skips.add(item.source, item.reason)
+        elif isinstance(item, Decoded):
+            yield item
 
 
 def _guess(survey: Survey, part: int) -> tuple[dict[int, int], int, int]:
@@ -77,7 +87,7 @@ def _guess(survey: Survey, part: int) -> tuple[dict[int, int], int, int]:
             len(own),
             [normal_prompt(caption, recipe.encoder) for caption in example.captions],
         )
-        for example, image, own, _ in sample_of(scan, recipe)
+        for example, image, _, own, _ in sample_of(scan, recipe, Skips())
         if image
     ]
     scale, width = scan.examples / max(len(sample), 1), embedding_bytes(recipe.encoder) if recipe.encoder else 0

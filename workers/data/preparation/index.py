@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from schemas.prepared import Skipped
+from workers.data.images import Picture
 from workers.data.sources.examples import Example
 from workers.randomness import uniform
 
@@ -16,7 +17,8 @@ INDEX = pa.schema(
         ("captions", pa.list_(pa.string())),
         ("columns", pa.string()),  # the source's other columns, as JSON
         ("split", pa.string()),
-        ("draw", pa.float64()),  # held out if this is below `data.validation`
+        ("draw", pa.float64()),  # with `split_by: path`, held out if this is below `data.validation`
+        ("content", pa.int64()),  # a hash of its pixels
         ("width", pa.int32()),
         ("height", pa.int32()),
         ("first_embedding", pa.int32()),
@@ -27,6 +29,20 @@ INDEX = pa.schema(
 )
 
 
+class ImageFacts(NamedTuple):
+    content: int
+    width: int
+    height: int
+
+    @classmethod
+    def of(cls, picture: Picture) -> "ImageFacts":
+        return cls(picture.content, *picture.image.size)
+
+    @property
+    def shorter_side(self) -> int:
+        return min(self.width, self.height)
+
+
 class IndexWriter:
     def __init__(self) -> None:
         self._lines: list[tuple[Any, ...]] = []
@@ -35,12 +51,10 @@ class IndexWriter:
     def __len__(self) -> int:
         return len(self._lines)
 
-    def add(
-        self, example: Example, size: tuple[int, int], embeddings: int, *, truncated: bool, stamp: str = ""
-    ) -> None:
+    def add(self, example: Example, facts: ImageFacts, embeddings: int, *, truncated: bool, stamp: str = "") -> None:
         columns = json.dumps(example.columns) if example.columns else ""
         about = (example.source, example.captions, columns, example.split, uniform("validation", example.identity))
-        self._lines.append((*about, *size, self._embeddings, embeddings, truncated, stamp))
+        self._lines.append((*about, *facts, self._embeddings, embeddings, truncated, stamp))
         self._embeddings += embeddings
 
     def table(self) -> pa.Table:

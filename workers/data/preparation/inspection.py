@@ -12,7 +12,7 @@ from schemas.prepared import Skipped
 from workers.data.images import square
 from workers.data.preparation.helpers import Desk
 from workers.data.preparation.index import IndexWriter
-from workers.data.preparation.pieces import Decoded, Recipe, decode_unit
+from workers.data.preparation.pieces import Decoded, InTestSplit, Recipe, decode_unit
 from workers.data.sources.entries import Unit
 from workers.randomness import uniform
 
@@ -44,18 +44,18 @@ class Thumbnail(NamedTuple):
 class Inspected(NamedTuple):
     index: pa.Table
     skipped: list[Skipped]
-    test: int
+    test_contents: list[int]
     thumbnails: list[Thumbnail]
     dumped: dict[int, str]
     """File names by row."""
 
 
 def inspect_unit(task: InspectionTask, desk: Desk) -> Inspected:
-    index, skipped, test, thumbnails, dumped = IndexWriter(), [], 0, list[Thumbnail](), {}
+    index, skipped, test, thumbnails, dumped = IndexWriter(), [], [], list[Thumbnail](), {}
     for found in decode_unit(task.recipe, task.unit, desk):
-        if not isinstance(found, Decoded) or found.image is None:
+        if not isinstance(found, Decoded) or found.image is None or found.facts is None:
             skipped += [found] if isinstance(found, Skipped) else []
-            test += found is None
+            test += [found.content] if isinstance(found, InTestSplit) else []
             continue
         example, image, dump = found.example, found.image, task.dump
         if dump and min(image.size) >= dump.min_size:
@@ -68,7 +68,7 @@ def inspect_unit(task: InspectionTask, desk: Desk) -> Inspected:
         if len(thumbnails) < task.thumbnails or draw < thumbnails[-1].draw:
             thumbnail = Thumbnail(draw, example.source, list(example.captions), _bare(square(image, THUMBNAIL)))
             thumbnails = sorted([*thumbnails, thumbnail], key=lambda item: item.draw)[: task.thumbnails]
-        index.add(example, image.size, len(found.embeddings), truncated=found.truncated)
+        index.add(example, found.facts, len(found.embeddings), truncated=found.truncated)
     return Inspected(index.table(), skipped, test, thumbnails, dumped)
 
 

@@ -8,16 +8,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from schemas.data import Source
+from schemas.stored_defaults import VALUES_BEFORE_A_KEY_EXISTED
 from workers.data.preparation.needs import Needs, Use
 from workers.data.sources.entries import Entry, Unit
 from workers.data.sources.files import File, Member
 
-# Raise this when the same files would be prepared into other bytes.
+# Raise this only when prepared data can no longer be trained on.
 PREPARATION = 2
+# Raise this when the same files are read differently. A run keeps the data set that it has, until its files change.
+READING = 3
 
 
 def describe_source(source: Source) -> dict[str, Any]:
-    return {
+    newer = {key: getattr(source, key) for key in ("encoding", "caption_lines", "split_by", "value_range")}
+    return {key: value for key, value in newer.items() if value != VALUES_BEFORE_A_KEY_EXISTED[f"data.{key}"]} | {
         "path": source.path,
         "layout": source.layout,
         "images": source.images,

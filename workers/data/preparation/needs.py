@@ -48,8 +48,3 @@ class Needs:
         for size in sizes:
             wanted[size] = min(wanted.get(size, min_size), min_size) if size > LARGEST_RAW_SIZE else 0
         return Use(number, sizes[-1], min_size, share or 0)
-
-    def validating(self, part: int) -> set[int]:
-        """The validation sources of the stages that train on this part."""
-        stages = [stage for stage, uses in self.training.items() if any(use.part == part for use in uses)]
-        return {use.part for stage in stages for use in self.validation[stage].values()}

@@ -13,13 +13,13 @@ from schemas.errors import UsageError
 from schemas.jobs import Workplace
 from schemas.prepared import CellShard, Piece, Pieces, Skipped
 from schemas.records import Encoder, digest
-from workers.data.images import read_image, square
+from workers.data.images import content_of, read_image, square
 from workers.data.limits import Unusable
 from workers.data.own_embeddings import fitted_embeddings
 from workers.data.pixels import encode_pixels
 from workers.data.preparation.helpers import Desk
-from workers.data.preparation.index import IndexWriter, skipped_table
-from workers.data.preparation.keys import PREPARATION, describe_source, describe_unit
+from workers.data.preparation.index import ImageFacts, IndexWriter, skipped_table
+from workers.data.preparation.keys import READING, describe_source, describe_unit
 from workers.data.shards import CellWriter, ShardReader, write_table
 from workers.data.sources.entries import Unit
 from workers.data.sources.examples import Example, Rules, UnitReader
@@ -47,13 +47,13 @@ class Recipe:
         source = self.rules.source
         # Names, sizes and times alone could be the same in two folders.
         place = [self.rules.root, source.images, source.image_column, self.lone_archive]
-        return digest([PREPARATION, place, self.channels, source.background])[:12]
+        return digest([READING, place, self.channels, source.background, source.value_range])[:12]
 
     def key(self, unit: Unit) -> str:
         rules, own = self.rules, self.rules.source.embeddings and self.encoder
         source = describe_source(rules.source)
-        del source["path"], source["max_unusable"]
-        reading: list[Any] = [source, rules.captioned, rules.splits]
+        source = {key: value for key, value in source.items() if key not in ("path", "max_unusable", "split_by")}
+        reading: list[Any] = [source, rules.captioned, rules.splits, rules.train_classes]
         reading += ["only test"] * rules.only_test
         shape = own and [bool(own.source), own.dim, own.max_tokens]
         return digest([self.pixels_key, reading, sorted(self.sizes.items()), shape, describe_unit(unit)])
@@ -69,27 +69,28 @@ class PieceTask(NamedTuple):
 class Decoded(NamedTuple):
     example: Example
     image: Image.Image | None
-    """None if it was not wanted."""
+    facts: ImageFacts | None
+    """Both are None if the image was not wanted."""
     embeddings: Sequence[Any]
     truncated: bool
 
 
+class InTestSplit(NamedTuple):
+    """An image that is only decoded so that no copy of it is trained on."""
+
+    content: int
+    """Negative if it was not decoded."""
+
+
 def decode_unit(
     recipe: Recipe, unit: Unit, desk: Desk, wants_image: Callable[[str], bool] = lambda _: True
-) -> Generator[Decoded | Skipped | None]:
-    """None stands for an example of a test split."""
+) -> Generator[Decoded | Skipped | InTestSplit]:
     adopt_credentials(recipe.workplace.credentials)
     try:
         with Reader(recipe.workplace, unit.carried) as reader:
             for found in UnitReader(recipe.rules, reader, wants_image).examples(unit):
                 desk.check()
-                if isinstance(found, Skipped) or found.split == "test":
-                    yield found if isinstance(found, Skipped) else None
-                    continue
-                try:
-                    yield _decoded(found, recipe, wanted=wants_image(found.stamp))
-                except Unusable as error:
-                    yield Skipped(source=found.source, reason=str(error))
+                yield found if isinstance(found, Skipped) else _decoded(found, recipe, wanted=wants_image(found.stamp))
     except FileNotFoundError as error:
         raise UsageError(
             f"data.path: {error.filename or error} was listed, and is now not found. Leave the data as they are while "
@@ -97,13 +98,23 @@ def decode_unit(
         ) from None
 
 
-def _decoded(example: Example, recipe: Recipe, *, wanted: bool) -> Decoded:
+def _decoded(example: Example, recipe: Recipe, *, wanted: bool) -> Decoded | Skipped | InTestSplit:
+    if example.split == "test":
+        with contextlib.suppress(Unusable):
+            if example.image and not recipe.rules.only_test:
+                return InTestSplit(content_of(example.image))
+        return InTestSplit(-1)
     embeddings: Any = ()
     truncated = False
-    if example.embeddings is not None and recipe.encoder:
-        embeddings, truncated = fitted_embeddings(example.embeddings, recipe.encoder, example.source)
-    image = read_image(example.image or b"", recipe.channels, recipe.rules.source.background) if wanted else None
-    return Decoded(example, image, embeddings, truncated)
+    try:
+        if example.embeddings is not None and recipe.encoder:
+            embeddings, truncated = fitted_embeddings(example.embeddings, recipe.encoder, example.source)
+        if not wanted:
+            return Decoded(example, None, None, embeddings, truncated)
+        picture = read_image(example.image or b"", recipe.channels, recipe.rules.source, example.source)
+    except Unusable as error:
+        return Skipped(source=example.source, reason=str(error))
+    return Decoded(example, picture.image, ImageFacts.of(picture), embeddings, truncated)
 
 
 def prepare_unit(task: PieceTask, desk: Desk) -> Pieces:
@@ -125,14 +136,11 @@ def _prepare(task: PieceTask, store: PreparedStore, donors: "_Donors", desk: Des
         if len(writer.index) == _MOST_ROWS:
             pieces.append(writer.finish(task.unit))
             writer = _PieceWriter(store, recipe)
-        if found.image is None:
+        if found.image is None or found.facts is None:
             writer.add(found, *donors.take(found.example.stamp))
         else:
-            writer.add(
-                found,
-                found.image.size,
-                {size: cell_of(found.image, size, least) for size, least in recipe.sizes.items()},
-            )
+            cells = {size: cell_of(found.image, size, least) for size, least in recipe.sizes.items()}
+            writer.add(found, found.facts, cells)
             decoded += 1
     return Pieces(pieces=[*pieces, writer.finish(task.unit)], decoded=decoded)
 
@@ -152,15 +160,17 @@ class _PieceWriter:
             store, 2 * recipe.encoder.dim * recipe.encoder.max_tokens if recipe.encoder else 1
         )
         self._skipped: list[Skipped] = []
-        self._test = 0
+        self._test: list[int] = []
 
-    def leave_out(self, skipped: Skipped | None) -> None:
-        self._skipped += [skipped] if skipped else []
-        self._test += skipped is None
+    def leave_out(self, found: Skipped | InTestSplit) -> None:
+        if isinstance(found, Skipped):
+            self._skipped.append(found)
+        else:
+            self._test.append(found.content)
 
-    def add(self, found: Decoded, size: tuple[int, int], cells: dict[int, bytes]) -> None:
+    def add(self, found: Decoded, facts: ImageFacts, cells: dict[int, bytes]) -> None:
         stamp = f"{self._recipe.pixels_key}:{found.example.stamp}"
-        self.index.add(found.example, size, len(found.embeddings), truncated=found.truncated, stamp=stamp)
+        self.index.add(found.example, facts, len(found.embeddings), truncated=found.truncated, stamp=stamp)
         for side, cell in cells.items():
             self._images[side].add(cell)
         for embedding in found.embeddings:
@@ -175,7 +185,7 @@ class _PieceWriter:
             wanted_from=self._recipe.sizes,
             own_embeddings=self._embeddings.finish(),
             skipped=write_table(self._store, skipped_table(self._skipped)) if self._skipped else None,
-            test=self._test,
+            test_contents=self._test,
         )
 
 
@@ -185,25 +195,23 @@ class _Donors:
     def __init__(self, pieces: Sequence[Piece], recipe: Recipe, store: PreparedStore) -> None:
         reader, self._sizes, prefix = ShardReader(store), recipe.sizes, f"{recipe.pixels_key}:"
         self._cells: Callable[[CellShard], list[bytes]] = functools.lru_cache(2 * len(recipe.sizes))(reader.cells)
-        self._places: dict[str, tuple[Piece, int, tuple[int, int]]] = {}
+        self._places: dict[str, tuple[Piece, int, ImageFacts]] = {}
         for piece in (piece for piece in pieces if piece.images.keys() >= recipe.sizes.keys()):
-            lines = zip(
-                *reader.table(piece.index).select(["stamp", "width", "height"]).to_pydict().values(), strict=True
-            )
-            for row, (stamp, *size) in enumerate(lines):
-                has_all = all(
-                    piece.wanted_from[s] <= min(size) or least > min(size) for s, least in self._sizes.items()
-                )
-                if stamp.startswith(prefix) and has_all:
-                    self._places[stamp.removeprefix(prefix)] = (piece, row, tuple(size))
+            for row, line in enumerate(reader.table(piece.index).drop_columns(["captions", "columns"]).to_pylist()):
+                if not line["stamp"].startswith(prefix):
+                    break
+                facts = ImageFacts(line["content"], line["width"], line["height"])
+                side = facts.shorter_side
+                if all(piece.wanted_from[size] <= side or least > side for size, least in self._sizes.items()):
+                    self._places[line["stamp"].removeprefix(prefix)] = (piece, row, facts)
 
     def lack(self, stamp: str) -> bool:
         return stamp not in self._places
 
-    def take(self, stamp: str) -> tuple[tuple[int, int], dict[int, bytes]]:
-        piece, row, size = self._places[stamp]
+    def take(self, stamp: str) -> tuple[ImageFacts, dict[int, bytes]]:
+        piece, row, facts = self._places[stamp]
         cells = {}
         for side, least in self._sizes.items():
             number, offset = divmod(row, piece.images[side][0].rows)
-            cells[side] = self._cells(piece.images[side][number])[offset] if min(size) >= least else b""
-        return size, cells
+            cells[side] = self._cells(piece.images[side][number])[offset] if facts.shorter_side >= least else b""
+        return facts, cells

@@ -2,27 +2,27 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from schemas.data import VALIDATION
 from schemas.errors import UsageError
 from schemas.prepared import CellShard, Dataset, Part, Piece, Pieces, Selection, TextTable
 from schemas.records import digest
+from workers.data.images import NEEDS_AN_EXTRA
 from workers.data.preparation.captions import CaptionPlan, PartInWork
 from workers.data.preparation.earlier import Earlier, source_key
 from workers.data.preparation.helpers import Crew, Helpers, Report, in_order
-from workers.data.preparation.needs import Use
 from workers.data.preparation.pieces import PieceTask, prepare_unit
+from workers.data.preparation.selection import Choice, Mask, StageSplit
 from workers.data.preparation.survey import Survey
-from workers.data.preparation.tally import Choice, Tally
+from workers.data.preparation.tally import Tally
 from workers.data.preparation.workshop import Workshop
 from workers.data.shards import CellWriter, ShardReader, write_table
 from workers.data.sources.entries import Unit
 from workers.data.sources.skips import total_of
+from workers.data.unknown_text import check_readable
 
 T = TypeVar("T")
 
@@ -51,30 +51,31 @@ class _Preparation:
         self._reader = ShardReader(shop.store)
         self._total = sum(scan.splits.total() + total_of(scan.skipped) for scan in survey.scans)
         self._done = self._decoded = 0
+        self._lacks_extras = False
         self._contents: list[str] = []
 
     def run(self) -> Outcome:
         survey, needs, encoder = self._survey, self._survey.needs, self._survey.encoder
         with contextlib.closing(self._shop.crew.for_images(self._total)) as helpers:
             parts = [self._images(number, helpers) for number in range(len(needs.parts))]
-        for stage, uses in needs.training.items():
-            for use in uses:
-                parts[use.part].tally.check_training(use, stage)
+        splits = {stage: StageSplit(stage, needs, [part.tally for part in parts]) for stage in needs.training}
+        for split in splits.values():
+            split.check()
 
         plan = CaptionPlan(parts, encoder) if encoder else None
         mode = survey.mode_for(plan.bytes) if plan else None
         common: list[TextTable] = plan.encode(mode, self._shop) if plan and mode else []
         tables = [*common, *(piece.text for part in parts for piece in part.pieces if piece.text)]
-        first = next(iter(needs.training.values()))[0]
-        example_captions, example_embeddings = self._examples(parts[first.part], first)
+        first = next(iter(splits.values())).training[0]
+        example_captions, example_embeddings = self._examples(parts[first.use.part], first.mask)
         dataset = Dataset(
-            id=survey.dataset_id(mode),
+            id=survey.dataset_id(mode, lacks_extras=self._lacks_extras),
             parts=[self._part(*pair) for pair in zip(parts, self._contents, strict=True)],
-            training={
-                stage: [self._selection(use, parts[use.part].tally.training(use)) for use in uses]
-                for stage, uses in needs.training.items()
+            training={stage: list(map(self._selection, split.training)) for stage, split in splits.items()},
+            held_out={
+                stage: {name: list(map(self._selection, choices)) for name, choices in split.held_out.items()}
+                for stage, split in splits.items()
             },
-            held_out={stage: self._held_out(stage, parts) for stage in needs.training},
             embedding_mode=mode,
             embedding_bytes=plan.bytes if plan else 0,
             common_text=common,
@@ -95,10 +96,13 @@ class _Preparation:
         def work(unit: Unit) -> tuple[int, list[tuple[Piece, pa.Table, list[tuple[str, str]]]]]:
             key, decoded = recipe.key(unit), 0
             if (made := shop.result(key, Pieces)) is None:
-                made = helpers.call(
-                    prepare_unit, PieceTask(recipe, scan.loaded(unit), part.earlier.between(unit.first, unit.last))
-                )
-                decoded, made = made.decoded, self._store.add_result(key, made, replace=shop.repair)
+                task = PieceTask(recipe, scan.loaded(unit), part.earlier.between(unit.first, unit.last))
+                made = helpers.call(prepare_unit, task)
+                decoded = made.decoded
+                if any(reason in NEEDS_AN_EXTRA for piece in made.pieces for _, reason in self._skipped(piece)):
+                    self._lacks_extras = True  # not recorded, so that it is read again once the extra is installed
+                else:
+                    made = self._store.add_result(key, made, replace=shop.repair)
             return decoded, [(piece, self._reader.table(piece.index), self._skipped(piece)) for piece in made.pieces]
 
         def tick() -> None:
@@ -110,14 +114,15 @@ class _Preparation:
             self._decoded += decoded
             for piece, index, skipped in pieces:
                 part.pieces.append(piece)
-                part.tally.add(index, skipped, piece.test)
-                self._done += index.num_rows + len(skipped) + piece.test
+                part.tally.add(index, skipped, piece.test_contents)
+                self._done += index.num_rows + len(skipped) + len(piece.test_contents)
                 contents = digest([contents, index["captions"].to_pylist()]) if index.num_rows else contents
         self._contents.append(contents)
         summary = part.tally.summary()
         if scan.rules.only_test and not summary.examples:
             raise UsageError(f"{summary.path} has no usable test split. Give the test set's own path with --data.")
         scan.check_usable(summary.examples, [] if self._most_units and summary.examples else summary.skipped)
+        check_readable(summary.unknown_text, self._survey.config.text, summary.path)
         return part
 
     def _skipped(self, piece: Piece) -> list[tuple[str, str]]:
@@ -131,28 +136,22 @@ class _Preparation:
             contents[str(size)] = digest([shard.sha256 for piece in pieces for shard in piece.images[size]])
         return Part(**dict(part.tally.summary()), pieces=write_table(self._store, table), contents=contents)
 
-    def _selection(self, use: Use, choice: Choice) -> Selection:
-        mask = write_table(self._store, pa.table({"bits": [np.packbits(choice.mask).tobytes()]}))
+    def _selection(self, choice: Choice) -> Selection:
         return Selection(
-            part=use.part, mask=mask, count=choice.total, enlarged=choice.enlarged, too_small=choice.too_small
+            part=choice.use.part,
+            mask=write_table(self._store, pa.table({"bits": [np.packbits(choice.mask).tobytes()]})),
+            count=choice.total,
+            enlarged=choice.enlarged,
+            too_small=choice.too_small,
+            copies=choice.copies,
         )
 
-    def _held_out(self, stage: str, parts: Sequence[PartInWork]) -> dict[str, list[Selection]]:
-        needs, sets = self._survey.needs, dict[str, list[Selection]]()
-        uses = [*((VALIDATION, use) for use in needs.training[stage]), *needs.validation[stage].items()]
-        for name, use in uses:
-            tally = parts[use.part].tally
-            choice = tally.choose(use, tally.held_out(1 if needs.parts[use.part].for_validation else use.share))
-            if choice.total:
-                sets.setdefault(name, []).append(self._selection(use, choice))
-        return sets
-
-    def _examples(self, part: PartInWork, use: Use) -> tuple[list[str], list[CellShard]]:
+    def _examples(self, part: PartInWork, mask: Mask) -> tuple[list[str], list[CellShard]]:
         """A few training captions for previews, and without an encoder their embeddings."""
         encoder = self._survey.encoder
         if encoder is None:
             return [], []
-        mask, ends = part.tally.training(use).mask, np.cumsum([piece.index.rows for piece in part.pieces])
+        ends = np.cumsum([piece.index.rows for piece in part.pieces])
         places: dict[str, tuple[Piece, int]] = {}
         for number in _spread(
             list(dict.fromkeys(ends.searchsorted(np.flatnonzero(mask)[::16], "right"))), _PIECES_LOOKED_AT

@@ -6,17 +6,20 @@ from collections.abc import Callable
 from typing import get_args
 
 from schemas.config import Cascade
-from schemas.errors import StoreError, UsageError
+from schemas.errors import StoreError
 from schemas.jobs import Workplace
 from schemas.prepared import Dataset
 from schemas.records import NO_DATASET, EmbeddingMode, Encoder, Start, digest
+from workers.data.images import missing_extras
 from workers.data.preparation.keys import describe_needs
 from workers.data.preparation.needs import Needs
 from workers.data.preparation.pieces import Recipe
+from workers.data.preparation.sampling import SampledCatalog
 from workers.data.sources.catalog import Catalog
 from workers.data.sources.listing import Listing, SourceMissing, list_source
 from workers.data.sources.reader import Reader
 from workers.data.sources.scan import Reading, Scan, scan
+from workers.data.unknown_text import check_readable
 from workers.store.prepared import PreparedStore
 from workers.store.run_store import BRIEF_PATIENCE_SECONDS
 
@@ -32,12 +35,13 @@ class Survey(contextlib.ExitStack):
         previous: Start | None = None,
         warn: Callable[[str], None] = lambda _: None,
         reading: Reading = "splits",
+        limit: int | None = None,
     ) -> None:
-        """`reading` is that of the training sources."""
+        """`reading` is that of the training sources. With a `limit`, a large source is only sampled."""
         super().__init__()
         self.config, self.workplace, self.encoder, self._warn = config, workplace, encoder, warn
         self.needs = Needs(config)
-        self._reading = reading
+        self._reading, self._limit = reading, limit
         outline = describe_needs(self.needs) + [reading] * (reading != "splits")
         self.key = digest([outline, encoder and encoder.identity])
         asked = config.text.embeddings if config.text else "auto"
@@ -58,20 +62,23 @@ class Survey(contextlib.ExitStack):
         # A source that has never answered is more likely mistyped than down.
         patience = min(self.workplace.retry_for, BRIEF_PATIENCE_SECONDS)
         reader = self.enter_context(Reader(self.workplace.model_copy(update={"retry_for": patience})))
-        catalogs = [self.enter_context(contextlib.closing(Catalog())) for _ in self.needs.parts]
+        new = (SampledCatalog(self._limit) if self._limit else Catalog() for _ in self.needs.parts)
+        catalogs = [self.enter_context(contextlib.closing(catalog)) for catalog in new]
         return [list_source(need.source, reader, c) for need, c in zip(self.needs.parts, catalogs, strict=True)]
 
     @functools.cached_property
     def scans(self) -> list[Scan]:
-        parts, captioned = self.needs.parts, self.encoder is not None
-        numbers = [number for number, need in enumerate(parts) if need.for_validation]
-        done = {number: scan(self.listings[number], captioned=captioned, reading="whole") for number in numbers}
-        for number in (number for number in range(len(parts)) if number not in done):
-            units = (unit for other in self.needs.validating(number) for unit in done[other].units())
-            files = (file for unit in units for file in [unit.shard, *(entry.image for entry in unit.entries)] if file)
-            held_out = {(file.path, member) for file in files for member in (file.member, None)}
-            done[number] = scan(self.listings[number], captioned=captioned, reading=self._reading, held_out=held_out)
-        return [done[number] for number in range(len(parts))]
+        return [
+            scan(listing, captioned=self.encoder is not None, reading="whole" if need.for_validation else self._reading)
+            for need, listing in zip(self.needs.parts, self.listings, strict=True)
+        ]
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether `limit` has left out files or rows."""
+        catalogs = [listing.catalog for listing in self.listings]
+        is_sampled = any(isinstance(catalog, SampledCatalog) and catalog.share < 1 for catalog in catalogs)
+        return is_sampled or any(found.listing.has_unread_rows for found in self.scans)
 
     def recipe(self, part: int) -> Recipe:
         sizes, listing = self.needs.parts[part].sizes, self.listings[part]
@@ -86,9 +93,9 @@ class Survey(contextlib.ExitStack):
                 stamps.append(digest(list(map(self.recipe(part).key, self.scans[part].units()))))
         return stamps
 
-    def dataset_id(self, mode: EmbeddingMode | None) -> str:
+    def dataset_id(self, mode: EmbeddingMode | None, *, lacks_extras: bool = False) -> str:
         """Changes whenever preparing again could give something else."""
-        return digest([self.key, self._files, mode])
+        return digest([self.key, self._files, mode, *([missing_extras()] if lacks_extras else [])])
 
     @functools.cached_property
     def prepared(self) -> Dataset | None:
@@ -96,13 +103,16 @@ class Survey(contextlib.ExitStack):
         if not self.needs.parts:
             return Dataset(id=NO_DATASET, captions=0, truncated_captions=0, example_captions=[])
         try:
-            ids = [self.dataset_id(mode) for mode in (get_args(EmbeddingMode) if self.mode_for(0) else [None])]
+            modes = get_args(EmbeddingMode) if self.mode_for(0) else [None]
+            ids = [self.dataset_id(mode) for mode in modes]
         except (SourceMissing, StoreError) as error:
             last = self.store.latest(self.key)
             if last is None or not self._suits(last):
                 raise
             self._warn(f"{str(error).partition('. ')[0]}, so the data are taken as they were last prepared.")
             return last
+        if missing_extras():
+            ids += [self.dataset_id(mode, lacks_extras=True) for mode in modes]
         return next((dataset for dataset in map(self.store.dataset, ids) if dataset and self._suits(dataset)), None)
 
     def _suits(self, dataset: Dataset) -> bool:
@@ -111,16 +121,13 @@ class Survey(contextlib.ExitStack):
     def check_sources(self) -> None:
         """Refuses what can be seen to fail without reading any image."""
         for found in self.scans:
-            if not found.splits[""] and not found.splits["train"] and found.splits:
-                raise UsageError(
-                    f"data.path: all images in {found.rules.source.path} are in a validation or test split, leaving "
-                    "none to train on. Add a `train` split, or point `data.path` at the split's own folder."
-                )
             found.check_usable(found.examples, found.skipped)
 
     def examples(self) -> dict[str, int]:
         """How many each stage trains on: a guess, until the data are prepared."""
         if self.prepared:
+            for part in self.prepared.parts:  # another run may have prepared them, and accepted more
+                check_readable(part.unknown_text, self.config.text, part.path)
             return self.prepared.examples()
         self.check_sources()
 

@@ -1,32 +1,24 @@
-"""Sums up a source's indexes: its splits, its sizes, its captions, and what a stage takes from it."""
+"""Sums up a source's indexes: its splits, its sizes and its captions."""
 
+import array
 import functools
+import json
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from schemas.errors import UsageError
 from schemas.prepared import Summary
 from schemas.records import Encoder
-from workers.data.preparation.needs import Use
+from workers.data.preparation.instructions import check_not_instructions
 from workers.data.sources.scan import Scan
 from workers.data.sources.skips import Skips
+from workers.data.unknown_text import UnknownTextCounter
 from workers.models.prompts import normal_prompt
 
-_FACTS = np.dtype([("draw", "f8"), ("side", "i4"), ("validation", "?"), ("train", "?")])
-
-
-class Choice(NamedTuple):
-    mask: NDArray[np.bool_]
-    enlarged: int
-    too_small: int
-
-    @property
-    def total(self) -> int:
-        return int(self.mask.sum())
+_FACTS = np.dtype([("draw", "f8"), ("content", "i8"), ("side", "i4"), ("validation", "?"), ("train", "?")])
+_EXAMPLES_CHECKED = 64
 
 
 def distinct_prompts(index: pa.Table, encoder: Encoder | None) -> list[str]:
@@ -35,29 +27,42 @@ def distinct_prompts(index: pa.Table, encoder: Encoder | None) -> list[str]:
 
 
 class Tally:
-    """Keeps some twenty bytes an example."""
+    """Keeps some thirty bytes an example."""
 
     def __init__(self, scan: Scan, encoder: Encoder | None) -> None:
         self.scan, self._encoder = scan, encoder
         self._facts = [np.empty(0, _FACTS)]
         self._skips = Skips()
-        self._test = self._uncaptioned = 0
+        self._unknown_text = UnknownTextCounter(None if scan.rules.source.embeddings else encoder)
+        self._uncaptioned = 0
+        self.test_contents = array.array("q")
         self.truncated_embeddings = 0
         self.caption_hashes = [np.empty(0, np.int64)]
         """Of each piece's distinct captions. They only mean something in this process."""
 
-    def add(self, index: pa.Table, skipped: Iterable[tuple[str, str]], test: int) -> None:
+    def add(self, index: pa.Table, skipped: Iterable[tuple[str, str]], test_contents: list[int]) -> None:
         facts, splits = np.empty(index.num_rows, _FACTS), np.array(index["split"].to_pylist(), object)
-        facts["draw"], facts["side"] = index["draw"].to_numpy(), np.minimum(index["width"], index["height"])
+        facts["content"], facts["side"] = index["content"].to_numpy(), np.minimum(index["width"], index["height"])
+        by_path = self.scan.rules.source.split_by == "path"
+        facts["draw"] = index["draw"].to_numpy() if by_path else (facts["content"] >> 10) / 2**53
+        if self.scan.rules.captioned:
+            self._check_captions(index)
         facts["validation"], facts["train"] = splits == "validation", splits == "train"
         self._facts.append(facts)
         self.caption_hashes.append(np.array(list(map(hash, distinct_prompts(index, self._encoder))), np.int64))
         texts = index["embeddings" if self.scan.rules.source.embeddings else "captions"].to_pylist()
         self._uncaptioned += sum(not text for text in texts)
         self.truncated_embeddings += sum(index["truncated"].to_pylist())
-        self._test += test
+        self.test_contents.extend(test_contents)
         for item in skipped:
             self._skips.add(*item)
+
+    def _check_captions(self, index: pa.Table) -> None:
+        if not any(map(len, self._facts)):
+            first = index.slice(0, _EXAMPLES_CHECKED).to_pylist()
+            examples = [(line["captions"], json.loads(line["columns"] or "{}")) for line in first]
+            check_not_instructions(examples, self.scan.rules.source)
+        self._unknown_text.add(index["captions"].to_pylist())
 
     @functools.cached_property
     def facts(self) -> NDArray[np.void]:
@@ -70,9 +75,10 @@ class Tally:
             layout=self.scan.layout,
             notes=self.scan.notes,
             examples=len(self.facts),
-            test=self._test,
+            test=len(self.test_contents),
             uncaptioned=self._uncaptioned * self.scan.rules.captioned,
             skipped=self._skips.counts(),
+            unknown_text=self._unknown_text.total(),
         )
 
     def held_out(self, share: float) -> NDArray[np.bool_]:
@@ -80,30 +86,3 @@ class Tally:
         own: NDArray[np.bool_] = self.facts["validation"]
         drawn: NDArray[np.bool_] = (self.facts["draw"] < share) & ~(self.facts["train"] & own.any())
         return own | drawn
-
-    def choose(self, use: Use, among: NDArray[np.bool_]) -> Choice:
-        sides = self.facts["side"]
-        mask = among & (sides >= use.min_size)
-        return Choice(mask, int((mask & (sides < use.size)).sum()), int(among.sum() - mask.sum()))
-
-    def training(self, use: Use) -> Choice:
-        return self.choose(use, ~self.held_out(use.share))
-
-    def check_training(self, use: Use, stage: str) -> None:
-        chosen, path, count = self.training(use), self.scan.rules.source.path, len(self.facts)
-        if chosen.total:
-            return
-        if chosen.too_small:
-            raise UsageError(
-                f"stages.{stage}.data.min_size: no training image in {path} has {use.min_size} px on its shorter side; "
-                f"the largest has {self.facts['side'][~self.held_out(use.share)].max()}. Lower it."
-            )
-        if self.facts["validation"].any():
-            raise UsageError(
-                f"data.path: all {count:,} usable images in {path} are in a validation split, leaving none to "
-                "train on. Add a `train` split, or point `data.path` at the split's own folder."
-            )
-        raise UsageError(
-            f"data.validation: all {count:,} usable images are held out, leaving none to train on. "
-            "Lower it, or add images."
-        )

@@ -35,6 +35,8 @@ class Claim(NamedTuple):
     split: Split
     """What the table's name says."""
     embeddings: Any = None
+    caption_file: File | None = None
+    """One that lies in a folder of such files, which stands for the table."""
 
 
 class Listed(NamedTuple):
@@ -45,6 +47,9 @@ class Listed(NamedTuple):
 
 
 class Catalog:
+    max_rows: int | None = None
+    """Of each table, where only a part of the source is wanted."""
+
     def __init__(self) -> None:
         # Without a name, SQLite deletes it however the process ends.
         self._db = sqlite3.connect("", check_same_thread=False)
@@ -58,6 +63,10 @@ class Catalog:
     def add(self, file: File, *, chosen: bool = True) -> int:
         row = (file.name, key_of(file.name), file.suffix, chosen, file.size, file.stamp, pickle.dumps(tuple(file)))
         return self._db.execute("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid or 0
+
+    def would_list(self, path: str) -> bool:
+        """Whether a file of that name is here if it exists."""
+        return True
 
     def mark(self) -> int:
         return int(self._db.execute("SELECT coalesce(max(id), 0) FROM files").fetchone()[0])
@@ -77,9 +86,8 @@ class Catalog:
         return contents.hexdigest()
 
     def suffixes(self, *, chosen: bool = False) -> Counter[str]:
-        return Counter(
-            dict(self._db.execute("SELECT suffix, count() FROM files WHERE chosen >= ? GROUP BY 1", (chosen,)))
-        )
+        query = "SELECT suffix, count() FROM files WHERE chosen >= ? GROUP BY 1"
+        return Counter(dict(self._db.execute(query, (chosen,))))
 
     def files(self, suffixes: Collection[str], *, chosen: bool = False, most: int = -1) -> Iterator[File]:
         query = f"SELECT file FROM files WHERE suffix IN ({_marks(suffixes)}) AND chosen >= ? ORDER BY name LIMIT ?"
@@ -97,6 +105,10 @@ class Catalog:
 
     def names_with(self, word: str) -> Iterator[str]:
         return (name for (name,) in self._db.execute("SELECT name FROM files WHERE name LIKE ?", (f"%{word}%",)))
+
+    def has_image(self, stem: str) -> bool:
+        self.index_names()
+        return bool(self.ending_in(stem, whole=True))
 
     def index_names(self) -> None:
         """Lets `ending_in` find the files so far. Names are kept backwards, as an index finds beginnings."""

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import posixpath
-import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,28 +10,22 @@ from typing import Any, NamedTuple
 
 from schemas.data import Source
 from schemas.prepared import Skipped, Split
-from schemas.text_files import decode_text
+from schemas.text_files import WrongEncoding, decode_text
+from workers.data.captions import captions_in_file
 from workers.data.limits import MOST_CAPTION_CHARACTERS, MOST_IMAGE_BYTES, MOST_SIDECAR_BYTES, Unusable
-from workers.data.sources.columns import Cell, Row, column_name, other_columns, take_captions, tidy
+from workers.data.sources.columns import Cell, Row, caption_columns, column_name, other_columns, take_captions
 from workers.data.sources.entries import Entry, Unit, entry_for
-from workers.data.sources.files import (
-    ARCHIVE_SUFFIXES,
-    IMAGE_SUFFIXES,
-    TEXT_SUFFIXES,
-    File,
-    key_of,
-    suffix_of,
-)
-from workers.data.sources.pairing import ending_of, is_embedding, pair_in_tar, sidecars_among
+from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File, key_of
+from workers.data.sources.pairing import ending_of, is_embedding, is_mask, pair_in_tar, sidecars_among
 from workers.data.sources.parquet import image_column, open_parquet, parquet_rows
 from workers.data.sources.reader import Reader
-from workers.data.sources.splits import Patterns, split_in_column, split_of
+from workers.data.sources.splits import Patterns, caption_from_name, split_in_column, split_of
 from workers.data.sources.table_files import as_row, parse_json
 from workers.data.sources.table_paths import OUTSIDE, normal_path
-from workers.store.volumes import Volume
 
 NO_CAPTION = "no caption"
 NO_EMBEDDINGS = "no embeddings"
+SEE_ENCODING = "(see `data.encoding`)"
 
 _REMOTE_READS_AT_ONCE = 16
 
@@ -46,6 +39,7 @@ class Rules:
     """Whether names such as `val` and `test` count."""
     root: str = ""
     patterns: Patterns = ()
+    train_classes: tuple[str, ...] = ()
     only_test: bool = False
     """Reads the test split as if it were all there is, and leaves out the rest in its place."""
 
@@ -57,7 +51,7 @@ class Rules:
 class Example(NamedTuple):
     source: str
     identity: str
-    """Decides whether it is held out."""
+    """Decides whether it is held out with `split_by: path`."""
     stamp: str
     """Changes when its image does."""
     split: Split
@@ -91,21 +85,19 @@ class UnitReader:
     def _from_entry(self, entry: Entry) -> Example | Skipped:
         file = entry.image
         example = Example(file.name, entry.identity, f"{file.name}:{file.size}:{file.stamp}", entry.split)
+        is_test = entry.split == "test" and self._rules.splits and not self._rules.only_test
         try:
-            if self._is_left_out(entry.split) and not self._rules.only_test:
-                return example
-            captions, row, embeddings = self._from_sidecars(entry)
-            example = self._completed(example, file.name, captions, other_columns(row) | entry.columns, embeddings)
-            if self._is_left_out(example.split) or not self._wants_image(example.stamp):
+            if not is_test:
+                if isinstance(found := self._with_sidecars(example, entry), Skipped):
+                    return found
+                example = self._completed(found, file.name)
+            if not self._wants_image(example.stamp) or (example.split == "test" and self._rules.only_test):
                 return example
             return example._replace(image=self._reader.read(file, MOST_IMAGE_BYTES))
         except Unusable as error:
-            return Skipped(source=file.name, reason=str(error))
+            return example if is_test else Skipped(source=file.name, reason=str(error))
 
-    def _is_left_out(self, split: Split) -> bool:
-        return split == "test" and self._rules.splits
-
-    def _from_sidecars(self, entry: Entry) -> tuple[Sequence[str], Row, Any]:
+    def _with_sidecars(self, example: Example, entry: Entry) -> Example | Skipped:
         lines: dict[str, list[str]] = {}
         row: Row = {}
         embeddings, problem = entry.embeddings, None
@@ -114,15 +106,17 @@ class UnitReader:
                 if is_embedding(file, self._source):
                     embeddings = file
                     continue
-                text = decode_text(self._reader.read(file, MOST_SIDECAR_BYTES))
+                text = decode_text(self._reader.read(file, MOST_SIDECAR_BYTES), self._source.encoding)
                 if file.suffix in TEXT_SUFFIXES:
-                    lines[ending_of(file)] = re.split(r"[\r\n]", text)
+                    lines[ending_of(file)] = captions_in_file(text, file.name, self._meaning_of_lines(entry, file))
                 elif file.suffix == "cls":
                     row["cls"] = Cell(text)
                 else:
                     row |= _json_row(text)
             except Unusable as error:
-                problem = Unusable(f"its .{file.suffix} file: {error}")
+                problem = Skipped(source=entry.image.name, reason=f"its .{file.suffix} file: {error}")
+            except WrongEncoding as error:
+                problem = Skipped(source=file.name, reason=f"{error} {SEE_ENCODING}")
         if self._source.embeddings and embeddings is None:
             embeddings = row.pop(column_name(self._source.embeddings), None)
         if isinstance(embeddings, File):
@@ -132,32 +126,36 @@ class UnitReader:
             row |= {column_name(ending): texts for ending, texts in lines.items()}
             written = []
         else:
-            written = tidy(line for texts in lines.values() for line in texts)
+            written = list(dict.fromkeys(line for texts in lines.values() for line in texts))
         needed = self._rules.needs_caption_files and not (written or entry.captions)
         in_json = take_captions(row, self._source, f"the JSON of {entry.image.name}", needed=needed) if row else []
         if problem and needed and not in_json:
-            raise problem
-        return entry.captions or written or in_json, row, embeddings
+            return problem
+        captions, columns = entry.captions or written or in_json, other_columns(row) | entry.columns
+        return example._replace(captions=captions, columns=columns, embeddings=embeddings)
 
-    def _completed(
-        self, example: Example, name: str, captions: Sequence[str], columns: Row, embeddings: Any
-    ) -> Example:
-        source, rules = self._source, self._rules
+    def _meaning_of_lines(self, entry: Entry, file: File) -> str:
+        """Nobody is asked about a file whose captions are not trained on."""
+        source = self._source
+        is_named = not source.caption_column or caption_columns([column_name(ending_of(file))], source)
+        is_used = self._rules.needs_caption_files and is_named and not (entry.captions or source.embeddings)
+        return source.caption_lines if is_used or source.caption_lines != "ask" else "whole"
+
+    def _completed(self, example: Example, name: str) -> Example:
+        source, rules, captions = self._source, self._rules, example.captions
         if source.captions != "auto":
-            captions = caption_from_name(name, source.captions)
-        split = (split_in_column(columns.get("split")) or example.split) if rules.splits else ""
+            captions = caption_from_name(name, source.captions, rules.train_classes)
+        split = (split_in_column(example.columns.get("split")) or example.split) if rules.splits else ""
         if rules.only_test:
             split = "" if split == "test" else "test"
         if any(len(caption) > MOST_CAPTION_CHARACTERS for caption in captions):
             if rules.captioned:
                 raise Unusable(f"a caption is longer than the limit of {MOST_CAPTION_CHARACTERS:,} characters")
             captions = []
-        lacking = embeddings is None if source.embeddings else not captions
+        lacking = example.embeddings is None if source.embeddings else not captions
         if rules.captioned and lacking and not source.keep_uncaptioned and split != "test":
             raise Unusable(NO_EMBEDDINGS if source.embeddings else NO_CAPTION)
-        return Example(
-            example.source, example.identity, example.stamp, split, example.image, captions, columns, embeddings
-        )
+        return example._replace(split=split, captions=captions)
 
     def _from_parquet(self, unit: Unit, file: File) -> Iterator[Example | Skipped]:
         number = unit.first_row
@@ -176,9 +174,8 @@ class UnitReader:
         path = normal_path(path) if isinstance(path, str) else ""
         label = f"{file.name}#{number}" + (f"/{path}" if path else "")
         embeddings = row.pop(column_name(self._source.embeddings), None) if self._source.embeddings else None
-        captions = take_captions(
-            row, self._source, f"{file.name}, row {number}", needed=self._rules.needs_caption_files
-        )
+        where, needed = f"{file.name}, row {number}", self._rules.needs_caption_files
+        captions = take_captions(row, self._source, where, needed=needed)
         try:
             if data is None and path:
                 data = self._reader.read(self._pointed_to(file, path), MOST_IMAGE_BYTES)
@@ -186,15 +183,16 @@ class UnitReader:
                 raise Unusable("no image in its row" + (f" ({row['status']})" if row.get("status") else ""))
             # Rows have no lasting names: files are numbered anew when rows are added.
             contents = hashlib.sha256(data).hexdigest()[:32]
-            example = Example(label, contents, contents, split_of(file.name, self._rules.patterns), data)
-            return self._completed(example, path, captions, other_columns(row), embeddings)
+            split = split_of(file.name, self._rules.patterns)
+            example = Example(label, contents, contents, split, data, captions, other_columns(row), embeddings)
+            return self._completed(example, path)
         except Unusable as error:
             return Skipped(source=label, reason=str(error))
 
     def _pointed_to(self, file: File, path: str) -> File:
         if file.member:
             raise Unusable("its row has only a path; unpack the archive")
-        volume: Volume = self._reader.volume(file.volume)
+        volume = self._reader.volume(file.volume)
         root, folder = self._rules.root.rstrip("/") + "/", posixpath.dirname(file.path)
         starts = [folder, f"{folder}/images", root, f"{root}images"]
         if self._source.images:
@@ -220,27 +218,14 @@ def _json_row(text: str) -> Row:
 def tar_entries(tar: File, members: Sequence[File | Skipped], rules: Rules) -> Iterator[Entry | Skipped]:
     yield from (member for member in members if isinstance(member, Skipped))
     files = sorted((m for m in members if isinstance(m, File)), key=lambda file: (key_of(file.name), file.name))
+    stems = {file.name.rpartition(".")[0].lower() for file in files if file.suffix in IMAGE_SUFFIXES}
     for key, grouped in itertools.groupby(files, key=lambda file: key_of(file.name)):
         group = list(grouped)
-        images, sidecars = (
-            [file for file in group if file.suffix in IMAGE_SUFFIXES],
-            sidecars_among(group, rules.source),
-        )
+        sidecars = sidecars_among(group, rules.source)
+        images = [file for file in group if file.suffix in IMAGE_SUFFIXES]
         if sidecars and not images:  # a file of another kind may be the image, which decoding will tell
             images = [file for file in group if file not in sidecars][:1]
             yield from [] if images else [Skipped(source=key, reason="no image in its sample")]
         for image, own in pair_in_tar(images, sidecars, rules.source):
-            yield entry_for(image, own, [tar.name], rules.patterns)
-
-
-def caption_from_name(name: str, kind: str) -> list[str]:
-    *folders, own = name.split("/")
-    if kind == "filenames":
-        return tidy([re.sub(r"([_ -]\d+| ?\(\d+\))$", "", posixpath.splitext(own)[0]).replace("_", " ")])
-    names = [f[: -len(suffix_of(f)) - 1] if suffix_of(f) in ARCHIVE_SUFFIXES else f for f in folders]
-    # A class may be called "train" too, but then it lies in a split.
-    first_split = next((number for number, folder in enumerate(folders) if split_of(folder)), None)
-    classes = [
-        name for number, name in enumerate(names) if number != first_split and name.lower() not in ("images", "..")
-    ]
-    return tidy(re.sub(r"^\d+_(?=.)", "", folder).replace("_", " ") for folder in classes[-1:])
+            if own or not is_mask(image.name, stems.__contains__):
+                yield entry_for(image, own, [tar.name], rules.patterns)

@@ -1,15 +1,18 @@
 """A file of a source, which may lie in an archive, and what its name says of it."""
 
-import unicodedata
 from typing import NamedTuple
+
+from workers.data.captions import normal_text
 
 SAMPLES_MARKER = ".cascade-samples"
 CONTACT_SHEET_ENDING = ".contact-sheet.png"
+NOT_UTF8 = "\\udc"
 METADATA_FILE = "metadata.jsonl"
 
 IMAGE_SUFFIXES = {"png", "jpg", "jpeg", "jpe", "jfif", "webp", "bmp", "tif", "tiff", "gif", "avif", "ppm", "pgm"}
+IMAGE_SUFFIXES |= {"heic", "heif", "hif", "jxl"}
 TEXT_SUFFIXES = {"txt", "caption"}
-TABLE_SUFFIXES = {"csv", "tsv", "jsonl", "ndjson", "jsonlines", "json"}
+TABLE_SUFFIXES = {"csv", "tsv", "jsonl", "ndjson", "jsonlines", "json", "token"}
 TAR_SUFFIXES = {"tar", "tgz", "tar.gz", "tar.bz2", "tar.xz"}
 ARCHIVE_SUFFIXES = {"zip", *TAR_SUFFIXES}
 
@@ -49,9 +52,11 @@ class File(NamedTuple):
         return self.member is not None and self.member.method < 0
 
 
-def normal_text(text: str) -> str:
-    """One spelling, however the system that wrote it composes accents."""
-    return text if text.isascii() else unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode())
+def file_name(name: str) -> str:
+    """The same in every locale. A byte that is not UTF-8 is written as an escape, which begins with `NOT_UTF8`."""
+    return (
+        name if name.isascii() else normal_text(name.encode(errors="surrogateescape").decode(errors="surrogateescape"))
+    )
 
 
 def suffix_of(name: str) -> str:

@@ -1,34 +1,30 @@
 """Says what a scan found, or why it found nothing to train on."""
 
+import itertools
 import posixpath
 from collections import Counter
 
-from schemas.errors import UsageError
+from schemas.errors import UsageError, some
 from schemas.prepared import SkipCount
-from workers.data.sources.columns import some
-from workers.data.sources.files import (
-    METADATA_FILE,
-    TABLE_SUFFIXES,
-    TEXT_SUFFIXES,
-    File,
-)
+from workers.data.sources.files import METADATA_FILE, NOT_UTF8, TABLE_SUFFIXES, TEXT_SUFFIXES, File
 from workers.data.sources.listing import Listing
 from workers.data.sources.loose import Loose
 from workers.data.sources.skips import NoCaptions, describe_skipped
+from workers.data.sources.splits import split_of
 from workers.data.sources.tables import TableRead, looks_meant
 
 
 def notes_on(listing: Listing, tables: list[TableRead], unknown: Counter[str], loose: Loose) -> list[str]:
-    notes = [f"Captions from {some(table.name for table in tables if table.captioned)}."] * any(
-        t.captioned for t in tables
-    )
+    captioning = [table.name for table in tables if table.captioned]
+    notes = [f"Captions from {some(captioning)}."] if captioning else []
     notes += [f"{table.name} {table.remark}." for table in tables if table.remark and looks_meant(table.name)][:5]
     if unknown:
-        kinds = some(
-            (f"{count:,} {'.' + suffix if suffix else 'without an ending'}" for suffix, count in unknown.most_common()),
-            5,
-        )
-        notes.append(f"Ignored files of other kinds: {kinds}.")
+        kinds = (f"{count:,} {'.' + end if end else 'without an ending'}" for end, count in unknown.most_common())
+        notes.append(f"Ignored files of other kinds: {some(kinds, 5)}.")
+    if loose.masks:
+        notes.append(f"Masks are no examples: left out {loose.masks:,}, such as {loose.first_mask}.")
+    if tables and (name := next(listing.catalog.names_with(NOT_UTF8), None)):
+        notes.append(f"No table can list a name that is not UTF-8, such as {name}. Rename it.")
     if loose.passed_over:
         notes.append(f"Each sample gives one image. Ignored: {some(loose.passed_over)} (see `data.image_column`).")
     if loose.repeats:
@@ -50,6 +46,17 @@ def no_images(listing: Listing, tables: list[TableRead], skipped: list[SkipCount
     elif skipped:
         seen = f"Skipped: {describe_skipped(skipped)}"
     return UsageError(f"data.path: there are no images in {where}. {seen}. Give a folder, archive or table of images.")
+
+
+def all_held_out(listing: Listing, tables: list[TableRead]) -> UsageError:
+    places = itertools.chain((table.name for table in tables if table.layout), listing.catalog.names_with(""))
+    parts = (part for place in places for part in place.split("/"))
+    name = next((part for part in parts if split_of(part, listing.patterns) in ("validation", "test")), None)
+    return UsageError(
+        f"data.path: {f'the name {name}' if name else 'a `split` column'} puts all images of {listing.source.path} in "
+        "a validation or test split, leaving none to train on. Change it, add a `train` split, or point `data.path` "
+        "at the split's own folder or file."
+    )
 
 
 def no_captions(listing: Listing, tables: list[TableRead], unknown: Counter[str]) -> NoCaptions:

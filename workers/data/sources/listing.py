@@ -23,9 +23,9 @@ from workers.data.sources.files import (
     ARCHIVE_SUFFIXES,
     SAMPLES_MARKER,
     File,
+    file_name,
     is_clutter,
     is_unrelated,
-    normal_text,
     suffix_of,
 )
 from workers.data.sources.parquet import stands_alone
@@ -61,6 +61,7 @@ class Listing:
     patterns: Patterns = ()
     fingerprint: str = ""
     """Changes when any listed file does."""
+    has_unread_rows: bool = False
 
     def location(self, name: str) -> str:
         return name if self.volume.url or self.lone_archive else posixpath.join(self.root, name)
@@ -116,7 +117,7 @@ def _expanded(path: str, source: Source) -> list[str]:
 
 def _name_in(root: str, path: str) -> str:
     name = path.removeprefix(root).lstrip("/")
-    return normal_text(unquote(name) if path.startswith(("http://", "https://")) else name)
+    return file_name(unquote(name) if path.startswith(("http://", "https://")) else name)
 
 
 def _list_named(listing: Listing, paths: list[str]) -> None:
@@ -147,11 +148,8 @@ def _list_matches(listing: Listing, patterns: list[str]) -> None:
 
     def matches(name: str) -> bool:
         """A folder that matches brings all of its files."""
-        return (
-            name in literal
-            or any(glob.match(name) for glob in globs)
-            or ("/" in name and matches(posixpath.dirname(name)))
-        )
+        is_match = name in literal or any(glob.match(name) for glob in globs)
+        return is_match or ("/" in name and matches(posixpath.dirname(name)))
 
     shallow = all(suffix_of(name) in ARCHIVE_SUFFIXES and "**" not in name for name in names)
     depth = max(name.count("/") for name in names) if shallow else None
@@ -184,11 +182,11 @@ def _within(listing: Listing, url: str) -> str | None:
 
 def _list_images(listing: Listing, images: str) -> str:
     if not _is_absolute(images):
-        return posixpath.normpath(normal_text(images).replace("\\", "/")).removeprefix(".")
+        return posixpath.normpath(file_name(images).replace("\\", "/")).removeprefix(".")
     if (inside := _within(listing, images)) is not None:
         return inside
     volume, path = listing.reader.volume_at(images)
-    stat, name = volume.stat(path.rstrip("/")), "../" + normal_text(posixpath.basename(path.rstrip("/")))
+    stat, name = volume.stat(path.rstrip("/")), "../" + file_name(posixpath.basename(path.rstrip("/")))
     if stat is None:
         raise SourceMissing(f"data.images: {images} does not exist. Give the folder or archive of the images.")
     if stat.is_folder:

@@ -2,28 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from schemas.errors import UsageError
+from schemas.errors import UsageError, some
 from schemas.prepared import Split
 from workers.data.sources.catalog import Claim, Listed
 from workers.data.sources.entries import Entry, entry_for
 from workers.data.sources.examples import NO_CAPTION, Rules
-from workers.data.sources.files import (
-    TABLE_SUFFIXES,
-    TEXT_SUFFIXES,
-    File,
-    Member,
-)
+from workers.data.sources.files import TABLE_SUFFIXES, TEXT_SUFFIXES, File
 from workers.data.sources.listing import Listing
-from workers.data.sources.pairing import ending_of, is_embedding, pair_by_name, pair_in_tar, sidecars_among
+from workers.data.sources.pairing import ending_of, is_embedding, is_mask, pair_by_name, pair_in_tar, sidecars_among
 from workers.data.sources.shards import Shards
 from workers.data.sources.skips import Skips
 from workers.data.sources.splits import split_in_column, strictest
 from workers.data.sources.tables import TABLE_LAYOUTS
-
-Place = tuple[str, Member | None]
 
 
 @dataclass
@@ -34,8 +27,8 @@ class Loose:
     passed_over: Counter[str] = field(default_factory=Counter)
     """The endings of a sample's further images."""
     uncaptioned: int = 0
-    held_out: int = 0
-    """Those that a validation source has too."""
+    masks: int = 0
+    first_mask: str = ""
     in_tars: int = 0
     repeats: bool = False
 
@@ -49,20 +42,14 @@ def named_tables(listing: Listing) -> list[File]:
 
 
 def loose_entries(
-    listing: Listing,
-    rules: Rules,
-    shards: Shards,
-    suffixes: set[str],
-    loose: Loose,
-    skips: Skips,
-    held_out: Collection[Place],
+    listing: Listing, rules: Rules, shards: Shards, suffixes: set[str], loose: Loose, skips: Skips
 ) -> Iterator[Entry]:
     source, only_listed = rules.source, bool(named_tables(listing))
     inside = f"{listing.images}/" if listing.images else ""
     must_have_caption = rules.needs_caption_files and not source.keep_uncaptioned and not source.embeddings
 
     def is_wanted(item: Listed) -> bool:
-        if only_listed:
+        if only_listed or listing.has_unread_rows:
             return bool(item.claims)
         is_image = bool(item.claims) or item.file.suffix in suffixes
         return is_image and (item.file.name.startswith(inside) if inside else item.chosen)
@@ -77,8 +64,8 @@ def loose_entries(
         pairs = (pair_in_tar if is_sample else pair_by_name)(list(claims), others, source)
         loose.passed_over.update(map(ending_of, claims.keys() - {image for image, _ in pairs}))
         for image, sidecars in pairs:
-            if (image.path, image.member) in held_out:
-                loose.held_out += 1
+            if not (sidecars or claims[image]) and is_mask(image.name, listing.catalog.has_image):
+                loose.masks, loose.first_mask = loose.masks + 1, loose.first_mask or image.name
                 continue
             entry = _with_claims(entry_for(image, sidecars, shards.opened, rules.patterns), claims[image], rules, loose)
             loose.in_tars += image.in_tar
@@ -92,6 +79,13 @@ def loose_entries(
 
 
 def _with_claims(entry: Entry, claims: list[Claim], rules: Rules, loose: Loose) -> Entry:
+    if files := [claim.caption_file for claim in claims if claim.caption_file]:
+        if len({claim.table for claim in claims if claim.caption_file}) > 1:
+            raise UsageError(
+                f"data.path: {entry.image.name} has the caption files {some(file.name for file in files)}. "
+                "Move all but one of their folders out of the data."
+            )
+        entry = entry._replace(sidecars=[*entry.sidecars, *files])
     captioned = [claim for claim in claims if claim.captions or claim.embeddings is not None]
     if captioned or entry.sidecars:
         loose.layouts[captioned[0].layout if captioned else "sidecar"] += 1
@@ -120,10 +114,8 @@ def _check_one_origin(entry: Entry, claims: list[Claim]) -> None:
     for claim in claims:
         by_table.setdefault(claim.table, set()).update(claim.captions)
     if other := next((claim for claim in claims if by_table[claim.table] != by_table[first.table]), None):
-        by_layout = (
-            f"Set it to `{first.layout}` or `{other.layout}`, or point" if other.layout != first.layout else "Point"
-        )
+        remedy = f"Set it to `{first.layout}` or `{other.layout}`, or" if other.layout != first.layout else "Instead,"
         raise UsageError(
             f"data.layout: {name} has different captions in {first.table} and in {other.table}. "
-            f"{by_layout} `data.path` at one of those files."
+            f"{remedy} point `data.path` at one of those files."
         )

@@ -1,8 +1,9 @@
 """Pairs each image with the files beside it that belong to it."""
 
 import posixpath
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from schemas.data import Source
 from schemas.errors import UsageError
@@ -11,6 +12,10 @@ from workers.data.sources.files import TEXT_SUFFIXES, File, key_of
 Pairs = list[tuple[File, list[File]]]
 
 _SIDECAR_SUFFIXES = {"json", "cls", *TEXT_SUFFIXES}
+_MASK_KINDS = r"(?:(?:mask|seg|segmentation|trimap|matte|depth)s?|segmentation(?:class|object))"
+_MASK_IN_NAME = re.compile(rf"[-_. ]{_MASK_KINDS}[-_]?\d*$|(?<![^/]){_MASK_KINDS}[-_](?=[^/]+$)")
+_MASK_FOLDER = re.compile(rf"(?<![^/_-])(?:{_MASK_KINDS}|annotations|labels|conditioning_images)(?=/)")
+_ONETRAINER_MASK = re.compile(r"-(mask|cond)label\d*$")
 
 
 def ending_of(file: File) -> str:
@@ -58,3 +63,14 @@ def pair_in_tar(images: Sequence[File], sidecars: Sequence[File], source: Source
         endings = " and ".join(f"`{ending_of(image)}`" for image in images)
         raise UsageError(f"data.image_column: {key_of(images[0].name)} has the images {endings}. Name one ending.")
     return [(chosen[0], list(sidecars))]
+
+
+def is_mask(name: str, has_image: Callable[[str], bool]) -> bool:
+    """`has_image` is asked with a name in lower case, without its ending. A lone face_mask.png is no mask."""
+    stem = name.rpartition(".")[0].lower()
+    owners = [_MASK_IN_NAME.sub("", stem)]
+    if folder := _MASK_FOLDER.search(owners[0]):
+        before, after = owners[0][: folder.start()], owners[0][folder.end() :]
+        owners += [before + images + after for images in ("images", "image", "imgs", "img", "jpegimages")]
+        owners += [before[:-1] + after] * (before.endswith("_") and stem != owners[0])  # train_masks/x_mask.gif
+    return bool(_ONETRAINER_MASK.search(stem)) or any(has_image(owner) for owner in owners if owner != stem)

@@ -10,13 +10,7 @@ import pyarrow.parquet as pq
 from schemas.data import Source
 from schemas.errors import UsageError, suggest
 from workers.data.limits import Unusable
-from workers.data.sources.columns import (
-    CAPTION_COLUMNS,
-    IMAGE_COLUMNS,
-    RARER_CAPTION_COLUMNS,
-    Row,
-    column_name,
-)
+from workers.data.sources.columns import CAPTION_COLUMNS, IMAGE_COLUMNS, RARER_CAPTION_COLUMNS, Row, column_name
 from workers.data.sources.files import File
 from workers.data.sources.reader import Reader
 
@@ -85,11 +79,7 @@ def parquet_rows(opened: Any, groups: Sequence[int] | None = None) -> Iterator[R
 def _values(column: Any) -> list[Any]:
     try:
         return list(column.to_pylist())
-    except UnicodeDecodeError:
-        return (
-            list(column.cast(pa.large_binary()).to_pylist())
-            if pa.types.is_string(column.type)
-            else [None] * len(column)
-        )
+    except UnicodeDecodeError:  # as bytes, they are read in `data.encoding`
+        return list(column.cast(pa.large_binary()).to_pylist()) if column.type == pa.string() else [None] * len(column)
     except (ValueError, OverflowError):  # such as a time that Python cannot hold
         return [None] * len(column)

@@ -22,8 +22,8 @@ from typing import IO, Any
 from schemas.errors import UsageError
 from schemas.jobs import Workplace
 from schemas.prepared import Skipped
-from workers.data.limits import MOST_IMAGE_BYTES, MOST_MEMBER_BYTES, Unusable, in_words
-from workers.data.sources.files import IN_COMPRESSED_TAR, IN_TAR, File, Member, is_clutter, is_unrelated, normal_text
+from workers.data.limits import MOST_IMAGE_BYTES, MOST_MEMBER_BYTES, Unusable, too_large
+from workers.data.sources.files import IN_COMPRESSED_TAR, IN_TAR, File, Member, file_name, is_clutter, is_unrelated
 from workers.store.scratch import scratch_folder
 from workers.store.volumes import Volume, open_volume
 
@@ -61,7 +61,7 @@ class Reader(contextlib.ExitStack):
 
     def read(self, file: File, most: int) -> bytes:
         if file.size > most:
-            raise Unusable(f"larger than the limit of {in_words(most)}")
+            raise Unusable(too_large(most))
         if file.size < 0:
             raise Unusable("a broken link, or not a regular file")
         if self._carried and file in self._carried:
@@ -101,17 +101,15 @@ class Reader(contextlib.ExitStack):
         seen = Counter[str]()
         try:
             for given, size, stamp, member in found:
-                name = posixpath.normpath(normal_text(given).replace("\\", "/")).lstrip("/")
+                name = posixpath.normpath(file_name(given.replace("\\", "/"))).lstrip("/")
                 if name.split("/")[0] == "..":
-                    yield Skipped(source=prefix + normal_text(given), reason="its name leads out of the archive")
+                    yield Skipped(source=prefix + file_name(given), reason="its name leads out of the archive")
                 elif any(map(is_clutter, name.split("/"))) or is_unrelated(name):
                     continue
                 elif isinstance(member, str):
                     yield Skipped(source=prefix + name, reason=member)
                 elif size > MOST_MEMBER_BYTES:
-                    yield Skipped(
-                        source=prefix + name, reason=f"larger than the limit of {in_words(MOST_MEMBER_BYTES)}"
-                    )
+                    yield Skipped(source=prefix + name, reason=too_large(MOST_MEMBER_BYTES))
                 else:
                     seen[name] += 1
                     if seen[name] > 1:  # shards that were joined may repeat their keys
@@ -147,9 +145,8 @@ class Reader(contextlib.ExitStack):
         return path
 
     def _local_copy(self, archive: File) -> Path:
-        return self._copies.get((archive.volume, archive.path)) or self.volume(archive.volume).local_copy(
-            archive.path, self._spare()
-        )
+        known = self._copies.get((archive.volume, archive.path))
+        return known or self.volume(archive.volume).local_copy(archive.path, self._spare())
 
     def _zip_members(self, archive: File) -> Iterator[tuple[str, int, str, Member | str]]:
         with self.open(archive) as opened:
@@ -159,9 +156,8 @@ class Reader(contextlib.ExitStack):
                 raise Unusable(DAMAGED_ARCHIVE) from None
         for info in (info for info in infos if not info.filename.endswith(("/", "\\"))):
             name, method = info.filename, info.compress_type
-            if not info.flag_bits & _ZIP_UTF8:  # macOS writes UTF-8 without saying so
-                with contextlib.suppress(UnicodeError):
-                    name = name.encode("cp437").decode()
+            if not info.flag_bits & _ZIP_UTF8:  # zipfile assumes DOS, but these are the bytes of any system's names
+                name = name.encode("cp437").decode(errors="surrogateescape")
             member: Member | str = Member(method, info.header_offset, archive.size, info.compress_size, info.CRC)
             if info.flag_bits & _ZIP_ENCRYPTED:
                 member = "encrypted; unpack the archive"
@@ -185,8 +181,8 @@ class Reader(contextlib.ExitStack):
                 tar.members.clear()  # type: ignore[attr-defined]
                 if inflate and info.size > MOST_MEMBER_BYTES:
                     raise UsageError(
-                        f"data.path: {info.name} in {archive.name} is larger than the limit of "
-                        f"{in_words(MOST_MEMBER_BYTES)} for an archive member. Remove it, or unpack the archive."
+                        f"data.path: {info.name} in {archive.name} is {too_large(MOST_MEMBER_BYTES)} "
+                        "for an archive member. Remove it, or unpack the archive."
                     )
                 if info.isreg() and not info.issparse():
                     places[info.name] = (info.offset_data, info.size)

@@ -2,9 +2,10 @@
 
 import contextlib
 import itertools
+import posixpath
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -14,20 +15,15 @@ from workers.data.images import looks_like_image
 from workers.data.limits import Unusable
 from workers.data.sources.entries import Unit, in_units
 from workers.data.sources.examples import Rules, UnitReader
-from workers.data.sources.files import (
-    ARCHIVE_SUFFIXES,
-    IMAGE_SUFFIXES,
-    TABLE_SUFFIXES,
-    TEXT_SUFFIXES,
-)
-from workers.data.sources.findings import no_captions, no_images, notes_on
+from workers.data.sources.files import ARCHIVE_SUFFIXES, IMAGE_SUFFIXES, TABLE_SUFFIXES, TEXT_SUFFIXES
+from workers.data.sources.findings import all_held_out, no_captions, no_images, notes_on
 from workers.data.sources.listing import Listing
-from workers.data.sources.loose import Loose, Place, loose_entries, named_tables
+from workers.data.sources.loose import Loose, loose_entries, named_tables
 from workers.data.sources.pairing import is_embedding
 from workers.data.sources.shards import Shards, find_shards
 from workers.data.sources.skips import Skips, check_shards, check_usable
-from workers.data.sources.splits import split_of, training_patterns
-from workers.data.sources.tables import TABLE_LAYOUTS, TableRead, may_be_table, read_table
+from workers.data.sources.splits import split_of, splits_beside_classes, training_patterns
+from workers.data.sources.tables import TABLE_LAYOUTS, TableRead, may_be_table, read_caption_folders, read_table
 
 _KNOWN = {"parquet", "cls", *IMAGE_SUFFIXES, *TEXT_SUFFIXES, *TABLE_SUFFIXES, *ARCHIVE_SUFFIXES}
 _SKIPPED_IN_A_UNIT = 10_000
@@ -69,33 +65,29 @@ class Scan:
         return self.splits.total() - self.splits["test"]
 
 
-def scan(listing: Listing, *, captioned: bool, reading: Reading = "splits", held_out: Collection[Place] = ()) -> Scan:
-    """`held_out` are the files of validation sources, which may lie within this one."""
+def scan(listing: Listing, *, captioned: bool, reading: Reading = "splits") -> Scan:
     source = listing.source
     rules = Rules(source, captioned, root=listing.root)
     shards = find_shards(listing, rules)
     listing.patterns = training_patterns(listing.catalog.names_with("train"))
-    rules = replace(rules, patterns=listing.patterns)
+    images = listing.catalog.files(IMAGE_SUFFIXES) if source.captions == "folders" else ()
+    doubtful = splits_beside_classes(file.name for file in images)
+    classes = tuple(folder for folder in doubtful if split_of(posixpath.basename(folder)) == "train")
+    rules = replace(rules, patterns=listing.patterns, train_classes=classes)
     if listing.images:
         listing.images = _images_folder(listing, listing.images)
     packed = {name: units for name, units in (("webdataset", shards.tars), ("parquet", shards.parquet)) if units}
     suffixes, unknown = _image_suffixes(listing)
     tables = [] if source.layout in packed else _read_tables(listing, rules, shards, suffixes)
+    if rules.needs_caption_files and not packed and not any(table.captioned for table in tables):
+        tables += _read_caption_folders(listing, suffixes)
     loose, skips = Loose(), Skips()
     if source.layout not in packed:
-        for unit in in_units(loose_entries(listing, rules, shards, suffixes, loose, skips, held_out)):
+        for unit in in_units(loose_entries(listing, rules, shards, suffixes, loose, skips)):
             listing.catalog.add_unit(unit)
 
     layout, notes = _choose(listing, rules, packed, loose), list(shards.notes)
     units, splits = packed.get(layout, []), loose.splits
-    own = [unit for unit in units if unit.shard and (unit.shard.path, unit.shard.member) not in held_out]
-    if shared := loose.held_out + sum(unit.rows for unit in units) - sum(unit.rows for unit in own):
-        notes.append(f"Left out {shared:,} images that are in `data.validation` too.")
-        if not (own or splits):
-            raise UsageError(
-                f"data.validation: holds all images of {source.path}, leaving none to train on. Give others."
-            )
-    units = own
     if units:
         notes += [f"Left out {loose.splits.total():,} loose images beside the shards."] * bool(loose.splits)
         splits, skips = Counter(), Skips()
@@ -110,21 +102,16 @@ def scan(listing: Listing, *, captioned: bool, reading: Reading = "splits", held
 
     if not units:
         notes += notes_on(listing, tables, unknown, loose)
+    notes += [f"{name} is read as a split. For a class, put `_` before it." for name in doubtful if name not in classes]
     is_all_held_out = not (splits[""] or splits["train"])
     if reading == "test":  # a column may name the split, so the count is only known once it is read
         rules, splits = replace(rules, only_test=True), Counter({"": splits["test"] or splits.total()})
     elif reading == "whole" or (is_all_held_out and listing.named_files):  # whoever names a file means it
         rules, splits = replace(rules, splits=False), Counter({"": splits.total()})
-    found = Scan(
-        listing,
-        rules,
-        layout if source.captions == "auto" else source.captions,
-        notes,
-        splits,
-        skips.counts(),
-        units,
-        shards.files,
-    )
+    elif is_all_held_out and splits and not loose.uncaptioned:
+        raise all_held_out(listing, tables)
+    layout = layout if source.captions == "auto" else source.captions
+    found = Scan(listing, rules, layout, notes, splits, skips.counts(), units, shards.files)
     _try_first_examples(found)
     return found
 
@@ -169,15 +156,21 @@ def _read_tables(listing: Listing, rules: Rules, shards: Shards, suffixes: set[s
     return [read_table(file, listing, named=bool(named), needed=needed) for file in named or files]
 
 
+def _read_caption_folders(listing: Listing, suffixes: set[str]) -> list[TableRead]:
+    """Only where no image has a caption file beside it."""
+    counts, apart = listing.catalog.suffixes(), listing.catalog.unaccompanied(TEXT_SUFFIXES, suffixes)
+    is_wanted = listing.source.layout in ("auto", "sidecar") and len(apart) == sum(counts[s] for s in TEXT_SUFFIXES)
+    return read_caption_folders(apart, listing) if apart and is_wanted else []
+
+
 def _choose(listing: Listing, rules: Rules, packed: dict[str, list[Unit]], loose: Loose) -> str:
     source = rules.source
     own = loose.layouts.most_common(1)[0][0] if loose.layouts else "images"
     own = next((layout for layout in TABLE_LAYOUTS if layout in loose.layouts), own)
     own = "webdataset" if own == "sidecar" and loose.in_tars else own
     if source.layout != "auto":
-        is_there = source.layout in (*packed, own) or (
-            source.layout in ("images", "sidecar", "webdataset") and loose.splits
-        )
+        fits_loose = loose.splits and source.layout in ("images", "sidecar", "webdataset")
+        is_there = fits_loose or source.layout in (*packed, own)
         if not is_there and (packed or source.layout in ("parquet", "webdataset")):
             seen = f"It looks like {' or '.join(f'`{name}`' for name in packed)}" if packed else "Remove the key"
             raise UsageError(f"data.layout: there are no `{source.layout}` data in {source.path}. {seen}.")

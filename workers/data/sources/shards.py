@@ -5,22 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from schemas.errors import UsageError, suggest
+from schemas.errors import UsageError, some, suggest
 from schemas.prepared import Skipped
 from workers.data.limits import Unusable
-from workers.data.sources.columns import caption_columns, column_name, some
+from workers.data.sources.columns import caption_columns, column_name
 from workers.data.sources.entries import Entry, Unit
 from workers.data.sources.examples import Rules, tar_entries
-from workers.data.sources.files import (
-    ARCHIVE_SUFFIXES,
-    IMAGE_SUFFIXES,
-    TABLE_SUFFIXES,
-    TAR_SUFFIXES,
-    File,
-    key_of,
-)
+from workers.data.sources.files import ARCHIVE_SUFFIXES, IMAGE_SUFFIXES, TABLE_SUFFIXES, TAR_SUFFIXES, File, key_of
 from workers.data.sources.listing import Listing
-from workers.data.sources.pairing import ending_of
 from workers.data.sources.parquet import image_column, open_parquet, stands_alone
 from workers.data.sources.reader import Reader
 from workers.data.sources.skips import NoCaptions
@@ -132,8 +124,8 @@ def _as_webdataset(tars: list[File], listing: Listing, rules: Rules, notes: list
         if any(file.suffix != "parquet" or not stands_alone(file, listing.reader) for file in tables):
             return []
     taken = {entry.image for entry in entries}
-    if others := {ending_of(file) for file in members if file.suffix in IMAGE_SUFFIXES and file not in taken}:
-        notes.append(f"Each sample gives one image. Ignored: {some(sorted(others))} (see `data.image_column`).")
+    if other := next((file for file in members if file.suffix in IMAGE_SUFFIXES and file not in taken), None):
+        notes.append(f"Left out masks and further images, such as {other.name} (see `data.image_column`).")
     density = len(entries) / max(tar.size, 1)
     # Their spans are those of their members' names.
     return [Unit(f"{t.name}/", f"{t.name}0", max(round(density * t.size), 1), shard=t) for t in tars]

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from schemas.data import Source
 from schemas.errors import UsageError
 from schemas.prepared import SkipCount
-from workers.data.sources.examples import NO_CAPTION
+from workers.data.limits import ENCODING_REMEDY
+from workers.data.sources.examples import NO_CAPTION, SEE_ENCODING
 from workers.data.sources.listing import MISSING_SHARD
 from workers.data.sources.parquet import DAMAGED_PARQUET
 from workers.data.sources.reader import DAMAGED_ARCHIVE
@@ -57,14 +58,25 @@ def check_shards(source: Source, files: int, skipped: Sequence[SkipCount]) -> No
         )
 
 
+def check_encoding(source: Source, skipped: Sequence[SkipCount]) -> None:
+    """However few fail, they are the captions with accents or in another script, and a model would lack just those."""
+    if (undecoded := [item for item in skipped if item.reason.endswith(SEE_ENCODING)]) and source.max_unusable < 1:
+        raise UsageError(
+            f"data.encoding: cannot read {total_of(undecoded):,} of the caption files in {source.path}. In "
+            f"{undecoded[0].example}, {undecoded[0].reason.removesuffix(f' {SEE_ENCODING}')}. {ENCODING_REMEDY}. "
+            "`data.max_unusable: 1` skips them."
+        )
+
+
 def check_usable(source: Source, usable: int, skipped: Sequence[SkipCount]) -> None:
+    check_encoding(source, skipped)
     unusable = total_of(skipped)
     if usable and unusable <= source.max_unusable * (usable + unusable):
         return
     if not unusable:
         raise UsageError(f"data.path: there are no images to use in {source.path}. Give a folder of images.")
     remedy = "Repair them" + ", or raise `data.max_unusable`" * bool(usable)
-    if any(item.reason == NO_CAPTION for item in skipped):
+    if any(item.reason.endswith(NO_CAPTION) for item in skipped):
         remedy = "Add captions, set `data.keep_uncaptioned: true`, or raise `data.max_unusable`"
         if not usable:
             remedy = "Add captions, name their `data.caption_column`, or train with `text: null`"

@@ -1,11 +1,14 @@
-"""Tells from names which split an example is in."""
+"""Tells from names which split an example is in, and which class."""
 
 import functools
+import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
+from schemas.errors import UsageError
 from schemas.prepared import Split
-from workers.data.sources.files import ARCHIVE_SUFFIXES, TABLE_SUFFIXES, suffix_of
+from workers.data.captions import tidy
+from workers.data.sources.files import ARCHIVE_SUFFIXES, NOT_UTF8, TABLE_SUFFIXES, suffix_of
 
 # The names of a source's training folders and files with that word left out, such as `seg_*` for seg_train.
 Patterns = tuple[str, ...]
@@ -54,3 +57,31 @@ def _split_of_part(part: str, patterns: Patterns) -> Split:
 def split_in_column(value: object) -> Split:
     text = value.strip().lower() if isinstance(value, str) else ""
     return _ONLY_IN_COLUMNS.get(text) or strictest(_WORDS[word] for word in _WORD.findall(text))
+
+
+def caption_from_name(name: str, kind: str, train_classes: Collection[str]) -> list[str]:
+    if kind == "filenames":
+        caption = re.sub(r"([_ -]\d+| ?\(\d+\))$", "", posixpath.splitext(posixpath.basename(name))[0])
+    else:
+        folders = _folders_of(name)
+        # A class may be called "train" too, where it lies in a split or beside other classes.
+        first_split = next((number for number, folder in enumerate(folders) if split_of(folder)), None)
+        if first_split is not None and "/".join(folders) not in train_classes:
+            del folders[first_split]
+        own = folders[-1] if folders else ""
+        caption = own[: -len(suffix_of(own)) - 1] if suffix_of(own) in ARCHIVE_SUFFIXES else own
+        caption = re.sub(r"^\d+_(?=.)", "", caption)
+    if NOT_UTF8 in caption:
+        raise UsageError(f"data.captions: the name {name} is not UTF-8, so it gives no caption. Rename it.")
+    return tidy([caption.replace("_", " ")])
+
+
+def splits_beside_classes(images: Iterable[str]) -> list[str]:
+    """Returns the folders that are named like a split, and hold images as the classes beside them do."""
+    paths = {tuple(_folders_of(name)) for name in images} - {()}
+    of_classes = {path[:-1] for path in paths if not split_of(path[-1])}
+    return sorted("/".join(path) for path in paths - of_classes if path[:-1] in of_classes and split_of(path[-1]))
+
+
+def _folders_of(name: str) -> list[str]:
+    return [folder for folder in name.split("/")[:-1] if folder.lower() not in ("images", "..")]

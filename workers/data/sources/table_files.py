@@ -1,27 +1,18 @@
 """The rows of CSV, TSV, JSON and JSON Lines files, as programs and spreadsheets save them."""
 
+import collections
 import csv
 import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from schemas.data import Source
-from schemas.text_files import decode_text, wide_encoding
-from workers.data.limits import MOST_LINE_CHARACTERS, MOST_MEMBER_BYTES, in_words
-from workers.data.sources.columns import (
-    CAPTION_COLUMNS,
-    IMAGE_COLUMNS,
-    RARER_CAPTION_COLUMNS,
-    URL_COLUMNS,
-    Cell,
-    Row,
-    SemicolonCell,
-    caption_columns,
-    column_name,
-)
+from schemas.text_files import decode_lines, decode_text
+from workers.data.limits import MOST_LINE_CHARACTERS, MOST_MEMBER_BYTES, too_large
+from workers.data.sources.columns import KNOWN_COLUMNS, Cell, Row, SemicolonCell, caption_columns, column_name
 from workers.data.sources.files import IMAGE_SUFFIXES, suffix_of
 
 # A row, and where it stands in its file.
@@ -30,25 +21,19 @@ Rows = Iterator[tuple[str, Row]]
 _DELIMITERS = (",", "\t", ";", "|")
 _LINES_BEFORE_HEADER = 50
 _JSON_EXAMPLE = 'Each line should be like {"file_name": "a.png", "text": "a caption"}'
-_SWALLOWED_ROW = re.compile(rf"(?s)^(?=.*\n).*\.({'|'.join(IMAGE_SUFFIXES)}) *[,;\t|\n]", re.IGNORECASE)
+# Flickr's token files number the captions of an image, as in `x.jpg#0`.
+_CAPTION_NUMBER = re.compile(r"^([^\t,;|]+\.\w+)#\d+(?=[\t,;|])")
 
 
 class BadTable(Exception):
     """The message goes on from the table's name, and ends with a remedy."""
 
 
-def lines_of(file: IO[bytes]) -> Iterator[str]:
-    wide = wide_encoding(file.read(4))
-    file.seek(0)
-    # Latin-1 keeps the bytes, so that each line finds its own encoding without a second pass over the file.
-    text = io.TextIOWrapper(file, wide or "latin-1", errors="replace")
-    for number in itertools.count(1):
-        line = text.readline(MOST_LINE_CHARACTERS + 1)
+def _lines_of(file: IO[bytes], source: Source) -> Iterator[str]:
+    for number, line in enumerate(decode_lines(file, source.encoding, MOST_LINE_CHARACTERS + 1), start=1):
         if len(line) > MOST_LINE_CHARACTERS:
             raise BadTable(f"line {number} is longer than the limit of {MOST_LINE_CHARACTERS:,} characters. Split it")
-        if not line:
-            return
-        yield (line if wide or line.isascii() else decode_text(line.encode("latin-1"))).lstrip("\ufeff")
+        yield line
 
 
 def parse_json(text: str) -> Any:
@@ -60,8 +45,8 @@ def as_row(parsed: dict[str, Any]) -> Row:
     return {column_name(key): value for key, value in parsed.items()}
 
 
-def json_lines_rows(file: IO[bytes]) -> Rows:
-    for number, line in enumerate(lines_of(file), start=1):
+def json_lines_rows(file: IO[bytes], source: Source) -> Rows:
+    for number, line in enumerate(_lines_of(file, source), start=1):
         if line.strip("\0\x1a \t\n"):
             try:
                 parsed = parse_json(line)
@@ -75,13 +60,13 @@ def json_lines_rows(file: IO[bytes]) -> Rows:
 def json_rows(file: IO[bytes], size: int, source: Source) -> tuple[str | None, Rows]:
     """Also names the layout, if the file's shape tells it."""
     if size > MOST_MEMBER_BYTES:
-        raise BadTable(f"it is larger than the limit of {in_words(MOST_MEMBER_BYTES)}. Convert it to JSON Lines")
+        raise BadTable(f"it is {too_large(MOST_MEMBER_BYTES)}. Convert it to JSON Lines")
     data = file.read(size)
     try:
-        parsed = parse_json(decode_text(data))
+        parsed = parse_json(decode_text(data, source.encoding))
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":
-            return None, json_lines_rows(io.BytesIO(data))
+            return None, json_lines_rows(io.BytesIO(data), source)
         raise BadTable(f"line {error.lineno} is not valid JSON ({error.msg}). Correct it") from None
     except RecursionError:
         raise BadTable("it nests too deeply. Give a list of rows") from None
@@ -115,15 +100,15 @@ def _coco_rows(parsed: dict[str, Any], source: Source) -> Rows:
         yield f"image {number}", captions
 
 
-def delimited_rows(file: IO[bytes], source: Source) -> Rows:
-    lines = lines_of(file)
+def delimited_rows(file: IO[bytes], source: Source, names_an_image: Callable[[str], bool]) -> Rows:
+    lines = (_CAPTION_NUMBER.sub(r"\1", line) if "#" in line else line for line in _lines_of(file, source))
     head = list(itertools.islice(lines, _LINES_BEFORE_HEADER))
     delimiter, skipped, names = _header(head, source)
     used, kind = len(names), SemicolonCell if delimiter == ";" else Cell
     ends_in_caption = bool(caption_columns(names[-1:], source))
     if repeated := next((name for name in names if name and names.count(name) > 1), None):
         raise BadTable(f"two columns are named `{repeated}`. Rename one")
-    for number, raw, cells in _records(itertools.chain(head[skipped:], lines), delimiter, skipped):
+    for number, raw, cells in _records(itertools.chain(head[skipped:], lines), delimiter, skipped, names_an_image):
         if any(cell.strip() for cell in cells[used:]):
             if not ends_in_caption or cells[: used - 1] != [c.lstrip(" ") for c in raw.split(delimiter)[: used - 1]]:
                 raise BadTable(
@@ -137,41 +122,38 @@ def delimited_rows(file: IO[bytes], source: Source) -> Rows:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
+    """Of one line. Where its quotes enclose no cell, they are part of the text."""
+    line = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line.rstrip("\n"))
     try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True), [])
     except csv.Error:
-        return []
+        return [cell.lstrip(" ") for cell in line.split(delimiter)]
 
 
 def _header(head: list[str], source: Source) -> tuple[str, int, list[str]]:
-    """The delimiter, the lines before the first row, and the columns. A title may stand above the header."""
-    known = {*IMAGE_COLUMNS, *CAPTION_COLUMNS, *RARER_CAPTION_COLUMNS, *URL_COLUMNS}
-    known |= set(map(column_name, [source.image_column or "image", *(source.caption_column or ())]))
-    best: tuple[tuple[int, int], tuple[str, int, list[str]]] = ((0, 0), (",", len(head), []))
+    """Returns the delimiter, the lines before the first row, and the columns. A title may stand above the header."""
+    known = KNOWN_COLUMNS | set(map(column_name, [source.image_column or "image", *(source.caption_column or ())]))
+    best_known, best_width, best = 0, 0, (",", len(head), list[str]())
     for number, line in enumerate(head):
         splits = {delimiter: _cells(line, delimiter) for delimiter in _DELIMITERS}
         for delimiter, cells in splits.items():
             paths = [suffix_of(cell.strip()) in IMAGE_SUFFIXES for cell in cells]
-            if any(paths) and len(cells) > 1:  # the rows have begun
-                if best[0][0] or (best[0][1] and best[1][0] == delimiter):
-                    return best[1]
-                if paths[0]:
-                    _check_headerless([_cells(row, delimiter) for row in head[number:]], delimiter)
-                    return delimiter, number, ["image", "caption"]
+            if any(paths) and (best_known or (len(cells) > 1 and best_width and best[0] == delimiter)):
+                return best  # the rows have begun
+            if len(cells) > 1 and paths[0]:
+                _check_headerless([_cells(row, delimiter) for row in head[number:]], delimiter)
+                return delimiter, number, ["image", "caption"]
         for delimiter, cells in splits.items():
             names = [column_name(cell) for cell in cells]
             while names and not names[-1]:
                 names.pop()
             score = (len(known.intersection(names)), sum(map(bool, names)))
-            if (
-                (len(names) > 1 or (score[0] and number + 1 < len(head) and delimiter not in head[number + 1]))
-                and score > best[0]
-                and (score[0] or not best[0][1] or not best[0][0])
-            ):
-                best = score, (delimiter, number + 1, names)
-        if best[0][0] > 1:
+            is_lone_column = score[0] and number + 1 < len(head) and delimiter not in head[number + 1]
+            if (len(names) > 1 or is_lone_column) and score > (best_known, best_width):
+                (best_known, best_width), best = score, (delimiter, number + 1, names)
+        if best_known > 1:
             break
-    return best[1]
+    return best
 
 
 def _check_headerless(rows: list[list[str]], delimiter: str) -> None:
@@ -180,39 +162,34 @@ def _check_headerless(rows: list[list[str]], delimiter: str) -> None:
     widths = {len(row) for row in filled if row}
     has_numbers = all(re.fullmatch(r"[-\d. ]+", row[1]) for row in filled if len(row) > 1)
     if has_numbers or (min(widths) > 2 and (delimiter != "," or (len(widths) == 1 and len(rows) > 3))):
-        raise BadTable(
-            "it has no header, and holds more than images and captions. Add a first line that names the columns"
-        )
+        raise BadTable("it has no header, and holds more than images and captions. Add a line that names the columns")
 
 
-def _records(lines: Iterator[str], delimiter: str, before: int) -> Iterator[tuple[int, str, list[str]]]:
-    taken: list[str] = []
+def _records(
+    lines: Iterator[str], delimiter: str, number: int, names_an_image: Callable[[str], bool]
+) -> Iterator[tuple[int, str, list[str]]]:
+    """Yields each row's line number, text and cells. `number` lines came before."""
+    taken, unread = list[str](), collections.deque[str]()
 
-    def watched() -> Iterator[str]:
-        for line in lines:
-            taken.append(line)
-            yield line
+    def next_line() -> str:
+        taken.append(unread.popleft() if unread else next(lines))
+        return taken[-1]
 
-    reader = csv.reader(watched(), delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
-        number = before + reader.line_num + 1
-        unclosed = BadTable(f'line {number} opens a quote that it does not close. Write a " inside a caption as ""')
         taken.clear()
         try:
-            cells = next(reader)
+            cells = next(csv.reader(iter(next_line, ""), delimiter=delimiter, skipinitialspace=True, strict=True))
         except StopIteration:
             return
         except csv.Error:
-            if len(taken) > 1:
-                raise unclosed from None
-            cells = _loosely_quoted(taken[0].rstrip("\n"), delimiter)
-        if len(taken) > 1 and any(map(_SWALLOWED_ROW.search, cells)):
-            raise unclosed
-        yield number, "".join(taken).rstrip("\n"), cells
-
-
-def _loosely_quoted(line: str, delimiter: str) -> list[str]:
-    """For a line with spaces after a closing quote, or with quotes that are part of a caption."""
-    cell = re.compile(rf' *(?:"((?:[^"]|"")*+)" *|([^{re.escape(delimiter)}]*))(?:{re.escape(delimiter)}|$)')
-    found = [match for match in cell.finditer(line) if match[0]]
-    return [match[2] if match[1] is None else match[1].replace('""', '"') for match in found]
+            cells = None
+        # A stray quote takes the rows after it into its cell, up to the next one.
+        inner = (part for cell in cells or () if "\n" in cell for part in re.split(f"[\n{delimiter}]", cell))
+        if cells is None or (len(taken) > 1 and any(map(names_an_image, inner))):
+            if len(taken) > 1 and delimiter != "\t":  # many programs write tabs without any quoting
+                raise BadTable(f'line {number + 1} opens a quote that it does not close. Write a " in a caption as ""')
+            unread.extendleft(reversed(taken[1:]))
+            del taken[1:]
+            cells = _cells(taken[0], delimiter)
+        yield number + 1, "".join(taken).rstrip("\n"), cells
+        number += len(taken)

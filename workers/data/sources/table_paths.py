@@ -4,11 +4,11 @@ import posixpath
 import re
 from collections.abc import Iterable
 
-from schemas.errors import UsageError
+from schemas.errors import UsageError, some
 from schemas.prepared import Split
+from workers.data.captions import normal_text
 from workers.data.limits import Unusable
-from workers.data.sources.columns import some
-from workers.data.sources.files import File, normal_text
+from workers.data.sources.files import File
 from workers.data.sources.listing import Listing
 from workers.data.sources.splits import split_of
 

@@ -1,26 +1,20 @@
 """Reads a source's caption tables, and notes in its catalog what they say of each image."""
 
 import contextlib
+import functools
 import itertools
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from schemas.errors import UsageError, suggest
+from schemas.errors import UsageError, some, suggest
 from schemas.prepared import Skipped
-from workers.data.limits import Unusable
+from schemas.text_files import WrongEncoding
+from workers.data.captions import captions_in_cell
+from workers.data.limits import ENCODING_REMEDY, Unusable
 from workers.data.sources.catalog import Claim
-from workers.data.sources.columns import (
-    IMAGE_COLUMNS,
-    Row,
-    caption_columns,
-    column_name,
-    is_url_list,
-    other_columns,
-    some,
-    take_captions,
-)
+from workers.data.sources.columns import IMAGE_COLUMNS, Row, caption_columns, column_name, other_columns, take_captions
 from workers.data.sources.files import IMAGE_SUFFIXES, File, suffix_of
 from workers.data.sources.listing import Listing
 from workers.data.sources.parquet import open_parquet, parquet_rows
@@ -31,8 +25,9 @@ from workers.data.sources.table_paths import TablePaths, normal_path
 TABLE_LAYOUTS = ("imagefolder", "table", "kohya", "coco")
 
 _FIRST_ROWS = 100
-# COCO's other annotations, which are large and hold no captions.
-_NOT_CAPTIONS = re.compile(r"(instances|person_keypoints|panoptic|stuff|image_info)_.*\.json|.*_stats\.json")
+# COCO's other annotations, img2dataset's statistics, and Flickr8k's captions without their inflections.
+_NOT_CAPTIONS = re.compile(r"((instances|person_keypoints|panoptic|stuff|image_info)_.*|.*_stats)\.json|.*\.lemma\..*")
+_TEXT_TABLE = re.compile(r"(^|[._-])(captions|metadata|tokens?)\.txt$")
 
 
 @dataclass(frozen=True)
@@ -53,7 +48,7 @@ def looks_meant(name: str) -> bool:
 
 def may_be_table(file: File) -> bool:
     own = posixpath.basename(file.name).lower()
-    return own in ("captions.txt", "metadata.txt") if file.suffix == "txt" else not _NOT_CAPTIONS.fullmatch(own)
+    return not _NOT_CAPTIONS.fullmatch(own) and (file.suffix != "txt" or bool(_TEXT_TABLE.search(own)))
 
 
 def read_table(file: File, listing: Listing, *, named: bool, needed: bool) -> TableRead:
@@ -62,7 +57,15 @@ def read_table(file: File, listing: Listing, *, named: bool, needed: bool) -> Ta
     reading = _Reading(file, listing, needed)
     try:
         with _open(file, listing) as (shape, rows):
-            return reading.read(shape, rows)
+            table = reading.read(shape, itertools.islice(rows, listing.catalog.max_rows))
+            listing.has_unread_rows |= bool(table.layout and next(rows, None))
+            return table
+    except WrongEncoding as error:
+        with listing.reader.open(file) as opened:
+            lists_images = re.search(rf"(?i)\.({'|'.join(IMAGE_SUFFIXES)})\b".encode(), opened.read(2**16))
+        if named or lists_images or (needed and looks_meant(file.name)):
+            raise UsageError(f"data.encoding: in {listing.location(file.name)}, {error}. {ENCODING_REMEDY}.") from None
+        return TableRead(file.name, remark=f"cannot be read: {error} (see `data.encoding`)")
     except (BadTable, Unusable) as error:
         problem = str(error) if isinstance(error, BadTable) else f"{error}. Repair or remove it"
         if named or reading.has_begun or (needed and looks_meant(file.name)):
@@ -80,9 +83,33 @@ def _open(file: File, listing: Listing) -> Iterator[tuple[str | None, Rows]]:
         if file.suffix == "json":
             yield json_rows(opened, file.size, listing.source)
         elif file.suffix in ("jsonl", "ndjson", "jsonlines"):
-            yield None, json_lines_rows(opened)
+            yield None, json_lines_rows(opened, listing.source)
         else:
-            yield None, delimited_rows(opened, listing.source)
+            yield None, delimited_rows(opened, listing.source, functools.partial(_names_an_image, listing))
+
+
+def read_caption_folders(files: Iterable[File], listing: Listing) -> list[TableRead]:
+    """Gives text/a/x.txt to images/a/x.jpg. Each folder without images is read like a table of such paths."""
+    catalog, folders, read = listing.catalog, dict[str, list[File]](), []
+    catalog.index_names()
+    for parent, inside in itertools.groupby(files, key=lambda file: posixpath.dirname(file.name)):
+        ancestors = itertools.accumulate(parent.split("/"), posixpath.join)
+        if top := next((folder for folder in ancestors if not catalog.has_images_in(folder)), ""):
+            folders.setdefault(top, []).extend(inside)
+    for top, texts in folders.items():
+        stems = [file.name.removeprefix(f"{top}/").rpartition(".")[0] for file in texts]
+        paths, found = TablePaths(texts[0]._replace(name=top), listing, stems), False
+        for file, stem in zip(texts, stems, strict=True):
+            with contextlib.suppress(Unusable):
+                catalog.claim(paths.find(stem), Claim(f"{top}/", "sidecar", [], {}, "", caption_file=file))
+                found = True
+        read += [TableRead(f"{top}/", "sidecar", captioned=True)] if found else []
+    return read
+
+
+def _names_an_image(listing: Listing, text: str) -> bool:
+    own = posixpath.basename(normal_path(text))
+    return suffix_of(own) in IMAGE_SUFFIXES and bool(listing.catalog.ending_in(own))
 
 
 class _Reading:
@@ -97,7 +124,7 @@ class _Reading:
         listed = some((f"`{column}`" for column in columns), 8)
         column = self._image_column(first, columns)
         if column is None:
-            if is_url_list(columns) or any(_is_url(value) for row in first[:1] for value in row.values()):
+            if any(_is_url(value) for row in first for value in row.values()):
                 return TableRead(name, remark="lists URLs", lists_urls=True)
             lacks = f"has no column that names an image (it has {listed}; see `data.image_column`)"
             return TableRead(name, remark=lacks if columns else "has no rows")
@@ -109,16 +136,13 @@ class _Reading:
             return TableRead(name, remark=f"has the layout `{layout}`")
         lists_urls = all(_is_url(row.get(column)) for row in first)
         with _open(self._file, self._listing) as (_, again):  # seldom read far
-            paths = TablePaths(self._file, self._listing, _texts((row for _, row in again), column))
+            rows_again = (row for _, row in itertools.islice(again, self._listing.catalog.max_rows))
+            paths = TablePaths(self._file, self._listing, _texts(rows_again, column))
         found, captioned, missed = self._claim(itertools.chain(head, rows), column, paths, layout)
         if not found:
             self._listing.catalog.unskip(f"listed in {name}, ")
-            remark = (
-                f"leads to no image ({missed.source}: {missed.reason.partition(', but ')[2]}; see `data.images`)"
-                if missed
-                else ""
-            )
-            return TableRead(name, remark=remark, lists_urls=lists_urls)
+            why = missed and f"{missed.source}: {missed.reason.partition(', but ')[2]}; see `data.images`"
+            return TableRead(name, remark=f"leads to no image ({why})" if why else "", lists_urls=lists_urls)
         lacks = f"has no captions (it has {listed}; see `data.caption_column`)"
         return TableRead(name, layout, captioned, remark=lacks if self._needed and not captioned else "")
 
@@ -130,38 +154,36 @@ class _Reading:
                     f"data.image_column: {self._file.name} has no column `{wanted}`. {suggest(wanted, columns)}"
                 )
             return wanted if wanted in columns else None
-        usual = [column for column in IMAGE_COLUMNS if column in columns]
-        if len(usual) == 1:
-            return usual[0]
-        others = [c for c in columns if c not in caption_columns(columns, self._source) and not is_url_list([c])]
-        if is_url_list(columns):  # img2dataset's keys name its files too, which have their own captions
-            others = [c for c in others if suffix_of(str(first[0].get(c))) in IMAGE_SUFFIXES]
-        leads = {column: self._leads_to(first, column) for column in usual or others}
-        most = max(map(len, leads.values()), default=0)
-        best = [column for column, files in leads.items() if 2 * len(files) > most]
-        if len({tuple(leads[column]) for column in best}) > 1:
+        has_urls = {column for column in columns if any(map(_is_url, _texts(first, column)))}
+        others = [c for c in columns if c not in has_urls and not caption_columns([c], self._source)]
+        paths = {column: list(map(normal_path, _texts(first, column))) for column in columns}
+
+        def mostly(test: Callable[[str], object]) -> list[str]:
+            return [c for c in others if 2 * sum(bool(test(path)) for path in paths[c]) > len(paths[c])]
+
+        usual, naming = [c for c in IMAGE_COLUMNS if c in columns], mostly(lambda p: suffix_of(p) in IMAGE_SUFFIXES)
+        # Beside URLs, the names without an ending are img2dataset's keys, and its files have their own captions.
+        best = [c for c in usual if c in naming] or naming or usual
+        best = best or ([] if has_urls else mostly(self._listing.catalog.ending_in))
+        fullest = max(best, key=lambda column: sum(map(len, paths[column])), default=None)
+        pairs = (pair for column in best for pair in zip(paths[fullest or column], paths[column], strict=False))
+        if not all(f"/{whole}".endswith(f"/{end}") for whole, end in pairs):
             names = " and ".join(f"`{column}`" for column in best)
             raise UsageError(f"data.image_column: {self._file.name} names images in {names}. Name one.")
-        return next(iter(best or usual), None)
-
-    def _leads_to(self, first: list[Row], column: str) -> list[int]:
-        paths, found = TablePaths(self._file, self._listing, _texts(first, column)), []
-        for text in _texts(first, column):
-            with contextlib.suppress(Unusable, UsageError):
-                if suffix_of(self._listing.catalog.file(number := paths.find(text)).name) in IMAGE_SUFFIXES:
-                    found.append(number)
-        return found
+        return fullest
 
     def _claim(self, rows: Rows, column: str, paths: TablePaths, layout: str) -> tuple[int, bool, Skipped | None]:
         name, catalog, source = self._file.name, self._listing.catalog, self._source
         split, found, captioned, missed = split_of(name, self._listing.patterns), 0, False, None
         for where, row in rows:
-            text = row.pop(column, None)
+            text = _path_in(row.pop(column, None))
+            if not catalog.would_list(text):
+                continue
             embeddings = row.pop(column_name(source.embeddings), None) if source.embeddings else None
             try:
-                if not isinstance(text, str) or not text.strip():
+                if not text:
                     text = f"{name}, {where}"
-                    raise Unusable(f"without a `{column}`")
+                    raise Unusable(f"without one path in `{column}`")
                 number = paths.find(text)
             except Unusable as error:
                 item = Skipped(source=normal_path(text)[:1000], reason=f"listed in {name}, but {error}")
@@ -170,6 +192,8 @@ class _Reading:
                 continue
             self.has_begun = self._needed
             captions = take_captions(row, source, f"{name}, {where}", needed=self._needed)
+            if layout == "kohya" and not source.caption_column and (tags := captions_in_cell(row.get("tags"), "utf-8")):
+                captions = [", ".join([caption, *tags]) for caption in captions] or [", ".join(tags)]
             found, captioned = found + 1, captioned or bool(captions) or embeddings is not None
             if isinstance(embeddings, str):  # the path of a file
                 with contextlib.suppress(Unusable):
@@ -179,7 +203,12 @@ class _Reading:
 
 
 def _texts(rows: Iterable[Row], column: str) -> Iterator[str]:
-    return (row[column] for row in rows if isinstance(row.get(column), str))
+    return filter(None, (_path_in(row.get(column)) for row in rows))
+
+
+def _path_in(value: object) -> str:
+    path = value[0] if isinstance(value, list) and len(value) == 1 else value  # as in ShareGPT's `images`
+    return path.strip() if isinstance(path, str) else ""
 
 
 def _is_url(value: object) -> bool:

@@ -1,0 +1,78 @@
+"""Turns the text of a caption file, or the value of a table's cell, into captions."""
+
+import ast
+import contextlib
+import math
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+from schemas.errors import UsageError
+from schemas.text_files import decode_text
+from workers.data.limits import Unusable
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_SAVED_LIST = re.compile(rf"\[(?:(?:{_QUOTED})[,\s]*+)++\]")
+# A class, which may be a word, and four or more coordinates.
+_BOX = re.compile(r"([^\s,]++[\s,]++)?([-+]?\.?\d[\d.e-]*+([\s,]++|$)){4,}([^\s,]++([\s,]++\d)?)?")
+# CUB and Oxford Flowers keep ten captions a file there, in lower case.
+_FOLDER_OF_ALTERNATIVES = re.compile(r"(^|/)text(_c10)?/")
+
+
+class SeveralLines(UsageError):
+    """A caption file has several lines, and the config does not say what they mean."""
+
+
+def normal_text(text: str) -> str:
+    """One spelling, however the system that wrote it composes accents."""
+    return text if text.isascii() else unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode())
+
+
+def tidy(captions: Iterable[str]) -> list[str]:
+    cleaned = (normal_text(str(caption)).replace("\xa0", " ").strip("\ufeff\0 \t\r\n") for caption in captions)
+    return list(dict.fromkeys(re.sub(r"\r\n?", "\n", caption) for caption in cleaned if caption.strip()))
+
+
+def captions_in_file(text: str, name: str, meaning: str) -> list[str]:
+    """`meaning` is that of several lines, as `data.caption_lines` gives it."""
+    lines = tidy(re.split(r"[\r\n]", text))
+    if lines and all(map(_BOX.fullmatch, lines)):
+        raise Unusable("only rows of numbers, such as YOLO's boxes, and no caption")
+    if len(lines) < 2 or meaning == "alternatives":
+        return lines
+    if meaning != "ask":
+        return tidy([text]) if meaning == "whole" else lines[:1]
+    if _FOLDER_OF_ALTERNATIVES.search(name) and all(line.lstrip()[:1].islower() for line in text.strip().splitlines()):
+        return lines
+    shown = "".join(f"\n    {line[:100]}" for line in lines[:4])
+    raise SeveralLines(
+        f"data.caption_lines: {name} has {len(lines)} lines, which begin:{shown}\nSay what they mean: `alternatives` "
+        "(each line is a caption), `whole` (the file is one caption) or `first` (only its first line is)."
+    )
+
+
+def captions_in_cell(value: Any, encoding: str) -> list[str] | None:
+    """Returns None for a value that is not text."""
+    if isinstance(value, str) and _SAVED_LIST.fullmatch(value):  # as pandas writes a list or an array
+        with contextlib.suppress(ValueError, SyntaxError):
+            value = [ast.literal_eval(quoted) for quoted in re.findall(_QUOTED, value)]
+    items, texts = value if isinstance(value, list) else [value], []
+    if any(map(_speaker, items)):  # LLaVA and ShareGPT: the first answer describes the image
+        answer: Any = next((item for item in items if _speaker(item) in ("gpt", "assistant", "model")), {})
+        said = answer.get("value") or answer.get("content")
+        items = [part.get("text") for part in said if isinstance(part, dict)] if isinstance(said, list) else [said]
+    for item in items:
+        if isinstance(item, dict) and isinstance(item.get("raw"), str):  # Karpathy's, beside its tokens
+            texts.append(item["raw"])
+        elif isinstance(item, bytes):
+            texts.append(decode_text(item, encoding))
+        elif isinstance(item, str | int | float) and not isinstance(item, bool):
+            texts += [] if isinstance(item, float) and math.isnan(item) else [str(item)]
+        elif item is not None:
+            return None
+    return tidy(texts)
+
+
+def _speaker(turn: Any) -> str:
+    return str(turn.get("from") or turn.get("role") or "").lower() if isinstance(turn, dict) else ""

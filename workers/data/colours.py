@@ -1,0 +1,108 @@
+"""Turns a decoded image into the 8-bit sRGB values that a person sees."""
+
+import functools
+import io
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageCms
+
+from schemas.data import Source, ValueRange
+from schemas.errors import UsageError
+from workers.data.limits import Unusable
+
+_SIXTEEN_BIT_WHITE = 65535
+# Cameras and scanners put up to 14 bits into a 16-bit file, without saying so.
+_FOURTEEN_BIT_WHITE = 16383
+# Resampling rings a little beyond black and white.
+_FLOAT_OVERSHOOT = 0.1
+
+
+class UnclearRange(UsageError):
+    """An image does not say which of its values are black and white."""
+
+
+def is_deep(image: Image.Image) -> bool:
+    return image.mode == "F" or image.mode.startswith("I")
+
+
+def flattened(image: Image.Image, channels: int, source: Source, name: str) -> Image.Image:
+    """Returns the image in sRGB and the run's channels, with 8 bits each and no transparency."""
+    profile = image.info.get("icc_profile")
+    try:
+        if is_deep(image):
+            image = _grey_of(image, source.value_range, name)
+        alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+        image = _in_srgb(image, profile)
+    except ValueError:
+        raise Unusable(f"its colours ({image.mode}) cannot be converted") from None
+    if alpha:
+        front = Image.merge("RGBA", [*image.split(), alpha])
+        image = Image.alpha_composite(Image.new("RGBA", image.size, source.background), front).convert("RGB")
+    return image.convert("L") if channels == 1 else image
+
+
+def eight_bit(
+    values: NDArray[np.generic], value_range: ValueRange | None, name: str, bits: int = 16
+) -> NDArray[np.uint8]:
+    """Scales values of more than 8 bits, which Pillow's own conversion would clip. `bits` is what the file declares."""
+    finite = values[np.isfinite(values)]
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+    if value_range == "per_image":
+        black, white = low, high if high > low else low + 1
+    elif value_range:
+        black, white = value_range
+    else:
+        black, white = 0, _white_of(values.dtype, bits, low, high, name)
+    scaled = (np.nan_to_num(values.astype(np.float32), nan=black, posinf=white, neginf=black) - black) / (white - black)
+    return np.asarray((scaled.clip(0, 1) * 255).round(), np.uint8)
+
+
+def _white_of(dtype: np.dtype[np.generic], bits: int, low: float, high: float, name: str) -> float:
+    if dtype.kind == "f":
+        white, fits = 1, low >= -_FLOAT_OVERSHOOT and high <= 1 + _FLOAT_OVERSHOOT
+    elif 8 < bits < 16:
+        white, fits = 2**bits - 1, True
+    else:
+        white, fits = _SIXTEEN_BIT_WHITE, low >= 0 and (high == 0 or _FOURTEEN_BIT_WHITE < high <= _SIXTEEN_BIT_WHITE)
+    if not fits:
+        raise UnclearRange(
+            f"data.value_range: {name} has values from {low:g} to {high:g}, and does not say which are black and "
+            "white. Give those two, such as [0, 4095] for 12 bits, or `per_image` for each image's lowest and highest."
+        )
+    return white
+
+
+def _grey_of(image: Image.Image, value_range: ValueRange | None, name: str) -> Image.Image:
+    values, clear = np.asarray(image), image.info.get("transparency")
+    is_clear = values == clear if isinstance(clear, int) else None
+    if is_clear is not None:
+        values = np.where(is_clear, 0, values)
+    grey = Image.fromarray(eight_bit(values, value_range, name, image.info.get("bits", 16)))
+    if is_clear is not None:
+        grey.putalpha(Image.fromarray(~is_clear))
+    return grey
+
+
+def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    mode = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
+    if image.mode == "P":  # Pillow warns when a palette's transparency is dropped
+        image = image.convert("RGBA")
+    if isinstance(profile, bytes) and (transform := _transform(profile, mode)):
+        image = transform.apply(image if image.mode == mode else image.convert(mode))
+        image.info.pop("icc_profile", None)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@functools.lru_cache(64)
+def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None if the profile changes nothing, or is damaged or of another mode, which viewers ignore too."""
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError:
+        return None
+    # Most profiles are some maker's sRGB, and applying one takes longer than decoding the image.
+    levels = np.arange(0, 256, 17, dtype=np.uint8)
+    probe = Image.fromarray(np.stack(np.meshgrid(levels, levels, levels), -1).reshape(1, -1, 3)).convert(mode)
+    change = np.abs(np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB")))
+    return transform if change.mean() > 0.5 else None

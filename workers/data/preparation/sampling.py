@@ -1,0 +1,50 @@
+"""A catalog of only a part of a large source, for a quick look at it."""
+
+import zlib
+from collections import Counter
+
+from workers.data.captions import normal_text
+from workers.data.sources.catalog import Catalog
+from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File
+
+_MIN_FILES = 20_000
+_MIN_ROWS = 1000
+_OF_EXAMPLES = {*IMAGE_SUFFIXES, *TEXT_SUFFIXES, "json", "cls"}
+
+
+class SampledCatalog(Catalog):
+    """A hash of the name up to its first dot decides, so an image stays with its caption file and its table's row."""
+
+    def __init__(self, examples: int) -> None:
+        super().__init__()
+        self._files, self._rows = max(_MIN_FILES, 5 * examples), max(_MIN_ROWS, 5 * examples)
+        self._seen = Counter[str]()
+        self._thinned = set(IMAGE_SUFFIXES)
+        """Where there are few files of another kind, they may be tables."""
+        self._db.create_function("draw", 1, _draw)
+        self.share, self.max_rows = 1.0, self._rows
+
+    def add(self, file: File, *, chosen: bool = True) -> int:
+        if (suffix := file.suffix) in _OF_EXAMPLES:
+            self._seen[suffix] += 1
+            if self._seen[suffix] > self._files:
+                self._thinned.add(suffix)
+            if self._seen[suffix] * self.share > 2 * self._files:
+                self._halve()
+            if suffix in self._thinned and not self.would_list(file.name):
+                return 0
+        return super().add(file, chosen=chosen)
+
+    def would_list(self, path: str) -> bool:
+        return self.share == 1 or _draw(path) < self.share
+
+    def _halve(self) -> None:
+        self.share /= 2
+        self.max_rows = round(self._rows / self.share)
+        for suffix in self._thinned & self._seen.keys():
+            self._db.execute("DELETE FROM files WHERE suffix = ? AND draw(name) >= ?", (suffix, self.share))
+
+
+def _draw(path: str) -> float:
+    own = normal_text(path).replace("\\", "/").rpartition("/")[2]
+    return zlib.crc32(own.partition(".")[0].lower().encode()) / 2**32

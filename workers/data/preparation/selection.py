@@ -1,0 +1,84 @@
+"""Chooses the examples that a stage trains on and those that it holds out, so that no picture is among both."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from schemas.data import VALIDATION
+from schemas.errors import UsageError
+from workers.data.preparation.needs import Needs, Use
+from workers.data.preparation.tally import Tally
+
+Mask = NDArray[np.bool_]
+
+
+class Choice(NamedTuple):
+    """Some of the examples of one source."""
+
+    use: Use
+    mask: Mask
+    enlarged: int
+    too_small: int
+    copies: int
+    """Left out of training, since the same picture is held out."""
+
+    @property
+    def total(self) -> int:
+        return int(self.mask.sum())
+
+
+class StageSplit:
+    """`training` has a choice for each of the stage's sources, and `held_out` has those of each validation set."""
+
+    def __init__(self, stage: str, needs: Needs, tallies: Sequence[Tally]) -> None:
+        self._stage, self._tallies = stage, tallies
+        drawn = [(use, tallies[use.part].held_out(use.share)) for use in needs.training[stage]]
+        named = {name: (use, tallies[use.part].held_out(1)) for name, use in needs.validation[stage].items()}
+
+        self.held_out: dict[str, list[Choice]] = {}
+        for name, (use, mask) in [*((VALIDATION, held) for held in drawn), *named.items()]:
+            if (choice := self._choose(use, mask)).total:
+                self.held_out.setdefault(name, []).append(choice)
+
+        # A split by path stays as it is, since a run that has one has already trained on the copies.
+        by_content = [held for held in drawn if tallies[held[0].part].scan.rules.source.split_by == "content"]
+        contents = [tallies[use.part].facts["content"][mask] for use, mask in [*by_content, *named.values()]]
+        contents += [np.array(tallies[use.part].test_contents, np.int64) for use, _ in by_content]
+        held_contents = np.concatenate([np.empty(0, np.int64), *contents])
+        self.training: list[Choice] = []
+        for use, mask in drawn:
+            copies = np.isin(tallies[use.part].facts["content"], held_contents) & ~mask
+            self.training.append(self._choose(use, ~mask & ~copies, int(copies.sum())))
+
+    def _choose(self, use: Use, among: Mask, copies: int = 0) -> Choice:
+        sides = self._tallies[use.part].facts["side"]
+        mask = among & (sides >= use.min_size)
+        return Choice(use, mask, int((mask & (sides < use.size)).sum()), int(among.sum() - mask.sum()), copies)
+
+    def check(self) -> None:
+        """Refuses a source that leaves nothing to train on."""
+        for choice in (choice for choice in self.training if not choice.total):
+            tally = self._tallies[choice.use.part]
+            path, facts = tally.scan.rules.source.path, tally.facts
+            if choice.too_small:
+                largest = facts["side"][~tally.held_out(choice.use.share)].max()
+                raise UsageError(
+                    f"stages.{self._stage}.data.min_size: no training image in {path} has {choice.use.min_size} px on "
+                    f"its shorter side; the largest has {largest}. Lower it."
+                )
+            if choice.copies:
+                raise UsageError(
+                    f"data.validation: every image of {path} is held out or is a copy of one that is, leaving none to "
+                    "train on. Hold out others."
+                )
+            if facts["validation"].any():
+                raise UsageError(
+                    f"data.path: all {len(facts):,} usable images in {path} are in a validation split, leaving none to "
+                    "train on. Add a `train` split, or point `data.path` at the split's own folder."
+                )
+            raise UsageError(
+                f"data.validation: all {len(facts):,} usable images are held out, leaving none to train on. "
+                "Lower it, or add images."
+            )
