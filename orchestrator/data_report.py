@@ -133,7 +133,8 @@ class _Inspection:
 
         def task(number: int, unit: Unit) -> InspectionTask:
             dump = Dump(self._dump, f"{part}-{number:04d}", use.size, use.min_size) if self._dump and use else None
-            return InspectionTask(recipe, unit, max(-(-2 * _THUMBNAILS * unit.rows // max(self.total, 1)), 1), dump)
+            thumbnails = max(-(-2 * _THUMBNAILS * unit.rows // max(self.total, 1)), 1)
+            return InspectionTask(recipe, unit, thumbnails, dump, self._limit)
 
         def tick() -> None:
             self._progress("images", self._done, max(self.total, self._done))
@@ -183,6 +184,8 @@ class _Inspection:
                 self._report.partial = True
                 return
             count += unit.rows
+            if self._limit and max(unit.rows, len(unit.skipped)) > self._limit:
+                self._report.partial = True
             yield unit
 
 

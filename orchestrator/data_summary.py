@@ -58,7 +58,10 @@ def unknown_text_warning(summary: Summary, config: Cascade) -> str | None:
 
 def prompt_warnings(prompts: Iterable[str], encoder: Encoder | None) -> list[str]:
     unknown = unknown_text_in(prompts, encoder)
-    return [describe_unknown(unknown, encoder.source, "the prompts")] if unknown and encoder else []
+    if unknown is None or encoder is None:
+        return []
+    loss = describe_unknown(unknown, encoder.source, "the prompts")
+    return [f"{loss} That affects {counted(unknown.captions, 'prompt')}."]
 
 
 def describe_dataset(dataset: Dataset, config: Cascade, display: Display) -> None:

@@ -16,8 +16,9 @@ _NOT_TEXT = re.compile(r"\x00[^\x00]|[\x01-\x06\x0e].[\x01-\x06\x0e]")
 
 
 class WrongEncoding(ValueError):
-    def __init__(self, line: int, encoding: str) -> None:
-        super().__init__(f"line {line} is not {encoding.upper()}")
+    def __init__(self, line: int, encoding: str, *, has_control_codes: bool = False) -> None:
+        why = " text, as it holds NUL or other control codes" if has_control_codes else ""
+        super().__init__(f"line {line} is not {encoding.upper()}{why}")
 
 
 def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
@@ -42,7 +43,7 @@ def decode_text(data: bytes, encoding: str = "utf-8") -> str:
     except UnicodeDecodeError as error:
         raise WrongEncoding(_line_of(error), encoding) from None
     if odd := _NOT_TEXT.search(text):
-        raise WrongEncoding(text.count("\n", 0, odd.start()) + 1, encoding)
+        raise WrongEncoding(text.count("\n", 0, odd.start()) + 1, encoding, has_control_codes=True)
     return text
 
 
@@ -57,7 +58,7 @@ def decode_lines(file: IO[bytes], encoding: str, max_length: int) -> Iterator[st
         while line := text.readline(max_length):
             count += 1
             if _NOT_TEXT.search(line):
-                raise WrongEncoding(count, encoding)
+                raise WrongEncoding(count, encoding, has_control_codes=True)
             yield line.lstrip("\ufeff")
     except UnicodeDecodeError as error:
         raise WrongEncoding(count + _line_of(error), encoding) from None

@@ -84,7 +84,7 @@ def _source_of(data: str, overrides: Mapping[str, Any]) -> Source:
         raise UsageError(
             f"--set {other}: `init` takes only the keys that say how data are read. {suggest(other, keys)}"
         )
-    loaded = load_config({"store": "-", "data": {"path": data}, "stages": [_ANY_STAGE]}, overrides)
+    loaded = load_config({"store": ".", "data": {"path": data}, "stages": [_ANY_STAGE]}, overrides)
     return loaded.feed("base").training[0]
 
 

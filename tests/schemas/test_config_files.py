@@ -47,7 +47,7 @@ def test_every_way_to_save_a_config_gives_the_same(tmp_path, encoding, ending):
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
 def test_a_config_in_another_encoding_is_refused(tmp_path, encoding):
-    with pytest.raises(UsageError, match=r"c\.yaml: line \d+ is not UTF-8\. Save it as UTF-8"):
+    with pytest.raises(UsageError, match=r"c\.yaml: line \d+ is not UTF-8.*\. Save it as UTF-8"):
         loaded(tmp_path, SAMPLE.encode(encoding))
 
 

@@ -16,6 +16,7 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _SAVED_LIST = re.compile(rf"\[(?:(?:{_QUOTED})[,\s]*+)++\]")
 # A class, which may be a word, and four or more coordinates.
 _BOX = re.compile(r"([^\s,]++[\s,]++)?([-+]?\.?\d[\d.e-]*+([\s,]++|$)){4,}([^\s,]++([\s,]++\d)?)?")
+_QUIZ_ANSWER = re.compile(r"(yes|no|\d+|[a-e])\.?", re.IGNORECASE)
 # CUB and Oxford Flowers keep ten captions a file there, in lower case.
 _FOLDER_OF_ALTERNATIVES = re.compile(r"(^|/)text(_c10)?/")
 
@@ -62,6 +63,7 @@ def captions_in_cell(value: Any, encoding: str) -> list[str] | None:
         answer: Any = next((item for item in items if _speaker(item) in ("gpt", "assistant", "model")), {})
         said = answer.get("value") or answer.get("content")
         items = [part.get("text") for part in said if isinstance(part, dict)] if isinstance(said, list) else [said]
+        items = [item for item in items if not _QUIZ_ANSWER.fullmatch(str(item).strip())]
     for item in items:
         if isinstance(item, dict) and isinstance(item.get("raw"), str):  # Karpathy's, beside its tokens
             texts.append(item["raw"])

@@ -16,6 +16,7 @@ _SIXTEEN_BIT_WHITE = 65535
 _FOURTEEN_BIT_WHITE = 16383
 # Resampling rings a little beyond black and white.
 _FLOAT_OVERSHOOT = 0.1
+_MAX_CLIPPED = 0.8
 
 
 class UnclearRange(UsageError):
@@ -42,27 +43,24 @@ def flattened(image: Image.Image, channels: int, source: Source, name: str) -> I
     return image.convert("L") if channels == 1 else image
 
 
-def eight_bit(
-    values: NDArray[np.generic], value_range: ValueRange | None, name: str, bits: int = 16
-) -> NDArray[np.uint8]:
-    """Scales values of more than 8 bits, which Pillow's own conversion would clip. `bits` is what the file declares."""
+def eight_bit(values: NDArray[np.generic], value_range: ValueRange | None, name: str) -> NDArray[np.uint8]:
+    """Scales values of more than 8 bits, which Pillow's own conversion would clip."""
     finite = values[np.isfinite(values)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
     if value_range == "per_image":
         black, white = low, high if high > low else low + 1
-    elif value_range:
-        black, white = value_range
     else:
-        black, white = 0, _white_of(values.dtype, bits, low, high, name)
+        black, white = value_range or (0, _white_of(values.dtype, low, high, name))
     scaled = (np.nan_to_num(values.astype(np.float32), nan=black, posinf=white, neginf=black) - black) / (white - black)
-    return np.asarray((scaled.clip(0, 1) * 255).round(), np.uint8)
+    levels = np.asarray((scaled.clip(0, 1) * 255).round(), np.uint8)
+    if value_range and low < high and (not levels.any() or (scaled > 1).mean() > _MAX_CLIPPED):
+        raise Unusable("it is all black or mostly white in `data.value_range`")
+    return levels
 
 
-def _white_of(dtype: np.dtype[np.generic], bits: int, low: float, high: float, name: str) -> float:
+def _white_of(dtype: np.dtype[np.generic], low: float, high: float, name: str) -> float:
     if dtype.kind == "f":
         white, fits = 1, low >= -_FLOAT_OVERSHOOT and high <= 1 + _FLOAT_OVERSHOOT
-    elif 8 < bits < 16:
-        white, fits = 2**bits - 1, True
     else:
         white, fits = _SIXTEEN_BIT_WHITE, low >= 0 and (high == 0 or _FOURTEEN_BIT_WHITE < high <= _SIXTEEN_BIT_WHITE)
     if not fits:
@@ -78,7 +76,7 @@ def _grey_of(image: Image.Image, value_range: ValueRange | None, name: str) -> I
     is_clear = values == clear if isinstance(clear, int) else None
     if is_clear is not None:
         values = np.where(is_clear, 0, values)
-    grey = Image.fromarray(eight_bit(values, value_range, name, image.info.get("bits", 16)))
+    grey = Image.fromarray(eight_bit(values, image.info.get("declared_range", value_range), name))
     if is_clear is not None:
         grey.putalpha(Image.fromarray(~is_clear))
     return grey

@@ -34,7 +34,7 @@ class _Extra(NamedTuple):
 
     @property
     def reason(self) -> str:
-        return f"{self.format} images need `pip install 'cascade-trainer[{self.format.lower()}]'`"
+        return f"{self.format} images need the extra: pip install '.[{self.format.lower()}]'"
 
 
 _EXTRAS = (
@@ -81,10 +81,10 @@ def _decoded(data: bytes) -> tuple[Image.Image, Image.Image | None]:
         image: Any = Image.open(io.BytesIO(data), formats=formats)
         if image.width * image.height > MOST_PIXELS:  # a program that calls us may have lifted Pillow's limit
             raise Image.DecompressionBombError
+        if declared := _declared_range(image):
+            image.info["declared_range"] = declared
         low_bytes = _upright(_low_bytes(data)) if _is_sixteen_bit_colour(image) else None
         image.load()
-    if image.format == "TIFF":
-        image.info["bits"] = image.tag_v2.get(ExifTags.Base.BitsPerSample, [1])[0]
     return _upright(image), low_bytes
 
 
@@ -119,6 +119,14 @@ def _as_unusable(data: bytes) -> Iterator[None]:
         raise
     except Exception:  # decoders raise all kinds on damaged files
         raise Unusable("truncated or damaged") from None
+
+
+def _declared_range(image: Any) -> tuple[int, int] | None:
+    if image.format == "TIFF" and image.tag_v2.get(ExifTags.Base.BitsPerSample) == (12,):
+        return 0, 4095
+    if image.format == "PPM" and image.mode == "I" and image.tile[0].codec_name != "raw":
+        return 0, 65535  # Pillow stretches the maximum in its header to that
+    return None
 
 
 def _raw_mode(tile: Any) -> str:

@@ -211,7 +211,21 @@ def test_flickrs_token_file(tmp_path, name):
     files[name] = "".join(f"{n}.jpg#{view}\t{text}\n" for n in said for view, text in enumerate(said[n]))
     files["Flickr8k_text/Flickr8k.lemma.token.txt"] = "1.jpg#0\tRed square be\n"
     files["Flickr8k_text/ExpertAnnotations.txt"] = "1.jpg\t2.jpg#0\t1\t1\t1\n"
-    assert read(folder_of(tmp_path, files)).pairs == list(said.items())
+    files["Flickr8k_text/Flickr_8k.testImages.txt"] = "2.jpg\n"
+    found = read(folder_of(tmp_path, files))
+    assert found.pairs == read(tmp_path / name).pairs == list(said.items())
+    assert "Flickr_8k.testImages.txt is not read" in found.notes
+
+
+def test_images_may_lie_above_the_data(tmp_path):
+    folder_of(tmp_path, {"photos/a.png": None, "tables/t.csv": "image,text\na.png,x"})
+    assert read(tmp_path / "tables/t.csv", images="../photos").pairs == [(0, ["x"])]
+
+
+def test_the_answer_to_a_quiz_is_no_caption(tmp_path):
+    quiz = [{"from": "human", "value": "Is there a dog?"}, {"from": "gpt", "value": "Yes"}]
+    rows = jsonl({"image": "a.png", "conversations": quiz}, {"image": "b.png", "conversations": _LLAVA})
+    assert read(folder_of(tmp_path, {"a.png": None, "b.png": None, "t.jsonl": rows})).skipped == {"a.png": "no caption"}
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from PIL import Image, ImageCms
 
 from schemas.errors import UsageError
 from tests.support import changed
-from tests.workers.data.support import captioned, encoded, folder_of, png, prepared, read, report_on, tar_of
+from tests.workers.data.support import captioned, encoded, folder_of, parquet_of, png, prepared, read, report_on, tar_of
 from workers.data.preparation import sampling
 
 RAMP = np.tile(np.linspace(0, 1, 16), (16, 1))
@@ -144,6 +144,14 @@ def test_a_range_clips_a_highlight_and_leaves_other_images_alone(tmp_path):
     assert pixels(tmp_path, png(7), value_range=[0, 1])[0, 0].tolist() == [7, 0, 200]
 
 
+def test_a_range_spares_files_that_declare_theirs_and_skips_what_it_would_ruin(tmp_path):
+    pgm = b"P5 16 16 4095\n" + _TWELVE_BITS[..., 0].astype(">u2").tobytes()
+    for data in (pgm, tiff(12, 1, _PACKED)):
+        assert_ramp(pixels(tmp_path, data, value_range=[0, 1000]))
+    files = {"black.tif": deep(RAMP, "float32"), "white.tif": deep(RAMP * 65535, "uint16")}
+    assert read(folder_of(tmp_path, files), captioned=False, value_range=[0, 4095]).skipped.keys() == files.keys()
+
+
 @pytest.mark.parametrize(("kind", "ending", "module"), [("HEIF", "HEIC", "pillow_heif"), ("JXL", "jxl", "pillow_jxl")])
 def test_photos_that_need_an_extra_are_counted_and_read_once_it_is_there(
     config, tmp_path, monkeypatch, kind, ending, module
@@ -156,7 +164,7 @@ def test_photos_that_need_an_extra_are_counted_and_read_once_it_is_there(
     config = changed(config, data__path=folder_of(tmp_path / "d", files))
     with monkeypatch.context() as without:
         without.setitem(sys.modules, module, None)
-        with pytest.raises(UsageError, match=rf"8 of the 9 images .*cascade-trainer\[{kind.lower()}\]"):
+        with pytest.raises(UsageError, match=rf"8 of the 9 images .*pip install '\.\[{kind.lower()}\]"):
             prepared(config)
         config = changed(config, data__max_unusable=1)
         assert prepared(config).dataset.examples()["base"] == 1
@@ -171,6 +179,8 @@ def test_photos_that_need_an_extra_are_counted_and_read_once_it_is_there(
         ("10_cat/a.png", ["10_cat/a-masklabel.png", "10_cat/a-masklabel1.png"]),
         ("cat/a.jpg", ["cat/a_mask.png", "cat/a.mask.png", "cat/mask_a.png", "cat/A-Seg.png"]),
         ("images/cat/a.jpg", ["masks/cat/a.png", "segmentations/cat/a.png", "masks/cat/a_mask.png"]),
+        ("cat/a.jpg", ["cat/masks/a.png"]),
+        ("CUB/images/cat/a.jpg", ["segmentations/cat/a.png", "annotations/trimaps/cat/a.png"]),
         ("x/train_images/cat/a.jpg", ["x/train_masks/cat/a.png"]),
     ],
 )
@@ -184,6 +194,11 @@ def test_masks_are_left_out_and_counted(tmp_path, image, masks, keys):
     assert (list(found.examples), found.skipped) == ([f"0.tar/{image}", f"1.tar/{image}"], {})
 
 
+def test_a_caption_is_not_torn_between_an_image_and_its_mask(tmp_path):
+    files = {"CUB/images/cat/a.jpg": None, "segmentations/cat/a.png": None, "text/cat/a.txt": "a cat"}
+    assert read(folder_of(tmp_path, files)).captions == {"CUB/images/cat/a.jpg": ["a cat"]}
+
+
 def test_pictures_of_masks_are_examples(tmp_path):
     files = dict.fromkeys(["mask/1.png", "no_mask/1.png", "no/1.png", "gas_mask.png"]) | captioned(
         {"face": "x", "face_mask": "y"}
@@ -191,15 +206,17 @@ def test_pictures_of_masks_are_examples(tmp_path):
     assert len(read(folder_of(tmp_path, files), captioned=False).examples) == 6
 
 
-@pytest.mark.parametrize("layout", ["sidecars", "table", "foreign paths"])
+@pytest.mark.parametrize("layout", ["sidecars", "table", "foreign paths", "parquet"])
 def test_a_limit_reads_a_part_of_a_large_source_and_misses_no_caption(config, tmp_path, monkeypatch, layout):
     monkeypatch.setattr(sampling, "_MIN_FILES", 50)
     monkeypatch.setattr(sampling, "_MIN_ROWS", 10)
     files = captioned(dict.fromkeys(range(600), "a dot"))
-    if layout != "sidecars":
+    if layout == "parquet":
+        files = {"a.parquet": parquet_of({"jpg": png(number), "text": "a dot"} for number in range(600))}
+    elif layout != "sidecars":
         files = {name: data for name, data in files.items() if name.endswith(".png")}
         start = "C:/set/" if layout == "foreign paths" else ""
         files["metadata.csv"] = "file_name,text\n" + "".join(f"{start}{name},a dot\n" for name in files)
     report = report_on(changed(config, data__path=folder_of(tmp_path / "d", files)), limit=5)
     assert (report.partial, report.skipped) == (True, [])
-    assert 5 <= report.train <= 150
+    assert 5 <= report.train <= 10

@@ -1,5 +1,6 @@
 """The task behind `cascade data`: reads a unit as preparation would, and stores nothing."""
 
+import itertools
 import posixpath
 import re
 from pathlib import Path
@@ -31,6 +32,7 @@ class InspectionTask(NamedTuple):
     unit: Unit
     thumbnails: int
     dump: Dump | None
+    limit: int | None
 
 
 class Thumbnail(NamedTuple):
@@ -52,7 +54,7 @@ class Inspected(NamedTuple):
 
 def inspect_unit(task: InspectionTask, desk: Desk) -> Inspected:
     index, skipped, test, thumbnails, dumped = IndexWriter(), [], [], list[Thumbnail](), {}
-    for found in decode_unit(task.recipe, task.unit, desk):
+    for found in itertools.islice(decode_unit(task.recipe, task.unit, desk), task.limit):
         if not isinstance(found, Decoded) or found.image is None or found.facts is None:
             skipped += [found] if isinstance(found, Skipped) else []
             test += [found.content] if isinstance(found, InTestSplit) else []

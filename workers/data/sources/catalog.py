@@ -1,6 +1,5 @@
 """The files of a source and what tables say of them, kept on disk, since there may be many millions."""
 
-import contextlib
 import hashlib
 import itertools
 import pickle
@@ -57,8 +56,7 @@ class Catalog:
         self._indexed = 0
 
     def close(self) -> None:
-        with contextlib.suppress(sqlite3.Error):
-            self._db.close()
+        self._db.close()
 
     def add(self, file: File, *, chosen: bool = True) -> int:
         row = (file.name, key_of(file.name), file.suffix, chosen, file.size, file.stamp, pickle.dumps(tuple(file)))
@@ -108,7 +106,7 @@ class Catalog:
 
     def has_image(self, stem: str) -> bool:
         self.index_names()
-        return bool(self.ending_in(stem, whole=True))
+        return bool(self.ending_in(stem.lstrip("/"), whole=stem.startswith("/")))
 
     def index_names(self) -> None:
         """Lets `ending_in` find the files so far. Names are kept backwards, as an index finds beginnings."""

@@ -218,7 +218,8 @@ def _json_row(text: str) -> Row:
 def tar_entries(tar: File, members: Sequence[File | Skipped], rules: Rules) -> Iterator[Entry | Skipped]:
     yield from (member for member in members if isinstance(member, Skipped))
     files = sorted((m for m in members if isinstance(m, File)), key=lambda file: (key_of(file.name), file.name))
-    stems = {file.name.rpartition(".")[0].lower() for file in files if file.suffix in IMAGE_SUFFIXES}
+    paths = [f"/{file.name}".rpartition(".")[0].lower() for file in files if file.suffix in IMAGE_SUFFIXES]
+    stems = {*paths, *(path.split("/", depth)[-1] for path in paths for depth in range(1, path.count("/")))}
     for key, grouped in itertools.groupby(files, key=lambda file: key_of(file.name)):
         group = list(grouped)
         sidecars = sidecars_among(group, rules.source)

@@ -54,9 +54,7 @@ class File(NamedTuple):
 
 def file_name(name: str) -> str:
     """The same in every locale. A byte that is not UTF-8 is written as an escape, which begins with `NOT_UTF8`."""
-    return (
-        name if name.isascii() else normal_text(name.encode(errors="surrogateescape").decode(errors="surrogateescape"))
-    )
+    return normal_text(name.encode(errors="surrogateescape").decode(errors="surrogateescape"))
 
 
 def suffix_of(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import posixpath
+import re
 from collections import Counter
 
 from schemas.errors import UsageError, some
@@ -13,22 +14,25 @@ from workers.data.sources.skips import NoCaptions, describe_skipped
 from workers.data.sources.splits import split_of
 from workers.data.sources.tables import TableRead, looks_meant
 
+_SPLIT_LIST = re.compile(r"(^|[/._])test(images|_split|_list)?\.txt$", re.IGNORECASE)
+
 
 def notes_on(listing: Listing, tables: list[TableRead], unknown: Counter[str], loose: Loose) -> list[str]:
-    captioning = [table.name for table in tables if table.captioned]
-    notes = [f"Captions from {some(captioning)}."] if captioning else []
+    notes = [f"Captions from {names}."] if (names := some(table.name for table in tables if table.captioned)) else []
     notes += [f"{table.name} {table.remark}." for table in tables if table.remark and looks_meant(table.name)][:5]
     if unknown:
         kinds = (f"{count:,} {'.' + end if end else 'without an ending'}" for end, count in unknown.most_common())
         notes.append(f"Ignored files of other kinds: {some(kinds, 5)}.")
     if loose.masks:
-        notes.append(f"Masks are no examples: left out {loose.masks:,}, such as {loose.first_mask}.")
+        notes.append(f"Masks are no examples: left out {len(loose.masks):,}, such as {loose.masks[0]}.")
     if tables and (name := next(listing.catalog.names_with(NOT_UTF8), None)):
         notes.append(f"No table can list a name that is not UTF-8, such as {name}. Rename it.")
+    lists = (name for name in listing.catalog.names_with("test%.txt") if _SPLIT_LIST.search(name))
+    notes += [f"{name} is not read. Name splits in folders or a `split` column." for name in itertools.islice(lists, 1)]
     if loose.passed_over:
         notes.append(f"Each sample gives one image. Ignored: {some(loose.passed_over)} (see `data.image_column`).")
     if loose.repeats:
-        notes.append("Numbers as in `10_dog` repeat nothing here. To weight folders, list them in `data.sources`.")
+        notes.append(f"Numbers as in `{loose.repeats}` repeat nothing here. Weight folders in `data.sources`.")
     return notes
 
 

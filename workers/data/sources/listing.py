@@ -77,8 +77,8 @@ def list_source(source: Source, reader: Reader, catalog: Catalog) -> Listing:
     else:
         patterns = [path] if stat else _expanded(path, source)
         root = posixpath.dirname(path if stat else re.split(r"[*?[{]", path)[0])
-        if path.lower().endswith(".json") and posixpath.basename(root).lower() == "annotations":
-            root = posixpath.dirname(root)  # COCO keeps the images beside that folder
+        if re.search(r"/(annotations/[^/]*\.json|\w+_text/[^/]*token\.txt)$", path.lower()):
+            root = posixpath.dirname(root)  # COCO and Flickr8k keep the images beside that folder
         lone = stat is not None and suffix_of(path) in ARCHIVE_SUFFIXES
         listing = Listing(source, reader, catalog, volume, root, named_files=True, lone_archive=lone)
         if stat or (suffix_of(path) in _SHARD_SUFFIXES and not any(map(_WILDCARD.search, patterns))):
@@ -181,6 +181,8 @@ def _within(listing: Listing, url: str) -> str | None:
 
 
 def _list_images(listing: Listing, images: str) -> str:
+    if images.startswith("../") and not listing.volume.url:
+        images = posixpath.normpath(posixpath.join(listing.root, images))
     if not _is_absolute(images):
         return posixpath.normpath(file_name(images).replace("\\", "/")).removeprefix(".")
     if (inside := _within(listing, images)) is not None:

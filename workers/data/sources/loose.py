@@ -27,10 +27,9 @@ class Loose:
     passed_over: Counter[str] = field(default_factory=Counter)
     """The endings of a sample's further images."""
     uncaptioned: int = 0
-    masks: int = 0
-    first_mask: str = ""
+    masks: list[str] = field(default_factory=list)
     in_tars: int = 0
-    repeats: bool = False
+    repeats: str = ""
 
 
 def named_tables(listing: Listing) -> list[File]:
@@ -65,11 +64,11 @@ def loose_entries(
         loose.passed_over.update(map(ending_of, claims.keys() - {image for image, _ in pairs}))
         for image, sidecars in pairs:
             if not (sidecars or claims[image]) and is_mask(image.name, listing.catalog.has_image):
-                loose.masks, loose.first_mask = loose.masks + 1, loose.first_mask or image.name
+                loose.masks.append(image.name)
                 continue
             entry = _with_claims(entry_for(image, sidecars, shards.opened, rules.patterns), claims[image], rules, loose)
             loose.in_tars += image.in_tar
-            loose.repeats = loose.repeats or bool(re.search(r"(^|/)\d+_[^/]+/[^/]*$", image.name))
+            loose.repeats = loose.repeats or "".join(re.findall(r"(?:^|/)(\d+_[^/]+)/[^/]*$", image.name))
             if must_have_caption and not (entry.captions or entry.sidecars) and entry.split != "test":
                 loose.uncaptioned += 1
                 skips.add(image.name, NO_CAPTION)

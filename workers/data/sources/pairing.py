@@ -14,7 +14,7 @@ Pairs = list[tuple[File, list[File]]]
 _SIDECAR_SUFFIXES = {"json", "cls", *TEXT_SUFFIXES}
 _MASK_KINDS = r"(?:(?:mask|seg|segmentation|trimap|matte|depth)s?|segmentation(?:class|object))"
 _MASK_IN_NAME = re.compile(rf"[-_. ]{_MASK_KINDS}[-_]?\d*$|(?<![^/]){_MASK_KINDS}[-_](?=[^/]+$)")
-_MASK_FOLDER = re.compile(rf"(?<![^/_-])(?:{_MASK_KINDS}|annotations|labels|conditioning_images)(?=/)")
+_MASK_FOLDER = re.compile(rf"(.*[/_-])(?:{_MASK_KINDS}|annotations|labels|conditioning_images)(/.*)")
 _ONETRAINER_MASK = re.compile(r"-(mask|cond)label\d*$")
 
 
@@ -66,11 +66,14 @@ def pair_in_tar(images: Sequence[File], sidecars: Sequence[File], source: Source
 
 
 def is_mask(name: str, has_image: Callable[[str], bool]) -> bool:
-    """`has_image` is asked with a name in lower case, without its ending. A lone face_mask.png is no mask."""
-    stem = name.rpartition(".")[0].lower()
+    """`has_image` gets a path without its suffix: whole if it begins with /, or else its end."""
+    stem = "/" + name.rpartition(".")[0].lower()
     owners = [_MASK_IN_NAME.sub("", stem)]
-    if folder := _MASK_FOLDER.search(owners[0]):
-        before, after = owners[0][: folder.start()], owners[0][folder.end() :]
-        owners += [before + images + after for images in ("images", "image", "imgs", "img", "jpegimages")]
-        owners += [before[:-1] + after] * (before.endswith("_") and stem != owners[0])  # train_masks/x_mask.gif
+    if match := _MASK_FOLDER.fullmatch(owners[0]):
+        before, rest = match.groups()
+        # x.jpg above masks/, train/x.jpg beside train_masks/, and images/x.jpg wherever that folder lies.
+        owners += [before[:-1] + rest] * (before.endswith("/") or stem != owners[0])
+        owners += [
+            before.rpartition("/")[2] + folder + rest for folder in ("images", "image", "imgs", "img", "jpegimages")
+        ]
     return bool(_ONETRAINER_MASK.search(stem)) or any(has_image(owner) for owner in owners if owner != stem)

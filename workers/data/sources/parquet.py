@@ -64,9 +64,8 @@ def image_column(schema: Any, source: Source, file: File) -> str | None:
     pictures = [column_name(field.name) for field in schema if pa.types.is_struct(field.type)]
     likely = [name for name in binary if name in pictures or name in IMAGE_COLUMNS] or binary
     if len(likely) > 1:
-        raise UsageError(
-            f"data.image_column: {file.name} has images in {' and '.join(f'`{name}`' for name in likely)}. Name one."
-        )
+        listed = " and ".join(f"`{name}`" for name in likely)
+        raise UsageError(f"data.image_column: {file.name} has images in {listed}. Name one.")
     return likely[0] if likely else None
 
 

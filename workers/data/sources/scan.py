@@ -80,7 +80,7 @@ def scan(listing: Listing, *, captioned: bool, reading: Reading = "splits") -> S
     suffixes, unknown = _image_suffixes(listing)
     tables = [] if source.layout in packed else _read_tables(listing, rules, shards, suffixes)
     if rules.needs_caption_files and not packed and not any(table.captioned for table in tables):
-        tables += _read_caption_folders(listing, suffixes)
+        tables += read_caption_folders(listing, suffixes)
     loose, skips = Loose(), Skips()
     if source.layout not in packed:
         for unit in in_units(loose_entries(listing, rules, shards, suffixes, loose, skips)):
@@ -154,13 +154,6 @@ def _read_tables(listing: Listing, rules: Rules, shards: Shards, suffixes: set[s
         return []
     needed = rules.needs_caption_files and not (shards.tars or shards.parquet)
     return [read_table(file, listing, named=bool(named), needed=needed) for file in named or files]
-
-
-def _read_caption_folders(listing: Listing, suffixes: set[str]) -> list[TableRead]:
-    """Only where no image has a caption file beside it."""
-    counts, apart = listing.catalog.suffixes(), listing.catalog.unaccompanied(TEXT_SUFFIXES, suffixes)
-    is_wanted = listing.source.layout in ("auto", "sidecar") and len(apart) == sum(counts[s] for s in TEXT_SUFFIXES)
-    return read_caption_folders(apart, listing) if apart and is_wanted else []
 
 
 def _choose(listing: Listing, rules: Rules, packed: dict[str, list[Unit]], loose: Loose) -> str:

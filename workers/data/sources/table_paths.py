@@ -10,6 +10,7 @@ from workers.data.captions import normal_text
 from workers.data.limits import Unusable
 from workers.data.sources.files import File
 from workers.data.sources.listing import Listing
+from workers.data.sources.pairing import is_mask
 from workers.data.sources.splits import split_of
 
 OUTSIDE = "it lies outside the data's folder, which needs `data.allow_outside: true`"
@@ -126,6 +127,8 @@ class TablePaths:
         parts = _parts(path)
         parts = parts[min(dropped, len(parts) - 1) :]
         found = self._ending_in(parts) if parts else []
+        if len(found) > 1:
+            found = [(number, name) for number, name in found if not is_mask(name, self._catalog.has_image)] or found
         if len(found) > 1 and (direct := self._from_start("/".join(parts))):
             found = [(direct, "")]
         for narrower in (lambda name: self._split_of(name) == self._split, lambda name: name.endswith(parts[-1])):

@@ -15,7 +15,7 @@ from workers.data.captions import captions_in_cell
 from workers.data.limits import ENCODING_REMEDY, Unusable
 from workers.data.sources.catalog import Claim
 from workers.data.sources.columns import IMAGE_COLUMNS, Row, caption_columns, column_name, other_columns, take_captions
-from workers.data.sources.files import IMAGE_SUFFIXES, File, suffix_of
+from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File, suffix_of
 from workers.data.sources.listing import Listing
 from workers.data.sources.parquet import open_parquet, parquet_rows
 from workers.data.sources.splits import split_of
@@ -70,7 +70,7 @@ def read_table(file: File, listing: Listing, *, named: bool, needed: bool) -> Ta
         problem = str(error) if isinstance(error, BadTable) else f"{error}. Repair or remove it"
         if named or reading.has_begun or (needed and looks_meant(file.name)):
             raise UsageError(f"data.path: cannot read {listing.location(file.name)}: {problem}.") from None
-        return TableRead(file.name, remark=f"cannot be read: {problem.partition('. ')[0]}")
+        return TableRead(file.name, remark=f"cannot be read: {problem}")
 
 
 @contextlib.contextmanager
@@ -88,9 +88,12 @@ def _open(file: File, listing: Listing) -> Iterator[tuple[str | None, Rows]]:
             yield None, delimited_rows(opened, listing.source, functools.partial(_names_an_image, listing))
 
 
-def read_caption_folders(files: Iterable[File], listing: Listing) -> list[TableRead]:
+def read_caption_folders(listing: Listing, image_suffixes: set[str]) -> list[TableRead]:
     """Gives text/a/x.txt to images/a/x.jpg. Each folder without images is read like a table of such paths."""
     catalog, folders, read = listing.catalog, dict[str, list[File]](), []
+    files, counts = catalog.unaccompanied(TEXT_SUFFIXES, image_suffixes), catalog.suffixes()
+    if listing.source.layout not in ("auto", "sidecar") or not 0 < len(files) == sum(counts[s] for s in TEXT_SUFFIXES):
+        return []  # unless there are some, and no image has one beside it
     catalog.index_names()
     for parent, inside in itertools.groupby(files, key=lambda file: posixpath.dirname(file.name)):
         ancestors = itertools.accumulate(parent.split("/"), posixpath.join)
@@ -150,9 +153,8 @@ class _Reading:
         if self._source.image_column:
             wanted = column_name(self._source.image_column)
             if wanted not in columns and caption_columns(columns, self._source) and looks_meant(self._file.name):
-                raise UsageError(
-                    f"data.image_column: {self._file.name} has no column `{wanted}`. {suggest(wanted, columns)}"
-                )
+                remedy = suggest(wanted, columns)
+                raise UsageError(f"data.image_column: {self._file.name} has no column `{wanted}`. {remedy}")
             return wanted if wanted in columns else None
         has_urls = {column for column in columns if any(map(_is_url, _texts(first, column)))}
         others = [c for c in columns if c not in has_urls and not caption_columns([c], self._source)]
