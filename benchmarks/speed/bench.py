@@ -88,7 +88,12 @@ class Bench:
         config = {
             "store": str(self.root / uuid.uuid4().hex),
             "device": self.device,
-            "data": {"path": str(self.data), "validation": 0, "prepared": str(self.root / "prepared")},
+            "data": {
+                "path": str(self.data),
+                "caption_lines": "alternatives",
+                "validation": 0,
+                "prepared": str(self.root / "prepared"),
+            },
             "text": {"encoder": str(self.encoder), "max_tokens": 12},
             "defaults": _MODELS[self.device] | {"upsamples": None, "devices": 1, "threads": self.threads, "steps": 1},
             "stages": [{"name": f"s{number}"} for number in range(stages)],

@@ -125,7 +125,8 @@ def test_an_import_that_does_not_fit_writes_nothing(config, checkpoint, tmp_path
 def test_the_example_gives_the_same_weights_in_turns_and_at_once(config, tmp_path):
     example = yaml.safe_load((REPOSITORY / "examples/imagen_pytorch/cascade.yaml").read_text())
     example = changed(
-        example | {"data": {"path": str(write_images(tmp_path / "data", size=32)), "validation": 0}},
+        example
+        | {"data": {"path": str(write_images(tmp_path / "data", size=32)), "caption_lines": "first", "validation": 0}},
         text__encoder=config["text"]["encoder"],
         defaults__epochs=3,
         defaults__batch_size=8,

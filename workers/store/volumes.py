@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -41,9 +41,10 @@ class Volume:
     def stat(self, path: str) -> Stat | None:
         return _local_stat(path) if os.path.lexists(path) else None
 
-    def children(self, folder: str) -> Iterator[Stat]:
+    def children(self, folder: str, wanted: Callable[[str], bool]) -> Iterator[Stat]:
+        """May leave out the files whose names are not `wanted`, which spares their `stat`."""
         with os.scandir(folder) as entries:
-            yield from (_local_stat(f"{folder}/{entry.name}") for entry in entries)
+            yield from (_local_stat(f"{folder}/{e.name}") for e in entries if wanted(e.name) or e.is_dir())
 
     def real(self, folder: str) -> str:
         return os.path.realpath(folder)
@@ -87,7 +88,7 @@ class _Remote(Volume):
         is_page = info.get("mimetype") == "text/html"  # a web server's index of a folder
         return _remote_stat(info | {"name": path} | ({"type": "directory"} if is_page else {}))
 
-    def children(self, folder: str) -> Iterator[Stat]:
+    def children(self, folder: str, wanted: Callable[[str], bool]) -> Iterator[Stat]:
         for info in self._retry(lambda: self._fs.ls(folder, detail=True)):
             stat = _remote_stat(info)
             if stat.path.rstrip("/") != folder.rstrip("/") and "?" not in stat.path * ("://" in stat.path):

@@ -5,7 +5,7 @@ from collections import Counter
 
 from workers.data.captions import normal_text
 from workers.data.sources.catalog import Catalog
-from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File
+from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File, suffix_of
 
 _MIN_FILES = 20_000
 _MIN_ROWS = 1000
@@ -18,31 +18,33 @@ class SampledCatalog(Catalog):
     def __init__(self, examples: int) -> None:
         super().__init__()
         self._files, self._rows = max(_MIN_FILES, 5 * examples), max(_MIN_ROWS, 5 * examples)
-        self._seen = Counter[str]()
-        self._thinned = set(IMAGE_SUFFIXES)
-        """Where there are few files of another kind, they may be tables."""
+        self._kept = Counter[str]()
+        self._thinned = {"", *IMAGE_SUFFIXES}
+        """Other kinds of file join these once there are many. A few may be tables."""
         self._db.create_function("draw", 1, _draw)
         self.share, self.max_rows = 1.0, self._rows
 
     def add(self, file: File, *, chosen: bool = True) -> int:
+        if not self.would_list(file.name):
+            return 0
+        number = super().add(file, chosen=chosen)
         if (suffix := file.suffix) in _OF_EXAMPLES:
-            self._seen[suffix] += 1
-            if self._seen[suffix] > self._files:
-                self._thinned.add(suffix)
-            if self._seen[suffix] * self.share > 2 * self._files:
-                self._halve()
-            if suffix in self._thinned and not self.would_list(file.name):
-                return 0
-        return super().add(file, chosen=chosen)
+            self._kept[suffix] += 1
+            if self._kept[suffix] > self._files:
+                self._thin(suffix)
+        return number
 
     def would_list(self, path: str) -> bool:
-        return self.share == 1 or _draw(path) < self.share
+        return self.share == 1 or suffix_of(path) not in self._thinned or _draw(path) < self.share
 
-    def _halve(self) -> None:
-        self.share /= 2
-        self.max_rows = round(self._rows / self.share)
-        for suffix in self._thinned & self._seen.keys():
-            self._db.execute("DELETE FROM files WHERE suffix = ? AND draw(name) >= ?", (suffix, self.share))
+    def _thin(self, crowded: str) -> None:
+        if crowded in self._thinned:
+            self.share /= 2
+            self.max_rows = round(self._rows / self.share)
+        self._thinned.add(crowded)
+        for suffix in self._thinned & self._kept.keys():
+            query = "DELETE FROM files WHERE suffix = ? AND draw(name) >= ?"
+            self._kept[suffix] -= self._db.execute(query, (suffix, self.share)).rowcount
 
 
 def _draw(path: str) -> float:

@@ -222,7 +222,7 @@ def _walk(
             continue
         is_output = False
         try:
-            for stat in volume.children(folder):
+            for stat in volume.children(folder, catalog.would_list):
                 own = _name_in(stat.path.rstrip("/").rpartition("/")[0], stat.path.rstrip("/"))
                 is_output |= own in (SAMPLES_MARKER, PREPARED_MARKER)
                 is_output |= own == RUN_FILE and _is_run_record(volume, stat)
