@@ -86,9 +86,10 @@ def report_on_data(config: Config, dump: Path | None, limit: int | None, progres
         inspection = _Inspection(survey, report, dump, limit, are_truncated, progress)
         with contextlib.closing(local_crew(config, survey).for_images(inspection.total)) as helpers:
             tallies = [inspection.read(part, helpers) for part in range(len(survey.scans))]
-        _sum_up(report, survey, tallies)
+        splits = [StageSplit(stage.name, survey.needs, tallies) for stage in survey.config.stages_on_data]
+        _sum_up(report, survey, tallies, splits)
     if dump:
-        inspection.write_metadata(dump, tallies)
+        inspection.write_metadata(dump, tallies, splits[-1])
         (dump / SAMPLES_MARKER).write_text(_FINISHED_DUMP)
     return report
 
@@ -157,9 +158,8 @@ class _Inspection:
                 report.truncated_captions = len(self._truncated)
         return tally
 
-    def write_metadata(self, folder: Path, tallies: list[Tally]) -> None:
+    def write_metadata(self, folder: Path, tallies: list[Tally], split: StageSplit) -> None:
         """Lists the dumped images as the last stage splits them. The copies that it leaves out are deleted."""
-        split = StageSplit(self._survey.config.stages_on_data[-1].name, self._survey.needs, tallies)
         splits = [np.full(len(tally.facts), "", object) for tally in tallies]
         for name, choices in [("train", split.training), *(("validation", held) for held in split.held_out.values())]:
             for choice in choices:
@@ -216,7 +216,7 @@ def _dump_lines(
             yield ours | {key: value for key, value in json.loads(line["columns"] or "{}").items() if key not in ours}
 
 
-def _sum_up(report: DataReport, survey: Survey, tallies: list[Tally]) -> None:
+def _sum_up(report: DataReport, survey: Survey, tallies: list[Tally], splits: list[StageSplit]) -> None:
     report.sources = [tally.summary() for tally in tallies]
     trained, held = ([np.zeros(len(tally.facts), bool) for tally in tallies] for _ in range(2))
     refusals = []
@@ -231,8 +231,7 @@ def _sum_up(report: DataReport, survey: Survey, tallies: list[Tally]) -> None:
                 named = "".join(f"\n  {item.source}: {item.reason}" for item in report.skipped[:_MAX_NAMED])
                 raise UsageError(f"{error}{named}") from None
             refusals.append(str(error))
-    for stage in survey.config.stages_on_data:
-        split = StageSplit(stage.name, survey.needs, tallies)
+    for stage, split in zip(survey.config.stages_on_data, splits, strict=True):
         held_out = [choice for choices in split.held_out.values() for choice in choices]
         for masks, choices in ((trained, split.training), (held, held_out)):
             for choice in choices:

@@ -18,7 +18,7 @@ from schemas.jobs import Workplace
 from workers.data.captions import SeveralLines
 from workers.data.colours import UnclearRange
 from workers.data.preparation.estimate import sample_of
-from workers.data.preparation.instructions import check_not_instructions, prose_columns
+from workers.data.preparation.instructions import check_not_instructions, is_prose
 from workers.data.preparation.pieces import Recipe
 from workers.data.sources.catalog import Catalog
 from workers.data.sources.listing import list_source
@@ -86,7 +86,8 @@ class DataSample:
             )
         others = " or ".join(f"{other} ({text})" for other, text in _MEANINGS.items() if other != meaning)
         self.choose("caption_lines", meaning, f"{_MEANINGS[meaning]}; or {others}")
-        self.read(captioned=True)
+        if meaning != "whole":
+            self.read(captioned=True)
 
     def _read(self, *, captioned: bool) -> None:
         workplace = Workplace(store="", storage_options={}, retry_for=BRIEF_PATIENCE_SECONDS, device="cpu")
@@ -104,7 +105,6 @@ class DataSample:
 def look_at_data(source: Source) -> DataSample:
     sample = DataSample(source)
     if not _find_captions(sample):
-        sample.read(captioned=False)
         sample.notes.append("There are no captions, so the cascade takes no prompt.")
     if not sample.seen:
         check_usable(source, 0, sample.skips.counts())
@@ -118,6 +118,7 @@ def look_at_data(source: Source) -> DataSample:
 
 
 def _find_captions(sample: DataSample) -> bool:
+    """Leaves the sample read, with its captions if there are any."""
     try:
         sample.read(captioned=True)
         check_encoding(sample.source, sample.skips.counts())
@@ -129,7 +130,7 @@ def _find_captions(sample: DataSample) -> bool:
     sample.read(captioned=False)
     lengths = Counter[str]()
     for seen in sample.seen:
-        lengths.update({name: len(text) for name, text in prose_columns(seen.columns).items()})
+        lengths.update({name: len(text) for name, text in seen.columns.items() if is_prose(text)})
     if lengths:
         column = lengths.most_common(1)[0][0]
         sample.choose("caption_column", [column], "a guess: the column with the most text")

@@ -9,6 +9,7 @@ MOST_MEMBER_BYTES = 2**31
 """Of any archive member, and of a JSON file, which is read whole."""
 MOST_BRACE_NAMES = 1_000_000
 
+SEE_ENCODING = "(see `data.encoding`)"
 ENCODING_REMEDY = (
     "Save it as UTF-8. Or, if all of the text files share another encoding, such as gbk, shift_jis or windows-1252, "
     "name that in `data.encoding`"

@@ -15,13 +15,9 @@ _INSTRUCTION = re.compile(
 )
 
 
-class InstructionAsCaption(UsageError):
-    pass
-
-
-def prose_columns(columns: Mapping[str, Any]) -> dict[str, str]:
-    """Returns those that hold several words."""
-    return {name: text for name, text in columns.items() if isinstance(text, str) and _PROSE.match(text)}
+def is_prose(value: object) -> bool:
+    """Whether a cell holds several words."""
+    return isinstance(value, str) and bool(_PROSE.match(value))
 
 
 def check_not_instructions(examples: Sequence[tuple[Sequence[str], Mapping[str, Any]]], source: Source) -> None:
@@ -32,10 +28,10 @@ def check_not_instructions(examples: Sequence[tuple[Sequence[str], Mapping[str, 
     captions = [caption for caption, _ in captioned]
     are_instructions = 2 * sum(bool(_INSTRUCTION.search(caption)) for caption in captions) > len(captions)
     for name in dict.fromkeys(name for _, columns in captioned for name in columns):
-        texts = [text for _, columns in captioned if (text := prose_columns({name: columns.get(name)}).get(name))]
+        texts = [columns[name] for _, columns in captioned if is_prose(columns.get(name))]
         says_more = len(set(captions)) == 1 < len(set(texts))
         if 2 * len(texts) > len(captions) and (are_instructions or says_more or _ANSWER.search(name)):
-            raise InstructionAsCaption(
+            raise UsageError(
                 f'data.caption_column: the captions of {source.path}, such as "{captions[0][:80]}", may be '
                 f'instructions, with their answers in `{name}`, such as "{texts[0][:80]}". Name the column that '
                 "describes the images, or `txt` for caption files."

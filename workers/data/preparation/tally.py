@@ -45,24 +45,25 @@ class Tally:
         facts["content"], facts["side"] = index["content"].to_numpy(), np.minimum(index["width"], index["height"])
         by_path = self.scan.rules.source.split_by == "path"
         facts["draw"] = index["draw"].to_numpy() if by_path else (facts["content"] >> 10) / 2**53
+        captions = index["captions"].to_pylist()
         if self.scan.rules.captioned:
-            self._check_captions(index)
+            if not any(map(len, self._facts)):
+                self._check_first_examples(index)
+            self._unknown_text.add(captions)
         facts["validation"], facts["train"] = splits == "validation", splits == "train"
         self._facts.append(facts)
         self.caption_hashes.append(np.array(list(map(hash, distinct_prompts(index, self._encoder))), np.int64))
-        texts = index["embeddings" if self.scan.rules.source.embeddings else "captions"].to_pylist()
+        texts = index["embeddings"].to_pylist() if self.scan.rules.source.embeddings else captions
         self._uncaptioned += sum(not text for text in texts)
         self.truncated_embeddings += sum(index["truncated"].to_pylist())
         self.test_contents.extend(test_contents)
         for item in skipped:
             self._skips.add(*item)
 
-    def _check_captions(self, index: pa.Table) -> None:
-        if not any(map(len, self._facts)):
-            first = index.slice(0, _EXAMPLES_CHECKED).to_pylist()
-            examples = [(line["captions"], json.loads(line["columns"] or "{}")) for line in first]
-            check_not_instructions(examples, self.scan.rules.source)
-        self._unknown_text.add(index["captions"].to_pylist())
+    def _check_first_examples(self, index: pa.Table) -> None:
+        first = index.slice(0, _EXAMPLES_CHECKED).to_pylist()
+        examples = [(line["captions"], json.loads(line["columns"] or "{}")) for line in first]
+        check_not_instructions(examples, self.scan.rules.source)
 
     @functools.cached_property
     def facts(self) -> NDArray[np.void]:

@@ -12,7 +12,7 @@ from schemas.data import Source
 from schemas.prepared import Skipped, Split
 from schemas.text_files import WrongEncoding, decode_text
 from workers.data.captions import captions_in_file
-from workers.data.limits import MOST_CAPTION_CHARACTERS, MOST_IMAGE_BYTES, MOST_SIDECAR_BYTES, Unusable
+from workers.data.limits import MOST_CAPTION_CHARACTERS, MOST_IMAGE_BYTES, MOST_SIDECAR_BYTES, SEE_ENCODING, Unusable
 from workers.data.sources.columns import Cell, Row, caption_columns, column_name, other_columns, take_captions
 from workers.data.sources.entries import Entry, Unit, entry_for
 from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File, key_of
@@ -25,7 +25,6 @@ from workers.data.sources.table_paths import OUTSIDE, normal_path
 
 NO_CAPTION = "no caption"
 NO_EMBEDDINGS = "no embeddings"
-SEE_ENCODING = "(see `data.encoding`)"
 
 _REMOTE_READS_AT_ONCE = 16
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from schemas.data import Source
 from schemas.errors import UsageError
 from schemas.prepared import SkipCount
-from workers.data.limits import ENCODING_REMEDY
-from workers.data.sources.examples import NO_CAPTION, SEE_ENCODING
+from workers.data.limits import ENCODING_REMEDY, SEE_ENCODING
+from workers.data.sources.examples import NO_CAPTION
 from workers.data.sources.listing import MISSING_SHARD
 from workers.data.sources.parquet import DAMAGED_PARQUET
 from workers.data.sources.reader import DAMAGED_ARCHIVE

@@ -12,7 +12,7 @@ from schemas.errors import UsageError, some, suggest
 from schemas.prepared import Skipped
 from schemas.text_files import WrongEncoding
 from workers.data.captions import captions_in_cell
-from workers.data.limits import ENCODING_REMEDY, Unusable
+from workers.data.limits import ENCODING_REMEDY, SEE_ENCODING, Unusable
 from workers.data.sources.catalog import Claim
 from workers.data.sources.columns import IMAGE_COLUMNS, Row, caption_columns, column_name, other_columns, take_captions
 from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File, suffix_of
@@ -65,7 +65,7 @@ def read_table(file: File, listing: Listing, *, named: bool, needed: bool) -> Ta
             lists_images = re.search(rf"(?i)\.({'|'.join(IMAGE_SUFFIXES)})\b".encode(), opened.read(2**16))
         if named or lists_images or (needed and looks_meant(file.name)):
             raise UsageError(f"data.encoding: in {listing.location(file.name)}, {error}. {ENCODING_REMEDY}.") from None
-        return TableRead(file.name, remark=f"cannot be read: {error} (see `data.encoding`)")
+        return TableRead(file.name, remark=f"cannot be read: {error} {SEE_ENCODING}")
     except (BadTable, Unusable) as error:
         problem = str(error) if isinstance(error, BadTable) else f"{error}. Repair or remove it"
         if named or reading.has_begun or (needed and looks_meant(file.name)):
