@@ -19,11 +19,11 @@ import numpy as np
 import psutil
 from PIL import Image, ImageOps
 
-from schemas.config_file import load_config
+from schemas.config.loading import load_config
 from schemas.jobs import Workplace
 from tests.minio import Minio
 from tests.support import COMMAND, write_config, write_t5
-from workers.cores import available_cores
+from workers.runtime.cpus import available_cores
 from workers.store import RunStore
 
 _DISTINCT = 1000
@@ -130,7 +130,7 @@ def loader_alone(config: Path, minio: Minio, seconds: float = 20) -> float:
     import torch
 
     from workers.data.loader import Passes
-    from workers.training.feeding import Feeding
+    from workers.jobs.loaders import Feeding
 
     loaded = load_config(config, {"storage_options": minio.options, "retry_for": 1})
     start = RunStore.at(loaded.store, minio.options).current_start()

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 import orchestrator
-from tests.workers.models.test_diffusion import surviving_grain
-from workers.models.timesteps import sampling_timesteps
+from tests.workers.stages.test_diffusion import surviving_grain
+from workers.diffusion.samplers import sampling_timesteps
 
 GRAIN = 0.03  # its deviation, for pixels in [-1, 1]
 SAMPLERS = ("dpm++", "dpm++sde", "ddim", "ddpm")
@@ -49,7 +49,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         run = train_upsampler(Path(folder))
         for spacing in (evenly_spaced, sampling_timesteps):
-            with mock.patch("workers.models.diffusion.sampling_timesteps", spacing):
+            with mock.patch("workers.stages.diffusion.sampling_timesteps", spacing):
                 for sampler in SAMPLERS:
                     pictures = run.sample(n=32, sampler=sampler, from_stage="sr", image=Image.new("L", (4, 4), 128))
                     shares = [*surviving_grain(sampler).tolist(), np.mean(list(map(grain_of, pictures))) / GRAIN]

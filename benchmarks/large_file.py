@@ -17,8 +17,8 @@ import torch
 
 from tests.minio import Minio
 from tests.support import draft_after
+from workers.checkpoint.snapshot import Tensors, read_snapshot, writers
 from workers.store import RunStore
-from workers.training.snapshot import Tensors, read_snapshot, writers
 
 _TENSOR_BYTES = 10**8
 

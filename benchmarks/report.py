@@ -11,7 +11,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from orchestrator.views.run_views import RunViews
+from orchestrator.reporting.reporter import RunViews
 from tests.e2e.test_report import OFFLINE
 from tests.long_run import write_long_run
 from tests.support import tiny_config

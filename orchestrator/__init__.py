@@ -17,17 +17,17 @@ def _refuse_shadowed_packages() -> None:
 
 _refuse_shadowed_packages()
 
-from orchestrator.run import Run, load  # noqa: E402
+from orchestrator.api.run import Run, load  # noqa: E402
 from schemas import CascadeError, Config, RunError, Stopped, UsageError  # noqa: E402
 
 if TYPE_CHECKING:
-    from orchestrator.debugging import debug
-    from orchestrator.importing import import_checkpoint
-    from orchestrator.preparation import prepare
-    from orchestrator.training import train
+    from orchestrator.api.debug import debug
+    from orchestrator.api.import_checkpoint import import_checkpoint
+    from orchestrator.api.prepare import prepare
+    from orchestrator.api.train import train
     from workers.data.batches import Batch
-    from workers.models.diffusion import DiffusionStage
-    from workers.models.protocol import Callback, SampleInputs, Stage, StepInfo, Update
+    from workers.stages.base import Callback, SampleInputs, Stage, StepInfo, Update
+    from workers.stages.diffusion import DiffusionStage
 
 __all__ = [
     "Batch",
@@ -51,13 +51,13 @@ __all__ = [
 ]
 
 _IMPORTED_ON_USE = {
-    "debug": "orchestrator.debugging",
-    "import_checkpoint": "orchestrator.importing",
-    "prepare": "orchestrator.preparation",
-    "train": "orchestrator.training",
+    "debug": "orchestrator.api.debug",
+    "import_checkpoint": "orchestrator.api.import_checkpoint",
+    "prepare": "orchestrator.api.prepare",
+    "train": "orchestrator.api.train",
     "Batch": "workers.data.batches",
-    "DiffusionStage": "workers.models.diffusion",
-    **dict.fromkeys(["Callback", "SampleInputs", "Stage", "StepInfo", "Update"], "workers.models.protocol"),
+    "DiffusionStage": "workers.stages.diffusion",
+    **dict.fromkeys(["Callback", "SampleInputs", "Stage", "StepInfo", "Update"], "workers.stages.base"),
 }
 
 

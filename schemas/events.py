@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from schemas.records import Preview, Record, Version
-from schemas.scores import Evaluation
+from schemas.records.run import Preview, Record, Version
+from schemas.records.scores import Evaluation
 
 
 class Notice(Record):

@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic import Field
 
-from schemas.config import Config, DeviceKind
-from schemas.evaluation import ScoreKind
-from schemas.records import Record, Start, Version
+from schemas.config.evaluation import ScoreKind
+from schemas.config.run import Config, DeviceKind
+from schemas.records.run import Record, Start, Version
 
 _USUAL_PROTOCOLS = ("s3", "gs", "gcs", "az", "abfs", "hf", "http", "https", "ftp", "sftp")
 

@@ -5,11 +5,11 @@ import io
 import numpy as np
 from PIL import Image
 
-from schemas.records import Position, Preview, StepMetrics, VersionId, WorkerInfo
-from schemas.scores import Evaluation, Score
+from schemas.records.run import Position, Preview, StepMetrics, VersionId, WorkerInfo
+from schemas.records.scores import Evaluation, Score
 from tests.support import changed, make_start
+from workers.checkpoint.metadata import draft_version
 from workers.store import RunStore
-from workers.training.drafts import draft_version
 
 
 def write_long_run(url, config, rounds, steps_per_job):

@@ -9,7 +9,7 @@ import sys
 import urllib.request
 from pathlib import Path
 
-from orchestrator.backends.embedded_ray import LOOPBACK_ENVIRONMENT, HostedRay, JoinedNode
+from orchestrator.backends.ray.embedded import LOOPBACK_ENVIRONMENT, HostedRay, JoinedNode
 from tests.minio import free_port
 from tests.support import STEP_HOOKS, wait_until
 

@@ -8,21 +8,21 @@ import uuid
 from dataclasses import dataclass, field
 
 from orchestrator.backends import Resources
-from orchestrator.driver import Driver
-from orchestrator.early_stopping import halt_after
-from orchestrator.groups import Groups
-from orchestrator.planning import look_ahead
+from orchestrator.driver.capacity import Shortages
+from orchestrator.driver.loop import Driver
+from orchestrator.driver.stage_tracker import StageBooks
+from orchestrator.driver.worker_groups import Groups
 from orchestrator.scheduler import Pool
-from orchestrator.shortages import Shortages
-from orchestrator.stage_books import StageBooks
+from orchestrator.startup.placement import look_ahead
+from orchestrator.status.early_stopping import halt_after
 from schemas import events
-from schemas.config_file import load_config
-from schemas.evaluation import RANKED
+from schemas.config.evaluation import RANKED
+from schemas.config.loading import load_config
 from schemas.jobs import EvaluateJob, TrainJob
-from schemas.records import Position, Start, StepMetrics, VersionId, WorkerInfo
-from schemas.scores import Evaluation, Score
+from schemas.records.run import Position, Start, StepMetrics, VersionId, WorkerInfo
+from schemas.records.scores import Evaluation, Score
+from workers.checkpoint.metadata import draft_version
 from workers.store import RunStore
-from workers.training.drafts import draft_version
 
 _LONGEST_POLL = 60
 _PLAIN = {"preview": None, "evaluation": None}

@@ -19,8 +19,8 @@ import yaml
 from PIL import Image
 
 import orchestrator
-from schemas.config_file import load_config
-from schemas.records import Encoder, StagePlan, Start, Version
+from schemas.config.loading import load_config
+from schemas.records.run import Encoder, StagePlan, Start, Version
 from tests import warm
 from workers.store import RunStore
 
@@ -150,7 +150,7 @@ def checksums(store, options=None):
 
 
 def tensors(store, stage="base", blob="weights"):
-    from workers.training.snapshot import read_snapshot
+    from workers.checkpoint.snapshot import read_snapshot
 
     stage_store = RunStore.at(str(store)).stage(stage)
     return read_snapshot(stage_store, stage_store.latest(), [blob])[blob].by_name()

@@ -4,9 +4,9 @@ import yaml
 from typer.main import get_command
 
 from orchestrator.cli.commands import app
-from schemas.config import Config
-from schemas.config_errors import _all_keys
-from schemas.config_file import load_config
+from schemas.config.loading import load_config
+from schemas.config.messages import _all_keys
+from schemas.config.run import Config
 from tests.support import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")]

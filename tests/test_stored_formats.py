@@ -12,11 +12,11 @@ import pytest
 from PIL import Image
 
 from orchestrator import load
-from schemas import stored_defaults
-from schemas.config import Cascade
-from schemas.config_file import load_config
+from schemas.config import stored_defaults
+from schemas.config.loading import load_config
+from schemas.config.run import Cascade
+from schemas.config.unet import UNetConfig
 from schemas.jobs import Workplace
-from schemas.unet import UNetConfig
 from tests.support import REPOSITORY, train
 from workers.data.prepared_data import PreparedData
 from workers.store import RunStore
@@ -46,7 +46,7 @@ def assert_the_same_losses(project):
 
 
 def test_it_opens_whole_and_gives_the_same_sample(project, monkeypatch):
-    monkeypatch.setattr("workers.models.diffusion.sampling_timesteps", lambda _: [995, 498])  # those of 0.1.0
+    monkeypatch.setattr("workers.stages.diffusion.sampling_timesteps", lambda _: [995, 498])  # those of 0.1.0
     run, history = load(project / "cascade.yaml"), HISTORIES[project.name]
     assert run.verify().ok
     assert [(stage.step, stage.state) for stage in run.status()] == [(history[-1][1], "done")] * 2

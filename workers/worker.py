@@ -9,17 +9,17 @@ import torch
 from schemas.errors import Stopped, UsageError
 from schemas.events import Evaluated, Event, GroupBroken, GroupReady, JobEnded, Notice, Working
 from schemas.jobs import EvaluateJob, Job, PreviewJob, TrainJob, Workplace
-from workers.devices import cpu_threads, kernels
-from workers.evaluation.job import Evaluator
-from workers.failures import describe_failure, machine_fault
-from workers.global_rng import globals_kept
-from workers.preview import make_preview
-from workers.process import keep_freed_memory
+from workers.distributed.process_group import Team
+from workers.io.credentials import adopt_credentials
+from workers.jobs.evaluate import Evaluator
+from workers.jobs.loaders import Feeding
+from workers.jobs.preview import make_preview
+from workers.jobs.train import StageJobs
+from workers.runtime.devices import cpu_threads, kernels
+from workers.runtime.failures import describe_failure, machine_fault
+from workers.runtime.global_rng import globals_kept
+from workers.runtime.process import keep_freed_memory
 from workers.store import RunStore
-from workers.store.credentials import adopt_credentials
-from workers.training.feeding import Feeding
-from workers.training.job import StageJobs
-from workers.training.team import Team
 
 _REPORT_SECONDS = 0.5
 

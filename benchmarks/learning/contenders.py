@@ -13,7 +13,7 @@ from benchmarks.learning.tasks import ENCODER, SIZE, TOKENS, Task, as_tensor
 from benchmarks.speed.bench import timed
 from benchmarks.speed.imagen import LEVELS, UNET
 from tests.support import changed
-from workers.models.adapters.imagen import imagen_pytorch
+from workers.stages.adapters.imagen import imagen_pytorch
 
 _BATCH, _GUIDANCE, _SAMPLING_STEPS = 32, 3, 20
 

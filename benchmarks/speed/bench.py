@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import orchestrator
-from schemas.records import Version
+from schemas.records.run import Version
 from tests.support import COMMAND, changed, versions_of, write_config, write_images, write_t5
-from workers.cores import available_cores
-from workers.devices import local_device_kind
+from workers.runtime.cpus import available_cores
+from workers.runtime.devices import local_device_kind
 
 Config = dict[str, Any]
 
@@ -78,7 +78,7 @@ class Bench:
 
     @functools.cached_property
     def encoder(self) -> Path:
-        from workers.models.tokenizer import quiet_transformers
+        from workers.encoders.tokenizer import quiet_transformers
 
         with quiet_transformers():
             return write_t5(self.root / "t5")

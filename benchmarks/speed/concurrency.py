@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.speed.bench import Bench, Config, Row, interleaved, timed
 from benchmarks.speed.steps import BareLoop
-from schemas.records import Version
-from workers.devices import local_gpus
+from schemas.records.run import Version
+from workers.runtime.devices import local_gpus
 
 _JOB_SECONDS = 5
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import orchestrator
 from benchmarks.speed.bench import Bench, Config, Row, interleaved, timed
-from orchestrator.preflight import Preflight
-from orchestrator.views.chronicle import Chronicle
-from schemas.config_file import load_config
-from schemas.records import VersionId
+from orchestrator.reporting.history import Chronicle
+from orchestrator.startup.preflight import Preflight
+from schemas.config.loading import load_config
+from schemas.records.run import VersionId
 from tests.minio import Minio
 from tests.support import changed
 from workers.store import RunStore

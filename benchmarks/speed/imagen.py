@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from benchmarks.speed.bench import Bench, Row, timed
-from workers.models.adapters.imagen import imagen_pytorch
+from workers.stages.adapters.imagen import imagen_pytorch
 
 _TOKENS, _TEXT_DIM, _BATCH = 8, 16, 32
 UNET = {"dim_mults": (1, 2, 4), "attn_heads": 4, "attn_dim_head": 32, "max_text_len": _TOKENS, "attn_pool_text": False}

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from benchmarks.speed.bench import Bench, Row
-from schemas.records import Version
+from schemas.records.run import Version
 from tests.minio import Minio
 from tests.support import changed
-from workers.devices import local_gpus
+from workers.runtime.devices import local_gpus
 
 _JOB_SECONDS = 10
 

@@ -13,8 +13,8 @@ import psutil
 
 import orchestrator
 from benchmarks.speed.bench import Bench, Row, interleaved, timed
-from orchestrator.backends.embedded_ray import LOOPBACK_ENVIRONMENT
-from schemas.records import Version
+from orchestrator.backends.ray.embedded import LOOPBACK_ENVIRONMENT
+from schemas.records.run import Version
 from tests.support import alive, wait_until
 from workers.store import RunStore
 

@@ -7,11 +7,11 @@ from diffusers import DDPMScheduler
 
 import orchestrator
 from benchmarks.speed.bench import Bench, Config, Row, timed
-from schemas.config_file import load_config
+from schemas.config.loading import load_config
 from tests.support import changed
-from workers.devices import autocast, kernels, resolve_precision
 from workers.models.unet import build_unet
-from workers.process import claim_process, keep_freed_memory
+from workers.runtime.devices import autocast, kernels, resolve_precision
+from workers.runtime.process import claim_process, keep_freed_memory
 
 _JOB_SECONDS = 10
 _TEXT = (12, 16)

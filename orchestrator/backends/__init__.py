@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, get_args
 
+from orchestrator.console.text import counted
 from orchestrator.scheduler import NewGroup, Pool, Shape
-from orchestrator.terminal import counted
-from schemas.config import Config, DeviceKind
+from schemas.config.run import Config, DeviceKind
 from schemas.errors import UsageError, suggest
 from schemas.events import Message
 from schemas.jobs import Job
-from workers.cores import available_cores
-from workers.imports import without_collections
+from workers.runtime.cpus import available_cores
+from workers.runtime.process import without_collections
 
 BackendChoice = Literal["auto", "sequential", "ray"]
 
@@ -77,7 +77,7 @@ class Backend(Protocol):
 
 def local_resources(config: Config, *, concurrent: bool) -> Resources:
     with without_collections():
-        from workers.devices import local_device_kind, local_gpus
+        from workers.runtime.devices import local_device_kind, local_gpus
 
     device, cores = local_device_kind(config.device), available_cores()
     gpus = local_gpus() if device == "cuda" else 0
@@ -122,6 +122,6 @@ def open_backend(config: Config, choice: BackendChoice, address: str | None) -> 
 
         return SequentialBackend(config)
 
-    from orchestrator.backends.ray_backend import RayBackend
+    from orchestrator.backends.ray.backend import RayBackend
 
     return RayBackend(config, ray_address(address))

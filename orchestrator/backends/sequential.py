@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from orchestrator.backends import local_pool, local_resources
 from orchestrator.scheduler import NewGroup, Pool, Shape
-from schemas.config import Config
+from schemas.config.run import Config
 from schemas.events import Event, GroupEnded, Message
 from schemas.jobs import Job, Workplace
-from workers.imports import without_collections
+from workers.runtime.process import without_collections
 
 
 class _ThreadLink:
@@ -54,7 +54,7 @@ class SequentialBackend:
         """This machine does not grow."""
 
     def start_group(self, group: int, new: NewGroup) -> None:
-        from workers.devices import release_cpu_threads
+        from workers.runtime.devices import release_cpu_threads
 
         release_cpu_threads()
         self._links[group] = link = _ThreadLink(group, self._messages)
@@ -63,11 +63,11 @@ class SequentialBackend:
         atexit.register(thread.join)  # an interpreter that ends while the thread is inside torch aborts
 
     def _work(self, link: _ThreadLink) -> None:
-        from workers.failures import describe_failure
+        from workers.runtime.failures import describe_failure
 
         try:
             with without_collections():
-                from workers.training.team import Team
+                from workers.distributed.process_group import Team
                 from workers.worker import serve
 
             serve(self._workplace, Team(self._workplace.device), link)

@@ -5,9 +5,9 @@ import sys
 import warnings
 
 from orchestrator.cli.commands import app
-from orchestrator.terminal import console, printable
+from orchestrator.console.text import console, printable
 from schemas.errors import CascadeError, Stopped
-from workers.process import claim_process
+from workers.runtime.process import claim_process
 
 _INTERRUPTED = 130
 

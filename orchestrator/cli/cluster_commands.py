@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli.output import ConfigArgument, RunArgument, SetOption, StageOption, say, warn
-from orchestrator.run import is_config_file
+from orchestrator.api.run import is_config_file
+from orchestrator.cli.common import ConfigArgument, RunArgument, SetOption, StageOption, say, warn
+from orchestrator.console.text import console, printable
 from orchestrator.submit import Scheduler, open_scheduler
 from orchestrator.submit.targets import Submission, Target, new_target, recall, remember
-from orchestrator.terminal import console, printable
-from schemas.cluster import ClusterConfig, Via
-from schemas.config_file import load_config, locate, parse_overrides
+from schemas.config.cluster import ClusterConfig, Via
+from schemas.config.loading import load_config, locate, parse_overrides
 from schemas.errors import UsageError
 
 app = typer.Typer()

@@ -9,9 +9,11 @@ from typing import Annotated
 import typer
 
 import orchestrator
+from orchestrator.api.outputs import check_file, check_outside_data, check_samples_folder, save_picture
+from orchestrator.api.run import open_store
 from orchestrator.backends import BackendChoice
 from orchestrator.cli import cluster_commands, data_commands, plan, result_commands, store_commands
-from orchestrator.cli.output import (
+from orchestrator.cli.common import (
     AtOption,
     AverageOption,
     BackendOption,
@@ -29,13 +31,11 @@ from orchestrator.cli.output import (
     store_warning,
     warn,
 )
-from orchestrator.display import Display
-from orchestrator.outputs import check_file, check_outside_data, check_samples_folder, save_picture
-from orchestrator.run import open_store
-from orchestrator.terminal import ForgivingStream, counted
-from schemas.config_file import parse_overrides
+from orchestrator.console.progress import Display
+from orchestrator.console.text import ForgivingStream, counted
+from schemas.config.loading import parse_overrides
+from schemas.config.stage import Sampler
 from schemas.errors import CascadeError, UsageError
-from schemas.stage import Sampler
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -152,7 +152,7 @@ def sample(
     force: ForceOption = False,
 ) -> None:
     """Draw images through the cascade, or a part of it."""
-    from orchestrator.samples import draw_samples
+    from orchestrator.api.sample import draw_samples
 
     _check_folder(out)
     store, config = open_store(run, warn=store_warning)
@@ -182,7 +182,7 @@ def sample(
     for note in samples.notes:
         warn(note)
 
-    from orchestrator.sample_files import Grid, save_samples
+    from orchestrator.api.sample_files import Grid, save_samples
 
     sheet = Grid(samples) if grid else None
     with Display() as display:

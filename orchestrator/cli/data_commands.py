@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import orchestrator
-from orchestrator.cli.output import (
+from orchestrator.api.outputs import check_file, check_outside_data, save_picture
+from orchestrator.cli.common import (
     ConfigArgument,
     ForceOption,
     HeadOption,
@@ -19,16 +20,15 @@ from orchestrator.cli.output import (
     say,
     store_warning,
 )
-from orchestrator.display import Display
-from orchestrator.outputs import check_file, check_outside_data, save_picture
-from orchestrator.terminal import counted
-from schemas.config_file import load_config, parse_overrides
+from orchestrator.console.progress import Display
+from orchestrator.console.text import counted
+from schemas.config.loading import load_config, parse_overrides
 from schemas.errors import CascadeError
 from workers.data.sources.files import CONTACT_SHEET_ENDING
 from workers.store import RunStore
 
 if TYPE_CHECKING:
-    from orchestrator.data_report import DataReport
+    from orchestrator.api.inspect_data import DataReport
 
 _MOST_LISTED = 20
 
@@ -57,8 +57,8 @@ def data(
     with contextlib.suppress(CascadeError):  # the data can be looked at where the store is out of reach
         loaded, _ = RunStore.at(loaded.store, loaded.storage_options, retry_for=0).with_recorded_defaults(loaded)
 
-    from orchestrator.contact_sheet import draw_contact_sheet
-    from orchestrator.data_report import report_on_data
+    from orchestrator.api.contact_sheet import draw_contact_sheet
+    from orchestrator.api.inspect_data import report_on_data
 
     with Display(quiet=as_json) as display:
         report = report_on_data(loaded, dump and dump.absolute(), limit, display.preparing)
@@ -99,7 +99,7 @@ def _as_json(report: "DataReport") -> dict[str, Any]:
 
 
 def _print(report: "DataReport") -> None:
-    from orchestrator.data_summary import describe_source
+    from orchestrator.console.data_summary import describe_source
 
     for source in report.sources:
         describe_source(source, say, say)

@@ -12,12 +12,12 @@ from rich.style import Style
 from rich.text import Text
 
 import orchestrator
+from orchestrator.api.outputs import save_picture
+from orchestrator.api.sample import draw_samples
+from orchestrator.api.sample_files import Grid
 from orchestrator.backends import BackendChoice
-from orchestrator.cli.shapes import COLOURS, SHAPES, draw_dataset
-from orchestrator.outputs import save_picture
-from orchestrator.sample_files import Grid
-from orchestrator.samples import draw_samples
-from orchestrator.terminal import console, printable
+from orchestrator.cli.demo_data import COLOURS, SHAPES, draw_dataset
+from orchestrator.console.text import console, printable
 from schemas.errors import UsageError
 from workers.store import RunStore
 

@@ -14,12 +14,12 @@ from typing import Any
 import jinja2
 
 from orchestrator.cli.init_data import choose_encoder, look_at_data
-from orchestrator.terminal import counted
-from schemas.config import DeviceChoice
-from schemas.config_file import load_config, locate, stores_named_in
-from schemas.data import Source
+from orchestrator.console.text import counted
+from schemas.config.data import Source
+from schemas.config.loading import load_config, locate, stores_named_in
+from schemas.config.run import DeviceChoice
 from schemas.errors import UsageError, suggest
-from workers.cores import available_cores
+from workers.runtime.cpus import available_cores
 
 _ANY_STAGE = {"name": "base", "image_size": 64, "steps": 1}
 _PLAIN_WORDS = {"folders", "alternatives", "whole", "first", "per_image"}
@@ -122,7 +122,7 @@ def _unused_store(path: str, folder: Path) -> str:
 def _for_machine(typical_size: int, examples: int, choice: DeviceChoice) -> dict[str, Any]:
     import torch
 
-    from workers.devices import local_device_kind, local_gpus
+    from workers.runtime.devices import local_device_kind, local_gpus
 
     device = local_device_kind(choice)
     ladders = _LADDERS["cpu" if device == "cpu" else "gpu"]

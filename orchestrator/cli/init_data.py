@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 from rich.prompt import Prompt
 
-from orchestrator.cli.output import say
-from schemas.config import TextConfig
-from schemas.data import CaptionLines, Source
+from orchestrator.cli.common import say
+from schemas.config.data import CaptionLines, Source
+from schemas.config.run import TextConfig
 from schemas.errors import UsageError
 from schemas.jobs import Workplace
 from workers.data.captions import SeveralLines
@@ -161,7 +161,7 @@ def _likely_meaning(texts: list[str]) -> str:
 
 def choose_encoder(sample: DataSample) -> str:
     """Returns the default encoder, unless it cannot read the captions."""
-    from workers.models.encoder_lookup import look_up_encoder
+    from workers.encoders.resolve import look_up_encoder
 
     text, captions = TextConfig(), sample.captions
     assert text.encoder is not None

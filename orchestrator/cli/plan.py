@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
-from orchestrator.cli.output import (
+from orchestrator.cli.common import (
     BackendOption,
     ConfigArgument,
     HeadOption,
@@ -18,11 +18,11 @@ from orchestrator.cli.output import (
     say,
     store_warning,
 )
-from orchestrator.terminal import counted, duration
-from schemas.config_file import load_config, parse_overrides
+from orchestrator.console.text import counted, duration
+from schemas.config.loading import load_config, parse_overrides
 
 if TYPE_CHECKING:
-    from orchestrator.plan import Plan
+    from orchestrator.api.plan import Plan
 
 app = typer.Typer()
 
@@ -39,7 +39,7 @@ def plan(
 ) -> None:
     """Show parameters, memory, disk, devices and the order of jobs, without training."""
     loaded = load_config(config, parse_overrides(assignments or []))
-    from orchestrator.plan import make_plan
+    from orchestrator.api.plan import make_plan
 
     made = make_plan(loaded, backend, address, gpus, stage, store_warning)
     if as_json:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli.output import (
+from orchestrator.cli.common import (
     AtOption,
     AverageOption,
     DeviceOption,
@@ -20,7 +20,7 @@ from orchestrator.cli.output import (
     print_table,
     say,
 )
-from orchestrator.score_text import StageScore
+from orchestrator.status.scores import StageScore
 
 app = typer.Typer()
 

@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from orchestrator.cli.output import JsonOption, RunArgument, open_run, print_table, say
+from orchestrator.cli.common import JsonOption, RunArgument, open_run, print_table, say
 from orchestrator.cli.result_commands import print_scores
-from orchestrator.score_text import headlines
-from orchestrator.terminal import counted, duration
+from orchestrator.console.text import counted, duration
+from orchestrator.status.scores import headlines
 from schemas.errors import RunError
 
 app = typer.Typer()

@@ -3,8 +3,8 @@
 `schedule` is that function. Nothing here reads a clock, a store or a cluster.
 """
 
-from orchestrator.scheduler.jobs import current_round, due_preview, schedule
-from orchestrator.scheduler.room import NewGroup, Pool, Room, Seats, Shape
+from orchestrator.scheduler.policy import current_round, due_preview, schedule
+from orchestrator.scheduler.resources import NewGroup, Pool, Room, Seats, Shape
 from orchestrator.scheduler.state import (
     Action,
     Evaluate,

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from orchestrator.scheduler.room import NewGroup, Pool, Seats, Shape
-from schemas.records import StagePlan
+from orchestrator.scheduler.resources import NewGroup, Pool, Seats, Shape
+from schemas.records.run import StagePlan
 
 
 @dataclass(frozen=True)

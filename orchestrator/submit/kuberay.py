@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from orchestrator.submit.programs import lines_of, output_of
-from orchestrator.submit.rayjob import CONTAINER, rayjob
+from orchestrator.submit.commands import lines_of, output_of
+from orchestrator.submit.kuberay_manifest import CONTAINER, rayjob
 from orchestrator.submit.targets import Submission, Target
 from schemas.errors import RunError, UsageError
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -13,9 +14,7 @@ if __name__ == "__main__":
     os.environ.update(json.loads((folder / SECRETS_FILE).read_text()))
     sys.argv[1:1] = ["train", str(folder / CONFIG_FILE)]
     try:
-        from orchestrator.cli import main
-
-        main()
+        runpy.run_module("orchestrator", run_name="__main__")
     except ModuleNotFoundError as error:
         sys.exit(
             f"Error: the cluster's Python, {sys.executable}, lacks `{error.name}`. Install cascade-trainer's "

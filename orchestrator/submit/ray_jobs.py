@@ -14,13 +14,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from orchestrator.backends.ray_connection import SHIPPED_PACKAGES
+from orchestrator.backends.ray.connection import SHIPPED_PACKAGES
 from orchestrator.submit import ray_entry
 from orchestrator.submit.targets import Submission, Target
-from schemas.config import merged
+from schemas.config.run import merged
 from schemas.errors import RunError, UsageError
 from schemas.urls import HIDDEN
-from workers.store.credentials import hidden, secrets_in
+from workers.io.credentials import hidden, secrets_in
 
 _ENTRY = "cascade_job.py"
 

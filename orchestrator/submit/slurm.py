@@ -9,12 +9,12 @@ import sys
 import time
 from collections.abc import Iterator
 
-from orchestrator.submit.programs import output_of
+from orchestrator.submit.commands import output_of
 from orchestrator.submit.targets import Submission, Target
-from schemas.config_file import parse_overrides
+from schemas.config.loading import parse_overrides
 from schemas.errors import UsageError
 from schemas.urls import secrets_in_urls
-from workers.store.credentials import first_secret_key
+from workers.io.credentials import first_secret_key
 
 _POLL_SECONDS = 2
 _LONGEST_WARNING_SECONDS = 65535

@@ -16,12 +16,12 @@ from typing import Literal
 
 import psutil
 
-from orchestrator.backends.embedded_ray import LOOPBACK_ENVIRONMENT, PRIVATE_ENVIRONMENT, EmbeddedRay
-from orchestrator.run import open_store
-from orchestrator.submit.programs import output_of
+from orchestrator.api.run import open_store
+from orchestrator.backends.ray.embedded import LOOPBACK_ENVIRONMENT, PRIVATE_ENVIRONMENT, EmbeddedRay
+from orchestrator.console.text import counted
+from orchestrator.submit.commands import output_of
 from orchestrator.submit.slurm_node import READY
-from orchestrator.terminal import counted
-from schemas.config_file import load_config, parse_overrides
+from schemas.config.loading import load_config, parse_overrides
 from schemas.errors import CascadeError, RunError, Stopped, UsageError
 from schemas.jobs import Workplace
 from workers.store.prepared import PreparedStore

@@ -10,7 +10,7 @@ import socket
 import sys
 import time
 
-from orchestrator.backends.embedded_ray import JoinedNode
+from orchestrator.backends.ray.embedded import JoinedNode
 
 READY = "Ray node ready"
 _POLL_SECONDS = 1

@@ -10,12 +10,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from schemas.cluster import ClusterConfig, Via
-from schemas.code import Code
-from schemas.config import Config
+from schemas.config.cluster import ClusterConfig, Via
+from schemas.config.code import Code
+from schemas.config.fields import given_keys
+from schemas.config.run import Config
 from schemas.errors import UsageError
-from schemas.fields import given_keys
-from schemas.records import Record, digest
+from schemas.records.run import Record, digest
 from schemas.urls import without_url_secrets
 from workers.user_code import code_of
 

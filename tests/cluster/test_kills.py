@@ -23,7 +23,7 @@ from tests.support import (
     wait_until,
     write_config,
 )
-from workers.cores import available_cores
+from workers.runtime.cpus import available_cores
 
 needs_two_cores = pytest.mark.skipif(available_cores() < 2, reason="on one core the stages take turns")
 

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from orchestrator import load
-from orchestrator.backends.embedded_ray import CLIENT_ENVIRONMENT, EmbeddedRay
+from orchestrator.backends.ray.embedded import CLIENT_ENVIRONMENT, EmbeddedRay
 from tests.minio import SECRET, free_port
 from tests.ray_cluster import RayCluster, held_worker
 from tests.support import (

@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from schemas.config_file import load_config
+from schemas.config.loading import load_config
 from tests.support import COMMAND, cascade, changed, history, write_config, write_images
 
 OFFLINE = {"HF_HUB_OFFLINE": "1"}

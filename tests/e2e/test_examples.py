@@ -12,11 +12,11 @@ import yaml
 from PIL import Image
 
 from orchestrator.cli.demo import set_up
-from schemas.config import TextConfig
-from schemas.config_file import load_config
+from schemas.config.loading import load_config
+from schemas.config.run import TextConfig
 from schemas.errors import UsageError
 from tests.support import REPOSITORY, cascade, changed, stored_scores, train, write_config
-from workers.models.encoder_lookup import look_up_encoder
+from workers.encoders.resolve import look_up_encoder
 
 EXAMPLE = REPOSITORY / "examples/fashion_mnist"
 TUTORIAL = REPOSITORY / "examples/custom_stage"

@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 
 from orchestrator import UsageError, load
-from orchestrator.sample_files import save_samples
-from orchestrator.samples import draw_samples
+from orchestrator.api.sample import draw_samples
+from orchestrator.api.sample_files import save_samples
 from tests.support import base_only, borrowing_environment, changed, tensors, train
 from workers.store import RunStore
 

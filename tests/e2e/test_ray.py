@@ -13,7 +13,7 @@ from tests.support import (
     history,
     write_config,
 )
-from workers.devices import local_gpus
+from workers.runtime.devices import local_gpus
 
 
 def test_a_stop_while_workers_start_leaves_the_process_sound(config, tmp_path):

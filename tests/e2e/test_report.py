@@ -8,9 +8,9 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from orchestrator import load
-from orchestrator.report.timeline import timeline
-from orchestrator.views.chronicle import Entry
-from schemas.records import VersionId
+from orchestrator.reporting.history import Entry
+from orchestrator.reporting.html.timeline import timeline
+from schemas.records.run import VersionId
 from tests.long_run import write_long_run
 from tests.support import HOSTILE, cascade, make_start
 

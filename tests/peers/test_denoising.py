@@ -12,7 +12,7 @@ from PIL import Image
 from orchestrator import UsageError, import_checkpoint
 from tests.support import REPOSITORY, base_only, cascade, changed, checksums, tensors, train, write_images
 from workers.data.batches import to_pixels
-from workers.models.adapters.imagen import imagen_pytorch
+from workers.stages.adapters.imagen import imagen_pytorch
 
 UNET = {"dim": 8, "dim_mults": (1, 2), "attn_heads": 1, "attn_dim_head": 8}
 STEPS, CONTINUOUS = {"timesteps": 30}, {"learned_sinusoidal_cond": True}

@@ -25,7 +25,7 @@ from tests.support import (
     write_images,
 )
 from workers.data.batches import to_pixels
-from workers.models.adapters.imagen import imagen_pytorch
+from workers.stages.adapters.imagen import imagen_pytorch
 
 UNET = {"dim": 8, "dim_mults": (1, 2), "attn_heads": 2, "attn_dim_head": 8, "max_text_len": 6, "attn_pool_text": False}
 SECOND = {"memory_efficient": True, "layer_attns": False}

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from schemas.records import Encoder
+from schemas.records.run import Encoder
 from workers.data.pixels import Pixels
-from workers.randomness import derive
+from workers.runtime.keyed_random import derive
 
 
 def to_unit_range(pixels: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageCms
 
-from schemas.data import Source, ValueRange
+from schemas.config.data import Source, ValueRange
 from schemas.errors import UsageError
 from workers.data.limits import Unusable
 

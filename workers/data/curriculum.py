@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from schemas.curriculum import Bounds, as_number
+from schemas.config.curriculum import Bounds, as_number
+from schemas.config.stage import StageConfig
 from schemas.errors import UsageError, suggest
-from schemas.records import Record, digest
-from schemas.stage import StageConfig
+from schemas.records.run import Record, digest
 from workers.data.prepared_data import PreparedData
 
 _MOST_SHOWN = 5

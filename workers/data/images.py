@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from schemas.data import Source
+from schemas.config.data import Source
 from workers.data.colours import eight_bit, flattened, is_deep
 from workers.data.limits import MOST_PIXELS, Unusable
 

@@ -3,10 +3,10 @@
 import hashlib
 from collections.abc import Iterator
 
-from schemas.prepared import Dataset, Piece
+from schemas.records.prepared import Dataset, Piece
 from workers.data.prepared_data import pieces_of
 from workers.data.shards import ShardReader
-from workers.randomness import permutation
+from workers.runtime.keyed_random import permutation
 from workers.store.prepared import PreparedStore
 
 _MAX_COMPARED = 20_000

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from schemas.errors import RunError
 from schemas.jobs import Workplace
-from schemas.prepared import CellShard, Dataset, Part, Piece, Selection
+from schemas.records.prepared import CellShard, Dataset, Part, Piece, Selection
 from workers.data.pixels import Pixels, decode_pixels
 from workers.data.shards import ShardReader, power_of_two_within
-from workers.store.page_cache import PageCache
+from workers.io.page_cache import PageCache
 from workers.store.prepared import PreparedStore
 
 _PIECES_AT_HAND = 1024

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from schemas.prepared import CellShard, Shard
-from workers.store.page_cache import PageCache
+from schemas.records.prepared import CellShard, Shard
+from workers.io.page_cache import PageCache
 from workers.store.prepared import PreparedStore
 
 _SHARD_BYTES = 2**26

@@ -8,16 +8,16 @@ from concurrent.futures import Executor
 import numpy as np
 from numpy.typing import NDArray
 
-from schemas.data import Source
-from schemas.records import Start
+from schemas.config.data import Source
+from schemas.records.run import Start
 from workers.data.batches import Batch, Drawn, batch_of
 from workers.data.curriculum import prepared_rows
-from workers.data.order import Mixture, Order, block_rows, examples_in_use
 from workers.data.pixels import LARGEST_RAW_SIZE, Pixels
-from workers.data.preparation.needs import Needs
+from workers.data.preparation.requirements import Needs
 from workers.data.prepared_data import PreparedData, PreparedPart
-from workers.models.prompts import normal_prompt
-from workers.randomness import derive, uniform
+from workers.data.sampler import Mixture, Order, block_rows, examples_in_use
+from workers.encoders.prompts import normal_prompt
+from workers.runtime.keyed_random import derive, uniform
 
 # Below this share of a source, fetching an example's neighbours would mostly push wanted pages out of the cache.
 _SPARSE = 1 / 8

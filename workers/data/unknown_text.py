@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Callable, Iterable, Sequence
 
-from schemas.config import TextConfig
+from schemas.config.run import TextConfig
 from schemas.errors import UsageError
-from schemas.prepared import UnknownText
-from schemas.records import Encoder
+from schemas.records.prepared import UnknownText
+from schemas.records.run import Encoder
 
 MULTILINGUAL_ENCODER = "google/mt5-small"
 
@@ -22,7 +22,7 @@ class UnknownTextCounter:
 
     @functools.cached_property
     def _lost_characters(self) -> Callable[[Sequence[str]], list[str]]:
-        from workers.models.tokenizer import Tokenizer
+        from workers.encoders.tokenizer import Tokenizer
 
         assert self._encoder is not None
         return Tokenizer(self._encoder).lost_characters

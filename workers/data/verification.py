@@ -3,9 +3,9 @@
 import contextlib
 import itertools
 
-from schemas.prepared import Shard
-from schemas.records import NO_DATASET
-from workers.data.preparation.helpers import in_order
+from schemas.records.prepared import Shard
+from schemas.records.run import NO_DATASET
+from workers.data.preparation.executor import in_order
 from workers.data.prepared_data import pieces_of
 from workers.data.shards import ShardReader
 from workers.store.prepared import DamagedData, PreparedStore

@@ -11,12 +11,12 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
+from schemas.config.evaluation import INCEPTION
 from schemas.errors import UsageError
-from schemas.evaluation import INCEPTION
-from workers.models.encoder_lookup import folder_digest
-from workers.models.tokenizer import quiet_transformers
-from workers.store.files import sha256_of
-from workers.store.scratch import scratch_folder
+from workers.encoders.resolve import folder_digest
+from workers.encoders.tokenizer import quiet_transformers
+from workers.io.object_store import sha256_of
+from workers.io.scratch import scratch_folder
 
 _AT_ONCE = 16
 _REMEDY = f"Give `{INCEPTION}`, or a vision model: a name on the Hugging Face Hub or a folder."

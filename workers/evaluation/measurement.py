@@ -1,16 +1,17 @@
 """One kind of measurement, in two halves: each worker's share, and the scores that all shares add up to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from schemas.evaluation import ScoreKind
-from schemas.records import VersionId
-from schemas.scores import Score
+from schemas.config.evaluation import ScoreKind
+from schemas.records.run import VersionId
+from schemas.records.scores import Score
 from workers.evaluation import validation
-from workers.evaluation.bench import Bench
+from workers.evaluation.context import Bench
 from workers.evaluation.features import FeatureNetwork
-from workers.evaluation.quality import Quality
-from workers.sampling import TrainedStage
+from workers.evaluation.fid import Quality
+from workers.sampling.sample import TrainedStage
 
 
 class Measurement:
@@ -36,3 +37,32 @@ class Measurement:
 
     def inputs(self, shares: Sequence[Any]) -> dict[str, VersionId]:
         return dict(shares[0].inputs) if self._quality else {}
+
+
+Sampling = dict[str, float]
+
+
+def sweep(
+    bench: Bench,
+    sets: Sequence[str],
+    points: Sequence[Sampling],
+    network: Callable[[str], FeatureNetwork],
+    say: Callable[[str], None],
+) -> Iterator[tuple[int, Sampling, list[Score]]]:
+    """Yields scores with their step and settings. The losses do not depend on how one samples, and come once."""
+    stage, settings = bench.load(bench.stage), bench.settings
+
+    def measured(kind: ScoreKind, sampling: Sampling, **changes: int) -> list[Score]:
+        point = replace(bench, overrides=sampling, settings=settings.model_copy(update=changes))
+        measurement = Measurement(point, kind, sets, network)
+        return measurement.scores([measurement.share(stage)])
+
+    say(f"Measuring '{bench.stage}' at step {stage.version.step:,}")
+    yield stage.version.step, {}, measured("validation", {}, psnr_images=0)
+    for sampling in points:
+        scores = []
+        if sampling:
+            say("  with " + ", ".join(f"{key} {value:g}" for key, value in sampling.items()))
+        if stage.config.upsamples and bench.draws_like_its_data and settings.psnr_images:
+            scores = [s for s in measured("validation", sampling, validation_examples=1) if s.name.startswith("psnr")]
+        yield stage.version.step, sampling, scores + (measured("quality", sampling) if settings.metrics else [])

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from schemas.records import digest
-from schemas.scores import NOISE_PREFIX, Score
-from schemas.stage import TIMESTEPS
+from schemas.config.stage import TIMESTEPS
+from schemas.records.run import digest
+from schemas.records.scores import NOISE_PREFIX, Score
 from workers.data.batches import Batch
-from workers.evaluation.bench import Bench, finite
-from workers.evaluation.examples import FixedExamples
-from workers.evaluation.own_scores import OwnScores, own_means, validate
-from workers.randomness import derive
-from workers.sampling import LoadedStage, images_at_once
+from workers.data.eval_sets import FixedExamples
+from workers.evaluation.context import Bench, finite
+from workers.evaluation.custom_metrics import OwnScores, own_means, validate
+from workers.runtime.keyed_random import derive
+from workers.sampling.sample import LoadedStage, images_at_once
 
 _NOISE_BAND = 200
 _LEAST_SQUARED_ERROR = 1e-10

@@ -4,9 +4,9 @@ import torch
 from diffusers import UNet2DConditionModel
 from torch import Tensor, nn
 
-from schemas.stage import StageConfig
+from schemas.config.stage import StageConfig
 from workers.models.unet_arguments import unet_arguments
-from workers.randomness import derive
+from workers.runtime.keyed_random import derive
 
 
 def build_unet(stage: StageConfig, channels: int, text_dim: int | None) -> nn.Module:

@@ -4,7 +4,7 @@ import math
 from itertools import compress
 from typing import Any
 
-from schemas.stage import StageConfig
+from schemas.config.stage import StageConfig
 
 
 def unet_arguments(stage: StageConfig, channels: int, text_dim: int | None) -> dict[str, Any]:

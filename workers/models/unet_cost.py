@@ -1,6 +1,6 @@
 """The arithmetic in one pass through a stage's UNet, estimated from its shape alone. Needs no torch."""
 
-from schemas.stage import StageConfig
+from schemas.config.stage import StageConfig
 from workers.models.unet_arguments import unet_arguments
 
 _LARGEST_ATTENTION_PX = 64

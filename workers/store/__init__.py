@@ -1,6 +1,6 @@
 """The run store, on any fsspec file system. Only this package knows the paths inside a run."""
 
-from workers.store.files import BlobWriter
+from workers.io.object_store import BlobWriter
 from workers.store.run_store import RunStore
 from workers.store.versions import DamagedVersion, LostRace, StageStore
 

@@ -19,8 +19,8 @@ import psutil
 from pydantic import ValidationError
 
 from schemas.errors import RunError, StoreError
-from schemas.records import Record
-from workers.store.files import Files
+from schemas.records.run import Record
+from workers.io.object_store import Files
 
 _BEAT_SECONDS = 5
 _STALE_SECONDS = 60

@@ -8,11 +8,11 @@ from pydantic import ValidationError
 
 from schemas.errors import RunError, UsageError
 from schemas.jobs import Workplace
-from schemas.prepared import Dataset, Shard
-from schemas.records import Hex, Record
-from workers.store.files import Files
-from workers.store.opening import open_files
-from workers.store.retries import PREPARED_PLACE
+from schemas.records.prepared import Dataset, Shard
+from schemas.records.run import Hex, Record
+from workers.io.object_store import Files
+from workers.io.open import open_files
+from workers.io.retry import PREPARED_PLACE
 
 R = TypeVar("R", bound=Record)
 

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from schemas.records import Version, VersionId
-from schemas.stage import KeepConfig
+from schemas.config.stage import KeepConfig
+from schemas.records.run import Version, VersionId
 from workers.store.scores import best_to_keep, unscored
 from workers.store.versions import StageStore
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 
 from schemas.errors import RunError
-from schemas.records import Version, VersionId, WorkerInfo
+from schemas.records.run import Version, VersionId, WorkerInfo
 from workers.store.versions import LostRace, StageStore, new_nonce
 
 _ATTEMPTS = 5

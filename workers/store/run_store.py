@@ -11,17 +11,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from schemas.config import Config
+from schemas.config.run import Config
+from schemas.config.stage import StageConfig
+from schemas.config.stored_defaults import migrate_start, with_recorded_defaults
 from schemas.errors import UsageError
-from schemas.records import STORE_FORMAT, Preview, RunRecord, Start
-from schemas.stage import StageConfig
-from schemas.stored_defaults import migrate_start, with_recorded_defaults
-from workers.store.files import Files
+from schemas.records.run import STORE_FORMAT, Preview, RunRecord, Start
+from workers.io.object_store import Files
+from workers.io.open import open_files
 from workers.store.locks import Locked, WriterLock, new_writer
-from workers.store.opening import open_files
 from workers.store.prepared import PreparedStore
+from workers.store.report_files import ViewStore
 from workers.store.versions import StageStore
-from workers.store.views import ViewStore
 
 RUN_FILE = "run.json"
 BRIEF_PATIENCE_SECONDS = 10  # for someone who is waiting at a prompt

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from schemas.evaluation import TRAINING_LOSS, ScoreKind, kind_of_score
-from schemas.records import Version, VersionId
-from schemas.scores import Evaluation, Score, find_score, main_score_name
-from schemas.stage import KeepConfig
+from schemas.config.evaluation import TRAINING_LOSS, ScoreKind, kind_of_score
+from schemas.config.stage import KeepConfig
+from schemas.records.run import Version, VersionId
+from schemas.records.scores import Evaluation, Score, find_score, main_score_name
 from workers.store.versions import StageStore
 
 # A stage trains on while a version uploads, so its scores can be one version behind. Older ones have failed.

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from schemas.records import Version
-from schemas.stage import KeepConfig
+from schemas.config.stage import KeepConfig
+from schemas.records.run import Version
 from workers.store.retention import is_milestone, recent_versions
 from workers.store.run_store import RunStore
 from workers.store.versions import DamagedVersion, StageStore, VersionGone

@@ -15,11 +15,11 @@ from typing import Generic, TypeVar
 
 from pydantic import ValidationError
 
+from schemas.config.evaluation import ScoreKind
 from schemas.errors import RunError, StoreError
-from schemas.evaluation import ScoreKind
-from schemas.records import Heartbeat, StepMetrics, StoredFile, Version, VersionId
-from schemas.scores import Evaluation
-from workers.store.files import BlobWriter, Files
+from schemas.records.run import Heartbeat, StepMetrics, StoredFile, Version, VersionId
+from schemas.records.scores import Evaluation
+from workers.io.object_store import BlobWriter, Files
 from workers.store.locks import Locked, holds_lock
 
 T = TypeVar("T")

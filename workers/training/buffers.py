@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from workers.training.team import Team
+from workers.distributed.process_group import Team
 
 
 class Buffers:

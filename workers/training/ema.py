@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from schemas.config.stage import EmaConfig
 from schemas.errors import UsageError, suggest
-from schemas.stage import EmaConfig
-from workers.models.protocol import Stage
+from workers.stages.base import Stage
 
 _WARMUP_POWER = 8
 

@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from schemas.config.stage import StageConfig
 from schemas.errors import RunError
 from schemas.events import Event, Notice, Progress
-from schemas.records import StepMetrics
-from schemas.stage import StageConfig
+from schemas.records.run import StepMetrics
+from workers.checkpoint.metadata import mean_loss
 from workers.data.loader import Loader
-from workers.training.drafts import mean_loss
 from workers.training.trainer import Trainer
 
 _REPORT_SECONDS = 0.5

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from schemas.errors import UsageError
-from workers.models.protocol import Losses
+from workers.stages.base import Losses
 
 LOSS = "loss"
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from schemas.errors import RunError
-from workers.failures import is_out_of_memory
+from workers.runtime.failures import is_out_of_memory
 
 
 def largest_that_fits(share: int, at_most: int, attempt: Callable[[int], None]) -> int:

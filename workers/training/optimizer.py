@@ -10,9 +10,9 @@ from accelerate import Accelerator
 from pydantic import ValidationError
 from torch import Tensor, nn
 
+from schemas.config.stage import OptimizerConfig, StageConfig
 from schemas.errors import UsageError
-from schemas.stage import OptimizerConfig, StageConfig
-from workers.models.protocol import Update
+from workers.stages.base import Update
 from workers.training.muon import Muon
 
 

@@ -10,28 +10,28 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
-from schemas.curriculum import phase_at
+from schemas.config.curriculum import phase_at
+from schemas.config.stage import StageConfig
 from schemas.errors import UsageError
-from schemas.records import Position, Start, StepMetrics, Version
-from schemas.stage import StageConfig
+from schemas.records.run import Position, Start, StepMetrics, Version
+from workers.checkpoint.snapshot import Snapshot, Tensors
 from workers.data.batches import Batch
 from workers.data.loader import Loader, Passes
-from workers.devices import autocast, resolve_precision
-from workers.global_rng import seed_globals
-from workers.models.building import WeightsDoNotFit, build_model
-from workers.models.protocol import Callback, Frozen, StepInfo
-from workers.models.stages import make_callbacks, make_stage
-from workers.randomness import derive
+from workers.distributed.process_group import Team
+from workers.distributed.zero import Shards
+from workers.runtime.devices import autocast, resolve_precision
+from workers.runtime.global_rng import seed_globals
+from workers.runtime.keyed_random import derive
+from workers.stages.base import Callback, Frozen, StepInfo
+from workers.stages.create import make_callbacks, make_stage
+from workers.stages.model import WeightsDoNotFit, build_model
 from workers.training.buffers import Buffers
-from workers.training.compiling import compile_model
+from workers.training.compile import compile_model
 from workers.training.ema import Ema, averaged_parameters
 from workers.training.losses import LOSS, parts_of
 from workers.training.micro_batch import largest_that_fits
+from workers.training.offload import LiveState, Parked
 from workers.training.optimizer import Optimization, check_updates, learning_rate
-from workers.training.parking import LiveState, Parked
-from workers.training.shards import Shards
-from workers.training.snapshot import Snapshot, Tensors
-from workers.training.team import Team
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from schemas.code import Code, LiveTarget, Plugin, SourceFile
-from schemas.config import Config
+from schemas.config.code import Code, LiveTarget, Plugin, SourceFile
+from schemas.config.run import Config
 from schemas.errors import UsageError
-from schemas.records import digest
+from schemas.records.run import digest
 from workers.user_code.loading import is_shipped
 
 _OUR_PACKAGES = ("orchestrator", "workers", "schemas")

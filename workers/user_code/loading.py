@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from schemas.code import Code, Plugin, SourceFile
+from schemas.config.code import Code, Plugin, SourceFile
 from schemas.errors import UsageError, suggest
 
 

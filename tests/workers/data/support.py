@@ -12,14 +12,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from orchestrator.backends.local_crew import LocalCrew
-from orchestrator.data_report import report_on_data
-from orchestrator.preparation import look_up, open_survey
-from schemas.config_file import load_config
-from schemas.prepared import Skipped
-from schemas.records import Encoder
+from orchestrator.api.inspect_data import report_on_data
+from orchestrator.backends.local_executor import LocalCrew
+from orchestrator.startup.data import look_up, open_survey
+from schemas.config.loading import load_config
+from schemas.records.prepared import Skipped
+from schemas.records.run import Encoder
 from tests.support import make_start
-from workers.data.preparation.helpers import Desk
+from workers.data.preparation.executor import Desk
 from workers.data.preparation.pieces import Decoded, InTestSplit, decode_unit
 from workers.data.preparation.prepare import prepare
 from workers.data.prepared_data import PreparedData

@@ -11,7 +11,7 @@ from tests.support import base_only, changed
 from tests.workers.data.support import encoded, folder_of, jsonl, number_of, parquet_of, png, prepared, read, tar_of
 from workers.data import shards
 from workers.data.sources import entries
-from workers.models.text import TextEncoder, half_precision
+from workers.encoders.t5 import TextEncoder, half_precision
 
 CPU = torch.device("cpu")
 PROMPTS = ["", *(f"a {colour} {noun}" for colour in ("red", "green", "blue") for noun in ("square", "dot"))]

@@ -1,13 +1,13 @@
 """The keys of prepared data, pinned, since a changed key makes every user prepare again."""
 
-from schemas.config_file import load_config
-from schemas.data import Source
+from schemas.config.data import Source
+from schemas.config.loading import load_config
+from schemas.config.stored_defaults import VALUES_BEFORE_A_KEY_EXISTED
 from schemas.jobs import Workplace
-from schemas.records import Encoder
-from schemas.stored_defaults import VALUES_BEFORE_A_KEY_EXISTED
+from schemas.records.run import Encoder
 from workers.data.preparation import keys
 from workers.data.preparation.pieces import Recipe
-from workers.data.preparation.survey import Survey
+from workers.data.preparation.plan import Survey
 from workers.data.preparation.text import Texts
 from workers.data.sources.catalog import Catalog
 from workers.data.sources.entries import Entry, Unit

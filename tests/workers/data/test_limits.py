@@ -7,8 +7,8 @@ import zlib
 
 import pytest
 
-from orchestrator.data_report import report_on_data
-from schemas.config_file import load_config
+from orchestrator.api.inspect_data import report_on_data
+from schemas.config.loading import load_config
 from schemas.errors import UsageError
 from tests.support import changed
 from tests.workers.data.support import folder_of, jsonl, png, read, tar_of, zip_of

@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 
 from orchestrator.cli.init import write_config
-from schemas.config_file import load_config
+from schemas.config.loading import load_config
 from schemas.errors import UsageError
 from tests.support import changed
 from tests.web import serving_folder
@@ -27,7 +27,8 @@ from tests.workers.data.support import (
     tar_of,
     zip_of,
 )
-from workers.data.sources import entries, shards
+from workers.data.sources import archives as shards
+from workers.data.sources import entries
 
 
 def splits(root, files):

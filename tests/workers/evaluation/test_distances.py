@@ -3,7 +3,7 @@ import torch
 from torchmetrics.image.fid import FrechetInceptionDistance
 from torchmetrics.image.kid import KernelInceptionDistance
 
-from workers.evaluation.distances import frechet_distance, kernel_distance
+from workers.evaluation.fid import frechet_distance, kernel_distance
 
 
 class AsGiven(torch.nn.Module):

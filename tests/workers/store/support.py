@@ -1,4 +1,4 @@
-from schemas.records import StepMetrics
+from schemas.records.run import StepMetrics
 from tests.support import draft_after
 
 METRICS = [StepMetrics(step=step, loss=0.5, grad_norm=1, lr=0.1) for step in range(10)]

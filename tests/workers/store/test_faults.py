@@ -21,12 +21,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from schemas.config.stage import KeepConfig
 from schemas.errors import RunError, StoreError
-from schemas.stage import KeepConfig
 from tests.support import draft_after
-from workers.store import DamagedVersion, LostRace, RunStore, local_files
-from workers.store.files import Files
-from workers.store.opening import open_files
+from workers.io import local as local_files
+from workers.io.object_store import Files
+from workers.io.open import open_files
+from workers.store import DamagedVersion, LostRace, RunStore
 from workers.store.retention import collect_garbage, prune
 from workers.store.rollback import roll_back
 from workers.store.versions import new_nonce

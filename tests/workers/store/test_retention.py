@@ -3,14 +3,14 @@ import shutil
 
 import pytest
 
-from schemas.records import Best
-from schemas.stage import KeepConfig
+from schemas.config.stage import KeepConfig
+from schemas.records.run import Best
 from tests.support import blob_file, damage, numbers_with_weights
 from tests.workers.store.support import contents, publish, publish_many
+from workers.io.scratch import _sweep, scratch_folder
 from workers.store import RunStore
 from workers.store.retention import collect_garbage, prune
 from workers.store.rollback import roll_back
-from workers.store.scratch import _sweep, scratch_folder
 
 
 @pytest.fixture

@@ -13,10 +13,10 @@ from tests.minio import SECRET
 from tests.proxy import Proxy
 from tests.support import base_only, changed, checksums, draft_after, train, versions_of
 from tests.workers.store.support import contents, publish
+from workers.io.object_store import s3_part_bytes
+from workers.io.open import open_files
+from workers.io.retry import Retrier
 from workers.store import LostRace, RunStore
-from workers.store.files import s3_part_bytes
-from workers.store.opening import open_files
-from workers.store.retries import Retrier
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import pytest
 from schemas.errors import StoreError, UsageError
 from tests.support import draft_after
 from tests.workers.store.support import contents, publish, publish_many
+from workers.io.local import LocalFiles
+from workers.io.object_store import Files
 from workers.store import DamagedVersion, LostRace, RunStore
-from workers.store.files import Files
-from workers.store.local_files import LocalFiles
 
 
 @pytest.fixture(params=["folder", "memory"])

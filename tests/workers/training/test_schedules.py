@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from schemas.stage import EmaConfig, OptimizerConfig
+from schemas.config.stage import EmaConfig, OptimizerConfig
 from workers.training.ema import Ema, ema_decay
 from workers.training.optimizer import learning_rate
 

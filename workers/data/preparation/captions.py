@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from schemas.prepared import Piece, TextTable
-from schemas.records import EmbeddingMode, Encoder
-from workers.data.preparation.earlier import Earlier
-from workers.data.preparation.helpers import in_order
-from workers.data.preparation.tally import Tally, distinct_prompts
+from schemas.records.prepared import Piece, TextTable
+from schemas.records.run import EmbeddingMode, Encoder
+from workers.data.preparation.context import Workshop
+from workers.data.preparation.executor import in_order
+from workers.data.preparation.reuse import Earlier
+from workers.data.preparation.statistics import Tally, distinct_prompts
 from workers.data.preparation.text import Texts, TextTask, embedding_bytes, encode_texts
-from workers.data.preparation.workshop import Workshop
 from workers.data.shards import ShardReader
 
 _MOST_COMMON = 65_536

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from schemas.prepared import Skipped
-from schemas.records import EmbeddingMode
-from workers.data.order import examples_in_use
-from workers.data.preparation.helpers import Desk
+from schemas.records.prepared import Skipped
+from schemas.records.run import EmbeddingMode
+from workers.data.preparation.executor import Desk
 from workers.data.preparation.pieces import Decoded, InTestSplit, Recipe, cell_of, decode_unit
-from workers.data.preparation.survey import Survey
+from workers.data.preparation.plan import Survey
 from workers.data.preparation.text import embedding_bytes
 from workers.data.prepared_data import pieces_of
+from workers.data.sampler import examples_in_use
 from workers.data.shards import ShardReader
 from workers.data.sources.scan import Scan
 from workers.data.sources.skips import Skips
-from workers.models.prompts import normal_prompt
+from workers.encoders.prompts import normal_prompt
 
 _UNITS_SAMPLED = 8
 _EXAMPLES_SAMPLED = 64

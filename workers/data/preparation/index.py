@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from schemas.prepared import Skipped
+from schemas.records.prepared import Skipped
 from workers.data.images import Picture
 from workers.data.sources.examples import Example
-from workers.randomness import uniform
+from workers.runtime.keyed_random import uniform
 
 INDEX = pa.schema(
     [

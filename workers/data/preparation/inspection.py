@@ -9,13 +9,13 @@ from typing import NamedTuple
 import pyarrow as pa
 from PIL import Image
 
-from schemas.prepared import Skipped
+from schemas.records.prepared import Skipped
 from workers.data.images import square
-from workers.data.preparation.helpers import Desk
+from workers.data.preparation.executor import Desk
 from workers.data.preparation.index import IndexWriter
 from workers.data.preparation.pieces import Decoded, InTestSplit, Recipe, decode_unit
 from workers.data.sources.entries import Unit
-from workers.randomness import uniform
+from workers.runtime.keyed_random import uniform
 
 THUMBNAIL = 160
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from schemas.data import Source
+from schemas.config.data import Source
 from schemas.errors import UsageError
 
 _PROSE = re.compile(r"(?![{\[]).*?([^\W\d] [^\W\d]|[\u0e00-\u0e7f\u3040-\u9fff]{2})", re.DOTALL)

@@ -7,9 +7,9 @@ and strands a run whose source is gone. So add a new field only where it differs
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from schemas.data import Source
-from schemas.stored_defaults import VALUES_BEFORE_A_KEY_EXISTED
-from workers.data.preparation.needs import Needs, Use
+from schemas.config.data import Source
+from schemas.config.stored_defaults import VALUES_BEFORE_A_KEY_EXISTED
+from workers.data.preparation.requirements import Needs, Use
 from workers.data.sources.entries import Entry, Unit
 from workers.data.sources.files import File, Member
 

@@ -11,20 +11,20 @@ from PIL import Image
 
 from schemas.errors import UsageError
 from schemas.jobs import Workplace
-from schemas.prepared import CellShard, Piece, Pieces, Skipped
-from schemas.records import Encoder, digest
+from schemas.records.prepared import CellShard, Piece, Pieces, Skipped
+from schemas.records.run import Encoder, digest
 from workers.data.images import content_of, read_image, square
 from workers.data.limits import Unusable
-from workers.data.own_embeddings import fitted_embeddings
 from workers.data.pixels import encode_pixels
-from workers.data.preparation.helpers import Desk
+from workers.data.precomputed_embeddings import fitted_embeddings
+from workers.data.preparation.executor import Desk
 from workers.data.preparation.index import ImageFacts, IndexWriter, skipped_table
 from workers.data.preparation.keys import READING, describe_source, describe_unit
 from workers.data.shards import CellWriter, ShardReader, write_table
 from workers.data.sources.entries import Unit
 from workers.data.sources.examples import Example, Rules, UnitReader
 from workers.data.sources.reader import Reader
-from workers.store.credentials import adopt_credentials
+from workers.io.credentials import adopt_credentials
 from workers.store.prepared import DamagedData, PreparedStore
 
 _MOST_ROWS = 2048

@@ -8,17 +8,17 @@ import numpy as np
 import pyarrow as pa
 
 from schemas.errors import UsageError
-from schemas.prepared import CellShard, Dataset, Part, Piece, Pieces, Selection, TextTable
-from schemas.records import digest
+from schemas.records.prepared import CellShard, Dataset, Part, Piece, Pieces, Selection, TextTable
+from schemas.records.run import digest
 from workers.data.images import NEEDS_AN_EXTRA
 from workers.data.preparation.captions import CaptionPlan, PartInWork
-from workers.data.preparation.earlier import Earlier, source_key
-from workers.data.preparation.helpers import Crew, Helpers, Report, in_order
+from workers.data.preparation.context import Workshop
+from workers.data.preparation.executor import Crew, Helpers, Report, in_order
 from workers.data.preparation.pieces import PieceTask, prepare_unit
+from workers.data.preparation.plan import Survey
+from workers.data.preparation.reuse import Earlier, source_key
 from workers.data.preparation.selection import Choice, Mask, StageSplit
-from workers.data.preparation.survey import Survey
-from workers.data.preparation.tally import Tally
-from workers.data.preparation.workshop import Workshop
+from workers.data.preparation.statistics import Tally
 from workers.data.shards import CellWriter, ShardReader, write_table
 from workers.data.sources.entries import Unit
 from workers.data.sources.skips import total_of

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from schemas.data import VALIDATION
+from schemas.config.data import VALIDATION
 from schemas.errors import UsageError
-from workers.data.preparation.needs import Needs, Use
-from workers.data.preparation.tally import Tally
+from workers.data.preparation.requirements import Needs, Use
+from workers.data.preparation.statistics import Tally
 
 Mask = NDArray[np.bool_]
 

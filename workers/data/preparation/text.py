@@ -7,12 +7,12 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from schemas.jobs import Workplace
-from schemas.prepared import TextTable
-from schemas.records import EmbeddingMode, Encoder, digest
-from workers.data.preparation.helpers import Desk
+from schemas.records.prepared import TextTable
+from schemas.records.run import EmbeddingMode, Encoder, digest
+from workers.data.preparation.executor import Desk
 from workers.data.preparation.keys import PREPARATION
 from workers.data.shards import CellWriter, ShardReader, write_table
-from workers.store.credentials import adopt_credentials
+from workers.io.credentials import adopt_credentials
 from workers.store.prepared import DamagedData, PreparedStore
 
 
@@ -54,7 +54,7 @@ def encode_texts(task: TextTask, desk: Desk) -> list[TextTable]:
 def _table(texts: Texts, task: TextTask, store: PreparedStore, desk: Desk) -> TextTable:
     import torch
 
-    from workers.models.text import TextEncoder
+    from workers.encoders.t5 import TextEncoder
 
     if "encoder" not in desk.kept:
         desk.kept["encoder"] = TextEncoder(task.encoder, torch.device(desk.device))

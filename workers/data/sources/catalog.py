@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from schemas.prepared import Skipped, Split
+from schemas.records.prepared import Skipped, Split
 from workers.data.sources.files import IMAGE_SUFFIXES, File, key_of
 
 # The pickles never leave this process's private database.

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from schemas.data import Source
+from schemas.config.data import Source
 from schemas.errors import UsageError
 from schemas.text_files import WrongEncoding
 from workers.data.captions import captions_in_cell, normal_text

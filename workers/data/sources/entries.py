@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from schemas.prepared import Split
+from schemas.records.prepared import Split
 from workers.data.sources.files import File, key_of
 from workers.data.sources.splits import Patterns, split_of
 

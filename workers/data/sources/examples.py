@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from schemas.data import Source
-from schemas.prepared import Skipped, Split
+from schemas.config.data import Source
+from schemas.records.prepared import Skipped, Split
 from schemas.text_files import WrongEncoding, decode_text
 from workers.data.captions import captions_in_file
 from workers.data.limits import MOST_CAPTION_CHARACTERS, MOST_IMAGE_BYTES, MOST_SIDECAR_BYTES, SEE_ENCODING, Unusable

@@ -13,10 +13,10 @@ from urllib.parse import unquote
 from braceexpand import braceexpand
 from pydantic import ValidationError
 
-from schemas.data import Source
+from schemas.config.data import Source
 from schemas.errors import UsageError
-from schemas.prepared import Skipped
-from schemas.records import RunRecord
+from schemas.records.prepared import Skipped
+from schemas.records.run import RunRecord
 from workers.data.limits import MOST_BRACE_NAMES
 from workers.data.sources.catalog import Catalog
 from workers.data.sources.files import (
@@ -31,9 +31,9 @@ from workers.data.sources.files import (
 from workers.data.sources.parquet import stands_alone
 from workers.data.sources.reader import Reader
 from workers.data.sources.splits import Patterns
+from workers.io.source_fs import Stat, Volume, glob_pattern
 from workers.store.prepared import PREPARED_MARKER
 from workers.store.run_store import RUN_FILE
-from workers.store.volumes import Stat, Volume, glob_pattern
 
 MISSING_SHARD = "a shard of the pattern is missing"
 

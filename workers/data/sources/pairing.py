@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from schemas.data import Source
+from schemas.config.data import Source
 from schemas.errors import UsageError
 from workers.data.sources.files import TEXT_SUFFIXES, File, key_of
 

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from schemas.data import Source
+from schemas.config.data import Source
 from schemas.errors import UsageError, suggest
 from workers.data.limits import Unusable
 from workers.data.sources.columns import CAPTION_COLUMNS, IMAGE_COLUMNS, RARER_CAPTION_COLUMNS, Row, column_name

@@ -21,11 +21,11 @@ from typing import IO, Any
 
 from schemas.errors import UsageError
 from schemas.jobs import Workplace
-from schemas.prepared import Skipped
+from schemas.records.prepared import Skipped
 from workers.data.limits import MOST_IMAGE_BYTES, MOST_MEMBER_BYTES, Unusable, too_large
 from workers.data.sources.files import IN_COMPRESSED_TAR, IN_TAR, File, Member, file_name, is_clutter, is_unrelated
-from workers.store.scratch import scratch_folder
-from workers.store.volumes import Volume, open_volume
+from workers.io.scratch import scratch_folder
+from workers.io.source_fs import Volume, open_volume
 
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,

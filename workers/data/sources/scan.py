@@ -10,17 +10,17 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from schemas.errors import UsageError
-from schemas.prepared import SkipCount, Split
+from schemas.records.prepared import SkipCount, Split
 from workers.data.images import looks_like_image
 from workers.data.limits import Unusable
+from workers.data.sources.archives import Shards, find_shards
 from workers.data.sources.entries import Unit, in_units
 from workers.data.sources.examples import Rules, UnitReader
 from workers.data.sources.files import ARCHIVE_SUFFIXES, IMAGE_SUFFIXES, TABLE_SUFFIXES, TEXT_SUFFIXES
-from workers.data.sources.findings import all_held_out, no_captions, no_images, notes_on
+from workers.data.sources.image_files import Loose, loose_entries, named_tables
 from workers.data.sources.listing import Listing
-from workers.data.sources.loose import Loose, loose_entries, named_tables
+from workers.data.sources.messages import all_held_out, no_captions, no_images, notes_on
 from workers.data.sources.pairing import is_embedding
-from workers.data.sources.shards import Shards, find_shards
 from workers.data.sources.skips import Skips, check_shards, check_usable
 from workers.data.sources.splits import split_of, splits_beside_classes, training_patterns
 from workers.data.sources.tables import TABLE_LAYOUTS, TableRead, may_be_table, read_caption_folders, read_table

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from schemas.data import Source
+from schemas.config.data import Source
 from schemas.errors import UsageError
-from schemas.prepared import SkipCount
+from schemas.records.prepared import SkipCount
 from workers.data.limits import ENCODING_REMEDY, SEE_ENCODING
 from workers.data.sources.examples import NO_CAPTION
 from workers.data.sources.listing import MISSING_SHARD

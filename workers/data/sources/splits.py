@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from schemas.errors import UsageError
-from schemas.prepared import Split
+from schemas.records.prepared import Split
 from workers.data.captions import tidy
 from workers.data.sources.files import ARCHIVE_SUFFIXES, NOT_UTF8, TABLE_SUFFIXES, suffix_of
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from schemas.data import Source
+from schemas.config.data import Source
 from schemas.text_files import decode_lines, decode_text
 from workers.data.limits import MOST_LINE_CHARACTERS, MOST_MEMBER_BYTES, too_large
 from workers.data.sources.columns import KNOWN_COLUMNS, Cell, Row, SemicolonCell, caption_columns, column_name

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from schemas.errors import UsageError, some
-from schemas.prepared import Split
+from schemas.records.prepared import Split
 from workers.data.captions import normal_text
 from workers.data.limits import Unusable
 from workers.data.sources.files import File

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from schemas.errors import UsageError, some, suggest
-from schemas.prepared import Skipped
+from schemas.records.prepared import Skipped
 from schemas.text_files import WrongEncoding
 from workers.data.captions import captions_in_cell
 from workers.data.limits import ENCODING_REMEDY, SEE_ENCODING, Unusable

@@ -1,0 +1,174 @@
+"""`eval`: measures stored weights on request, on this machine."""
+
+import contextlib
+import functools
+import itertools
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from orchestrator.backends.local_executor import LocalCrew
+from orchestrator.console.progress import Display
+from orchestrator.console.text import counted
+from orchestrator.startup.stored_run import chosen_device, located, workplace_of
+from orchestrator.startup.user_code import with_trusted_code
+from orchestrator.status.scores import StageScore, stage_scores
+from schemas.config.data import Source
+from schemas.config.evaluation import INCEPTION, TRAINING_SET, EvaluationConfig
+from schemas.config.loading import locate
+from schemas.config.run import Cascade, Config, DeviceChoice
+from schemas.config.stage import TIMESTEPS
+from schemas.errors import UsageError, suggest
+from schemas.jobs import Workplace
+from schemas.records.run import Start
+from schemas.urls import secrets_in_urls
+from workers.data.preparation.plan import Survey
+from workers.data.preparation.prepare import prepare
+from workers.data.sources.scan import Reading
+from workers.store import RunStore
+from workers.store.selection import WeightChoice
+
+_TEST_SET = "test"
+
+
+@dataclass(frozen=True)
+class EvalRequest:
+    stages: Sequence[str] = ()
+    on: str | None = None
+    data: str | os.PathLike[str] | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of `evaluation` that replace the run's."""
+    guidance: Sequence[float] = ()
+    noise_levels: Sequence[int] = ()
+    device: DeviceChoice = "auto"
+    trust_code: bool = False
+
+    def points(self, *, upsamples: bool) -> list[dict[str, float]]:
+        axes = {"guidance": self.guidance, "noise_level": self.noise_levels if upsamples else ()}
+        axes = {key: list(dict.fromkeys(values)) for key, values in axes.items() if values}
+        return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def evaluate(
+    store: RunStore, config: Config | None, request: EvalRequest, weights: Mapping[str, WeightChoice], display: Display
+) -> Iterator[StageScore]:
+    """Yields each score as it is known."""
+    config = config and store.with_recorded_defaults(config)[0]
+    start = with_trusted_code(store.current_start(), config, trust_code=request.trust_code)
+    start = start.model_copy(update={"encoder": start.encoder and located(start.encoder, config)})
+    names, settings = _trained_stages(store, start, request.stages), _settings(start, config, request)
+    _check_sweep(start, names, request, settings)
+    weights = {name: choice for name, choice in weights.items() if store.stage(name).latest()}
+    for stage in {stage.name: stage for name in names for stage in start.config.chain(name)}.values():
+        if stage.name in names or (settings.metrics and stage.name in weights):
+            weights[stage.name].versions(store.stage(stage.name), stage)
+
+    import torch
+
+    from workers.evaluation.context import Bench
+    from workers.evaluation.features import FeatureNetwork
+    from workers.evaluation.measurement import sweep
+    from workers.jobs.loaders import Feeding
+    from workers.runtime.devices import local_device_kind
+
+    workplace = workplace_of(store, start, config, local_device_kind(chosen_device(request.device, config)))
+    device, network = torch.device(workplace.device), functools.lru_cache(1)(FeatureNetwork)
+    if settings.metrics:
+        network(settings.network)
+    dataset = store.prepared.dataset(start.dataset)
+    has_own_test = dataset is not None and any(_TEST_SET in sets for sets in dataset.held_out.values())
+    on, label = request.on, None
+    own_data = [name for name in names if start.config.stage(name).dataset]
+    if request.data is not None and own_data:
+        raise UsageError(f"--data: '{own_data[0]}' has a `dataset`. Name a set of its `dataset.validation` with --on.")
+    if request.data is not None or (on == _TEST_SET and not has_own_test and not own_data):
+        start = _with_test_data(start, workplace, request, display)
+        on, label = TRAINING_SET, _TEST_SET if request.data is None else os.fspath(request.data)
+    settings = settings.model_copy(update={"reference": on or settings.reference})
+
+    with contextlib.closing(Feeding(workplace, device, display.warn)) as feeding:
+        for name in names:
+            examples = functools.cache(functools.partial(feeding.fixed_examples, start, name))
+            bench = Bench(store, start, name, settings, examples, weights, device)
+            sets = [on] if on else feeding.validation_sets(start, name)
+            points = request.points(upsamples=bool(start.config.stage(name).upsamples))
+            for step, sampling, scores in sweep(bench, sets, points, network, display.say):
+                for score in stage_scores(name, step, scores):
+                    yield score.model_copy(update={"sampling": sampling, "data": label or score.data})
+
+
+def _trained_stages(store: RunStore, start: Start, asked: Sequence[str]) -> list[str]:
+    chosen = {start.config.stage(name).name for name in asked}
+    trained = [stage.name for stage in start.config.stages if store.stage(stage.name).latest()]
+    if not trained or chosen - set(trained):
+        which = f"Stage '{min(chosen - set(trained))}' is not" if chosen else f"No stage of {store.location} is"
+        raise UsageError(f"{which} trained yet. Run `cascade train` first.")
+    return [name for name in trained if name in chosen or not chosen]
+
+
+def _settings(start: Start, config: Config | None, request: EvalRequest) -> EvaluationConfig:
+    given = {key: value for key, value in request.settings.items() if value is not None}
+    if (network := given.get("network", INCEPTION)) != INCEPTION and os.path.exists(network):  # noqa: PTH110
+        given["network"] = locate(os.fspath(network), Path.cwd())
+    usual = (config.evaluation if config else start.config.evaluation) or EvaluationConfig()
+    try:
+        settings = EvaluationConfig(**usual.model_dump() | given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UsageError(f"{first['loc'][0]}: {first['msg']}, not {first['input']!r}.") from None
+    if not settings.metrics and given.keys() & {"samples", "network"}:
+        raise UsageError("--samples and --network are for FID and KID. Add --metric fid.")
+    return settings
+
+
+def _check_sweep(start: Start, names: Sequence[str], request: EvalRequest, settings: EvaluationConfig) -> None:
+    if request.device not in get_args(DeviceChoice):
+        raise UsageError(f"device: there is no '{request.device}'. {suggest(request.device, get_args(DeviceChoice))}")
+    if request.data is not None and secrets_in_urls(os.fspath(request.data)):
+        raise UsageError("--data: may hold a password or token. Give that in the config's `data.storage_options`.")
+    if request.on is not None and request.data is not None:
+        raise UsageError("Give either --on or --data, not both.")
+    if not all(0 <= value < math.inf for value in request.guidance):
+        raise UsageError(f"--guidance: should be 0 or more, not {list(request.guidance)}.")
+    upsamplers = [stage for stage in map(start.config.stage, names) if stage.upsamples]
+    most = min((stage.diffusion.max_noise_level for stage in upsamplers), default=TIMESTEPS)
+    if request.noise_levels and not upsamplers:
+        raise UsageError("--noise-level is for upsamplers, and none is evaluated. Leave it out.")
+    if not all(0 <= level <= most for level in request.noise_levels):
+        raise UsageError(f"--noise-level: should be from 0 to {most}, the highest that it was trained with.")
+    if request.guidance and not (start.encoder and (settings.metrics or upsamplers)):
+        remedy = "Add --metric fid." if start.encoder else "This run has no text, so leave it out."
+        raise UsageError(f"--guidance: would change no score. {remedy}")
+
+
+def _with_test_data(start: Start, workplace: Workplace, request: EvalRequest, display: Display) -> Start:
+    """The run as if it trained on the test images alone, which are prepared for that."""
+    config = start.config.model_dump()
+    config |= {"evaluation": None, "preview": None}
+    for stage in config["stages"]:
+        stage |= {"early_stopping": None, "keep": {}, "curriculum": []}
+        own = stage["data"] and {key: value for key, value in stage["data"].items() if key != "validation"}
+        stage["data"] = own if request.data is None else None
+    config["data"] |= {"validation": 0}
+    if request.data is not None:
+        source = Source(path=locate(os.fspath(request.data), Path.cwd())).under(start.config.data)
+        config["data"] |= source.model_dump() | {"sources": [], "layout": "auto"}
+    cascade = Cascade.model_validate(config)
+    reading: Reading = "test" if request.data is None else "whole"
+    with Survey(cascade, workplace, start.encoder, start, display.warn, reading) as survey:
+        if (dataset := survey.prepared) is None:
+            display.say("Preparing the test images")
+            crew = LocalCrew(workplace.device, in_process="memory://" in workplace.store)
+            dataset = prepare(survey, crew, display.preparing).dataset
+            display.clear()
+    for part in dataset.parts:
+        for item in part.skipped:
+            display.warn(
+                f"Skipped {counted(item.count, 'image')} of {part.path} ({item.reason}), such as {item.example}."
+            )
+    return start.model_copy(update={"config": cascade, "dataset": dataset.id})

@@ -1,0 +1,183 @@
+"""Takes a run's weights out of its store."""
+
+import contextlib
+import importlib.resources
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+from orchestrator.api.outputs import not_ours
+from orchestrator.startup.stored_run import located
+from schemas.config.run import Config
+from schemas.errors import UsageError, suggest
+from schemas.records.exports import MANIFEST_FILE, Conventions, ExportedFile, Manifest
+from schemas.records.run import Start, Version
+from workers.diffusion.samplers import sampling_timesteps
+from workers.io.object_store import sha256_of
+from workers.models.unet_arguments import unet_arguments
+from workers.store import RunStore
+from workers.store.selection import WeightChoice
+
+_FORMATS = ("safetensors", "diffusers")
+_PIPELINE_TOKENS = 77
+
+
+@dataclass(frozen=True)
+class Exported:
+    paths: list[Path]
+    notes: list[str]
+
+
+def export_run(
+    store: RunStore,
+    folder: Path,
+    format: str,
+    choices: Mapping[str, WeightChoice],
+    config: Config | None,
+    *,
+    force: bool = False,
+) -> Exported:
+    if format not in _FORMATS:
+        raise UsageError(f"format: there is no '{format}'. {suggest(format, _FORMATS)}")
+    start = store.current_start()
+    stages = [stage for stage in start.config.stages if store.stage(stage.name).latest()]
+    if not stages:
+        raise UsageError(f"No stage of {store.location} is trained yet. Run `cascade train` first.")
+    for stage in stages:
+        choices[stage.name].versions(store.stage(stage.name), stage)  # refuses a bad choice before anything is written
+        if format == "diffusers" and not stage.is_built_in:
+            raise UsageError(
+                f"--format: '{stage.name}' is not the built-in model, and has no pipeline. Use safetensors."
+            )
+        place = folder / stage.name
+        in_use = place.exists() and (not place.is_dir() or any(place.iterdir()))
+        if format == "diffusers" and in_use and not (place.is_dir() and (force or Manifest.read(place).files)):
+            remedy = "Give another folder, or add --force to write into it" if place.is_dir() else "Move it"
+            raise UsageError(f"--out: {place} exists, and is not an earlier export. {remedy}.")
+    notes = [
+        f"Left out '{stage.name}', which is not trained yet." for stage in start.config.stages if stage not in stages
+    ]
+    names = [stage.name for stage in stages]
+    folder.mkdir(parents=True, exist_ok=True)
+    # An earlier export stays whole until this one is.
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as temporary:
+        staged = Path(temporary)
+        if format == "diffusers":
+            notes += _write_pipelines(store, start, names, choices, config, staged)
+            files = [_Staged(name, Path(name), path) for name in names for path in (staged / name).rglob("*")]
+        else:
+            _write_weights(store, start, names, choices, staged)
+            files = [
+                _Staged(name, Path(), staged / f"{name}.{end}") for name in names for end in ("safetensors", "json")
+            ]
+        _install([file for file in files if file.path.is_file()], staged, folder, store.run_id() or "", start, force)
+    return Exported([folder / (name if format == "diffusers" else f"{name}.safetensors") for name in names], notes)
+
+
+class _Staged(NamedTuple):
+    stage: str
+    home: Path
+    """The folder of its manifest, within the export. A pipeline has its own, so that it can be moved."""
+    path: Path
+
+
+def _install(files: list[_Staged], staged: Path, folder: Path, run: str, start: Start, force: bool) -> None:
+    """Moves the files into place, unless one would replace something other than this run's earlier export."""
+    manifests = {file.home: dict(Manifest.read(folder / file.home).files) for file in files}
+    for file in files:
+        final, name = folder / file.path.relative_to(staged), file.path.relative_to(staged / file.home).as_posix()
+        if final.is_dir():
+            raise UsageError(f"--out: {final} is a folder. Move it, or give another place.")
+        new, known = sha256_of(file.path), manifests[file.home].get(name)
+        old = sha256_of(final) if final.exists() else new
+        if old != new and not force and not (known and known.run == run and old in known.sha256):
+            raise not_ours(final, "--out")
+        conventions = Conventions.of(start.config, start.encoder, file.stage)
+        manifests[file.home][name] = ExportedFile(run=run, sha256=sorted({old, new}), conventions=conventions)
+
+    for home, listed in manifests.items():
+        (folder / home).mkdir(exist_ok=True)
+        (staged / MANIFEST_FILE).write_text(Manifest(files=listed).model_dump_json(indent=1), "utf-8")
+        mode = (staged / MANIFEST_FILE).stat().st_mode
+        (staged / MANIFEST_FILE).replace(folder / home / MANIFEST_FILE)
+    for file in files:
+        final = folder / file.path.relative_to(staged)
+        final.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(PermissionError):
+            file.path.chmod(mode)  # safetensors makes its files private
+        file.path.replace(final)
+        if force and file.home != Path():  # diffusers would load another pipeline's shards in place of this file
+            final.with_name(f"{final.name}.index.json").unlink(missing_ok=True)
+
+
+def _write_weights(
+    store: RunStore, start: Start, names: list[str], choices: Mapping[str, WeightChoice], folder: Path
+) -> None:
+    from workers.weights.load import read_weights
+
+    for name in names:
+        stage = start.config.stage(name)
+        read_weights(store.stage(name), stage, choices[name])[1].save(folder / f"{name}.safetensors")
+        arguments = stage.model.model_dump(mode="json")
+        if stage.is_built_in:
+            arguments = unet_arguments(stage, start.config.data.channels, start.encoder.dim if start.encoder else None)
+        (folder / f"{name}.json").write_text(json.dumps(arguments, indent=1))
+
+
+def _write_pipelines(
+    store: RunStore,
+    start: Start,
+    names: list[str],
+    choices: Mapping[str, WeightChoice],
+    config: Config | None,
+    folder: Path,
+) -> list[str]:
+    import torch
+
+    from workers.encoders.t5 import TextEncoder
+    from workers.encoders.tokenizer import quiet_transformers
+    from workers.weights.diffusers_export import save_pipeline
+    from workers.weights.load import read_weights
+
+    encoder, versions = start.encoder, dict[str, Version]()
+    text = TextEncoder(located(encoder, config), torch.device("cpu")).parts() if encoder and encoder.source else None
+    for name in names:
+        versions[name], weights = read_weights(store.stage(name), start.config.stage(name), choices[name])
+        with quiet_transformers():
+            save_pipeline(start, name, weights, text, folder / name)
+        for path in (folder / name).glob("text_encoder/*.safetensors") if name != names[0] else ():
+            _share(folder / names[0] / "text_encoder" / path.name, path)
+    source = importlib.resources.files(__package__).joinpath("model_card.md.jinja").read_text("utf-8")
+    card = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True).from_string(source)
+    plain = bool(text and encoder and encoder.max_tokens == _PIPELINE_TOKENS and encoder.lowercase)
+    for name in names:
+        chain = start.config.chain(name)
+        chain = chain[max((place + 1 for place, stage in enumerate(chain) if stage.name not in names), default=0) :]
+        about = {"chain": chain, "versions": versions, "choices": choices, "encoder": encoder, "plain": plain}
+        (folder / name / "README.md").write_text(
+            card.render(about, channels=start.config.data.channels, timesteps=sampling_timesteps), "utf-8"
+        )
+    if encoder and text and not encoder.lowercase:
+        return ["The stock pipelines lower-case a plain prompt, and this run does not, so give them `prompt_embeds`."]
+    if encoder and text and not plain:
+        return [
+            f"The stock pipelines pad a plain prompt to {_PIPELINE_TOKENS} tokens, and this run was trained on "
+            f"{encoder.max_tokens}, so give them `prompt_embeds`, as each README.md shows."
+        ]
+    return []
+
+
+def _share(original: Path, copy: Path) -> None:
+    """A large encoder takes its room once, where there are hard links."""
+    copy.unlink()
+    try:
+        os.link(original, copy)
+    except OSError:
+        shutil.copyfile(original, copy)

@@ -1,0 +1,129 @@
+"""`import`: turns another trainer's checkpoint into the first versions of a run."""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from orchestrator.api.run import Run, load
+from orchestrator.console.progress import Display
+from orchestrator.scheduler import Shape
+from orchestrator.startup.placement import Placement, plan_stage
+from orchestrator.startup.preflight import Preflight
+from schemas.config.loading import ConfigSource, load_config
+from schemas.config.run import Config
+from schemas.config.stage import StageConfig
+from schemas.errors import RunError, UsageError
+from schemas.records.run import NO_DATASET, VersionId, WorkerInfo
+from workers.checkpoint.metadata import draft_version
+from workers.checkpoint.snapshot import writers
+from workers.store import LostRace
+from workers.store.versions import new_nonce
+from workers.weights.foreign_checkpoints import Checkpoint, Saved, as_state
+
+_UNRESOLVED_THREADS = 0
+
+
+def import_checkpoint(
+    file: str | os.PathLike[str],
+    config: ConfigSource,
+    *,
+    stages: Sequence[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    quiet: bool = False,
+) -> Run:
+    """Imports weights, EMA, optimizer state and steps into the config's stages of that library, or into `stages`.
+
+    Nothing is written unless all of them fit. The data are read only if a stage counts in epochs.
+    """
+    loaded, checkpoint, started = load_config(config, overrides), Checkpoint(Path(file)), time.time()
+    with Display(quiet=quiet, live=False) as display, contextlib.ExitStack() as stack:
+        run = Preflight(loaded, stages, display.warn)
+        loaded = run.config
+        chosen = _stages_in(checkpoint, run, display, named=bool(stages))
+        with run.data:
+            in_epochs = any(stage.epochs or stage.epochs_per_job for stage in loaded.stages)
+            examples = run.examples() if in_epochs else dict.fromkeys(run.versions, 1)
+        alone = Placement(_UNRESOLVED_THREADS, Shape(1))
+        plans = {s.name: plan_stage(s, alone, examples[s.name], run.versions[s.name]) for s in loaded.stages}
+        if run.previous:
+            plans |= {name: plan for name, plan in run.previous.plans.items() if run.versions.get(name)}
+        draft = run.draft_start(plans, run.previous.dataset if run.previous else NO_DATASET, "import", "cpu")
+        states = {name: as_state(saved, draft, name) for name, saved in chosen.items()}
+
+        run.store.create()
+        writer = stack.enter_context(run.store.writing(states))
+        start = run.store.add_start(draft)
+        for name, (position, snapshot) in states.items():
+            version = draft_version(
+                start,
+                name,
+                VersionId(number=run.highest[name] + 1, nonce=new_nonce()),
+                None,
+                position,
+                [],
+                precision="fp32",
+                micro_batch_size=None,
+                started=started,
+                train_seconds=0,
+                workers=[WorkerInfo(host=socket.gethostname(), pid=os.getpid(), gpu_ids=[])],
+            )
+            try:
+                run.store.stage(name, writer).publish(version, writers(snapshot))
+            except LostRace:
+                raise RunError(f"Another command is training '{name}'. Import into a new `store`.") from None
+            display.say(f"Imported '{name}' at step {position.step:,} of {plans[name].steps:,}.")
+            for note in _notes(chosen[name], loaded.stage(name), loaded, plans[name].steps):
+                display.warn(f"{name}: {note}")
+    return load(loaded)
+
+
+def _stages_in(checkpoint: Checkpoint, run: Preflight, display: Display, *, named: bool) -> dict[str, Saved]:
+    config, chosen = run.config, {}
+    stages = [stage for stage in map(config.stage, run.names) if stage.model.kind == checkpoint.kind]
+    if not stages or (named and len(stages) < len(run.names)):
+        raise UsageError(f"{checkpoint.path} is {checkpoint.kind}'s. Give its stages `model.kind: {checkpoint.kind}`.")
+    places = {stage.name: len(config.chain(stage.name)) - 1 for stage in stages}
+    if len(set(places.values())) < len(places):
+        raise UsageError(f"Several of {', '.join(places)} could take the same model. Choose with --stage.")
+    if not named and len(stages) < checkpoint.models:
+        raise UsageError(
+            f"{checkpoint.path} has {checkpoint.models} UNets, and the config {len(stages)}. "
+            "Add a stage for each, or choose with --stage."
+        )
+    for name, place in places.items():
+        saved = checkpoint.saved(place) if place < checkpoint.models else None
+        if saved is None or not saved.step:
+            display.warn(f"{name}: the checkpoint has not trained it, so it is left out.")
+        elif version := run.versions[name]:
+            raise UsageError(
+                f"Stage '{name}' is at step {version.step:,} in {run.store.location}, which is left as it is. "
+                "Import into a new `store`, or name the other stages with --stage."
+            )
+        else:
+            chosen[name] = saved
+    if not chosen:
+        raise UsageError(f"{checkpoint.path} has no trained model for these stages. Give a later checkpoint.")
+    return chosen
+
+
+def _notes(saved: Saved, stage: StageConfig, config: Config, steps: int) -> list[str]:
+    notes = []
+    if saved.optimizer is None:
+        notes.append("the checkpoint has no optimizer state, so Adam starts afresh.")
+    else:
+        group = saved.optimizer["param_groups"][0]
+        theirs = {"lr": group.get("initial_lr", group["lr"]), "betas": tuple(group["betas"]), "eps": group["eps"]}
+        for key, value in (theirs | {"weight_decay": group["weight_decay"]}).items():
+            if (ours := getattr(stage.optimizer, key)) != value:
+                notes.append(f"it was trained with {key} {value}, and goes on with the config's {ours}.")
+    if saved.ema and not stage.ema:
+        notes.append("its EMA is left out, as the stage has `ema: null`.")
+    if stage.model.kind == "imagen-pytorch" and config.text and config.text.encoder and config.text.lowercase:
+        notes.append("imagen-pytorch keeps the case of its captions. Set `text.lowercase: false` to do the same.")
+    if saved.step >= steps:
+        notes.append("it has reached its length. Raise `steps` or `epochs` to train on.")
+    return notes

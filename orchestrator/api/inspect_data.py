@@ -1,0 +1,263 @@
+"""`cascade data`: reads every example as preparation would, and reports on them."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.api.prepare import local_crew
+from orchestrator.console.data_summary import enlargement_warning, truncation_warning, unknown_text_warning
+from orchestrator.startup.data import look_up, open_survey
+from schemas.config.run import Config
+from schemas.errors import UsageError
+from schemas.records.prepared import Skipped, Summary
+from schemas.records.run import Encoder
+from workers.data.preparation.executor import Helpers, Report, in_order
+from workers.data.preparation.inspection import Dump, Inspected, InspectionTask, Thumbnail, inspect_unit
+from workers.data.preparation.plan import Survey
+from workers.data.preparation.selection import StageSplit
+from workers.data.preparation.statistics import Tally, distinct_prompts
+from workers.data.sources.entries import Unit
+from workers.data.sources.examples import NO_CAPTION
+from workers.data.sources.files import METADATA_FILE, SAMPLES_MARKER
+from workers.data.sources.skips import total_of
+from workers.data.unknown_text import check_readable
+
+_THUMBNAILS = 32
+_MAX_NAMED = 20
+_FINISHED_DUMP = "finished dump"
+
+
+@dataclass(frozen=True)
+class StageCounts:
+    name: str
+    train: int
+    validation: int
+    enlarged: int
+    too_small: int
+    copies: int
+
+
+@dataclass
+class DataReport:
+    sources: list[Summary] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    train: int = 0
+    validation: int = 0
+    sizes: dict[str, int] = field(default_factory=dict)
+    """Of the shorter side."""
+    captions: int = 0
+    truncated_captions: int | None = 0
+    """None if the tokenizer could not be had."""
+    stages: list[StageCounts] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    thumbnails: list[Thumbnail] = field(default_factory=list)
+    dumped: int = 0
+    partial: bool = False
+
+    @property
+    def missing_captions(self) -> int:
+        return sum(item.reason == NO_CAPTION for item in self.skipped) + sum(s.uncaptioned for s in self.sources)
+
+
+def report_on_data(config: Config, dump: Path | None, limit: int | None, progress: Report) -> DataReport:
+    if not config.stages_on_data:
+        raise UsageError("Every stage has a `dataset`, which this command does not read. Use `cascade train --debug`.")
+    report = DataReport()
+    try:
+        encoder = look_up(config, None)
+        are_truncated = _truncation_test(encoder)
+    except UsageError as error:
+        if any(source.embeddings for stage in config.stages_on_data for source in config.feed(stage.name).training):
+            raise
+        encoder, are_truncated, report.truncated_captions = (
+            Encoder(source="", revision="", dim=1, max_tokens=1),
+            None,
+            None,
+        )
+        report.warnings.append(f"Cut captions were not counted. {error}")
+    with open_survey(config, encoder, None, report.warnings.append, limit) as survey:
+        report.partial = survey.is_partial
+        inspection = _Inspection(survey, report, dump, limit, are_truncated, progress)
+        with contextlib.closing(local_crew(config, survey).for_images(inspection.total)) as helpers:
+            tallies = [inspection.read(part, helpers) for part in range(len(survey.scans))]
+        splits = [StageSplit(stage.name, survey.needs, tallies) for stage in survey.config.stages_on_data]
+        _sum_up(report, survey, tallies, splits)
+    if dump:
+        inspection.write_metadata(dump, tallies, splits[-1])
+        (dump / SAMPLES_MARKER).write_text(_FINISHED_DUMP)
+    return report
+
+
+def _truncation_test(encoder: Encoder | None) -> Callable[[list[str]], list[bool]] | None:
+    if encoder is None or not encoder.source:
+        return None
+    from workers.encoders.tokenizer import Tokenizer
+
+    return Tokenizer(encoder).are_truncated
+
+
+class _Inspection:
+    def __init__(
+        self,
+        survey: Survey,
+        report: DataReport,
+        dump: Path | None,
+        limit: int | None,
+        are_truncated: Callable[[list[str]], list[bool]] | None,
+        progress: Report,
+    ) -> None:
+        self._survey, self._report, self._dump, self._limit = survey, report, dump, limit
+        self._are_truncated, self._progress = are_truncated, progress
+        counts = [scan.splits.total() + total_of(scan.skipped) for scan in survey.scans]
+        self.total, self._done = sum(min(count, limit or count) for count in counts), 0
+        self._truncated: set[int] = set()
+        self._dumps: dict[int, list[tuple[pa.Table, dict[int, str]]]] = {}
+        if dump:
+            _empty_for_dump(dump)
+
+    def read(self, part: int, helpers: Helpers) -> Tally:
+        survey, report = self._survey, self._report
+        tally, recipe, last = (
+            Tally(survey.scans[part], survey.encoder),
+            survey.recipe(part),
+            survey.config.stages_on_data[-1].name,
+        )
+        uses = [*survey.needs.training[last], *survey.needs.validation[last].values()]
+        use = next((use for use in uses if use.part == part), None)
+        where = self._where(part)
+
+        def task(number: int, unit: Unit) -> InspectionTask:
+            dump = Dump(self._dump, f"{part}-{number:04d}", use.size, use.min_size) if self._dump and use else None
+            thumbnails = max(-(-2 * _THUMBNAILS * unit.rows // max(self.total, 1)), 1)
+            return InspectionTask(recipe, unit, thumbnails, dump, self._limit)
+
+        def tick() -> None:
+            self._progress("images", self._done, max(self.total, self._done))
+
+        tasks = itertools.starmap(task, enumerate(self._within_limit(tally.scan.units())))
+
+        def work(task: InspectionTask) -> Inspected:
+            return helpers.call(inspect_unit, task._replace(unit=tally.scan.loaded(task.unit)))
+
+        for found in in_order(work, tasks, helpers.size, tick):
+            tally.add(found.index, ((item.source, item.reason) for item in found.skipped), found.test_contents)
+            report.skipped += [Skipped(source=where + item.source, reason=item.reason) for item in found.skipped]
+            report.thumbnails = sorted([*report.thumbnails, *found.thumbnails], key=lambda t: t.draw)[:_THUMBNAILS]
+            self._done += found.index.num_rows + len(found.skipped) + len(found.test_contents)
+            if found.index.num_rows and self._dump:
+                self._dumps.setdefault(part, []).append((found.index, found.dumped))
+            if self._are_truncated and not recipe.rules.source.embeddings:
+                prompts = distinct_prompts(found.index, survey.encoder)
+                self._truncated.update(map(hash, itertools.compress(prompts, self._are_truncated(prompts))))
+                report.truncated_captions = len(self._truncated)
+        return tally
+
+    def write_metadata(self, folder: Path, tallies: list[Tally], split: StageSplit) -> None:
+        """Lists the dumped images as the last stage splits them. The copies that it leaves out are deleted."""
+        splits = [np.full(len(tally.facts), "", object) for tally in tallies]
+        for name, choices in [("train", split.training), *(("validation", held) for held in split.held_out.values())]:
+            for choice in choices:
+                splits[choice.use.part][choice.mask] = name
+        with (folder / METADATA_FILE).open("w", encoding="utf-8") as file:
+            for part, dumps in self._dumps.items():
+                for line in _dump_lines(dumps, splits[part].tolist(), self._where(part)):
+                    if line["split"]:
+                        file.write(json.dumps(line) + "\n")
+                        self._report.dumped += 1
+                    else:
+                        (folder / line["file_name"]).unlink()
+
+    def _where(self, part: int) -> str:
+        scans = self._survey.scans
+        return f"{scans[part].rules.source.path}: " if len(scans) > 1 else ""
+
+    def _within_limit(self, units: Iterable[Unit]) -> Iterator[Unit]:
+        count = 0
+        for unit in units:
+            if self._limit and unit.rows and count >= self._limit:
+                self._report.partial = True
+                return
+            count += unit.rows
+            if self._limit and max(unit.rows, len(unit.skipped)) > self._limit:
+                self._report.partial = True
+            yield unit
+
+
+def _empty_for_dump(folder: Path) -> None:
+    """An earlier dump is replaced, unless it has been edited. Any other folder must be empty."""
+    marker = folder / SAMPLES_MARKER
+    state = marker.read_text() if marker.is_file() else None
+    if folder.exists() and state not in ("dump", _FINISHED_DUMP) and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"--dump: {folder} is not empty, and is left as it is. Give a new folder.")
+    ours = [*folder.glob("[0-9]*-[0-9]*-[0-9]*-*.png"), *folder.glob(METADATA_FILE)]
+    for path in ours if state == _FINISHED_DUMP else ():
+        if path.stat().st_mtime_ns > marker.stat().st_mtime_ns:
+            raise UsageError(f"--dump: {path} has been edited, and is left as it is. Give a new folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    marker.write_text("dump")
+    for old in ours:
+        old.unlink(missing_ok=True)
+
+
+def _dump_lines(
+    dumps: list[tuple[pa.Table, dict[int, str]]], splits: list[str], where: str
+) -> Iterator[dict[str, Any]]:
+    lines = ((line, names.get(row)) for index, names in dumps for row, line in enumerate(index.to_pylist()))
+    for (line, name), split in zip(lines, splits, strict=True):
+        if name:
+            ours = {"file_name": name, "captions": line["captions"], "source": where + line["source"]}
+            ours["split"] = split
+            yield ours | {key: value for key, value in json.loads(line["columns"] or "{}").items() if key not in ours}
+
+
+def _sum_up(report: DataReport, survey: Survey, tallies: list[Tally], splits: list[StageSplit]) -> None:
+    report.sources = [tally.summary() for tally in tallies]
+    trained, held = ([np.zeros(len(tally.facts), bool) for tally in tallies] for _ in range(2))
+    refusals = []
+
+    for tally, summary in zip(tallies, report.sources, strict=True):
+        try:
+            tally.scan.check_usable(summary.examples, summary.skipped)
+            check_readable(summary.unknown_text, survey.config.text, summary.path)
+            report.warnings += filter(None, [unknown_text_warning(summary, survey.config)])
+        except UsageError as error:
+            if not summary.examples and not report.partial:
+                named = "".join(f"\n  {item.source}: {item.reason}" for item in report.skipped[:_MAX_NAMED])
+                raise UsageError(f"{error}{named}") from None
+            refusals.append(str(error))
+    for stage, split in zip(survey.config.stages_on_data, splits, strict=True):
+        held_out = [choice for choices in split.held_out.values() for choice in choices]
+        for masks, choices in ((trained, split.training), (held, held_out)):
+            for choice in choices:
+                masks[choice.use.part] |= choice.mask
+        try:
+            split.check()
+        except UsageError as error:
+            refusals.append(str(error))
+        counts = StageCounts(
+            stage.name,
+            train=sum(choice.total for choice in split.training),
+            validation=sum(choice.total for choice in held_out),
+            enlarged=sum(choice.enlarged for choice in split.training),
+            too_small=sum(choice.too_small for choice in split.training),
+            copies=sum(choice.copies for choice in split.training),
+        )
+        report.stages.append(counts)
+        report.warnings += filter(None, [enlargement_warning(stage, counts.enlarged, counts.train)])
+
+    report.train = sum(int(mask.sum()) for mask in trained)
+    report.validation = sum(int((out & ~used).sum()) for out, used in zip(held, trained, strict=True))
+    if len(sides := np.concatenate([tally.facts["side"] for tally in tallies])):
+        report.sizes = {"smallest": int(sides.min()), "median": int(np.median(sides)), "largest": int(sides.max())}
+    report.captions = len(np.unique(np.concatenate([hashes for tally in tallies for hashes in tally.caption_hashes])))
+    if report.truncated_captions is not None:
+        report.truncated_captions += sum(tally.truncated_embeddings for tally in tallies)
+    report.warnings += filter(None, [truncation_warning(report.truncated_captions or 0, survey.config)])
+    report.warnings += [f"Training would be refused. {refusal}" for refusal in dict.fromkeys(refusals)]

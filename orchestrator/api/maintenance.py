@@ -1,0 +1,117 @@
+"""Verifying, rolling back and collecting garbage, as users ask for them."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pydantic import ValidationError
+
+from orchestrator.startup.config_diff import describe_changes
+from orchestrator.startup.stored_run import workplace_of
+from schemas.config.run import Cascade, Config
+from schemas.config.stage import StageConfig
+from schemas.errors import UsageError
+from schemas.records.run import Version, VersionId
+from workers.store import DamagedVersion, RunStore, StageStore
+from workers.store.pins import still_needed
+from workers.store.prepared import PreparedStore
+from workers.store.retention import collect_garbage
+from workers.store.rollback import roll_back
+from workers.store.scores import best_to_keep
+from workers.store.selection import describe_kept, kept_at_step
+from workers.store.verification import Verification, verify_run
+
+
+@dataclass(frozen=True)
+class Collected:
+    versions: dict[str, list[int]]
+    """For each stage, the versions that lost their weights. Their records and metrics stay."""
+    bytes: int
+    """The size of those weights."""
+    leftovers: int
+    """Uploads and temporary files of writers that lost a race or were killed."""
+
+
+def verify(store: RunStore, config: Config | None) -> Verification:
+    from workers.data.verification import verify_data
+
+    start, result = store.current_start(), verify_run(store)
+    place = store.prepared
+    if start.config.data.prepared:
+        place = PreparedStore.of(workplace_of(store, start, config), store.warn)
+    verify_data(place, start.dataset, result)
+    return result
+
+
+def collect(store: RunStore, config: Config | None, *, dry_run: bool) -> Collected:
+    """A `config` may bring other `keep` settings, which are then recorded, as `verify` goes by them."""
+    start = store.current_start()
+    keeps = {stage.name: stage.keep for stage in store.with_recorded_defaults(config)[0].stages} if config else {}
+    stages = [stage.model_copy(update={"keep": keeps.get(stage.name, stage.keep)}) for stage in start.config.stages]
+    updated = start.config.model_copy(update={"stages": stages})
+    try:
+        Cascade.model_validate(updated.model_dump())
+    except ValidationError:
+        raise UsageError("keep.best: the run has not measured this metric. Train with this config first.") from None
+    versions, size, leftovers = {}, 0, store.remove_leftovers(dry_run=dry_run)
+    for stage in stages:
+        needed = still_needed(store, start, stage.name)
+        garbage = collect_garbage(store.stage(stage.name), stage.keep, needed, dry_run=dry_run)
+        retired = [item.version for item in garbage if item.version]
+        versions[stage.name] = [version.number for version in retired]
+        size += sum(file.size for version in retired for file in version.files.values())
+        leftovers += len(garbage) - len(retired)
+    changes = describe_changes(start.config, updated)
+    if not dry_run and (changes or start.pinned.keys() & versions.keys()):
+        pinned = {name: number for name, number in start.pinned.items() if name not in versions}
+        update = {"config": updated, "changes": changes, "pinned": pinned, "time": time.time()}
+        store.add_start(start.model_copy(update=update))
+    return Collected(versions, size, leftovers)
+
+
+def roll_back_stages(store: RunStore, names: Sequence[str], version: int | None, step: int | None) -> list[Version]:
+    """Every target is found and checked before any stage is changed."""
+    config = store.current_start().config
+    if version is not None and step is not None:
+        raise UsageError("Give either a version or a step to roll back to, not both.")
+    if not names and version is None and step is None and len(config.stages) > 1:
+        raise UsageError("Say what to roll back: --stage NAME for one version back, or --version or --step.")
+    chosen = [config.stage(name) for name in dict.fromkeys(names)] or config.stages
+    with store.writing(stage.name for stage in chosen) as writer:
+        stages = [store.stage(stage.name, writer) for stage in chosen]
+        targets = [_target(stage, version, step) for stage in stages]
+        return [
+            roll_back(stage, target, _worth_sparing(stage, settings))
+            for stage, settings, target in zip(stages, chosen, targets, strict=True)
+        ]
+
+
+def _worth_sparing(stage: StageStore, settings: StageConfig) -> list[VersionId]:
+    if (latest := stage.latest()) is None:
+        return []
+    best = best_to_keep(stage, latest, settings.keep)
+    return [*latest.spared, best.id] if best else latest.spared
+
+
+def _target(stage: StageStore, number: int | None, step: int | None) -> Version:
+    latest, with_blobs = stage.latest(), stage.with_blobs()
+    if latest is None:
+        raise UsageError(f"Stage '{stage.name}' has no version yet. Name other stages with --stage.")
+    if number is not None:
+        target, wanted = stage.version(number), f"version {number}"
+    elif step is not None:
+        # One that an earlier rollback left behind will do too.
+        kept = (version for blobs in reversed(with_blobs) if (version := stage.version(blobs.number)))
+        left_behind = (version for version in kept if version.step == step and version.id in with_blobs)
+        target, wanted = kept_at_step(stage, step) or next(left_behind, None), f"step {step:,}"
+    else:
+        earlier = (version for version in stage.lineage(latest) if version.step < latest.step)
+        target, wanted = next(earlier, None), "the version before its latest"
+
+    if target is None or target.id not in with_blobs:
+        raise UsageError(f"Stage '{stage.name}' has no weights for {wanted}. {describe_kept(stage)}")
+    try:
+        stage.check(target)
+    except DamagedVersion as damage:
+        raise UsageError(f"Version {target.number} of '{stage.name}' is damaged: {damage}. Choose another.") from None
+    return target

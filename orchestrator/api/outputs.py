@@ -1,0 +1,117 @@
+"""Where commands may write. None replaces a file that it did not write, or adds pictures to a run's own data."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from schemas.config.run import Cascade
+from schemas.errors import UsageError
+from workers.data.sources.files import (
+    ARCHIVE_SUFFIXES,
+    CONTACT_SHEET_ENDING,
+    IMAGE_SUFFIXES,
+    METADATA_FILE,
+    SAMPLES_MARKER,
+    is_clutter,
+    suffix_of,
+)
+from workers.store.run_store import RUN_FILE
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+# These stand near the start of a file: a text chunk of a PNG, and the title of a report.
+_MARKS = {"picture": b"tEXtSoftware\0cascade", "report": " · cascade</title>".encode()}
+_MARKED_BYTES = 4096
+
+
+def check_file(path: Path, option: str, kind: Literal["picture", "report"], *, force: bool) -> None:
+    """Refuses to replace anything but an earlier file of this kind."""
+    if path.is_dir() or any(parent.is_file() for parent in path.parents):
+        raise UsageError(f"{option}: {path} is a folder, or lies inside a file. Give a file.")
+    if path.is_file() and not force and not _is_ours(path, kind):
+        raise not_ours(path, option)
+
+
+def _is_ours(path: Path, kind: str) -> bool:
+    with path.open("rb") as file:
+        start = file.read(_MARKED_BYTES)
+    return not start or _MARKS[kind] in start or path.name.endswith(CONTACT_SHEET_ENDING)
+
+
+def save_picture(picture: "Image.Image", path: Path) -> None:
+    """Saves a PNG that `check_file` will know again."""
+    from PIL.PngImagePlugin import PngInfo
+
+    chunks = PngInfo()
+    chunks.add_text("Software", "cascade")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    picture.save(path, "PNG", pnginfo=chunks)
+
+
+def not_ours(path: Path, option: str) -> UsageError:
+    return UsageError(
+        f"{option}: {path} exists, and was not written by this command for this run, or has been edited, "
+        "so it is left as it is. Choose another place, or add --force to replace it."
+    )
+
+
+def check_outside_data(path: Path, option: str, configs: Iterable[Cascade | None]) -> None:
+    """Refuses a file that would be read as an example of these configs' data."""
+    for root in _data_folders(configs):
+        # Through a link in the data, a place outside them is read too.
+        for place in (Path(os.path.abspath(path)), path.resolve()):  # noqa: PTH100 (it must not follow links)
+            inner = [folder for folder in place.parents if folder.is_relative_to(root) and folder != root]
+            is_ignored = any(is_clutter(part.name) for part in (place, *inner)) or any(
+                (folder / marker).exists() for folder in inner for marker in (SAMPLES_MARKER, RUN_FILE)
+            )
+            if place.is_relative_to(root) and not is_ignored:
+                raise UsageError(
+                    f"{option}: {path} lies in the run's data, and would be read as part of them. "
+                    "Choose a place outside them, or a new folder for the samples."
+                )
+
+
+def check_samples_folder(folder: Path, configs: Iterable[Cascade | None], *, force: bool) -> None:
+    """A new or empty folder is always safe, as it gets a marker that keeps it from being read as data."""
+    if not (folder.is_dir() and any(folder.iterdir())):
+        return
+    check_outside_data(folder / METADATA_FILE, "--out", configs)
+    if (folder / METADATA_FILE).is_file() and not _lists_samples(folder / METADATA_FILE):
+        raise UsageError(
+            f"--out: {folder / METADATA_FILE} is not a list of earlier samples, and is left as it is. "
+            "Choose another folder."
+        )
+    if force or (folder / METADATA_FILE).exists() or (folder / SAMPLES_MARKER).exists():
+        return
+    for path in folder.iterdir():  # they may be another run's data
+        if suffix_of(path.name) in IMAGE_SUFFIXES and path.is_file() and not _is_ours(path, "picture"):
+            raise UsageError(
+                f"--out: {folder} holds pictures that are no samples, such as {path.name}. Choose another folder, or "
+                "add --force to mix the samples with them."
+            )
+
+
+def _lists_samples(path: Path) -> bool:
+    with path.open("rb") as file:
+        line = file.readline()
+    try:
+        return not line or "noise_seeds" in json.loads(line)
+    except (ValueError, TypeError):
+        return False
+
+
+def _data_folders(configs: Iterable[Cascade | None]) -> set[Path]:
+    """Returns the folders of this machine whose loose images the configs train or validate on."""
+    feeds = [config.feed(stage.name) for config in filter(None, configs) for stage in config.stages_on_data]
+    paths = {source.path or "" for feed in feeds for source in (*feed.training, *feed.validation.values())}
+    folders = set()
+    for path in (path for path in paths if "://" not in path):
+        if os.path.isdir(path):  # noqa: PTH112 (pathlib raises on a long name)
+            folders.add(Path(path))
+        elif (glob := re.search(r"[*?[{]", path)) and suffix_of(path) not in {"parquet", *ARCHIVE_SUFFIXES}:
+            folders.add(Path(path[: glob.start()] + "_").parent)
+    return folders

@@ -1,0 +1,167 @@
+"""`plan`: what a run needs and how it will be scheduled, without training or writing anything."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from orchestrator.backends import (
+    BackendChoice,
+    Resources,
+    check_launch,
+    local_pool,
+    local_resources,
+    open_backend,
+    ray_address,
+    resolve_backend,
+)
+from orchestrator.driver.capacity import describe_need, refuse_the_impossible
+from orchestrator.scheduler import Pool, Room, Stage
+from orchestrator.scheduler.allocation import Phase
+from orchestrator.scheduler.resources import ANY_TYPE
+from orchestrator.startup.preflight import Preflight
+from schemas.config.run import Config
+from schemas.config.stage import StageConfig
+from schemas.errors import StoreError, UsageError
+from schemas.records.run import NO_DATASET
+from workers.data.preparation.estimate import DataDisk, data_disk
+from workers.data.sources.listing import SourceMissing
+from workers.models.unet_cost import attention_warning
+from workers.runtime.devices import gpu_memory
+from workers.stages.memory_estimate import Footprint, count_parameters, measure
+
+_BYTES_IN_MIXED_PRECISION = 3  # about half of what is kept stays in fp32
+
+
+@dataclass(frozen=True)
+class StageNeeds:
+    name: str
+    parameters: int
+    step: int
+    steps: int
+    jobs: int
+    devices: int
+    memory: int
+    """Bytes on each worker, roughly."""
+    version_bytes: int
+    kept_bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    where: str
+    unit: str
+    stages: list[StageNeeds]
+    data: DataDisk | None
+    phases: list[Phase]
+    measured: bool
+    """Whether the phases' seconds come from the run's own versions. If not, only their ratios mean anything."""
+    warnings: list[str]
+
+
+def make_plan(
+    config: Config,
+    backend: BackendChoice,
+    address: str | None,
+    gpus: int | None,
+    only: Sequence[str] | None,
+    warn: Callable[[str], None],
+) -> Plan:
+    check_launch(backend, address)
+    run = Preflight(config, only, warn)
+    config = run.config
+    resources, pools, imagined = _devices(config, backend, address, gpus)
+    # The data of a cluster run may be out of this machine's sight.
+    needs_data = not imagined or any(stage.epochs or stage.epochs_per_job for stage in config.stages)
+    examples, disk, warnings = {stage.name: 1 for stage in config.stages}, None, list[str]()
+    with run.data:
+        try:
+            examples, disk = run.examples(), data_disk(run.data) if config.stages_on_data else None
+        except (SourceMissing, StoreError) as error:
+            if needs_data:
+                raise
+            warnings.append(f"The prepared data are not counted. {error}")
+    outlook = run.look_ahead(examples, resources, pools)
+    refuse_the_impossible(outlook.stages, pools, resources)
+
+    stages = list[StageNeeds]()
+    for stage in outlook.stages:
+        settings = config.stage(stage.name)
+        if settings.is_built_in:
+            footprint = measure(settings, config.data.channels, run.encoder)
+        else:
+            footprint = count_parameters(run.draft_start(outlook.plans, NO_DATASET, "plan", "cpu"), stage.name)
+            warnings.append(f"The memory of '{stage.name}' leaves out its activations, and its time is a guess.")
+        stages.append(_needs(stage, settings, footprint, resources))
+        if settings.needed:
+            warnings.append(f"'{stage.name}' also holds {' and '.join(settings.needed)}, and waits for their versions.")
+        warnings += filter(None, [attention_warning(settings)])
+        if not stage.finished and not Room(pools).fits(stage.shape):
+            warnings.append(f"Stage '{stage.name}' will wait for {describe_need(stage.shape, resources.unit)}.")
+        if resources.local and resources.device == "cuda" and not imagined and stages[-1].memory > gpu_memory():
+            warnings.append(f"Stage '{stage.name}' may not fit this machine's GPUs. Set `micro_batch_size: auto`.")
+    if (
+        disk
+        and not run.data.store.is_local
+        and config.data.cache_size != "auto"
+        and config.data.cache_size < disk.cache
+    ):
+        warnings.append("`data.cache_size` is below what the stages read at a time, so they may fetch data repeatedly.")
+    measured = all(outlook.paces.is_measured(stage.name) for stage in outlook.stages if not stage.finished)
+    return Plan(resources.describe(), resources.unit, stages, disk, outlook.phases, measured, warnings)
+
+
+def _devices(
+    config: Config, backend: BackendChoice, address: str | None, gpus: int | None
+) -> tuple[Resources, Sequence[Pool], bool]:
+    """Also says whether they are imagined: those of --gpus, or of the config's `cluster` block."""
+    cluster, address = config.cluster, ray_address(address) if backend != "sequential" else None
+    if gpus is not None and gpus < 1:
+        raise UsageError(f"--gpus: should be at least 1, not {gpus}.")
+    if gpus is None and address:
+        with contextlib.closing(open_backend(config, "ray", address)) as opened:
+            return opened.resources, opened.pools(), False
+    if gpus is None and (backend == "sequential" or not cluster.model_fields_set & {"nodes", "gpus_per_node"}):
+        if cluster.via and backend == "auto":
+            raise UsageError(
+                "The config is for a cluster, and does not give its size. Add --gpus N, or --address on one of its "
+                "nodes; or give a --backend to plan for this machine."
+            )
+        resources = local_resources(config, concurrent=resolve_backend(config, backend, None) == "ray")
+        return resources, [_anything_goes(config, local_pool(config, resources))], False
+
+    gpus, cpus = gpus or cluster.nodes * config.gpus_per_node, cluster.nodes * config.cpus_per_node
+    resources = Resources(
+        "cuda" if gpus else "cpu", "GPU" if gpus else "CPU", gpus, cpus, config.cpus_per_node, True, local=False
+    )
+    return resources, [_anything_goes(config, Pool("planned", gpus or cpus))], True
+
+
+def _anything_goes(config: Config, pool: Pool) -> Pool:
+    """Only a running Ray knows its nodes' types and resources."""
+    return Pool(pool.name, pool.slots, ANY_TYPE, {name: 1e30 for stage in config.stages for name in stage.resources})
+
+
+def _needs(stage: Stage, settings: StageConfig, footprint: Footprint, resources: Resources) -> StageNeeds:
+    plan, workers, weights = stage.plan, stage.shape.workers, 4 * footprint.parameters
+    moments = {"adamw": 2, "muon": 1, "adafactor": 0}[settings.optimizer.kind]
+    state = weights * (moments + (settings.ema is not None))
+    share = math.ceil(settings.batch_size / workers)
+    at_once = 1 if settings.micro_batch_size == "auto" else min(settings.micro_batch_size or share, share)
+    in_half = settings.precision in ("bf16", "fp16") or (settings.precision == "auto" and resources.device == "cuda")
+    activations = footprint.activations * at_once * (_BYTES_IN_MIXED_PRECISION if in_half else 4)
+
+    rounds, keep = plan.rounds_done(plan.steps), settings.keep
+    last = rounds if keep.last == "all" else max(keep.last, 2)
+    kept = min(last + (rounds // keep.every if keep.every else 0) + 1, rounds)  # and the best
+    return StageNeeds(
+        name=stage.name,
+        parameters=footprint.parameters,
+        step=stage.committed,
+        steps=plan.steps,
+        jobs=rounds - plan.rounds_done(stage.committed),
+        devices=workers,
+        memory=2 * weights + state // (workers if settings.shard_optimizer else 1) + activations,
+        version_bytes=weights + state,
+        kept_bytes=kept * (weights + state),
+    )

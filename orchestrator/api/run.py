@@ -1,0 +1,237 @@
+"""A run as its users open it: status, history, samples and exports."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.api.checkpoint_args import At, weight_choices
+from orchestrator.api.maintenance import Collected, collect, roll_back_stages, verify
+from orchestrator.api.outputs import check_file
+from orchestrator.status.run_status import StageStatus, run_status
+from orchestrator.status.scores import StageScore
+from schemas.config.loading import CONFIG_SUFFIXES, ConfigSource, load_config, locate
+from schemas.config.run import Config, DeviceChoice
+from schemas.config.stage import Sampler
+from schemas.errors import UsageError
+from schemas.records.run import Version
+from workers.store import RunStore
+from workers.store.verification import Verification
+
+if TYPE_CHECKING:
+    from PIL import Image
+    from torch import nn
+
+
+class Run:
+    """A view of a store. Every call sees the run as it is then, also while it is being trained."""
+
+    def __init__(self, store: RunStore, config: Config | None = None, *, trust_code: bool = False) -> None:
+        self._store = store
+        self._trust_code = trust_code
+        self._config = config
+
+    def __repr__(self) -> str:
+        return f"Run({self.location!r})"
+
+    @property
+    def location(self) -> str:
+        return self._store.location
+
+    def status(self) -> list[StageStatus]:
+        if start := self._store.latest_start():
+            return run_status(self._store, start)
+        stages = self._config.stages if self._config else []
+        return [StageStatus(name=stage.name, step=0, steps=stage.steps, state="waiting") for stage in stages]
+
+    def history(self, *, abandoned: bool = False) -> list[Version]:
+        """The versions that led to each stage's latest, oldest first.
+
+        `abandoned` adds those that a rollback or damage has left behind.
+        """
+        start, versions = self._store.latest_start(), list[Version]()
+        for stage in (self._store.stage(config.name) for config in (start.config.stages if start else [])):
+            found = filter(None, map(stage.version, stage.numbers())) if abandoned else stage.lineage()
+            versions += sorted(found, key=lambda version: version.number)
+        return versions
+
+    def sample(
+        self,
+        prompts: str | Sequence[str] = (),
+        *,
+        n: int = 1,
+        seed: int = 0,
+        steps: int | None = None,
+        guidance: float | None = None,
+        sampler: Sampler | None = None,
+        from_stage: str | None = None,
+        image: "Image.Image | str | os.PathLike[str] | None" = None,
+        to_stage: str | None = None,
+        device: DeviceChoice = "auto",
+        embeddings: Any = None,
+        at: At = "latest",
+        raw: bool = False,
+        average: int = 1,
+    ) -> "list[Image.Image]":
+        """`n` images for each prompt, prompt after prompt, from the EMA weights.
+
+        `from_stage` is an upsampler that enlarges `image`, and `to_stage` is where to end. Without
+        `to_stage`, sampling stops at the last trained stage, with a warning if others follow it.
+        `embeddings` stand in for prompts: an array or a file, of (tokens, dim) or (prompts, tokens, dim).
+        `at` is `latest`, `best`, `best:METRIC` or a step, or a mapping from stages to those. `raw` takes the
+        weights without the EMA, and `average` the mean of that many versions.
+        """
+        from orchestrator.api.sample import draw_samples
+
+        samples = draw_samples(
+            self._store,
+            [prompts] if isinstance(prompts, str) else list(prompts),
+            n=n,
+            seed=seed,
+            settings={"steps": steps, "guidance": guidance, "sampler": sampler},
+            from_stage=from_stage,
+            image=image,
+            to_stage=to_stage,
+            embeddings=embeddings,
+            device=device,
+            config=self._config,
+            at=at,
+            raw=raw,
+            average=average,
+            trust_code=self._trust_code,
+        )
+        for note in samples.notes:
+            warnings.warn(note, stacklevel=2)
+        return samples.pictures()
+
+    def model(self, stage: str, *, at: At = "latest", raw: bool = False, average: int = 1) -> "nn.Module":
+        """A stage's model with its EMA weights, on the CPU and in evaluation mode."""
+        from orchestrator.startup.user_code import with_trusted_code
+        from workers.runtime.global_rng import HOST
+        from workers.stages.create import make_stage
+        from workers.stages.model import build_model
+        from workers.weights.load import read_weights
+
+        start = with_trusted_code(self._store.current_start(), self._config, trust_code=self._trust_code)
+        settings, choices = start.config.stage(stage), weight_choices(start.config, at, raw=raw, average=average)
+        recipe = make_stage(start, stage)
+        return build_model(recipe, read_weights(self._store.stage(stage), settings, choices[stage])[1], HOST).eval()
+
+    def export(
+        self,
+        out: str | os.PathLike[str],
+        *,
+        format: str = "safetensors",
+        at: At = "latest",
+        raw: bool = False,
+        average: int = 1,
+        force: bool = False,
+    ) -> list[Path]:
+        """Writes each trained stage's weights as a file, or with `format="diffusers"` as a pipeline's folder.
+
+        It replaces only this run's earlier export, unless `force` is set.
+        """
+        from orchestrator.api.export import export_run
+
+        choices = weight_choices(self._store.current_start().config, at, raw=raw, average=average)
+        exported = export_run(self._store, Path(out), format, choices, self._config, force=force)
+        for note in exported.notes:
+            self._store.warn(note)
+        return exported.paths
+
+    def evaluate(
+        self,
+        stages: str | Sequence[str] = (),
+        *,
+        on: str | None = None,
+        data: str | os.PathLike[str] | None = None,
+        metrics: str | Sequence[str] | None = None,
+        samples: int | None = None,
+        network: str | os.PathLike[str] | None = None,
+        guidance: float | Sequence[float] = (),
+        noise_levels: int | Sequence[int] = (),
+        at: At = "latest",
+        raw: bool = False,
+        average: int = 1,
+        device: DeviceChoice = "auto",
+        quiet: bool = True,
+    ) -> list[StageScore]:
+        """Measures the run on this machine. It changes no version, and none of the scores that training acts on.
+
+        `on` is a validation set, `train` or `test`; `data` is a test set's path. Several values of `guidance`
+        and `noise_levels` are swept.
+        """
+        from orchestrator.api.evaluate import EvalRequest, evaluate
+        from orchestrator.console.progress import Display
+
+        request = EvalRequest(
+            [stages] if isinstance(stages, str) else stages,
+            on,
+            data,
+            {"metrics": metrics, "samples": samples, "network": network},
+            [guidance] if isinstance(guidance, int | float) else guidance,
+            [noise_levels] if isinstance(noise_levels, int) else noise_levels,
+            device,
+            self._trust_code,
+        )
+        choices = weight_choices(self._store.current_start().config, at, raw=raw, average=average)
+        with Display(quiet=quiet, stderr=True) as display:
+            return list(evaluate(self._store, self._config, request, choices, display))
+
+    def report(self, out: str | os.PathLike[str] | None = None, *, force: bool = False) -> str:
+        """Brings the store's report and metrics files up to date, or writes the report to `out`. Says where it is."""
+        from orchestrator.reporting.reporter import RunViews
+
+        views = RunViews(self._store, self._store.current_start())
+        if out is None:
+            views.refresh()
+            return self._store.views.report_location
+        check_file(Path(out), "--out", "report", force=force)
+        Path(out).parent.mkdir(parents=True, exist_ok=True)
+        Path(out).write_bytes(views.page())
+        return os.fspath(out)
+
+    def verify(self) -> Verification:
+        """Reads the whole run, and checks it against its checksums."""
+        return verify(self._store, self._config)
+
+    def rollback(
+        self, stages: str | Sequence[str] = (), *, version: int | None = None, step: int | None = None
+    ) -> list[Version]:
+        """Makes an earlier version the latest: by default, the one before. Returns the new versions.
+
+        Without `stages`, every stage goes back to `version` or `step`.
+        """
+        return roll_back_stages(self._store, [stages] if isinstance(stages, str) else stages, version, step)
+
+    def gc(self, *, dry_run: bool = False) -> Collected:
+        """Deletes the weights that `keep` does not spare: the config's, if the run was opened by one."""
+        return collect(self._store, self._config, dry_run=dry_run)
+
+
+def load(run: ConfigSource, *, storage_options: Mapping[str, Any] | None = None, trust_code: bool = False) -> Run:
+    """Opens a run, given its store (a folder or URL) or its config.
+
+    With `trust_code`, sampling and evaluating may run the code that the store names, and not only the config's.
+    """
+    return Run(*open_store(run, storage_options), trust_code=trust_code)
+
+
+def open_store(
+    run: ConfigSource, storage_options: Mapping[str, Any] | None = None, warn: Callable[[str], None] = warnings.warn
+) -> tuple[RunStore, Config | None]:
+    if isinstance(run, str | os.PathLike) and not is_config_file(os.fspath(run)):
+        store = RunStore.at(locate(os.fspath(run), Path.cwd()), storage_options, warn=warn)
+        if not store.exists():
+            raise UsageError(f"There is no run at {store.location}. Give a run's store, or its config file.")
+        return store, None
+    config = load_config(run)
+    store = RunStore.at(config.store, config.storage_options | dict(storage_options or {}), warn=warn)
+    store.check_usable()
+    return store, config
+
+
+def is_config_file(run: str) -> bool:
+    path = Path(run)
+    return "://" not in run and (path.is_file() or (path.suffix.lower() in CONFIG_SUFFIXES and not path.is_dir()))

@@ -1,0 +1,128 @@
+"""This machine's cores and GPUs, lent to the preparation of data."""
+
+import contextlib
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor
+from typing import Any, TypeVar
+
+from schemas.config.run import DeviceChoice
+from schemas.errors import RunError, Stopped
+from workers.data.preparation.executor import Desk, Helpers
+from workers.runtime.cpus import available_cores
+from workers.runtime.process import serve_only
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# With fewer, starting processes costs more than the interpreter's lock does.
+_LEAST_FOR_PROCESSES = 2000
+
+_own_desk = Desk()
+
+
+class LocalCrew:
+    def __init__(self, device: DeviceChoice = "cpu", *, in_process: bool = False) -> None:
+        """`in_process` is for files that only this process sees."""
+        self._device, self._in_process = device, in_process
+        self._started: Helpers | None = None
+
+    @contextlib.contextmanager
+    def starting_early(self, count: int) -> Iterator[None]:
+        """Lets the processes import their libraries on the cores that a scan leaves idle."""
+        with contextlib.closing(helpers := self.for_images(count)):
+            if isinstance(helpers, _Processes):
+                helpers.start()
+                self._started = helpers
+            yield
+
+    def for_images(self, count: int) -> Helpers:
+        if self._started:
+            return self._started
+        cores = available_cores()
+        if self._in_process or cores == 1 or count < _LEAST_FOR_PROCESSES:
+            return _Threads(cores, "cpu")
+        return _Processes(["cpu"] * cores)
+
+    def for_text(self, count: int) -> tuple[Helpers, int]:
+        from workers.runtime.devices import local_device_kind, local_gpus
+
+        present = local_device_kind("cpu" if self._device == "cpu" else "auto")
+        device = present if self._device in ("auto", present) else "cpu"
+        if device == "cuda" and not self._in_process:  # processes, so that the driver holds no GPU afterwards
+            return _Processes([f"cuda:{number}" for number in range(local_gpus())]), 1
+        return _Threads(1, device), 1
+
+
+class _Threads:
+    def __init__(self, size: int, device: str) -> None:
+        self.size = size
+        self._desk, self._turns = Desk(device), threading.Semaphore(size)
+
+    def call(self, function: Callable[[T, Desk], R], task: T) -> R:
+        with self._turns:
+            self._desk.check()
+            return function(task, self._desk)
+
+    def close(self) -> None:
+        self._desk.closed = True
+        self._desk.kept.clear()
+
+
+class _Processes:
+    """Each starts when it is first needed. loky's do not run the user's script again, as `multiprocessing`'s would."""
+
+    def __init__(self, devices: Sequence[str]) -> None:
+        from loky import ProcessPoolExecutor
+
+        self.size = len(devices)
+        # loky would take a loaded encoder for a leak, and replace its process.
+        settings = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
+        self._all = [
+            ProcessPoolExecutor(1, initializer=_settle, initargs=(os.getpid(), d), env=settings) for d in devices
+        ]
+        self._free = queue.LifoQueue[Any]()
+        for process in self._all:
+            self._free.put(process)
+        self._closed = False
+
+    def start(self) -> None:
+        for process in self._all:
+            process.submit(_import_libraries)
+
+    def call(self, function: Callable[[T, Desk], R], task: T) -> R:
+        process = self._free.get()
+        try:
+            if self._closed:
+                raise Stopped
+            result: R = process.submit(_at_own_desk, function, task).result()
+            return result
+        except BrokenExecutor:
+            raise RunError(
+                "A process that prepared the data was killed, or ran out of memory. The same command continues."
+            ) from None
+        finally:
+            self._free.put(process)
+
+    def close(self) -> None:
+        self._closed, processes, self._all = True, self._all, []
+        for process in processes:
+            with contextlib.suppress(OSError):
+                process.shutdown(kill_workers=True)
+
+
+def _at_own_desk(function: Callable[[T, Desk], R], task: T) -> R:
+    return function(task, _own_desk)
+
+
+def _import_libraries() -> None:
+    from workers.data.preparation import index, pieces  # noqa: F401
+
+    index.IndexWriter().table()  # Arrow imports more on first use
+
+
+def _settle(driver: int, device: str) -> None:
+    _own_desk.device = device
+    serve_only(driver)

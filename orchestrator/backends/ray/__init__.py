@@ -1,0 +1,1 @@
+"""The Ray backend, which runs each group of workers on its own devices."""

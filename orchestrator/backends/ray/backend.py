@@ -1,0 +1,206 @@
+"""Groups of workers on Ray, each on its own devices.
+
+Ray is imported late throughout, since it reads its network settings when it is first imported.
+"""
+
+import contextlib
+import functools
+import logging
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.backends import local_pool, local_resources
+from orchestrator.backends.ray.connection import already_connected, cluster_connection, embedded_connection
+from orchestrator.backends.ray.node_checks import blind_spot
+from orchestrator.scheduler import NewGroup, Pool, Shape
+from schemas.config.run import Config
+from schemas.errors import RunError, UsageError
+from schemas.events import Draining, Message
+from schemas.jobs import Job, Workplace
+from workers.io.credentials import credential_variables
+
+if TYPE_CHECKING:
+    from orchestrator.backends.ray.cluster import Cluster
+
+_ABORT_SECONDS = 30
+_SURVEY_SECONDS = 1
+
+
+class RayBackend:
+    name = "ray"
+
+    def __init__(self, config: Config, address: str | None) -> None:
+        if config.store.startswith("memory://"):
+            raise UsageError("store: Ray's workers cannot see memory://. Use a folder, or --backend sequential.")
+        self._open = contextlib.ExitStack()
+        self._borrowed = already_connected()
+        self._cluster: Cluster | None = None
+        self._folder: Path | None = None
+        self._switchboard: Any = None
+        self._threads: list[threading.Thread] = []
+        self._sizes: dict[int, int] = {}
+        self._wish: Sequence[Shape] = ()
+        self._next_survey = 0.0
+        self._told_of_drain: set[int | None] = set()
+        try:
+            if self._borrowed or address not in (None, "local"):
+                self._join(config, address)
+            else:
+                self._stay_local(config)
+        except BaseException:
+            self.close()
+            raise
+        credentials: dict[str, str] = credential_variables(also=config.cluster.secrets) if self._cluster else {}
+        self._workplace = Workplace.of(config, self.resources.device).model_copy(update={"credentials": credentials})
+
+    def _join(self, config: Config, address: str | None) -> None:
+        if address and not self._borrowed:
+            self._open.enter_context(cluster_connection(address))
+        from orchestrator.backends.ray.cluster import Cluster, cluster_resources
+
+        self.resources = cluster_resources(config)
+        self._cluster = Cluster(config, self.resources)
+        self._folder = Path(self._open.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+
+    def _stay_local(self, config: Config) -> None:
+        self.resources, gpu_type = local_resources(config, concurrent=True), None
+        if self.resources.gpus and any(stage.gpu_type for stage in config.stages):
+            self._own_folder()  # only a running Ray can say what it calls these GPUs
+            from orchestrator.backends.ray.cluster import living_nodes
+
+            gpu_type = living_nodes()[0].gpu_type
+        self._local_pool = local_pool(config, self.resources, gpu_type)
+
+    def _own_folder(self) -> Path:
+        """Starts the embedded Ray on first use, so that a refused run starts none."""
+        if self._folder is None:
+            self._folder = self._open.enter_context(embedded_connection(self.resources.cpus, self.resources.gpus))
+        return self._folder
+
+    def _begin(self) -> None:
+        import ray.train.torch
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        from orchestrator.backends.ray.broker import Switchboard
+
+        logging.getLogger("ray.train").setLevel(logging.CRITICAL)
+        # Beside the driver, so that no other node's loss can take it away.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        actor = ray.remote(num_cpus=0, max_concurrency=100_000, scheduling_strategy=here)(Switchboard)
+        self._switchboard = actor.remote()
+        self._call("set_workplace", self._workplace)
+        self._open.callback(ray.kill, self._switchboard)
+
+    def pools(self) -> Sequence[Pool]:
+        return self._cluster.pools if self._cluster else [self._local_pool]
+
+    def node_fault(self) -> str | None:
+        return next(iter(self._cluster.faults.values()), None) if self._cluster else None
+
+    def check_nodes(self, run_id: str, paths: Sequence[tuple[str, str]]) -> None:
+        if self._cluster:
+            needs_cuda = self.resources.device == "cuda"
+            self._cluster.check_nodes(
+                functools.partial(blind_spot, self._workplace, run_id, paths, needs_cuda=needs_cuda)
+            )
+
+    def ask_for(self, shapes: Sequence[Shape]) -> None:
+        self._wish = shapes
+
+    def start_group(self, group: int, new: NewGroup) -> None:
+        folder, workers = self._own_folder(), new.shape.workers
+        if self._switchboard is None:
+            self._begin()
+        from orchestrator.backends.ray.worker_group import GroupSpec, run_group
+
+        if self._cluster:
+            spec = GroupSpec(
+                group, workers, self._cluster.bundle(new.shape), self._cluster.labels(new), self._switchboard
+            )
+        else:
+            # On a private Ray the scheduler alone divides the cores, and may run more workers than cores.
+            each = {"GPU": 1.0} if self.resources.gpus else {"CPU": 0.01}
+            spec = GroupSpec(group, workers, each, None, self._switchboard, folder / f"group-{group}", Path.cwd())
+        self._sizes[group] = workers
+
+        def run() -> None:
+            ended = run_group(spec, folder)
+            if self._sizes:  # after `close`, any call to Ray would start a new one
+                spec.switchboard.emit.remote(group, ended)
+
+        # Off the main thread, `fit` leaves the signal handlers alone.
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), threading.Thread(target=run, daemon=True)]
+        self._threads[-1].start()
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        import ray
+
+        with _while_connected():
+            return ray.get(getattr(self._switchboard, method).remote(*arguments))
+
+    def send(self, group: int, job: Job) -> None:
+        self._call("send", group, self._sizes[group], job)
+
+    def dismiss(self, group: int) -> None:
+        self._call("send", group, self._sizes[group], None)
+
+    def abort(self, group: int) -> None:
+        self._call("abort", group)
+
+    def messages(self, timeout: float) -> list[Message]:
+        messages: list[Message] = []
+        if self._switchboard is None:
+            time.sleep(timeout)
+        else:
+            messages = self._call("messages", timeout)
+        if self._cluster and (began := time.monotonic()) >= self._next_survey:
+            with _while_connected():
+                messages += [(None, notice) for notice in self._cluster.survey()] + self._drains(self._cluster)
+                self._cluster.ask_for(self._wish)
+            # A large cluster takes longer to survey, which must not crowd out the jobs.
+            self._next_survey = began + max(_SURVEY_SECONDS, 10 * (time.monotonic() - began))
+        return messages
+
+    def _drains(self, cluster: "Cluster") -> list[Message]:
+        import ray
+
+        hit: dict[int | None, str] = {None: ray.get_runtime_context().get_node_id()}
+        if cluster.draining and self._switchboard is not None:
+            hit |= self._call("groups_on", cluster.draining)
+        news = {group: node for group, node in hit.items() if node in cluster.draining}
+        news = {group: node for group, node in news.items() if group not in self._told_of_drain}
+        self._told_of_drain |= news.keys()
+        return [(group, Draining(host=cluster.draining[node])) for group, node in news.items()]
+
+    def close(self) -> None:
+        self._sizes.clear()
+        if self._cluster:
+            with contextlib.suppress(RunError), _while_connected():
+                self._cluster.ask_for(())
+        # Disconnecting under a `fit` that is still running crashes the process.
+        deadline = time.monotonic() + _ABORT_SECONDS
+        while not self._borrowed and time.monotonic() < deadline:
+            if not (running := [thread for thread in self._threads if thread.is_alive()]):
+                break
+            from orchestrator.backends.ray.worker_group import abort_groups
+
+            abort_groups()
+            running[0].join(0.2)
+        self._open.close()
+
+
+@contextlib.contextmanager
+def _while_connected() -> Iterator[None]:
+    import ray
+
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        raise RunError(
+            f"The connection to Ray was lost ({type(error).__name__}). Every published version is safe, "
+            "and the same command continues."
+        ) from None

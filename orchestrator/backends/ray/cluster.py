@@ -1,0 +1,238 @@
+"""What a Ray cluster has to offer this run, kept up to date as nodes join, drain and leave."""
+
+import functools
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.autoscaler.sdk import request_resources
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from orchestrator.backends import Resources
+from orchestrator.backends.ray import node_checks as ray_probes
+from orchestrator.scheduler import NewGroup, Pool, Shape
+from orchestrator.scheduler.resources import SLOTS
+from schemas.config.run import Config, DeviceKind
+from schemas.errors import UsageError
+from schemas.events import Notice
+
+_PROBE_SECONDS = 180
+_RECHECK_SECONDS = 60
+# Ray's figures lag, so only what other jobs seem to hold in this many surveys in a row counts.
+_STEADY_SURVEYS = 3
+_TYPE_RESOURCE = "accelerator_type:"
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    host: str
+    resources: dict[str, float]
+    gpu_type: str | None
+
+
+def living_nodes() -> list[Node]:
+    def gpu_type(node: dict[str, Any]) -> str | None:
+        named = (name.removeprefix(_TYPE_RESOURCE) for name in node["Resources"] if name.startswith(_TYPE_RESOURCE))
+        labels: dict[str, str] = node.get("Labels", {})
+        return next(named, labels.get("ray.io/accelerator-type"))
+
+    return [
+        Node(node["NodeID"], node["NodeManagerHostname"], node["Resources"], gpu_type(node))
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+
+
+def _ask(node: Node, question: Callable[[], Any]) -> Any:
+    there = NodeAffinitySchedulingStrategy(node.id, soft=False)
+    # Ray may hide the GPUs from a task that reserves none.
+    environment = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+    return ray.remote(num_cpus=0, scheduling_strategy=there, runtime_env=environment)(_call).remote(question)
+
+
+def _call(question: Callable[[], Any]) -> Any:
+    return question()
+
+
+def _answer(node: Node, asked: Any) -> Any:
+    """None if the node has left meanwhile."""
+    try:
+        return ray.get(asked, timeout=_PROBE_SECONDS)
+    except ray.exceptions.RayError as error:
+        if node not in living_nodes():
+            return None
+        raise UsageError(
+            f"The node {node.host} cannot run this package: {str(error).strip().splitlines()[-1]} "
+            "Install the same dependencies on every node."
+        ) from None
+
+
+def ask_all(nodes: Sequence[Node], question: Callable[[], Any]) -> list[Any]:
+    asked = [_ask(node, question) for node in nodes]
+    return [_answer(*pair) for pair in zip(nodes, asked, strict=True)]
+
+
+def refuse_unusable_gpus(nodes: Sequence[Node]) -> None:
+    for node, problem in zip(nodes, ask_all(nodes, ray_probes.gpu_problem), strict=True):
+        if problem:
+            raise UsageError(f"device: the node {node.host} has a GPU, but {problem}. To use CPUs, set `device: cpu`.")
+
+
+def cluster_resources(config: Config) -> Resources:
+    nodes = living_nodes()
+    with_gpus = [node for node in nodes if node.resources.get("GPU")]
+    if config.device != "cpu":
+        refuse_unusable_gpus(with_gpus)
+    asked = [_ask(node, ray_probes.has_cuda) for node in with_gpus]
+    growth = _growth(config, nodes)
+    real = any(_answer(*pair) for pair in zip(with_gpus, asked, strict=True))
+    device = _device(config, nodes, growth, real=real)
+
+    # GPUs that Ray lists and torch does not find are logical: workers take them, and compute on the CPU.
+    on_gpus = device == "cuda" or bool(with_gpus and not real)
+    cpus = [int(node.resources.get("CPU", 0)) for node in (with_gpus if on_gpus else nodes)]
+    return Resources(
+        device,
+        unit="GPU" if on_gpus else "CPU",
+        gpus=sum(int(node.resources["GPU"]) for node in with_gpus) * on_gpus,
+        cpus=sum(cpus),
+        node_cpus=max(cpus, default=0),
+        concurrent=True,
+        local=False,
+        autoscaling=growth is not None,
+    )
+
+
+def _growth(config: Config, nodes: Sequence[Node]) -> ray_probes.Growth | None:
+    head = next((node for node in nodes if "node:__internal_head__" in node.resources), None)
+    if config.cluster.autoscaling is False or head is None:
+        return None
+    question = functools.partial(ray_probes.growth, ray.get_runtime_context().gcs_address)
+    found: ray_probes.Growth | None = _answer(head, _ask(head, question))
+    return found or ("unknown" if config.cluster.autoscaling is True else None)
+
+
+def _device(config: Config, nodes: Sequence[Node], growth: ray_probes.Growth | None, *, real: bool) -> DeviceKind:
+    gpus, cpus = (sum(int(node.resources.get(kind, 0)) for node in nodes) for kind in ("GPU", "CPU"))
+    may_come = not gpus and growth in ("gpus", "unknown")
+    if config.device == "auto" and may_come and growth == "unknown":
+        raise UsageError("device: the cluster autoscales and has no GPU yet, so `auto` cannot tell. Set cuda or cpu.")
+    device = config.device if config.device != "auto" else "cuda" if real or may_come else "cpu"
+    if device == "cuda" and gpus and not real:
+        raise UsageError(
+            f"device: 'cuda' was asked for, but torch finds none of the {gpus} GPUs that Ray lists. "
+            "Check the nodes' drivers and torch builds."
+        )
+    if not {"cuda": real or may_come, "cpu": cpus or gpus or growth, "mps": False}[device]:
+        raise UsageError(
+            f"device: '{device}' is needed, but the cluster has {gpus} GPUs and {cpus} CPUs. "
+            "Add nodes, or choose another `device`."
+        )
+    return device
+
+
+class Cluster:
+    def __init__(self, config: Config, resources: Resources) -> None:
+        self._unit = resources.unit
+        self._wanted = sorted({name for stage in config.stages for name in stage.resources})
+        self._check: Callable[[], tuple[str, str] | None] | None = None
+        self._checking: dict[str, Any] = {}
+        self._sound: set[str] = set()
+        self._next_check: dict[str, float] = {}
+        self.faults: dict[str, str] = {}
+        """What is wrong with the nodes that are left out."""
+        self._held_by_others: deque[Counter[tuple[str, str]]] = deque(maxlen=_STEADY_SURVEYS)
+        self._asked_for_nodes = False
+        self.survey()
+
+    def check_nodes(self, check: Callable[[], tuple[str, str] | None]) -> None:
+        """Refuses the run if a node fails. Nodes that join later are checked too, and left out if they fail."""
+        nodes = [node for members in self._members.values() for node in members]
+        for node, fault in zip(nodes, ask_all(nodes, check), strict=True):
+            if fault:
+                raise UsageError(f"{fault[0]}: the node {node.host} {fault[1]}.")
+            self._sound.add(node.id)
+        self._check = check
+
+    def survey(self) -> list[Notice]:
+        nodes, draining = living_nodes(), ray._private.state.state.get_draining_nodes()
+        self.draining = {node.id: node.host for node in nodes if node.id in draining}
+        candidates = [node for node in nodes if node.resources.get(self._unit, 0) >= 1]
+        notices = [notice for node in candidates if (notice := self._vet(node))]
+        self.faults = {node.id: self.faults[node.id] for node in candidates if node.id in self.faults}
+        usable = [n for n in candidates if n.id not in draining and (n.id in self._sound or self._check is None)]
+
+        self._members: dict[str, list[Node]] = defaultdict(list)
+        for node in usable:
+            # Single GPUs fit anywhere. With anything else, it matters how much is left on each node.
+            plain = self._unit == "GPU" and not any(name in node.resources for name in self._wanted)
+            self._members[f"{node.gpu_type} GPUs" if plain else node.id].append(node)
+        self._any_node_will_do = len(self._members) == 1 and usable == candidates
+        self._held_by_others.append(self._measure_other_jobs(usable))
+        self.pools = [self._pool(name, members) for name, members in self._members.items()]
+        return notices
+
+    def _vet(self, node: Node) -> Notice | None:
+        if self._check is None or node.id in self._sound or time.monotonic() < self._next_check.get(node.id, 0):
+            return None
+        if node.id not in self._checking:
+            self._checking[node.id] = _ask(node, self._check)
+        if not ray.wait([self._checking[node.id]], timeout=0)[0]:
+            return None
+        try:
+            fault = _answer(node, self._checking.pop(node.id))
+            problem = fault and f"The node {node.host} {fault[1]}."
+        except UsageError as error:
+            problem = str(error)
+        known = self.faults.pop(node.id, None)
+        if not problem:
+            self._sound.add(node.id)
+            return Notice(text=f"The node {node.host} has joined.")
+        self.faults[node.id], self._next_check[node.id] = problem, time.monotonic() + _RECHECK_SECONDS
+        return None if known else Notice(text=f"{problem} Until then, it is left out.", warning=True)
+
+    def _measure_other_jobs(self, nodes: Sequence[Node]) -> Counter[tuple[str, str]]:
+        free, job = ray._private.state.available_resources_per_node(), ray.get_runtime_context().get_job_id()
+        held = Counter[tuple[str, str]]()
+        for node in (node for node in nodes if node.id in free):
+            for name in {self._unit, *self._wanted}:
+                held[node.id, name] = node.resources.get(name, 0) - free[node.id].get(name, 0)
+        for number, group in ray.util.placement_group_table().items():
+            if number.endswith(job) and group["state"] != "REMOVED":  # an id ends in that of its job
+                for index, bundle in group["bundles"].items():
+                    held.subtract({(group["bundles_to_node_id"][index], name): bundle[name] for name in bundle})
+        return +held
+
+    def _pool(self, name: str, nodes: Sequence[Node]) -> Pool:
+        def lent(resource: str) -> float:
+            return sum(min(held[node.id, resource] for held in self._held_by_others) for node in nodes)
+
+        extras = {key: nodes[0].resources[key] for key in self._wanted if key in nodes[0].resources}
+        slots = sum(int(node.resources[self._unit]) for node in nodes)
+        return Pool(name, slots, nodes[0].gpu_type, extras, {SLOTS: lent(self._unit)} | {k: lent(k) for k in extras})
+
+    def bundle(self, shape: Shape) -> dict[str, float]:
+        """What Ray reserves for one worker."""
+        resources = dict(shape.resources)
+        return resources | {self._unit: max(shape.slots_each, resources.get(self._unit, 0))}
+
+    def labels(self, new: NewGroup) -> list[dict[str, str]] | None:
+        if self._any_node_will_do:
+            return None
+        among = {pool: ",".join(node.id for node in self._members[pool]) for pool in new.seats}
+        return [{"ray.io/node-id": f"in({among[pool]})"} for pool, count in new.seats.items() for _ in range(count)]
+
+    def ask_for(self, shapes: Sequence[Shape]) -> None:
+        """To be repeated, since Ray Train overwrites the cluster's one request now and then."""
+        if shapes or self._asked_for_nodes:
+            bundles = [
+                self.bundle(shape) | ({_TYPE_RESOURCE + shape.gpu_type: 0.001} if shape.gpu_type else {})
+                for shape in shapes
+                for _ in range(shape.workers)
+            ]
+            request_resources(bundles=bundles)
+        self._asked_for_nodes = bool(shapes)

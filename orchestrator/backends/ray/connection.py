@@ -1,0 +1,143 @@
+"""This process's connection to a Ray: an embedded one, a cluster's, or one that the caller has made."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import orchestrator
+import schemas
+import workers
+from orchestrator.backends.ray.embedded import CLIENT_ENVIRONMENT, EmbeddedRay
+from schemas.errors import UsageError
+
+SHIPPED_PACKAGES = (orchestrator, workers, schemas)
+_TRAIN_SETTINGS = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one process less to start for each group
+    # The scheduler only starts a group that has room. If Ray finds none, the cluster has changed: decide anew.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+}
+
+
+def already_connected() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+@contextlib.contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {key: os.environ.get(key) for key in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for key, value in before.items():
+            if value is None:
+                os.environ.pop(key, None)
+            else:
+                os.environ[key] = value
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Keeps `ray.init` from taking over SIGTERM, and from putting the user's folders on the workers' path.
+
+    A `workers.py` beside the user's config would otherwise be imported in place of ours.
+    """
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        if on_main_thread and handler is not None:
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextlib.contextmanager
+def _connection(address: str, runtime_env: dict[str, Any]) -> Iterator[None]:
+    import ray
+
+    with _undisturbed():
+        ray.init(address, runtime_env=runtime_env, log_to_driver=False, logging_level=logging.CRITICAL)
+    # Ray prints its own account of a dead worker whatever `log_to_driver` says. The driver gives ours.
+    printer, ray._private.worker.print_to_stdstream = ray._private.worker.print_to_stdstream, lambda *_, **__: None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+        ray._private.worker.print_to_stdstream = printer
+
+
+@contextlib.contextmanager
+def embedded_connection(cpus: int, gpus: int) -> Iterator[Path]:
+    """Yields a folder that this Ray's workers share, and that ends with it."""
+    with (
+        contextlib.closing(EmbeddedRay(cpus, gpus)) as host,
+        _environment(CLIENT_ENVIRONMENT | _TRAIN_SETTINGS),
+    ):
+        import ray.train.torch  # while Ray starts
+
+        # Ray reads both when it is imported, which the caller may have done long before.
+        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+        ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+        address = host.address()
+        variables = host.worker_environment | _TRAIN_SETTINGS | {"RAY_ADDRESS": address}
+        with _connection(address, {"env_vars": variables}):
+            yield host.folder
+
+
+@contextlib.contextmanager
+def cluster_connection(address: str) -> Iterator[None]:
+    """Ships this package, so that the workers run the driver's own code."""
+    _check_reachable(address)
+    packages = [package.__path__[0] for package in SHIPPED_PACKAGES]
+    # Ray Train's clean-up would otherwise look for the cluster itself, and fail where a machine has several.
+    variables = _TRAIN_SETTINGS | ({} if address == "auto" else {"RAY_ADDRESS": address})
+    with (
+        _environment({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"} | _TRAIN_SETTINGS),
+        contextlib.ExitStack() as stack,
+    ):
+        import ray
+
+        try:
+            stack.enter_context(_connection(address, {"py_modules": packages, "env_vars": variables}))
+        except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
+            raise UsageError(
+                f"Cannot join the Ray cluster at {address}: {str(error).strip().splitlines()[0]} "
+                "Check the address, the Ray versions, and RAY_AUTH_MODE and RAY_AUTH_TOKEN."
+            ) from None
+        yield
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would retry for minutes."""
+    if address == "auto":
+        return
+    remedy = (
+        "Run this command on a node of the cluster, with the head's HOST:PORT (usually 6379) or `auto`. "
+        "From elsewhere, use `cascade submit --via ray`."
+    )
+    try:
+        parts = urlsplit(f"//{address}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host = port = None
+    if "://" in address or not host or not port:
+        raise UsageError(f"The Ray address '{address}' is not HOST:PORT. {remedy}")
+    try:
+        socket.create_connection((host, port), timeout=10).close()
+    except OSError as error:
+        raise UsageError(f"No Ray answers at {address}: {error.strerror or error}. {remedy}") from None

@@ -1,0 +1,109 @@
+"""A Ray cluster's cores and GPUs, lent to the preparation of data. Ray runs a task again if its node is lost."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import ray
+
+from orchestrator.backends.ray import node_checks as ray_probes
+from orchestrator.backends.ray.cluster import Node, ask_all, living_nodes, refuse_unusable_gpus
+from schemas.config.run import DeviceChoice
+from schemas.errors import CascadeError, RunError, Stopped, UsageError
+from schemas.jobs import Workplace
+from workers.data.preparation.executor import Desk, Helpers
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_RETRIES = 5
+# A call loads the encoder anew, since an idle worker would hold its memory.
+_LEAST_CAPTIONS, _MOST_CAPTIONS = 4096, 65_536
+
+
+class RayCrew:
+    def __init__(
+        self,
+        workplace: Workplace,
+        run_id: str | None,
+        paths: list[tuple[str, str]],
+        device: DeviceChoice,
+        warn: Callable[[str], None],
+    ) -> None:
+        """Leaves out the nodes that do not see the `paths`, or the place for prepared data."""
+        self._device = device
+        nodes = [node for node in living_nodes() if node.resources.get("CPU", 0) >= 1]
+        check = functools.partial(ray_probes.blind_spot, workplace, run_id, paths, needs_cuda=False)
+        faults = {node.id: (node, fault) for node, fault in zip(nodes, ask_all(nodes, check), strict=True) if fault}
+        self._nodes = [node for node in nodes if node.id not in faults]
+        for node, (key, problem) in list(faults.values())[:1]:
+            if not self._nodes:
+                raise UsageError(f"{key}: the node {node.host} {problem}.")
+            warn(f"{len(faults)} of {len(nodes)} nodes do not help to prepare the data: {node.host} {problem}.")
+        if not nodes:
+            warn("No node of the cluster has a CPU for Ray. The data are prepared once one has.")
+        self._where = _among(self._nodes) if faults else {}
+
+    def for_images(self, count: int) -> Helpers:
+        cores = sum(int(node.resources["CPU"]) for node in self._nodes)
+        return _Tasks(max(cores, 8), "cpu", {"num_cpus": 1, **self._where})
+
+    def for_text(self, count: int) -> tuple[Helpers, int]:
+        listed = [node for node in self._nodes if node.resources.get("GPU") and self._device in ("auto", "cuda")]
+        refuse_unusable_gpus(listed)
+        real = [node for node, has in zip(listed, ask_all(listed, ray_probes.has_cuda), strict=True) if has]
+        if real:
+            size, device = sum(int(node.resources["GPU"]) for node in real), "cuda"
+            options = {"num_gpus": 1, "num_cpus": 0, **(_among(real) if self._where or real != listed else {})}
+        else:  # one encoder a node, on all of its cores
+            cores = min((int(node.resources["CPU"]) for node in self._nodes), default=1)
+            size, device, options = max(len(self._nodes), 1), "cpu", {"num_cpus": cores, **self._where}
+        per_call = min(max(count // (4 * size), _LEAST_CAPTIONS), _MOST_CAPTIONS)
+        return _Tasks(size, device, options | {"max_calls": 1}), per_call
+
+
+def _among(nodes: list[Node]) -> dict[str, Any]:
+    return {"label_selector": {"ray.io/node-id": f"in({','.join(node.id for node in nodes)})"}}
+
+
+def _run(function: Callable[[T, Desk], R], task: T, device: str) -> R:
+    return function(task, Desk(device))
+
+
+class _Tasks:
+    def __init__(self, size: int, device: str, options: dict[str, Any]) -> None:
+        self.size, self._device = size, device
+        self._remote = ray.remote(max_retries=_RETRIES, **options)(_run)
+        self._running: set[Any] = set()
+        self._changed = threading.Condition()
+        self._closed = False
+
+    def call(self, function: Callable[[T, Desk], R], task: T) -> R:
+        with self._changed:
+            if self._closed:
+                raise Stopped
+            self._running.add(asked := self._remote.remote(function, task, self._device))
+        try:
+            while not ray.wait([asked], timeout=0.5)[0]:
+                if self._closed:
+                    with contextlib.suppress(ray.exceptions.RayError):
+                        ray.cancel(asked, force=True)
+                    raise Stopped
+            result: R = ray.get(asked)
+            return result
+        except ray.exceptions.RayError as error:
+            if isinstance(cause := getattr(error, "cause", None), CascadeError | MemoryError):
+                raise cause from None
+            raise RunError(f"Preparing the data failed on the cluster. The same command continues. {error}") from None
+        finally:
+            with self._changed:
+                self._running.discard(asked)
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        """Waits for the threads, since one that calls Ray after the connection has ended crashes the process."""
+        with self._changed:
+            self._closed = True
+            self._changed.wait_for(lambda: not self._running, timeout=30)

@@ -1,0 +1,88 @@
+"""Questions that the driver puts to a node, each of which runs there as a Ray task."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import psutil
+import yaml
+
+from schemas.errors import CascadeError
+from schemas.jobs import Workplace
+from workers.io.credentials import adopt_credentials
+from workers.store import RunStore
+from workers.store.prepared import PreparedStore
+
+# What an autoscaler can add, as far as its head node can tell.
+Growth = Literal["gpus", "cpus", "unknown"]
+
+
+def has_cuda() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def gpu_problem() -> str | None:
+    from workers.runtime import devices
+
+    return devices.gpu_problem()
+
+
+def growth(gcs_address: str) -> Growth | None:
+    """None without an autoscaler. Ray has no call for this, so it is read off the head's processes."""
+    port = gcs_address.rpartition(":")[2]
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or []
+        options = dict(word.split("=", 1) for word in words if word.startswith("--") and "=" in word)
+        if any(word.endswith("monitor.py") and "autoscaler" in word for word in words) and (
+            options.get("--gcs-address", "").endswith(f":{port}")
+        ):
+            return _growth_in(options["--autoscaling-config"]) if "--autoscaling-config" in options else None
+    # KubeRay turns Ray's monitor off when it runs the autoscaler in a container of its own.
+    return "unknown" if "RAY_CLUSTER_NAME" in os.environ and "KUBERNETES_SERVICE_HOST" in os.environ else None
+
+
+def _growth_in(config: str) -> Growth:
+    with contextlib.suppress(OSError, yaml.YAMLError, KeyError, TypeError, AttributeError):
+        kinds = yaml.safe_load(Path(config).expanduser().read_text())["available_node_types"].values()
+        return "gpus" if any(kind["resources"].get("GPU") for kind in kinds) else "cpus"
+    return "unknown"
+
+
+def blind_spot(
+    workplace: Workplace, run_id: str | None, paths: Sequence[tuple[str, str]], *, needs_cuda: bool
+) -> tuple[str, str] | None:
+    """The config key of something that this node lacks, and what is wrong with it."""
+    adopt_credentials(workplace.credentials)
+    try:
+        store = RunStore.at(workplace.store, workplace.storage_options, warn=lambda _: None)
+        if run_id and store.run_id() != run_id:
+            return "store", f"does not see the run at {store.location}. Use an object store, or a folder that all mount"
+    except CascadeError as error:
+        return "store", f"cannot use the store. {str(error).removeprefix('store: ').rstrip('.')}"
+    try:
+        if workplace.prepared and not PreparedStore.of(workplace).is_marked():
+            return (
+                "data.prepared",
+                f"does not see {workplace.prepared}. Use an object store, or a folder that all mount",
+            )
+    except CascadeError as error:
+        return "data.prepared", f"cannot use it. {str(error).removeprefix('data.prepared: ').rstrip('.')}"
+    for key, path in paths:
+        if not _is_there(Path(path)):
+            return key, f"does not see {path}. Mount it at the same path on every node"
+    if needs_cuda and (problem := gpu_problem()):
+        return "device", f"has a GPU, but {problem}"
+    if needs_cuda and not has_cuda():
+        return "device", "has GPUs for Ray, but torch finds none there. Check its driver and its torch build"
+    return None
+
+
+def _is_there(path: Path) -> bool:
+    try:
+        return path.is_file() or any(path.iterdir())  # an empty folder is a mount point without its mount
+    except OSError:
+        return False

@@ -1,0 +1,57 @@
+"""What the commands share: their arguments, and their ways of printing."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.table import Table
+
+from orchestrator.api.run import Run, open_store
+from orchestrator.backends import BackendChoice
+from orchestrator.console.text import console, printable
+from schemas.config.run import DeviceChoice
+
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's store (a folder or URL), or its config.")]
+ConfigArgument = Annotated[Path, typer.Argument(help="A YAML, JSON or TOML file.")]
+BackendOption = Annotated[BackendChoice, typer.Option(help="auto: Ray with an address or several GPUs.")]
+HeadOption = Annotated[str | None, typer.Option(help="A Ray cluster's HOST:PORT. Default: RAY_ADDRESS.")]
+StageOption = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Train only this stage. Repeatable.")]
+SetOption = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="As in stages.base.steps=2000. Repeatable.")
+]
+DeviceOption = Annotated[DeviceChoice, typer.Option(help="Where to compute.")]
+AtOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="[STAGE=]WHICH", help="The version: latest, best, best:METRIC or a step. Repeatable."),
+]
+RawOption = Annotated[bool, typer.Option("--raw", help="The weights as trained, in place of their EMA.")]
+AverageOption = Annotated[int, typer.Option(metavar="K", help="The mean of K versions, which end with that one.")]
+TrustOption = Annotated[bool, typer.Option("--trust-code", help="Run the code that the store names.")]
+ForceOption = Annotated[bool, typer.Option("--force", help="Replace files that this command did not write.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
+
+
+def say(text: str) -> None:
+    console().print(printable(text))
+
+
+def warn(text: str) -> None:
+    console(stderr=True).print(printable(text), style="yellow")
+
+
+def store_warning(text: str) -> None:
+    warn(f"Warning: {text}")
+
+
+def open_run(run: str, *, trust_code: bool = False) -> Run:
+    return Run(*open_store(run, warn=store_warning), trust_code=trust_code)
+
+
+def print_table(headers: list[str], rows: list[list[str]]) -> None:
+    table = Table(*headers, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    out = console()
+    if not out.is_terminal:
+        out.width = 1000  # a log or a pipe gets whole lines
+    out.print(table)

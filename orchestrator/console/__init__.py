@@ -1,0 +1,1 @@
+"""Output for people: progress, summaries and text that is safe to print."""

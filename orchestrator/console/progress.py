@@ -1,0 +1,161 @@
+"""Progress: a live table on a terminal, and plain lines anywhere else."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from orchestrator.console.text import console, duration, printable
+from schemas.events import Notice
+from schemas.records.run import StagePlan, StageState, Version
+
+_STAMP = "%Y-%m-%d %H:%M:%S  "
+_LOG_SECONDS = 30
+_PACE_SECONDS = 120
+_STYLES = {"running": "green", "failed": "red", "done": "bold", "waiting": "dim", "stopped": "yellow"}
+
+
+@dataclass(frozen=True)
+class StageRow:
+    name: str
+    state: StageState
+    step: int
+    plan: StagePlan
+    batch_size: int
+    slots: int
+    loss: float | None
+    seconds_per_step: float | None
+
+
+def seconds_left(row: StageRow, rows: Sequence[StageRow], capacity: int) -> float | None:
+    """Includes the turns that other stages will take on the same devices in the meantime."""
+    if row.seconds_per_step is None or row.state == "failed" or row.step >= row.plan.steps:
+        return None
+    last_round = row.plan.rounds_done(row.plan.steps)
+    active = [other for other in rows if other.state not in ("failed", "done")]
+    own = (row.plan.steps - row.step) * row.seconds_per_step
+    if sum(other.slots for other in active) <= capacity:
+        return own
+    shared = sum(
+        max(other.plan.end_of_round(last_round) - other.step, 0) * (other.seconds_per_step or 0) * other.slots
+        for other in active
+    )
+    return max(own, shared / max(capacity, row.slots))  # its own nodes may be draining
+
+
+class Display:
+    def __init__(self, *, quiet: bool = False, stderr: bool = False, live: bool = True) -> None:
+        self.lines: list[str] = []
+        """The log: all that was said, also quietly, since its keeper last took some away."""
+        self._console = console(quiet=quiet, stderr=stderr, forgiving=True)
+        self._errors = self._console if self._console.is_terminal else console(stderr=True, forgiving=True)
+        self._live = None
+        if self._console.is_interactive and live and not quiet:
+            self._live = Live("", console=self._console, refresh_per_second=2)
+        self._rows: Sequence[StageRow] = ()
+        self._capacity = 1
+        self._marks: dict[str, deque[tuple[float, int]]] = {}
+        self._last_warning = ""
+        self._logged = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def record(self, text: str) -> None:
+        self.lines.append(time.strftime(_STAMP) + printable(text))
+
+    def say(self, text: str) -> None:
+        self.record(text)
+        self._console.print(self._stamp() + printable(text))
+
+    def warn(self, text: str) -> None:
+        if text != self._last_warning:  # the driver and a worker may both meet the same damage
+            self.record(f"Warning: {text}")
+            self._errors.print(f"{self._stamp()}Warning: {printable(text)}", style="yellow")
+        self._last_warning = text
+
+    def notice(self, notice: Notice) -> None:
+        (self.warn if notice.warning else self.say)(notice.text)
+
+    def _stamp(self) -> str:
+        return "" if self._live else time.strftime(_STAMP)
+
+    def _time_to_log(self) -> bool:
+        if time.monotonic() - self._logged < _LOG_SECONDS:
+            return False
+        self._logged = time.monotonic()
+        return True
+
+    def preparing(self, what: str, done: int, total: int) -> None:
+        self._count(f"Reading {what}", done, total)
+
+    def sampling(self, done: int, total: int) -> None:
+        self._count("Drawing images", done, total)
+
+    def _count(self, what: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        # The pace of the last minutes, since work that an earlier command did goes by in no time.
+        marks = self._marks.setdefault(what, deque([(now, done)], maxlen=_PACE_SECONDS))
+        if now - marks[-1][0] >= 1:
+            marks.append((now, done))
+        text, (then, before) = f"{what}: {done:,}/{total:,}", marks[0]
+        if done > before and now > then:
+            pace = (done - before) / (now - then)
+            text += f"  {pace:,.{0 if pace >= 10 else 2}f} a second  {duration((total - done) / pace)} left"
+        if self._live:
+            line = Table.grid(padding=(0, 2))
+            line.add_row(ProgressBar(total, done, width=20), text)
+            self._live.update(line)
+        elif self._time_to_log():
+            self.say(text)
+
+    def clear(self) -> None:
+        if self._live:
+            self._live.update("")
+
+    def show(self, rows: Sequence[StageRow], capacity: int) -> None:
+        self._rows, self._capacity = rows, capacity
+        if self._live:
+            self._live.update(self._table())
+        elif self._time_to_log():
+            for row in rows:
+                if row.state == "running":
+                    self.say(self._line(row, row.step, row.loss))
+
+    def published(self, version: Version, row: StageRow) -> None:
+        self._last_warning = ""
+        line = f"{self._line(row, version.step, version.loss)}  saved version {version.number}"
+        (self.record if self._live else self.say)(line)
+
+    def _figures(self, row: StageRow, step: int, loss: float | None) -> list[str]:
+        left = seconds_left(row, self._rows, self._capacity)
+        return [
+            f"step {step:,}/{row.plan.steps:,}",
+            "" if loss is None else f"loss {loss:.4f}",
+            f"{row.batch_size / row.seconds_per_step:,.1f} images/s" if row.seconds_per_step else "",
+            "" if left is None else f"{duration(left)} left",
+        ]
+
+    def _line(self, row: StageRow, step: int, loss: float | None) -> str:
+        return "  ".join(filter(None, [row.name, *self._figures(row, step, loss)]))
+
+    def _table(self) -> Table:
+        table = Table.grid(padding=(0, 2))
+        for row in self._rows:
+            bar = ProgressBar(row.plan.steps, row.step, width=max(min(self._console.width - 76, 30), 4))
+            state = self._console.render_str(row.state, style=_STYLES[row.state])
+            table.add_row(row.name, state, bar, *self._figures(row, row.step, row.loss))
+        for column in table.columns:
+            column.no_wrap = True
+        return table

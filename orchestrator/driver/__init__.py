@@ -1,0 +1,1 @@
+"""The driver: the loop that sends jobs to workers and tracks what they report."""

@@ -1,0 +1,105 @@
+"""Stages that the cluster has no room for: which are refused, which wait, and what they wait for."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from orchestrator.backends import Backend, Resources
+from orchestrator.console.progress import Display
+from orchestrator.console.text import counted, duration
+from orchestrator.scheduler import Pool, Room, Shape, Stage
+from schemas.errors import UsageError
+
+_REMINDER_SECONDS = 300
+
+
+def describe_need(shape: Shape, unit: str) -> str:
+    typed = f" of type {shape.gpu_type}" if shape.gpu_type else ""
+    others = " and ".join(f"{amount:g} '{name}'" for name, amount in shape.resources)
+    return counted(shape.slots, unit) + typed + (f", with {others} for each worker" if others else "")
+
+
+def describe_supply(pools: Sequence[Pool], shape: Shape, resources: Resources) -> str:
+    """What there is, in the respects that matter to the shape."""
+    parts = [counted(sum(pool.slots for pool in pools), resources.unit)]
+    if shape.gpu_type and pools:
+        types = Counter[str]()
+        for pool in pools:
+            types[f"of type {pool.gpu_type}" if pool.gpu_type else "of no known type"] += pool.slots
+        parts[0] += f" ({', '.join(f'{count} {kind}' for kind, count in types.items())})"
+    for name, _ in shape.resources:
+        amount = sum(pool.resources.get(name, 0) for pool in pools)
+        parts.append(f"{amount:g} '{name}'" if amount else f"no '{name}'")
+    return f"{resources.place} has {', and '.join(parts)}"
+
+
+def refuse_the_impossible(stages: Sequence[Stage], pools: Sequence[Pool], resources: Resources) -> None:
+    room = Room.without_other_jobs(pools)
+    for name, shape in ((stage.name, stage.shape) for stage in stages if not stage.finished):
+        if room.fits(shape) or resources.autoscaling:
+            continue
+        supply = describe_supply(pools, shape, resources)
+        grows = "" if resources.local else " If the cluster adds nodes on demand, set `cluster.autoscaling: true`."
+        if not shape.is_choosy:
+            raise UsageError(
+                f"stages.{name}.devices: {shape.workers} were asked for, but {supply}. "
+                f"Lower it, or use `devices: auto`.{grows}"
+            )
+        raise UsageError(
+            f"stages.{name}: asks for {describe_need(shape, resources.unit)}, but {supply}. "
+            f"Change its `devices`, `gpu_type` or `resources`.{grows}"
+        )
+
+
+class Shortages:
+    def __init__(self, backend: Backend, patience: float, display: Display) -> None:
+        """`patience` is for nodes that have left a cluster that does not autoscale."""
+        self._backend = backend
+        self._patience = patience
+        self._display = display
+        self._missing_since: dict[str, float] = {}
+        self._said: dict[str, tuple[str, float]] = {}
+        self.waiting_for: dict[str, str] = {}
+
+    def review(self, shapes: Mapping[str, Shape], running: Sequence[Shape], now: float) -> dict[str, str]:
+        """Says what the stages without a job wait for. Returns those that have waited in vain, with a message."""
+        pools, resources = self._backend.pools(), self._backend.resources
+        free, whole = Room(pools), Room.without_other_jobs(pools)
+        missing = [name for name, shape in shapes.items() if not whole.fits(shape)]
+        # An autoscaler adds no more nodes while those that it has added are there, of use or not.
+        fault = self._backend.node_fault()
+        may_grow = resources.autoscaling and not fault
+        self._missing_since = {name: self._missing_since.get(name, now) for name in missing if not may_grow}
+        self.waiting_for, given_up = {}, {}
+        for name, shape in shapes.items():
+            if free.fits(shape):
+                self._said.pop(name, None)
+                continue
+            need, supply = describe_need(shape, resources.unit), describe_supply(pools, shape, resources)
+            if name not in missing:
+                self._wait(name, f"{need}, while other jobs hold part of the cluster", now)
+            elif may_grow:
+                self._wait(name, f"the autoscaler to add {need}; {supply}", now)
+            elif now - self._missing_since[name] < self._patience:
+                self._wait(name, f"{need}, for up to {duration(self._patience)}; {supply}", now)
+            else:
+                remedy = fault or "Add nodes, lower its `devices`, or raise `cluster.wait_for_nodes`."
+                given_up[name] = f"it waited {duration(self._patience)} for {need}, but {supply}. {remedy}"
+        if resources.autoscaling:
+            self._backend.ask_for(_next_wish([*running, *shapes.values()], pools))
+        return given_up
+
+    def _wait(self, name: str, what: str, now: float) -> None:
+        self.waiting_for[name] = what
+        said, when = self._said.get(name, ("", now))
+        if said != what or now - when > _REMINDER_SECONDS:
+            self._said[name] = what, now
+            self._display.say(f"'{name}' waits for {what}.")
+
+
+def _next_wish(shapes: list[Shape], pools: Sequence[Pool]) -> list[Shape]:
+    """Room for one stage more. An autoscaler grants nothing of a request that it cannot grant whole."""
+    shapes = sorted(shapes, key=lambda shape: shape.slots)
+    if missing := [shape for shape in shapes if not Room(pools).fits(shape)]:
+        return missing[:1]
+    together = (shapes[:count] for count in range(2, len(shapes) + 1))
+    return next((wish for wish in together if not Room(pools).seat_all(wish)), [])

@@ -1,0 +1,240 @@
+"""The driver's loop: asks the scheduler, sends jobs, and follows what comes back."""
+
+from collections.abc import Callable
+
+from orchestrator import scheduler
+from orchestrator.console.progress import Display, StageRow
+from orchestrator.console.text import counted
+from orchestrator.driver.capacity import Shortages
+from orchestrator.driver.signals import StopRequest
+from orchestrator.driver.stage_tracker import StageBook, StageBooks
+from orchestrator.driver.worker_groups import Groups, Report
+from orchestrator.scheduler import Evaluate, MakePreview, Resize, StopGroup, Train
+from orchestrator.startup.placement import previewed_round
+from orchestrator.status.heartbeat import Heartbeats, StageNews
+from schemas import events
+from schemas.events import Failure
+from schemas.jobs import EvaluateJob, Job, PreviewJob, TrainJob
+from schemas.records.run import StageState, Start
+from workers.store import RunStore
+from workers.store.scores import Unscored
+
+
+class Driver:
+    def __init__(
+        self, store: RunStore, start: Start, books: StageBooks, groups: Groups, shortages: Shortages, display: Display
+    ) -> None:
+        self._store = store
+        self._start = start
+        self._books = books
+        self._stages = books.all
+        self._groups = groups
+        self._shortages = shortages
+        self._display = display
+        self._evicted = False
+        self._workers = {name: stage.shape.workers for name, stage in books.all.items()}
+        draws = len(start.without_samples) < len(start.plans)
+        self._state = scheduler.State(
+            groups.backend.pools(),
+            books.in_training(),
+            preview_every=start.config.preview.every if start.config.preview and draws else None,
+            previewed_round=previewed_round(store, start, books.in_training()),
+        )
+        for stage in self._state.stages:
+            stage.served_in_round = scheduler.current_round(self._state.stages)
+
+    def run(self, stop_request: StopRequest, on_news: Callable[[], None] = lambda: None) -> None:
+        """`on_news` is called when the store has more to show."""
+        with Heartbeats(self._store) as heartbeats:
+            while True:
+                self._refresh()
+                if not self._groups.stopping and (reason := stop_request() or self._own_reason_to_stop()):
+                    self._groups.request_stop()
+                    again = " Ctrl-C again quits at once." * (reason == "SIGINT")
+                    self._display.say(f"Stopping for {reason}: each job saves the step it has reached.{again}")
+                if not self._groups.stopping:
+                    self._dispatch()
+                stages = self._stages.values()
+                heartbeats.update({stage.name: self._news(stage) for stage in stages})
+                self._display.show([self._row(s) for s in stages], sum(pool.slots for pool in self._state.pools))
+                if self._at_rest():
+                    return
+                for report in self._groups.poll():
+                    self._handle(report)
+                    if isinstance(report.event, events.Committed | events.Evaluated | events.PreviewSaved):
+                        on_news()
+
+    def _refresh(self) -> None:
+        self._books.refresh(self._groups.now(), self._groups.start_seconds)
+        self._state.stages = self._books.in_training()
+        self._state.pools, self._state.groups = self._groups.backend.pools(), self._groups.all()
+
+    def _own_reason_to_stop(self) -> str | None:
+        if self._evicted:
+            return "the draining of the driver's node"
+        # What keeps one stage from saving will do the same to the others.
+        failures = (stage.failure for stage in self._stages.values())
+        return "the store's failure" if any(failure and failure.kind == "store" for failure in failures) else None
+
+    def _at_rest(self) -> bool:
+        if self._groups.busy or any(stage.uploading is not None for stage in self._stages.values()):
+            return False
+        finished = all(stage.finished for stage in self._state.stages)
+        # With no node left, the last scores wait for the next start.
+        scores_follow = any(stage.owes_scores for stage in self._state.stages) and self._groups.all()
+        preview_follows = scheduler.due_preview(self._state) is not None and self._groups.all()
+        return self._groups.stopping or (finished and not preview_follows and not scores_follow)
+
+    def _dispatch(self) -> None:
+        while actions := scheduler.schedule(self._state):
+            for action in actions:
+                self._apply(action)
+            self._state.groups = self._groups.all()
+        shapes = {stage.name: stage.shape for stage in self._state.active() if not stage.busy}
+        running = [stage.shape for stage in self._state.active() if stage.busy]
+        for name, message in self._shortages.review(shapes, running, self._groups.now()).items():
+            self._books.fail(name, Failure(message=message))
+
+    def _apply(self, action: scheduler.Action) -> None:
+        match action:
+            case Train(place, name, to_step):
+                stage = self._stages[name]
+                job = TrainJob(
+                    start=self._start,
+                    stage=name,
+                    to_step=to_step,
+                    resumed_version=stage.resumed_version,
+                    elastic=stage.elastic,
+                    needs=self._books.dependencies.steps_for(stage),
+                )
+                stage.group = self._groups.assign(place, job, self._start.config.stage(name).watchdog)
+                stage.busy, stage.served_in_round = True, scheduler.current_round(self._state.stages)
+                stage.step_at_dispatch = stage.reached
+                self._announce_workers(stage)
+            case Evaluate(place, name):
+                stage = self._stages[name]
+                evaluation = EvaluateJob(start=self._start, **stage.unscored[0]._asdict())
+                stage.group = self._groups.assign(place, evaluation, self._start.config.stage(name).watchdog)
+                stage.busy = True
+            case MakePreview(place, round_):
+                threads = min(stage.plan.threads for stage in self._stages.values())
+                watchdog = max(filter(None, (stage.watchdog for stage in self._start.config.stages)), default=None)
+                preview = PreviewJob(start=self._start, round=round_, threads=threads)
+                group = self._groups.assign(place, preview, watchdog)
+                self._state.previewed_round, self._state.previewing = round_, group
+            case StopGroup(group):
+                self._groups.dismiss(group)
+            case Resize(name, workers):
+                self._stages[name].shape = self._stages[name].shape.of(workers)
+
+    def _announce_workers(self, stage: StageBook) -> None:
+        before, self._workers[stage.name] = self._workers[stage.name], stage.shape.workers
+        if before != stage.shape.workers:
+            self._display.say(
+                f"'{stage.name}' goes on with {counted(stage.shape.workers, 'GPU')} in place of {before}."
+            )
+
+    def _handle(self, report: Report) -> None:
+        match event := report.event:
+            case events.Progress():
+                self._stages[event.stage].progress = event
+            case events.Resumed():
+                self._stages[event.stage].committed, self._stages[event.stage].progress = event.step, None
+            case events.Uploading():
+                self._books.uploading(event.stage, event.step, self._groups.now())
+            case events.Committed():
+                self._books.committed(event.version, self._groups.now())
+                self._display.published(event.version, self._row(self._stages[event.version.stage]))
+            case events.Outrun():
+                self._books.outrun(event.stage, event.winner)
+            case events.StageFailed():
+                self._stages[event.stage].uploading = None
+                self._books.fail(event.stage, event.failure)
+            case events.JobEnded():
+                self._job_ended(report.ended_job, event.failure or self._lack_of_progress(report))
+            case events.GroupEnded():
+                self._group_ended(report.group, event, report.ended_job)
+            case events.Draining() if report.group is None:
+                self._evicted = True
+            case events.Draining():
+                self._display.say(f"The node {event.host} is being drained, so its workers save and move.")
+            case events.PreviewSaved():
+                self._display.say(f"Preview of round {event.preview.round}: {event.location}")
+            case events.Evaluated():
+                self._books.scored(event.evaluation)
+            case events.Notice():
+                self._display.notice(event)
+
+    def _lack_of_progress(self, report: Report) -> Failure | None:
+        if any(group.id == report.group and group.closing for group in self._groups.all()):
+            return None  # it was told to end
+        job = report.ended_job
+        if isinstance(job, TrainJob):
+            stage = self._stages[job.stage]
+            return self._books.check_progress(stage.name, progressed=stage.reached != stage.step_at_dispatch)
+        if isinstance(job, EvaluateJob):
+            stage = self._stages[job.version.stage]
+            is_scored = Unscored(job.version, job.kind) not in stage.unscored
+            return self._books.check_progress(stage.name, progressed=is_scored)
+        return None
+
+    def _job_ended(self, job: Job | None, failure: Failure | None) -> None:
+        if isinstance(job, TrainJob):
+            self._stages[job.stage].busy = False
+            if failure:
+                self._books.fail(job.stage, failure)
+        elif isinstance(job, EvaluateJob):
+            self._stages[job.version.stage].busy = False
+            if failure:
+                self._books.not_scored(Unscored(job.version, job.kind), failure.message)
+        elif isinstance(job, PreviewJob):
+            self._state.previewing = None
+            if failure:
+                self._display.warn(f"The preview of round {job.round} failed, and training goes on: {failure.message}")
+
+    def _group_ended(self, group: int | None, event: events.GroupEnded, job: Job | None) -> None:
+        if isinstance(job, PreviewJob):
+            self._job_ended(job, Failure(message=event.error) if event.error else None)
+        for stage in self._stages.values():
+            if stage.group == group and (stage.busy or stage.uploading is not None):
+                stage.busy, stage.uploading, stage.progress = False, None, None
+                self._books.note(self._store.stage(stage.name).latest())
+                if event.unplaced:
+                    self._display.warn(f"{stage.name}: {event.error}. Asking again.")
+                elif event.error and isinstance(job, EvaluateJob):
+                    if job.version.stage == stage.name:
+                        self._books.lost_evaluation(stage.name, event.error)
+                elif event.error:
+                    self._books.lost_group(stage.name, event.error, self._groups.now())
+
+    def _state_of(self, stage: StageBook) -> StageState:
+        if stage.failure:
+            return "failed"
+        if stage.committed >= stage.plan.steps:
+            return "done"
+        active = (stage.busy and self._groups.is_ready(stage.group)) or stage.uploading is not None
+        return "running" if active else "waiting"
+
+    def _news(self, stage: StageBook) -> StageNews:
+        state, waiting_for = self._state_of(stage), self._shortages.waiting_for.get(stage.name)
+        if awaited := self._state.awaited_by(stage):
+            waiting_for = " and ".join(f"'{name}'" for name in awaited) + " to finish"
+        elif stage.lacks:
+            waiting_for = " and ".join(f"'{name}' to reach step {step:,}" for name, step in stage.lacks.items())
+        elif not stage.finished and self._state.waits_for_a_score(stage):
+            waiting_for = "the score that decides on early stopping"
+        error = stage.failure.message if stage.failure else None
+        return StageNews(state, error, waiting_for if state == "waiting" else None)
+
+    def _row(self, stage: StageBook) -> StageRow:
+        progress = stage.progress
+        return StageRow(
+            name=stage.name,
+            state=self._state_of(stage),
+            step=max(progress.step if progress and stage.busy else 0, stage.reached),
+            plan=stage.plan,
+            batch_size=self._start.config.stage(stage.name).batch_size,
+            slots=stage.shape.slots,
+            loss=progress.loss if progress else None,
+            seconds_per_step=progress.seconds_per_step if progress else None,
+        )

@@ -1,0 +1,226 @@
+"""The driver's account of each stage, kept from what the workers report."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from orchestrator import scheduler
+from orchestrator.console.progress import Display
+from orchestrator.console.text import duration
+from orchestrator.driver.dependencies import Dependencies
+from orchestrator.startup.placement import Outlook
+from orchestrator.status.diagnosis import describe_blow_up
+from orchestrator.status.early_stopping import Halt, early_ends, halt_after, stored_halts
+from orchestrator.status.scores import in_one_line
+from schemas.events import Failure, Progress
+from schemas.records.run import Start, Version
+from schemas.records.scores import Evaluation
+from workers.checkpoint.metadata import describe_writer, objection_to
+from workers.store import RunStore
+from workers.store.scores import Unscored, unscored
+
+# Races lost in a row, without a version of its own in between, after which a stage is given up.
+_MOST_LOST_RACES = 3
+# Groups lost to a stage's evaluations in a row, after which it trains on without them.
+_MOST_LOST_EVALUATIONS = 3
+_MAX_IDLE_JOBS = 5
+_MAX_STEPS_TO_RECOVER = 1000
+_FIRST_PAUSE_SECONDS = 5
+_LONGEST_PAUSE_SECONDS = 300
+
+
+@dataclass
+class StageBook(scheduler.Stage):
+    highest: int = 0
+    resumed_version: int = 0
+    progress: Progress | None = None
+    lost_races: int = 0
+    lost_groups: int = 0
+    rests_until: float = 0
+    upload_began: float = 0
+    upload_seconds: float = 0
+    failure: Failure | None = None
+    unscored: list[Unscored] = field(default_factory=list)
+    lost_evaluations: int = 0
+    blown_up_since: int | None = None
+    step_at_dispatch: int = 0
+    idle_jobs: int = 0
+    """Jobs in a row that ended without an error and without a result."""
+
+
+class StageBooks:
+    def __init__(
+        self, store: RunStore, start: Start, outlook: Outlook, highest: Mapping[str, int], display: Display
+    ) -> None:
+        """`highest` is each stage's highest version number when the command began."""
+        self._store, self._start = store, start
+        self._kinds = start.config.evaluation.intervals() if start.config.evaluation else {}
+        self._paces = outlook.paces
+        self._display = display
+        self.all = {
+            stage.name: StageBook(**vars(stage), highest=highest[stage.name], resumed_version=highest[stage.name])
+            for stage in outlook.stages
+        }
+        self.dependencies = Dependencies(store, start, self.all)
+        for stage in self.all.values():
+            stage.unscored = self._stored_unscored(stage.name, store.stage(stage.name).latest())
+
+    def _stored_unscored(self, name: str, latest: Version | None) -> list[Unscored]:
+        return unscored(self._store.stage(name), latest, self._kinds) if self.all[name].evaluated else []
+
+    def in_training(self) -> list[StageBook]:
+        return [stage for stage in self.all.values() if stage.failure is None]
+
+    def refresh(self, now: float, group_start_seconds: float) -> None:
+        """Brings up to date what the scheduler reads."""
+        for stage in self.all.values():
+            stage.unscored_step = stage.unscored[0].version.step if stage.unscored else None
+            stage.resting = now < stage.rests_until
+            stage.under_way = stage.progress.step if stage.progress and stage.busy else 0
+            stage.seconds_per_example = self._paces.seconds_per_example(stage.name)
+            stage.restart_seconds = group_start_seconds + 2 * stage.upload_seconds  # to the store, and back
+        for stage in self.in_training():
+            self._review_needs(stage, now)
+
+    def _review_needs(self, stage: StageBook, now: float) -> None:
+        before, stage.lacks = stage.lacks, self.dependencies.lacking(stage, now)
+        for name, step in stage.lacks.items():
+            needs = f"it needs '{name}' at step {step:,}"
+            if name in self.all and (failure := self.all[name].failure) and self.all[name].uploading is None:
+                self.fail(stage.name, Failure(message=f"{needs}, which that has not reached.", kind=failure.kind))
+            elif self.dependencies.is_abandoned(name, now):
+                message = f"{needs}, and no command is training that. Add --stage {name}."
+                self.fail(stage.name, Failure(message=message, kind="input"))
+            elif name not in self.all and name not in before and stage.group is None:
+                self._display.say(f"'{stage.name}' waits: {needs}, which is left to another command.")
+
+    def note(self, version: Version | None) -> None:
+        """Of a version that was found in the store. It may have been scored meanwhile."""
+        if version and version.number > (stage := self.all[version.stage]).highest:
+            stage.highest, stage.committed = version.number, version.step
+            stage.unscored = self._stored_unscored(stage.name, version)
+            latest = dict.fromkeys(self._start.plans) | {stage.name: version}
+            for halt in stored_halts(self._store, self._start.config, latest):
+                self._halt(halt)
+
+    def uploading(self, name: str, step: int, now: float) -> None:
+        self.all[name].uploading, self.all[name].upload_began = step, now
+
+    def committed(self, version: Version, now: float) -> None:
+        stage = self.all[version.stage]
+        stage.highest, stage.committed = version.number, version.step
+        stage.uploading, stage.upload_seconds = None, now - stage.upload_began
+        stage.lost_races = stage.lost_groups = 0
+        stage.unscored += [Unscored(version, kind) for kind in version.due if stage.evaluated]
+        self._paces.note(version)
+        self._check_blow_up(stage, version)
+
+    def _check_blow_up(self, stage: StageBook, version: Version) -> None:
+        """A spike often passes, so the stage gets a while to recover before its devices are given up."""
+        if (text := describe_blow_up(self._start.config.stage(stage.name), version)) is None:
+            stage.blown_up_since = None
+        elif stage.blown_up_since is None:
+            stage.blown_up_since = version.step
+            self._display.warn(f"{stage.name}: {text}")
+        elif version.step - stage.blown_up_since >= _MAX_STEPS_TO_RECOVER:
+            self.fail(stage.name, Failure(message=text))
+        if text and stage.finished:
+            self._fail_followers(stage.name, Failure(message=text))
+
+    def scored(self, evaluation: Evaluation) -> None:
+        stage = self.all[evaluation.stage]
+        stage.lost_evaluations = 0
+        stage.unscored = [u for u in stage.unscored if (u.version.id, u.kind) != (evaluation.version, evaluation.kind)]
+        if evaluation.scores:
+            self._display.say(in_one_line(evaluation.stage, evaluation.step, evaluation.scores))
+        if halt := halt_after(self._start.config, evaluation):
+            self._halt(halt)
+
+    def _halt(self, halt: Halt) -> None:
+        for name, (step, _) in early_ends(self._start.config, self._start.plans, [halt]).items():
+            if (stage := self.all.get(name)) and step < stage.plan.steps:
+                stage.plan = stage.plan.ending_at(step)
+                self._display.say(f"'{name}' stops early, at step {step:,}: {halt.reason}.")
+
+    def not_scored(self, item: Unscored, cause: str) -> None:
+        stage = self.all[item.version.stage]
+        stage.unscored = [other for other in stage.unscored if other != item]
+        what = "validation" if item.kind == "validation" else "FID or KID"
+        self._display.warn(
+            f"The {what} of '{stage.name}' at step {item.version.step:,} failed, and training goes on: {cause}"
+        )
+
+    def lost_evaluation(self, name: str, cause: str) -> None:
+        stage = self.all[name]
+        stage.lost_evaluations += 1
+        if stage.lost_evaluations < _MOST_LOST_EVALUATIONS:
+            self._display.warn(f"{name}: {cause}, during an evaluation. Trying again.")
+            return
+        stage.evaluated, stage.unscored, stage.watch = False, [], None
+        self._display.warn(
+            f"{name}: {cause}, during {stage.lost_evaluations} evaluations in a row. "
+            "It trains on without any, until the next start."
+        )
+
+    def outrun(self, name: str, winner: Version | None) -> None:
+        stage = self.all[name]
+        stage.uploading = None
+        stage.lost_races += 1
+        self.note(winner)
+        cause = f"another writer{f' ({describe_writer(winner)})' if winner else ''} published first"
+        if winner and (objection := objection_to(winner, self._start)):
+            self.fail(name, Failure(message=objection))
+        elif stage.finished or stage.failure:
+            return
+        elif stage.lost_races >= _MOST_LOST_RACES:
+            remedy = "Stop one of the two commands, or give each its own --stage."
+            self.fail(name, Failure(message=f"{cause}, {stage.lost_races} times in a row. {remedy}"))
+        else:
+            self._display.warn(f"{name}: {cause}. Continuing from step {stage.committed:,}.")
+
+    def check_progress(self, name: str, *, progressed: bool) -> Failure | None:
+        """Returns a failure once a stage's jobs keep ending with nothing done, or they would be sent for ever."""
+        stage = self.all[name]
+        stage.idle_jobs = 0 if progressed else stage.idle_jobs + 1
+        if stage.idle_jobs < _MAX_IDLE_JOBS:
+            return None
+        stage.idle_jobs = 0
+        return Failure(
+            message=f"{_MAX_IDLE_JOBS} jobs in a row ended without any progress. Check that its code does not raise "
+            "`Stopped`; `cascade train --debug` shows the traceback."
+        )
+
+    def lost_group(self, name: str, cause: str, now: float) -> None:
+        stage, retries = self.all[name], self._start.config.stage(name).retries
+        stage.lost_groups += 1
+        if stage.finished or stage.failure:
+            return
+        if stage.lost_groups > retries:
+            times = f", {stage.lost_groups} times in a row" * (stage.lost_groups > 1)
+            remedy = "If memory ran out, lower `micro_batch_size`; if the machines are at fault, raise `retries`."
+            self.fail(name, Failure(message=f"{cause}{times}. {remedy}"))
+            return
+        pause = pause_before_retry(stage.lost_groups)
+        stage.rests_until = now + pause
+        self._display.warn(
+            f"{name}: {cause}. Continuing from step {stage.committed:,}{f' in {duration(pause)}' * (pause > 0)} "
+            f"(retry {stage.lost_groups} of {retries})."
+        )
+
+    def fail(self, name: str, failure: Failure) -> None:
+        if self.all[name].failure:
+            return
+        self.all[name].failure = failure
+        self._fail_followers(name, failure)
+        if failure.kind != "store" and any(not other.finished for other in self.in_training()):
+            self._display.warn(f"Stage '{name}' failed, and the others go on: {failure.message.splitlines()[-1]}")
+
+    def _fail_followers(self, name: str, failure: Failure) -> None:
+        for stage in self.in_training():
+            if name in stage.after and not stage.finished and not stage.failure:
+                stage.failure = Failure(message=f"it comes after '{name}', which did not finish.", kind=failure.kind)
+                self._fail_followers(stage.name, failure)
+
+
+def pause_before_retry(retry: int) -> float:
+    """The first retry follows at once, since most losses are single ones."""
+    return 0 if retry == 1 else min(_FIRST_PAUSE_SECONDS << min(retry - 2, 16), _LONGEST_PAUSE_SECONDS)

@@ -1,0 +1,135 @@
+"""A stage's history in brief. It is kept up to date by reading only what is new."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+
+from pydantic import TypeAdapter, ValidationError
+
+from schemas.config.evaluation import ScoreKind
+from schemas.records.run import Record, StepMetrics, Version, VersionId, WorkerInfo
+from schemas.records.scores import Evaluation, Score
+from workers.store import DamagedVersion, RunStore, StageStore
+
+# The first versions are drawn large, and keep more of their curve.
+_DETAILED_VERSIONS = 64
+_POINTS, _LATER_POINTS = 24, 2
+_MOST_PLACES = 8
+_MOST_AWAITED = 4
+_MOST_OWN_METRICS = 12
+
+
+class Span(Record):
+    started: float
+    finished: float
+    places: list[str]
+
+
+class Scored(Span):
+    scores: list[Score]
+
+
+class Entry(Span):
+    id: VersionId
+    kind: str
+    start: int
+    from_step: int
+    step: int
+    train_seconds: float
+    leader: int
+    """Its process id, which changes when the workers are started again."""
+    curve: list[tuple[int, float | None, float | None, float]]
+    """Step, loss, gradient norm and learning rate, each the mean since the point before."""
+    own: dict[str, list[float | None]] = {}
+    """A custom stage's metrics, at the points of `curve`."""
+    due: list[ScoreKind]
+    scored: dict[ScoreKind, Scored] = {}
+
+    def scores(self) -> list[Score]:
+        return [score for kind in self.due if kind in self.scored for score in self.scored[kind].scores]
+
+
+_ENTRIES = TypeAdapter(list[Entry])
+
+
+def step_metrics(stage: StageStore, version: Version | None) -> list[StepMetrics]:
+    """`verify` reports those that are damaged."""
+    with contextlib.suppress(DamagedVersion):
+        return stage.metrics(version) if version else []
+    return []
+
+
+class Chronicle:
+    def __init__(self, store: RunStore, name: str) -> None:
+        self.name, self.stage, self._views = name, store.stage(name), store.views
+        self.entries: list[Entry] = []
+        """The versions that led to the latest, oldest first."""
+        with contextlib.suppress(ValidationError):
+            self.entries = _ENTRIES.validate_json(self._views.note(name, "history") or b"")
+        self.unsaved: list[Entry] = []
+        """Those that came, changed or went since `save`."""
+
+    def update(self) -> None:
+        places, new, kept = {entry.id: place for place, entry in enumerate(self.entries)}, [], 0
+        for version in self.stage.lineage():
+            if version.id in places:
+                kept = places[version.id] + 1
+                break
+            new.append(version)
+        fresh = [self._entry(version, kept + place) for place, version in enumerate(reversed(new))]
+        self.unsaved += [*self.entries[kept:], *fresh]
+        self.entries[kept:] = fresh
+
+        awaited = [place for place in range(kept) if self.entries[place].due][-_MOST_AWAITED:]
+        for place in [*awaited, *range(kept, len(self.entries))]:
+            entry = self.entries[place]
+            found = (self.stage.evaluation(entry.id, kind) for kind in entry.due if kind not in entry.scored)
+            if scored := {evaluation.kind: _scored(evaluation) for evaluation in found if evaluation}:
+                self.entries[place] = entry.model_copy(update={"scored": entry.scored | scored})
+                self.unsaved.append(entry)
+
+    def save(self) -> None:
+        if self.unsaved:
+            self._views.write_note(self.name, "history", _ENTRIES.dump_json(self.entries, exclude_defaults=True))
+        self.unsaved = []
+
+    def _entry(self, version: Version, place: int) -> Entry:
+        steps = step_metrics(self.stage, version)
+        size = max(math.ceil(len(steps) / (_POINTS if place < _DETAILED_VERSIONS else _LATER_POINTS)), 1)
+        parts = [steps[first : first + size] for first in range(0, len(steps), size)]
+        names = list(dict.fromkeys(name for step in steps for name in step.metrics))[:_MOST_OWN_METRICS]
+        return Entry(
+            **version.model_dump(
+                include={"kind", "start", "from_step", "step", "started", "finished", "train_seconds"}
+            ),
+            id=version.id,
+            places=_places(version.workers),
+            leader=version.workers[0].pid if version.workers else 0,
+            curve=[
+                (part[-1].step, _mean([s.loss for s in part]), _mean([s.grad_norm for s in part]), part[-1].lr)
+                for part in parts
+            ],
+            own={name: [_mean([s.metrics.get(name) for s in part]) for part in parts] for name in names},
+            due=version.due,
+        )
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    finite = [value for value in values if value is not None]
+    return float(f"{sum(finite) / len(finite):.5g}") if finite else None
+
+
+def _scored(evaluation: Evaluation) -> Scored:
+    return Scored(
+        started=evaluation.started,
+        finished=evaluation.finished,
+        places=_places(evaluation.workers),
+        scores=[score.model_copy(update={"basis": "", "standing": None}) for score in evaluation.scores],
+    )
+
+
+def _places(workers: Sequence[WorkerInfo]) -> list[str]:
+    """Its GPUs, or the machines of a larger group, or else nothing."""
+    gpus = sorted({f"{worker.host} GPU {gpu}" for worker in workers for gpu in worker.gpu_ids})
+    hosts = sorted({worker.host for worker in workers}) if gpus else []
+    return next((places for places in (gpus, hosts) if len(places) <= _MOST_PLACES), [])

@@ -1,0 +1,124 @@
+"""All views of a run."""
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import Self
+
+from orchestrator.console.progress import Display
+from orchestrator.reporting.history import Chronicle
+from orchestrator.reporting.html.page import ReportPage
+from orchestrator.reporting.metric_files import MetricFiles
+from orchestrator.reporting.wandb import WandbRun
+from orchestrator.startup.provenance import secrets_of
+from schemas.config.run import Config
+from schemas.errors import CascadeError
+from schemas.records.run import Start
+from workers.io.credentials import hidden
+from workers.store import RunStore
+
+
+class RunViews:
+    def __init__(self, store: RunStore, start: Start, own: Collection[str] | None = None) -> None:
+        """Another command may keep the files of the stages that are not its `own`."""
+        self._views = store.views
+        self.chronicles = {stage.name: Chronicle(store, stage.name) for stage in start.config.stages}
+        self._files = {n: MetricFiles(store.views, c) for n, c in self.chronicles.items() if own is None or n in own}
+        self._page = ReportPage(store, start, self.chronicles)
+        self._written: bytes | None = None
+
+    def page(self) -> bytes:
+        for chronicle in self.chronicles.values():
+            chronicle.update()
+        return self._page.render()
+
+    def refresh(self) -> None:
+        """Writes nothing if nothing has changed."""
+        if (page := self.page()) != (self._written or self._views.report()):
+            self._views.write_report(page)
+        self._written = page
+        for name, files in self._files.items():
+            files.update()
+            self.chronicles[name].save()  # last, so that what a kill interrupts is done again
+
+
+_LOG_SECONDS = 60
+_LOG_PART_LINES = 5000
+# A sequential worker shares this interpreter, so the thread rests this many times as long as it has computed.
+_REST = 50
+_LONGEST_REST_SECONDS = 300
+_FAREWELL_SECONDS, _HURRIED_FAREWELL_SECONDS = 600, 8
+
+
+class ViewKeeper:
+    def __init__(self, config: Config, start: Start, stages: Sequence[str], display: Display, *, logs: bool) -> None:
+        self._config, self._start, self._stages, self._display, self._logs = config, start, stages, display, logs
+        self._store = RunStore.at(config.store, config.storage_options, warn=lambda _: None)
+        self._changed, self._ending = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._keep, daemon=True)
+        self._wandb: dict[str, WandbRun] = {}
+        self._failing: set[str] = set()
+        self._log_part = self._logged_lines = 0
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+        if isinstance(error, CascadeError):
+            self._display.record(str(error))
+        self._ending.set()
+        self._changed.set()
+        if kind is None or issubclass(kind, Exception):  # and not a second Ctrl-C
+            self._thread.join(_HURRIED_FAREWELL_SECONDS if kind else _FAREWELL_SECONDS)
+
+    def note_change(self) -> None:
+        self._changed.set()
+
+    @functools.cached_property
+    def _views(self) -> RunViews:
+        return RunViews(self._store, self._start, self._stages)
+
+    def _keep(self) -> None:
+        ending, first = False, True
+        while not ending:
+            changed = self._changed.wait(_LOG_SECONDS)
+            self._changed.clear()
+            ending, began = self._ending.is_set(), time.thread_time()
+            self._attempt("the log", self._write_log)
+            if changed or ending:
+                self._attempt("the report and the metrics files", lambda: self._views.refresh())
+                self._attempt("Weights & Biases", self._send_to_wandb)
+            # The first time is mostly imports.
+            self._ending.wait(0 if first else min(_REST * (time.thread_time() - began), _LONGEST_REST_SECONDS))
+            first = first and not changed
+        for run in self._wandb.values():
+            with contextlib.suppress(OSError):
+                run.close()
+
+    def _attempt(self, what: str, update: Callable[[], None]) -> None:
+        try:
+            update()
+            self._failing.discard(what)
+        except Exception as error:
+            if what not in self._failing:
+                self._display.warn(f"Could not update {what}, and training goes on: {error or repr(error)}")
+            self._failing.add(what)
+
+    def _send_to_wandb(self) -> None:
+        for name in self._stages if self._config.wandb else ():
+            if name not in self._wandb and self._config.wandb:
+                self._wandb[name] = WandbRun(self._config.wandb, self._store, self._start, self._views.chronicles[name])
+            self._wandb[name].update()
+
+    def _write_log(self) -> None:
+        lines = self._display.lines
+        while self._logs and len(part := lines[:_LOG_PART_LINES]) > self._logged_lines:
+            text = hidden("".join(f"{line}\n" for line in part), secrets_of(self._config))
+            self._store.views.write_log(self._start.number, self._log_part, text.encode())
+            self._logged_lines = len(part)
+            if len(part) == _LOG_PART_LINES:
+                del lines[:_LOG_PART_LINES]
+                self._log_part, self._logged_lines = self._log_part + 1, 0

@@ -1,0 +1,70 @@
+"""A stage's metrics in Weights & Biases, as a run of its own that every start continues."""
+
+import contextlib
+import importlib.util
+import json
+import math
+from typing import Any
+
+from orchestrator.reporting.history import Chronicle
+from orchestrator.reporting.rows import score_rows, step_rows
+from schemas.config.run import Config, WandbConfig
+from schemas.errors import UsageError
+from schemas.records.run import Start
+from workers.store import RunStore
+
+# Scores arrive after later steps, so they have an axis of their own.
+_STEP, _SCORED_STEP, _SCORED_TIME = "step", "scored_step", "scored_time"
+
+
+def check_installed(config: Config) -> None:
+    if config.wandb and not importlib.util.find_spec("wandb"):
+        raise UsageError("wandb: needs the extra: pip install '.[wandb]'. Or remove the key.")
+
+
+class WandbRun:
+    def __init__(self, settings: WandbConfig, store: RunStore, start: Start, chronicle: Chronicle) -> None:
+        import wandb
+
+        self._views, self._chronicle, name = store.views, chronicle, chronicle.name
+        self._run: Any = wandb.init(
+            project=settings.project,
+            entity=settings.entity,
+            group=settings.group or store.name,
+            name=name,
+            id=f"{store.run_id()}-{name}"[:64],
+            resume="allow",
+            reinit="create_new",
+            config=start.config.stage(name).model_dump(mode="json"),
+            allow_val_change=True,
+            settings=wandb.Settings(silent=True, console="off", x_disable_stats=True, x_disable_meta=True),
+        )
+        self._run.define_metric("*", step_metric=_SCORED_STEP, step_sync=False)
+        for metric in ("loss", "grad_norm", "lr"):
+            self._run.define_metric(metric, step_metric=_STEP)
+        # A server knows what has reached it. Offline, the store remembers what was handed over.
+        known: Any = self._run.summary
+        if self._run.offline:
+            known = {}
+            with contextlib.suppress(ValueError):
+                known = json.loads(self._views.note(name, "wandb") or b"")
+        self._sent = {key: known.get(key) or 0 for key in (_STEP, _SCORED_TIME)}
+
+    def update(self) -> None:
+        sent = dict(self._sent)
+        for entry in self._chronicle.entries:
+            for row in step_rows(self._chronicle, entry) if entry.step > self._sent[_STEP] else ():
+                if row.step > self._sent[_STEP]:
+                    self._log(row.values | {_STEP: row.step})
+            for row in score_rows(entry):
+                if row.time > sent[_SCORED_TIME]:
+                    self._log(row.values | {_SCORED_STEP: row.step, _SCORED_TIME: row.time})
+        if self._sent != sent:
+            self._views.write_note(self._chronicle.name, "wandb", json.dumps(self._sent).encode())
+
+    def _log(self, values: dict[str, Any]) -> None:
+        self._run.log({key: math.nan if value is None else value for key, value in values.items()})
+        self._sent = {key: max(last, values.get(key, 0)) for key, last in self._sent.items()}
+
+    def close(self) -> None:
+        self._run.finish()

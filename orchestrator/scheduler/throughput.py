@@ -1,0 +1,41 @@
+"""What an example costs each stage: measured from its versions, and until then guessed from its arithmetic."""
+
+import statistics
+from collections import deque
+
+from schemas.config.run import Cascade
+from schemas.records.run import Version
+from workers.models.unet_cost import forward_flops
+
+# Only the ratio between the stages matters before any of them has been measured.
+_SECONDS_PER_FORWARD_FLOP = 3 / 100e12
+_FLOPS_OF_AN_UNKNOWN_MODEL = 1e11
+_REMEMBERED_JOBS = 3
+_ENOUGH_STEPS = 10
+
+
+class Paces:
+    def __init__(self, config: Cascade) -> None:
+        self._config = config
+        tokens = config.text.max_tokens if config.text else 1
+        known = {stage.name: forward_flops(stage, tokens) for stage in config.stages if stage.is_built_in}
+        usual = statistics.geometric_mean(known.values()) if known else _FLOPS_OF_AN_UNKNOWN_MODEL
+        self._flops = {stage.name: known.get(stage.name, usual) for stage in config.stages}
+        self._measured: dict[str, deque[float]] = {}
+
+    def is_measured(self, name: str) -> bool:
+        return name in self._measured
+
+    def note(self, version: Version) -> None:
+        steps = version.step - version.from_step
+        if version.kind != "train" or version.train_seconds <= 0 or (version.round is None and steps < _ENOUGH_STEPS):
+            return
+        largest_share = version.largest_share(self._config.stage(version.stage).batch_size)
+        recent = self._measured.setdefault(version.stage, deque(maxlen=_REMEMBERED_JOBS))
+        recent.append(version.train_seconds / steps / largest_share)
+
+    def seconds_per_example(self, name: str) -> float:
+        if name in self._measured:
+            return min(self._measured[name])  # warming up and busy neighbours only ever slow a job
+        rates = [min(recent) / self._flops[other] for other, recent in self._measured.items()]
+        return self._flops[name] * (statistics.geometric_mean(rates) if rates else _SECONDS_PER_FORWARD_FLOP)

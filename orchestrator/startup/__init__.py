@@ -1,0 +1,1 @@
+"""Everything that `train` checks and resolves before it writes to the store."""

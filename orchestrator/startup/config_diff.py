@@ -1,0 +1,181 @@
+"""How a config differs from the one that a run was trained with, and whether its weights can take that."""
+
+import json
+import math
+from collections.abc import Collection, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from schemas.config.run import Cascade
+from schemas.config.stage import InitFrom
+from schemas.errors import UsageError
+from schemas.records.run import Encoder, Start, Version
+from workers.store import RunStore
+
+_FIXED_BY_WEIGHTS = (
+    "model.kind",
+    "image_size",
+    "model.variant",
+    "model.unet_class",
+    "model.dims",
+    "model.attention",
+    "model.layers",
+    "model.self_attention",
+    "model.head_dim",
+    "diffusion.prediction",
+    "diffusion.schedule",
+    "optimizer.kind",
+    # Those of the adapters' arguments that decide what the weights predict.
+    *(f"model.options.{name}" for name in ("objective", "pred_objectives", "beta_schedule", "noise_schedules")),
+)
+_FIXED_FOR_ANY_MODEL = ("model.kind", "diffusion.prediction", "diffusion.schedule", "optimizer.kind")
+
+# These act through training steps alone.
+_RUN_KEYS_FOR_STEPS = ("seed", "text.max_tokens", "text.lowercase", "data.flip")
+_STAGE_KEYS_FOR_STEPS = ("optimizer", "ema", "diffusion", "batch_size", "crop_size", "curriculum", "model.dropout")
+
+MORE_STEPS = (
+    "To train on, raise its `steps` or `epochs`, or its `patience` if it stopped early. To train anew, use another "
+    "`store`."
+)
+
+
+def _flat(value: Any, key: str = "") -> dict[str, Any]:
+    if not isinstance(value, dict) or not value:
+        return {key: value}
+    return {k: v for name, item in value.items() for k, v in _flat(item, f"{key}.{name}".lstrip(".")).items()}
+
+
+def _keys(config: Cascade) -> dict[str, Any]:
+    values = config.model_dump(mode="json")
+    return _flat(values | {"stages": {stage["name"]: stage for stage in values["stages"]}})
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def describe_changes(before: Cascade, after: Cascade) -> list[str]:
+    old, new = _keys(before), _keys(after)
+    old_names, new_names = ([stage.name for stage in config.stages] for config in (before, after))
+    changes = [f"stage '{name}' added" for name in new_names if name not in old_names]
+    changes += [f"stage '{name}' left out (its versions stay)" for name in old_names if name not in new_names]
+    changes += [f"{key} {_shown(old[key])} -> {_shown(new[key])}" for key in new if old.get(key, new[key]) != new[key]]
+    # A stage's data and a validation source hold only the keys that were given.
+    sections = {key.rpartition(".")[0] for key in old} & {key.rpartition(".")[0] for key in new}
+    for key in sorted(key for key in old.keys() ^ new.keys() if key.rpartition(".")[0] in sections):
+        if any(part in key for part in (".data.", ".options.", ".unet.", ".needs.")) or key.startswith(
+            "data.validation."
+        ):
+            changes.append(f"{key} set to {_shown(new[key])}" if key in new else f"{key} removed")
+    for keys, others, word in ((new, old, "off"), (old, new, "on")):  # a section that is null on one side
+        changes += [f"{key} turned {word}" for key in keys if any(k.startswith(f"{key}.") for k in others)]
+    return changes
+
+
+def check_resumable(
+    store: RunStore,
+    config: Cascade,
+    encoder: Encoder | None,
+    latest: Mapping[str, Version | None],
+    own_keys: Mapping[str, Collection[str]] = {},
+) -> None:
+    """Refuses a change that a trained stage cannot take. `own_keys` are the `fixed_keys` of custom stages."""
+    for name, version in latest.items():
+        if version and (trained := store.start(version.start)):
+            for key, was, now in _conflicts(name, trained, config, encoder, own_keys.get(name, ())):
+                hint = " A stage upsamples the one before it in the list." if key.endswith(".upsamples") else ""
+                raise UsageError(
+                    f"{key}: is {_shown(now)}, but stage '{name}' was trained to step {version.step:,} with "
+                    f"{_shown(was)}, and its saved state cannot take the change.{hint} Put the old value back, "
+                    "or train anew under another `store` or stage name."
+                )
+            _check_init_from(store, config, version, trained)
+
+
+def _check_init_from(store: RunStore, config: Cascade, version: Version, trained: Start) -> None:
+    """`init_from` acts only on a stage without any checkpoint."""
+    name, first = version.stage, store.stage(version.stage).version(1)
+    source = config.stage(name).init_from
+    starts = filter(None, [trained, store.start(first.start) if first else None])
+    if source is None or any(_has_source(start.config, config, name, source) for start in starts):
+        return
+    raise UsageError(
+        f"stages.{name}.init_from: stage '{name}' began from other weights, and is at step {version.step:,}. To start "
+        "from these, use another `store` or stage name. To go on from where it is, remove `init_from`."
+    )
+
+
+def _has_source(before: Cascade, config: Cascade, name: str, source: InitFrom) -> bool:
+    old = before.stage(name).init_from
+    if old is None or (old.stage or name) != (source.stage or name):
+        return False
+    if old.path is None or source.path is None or old.path == source.path:
+        return old.path == source.path
+    # A project that was moved or copied names the same source by a new path.
+    moved = before.data.path != config.data.path or ("://" not in old.path and not Path(old.path).exists())
+    return moved and PurePosixPath(old.path).name == PurePosixPath(source.path).name
+
+
+def check_changes_take_effect(before: Cascade, after: Cascade, finished: Mapping[str, Version]) -> None:
+    """Refuses a change to training that reaches no stage with steps left. `finished` has the others' checkpoints."""
+    old, new = _keys(before), _keys(after)
+    changed = {key for key in old.keys() | new.keys() if old.get(key) != new.get(key)}
+    known = {stage.name for stage in before.stages}
+
+    def changes_of(name: str) -> dict[str, str]:
+        """Returns the stage's changed keys, by their names within a stage."""
+        prefix = f"stages.{name}."
+        own = {key.removeprefix(prefix): key for key in sorted(changed) if key.startswith(prefix)}
+        found = {
+            short: key
+            for short, key in own.items()
+            if any(f"{short}.".startswith(f"{section}.") for section in _STAGE_KEYS_FOR_STEPS)
+        }
+        if (new.get(f"{prefix}epochs") or 0) > (old.get(f"{prefix}epochs") or math.inf):
+            found["epochs"] = f"{prefix}epochs"
+        return found | {key: key for key in _RUN_KEYS_FOR_STEPS if key in changed}
+
+    # One edit under `defaults` changes the finished stages too.
+    effective = {key for stage in after.stages if stage.name not in finished for key in changes_of(stage.name)}
+    for name in (name for name in finished if name in known):
+        for key in (key for short, key in changes_of(name).items() if short not in effective):
+            raise UsageError(
+                f"{key}: is {_shown(new.get(key))} in place of {_shown(old.get(key))}, but stage '{name}' has ended "
+                f"at step {finished[name].step:,}, so that would change nothing. {MORE_STEPS}"
+            )
+
+
+def _conflicts(
+    name: str, trained: Start, config: Cascade, encoder: Encoder | None, own_keys: Collection[str]
+) -> list[tuple[str, Any, Any]]:
+    old, new, is_custom = _keys(trained.config), _keys(config), config.stage(name).is_custom
+    # Of a custom model's shape, only loading the weights can tell.
+    keys = [f"stages.{name}.{key}" for key in ((*_FIXED_FOR_ANY_MODEL, *own_keys) if is_custom else _FIXED_BY_WEIGHTS)]
+    keys = keys if is_custom else ["data.channels", *keys]
+    values = [(key, old.get(key), new.get(key)) for key in keys]
+    conflicts = [(key, was, now) for key, was, now in values if not _agree(key, was, now)]
+
+    if _input_of(trained.config, name) != _input_of(config, name):
+        conflicts.append((f"stages.{name}.upsamples", _input_of(trained.config, name), _input_of(config, name)))
+    if config.stage(name).may_use_the_encoder and (trained.encoder and trained.encoder.revision) != (
+        encoder and encoder.revision
+    ):
+        was, now = (
+            e and (f"{e.source} at {e.revision[:8]}" if e.source else f"null, {e.dim} wide")
+            for e in (trained.encoder, encoder)
+        )
+        conflicts.append(("text.encoder", was, now))
+    return conflicts
+
+
+def _agree(key: str, was: Any, now: Any) -> bool:
+    """imagen-pytorch lists a value for each UNet, and such a list grows with the cascade."""
+    if key.endswith(("pred_objectives", "noise_schedules")) and isinstance(was, list) and isinstance(now, list):
+        return was == now[: len(was)]
+    return bool(was == now)
+
+
+def _input_of(config: Cascade, name: str) -> str | None:
+    source = config.stage(name).upsamples
+    return source and f"a stage of {config.stage(source).image_size} px"

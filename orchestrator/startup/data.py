@@ -1,0 +1,88 @@
+"""Opens a run's data at startup, and checks how they have changed since the last start."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from orchestrator.startup.stored_run import workplace_of
+from schemas.config.run import Config
+from schemas.errors import StoreError, UsageError
+from schemas.jobs import Workplace
+from schemas.records.prepared import Dataset
+from schemas.records.run import Encoder, Start, Version
+from workers.data.overlap import StageImages
+from workers.data.preparation.plan import Survey
+from workers.io.credentials import credential_variables
+from workers.store import RunStore
+from workers.store.prepared import DamagedData, PreparedStore
+
+
+def epoch_offsets(
+    store: RunStore, previous: Start, latest: Mapping[str, Version | None], examples: Mapping[str, int]
+) -> dict[str, int]:
+    """Returns each stage's `epoch_offset`, such that removing images adds no epochs to those it has done."""
+    dataset = store.prepared.dataset(previous.dataset)
+    counts = (dataset.examples() if dataset else {}) | previous.own_examples
+    offsets = {name: plan.epoch_offset for name, plan in previous.plans.items()}
+    for name, version in latest.items():
+        if version and examples[name] < counts.get(name, 0):
+            done = max(version.cursor - offsets[name], 0) * examples[name] / counts[name]
+            offsets[name] = version.cursor - math.ceil(done)
+    return offsets
+
+
+def stages_with_other_data(
+    store: RunStore, config: Config, previous: Start, dataset: Dataset, place: PreparedStore
+) -> list[str]:
+    """Returns the trained stages whose images have all been replaced, which is refused without `allow_new_data`."""
+    # Data that the last start took were checked then, or allowed.
+    unchecked = [name for name in dataset.training if previous.dataset != dataset.id or name not in previous.plans]
+    replaced = [name for name in unchecked if not _knows_images(store, config, name, dataset, place)]
+    if replaced and not config.allow_new_data:
+        raise UsageError(
+            f"data.path: the images in {' and '.join(_paths(dataset, replaced[0]))} are not those that stage "
+            f"'{replaced[0]}' of {store.location} was trained on. For a new model, choose another `store`; `init_from` "
+            "starts it from these weights. To go on training this one on the new images, add --set allow_new_data=true."
+        )
+    return replaced
+
+
+def _paths(dataset: Dataset, stage: str) -> list[str]:
+    return sorted({dataset.parts[chosen.part].path for chosen in dataset.training[stage]})
+
+
+def _knows_images(store: RunStore, config: Config, name: str, dataset: Dataset, place: PreparedStore) -> bool:
+    version = store.stage(name).latest()
+    trained = store.start(version.start) if version else None
+    before = store.prepared.dataset(trained.dataset) if trained else None
+    if trained is None or before is None or name not in before.training or before.has_examples_of(dataset, name):
+        return True
+    try:
+        old_place = PreparedStore.of(workplace_of(store, trained, config), store.warn)
+        return StageImages(old_place, before, name).overlap(StageImages(place, dataset, name))
+    except (DamagedData, StoreError):  # the earlier pixels are gone, which leaves the paths to go by
+        return not set(_paths(before, name)).isdisjoint(_paths(dataset, name))
+
+
+def look_up(config: Config, previous: Start | None) -> Encoder | None:
+    if config.text is None:
+        return None
+    from workers.encoders.resolve import look_up_encoder
+
+    return look_up_encoder(config.text, previous.encoder if previous else None)
+
+
+def open_survey(
+    config: Config,
+    encoder: Encoder | None,
+    previous: Start | None,
+    warn: Callable[[str], None],
+    limit: int | None = None,
+) -> Survey:
+    # For helpers on other machines.
+    credentials = credential_variables(also=config.cluster.secrets)
+    workplace = Workplace.of(config).model_copy(update={"credentials": credentials})
+    return Survey(config.cascade(), workplace, encoder, previous, warn, limit=limit)
+
+
+def paths_to_prepare(survey: Survey) -> list[tuple[str, str]]:
+    return [("data.path", path) for path in survey.local_paths()]

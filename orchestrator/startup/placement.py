@@ -1,0 +1,191 @@
+"""Resolves what a config leaves open: each stage's length in steps, its workers and their threads."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from orchestrator import scheduler
+from orchestrator.backends import Resources
+from orchestrator.scheduler import Pool, Room, Shape
+from orchestrator.scheduler.allocation import Phase, first_workers, forecast
+from orchestrator.scheduler.throughput import Paces
+from orchestrator.status.early_stopping import Halt, early_ends, watch_of
+from schemas.config.run import Cascade
+from schemas.config.stage import StageConfig
+from schemas.errors import UsageError
+from schemas.records.run import Position, StagePlan, Start, Version, rounds_before
+from workers.store import RunStore
+
+_MOST_THREADS = {"cpu": 16, "cuda": 8, "mps": 8}
+_THREADS_FOR_AN_UNKNOWN_NODE = 4
+
+Versions = Mapping[str, Version | None]
+
+
+@dataclass(frozen=True)
+class Placement:
+    threads: int
+    shape: Shape
+    elastic: bool = False
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """A run from here on, on the devices that there are now."""
+
+    plans: dict[str, StagePlan]
+    """As configured. A stage's own plan ends where early stopping has cut it."""
+    stages: list[scheduler.Stage]
+    """Those to train, at the shapes in which they begin."""
+    phases: list[Phase]
+    paces: Paces
+
+
+def place_stages(
+    stages: Sequence[StageConfig], training: Sequence[str], resources: Resources, previous: Start | None
+) -> dict[str, Placement]:
+    """A stage with `devices: auto` has one worker so far."""
+    trained = {stage.name: stage for stage in stages if stage.name in training and resources.concurrent}
+    workers = {name: 1 if stage.devices == "auto" else stage.devices for name, stage in trained.items()}
+    on_gpus = resources.unit == "GPU" and resources.device != "mps"
+    elastic = {name for name, stage in trained.items() if stage.devices == "auto" and on_gpus}
+    at_once = max(sum(workers.values()), 1)
+    if resources.unit == "GPU":
+        at_once = max(resources.gpus if elastic else min(at_once, resources.gpus), 1)
+    automatic = max(min(resources.cpus // at_once, resources.node_cpus, _MOST_THREADS[resources.device]), 1)
+    if on_gpus and not resources.gpus:  # they have yet to be added
+        automatic = _THREADS_FOR_AN_UNKNOWN_NODE
+
+    placements = {}
+    for stage in stages:
+        recorded = previous.plans.get(stage.name) if previous else None
+        threads = stage.threads if stage.threads != "auto" else (recorded and recorded.threads) or automatic
+        count, slots_each = workers.get(stage.name, 1), 1
+        if resources.concurrent and resources.unit == "CPU":
+            # More threads than cores are slow, but give the weights that were asked for.
+            slots_each = max(min(threads, resources.node_cpus, resources.cpus // count), 1)
+        shape = Shape(count, slots_each)
+        if stage.name in trained:
+            shape = replace(shape, gpu_type=stage.gpu_type, resources=tuple(sorted(stage.resources.items())))
+        placements[stage.name] = Placement(threads, shape, stage.name in elastic)
+    return placements
+
+
+def plan_stage(
+    stage: StageConfig, placement: Placement, examples: int, position: Position | None, epoch_offset: int = 0
+) -> StagePlan:
+    def in_steps(epochs: float | None) -> Fraction:
+        return Fraction(str(epochs)) * examples / stage.batch_size
+
+    position = position or Position()
+    steps = stage.steps
+    if steps is None:
+        # Counted from the examples already seen, which holds when the batch size has changed.
+        remaining = math.ceil(in_steps(stage.epochs) - Fraction(position.cursor - epoch_offset, stage.batch_size))
+        steps = position.step + max(remaining, 0)
+    return StagePlan(
+        steps=steps,
+        steps_per_job=max(Fraction(stage.steps_per_job or in_steps(stage.epochs_per_job)), Fraction(1)),
+        devices=placement.shape.workers,
+        threads=placement.threads,
+        epoch_offset=epoch_offset,
+    )
+
+
+def scheduled_stages(
+    config: Cascade, names: Sequence[str], plans: Mapping[str, StagePlan], versions: Versions, halts: Sequence[Halt]
+) -> list[scheduler.Stage]:
+    """The stages as the scheduler sees them, on one worker each."""
+    ends = early_ends(config, plans, halts)
+    return [
+        scheduler.Stage(
+            name,
+            plans[name].ending_at(ends[name][0]) if name in ends else plans[name],
+            Shape(1),
+            committed=version.step if (version := versions[name]) else 0,
+            after=config.stage(name).waits_for,
+            rounds_before=rounds_before(config, plans, name),
+            evaluated=config.evaluation is not None,
+            watch=watch_of(config, name),
+            batch_size=config.stage(name).batch_size,
+        )
+        for name in names
+    ]
+
+
+def look_ahead(
+    config: Cascade,
+    names: Sequence[str],
+    examples: Mapping[str, int],
+    versions: Versions,
+    previous: Start | None,
+    resources: Resources,
+    pools: Sequence[Pool],
+    halts: Sequence[Halt] = (),
+    epoch_offsets: Mapping[str, int] = {},
+) -> Outlook:
+    def plan(stage: StageConfig, placement: Placement) -> StagePlan:
+        name = stage.name
+        return plan_stage(stage, placement, examples[name], versions[name], epoch_offsets.get(name, 0))
+
+    lengths = {stage.name: plan(stage, Placement(1, Shape(1))) for stage in config.stages}
+    stages = scheduled_stages(config, names, lengths, versions, halts)
+    unfinished = [stage for stage in stages if not stage.finished]
+    _check_awaited(unfinished, scheduled_stages(config, list(lengths), lengths, versions, halts))
+    placements = place_stages(config.stages, [stage.name for stage in unfinished], resources, previous)
+
+    paces = Paces(config)
+    if previous and previous.device == resources.device:
+        for version in filter(None, versions.values()):
+            paces.note(version)
+    for stage in stages:
+        stage.shape, stage.elastic = placements[stage.name].shape, placements[stage.name].elastic
+        stage.seconds_per_example = paces.seconds_per_example(stage.name)
+    if config.deterministic:
+        _pin_workers(unfinished, versions, previous, pools)
+
+    phases = forecast(pools, stages)
+    workers = first_workers(phases)
+    for stage in stages:
+        stage.shape = stage.shape.of(workers.get(stage.name, stage.shape.workers))
+        placements[stage.name] = replace(placements[stage.name], shape=stage.shape)
+    plans = {stage.name: plan(stage, placements[stage.name]) for stage in config.stages}
+    stages = [replace(stage, plan=plans[stage.name].ending_at(stage.plan.steps)) for stage in stages]
+    return Outlook(plans, stages, phases, paces)
+
+
+def _check_awaited(stages: Sequence[scheduler.Stage], everyone: Sequence[scheduler.Stage]) -> None:
+    training = {stage.name for stage in stages}
+    for stage in stages:
+        for other in everyone:
+            if other.name in stage.after and other.name not in training and not other.finished:
+                raise UsageError(
+                    f"stages.{stage.name}.after: '{other.name}' is at step {other.committed:,} of "
+                    f"{other.plan.steps:,}, and this command does not train it. Add --stage {other.name}."
+                )
+
+
+def _pin_workers(
+    stages: Sequence[scheduler.Stage], versions: Versions, previous: Start | None, pools: Sequence[Pool]
+) -> None:
+    """The number of workers changes the rounding, so a deterministic run divides its GPUs once."""
+    pools = [replace(pool, lent={}) for pool in pools]  # what other jobs hold just now must not decide for good
+    divided_before = previous and previous.backend == "ray" and previous.config.deterministic
+    for stage in stages:
+        if stage.elastic and divided_before and (version := versions[stage.name]):
+            shape = stage.shape.of(min(len(version.workers), stage.batch_size) or 1)
+            if Room(pools).fits(shape):
+                stage.shape, stage.elastic = shape, False
+    workers = first_workers(forecast(pools, stages))
+    for stage in stages:
+        stage.shape, stage.elastic = stage.shape.of(workers[stage.name]), False
+
+
+def previewed_round(store: RunStore, start: Start, stages: Sequence[scheduler.Stage]) -> int:
+    """Counts the current round as previewed only if the last preview shows all of it."""
+    round_, preview = scheduler.current_round(stages), store.preview()
+    shown = preview.steps if preview else {}
+    drawing = [stage for stage in stages if stage.name not in start.without_samples]
+    complete = all(shown.get(stage.name, 0) >= stage.end_of_round(round_) for stage in drawing)
+    return round_ if complete else round_ - 1

@@ -1,0 +1,207 @@
+"""All that `train` can learn and check before it writes anything."""
+
+import functools
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from orchestrator import scheduler
+from orchestrator.backends import Resources
+from orchestrator.scheduler import Pool
+from orchestrator.startup import provenance
+from orchestrator.startup.config_diff import MORE_STEPS, check_changes_take_effect, check_resumable, describe_changes
+from orchestrator.startup.data import epoch_offsets, look_up, open_survey, paths_to_prepare, stages_with_other_data
+from orchestrator.startup.placement import Outlook, look_ahead, previewed_round, scheduled_stages
+from orchestrator.startup.user_code import Facts, inspect_code
+from orchestrator.status.early_stopping import stored_halts
+from schemas.config.evaluation import TRAINING_SET, kind_of_score
+from schemas.config.run import Cascade, Config, DeviceKind
+from schemas.config.stage import StageConfig
+from schemas.errors import UsageError, suggest
+from schemas.records.prepared import Dataset
+from schemas.records.run import NO_DATASET, StagePlan, Start, Version, digest
+from workers.data.curriculum import prepared_rows
+from workers.data.prepared_data import PreparedData
+from workers.store import RunStore
+from workers.store.retention import spares_as_much
+from workers.store.run_store import BRIEF_PATIENCE_SECONDS
+from workers.store.scores import unscored
+from workers.store.versions import Head
+from workers.user_code import code_of
+from workers.weights.init_from import InitialWeights
+
+
+class Preflight:
+    def __init__(self, config: Config, only: Sequence[str] | None, warn: Callable[[str], None]) -> None:
+        chosen = {config.stage(name).name for name in ([only] if isinstance(only, str) else only or ())}
+        self.code = code_of(config)
+        self.names = [stage.name for stage in config.stages if stage.name in chosen or not chosen]
+
+        # A store that has never answered is more likely mistyped than down, so this first look is impatient.
+        brief = min(config.retry_for, BRIEF_PATIENCE_SECONDS)
+        RunStore.at(config.store, config.storage_options, retry_for=brief, warn=warn).check_usable()
+        self.store = RunStore.at(config.store, config.storage_options, retry_for=config.retry_for, warn=warn)
+        config, self.kept_defaults = self.store.with_recorded_defaults(config)
+        self.config = config
+        self.cascade = config.cascade()
+        self.previous = self.store.latest_start()
+        self.encoder = look_up(config, self.previous)
+        self.data = open_survey(config, self.encoder, self.previous, warn)
+        heads = {stage.name: self.store.stage(stage.name).head() for stage in config.stages}
+        halts = stored_halts(self.store, self.cascade, {name: head.version for name, head in heads.items()})
+        halted = {stage.name for stage in config.stages for halt in halts if halt.whole_run or halt.stage == stage.name}
+        standings = {s.name: self._standing(s, heads[s.name], halted=s.name in halted) for s in config.stages}
+        self.highest = {name: number for name, (number, _) in standings.items()}
+        self.versions = {name: version for name, (_, version) in standings.items()}
+        check_resumable(self.store, self.cascade, self.encoder, self.versions)
+        self.halts = stored_halts(self.store, self.cascade, self.versions)
+        for name in self.names:
+            if (source := config.stage(name).init_from) and self.versions[name] is None:
+                InitialWeights(name, source, self.store).check(self.cascade, self.encoder)
+
+    @functools.cached_property
+    def _facts(self) -> Facts:
+        unknown = {
+            s.name: StagePlan(steps=s.steps or 1, steps_per_job=1, devices=1, threads=1) for s in self.config.stages
+        }
+        facts = inspect_code(self._bare_start(unknown, NO_DATASET, "", "cpu"), self.names, self.previous)
+        with_keys = {name: self.versions[name] for name, keys in facts.fixed_keys.items() if keys}
+        check_resumable(self.store, self.cascade, self.encoder, with_keys, facts.fixed_keys)
+        return facts
+
+    def examples(self, dataset: Dataset | None = None) -> dict[str, int]:
+        """How many each stage trains on: a guess, until the data are prepared."""
+        return self._facts.own_examples | (dataset or self.data).examples()
+
+    def _bare_start(self, plans: dict[str, StagePlan], dataset: str, backend: str, device: DeviceKind) -> Start:
+        sources = {module.path: digest(module.text) for module in self.code.modules.values()}
+        changes = describe_changes(self.previous.config, self.cascade) if self.previous else []
+        before = self.previous.sources if self.previous else {}
+        changes += [f"the code in {path}" for path in sources if before.get(path, sources[path]) != sources[path]]
+        return Start(
+            time=time.time(),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            backend=backend,
+            device=device,
+            config=self.cascade,
+            encoder=self.encoder,
+            dataset=dataset,
+            embedding_mode=self.previous.embedding_mode if self.previous else None,
+            plans=plans,
+            changes=changes,
+            command=provenance.command(self.config),
+            versions=provenance.versions(),
+            sources=sources,
+            pinned=self._pinned(),
+        ).with_code(self.code)
+
+    def _pinned(self) -> dict[str, int]:
+        """With a stricter `keep` or other validation data, all checkpoints so far are left to `gc`."""
+        if self.previous is None:
+            return {}
+        pinned = dict(self.previous.pinned)
+        for stage in (stage for stage in self.config.stages if self.versions[stage.name]):
+            before = self.store.recorded_stage(stage.name, self.previous)
+            is_stricter = before is None or not spares_as_much(stage.keep, before.keep)
+            if is_stricter or _held_out(self.previous.config, stage.name) != _held_out(self.cascade, stage.name):
+                pinned[stage.name] = self.highest[stage.name]
+        return pinned
+
+    def draft_start(self, plans: dict[str, StagePlan], dataset: str, backend: str, device: DeviceKind) -> Start:
+        """What the run is to record of this command."""
+        facts = {"own_examples": self._facts.own_examples, "without_samples": self._facts.without_samples}
+        return self._bare_start(plans, dataset, backend, device).model_copy(update=facts)
+
+    def _standing(self, stage: StageConfig, head: Head, *, halted: bool) -> tuple[int, Version | None]:
+        store = self.store.stage(stage.name)
+        plan = self.previous.plans.get(stage.name) if self.previous else None
+        steps = stage.steps or (plan.steps if plan else 0)
+        if head.version and (halted or head.version.step >= steps) and stage.name in self.names:
+            # No job will load a finished stage, so only this can find that its last version is damaged.
+            head, sound = store.load(store.check)
+            return head.number, sound.version if sound else None
+        return head.number, head.version
+
+    def look_ahead(self, examples: Mapping[str, int], resources: Resources, pools: Sequence[Pool]) -> Outlook:
+        offsets = epoch_offsets(self.store, self.previous, self.versions, examples) if self.previous else {}
+        return look_ahead(
+            self.cascade, self.names, examples, self.versions, self.previous, resources, pools, self.halts, offsets
+        )
+
+    def check_changes(self, outlook: Outlook, dataset: Dataset) -> None:
+        """Refuses what was asked for and would not be done, as a new rate for a stage without steps left."""
+        if self.previous is None:
+            return
+        replaced_data = stages_with_other_data(self.store, self.config, self.previous, dataset, self.data.store)
+        stages = scheduled_stages(self.cascade, list(outlook.plans), outlook.plans, self.versions, self.halts)
+        finished = {s.name: version for s in stages if s.finished and (version := self.versions[s.name])}
+        check_changes_take_effect(self.previous.config, self.cascade, finished)
+        if replaced_data and finished.keys() >= set(replaced_data):
+            raise UsageError(
+                f"data.path: stage '{min(replaced_data)}' has ended, so it would not see the new data. {MORE_STEPS}"
+            )
+
+    def paths_for_workers(self, *, prepared: bool) -> list[tuple[str, str]]:
+        """The local files that workers will read, with their config keys."""
+        paths = [] if prepared else paths_to_prepare(self.data)
+        if self.encoder:
+            paths.append(("text.encoder", self.encoder.source))
+        for name in self.names:
+            if (source := self.config.stage(name).init_from) and source.path and self.versions[name] is None:
+                paths.append((f"stages.{name}.init_from", source.path))
+        return [(key, path) for key, path in paths if Path(path).is_absolute()]
+
+    def check_sets(self, dataset: Dataset) -> None:
+        """Refuses to name a validation set that is not there, or to judge by one when nothing is held out."""
+        evaluation = self.config.evaluation
+        for name in self.names if evaluation else ():
+            stage, reference = self.config.stage(name), evaluation.reference if evaluation else TRAINING_SET
+            sets = list(stage.dataset.validation if stage.dataset else dataset.held_out[name])
+            if evaluation and evaluation.metrics and stage.has_image_batches and reference not in (TRAINING_SET, *sets):
+                remedy = suggest(reference, [TRAINING_SET, *sets])
+                raise UsageError(f"evaluation.reference: stage '{name}' has no set '{reference}'. {remedy}")
+            for key, metric in stage.deciding_metrics().items():
+                measured = sets if kind_of_score(metric) == "validation" else [reference]
+                if not measured:
+                    remedy = "Add `dataset.validation`" if stage.dataset else "Raise `data.validation`"
+                    raise UsageError(f"stages.{name}.{key}: needs held-out examples, and has none. {remedy}.")
+                if (data := metric.partition("/")[2]) and data not in measured:
+                    raise UsageError(f"stages.{name}.{key}: it is not measured on '{data}'. {suggest(data, measured)}")
+
+    def check_curricula(self, dataset: Dataset) -> None:
+        stages = [stage for stage in self.cascade.stages_on_data if stage.name in self.names and stage.curriculum]
+        for stage in stages:
+            data = PreparedData(self.data.store, dataset, self.data.workplace, may_write=True)
+            for phase in range(len(stage.curriculum)):
+                prepared_rows(data, stage, phase)
+
+    def is_complete(self) -> bool:
+        previous = self.previous
+        if previous is None or previous.config.model_dump() != self.cascade.model_dump():
+            return False
+        stages = scheduled_stages(self.cascade, self.names, previous.plans, self.versions, self.halts)
+        if not all(stage.finished for stage in stages):
+            return False
+        kinds = self.cascade.evaluation.intervals() if self.cascade.evaluation else {}
+        if any(unscored(self.store.stage(name), self.versions[name], kinds) for name in self.names):
+            return False
+        inputs_trained = all(self.versions[s.name] for name in self.names for s in self.config.chain(name))
+        shown = self.config.preview is None or not inputs_trained
+        if not shown and previewed_round(self.store, previous, stages) < scheduler.current_round(stages):
+            return False
+        # More images make an epoch longer.
+        in_epochs = any(self.config.stage(name).epochs for name in self.names)
+        if in_epochs and previous.own_examples != self._facts.own_examples:
+            return False
+        return not in_epochs or previous.dataset == (self.data.prepared and self.data.prepared.id)
+
+
+def _held_out(config: Cascade, name: str) -> object:
+    """Returns what a config says of a stage's validation data, for comparing it with another's."""
+    if all(stage.name != name for stage in config.stages):
+        return None
+    feed, dataset = config.feed(name), config.stage(name).dataset
+    return dataset.validation if dataset else (feed.share, [source.path for source in feed.validation.values()])

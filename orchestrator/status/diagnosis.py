@@ -1,0 +1,313 @@
+"""What a stage's measurements say about it, in plain words. Every verdict shows its numbers."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel
+
+from schemas.config.evaluation import TRAINING_SET
+from schemas.config.stage import StageConfig
+from schemas.records.run import MIN_LOSS_EXAMPLES, Start, Version
+from schemas.records.scores import CLEAR_GAIN, Score, find_score, main_score_name
+from workers.store import RunStore
+
+Kind = Literal[
+    "failed",
+    "diverging",
+    "overfitting",
+    "untrained",
+    "stalled",
+    "ignoring_captions",
+    "no_better_than_plain",
+    "waiting_for_data",
+]
+
+DIVERGED = "it diverged: "
+
+_UNTRAINED_SHARE = 0.5
+_DIVERGED_RISE = 2
+_CLEAR_RISE, _RUINOUS_RISE = 1.05, 1.25
+_STALLED_SHARE, _STALLED_EVALUATIONS = 1 / 4, 2
+# A rate is unusual beyond this factor from the built-in model's own, or for another model outside these bounds.
+_UNUSUAL_FACTOR, _USUAL_RATES = 5, (1e-6, 1e-2)
+_SMALLEST_GAP = 0.002
+_CLEAR_GAP = 0.05
+_WAITING_SHARE = 0.1
+_FEWEST_SECONDS_WAITED = 5
+_RECENT_VERSIONS = 3
+
+
+class Verdict(BaseModel):
+    kind: Kind
+    text: str
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A stage's curves in brief. Each checkpoint and each score sums up those before it, so few are read."""
+
+    stage: StageConfig
+    recent: Sequence[Version]
+    """The last checkpoints, newest first."""
+    scores: Sequence[Score]
+    best_loss: float | None
+    """The lowest training loss of a round on the same data."""
+    at_best_score: Version | None = None
+    """The checkpoint with the lowest validation loss."""
+    error: str | None = None
+
+    def value(self, name: str) -> float | None:
+        score = find_score(self.scores, name)
+        return score.value if score else None
+
+    @property
+    def training_loss(self) -> float | None:
+        return _training_loss(self.stage, self.recent)
+
+
+def gather_evidence(
+    store: RunStore, start: Start, name: str, latest: Version | None, scores: Sequence[Score], error: str | None
+) -> Evidence:
+    stage, best_loss = store.stage(name), None
+    recent = list(itertools.islice(stage.lineage(latest), _RECENT_VERSIONS)) if latest else []
+    config = start.config.stage(name)
+    # A custom loss may rise by design, and so may any under a curriculum.
+    if (
+        latest
+        and latest.best
+        and not config.is_custom
+        and not config.curriculum
+        and (best := stage.version(latest.best.version.number))
+        and _training_loss(config, [best])
+    ):
+        then, now = (
+            start if version.start == start.number else store.start(version.start) for version in (best, latest)
+        )
+        same = then and now and then.dataset == now.dataset
+        if same and then and now and then.config.stage(name).diffusion == now.config.stage(name).diffusion:
+            best_loss = latest.best.loss
+    score = find_score(scores, "validation_loss")
+    at_best_score = stage.version(score.standing.best.number) if score and score.standing else None
+    return Evidence(config, recent, scores, best_loss, at_best_score, error)
+
+
+def diagnose(evidence: Evidence) -> list[Verdict]:
+    verdicts: dict[Kind, str | None] = {}
+    if evidence.error and not evidence.error.startswith(DIVERGED):
+        verdicts["failed"] = f"failed: {evidence.error}"
+    # The first of these that holds explains the others, and its remedy is the one to follow.
+    if cause := ruin(evidence):
+        verdicts["diverging"] = f"has diverged: {cause.removeprefix(DIVERGED)}"
+    elif text := _overfitting(evidence):
+        verdicts["overfitting"] = text
+    elif text := _getting_worse(evidence):
+        verdicts["diverging"] = text
+    elif evidence.recent or not verdicts:
+        verdicts["untrained"] = _untrained(evidence)
+        verdicts["stalled"] = None if verdicts["untrained"] else _stalled(evidence)
+    if not (verdicts.get("diverging") or verdicts.get("untrained")):  # such a stage would have both faults
+        verdicts["ignoring_captions"] = _ignoring_captions(evidence)
+        verdicts["no_better_than_plain"] = _no_better_than_plain(evidence)
+    verdicts["waiting_for_data"] = _waiting_for_data(evidence)
+    return [Verdict(kind=kind, text=text) for kind, text in verdicts.items() if text]
+
+
+def ruin(evidence: Evidence) -> str | None:
+    """Returns the failure of a stage whose weights are ruined, with the way back."""
+    if evidence.error and evidence.error.startswith(DIVERGED):
+        return evidence.error
+    if evidence.recent and (text := describe_blow_up(evidence.stage, evidence.recent[0])):
+        return text
+    score, untrained = find_score(evidence.scores, "validation_loss"), evidence.value("untrained_loss")
+    if not score or not untrained or _overfitting(evidence):
+        return None
+    best = score.standing if score.standing and score.standing.best_value < untrained else None
+    limit = _DIVERGED_RISE * untrained
+    if best and evidence.training_loss is not None:  # it has given up half of its progress
+        limit = max(_RUINOUS_RISE * best.best_value, (best.best_value + untrained) / 2)
+    if score.value is not None and score.value <= limit:
+        return None
+    value = "not finite" if score.value is None else f"{score.value:.4g}"
+    return (
+        f"{DIVERGED}its validation loss is {value}, where an untrained one has {untrained:.4g}. "
+        f"{_way_back(evidence.stage, best.best_step if best else None)}"
+    )
+
+
+def describe_blow_up(stage: StageConfig, version: Version) -> str | None:
+    if version.trend is None or (blow_up := version.blow_up) is None:
+        return None
+    return (
+        f"{DIVERGED}near step {blow_up.step:,} its training loss blew up from {blow_up.loss_before:.4g} to "
+        f"{blow_up.peak:.4g}, and it has not recovered. {_way_back(stage, version.trend.last_healthy_step)}"
+    )
+
+
+def _way_back(stage: StageConfig, step: int | None) -> str:
+    lower = f"Lower `optimizer.lr` (now {stage.optimizer.lr:g})"
+    if step is None:
+        return f"{lower}, and train anew under another `store` or stage name."
+    return f"{lower}, go back with `cascade rollback RUN --stage {stage.name} --step {step}`, and train again."
+
+
+def _training_loss(stage: StageConfig, versions: Sequence[Version]) -> float | None:
+    """Returns the training loss around the first of these checkpoints that has seen enough examples to tell."""
+    for version in versions:
+        if version.trend and version.trend.lowest is not None:
+            return version.trend.recent
+        if (version.step - version.from_step) * stage.batch_size >= MIN_LOSS_EXAMPLES:
+            return version.loss
+    return None
+
+
+def _rate_bounds(stage: StageConfig) -> tuple[float, float]:
+    if not stage.is_built_in:
+        return _USUAL_RATES
+    return stage.unet.usual_lr / _UNUSUAL_FACTOR, stage.unet.usual_lr * _UNUSUAL_FACTOR
+
+
+def _advice_on_rate(evidence: Evidence) -> str | None:
+    """A rate that is too high and one that is too low can give the same flat curve, so this goes by the rate itself."""
+    stage, trend = evidence.stage, evidence.recent[0].trend
+    lowest, highest = _rate_bounds(stage)
+    usual = f", where {stage.unet.usual_lr:g} suits this model" if stage.is_built_in else ""
+    if trend and trend.blow_up:
+        return (
+            f"Its loss blew up near step {trend.blow_up.step:,}, so lower `optimizer.lr` (now {stage.optimizer.lr:g})."
+        )
+    if stage.optimizer.lr > highest:
+        return f"Its `optimizer.lr` is {stage.optimizer.lr:g}{usual}: lower it."
+    if stage.optimizer.lr < lowest:
+        return f"Its `optimizer.lr` is {stage.optimizer.lr:g}{usual}: raise it."
+    return None
+
+
+def _validation_rise(evidence: Evidence) -> str | None:
+    score = find_score(evidence.scores, "validation_loss")
+    if not (score and score.value is not None and (best := score.standing)):
+        return None
+    if score.value - best.best_value <= (_CLEAR_RISE - 1) * abs(best.best_value):
+        return None
+    return f"its validation loss has risen to {score.value:.4g} from {best.best_value:.4g} at step {best.best_step:,}"
+
+
+def _ema_lags(evidence: Evidence) -> bool:
+    ema = evidence.stage.ema
+    return bool(ema and not ema.warmup and ema.decay ** evidence.recent[0].step > 0.1)
+
+
+def _overfitting(evidence: Evidence) -> str | None:
+    score, loss, stage = find_score(evidence.scores, "validation_loss"), evidence.training_loss, evidence.stage
+    if score is None or score.value is None or score.data == TRAINING_SET or loss is None:
+        return None
+    then = _training_loss(stage, [evidence.at_best_score]) if evidence.at_best_score else None
+    # Where the best is too early to have a training loss, it is the gap between the two that tells.
+    has_not_risen = _CLEAR_RISE * loss < score.value if then is None else loss - then <= (_CLEAR_RISE - 1) * abs(then)
+    if (rise := _validation_rise(evidence)) and has_not_risen:
+        went = f"is {loss:.4g}" if then is None else f"went from {then:.4g} to {loss:.4g}"
+        return (
+            f"is overfitting: {rise}, while its training loss {went}. Sample with `--at best`. To do better, add "
+            "data; `early_stopping` ends a run at this point."
+        )
+    # It may have learnt its images by heart before the first validation.
+    untrained = evidence.value("untrained_loss")
+    if untrained and score.value >= _UNTRAINED_SHARE * untrained and 2 * loss < score.value:
+        if stage.diffusion.min_snr_gamma or _ema_lags(evidence):  # either would explain the gap
+            return None
+        return (
+            f"is overfitting: its training loss is {loss:.4g}, but its validation loss is {score.value:.4g}. Add "
+            "data, and check that the held-out images are like the others."
+        )
+    return None
+
+
+def _getting_worse(evidence: Evidence) -> str | None:
+    loss, best = evidence.training_loss, evidence.best_loss
+    remedy = f"Lower `optimizer.lr` (now {evidence.stage.optimizer.lr:g}). Until then, sample with `--at best`."
+    if loss and best and loss > _DIVERGED_RISE * best:
+        return f"is diverging: its training loss has risen to {loss:.4g} from {best:.4g}. {remedy}"
+    if loss is not None and (rise := _validation_rise(evidence)):
+        return f"is diverging: {rise}, and its training loss is {loss:.4g}. {remedy}"
+    return None
+
+
+def _untrained(evidence: Evidence) -> str | None:
+    if not evidence.recent:
+        return "is untrained: it has published 0 steps."
+    loss, untrained = evidence.value("validation_loss"), evidence.value("untrained_loss")
+    if not loss or not untrained or loss < _UNTRAINED_SHARE * untrained:
+        return None
+    remedy = _advice_on_rate(evidence)
+    if (raw := evidence.training_loss) and raw < loss / 2 and _ema_lags(evidence):
+        remedy = (
+            f"Its training loss is {raw:.4g}, so the EMA lags: sample with --raw, and lower `ema.decay` or set "
+            "`ema.warmup`."
+        )
+    elif remedy is None and _stalled(evidence):
+        remedy = "It is not improving either. Check its images with `cascade data`, or try a larger `model`."
+    return (
+        f"is untrained: its validation loss is {loss:.4g}, {loss / untrained:.0%} of the {untrained:.4g} of "
+        f"a model without any training, so expect noise from it. {remedy or 'Train it longer.'}"
+    )
+
+
+def _stalled(evidence: Evidence) -> str | None:
+    score = find_score(evidence.scores, main_score_name(evidence.scores) or "")
+    if not (score and score.value is not None and (standing := score.standing)) or standing.gain_step is None:
+        return None
+    step = evidence.recent[0].step
+    if standing.since_gain < _STALLED_EVALUATIONS or step - standing.gain_step < _STALLED_SHARE * step:
+        return None
+    remedy = _advice_on_rate(evidence) or (
+        "More steps are unlikely to help much. Add data, let the rate decay, or use a larger `model`."
+    )
+    return (
+        f"has stopped improving: its {score.name} is {score.value:.4g}, and has gained less than {CLEAR_GAIN:.1%} "
+        f"since step {standing.gain_step:,}. {remedy}"
+    )
+
+
+def _ignoring_captions(evidence: Evidence) -> str | None:
+    """An upsampler needs no caption: its input already shows the subject."""
+    gap = find_score(evidence.scores, "caption_gap")
+    if evidence.stage.upsamples or gap is None or gap.value is None or gap.error is None:
+        return None
+    if gap.value > max(3 * gap.error, _SMALLEST_GAP) or gap.value + 2 * gap.error > _CLEAR_GAP:
+        return None
+    return (
+        f"is ignoring its captions: shuffling them changes its loss by {gap.value:+.2%} (± {gap.error:.2%}, over "
+        f"{gap.count:,} draws). Check with `cascade data` that they describe their images; if so, train it longer."
+    )
+
+
+def _no_better_than_plain(evidence: Evidence) -> str | None:
+    own, averaged, plain = (evidence.value(name) for name in ("psnr", "psnr_averaged", "psnr_plain"))
+    if own is None or averaged is None or plain is None or max(own, averaged) > plain:
+        return None
+    # Well-invented detail at most doubles a sample's error. The mean of two has half of it, which tells what is left.
+    one, two, bicubic = (10 ** (-decibels / 10) for decibels in (own, averaged, plain))
+    if 2 * two - one < bicubic and one < 2 * bicubic:
+        return None
+    or_else = ", or lower `sampling.noise_level`" * evidence.stage.is_built_in
+    return (
+        f"is no better than plain enlargement: on real input its PSNR is {own:.1f} dB ({averaged:.1f} dB for the mean "
+        f"of two samples), and bicubic's is {plain:.1f} dB. Train it longer{or_else}."
+    )
+
+
+def _waiting_for_data(evidence: Evidence) -> str | None:
+    timed = [version for version in evidence.recent if version.kind == "train" and version.data_seconds is not None]
+    waited, seconds = sum(v.data_seconds or 0 for v in timed), sum(v.train_seconds for v in timed)
+    if waited < max(_WAITING_SHARE * seconds, _FEWEST_SECONDS_WAITED):
+        return None
+    remedy = (
+        "`dataset.workers`"
+        if evidence.stage.dataset
+        else "`data.cache_size`, or keep `data.prepared` nearer to the workers"
+    )
+    return (
+        f"is waiting for data: for {waited:,.0f} of its last {seconds:,.0f} seconds of training "
+        f"({waited / seconds:.0%}). Raise {remedy}."
+    )

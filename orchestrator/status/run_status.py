@@ -1,0 +1,80 @@
+"""Where each stage of a run stands, from the store alone."""
+
+import functools
+from typing import get_args
+
+from pydantic import BaseModel
+
+from orchestrator.status.diagnosis import Verdict, diagnose, gather_evidence, ruin
+from orchestrator.status.early_stopping import Halt, early_ends, stored_halts
+from orchestrator.status.heartbeat import is_alive
+from orchestrator.status.scores import StageScore, stage_scores
+from schemas.config.evaluation import TRAINING_SET, ScoreKind
+from schemas.records.run import StageState, Start, Version
+from workers.store import RunStore
+from workers.store.scores import latest_evaluation
+
+
+class StageStatus(BaseModel):
+    name: str
+    step: int
+    """The step of its latest published version."""
+    steps: int | None
+    """Unknown while a stage measured in epochs waits for its data to be prepared."""
+    state: StageState
+    loss: float | None = None
+    error: str | None = None
+    waiting_for: str | None = None
+    """What a waiting stage lacks, if it is more than its turn."""
+    stopped_early: str | None = None
+    """Why it is done before its `steps`."""
+    scores: list[StageScore] = []
+    """The latest of each."""
+    diagnosis: list[Verdict] = []
+
+    def without_a_verdict(self) -> str:
+        """Returns what can be said of a stage with scores and an empty diagnosis."""
+        if all(score.data == TRAINING_SET for score in self.scores):
+            return "has no held-out examples, so its measurements cannot show overfitting. They show no other fault."
+        return "shows no fault in its measurements. Look at its samples too."
+
+
+def run_status(store: RunStore, start: Start) -> list[StageStatus]:
+    latest = {stage.name: store.stage(stage.name).latest() for stage in start.config.stages}
+    ends = early_ends(start.config, start.plans, stored_halts(store, start.config, latest))
+    return [_stage_status(store, start, name, version, ends.get(name)) for name, version in latest.items()]
+
+
+def _stage_status(
+    store: RunStore, start: Start, name: str, version: Version | None, early_end: tuple[int, Halt] | None
+) -> StageStatus:
+    stage = store.stage(name)
+    heartbeat, step, steps = stage.heartbeat(), version.step if version else 0, start.plans[name].steps
+    state: StageState
+    if step >= (early_end[0] if early_end else steps):
+        state = "done"
+    elif heartbeat is None:
+        state = "stopped" if step else "waiting"
+    elif heartbeat.state == "failed" or (heartbeat.state in ("running", "waiting") and is_alive(heartbeat)):
+        state = heartbeat.state
+    else:
+        state = "stopped"
+    error = heartbeat.error if heartbeat and state == "failed" else None
+    evaluations = list(filter(None, (latest_evaluation(stage, version, kind) for kind in get_args(ScoreKind))))
+    scores = [score for evaluation in evaluations for score in evaluation.scores]
+    is_kept = functools.cache(stage.has_blobs)
+    evidence = gather_evidence(store, start, name, version, scores, error)
+    if state == "done" and (error := ruin(evidence)):
+        state = "failed"
+    return StageStatus(
+        name=name,
+        step=step,
+        steps=steps,
+        state=state,
+        loss=version and version.loss,
+        error=error,
+        waiting_for=heartbeat.waiting_for if heartbeat and state == "waiting" else None,
+        stopped_early=early_end[1].reason if early_end and state == "done" and step < steps else None,
+        scores=[score for found in evaluations for score in stage_scores(name, found.step, found.scores, is_kept)],
+        diagnosis=diagnose(evidence),
+    )

@@ -1,0 +1,67 @@
+"""Scores as people and their scripts see them."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from schemas.records.run import VersionId
+from schemas.records.scores import NOISE_PREFIX, Figure, Score, find_score
+
+_DETAILS = ("untrained_loss", "psnr_averaged")
+
+
+class StageScore(Figure):
+    stage: str
+    step: int
+    best_step: int | None = None
+    best_value: float | None = None
+    best_is_kept: bool | None = None
+    """Whether the weights of `best_step` are still there."""
+    sampling: dict[str, float] = {}
+    """The settings of a sweep."""
+
+    def figure(self, value: float | None) -> str:
+        if value is None:
+            return "not finite"
+        if self.name == "caption_gap":
+            return f"{value:+.2%}"
+        return (
+            f"{value:.1f} dB" if self.name.startswith("psnr") else f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+        )
+
+    def best(self) -> str:
+        if self.best_step is None:
+            return ""
+        return (
+            f"{self.figure(self.best_value)} at {self.best_step:,}{' (not kept)' if self.best_is_kept is False else ''}"
+        )
+
+    def behind(self) -> str:
+        if self.network:
+            return f"{self.count:,} samples against {self.reference_count:,} of {self.data}, {self.network}"
+        return f"{self.count:,} {'images' if self.name.startswith('psnr') else 'draws'} of {self.data}"
+
+
+def stage_scores(
+    stage: str, step: int, scores: Iterable[Score], is_kept: Callable[[VersionId], bool] | None = None
+) -> list[StageScore]:
+    return [
+        StageScore(
+            stage=stage,
+            step=step,
+            **score.model_dump(exclude={"basis", "standing"}),
+            best_step=score.standing and score.standing.best_step,
+            best_value=score.standing and score.standing.best_value,
+            best_is_kept=is_kept(score.standing.best) if is_kept and score.standing else None,
+        )
+        for score in scores
+    ]
+
+
+def headlines(scores: Iterable[StageScore]) -> list[StageScore]:
+    return [score for score in scores if score.name not in _DETAILS and not score.name.startswith(NOISE_PREFIX)]
+
+
+def in_one_line(stage: str, step: int, scores: Sequence[Score]) -> str:
+    """Those of the first set."""
+    shown = headlines(stage_scores(stage, step, (score for score in scores if score is find_score(scores, score.name))))
+    behind = [f"({score.behind()})" for score in shown[:1] if score.network]
+    return "  ".join([stage, f"step {step:,}", *(f"{s.name} {s.figure(s.value)}" for s in shown), *behind])

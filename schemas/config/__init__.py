@@ -1,0 +1,1 @@
+"""The sections of a config, and the code that loads and checks one."""

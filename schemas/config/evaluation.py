@@ -1,0 +1,77 @@
+"""The config of what is measured, and of what follows from it."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field
+
+from schemas.config.fields import Count, Natural, NonNegative, RecordedPath, Section, one_or_many
+from schemas.errors import suggest
+
+# Each is a job of its own, so that a failure of one loses nothing of the other.
+ScoreKind = Literal["validation", "quality"]
+QualityMetric = Literal["fid", "kid"]
+
+TRAINING_SET = "train"
+INCEPTION = "inception"
+CASCADE_PREFIX = "cascade_"
+
+# The scores by which the versions of any stage can be ranked. A custom stage adds its `goals`.
+RANKED: dict[str, ScoreKind] = {
+    "validation_loss": "validation",
+    "caption_gap": "validation",
+    "psnr": "validation",
+    **{prefix + name: "quality" for prefix in ("", CASCADE_PREFIX) for name in get_args(QualityMetric)},
+}
+HIGHER_IS_BETTER = {"caption_gap", "psnr"}
+TRAINING_LOSS = "loss"
+
+
+def metric_name(metric: str) -> str:
+    """A metric is a score's name, such as `psnr`, or that with a validation set's: `psnr/birds`."""
+    return metric.partition("/")[0]
+
+
+def kind_of_score(metric: str) -> ScoreKind:
+    return RANKED.get(metric_name(metric), "validation")
+
+
+def unknown_metric(metric: str, also: Iterable[str] = ()) -> str | None:
+    known = [*RANKED, *also]
+    if metric_name(metric) in known:
+        return None
+    return f"there is no metric '{metric}'. {suggest(metric_name(metric), known)}"
+
+
+Metric = Annotated[str, Field(min_length=1)]
+
+
+class EvaluationConfig(Section):
+    every: Count = 1
+    """A stage's rounds between evaluations. Its last round always has one."""
+    validation_every: Count | None = None
+    """The same for validation alone, which costs far less than `metrics`."""
+    validation_examples: Count = 512
+    """Drawn from each set. A smaller set is drawn again, at other noise levels."""
+    psnr_images: Natural = 8
+    metrics: Annotated[list[QualityMetric], one_or_many] = []
+    samples: Annotated[Count, Field(ge=2)] = 2000
+    network: RecordedPath = "facebook/dinov2-small"
+    """`inception` or a file of its weights, or a transformers vision model: a Hub name or a folder."""
+    reference: str = TRAINING_SET
+    """The real images that samples are compared with: `train`, or a validation set."""
+    reference_samples: Annotated[Count, Field(ge=2)] | None = None
+    """By default, five times `samples`."""
+
+    def intervals(self) -> dict[ScoreKind, int]:
+        validation: dict[ScoreKind, int] = {"validation": self.validation_every or self.every}
+        return validation | ({"quality": self.every} if self.metrics else {})
+
+
+class EarlyStopping(Section):
+    metric: Metric = "validation_loss"
+    patience: Count = 5
+    """Evaluations in a row without improvement."""
+    min_delta: NonNegative = 0.0
+    """A smaller gain is no improvement."""
+    stops: Literal["stage", "run"] = "stage"

@@ -1,0 +1,320 @@
+"""Reads a config from a file or a mapping, with `--set` overrides and paths made absolute."""
+
+import contextlib
+import copy
+import json
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from schemas.config.code import LiveTarget
+from schemas.config.data import Source
+from schemas.config.evaluation import INCEPTION
+from schemas.config.fields import NAME_REMEDY, given_keys
+from schemas.config.messages import explain
+from schemas.config.run import Config
+from schemas.config.stage import ALTERNATIVES
+from schemas.errors import UsageError, suggest
+from schemas.text_files import WrongEncoding, decode_text
+
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
+
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+# PyYAML lets the errors of a tagged value's conversion through, as for `!!bool x`.
+_PARSE_ERRORS = (yaml.YAMLError, ValueError, RecursionError, LookupError, AttributeError, TypeError)
+
+
+def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Relative paths are relative to the config file, or to the working directory without one."""
+    folder = Path.cwd()
+    if isinstance(source, Config):
+        raw = given_keys(source)
+    elif isinstance(source, Mapping):
+        try:
+            check_extent(dict(source))
+        except ValueError as error:
+            raise UsageError(f"The config is refused: {error}.") from None
+        raw = copy.deepcopy(dict(source))
+    else:
+        raw = _read(Path(source))
+        folder = Path(source).absolute().parent
+    for key, value in (overrides or {}).items():
+        _override(raw, key, value)
+    if isinstance(raw.get("store"), os.PathLike):
+        raw["store"] = os.fspath(raw["store"])
+    try:
+        config = Config.model_validate(raw)
+    except ValidationError as error:
+        raise UsageError(explain(error, raw)) from None
+
+    config.store = locate(config.store, folder)
+    config.data.prepared = config.data.prepared and locate(config.data.prepared, folder)
+    if config.data.cache and not config.data.cache.startswith("~"):  # each node has its own home
+        config.data.cache = locate(config.data.cache, folder)
+    for data in filter(None, [config.data, *(stage.data for stage in config.stages)]):
+        for inner in [data, *data.inner_sources()]:
+            _locate_source(inner, folder)
+    for stage in config.stages:
+        if stage.init_from and stage.init_from.path:
+            stage.init_from.path = locate(stage.init_from.path, folder)
+        for plugin in stage.plugins().values():
+            plugin.target = _located_target(plugin.target, folder)
+    if config.text and config.text.encoder:
+        # A name that is no folder is taken for a model on the Hub.
+        encoder = locate(config.text.encoder, folder)
+        if Path(encoder).is_dir():
+            config.text.encoder = encoder
+    if config.evaluation and config.evaluation.network != INCEPTION:
+        network = locate(config.evaluation.network, folder)
+        if os.path.exists(network):  # noqa: PTH110 (pathlib raises on a long name)
+            config.evaluation.network = network
+    return config
+
+
+def stores_named_in(folder: Path) -> set[str]:
+    """Returns the `store` of every config in the folder, also of one that is not valid yet."""
+    stores = set()
+    for path in folder.iterdir() if folder.is_dir() else ():
+        with contextlib.suppress(UsageError):
+            is_config = path.suffix.lower() in CONFIG_SUFFIXES and path.is_file()
+            if is_config and isinstance(store := _read(path).get("store"), str):
+                stores.add(locate(store, folder))
+    return stores
+
+
+def _located_target(target: str, folder: Path) -> str:
+    """A module that lies beside the config is named by its file, as the command's path does not lead there."""
+    place, _, name = target.rpartition(":")
+    if isinstance(target, LiveTarget):
+        return target
+    files = [place] if place.endswith(".py") else [place.replace(".", "/") + end for end in (".py", "/__init__.py")]
+    found = (file for file in files if file == place or os.path.isfile(folder / file))  # noqa: PTH113
+    return next((f"{locate(file, folder)}:{name}" for file in found), target)
+
+
+def _locate_source(source: Source, folder: Path) -> None:
+    def located(path: str) -> str:
+        # A file keeps its own name: in the Hub's cache, it is a link to a name without an ending.
+        real = locate(path, folder)
+        return (
+            f"{locate(str(Path(path).parent), folder)}{os.sep}{Path(path).name}"
+            if _is_linked_file(path, folder)
+            else real
+        )
+
+    if source.path:
+        source.path = located(source.path)
+    # One that is not beside the config is looked for within the data.
+    if source.images and os.path.lexists(images := located(source.images)):
+        source.images = images
+
+
+def _is_linked_file(path: str, folder: Path) -> bool:
+    given = folder / os.path.expanduser(path)  # noqa: PTH111
+    return os.path.islink(given) and os.path.isfile(given)  # noqa: PTH113, PTH114 (pathlib raises on a long name)
+
+
+def locate(path: str, folder: Path) -> str:
+    """An absolute path, since workers run in other directories. URLs stay as they are."""
+    if "\0" in path:
+        raise UsageError(f"{path!r} is not a valid path. Remove its NUL character.")
+    path = re.sub(r"^(file|local)://", "", path)
+    if "://" in path:
+        return path
+    full = os.fspath(folder / os.path.expanduser(path))  # noqa: PTH111 (pathlib raises on '~nobody')
+    try:
+        return os.path.realpath(full).encode().decode()  # a name with bytes that are not UTF-8 cannot be recorded
+    except UnicodeEncodeError:
+        raise UsageError(f"The path {full!a} is not UTF-8. {NAME_REMEDY}") from None
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise UsageError(f"--set {assignment}: expected KEY=VALUE, such as stages.base.steps=2000.")
+        try:
+            overrides[key.strip()] = yaml.load(text, _Loader)
+        except _PARSE_ERRORS as error:
+            raise UsageError(f"--set {key}: the value is not valid YAML ({_problem(error)}). Quote it.") from None
+    return overrides
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML that refuses repeated keys, and reads numbers as YAML 1.2 does."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        check_extent(node)
+        return super().construct_document(node)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def construct_int_or_time(self, node: yaml.ScalarNode) -> int | str:
+        # YAML 1.1 would read `steps: 0100` as octal, and `time: 12:00:00` as a number in base 60.
+        if ":" in node.value:
+            return str(node.value)
+        return int(node.value) if node.value.isdecimal() else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_int_or_time)
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"'{key}' is given twice")
+        mapping[key] = value
+    return mapping
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            contents = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read the config file {path}: {error.strerror}. `cascade init DATA` writes one."
+        ) from None
+    if len(contents) > MOST_BYTES:
+        raise UsageError(f"{path} is larger than the limit of 1 MiB for a config. Give the config file, not the data.")
+    try:
+        text = decode_text(contents)
+    except WrongEncoding as error:
+        raise UsageError(f"Cannot read {path}: {error}. Save it as UTF-8.") from None
+    if stray := re.search(r"^ *(- +)?([\w.]+:)?\xa0", text, re.MULTILINE):  # YAML would take it for part of a key
+        line = text.count("\n", 0, stray.start()) + 1
+        raise UsageError(f"Cannot parse {path}: line {line}: there is a no-break space. Type an ordinary one.")
+    try:
+        if path.suffix.lower() == ".json":
+            raw = json.loads(text, object_pairs_hook=_unique_keys)
+        elif path.suffix.lower() == ".toml":
+            raw = _false_as_null(tomllib.loads(text))
+        else:
+            raw = yaml.load(text, _Loader)
+        check_extent(raw)
+    except _PARSE_ERRORS as error:
+        raise UsageError(f"Cannot parse {path}: {_problem(error)}. Correct the file.") from None
+    if not isinstance(raw, dict):
+        raise UsageError(f"{path} should hold the keys `store`, `data` and `stages`. See `cascade init`.")
+    return raw
+
+
+def _problem(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return TOO_DEEP
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        problem = str(error.problem)
+        if "'\\t'" in problem:
+            problem = "there is a tab where YAML needs spaces"
+        elif "escape" in problem:
+            problem = "a backslash in double quotes begins an escape, so put a Windows path in single quotes"
+        return f"line {error.problem_mark.line + 1}: {problem}"
+    return str(error).partition("\n")[0] or "a value does not suit its tag"
+
+
+def _false_as_null(value: Any) -> Any:
+    """TOML has no null, so `false` turns off what `null` does elsewhere."""
+    nullable = (
+        "text",
+        "preview",
+        "evaluation",
+        "early_stopping",
+        "wandb",
+        "ema",
+        "upsamples",
+        "clip",
+        "min_snr_gamma",
+        "crop_size",
+        "micro_batch_size",
+        "save_every",
+        "init_from",
+        "best",
+        "watchdog",
+        "gpu_type",
+        "encoder",
+        "min_size",
+        "dataset",
+    )
+    if isinstance(value, dict):
+        own = ("options", "unet", "validation") if "target" in value else ("options", "unet")  # the user's arguments
+        return {
+            key: item if key in own else None if item is False and key in nullable else _false_as_null(item)
+            for key, item in value.items()
+        }
+    return [_false_as_null(item) for item in value] if isinstance(value, list) else value
+
+
+def _override(raw: dict[str, Any], key: str, value: Any) -> None:
+    section, rest = _stage_of(raw, key) if key.startswith("stages.") else (raw, key)
+    *parents, leaf = rest.split(".")
+    for parent in parents:
+        child = section.get(parent) or {}
+        if not isinstance(child, dict):
+            raise UsageError(f"--set {key}: `{parent}` has no keys. Set it as a whole.")
+        section[parent] = dict(child)  # a copy, since YAML anchors let stages share a section
+        section = section[parent]
+    if not parents or parents == ["defaults"]:
+        for pair in ALTERNATIVES:
+            if leaf in pair:
+                section.pop(pair[1 - pair.index(leaf)], None)
+    section[leaf] = value
+
+
+def _stage_of(raw: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    listed = raw["stages"] if isinstance(raw.get("stages"), list) else []
+    stages = {str(stage.get("name")): stage for stage in listed if isinstance(stage, dict)}
+    for name in sorted(stages, key=len, reverse=True):  # names may contain dots
+        if key.startswith(prefix := f"stages.{name}."):
+            return stages[name], key.removeprefix(prefix)
+    name = key.split(".")[1]
+    if name in stages:
+        raise UsageError(f"--set {key}: name a key of the stage, such as {key}.steps=2000.")
+    raise UsageError(f"--set {key}: there is no stage '{name}'. {suggest(name, stages)}")
+
+
+MOST_BYTES = 2**20
+_MOST_DEPTH = 32
+_MOST_VALUES = 100_000
+
+TOO_DEEP = f"it nests deeper than the limit of {_MOST_DEPTH} levels, or an alias contains itself"
+
+
+def _children(value: Any) -> Iterable[Any]:
+    if isinstance(value, yaml.MappingNode):
+        return [node for pair in value.value for node in pair]
+    if isinstance(value, yaml.SequenceNode):
+        return list(value.value)
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list | tuple) else ()
+
+
+def check_extent(root: Any) -> None:
+    """For values, or for YAML nodes before their aliases are expanded. Raises `ValueError`."""
+    pending, seen = [(root, 0)], 0
+    while pending:
+        value, depth = pending.pop()
+        if depth > _MOST_DEPTH:
+            raise ValueError(TOO_DEEP)
+        if (seen := seen + 1) + len(pending) > _MOST_VALUES:
+            raise ValueError(f"it holds more than the limit of {_MOST_VALUES:,} values, counting what aliases repeat")
+        pending += [(child, depth + 1) for child in _children(value)]

@@ -1,0 +1,294 @@
+"""The config of a run."""
+
+import graphlib
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from schemas.config.cluster import ClusterConfig
+from schemas.config.data import UNRECORDED_KEYS, DataConfig, Feed, feed_of
+from schemas.config.evaluation import (
+    CASCADE_PREFIX,
+    TRAINING_LOSS,
+    EvaluationConfig,
+    kind_of_score,
+    metric_name,
+    unknown_metric,
+)
+from schemas.config.fields import Count, KeyProblem, Natural, RecordedPath, Seconds, Section, Share, Size
+from schemas.config.models import kind_of
+from schemas.config.stage import ALTERNATIVES, StageConfig
+from schemas.errors import UsageError, suggest
+
+DeviceKind = Literal["cuda", "mps", "cpu"]
+DeviceChoice = Literal["auto", "cuda", "mps", "cpu"]
+
+# A stage of these kinds upsamples the last one of its kind, unless it says otherwise.
+_CASCADING_KINDS = ("unet", "imagen-pytorch")
+
+
+class TextConfig(Section):
+    encoder: RecordedPath | None = "google-t5/t5-small"
+    """A T5 model: its name on the Hugging Face Hub, or a folder. `null` if the data bring embeddings of another."""
+    dim: Count | None = None
+    """The width of those embeddings."""
+    max_tokens: Count = 77
+    """Captions are padded or cut to this many tokens."""
+    lowercase: bool = True
+    """As diffusers' IF pipelines do. imagen-pytorch does not."""
+    max_unknown: Share = 0.04
+    """Training is refused when the encoder cannot read a greater share of a source's captions."""
+    embeddings: Literal["auto", "cached", "computed"] = "auto"
+    """`auto` caches them if they fit `budget`. A run keeps what it has chosen."""
+    budget: Size = 32 * 10**9
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.encoder is None and self.dim is None:
+            raise KeyProblem("encoder", "is null, which needs `text.dim`. For no captions, write `text: null`.")
+        if self.encoder and self.dim:
+            raise KeyProblem("dim", "is for `encoder: null`; an encoder knows its width. Remove one of them.")
+        return self
+
+
+class PreviewConfig(Section):
+    prompts: list[str] = []
+    """By default, a few of the data's captions."""
+    count: Count = 16
+    """Images from each stage, shared among the prompts; every prompt gets at least one."""
+    every: Count = 1
+    """Rounds between previews. The last round always has one."""
+    real_images: Natural = 4
+    """Each upsampler also enlarges this many real images, which are shown beside the truth."""
+
+
+class WandbConfig(Section):
+    project: str = Field(min_length=1)
+    entity: str | None = None
+    group: str | None = None
+    """Each stage is a W&B run in this group. By default, the last part of `store`."""
+
+
+class Cascade(Section):
+    """All of a config that may be written into the run: everything but where it is, and the keys to it."""
+
+    seed: Natural = 0
+    device: DeviceChoice = "auto"
+    deterministic: bool = False
+    """Use deterministic kernels, which bit-identical weights need on CUDA."""
+    data: DataConfig = DataConfig()
+    text: TextConfig | None = TextConfig()
+    """`null` trains without captions."""
+    stages: list[StageConfig] = Field(min_length=1)
+    preview: PreviewConfig | None = PreviewConfig()
+    evaluation: EvaluationConfig | None = EvaluationConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_defaults(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return raw
+        raw = dict(raw)
+        defaults = raw.pop("defaults", None) or {}
+        if not isinstance(defaults, dict):
+            raise KeyProblem("defaults", "should hold stage keys, such as `batch_size: 32`.")
+        if isinstance(raw.get("stages"), list):
+            stages, latest = [], dict[str, str | None]()
+            for stage in raw["stages"]:
+                if isinstance(stage, StageConfig):
+                    stage = stage.model_dump(exclude_unset=True)
+                if isinstance(stage, dict):
+                    stage = _with_defaults(stage, defaults)
+                    if (kind := kind_of(stage.get("model"))) in _CASCADING_KINDS:
+                        stage = {"upsamples": latest.get(kind)} | stage
+                        latest[kind] = stage["name"] if isinstance(stage.get("name"), str) else None
+                stages.append(stage)
+            raw["stages"] = stages
+        return raw
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if "text" not in self.model_fields_set and not any(stage.may_use_the_encoder for stage in self.stages):
+            self.text = None
+        earlier: dict[str, StageConfig] = {}
+        for stage in self.stages:
+            # Names become folders, and some file systems ignore case.
+            if stage.name.casefold() in map(str.casefold, earlier):
+                raise KeyProblem("stages", f"two stages are named '{stage.name}'. Give each its own name.")
+            if stage.upsamples is not None:
+                _check_source(stage, earlier)
+            if not stage.dataset and any(source.path is None for source in self.feed(stage.name).training):
+                raise KeyProblem("data.path", "is missing. Add it.")
+            if self.text is None and stage.is_built_in and not stage.unet.self_attention:
+                raise KeyProblem(
+                    f"stages.{stage.name}.model.self_attention",
+                    "is false, which leaves nothing to attend to with `text: null`. Set it to true.",
+                )
+            earlier[stage.name] = stage
+        _check_order(self.stages)
+        _check_needs({stage.name: stage for stage in self.stages})
+        if not self.takes_prompts and self.preview and self.preview.prompts:
+            raise KeyProblem("preview.prompts", "cannot be used with `text: null`. Remove one of them.")
+        self._check_embeddings()
+        for stage in self.stages:
+            if stage.early_stopping and stage.early_stopping.metric == TRAINING_LOSS:
+                raise KeyProblem(
+                    f"stages.{stage.name}.early_stopping.metric", "there is no metric 'loss'. Use validation_loss."
+                )
+            for key, metric in stage.deciding_metrics().items():
+                # A custom stage's own are checked once its code is loaded.
+                if not stage.is_custom and (problem := unknown_metric(metric, [TRAINING_LOSS] * (key == "keep.best"))):
+                    raise KeyProblem(f"stages.{stage.name}.{key}", problem)
+                if problem := self._why_unmeasured(stage, metric_name(metric)):
+                    raise KeyProblem(f"stages.{stage.name}.{key}", f"{metric} {problem}, or name another metric.")
+        return self
+
+    def _why_unmeasured(self, stage: StageConfig, name: str) -> str | None:
+        if self.evaluation is None:
+            return "is not measured with `evaluation: null`. Remove that"
+        if kind_of_score(name) == "quality" and not stage.has_image_batches:
+            return "needs the run's images, and this stage has a `dataset`. Compute it in `validate`"
+        if kind_of_score(name) == "quality" and name.removeprefix(CASCADE_PREFIX) not in self.evaluation.metrics:
+            return f"is not measured. Add {name.removeprefix(CASCADE_PREFIX)} to `evaluation.metrics`"
+        ends_cascade = stage.upsamples and all(other.upsamples != stage.name for other in self.stages)
+        if name.startswith(CASCADE_PREFIX) and not ends_cascade:
+            return "belongs to the last upsampler. Move it there"
+        if name == "psnr" and not (stage.upsamples and self.evaluation.psnr_images):
+            return "is for upsamplers, with `evaluation.psnr_images` above 0. Move it to one"
+        if name == "caption_gap" and self.text is None:
+            return "is not measured with `text: null`. Remove that"
+        return None
+
+    def _check_embeddings(self) -> None:
+        feeds = [self.feed(stage.name) for stage in self.stages_on_data]
+        own = {bool(source.embeddings) for feed in feeds for source in (*feed.training, *feed.validation.values())}
+        if self.text is None and True in own:
+            raise KeyProblem(
+                "data.embeddings", "cannot be used with `text: null`. Write `text: {encoder: null, dim: N}`."
+            )
+        if self.text and self.text.encoder is None and False in own:
+            raise KeyProblem("text.encoder", "is null, so every source needs `data.embeddings`. Set one of them.")
+        if self.text and self.text.encoder is None and self.preview and self.preview.prompts:
+            raise KeyProblem("preview.prompts", "cannot be encoded with `text.encoder: null`. Remove them.")
+
+    @property
+    def stages_on_data(self) -> list[StageConfig]:
+        """Those without a `dataset` of their own."""
+        return [stage for stage in self.stages if not stage.dataset]
+
+    @property
+    def takes_prompts(self) -> bool:
+        """A custom stage may read them without the encoder."""
+        return self.text is not None or any(stage.is_custom for stage in self.stages)
+
+    def feed(self, stage: str) -> Feed:
+        return feed_of(self.data, self.stage(stage).data)
+
+    def stage(self, name: str) -> StageConfig:
+        for stage in self.stages:
+            if stage.name == name:
+                return stage
+        raise UsageError(f"There is no stage '{name}'. {suggest(name, (s.name for s in self.stages))}")
+
+    def chain(self, name: str) -> list[StageConfig]:
+        """The stages that an image passes through, from a base stage up to `name`."""
+        stage = self.stage(name)
+        return [*self.chain(stage.upsamples), stage] if stage.upsamples else [stage]
+
+
+class Config(Cascade):
+    """A whole config. It also accepts `defaults`: stage keys that apply to every stage."""
+
+    store: str = Field(min_length=1)
+    """A folder or an fsspec URL."""
+    storage_options: dict[str, Any] = Field(default={}, repr=False)
+    """Passed to the store's file system, and never written anywhere."""
+    retry_for: Seconds = 180
+    """How long training waits for a store that does not answer."""
+    allow_new_data: bool = False
+    """Lets trained stages go on with data that have no images in common with those before."""
+    cluster: ClusterConfig = ClusterConfig()
+    wandb: WandbConfig | None = None
+    shipped_code: str | None = Field(default=None, repr=False)
+    """Set by `submit`: the files of the config's targets."""
+
+    @property
+    def gpus_per_node(self) -> int:
+        asked = self.cluster.gpus_per_node
+        return int(self.device != "cpu") if asked is None else asked
+
+    @property
+    def cpus_per_node(self) -> int:
+        return self.cluster.cpus_per_node or max(4 * self.gpus_per_node, 2)
+
+    def cascade(self) -> Cascade:
+        """In JSON's terms, so that a target given in Python leaves only its name."""
+        return Cascade.model_validate(
+            self.model_dump(mode="json", include=set(Cascade.model_fields), exclude={"data": UNRECORDED_KEYS})
+        )
+
+
+def _check_source(stage: StageConfig, earlier: dict[str, StageConfig]) -> None:
+    source = earlier.get(stage.upsamples or "")
+    if source is None:
+        remedy = suggest(stage.upsamples or "", earlier) if earlier else "Remove it from the first stage."
+        raise KeyProblem(f"stages.{stage.name}.upsamples", f"'{stage.upsamples}' is not an earlier stage. {remedy}")
+    if not source.image_size:
+        raise KeyProblem(f"stages.{source.name}.image_size", f"is missing, and '{stage.name}' upsamples it. Add it.")
+    if stage.diffusion.redraw_share and {stage.model.kind, source.model.kind} - {"unet", "custom"}:
+        raise KeyProblem(f"stages.{stage.name}.diffusion.redraw_share", "is for the built-in model. Set it to 0.")
+    if stage.image_size <= source.image_size:
+        raise KeyProblem(
+            f"stages.{stage.name}.image_size",
+            f"{stage.image_size} is not larger than the {source.image_size} px of '{source.name}', which it "
+            "upsamples. List the stages from small to large, or set `upsamples: null` to make it a base stage.",
+        )
+
+
+def _check_order(stages: list[StageConfig]) -> None:
+    waits = {stage.name: stage.waits_for for stage in stages}
+    for stage in stages:
+        for key, others in (("after", stage.after), ("init_from.stage", stage.waits_for), ("needs", stage.needs)):
+            for other in (other for other in others if other not in waits):
+                raise KeyProblem(f"stages.{stage.name}.{key}", f"there is no stage '{other}'. {suggest(other, waits)}")
+    try:
+        graphlib.TopologicalSorter(waits).prepare()
+    except graphlib.CycleError as error:
+        circle = error.args[1][::-1]
+        raise KeyProblem(
+            f"stages.{circle[0]}.after", f"{' waits for '.join(circle)}, so none could begin. Remove one of them."
+        ) from None
+
+
+def _check_needs(stages: dict[str, StageConfig]) -> None:
+    def before(name: str) -> set[str]:
+        return {earlier for other in stages[name].waits_for for earlier in (other, *before(other))}
+
+    for stage in stages.values():
+        key = f"stages.{stage.name}.needs"
+        if stage.name in stage.needs:
+            raise KeyProblem(key, "names the stage itself. Remove that.")
+        if not stage.is_custom and not stage.callbacks and stage.needs.keys() - {stage.upsamples}:
+            raise KeyProblem(key, "has no effect on this model. For an order of training, use `after`.")
+        for other in map(stages.__getitem__, stage.needed):
+            source = other.init_from.stage if other.init_from and other.init_from.path is None else None
+            if source and source not in before(stage.name):
+                raise KeyProblem(
+                    key, f"'{other.name}' has no weights until '{source}' has finished. Add it to `after`."
+                )
+
+
+def _with_defaults(stage: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    overruled = {key for pair in ALTERNATIVES if any(key in stage for key in pair) for key in pair}
+    usual = kind_of(defaults.get("model"))
+    overruled |= {"model"} if kind_of(stage.get("model"), usual) != usual else set()
+    overruled |= {"data"} if stage.get("dataset") else {"dataset"} if stage.get("data") else set()
+    return merged({key: value for key, value in defaults.items() if key not in overruled}, stage)
+
+
+def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    result = dict(under)
+    for key, value in over.items():
+        both_sections = isinstance(value, dict) and isinstance(under.get(key), dict)
+        result[key] = merged(under[key], value) if both_sections else value
+    return result

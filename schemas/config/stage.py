@@ -1,0 +1,325 @@
+"""The settings of one stage."""
+
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from schemas.config.code import DatasetConfig, Plugin, target_alone
+from schemas.config.curriculum import Curriculum
+from schemas.config.data import StageData
+from schemas.config.evaluation import TRAINING_LOSS, EarlyStopping, Metric
+from schemas.config.fields import (
+    Count,
+    KeyProblem,
+    Natural,
+    NonNegative,
+    Positive,
+    RecordedPath,
+    Seconds,
+    Section,
+    Share,
+    ShareBelowOne,
+    one_or_many,
+)
+from schemas.config.models import Model
+from schemas.config.unet import UNetConfig
+
+TIMESTEPS = 1000
+MOST_SAMPLING_STEPS = 500  # near TIMESTEPS, the solvers would visit a timestep twice
+
+Sampler = Literal["dpm++", "dpm++sde", "ddim", "ddpm"]
+NoiseLevel = Annotated[Natural, Field(lt=TIMESTEPS)]
+
+# A stage gives one key of each pair.
+ALTERNATIVES = (("steps", "epochs"), ("steps_per_job", "epochs_per_job"))
+
+
+class OptimizerConfig(Section):
+    kind: Literal["adamw", "muon", "adafactor"] = "adamw"
+    lr: Positive = 1e-4
+    """The peak learning rate. It is absolute for Adafactor too. The built-in model's default follows its width."""
+    betas: tuple[ShareBelowOne, ShareBelowOne] = (0.9, 0.99)
+    """Not for Adafactor."""
+    eps: Positive = 1e-8
+    """Not for Adafactor."""
+    weight_decay: NonNegative = 0.0
+    clip: Positive | None = 1.0
+    """The largest norm of the whole gradient; `null` for no clipping."""
+    warmup_steps: Natural = 100
+    schedule: Literal["constant", "cosine", "inverse_sqrt", "step"] = "constant"
+    """What follows the warm-up. `cosine` reaches `min_lr` at the stage's last step."""
+    min_lr: NonNegative = 0.0
+    """No schedule decays below this."""
+    milestones: list[Count] = []
+    """For `step`: after each of these steps the rate is multiplied by `gamma`."""
+    gamma: Positive = 0.1
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.schedule == "step" and not self.milestones:
+            raise KeyProblem("milestones", "is needed by `schedule: step`. List the steps where the rate drops.")
+        if self.milestones and self.schedule != "step":
+            raise KeyProblem("milestones", "has no effect on this schedule. Set `schedule: step`, or remove it.")
+        if "lr" in self.model_fields_set:  # otherwise its stage knows the rate
+            self.check_floor("min_lr")
+        return self
+
+    def check_floor(self, key: str) -> None:
+        if self.min_lr > self.lr:
+            raise KeyProblem(key, f"is above lr ({self.lr:g}). Lower it.")
+
+
+class EmaConfig(Section):
+    decay: ShareBelowOne = 0.9999
+    """Per training step, whatever `every` is."""
+    every: Count = 1
+    """Steps between updates."""
+    warmup: bool = True
+    """Average over a growing share of the run at first, so that early samples are already good."""
+
+
+class DiffusionConfig(Section):
+    prediction: Literal["v", "epsilon"] = "v"
+    schedule: Literal["cosine", "linear"] = "cosine"
+    min_snr_gamma: Positive | None = None
+    """Min-SNR loss weighting; 5 is usual."""
+    caption_dropout: Share = 0.1
+    """The share of examples trained without their caption, which guidance needs."""
+    max_noise_level: NoiseLevel = 300
+    """An upsampler's input is noised to a random timestep up to this one."""
+    redraw_share: Share = 0.0
+    """The share of an upsampler's inputs that the stage before it has noised and denoised."""
+    redraw_level: Annotated[NoiseLevel, Field(ge=1)] = 300
+    """They are noised to a random timestep up to this one."""
+    redraw_steps: Annotated[Count, Field(le=MOST_SAMPLING_STEPS)] = 2
+
+
+class SamplingConfig(Section):
+    sampler: Sampler = "dpm++"
+    steps: Annotated[Count, Field(le=MOST_SAMPLING_STEPS)] = 25
+    guidance: NonNegative = 3.0
+    """The weight of classifier-free guidance. 1 turns it off, and halves the cost."""
+    noise_level: NoiseLevel = 50
+    """The timestep to which an upsampler's input is noised, capped at `diffusion.max_noise_level`."""
+    thresholding: bool = True
+    """Dynamic thresholding, which keeps strongly guided samples from saturating."""
+
+
+class KeepConfig(Section):
+    last: Count | Literal["all"] = 3
+    """How many versions keep their weights. The last two always do."""
+    every: Count | None = None
+    """Also keep the version that ends every n-th round."""
+    best: Metric | None = None
+    """The metric by which the best checkpoint is kept. By default that of `early_stopping`, or the validation loss."""
+
+
+class InitFrom(Section):
+    path: RecordedPath | None = None
+    """Another run's store, an export's folder, or one exported file. By default, this run."""
+    stage: str | None = None
+    """Which stage there. By default, the one of the same name."""
+
+
+class StageConfig(Section):
+    name: str
+    image_size: Natural = 0
+    """0 for a stage without images."""
+    upsamples: str | None = None
+    """The stage whose images this one enlarges. By default, the last one of its kind before it."""
+    crop_size: Count | None = None
+    """Train an upsampler on random crops of this size; it still samples whole images."""
+    data: StageData | None = None
+    dataset: Annotated[DatasetConfig | None, target_alone] = None
+    """A map-style data set of the user's own, in place of the run's data."""
+    curriculum: Curriculum = []
+    model: Model = UNetConfig()
+    callbacks: list[Annotated[Plugin, target_alone]] = []
+    needs: dict[str, Literal["ema", "raw"]] = {}
+    """Stages whose frozen weights its jobs get."""
+    steps: Count | None = None
+    epochs: Positive | None = None
+    """The length in passes over the training images, instead of `steps`."""
+    steps_per_job: Count | None = None
+    """Steps between published versions. The default is 1000."""
+    epochs_per_job: Positive | None = None
+    batch_size: Count = 32
+    """Examples in a step, over all workers."""
+    save_every: Seconds | None = 900
+    """A job that takes longer than this publishes on its way."""
+    init_from: InitFrom | None = None
+    """The weights that a stage without any version starts from."""
+    micro_batch_size: Count | Literal["auto"] | None = None
+    """The most examples in one forward pass on one worker; gradients are accumulated."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    gradient_checkpointing: bool = False
+    compile: bool = False
+    """Trains through `torch.compile`."""
+    devices: Count | Literal["auto"] = "auto"
+    """GPUs, or CPU processes without any."""
+    gpu_type: Annotated[str, Field(min_length=1)] | None = None
+    """Ray's name for the GPUs that it must run on, such as `A100`."""
+    resources: dict[str, Positive] = {}
+    """Further Ray resources that each worker takes."""
+    shard_optimizer: bool = False
+    """Divide the optimizer's state and the EMA among the workers."""
+    threads: Count | Literal["auto"] = "auto"
+    """CPU threads of each worker."""
+    after: Annotated[list[str], one_or_many] = []
+    """Stages that must finish before this one begins."""
+    retries: Natural = 5
+    """How many times in a row it is started again after losing its workers."""
+    watchdog: Seconds | None = 1800
+    """Workers that report nothing for this long are taken for hung."""
+    max_skipped_steps: Count = 25
+    """The stage fails after this many steps in a row with a non-finite loss or gradient."""
+    optimizer: OptimizerConfig = OptimizerConfig()
+    ema: EmaConfig | None = EmaConfig()
+    diffusion: DiffusionConfig = DiffusionConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    keep: KeepConfig = KeepConfig()
+    early_stopping: EarlyStopping | None = None
+
+    @field_validator("init_from", mode="before")
+    @classmethod
+    def _path_alone(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | os.PathLike) else value
+
+    @field_validator("needs", mode="before")
+    @classmethod
+    def _names_alone(cls, value: Any) -> Any:
+        names = [value] if isinstance(value, str) else value
+        is_list = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+        return dict.fromkeys(names, "ema") if is_list else value
+
+    @field_validator("resources")
+    @classmethod
+    def _gpus_are_devices(cls, resources: dict[str, float]) -> dict[str, float]:
+        if "GPU" in resources:
+            raise ValueError("cannot ask for GPUs, since every worker has one. Set `devices` instead.")
+        return resources
+
+    @field_validator("name")
+    @classmethod
+    def _name_suits_a_path(cls, name: str) -> str:
+        if not re.fullmatch(r"\w([\w.-]{0,62}\w)?", name):
+            raise ValueError(
+                f"{name!r} cannot name a folder. Use up to 64 letters, digits and '_', with '-' or '.' inside."
+            )
+        return name
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for first, second in ALTERNATIVES:
+            if getattr(self, first) and getattr(self, second):
+                raise KeyProblem(second, f"cannot be combined with `{first}`. Remove one of them.")
+        if not (self.steps or self.epochs):
+            raise KeyProblem("steps", "is missing. Give the stage's length as `steps` or `epochs`.")
+        given = set(self.model_fields_set)
+        if not (self.steps_per_job or self.epochs_per_job):
+            self.steps_per_job = 1000
+        if self.devices != "auto" and self.devices > self.batch_size:
+            raise KeyProblem(
+                "devices",
+                f"{self.devices} workers cannot share a batch of {self.batch_size}. "
+                "Raise `batch_size`, which counts all workers together, or use fewer devices.",
+            )
+        if self.early_stopping and self.keep.best is None:
+            self.keep = self.keep.model_copy(update={"best": self.early_stopping.metric})
+        if self.dataset and self.data:
+            raise KeyProblem("data", "cannot be combined with `dataset`, which replaces it. Remove one of them.")
+        if not self.image_size and (self.has_image_batches or self.upsamples):
+            remedy = "Add it" + ", or give the stage a `dataset` of its own" * (not self.dataset and self.is_custom)
+            raise KeyProblem("image_size", f"is missing, or 0. {remedy}.")
+        if self.upsamples and self.model.kind == "denoising-diffusion-pytorch":
+            raise KeyProblem("upsamples", "is not possible, as these models take no image to enlarge. Remove it.")
+        if self.init_from and self.init_from.path is None and self.init_from.stage in (None, self.name):
+            raise KeyProblem("init_from", "names nothing. Give a `path`, or another `stage` of this run.")
+        if isinstance(self.model, UNetConfig):
+            self.model = self.model.filled(self.image_size)
+            self._check_halving("image_size", self.image_size)
+            if "lr" not in self.optimizer.model_fields_set:
+                self.optimizer = self.optimizer.with_defaults(lr=self.model.usual_lr)
+        self.optimizer.check_floor("optimizer.min_lr")
+        if self.crop_size:
+            self._check_crop(self.crop_size)
+        self.model_fields_set.intersection_update(given)  # what was filled in here is a default
+        return self
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.model.kind == "unet"
+
+    @property
+    def is_custom(self) -> bool:
+        return self.model.kind == "custom"
+
+    @property
+    def has_image_batches(self) -> bool:
+        """Otherwise its batches are whatever its data set collates."""
+        return not (self.is_custom and self.dataset)
+
+    @property
+    def may_use_the_encoder(self) -> bool:
+        return self.has_image_batches and self.model.kind != "denoising-diffusion-pytorch"
+
+    @property
+    def unet(self) -> UNetConfig:
+        assert isinstance(self.model, UNetConfig)
+        return self.model
+
+    @property
+    def needed(self) -> dict[str, Literal["ema", "raw"]]:
+        """`needs`, and the stage that redraws its inputs."""
+        if self.upsamples and self.diffusion.redraw_share:
+            return {self.upsamples: "ema", **self.needs}
+        return self.needs
+
+    @property
+    def waits_for(self) -> list[str]:
+        """`after`, and the stage of this run that it starts from."""
+        source = self.init_from.stage if self.init_from and self.init_from.path is None else None
+        return list(dict.fromkeys(filter(None, [*self.after, source])))
+
+    def ignored_keys(self) -> list[str]:
+        """Those of the built-in model that are set, and that a library's model does not follow."""
+        if self.is_built_in or self.is_custom:
+            return []
+        keys = [f"diffusion.{key}" for key in self.diffusion.model_dump(exclude_defaults=True)]
+        keys += [f"sampling.{key}" for key in self.sampling.model_dump(exclude_defaults=True) if key != "guidance"]
+        return keys + ["gradient_checkpointing"] * self.gradient_checkpointing
+
+    def plugins(self) -> dict[str, Plugin]:
+        """The user's code that it names, by config key."""
+        named: dict[str, object] = {"model": self.model, "dataset": self.dataset}
+        named |= {f"callbacks[{number}]": callback for number, callback in enumerate(self.callbacks)}
+        return {f"stages.{self.name}.{key}": value for key, value in named.items() if isinstance(value, Plugin)}
+
+    def deciding_metrics(self) -> dict[str, str]:
+        """The scores that it acts on, by their keys."""
+        named = {
+            "early_stopping.metric": self.early_stopping and self.early_stopping.metric,
+            "keep.best": self.keep.best,
+        }
+        return {key: metric for key, metric in named.items() if metric and metric != TRAINING_LOSS}
+
+    def _check_halving(self, key: str, size: int) -> None:
+        halvings = len(self.unet.dims) - 1
+        unit = 2**halvings
+        if size % unit:
+            near = " or ".join(str(n) for n in (size // unit * unit, (size // unit + 1) * unit) if n)
+            raise KeyProblem(
+                key,
+                f"{size} cannot be halved {halvings} time{'s' * (halvings > 1)}, as a UNet with dims "
+                f"{self.unet.dims} needs. Use a multiple of {unit} ({near}), or fewer levels in `model.dims`.",
+            )
+
+    def _check_crop(self, crop_size: int) -> None:
+        if self.upsamples is None:
+            raise KeyProblem("crop_size", "is for upsamplers; a base stage must see whole images. Remove it.")
+        if crop_size > self.image_size:
+            raise KeyProblem("crop_size", f"{crop_size} is above image_size ({self.image_size}). Lower it.")
+        if self.is_built_in:
+            self._check_halving("crop_size", crop_size)

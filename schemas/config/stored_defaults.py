@@ -1,0 +1,113 @@
+"""Defaults may improve, and a stored run keeps its own. This is the one place that sees to that.
+
+A run records every key of its config. `migrate_start` brings that record up to today's keys when it is read, and
+`with_recorded_defaults` takes from it what a config leaves out. The code that trains never asks how old a run is.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from pydantic import ValidationError
+
+from schemas.config.code import Plugin
+from schemas.config.fields import Section, given_keys
+from schemas.config.messages import explain
+from schemas.config.models import kind_of
+from schemas.config.run import Cascade, Config
+from schemas.errors import UsageError
+from schemas.text_files import ENCODING_OF_FIRST_RELEASE
+from schemas.urls import without_url_secrets
+
+# For each key that is newer than the first release, the value that describes a run which was stored without it.
+# A key under `stages` stands for that key of every stage, as in "stages.optimizer.nesterov".
+VALUES_BEFORE_A_KEY_EXISTED: dict[str, Any] = {
+    "data.encoding": ENCODING_OF_FIRST_RELEASE,
+    "data.caption_lines": "alternatives",
+    "data.split_by": "path",
+    "data.value_range": None,
+    "text.max_unknown": 1.0,
+}
+
+# These choose a model, and the rest of its section follows from them.
+_MODEL_CHOICES = ("preset", "dims", "target")
+
+
+def migrate_start(record: dict[str, Any]) -> dict[str, Any]:
+    """Returns a stored start as this release would have written it."""
+    for key, value in VALUES_BEFORE_A_KEY_EXISTED.items():
+        _fill(record.get("config"), key.split("."), value)
+    # 0.1.0 recorded a token before a URL's @. It is not shown again, or copied into a later start.
+    return dict(_without_secrets(record))
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        # Options are passed to the user's code as they are, and prompts are no URLs to open.
+        return {
+            name: item if name in ("options", "prompts") else _without_secrets(item) for name, item in value.items()
+        }
+    if isinstance(value, list):
+        return list(map(_without_secrets, value))
+    return without_url_secrets(value) if isinstance(value, str) else value
+
+
+def _fill(section: Any, path: list[str], value: Any) -> None:
+    if isinstance(section, list):
+        for item in section:
+            _fill(item, path, value)
+    elif isinstance(section, dict) and len(path) > 1:
+        _fill(section.get(path[0]), path[1:], value)
+    elif isinstance(section, dict):
+        section.setdefault(path[0], value)
+
+
+def with_recorded_defaults(
+    config: Config, recorded: Cascade, trained: Collection[str]
+) -> tuple[Config, dict[str, Any]]:
+    """Returns the config with the run's values for the keys that it leaves out, and those that differ from today's.
+
+    Only the stages in `trained` keep theirs, since one without a checkpoint has nothing to go on with.
+    """
+    raw, kept = given_keys(config), dict[str, Any]()
+    if trained:
+        _inherit(config, recorded, raw, "", kept)
+    for stage, section in zip(config.stages, raw["stages"], strict=True):
+        for before in recorded.stages:
+            if before.name == stage.name and stage.name in trained:
+                _inherit(stage, before, section, f"stages.{stage.name}.", kept)
+    if not kept:
+        return config, kept
+    try:
+        return Config.model_validate(raw), kept
+    except ValidationError as error:
+        raise UsageError(
+            f"{explain(error, raw)}\nThe config leaves out {', '.join(kept)}, so the run keeps what it has recorded. "
+            "Give a value to change that."
+        ) from None
+
+
+def _inherit(section: Section, recorded: Section, raw: dict[str, Any], prefix: str, kept: dict[str, Any]) -> None:
+    """Adds to `raw`, which holds the keys that `section` was given."""
+    values = recorded.model_dump()
+    for key in type(recorded).model_fields:
+        now, before = getattr(section, key, None), getattr(recorded, key)
+        if isinstance(now, Section):
+            # Whether a section such as `preview` is on follows the config alone.
+            if isinstance(before, Section) and (key != "model" or _is_same_model(raw.get(key, {}), values[key])):
+                if type(now) is type(before):
+                    _inherit(now, before, raw.setdefault(key, {}), f"{prefix}{key}.", kept)
+                elif not isinstance(before, Plugin):  # only a config may name code to run
+                    raw[key] = kept[prefix + key] = values[key]
+        elif key not in raw and key in values and not _asks_for_nothing(now) and now != before:
+            raw[key] = kept[prefix + key] = values[key]
+
+
+def _asks_for_nothing(default: Any) -> bool:
+    """Leaving out such a key is how one takes back `crop_size`, a callback or `devices: 8`."""
+    return default in (None, "auto", [], {})
+
+
+def _is_same_model(given: dict[str, Any], recorded: dict[str, Any]) -> bool:
+    if given and kind_of(given) != recorded["kind"]:
+        return False
+    return all(given[key] == recorded.get(key) for key in _MODEL_CHOICES if key in given)

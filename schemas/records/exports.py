@@ -1,0 +1,44 @@
+"""The manifest of an export: which files are its own, and how their weights were trained."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import ValidationError
+
+from schemas.config.run import Cascade
+from schemas.records.run import Encoder, Record
+
+MANIFEST_FILE = ".cascade-export.json"
+
+
+class Conventions(Record):
+    """What weights depend on beside their shapes."""
+
+    prediction: str
+    schedule: str
+    encoder: str | None
+    """The text encoder's revision."""
+
+    @classmethod
+    def of(cls, config: Cascade, encoder: Encoder | None, stage: str) -> Self:
+        diffusion = config.stage(stage).diffusion
+        return cls(prediction=diffusion.prediction, schedule=diffusion.schedule, encoder=encoder and encoder.revision)
+
+
+class ExportedFile(Record):
+    run: str
+    sha256: list[str]
+    """Also that of the file which it replaced, in case the export was killed in between."""
+    conventions: Conventions
+
+
+class Manifest(Record):
+    files: dict[str, ExportedFile] = {}
+    """By their paths from the manifest's folder."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            return cls.model_validate_json((folder / MANIFEST_FILE).read_bytes())
+        except (OSError, ValidationError):
+            return cls()

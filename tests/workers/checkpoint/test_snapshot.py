@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from workers.checkpoint.snapshot import Tensors
+
+
+def test_tied_weights_are_stored_once_and_numbers_survive(tmp_path):
+    weight = torch.randn(2, 3, 3, 3).to(memory_format=torch.channels_last)
+    Tensors.copy_of({"first": weight, "tied": weight, "step": 7}).save(tmp_path / "file")
+    loaded = Tensors.load(tmp_path / "file")
+    assert (list(loaded.tensors), loaded.numbers) == (["first"], {"step": 7})
+    assert torch.equal(loaded.by_name()["tied"], weight)
+
+
+def test_a_snapshot_does_not_follow_further_training():
+    weight = torch.zeros(3)
+    snapshot = Tensors.copy_of({"weight": weight})
+    weight += torch.inf
+    assert snapshot.first_nonfinite() is None
+    assert Tensors.copy_of({"weight": weight}).first_nonfinite() == "weight"
+
+
+@pytest.mark.gpu
+def test_a_snapshot_of_a_gpu_is_pinned_and_complete_when_it_returns():
+    weight = torch.zeros(2**26, device="cuda")
+    for _ in range(100):
+        weight += 1
+    copied = Tensors.copy_of({"weight": weight}).tensors["weight"]
+    assert copied[-1] == 100
+    assert copied.is_pinned()

@@ -1,0 +1,1 @@
+"""Checkpoints: their tensors, their metadata, and writing them in the background."""

@@ -1,0 +1,69 @@
+"""Uploads a stage's versions in the background, one at a time, while training goes on."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from schemas.errors import RunError
+from schemas.events import Committed, Event, Notice, Outrun, StageFailed, Uploading
+from schemas.records.run import Start, StepMetrics, Version
+from workers.checkpoint.snapshot import Snapshot, writers
+from workers.runtime.failures import describe_failure
+from workers.store import LostRace, RunStore
+from workers.store.pins import still_needed
+from workers.store.retention import prune
+
+
+class Publisher:
+    def __init__(self, run: RunStore, stage: str, emit: Callable[[Event], None]) -> None:
+        self._run, self._store = run, run.stage(stage)
+        self._emit = emit
+        self._thread = ThreadPoolExecutor(1)
+        self._upload: Future[Version | None] | None = None
+
+    @property
+    def in_flight(self) -> bool:
+        return self._upload is not None and not self._upload.done()
+
+    @property
+    def dropped(self) -> bool:
+        """Whether the last upload has failed, which makes worthless all that was trained on top of it."""
+        return self._upload is not None and self._upload.done() and not self._upload.result()
+
+    def committed(self) -> Version | None:
+        """Waits for the last upload."""
+        return self._upload.result() if self._upload else None
+
+    def settle(self) -> bool:
+        """Waits for the last upload, and forgets it. False if it was dropped."""
+        upload, self._upload = self._upload, None
+        return upload is None or upload.result() is not None
+
+    def submit(self, draft: Version, snapshot: Snapshot, metrics: list[StepMetrics], start: Start) -> None:
+        self._emit(Uploading(stage=draft.stage, step=draft.step))
+        self._upload = self._thread.submit(self._publish, draft, snapshot, metrics, start)
+
+    def _publish(self, draft: Version, snapshot: Snapshot, metrics: list[StepMetrics], start: Start) -> Version | None:
+        try:
+            for blob, tensors in snapshot.items():
+                if name := tensors.first_nonfinite():
+                    raise RunError(
+                        f"it diverged: {name} ({blob}) was not finite at step {draft.step}, so that step was "
+                        "not published. Lower `optimizer.lr`."
+                    )
+            version = self._run.stage(draft.stage, start.writer).publish(draft, writers(snapshot), metrics)
+        except LostRace as race:
+            self._emit(Outrun(stage=draft.stage, winner=race.winner))
+            return None
+        except Exception as error:
+            self._emit(StageFailed(stage=draft.stage, failure=describe_failure(error)))
+            return None
+        self._emit(Committed(version=version))
+        try:
+            keep, needed = start.config.stage(draft.stage).keep, still_needed(self._run, start, draft.stage)
+            prune(self._store, version, keep, needed, start.pinned.get(draft.stage, 0))
+        except Exception as error:  # the version is safe, and the next commit prunes again
+            self._emit(Notice(text=f"Could not delete old versions of '{draft.stage}': {error}", warning=True))
+        return version
+
+    def close(self) -> None:
+        self._thread.shutdown()

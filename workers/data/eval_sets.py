@@ -1,0 +1,94 @@
+"""The fixed examples that a stage is measured on."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from schemas.config.evaluation import TRAINING_SET
+from schemas.errors import UsageError, suggest
+from schemas.records.run import Encoder, Start, digest
+from workers.data.batches import Batch
+from workers.data.prepared_data import PreparedData
+from workers.data.streams import ExampleStream
+from workers.data.user_dataset import DatasetStream, open_dataset
+from workers.runtime.global_rng import HOST
+
+Encode = Callable[[Sequence[str]], Tensor]
+
+# As many as a validation draws by default. Reading all of a large set would cost more than measuring on it.
+_MAX_COMPARED = 512
+_READ_TOGETHER = 16
+
+
+@dataclass(frozen=True)
+class FixedExamples:
+    """An endless stream in a random order, which is the same for every version and seed."""
+
+    name: str
+    stream: ExampleStream | DatasetStream
+    count: int
+    source: str
+    """A digest of all that the set is drawn from."""
+    encoder: Encoder | None
+    encode: Encode
+    data: PreparedData | None = None
+    readers: Executor | None = None
+
+    def batch(self, positions: range) -> Any:
+        """In host memory."""
+        batch = self.stream.batch(positions, self.readers)
+        return batch.encoded(self.encode).to(HOST) if isinstance(batch, Batch) else batch
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """A digest of the set's own examples, which other images of their source leave as it is."""
+        if not isinstance(self.stream, ExampleStream):
+            return self.source
+        contents = hashlib.sha256(str(self.count).encode())
+        positions = range(min(self.count, _MAX_COMPARED))
+        for first in positions[::_READ_TOGETHER]:
+            chunk = positions[first : first + _READ_TOGETHER]
+            contents.update(self.stream.batch(chunk, self.readers).pixels.numpy().tobytes())
+            contents.update(digest(list(map(self.stream.label, chunk))).encode())
+        return contents.hexdigest()
+
+    def empty_text(self) -> Tensor | None:
+        """The empty caption, as training saw it."""
+        if self.encoder is None:
+            return None
+        shape = (1, self.encoder.max_tokens, self.encoder.dim)
+        if not self.encoder.source:
+            return torch.zeros(shape)
+        if cached := self.data and self.data.common_embedding(""):
+            return torch.frombuffer(bytearray(cached), dtype=torch.float16).view(shape).float()
+        return self.encode([""]).half().float().cpu()
+
+
+def prepared_examples(
+    data: PreparedData, start: Start, stage: str, name: str, encode: Encode, readers: Executor | None
+) -> FixedExamples:
+    dataset = data.dataset
+    sets = {TRAINING_SET: dataset.training[stage]} | dataset.held_out[stage]
+    if name not in sets:
+        raise UsageError(f"Stage '{stage}' has no set '{name}'. {suggest(name, sets)}")
+    stream, size = ExampleStream(data, start, stage, fixed_set=name), str(start.config.stage(stage).image_size)
+    parts = [(chosen.mask.sha256, dataset.parts[chosen.part].contents) for chosen in sets[name]]
+    source = digest([[(mask, part["captions"], part[size]) for mask, part in parts], stream.weights])
+    count = sum(chosen.count for chosen in sets[name])
+    return FixedExamples(name, stream, count, source, start.encoder, encode, data, readers)
+
+
+def own_examples(start: Start, stage: str, name: str, encode: Encode) -> FixedExamples:
+    """Nothing but its options and its length tells one such set from another."""
+    dataset, config = open_dataset(start, stage, name), start.config.stage(stage)
+    assert config.dataset is not None
+    options = config.dataset.options | config.dataset.validation.get(name, {})
+    source = digest([config.dataset.target.rpartition(":")[2], options, len(dataset), config.image_size])
+    stream = DatasetStream(dataset, start, stage, fixed=True)
+    return FixedExamples(name, stream, len(dataset), source, start.encoder, encode)

@@ -1,0 +1,147 @@
+"""A look at a config's sources, which tells whether they are prepared, and what preparing them takes."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import get_args
+
+from schemas.config.run import Cascade
+from schemas.errors import StoreError
+from schemas.jobs import Workplace
+from schemas.records.prepared import Dataset
+from schemas.records.run import NO_DATASET, EmbeddingMode, Encoder, Start, digest
+from workers.data.images import missing_extras
+from workers.data.preparation.keys import describe_needs
+from workers.data.preparation.pieces import Recipe
+from workers.data.preparation.requirements import Needs
+from workers.data.preparation.sampling import SampledCatalog
+from workers.data.sources.catalog import Catalog
+from workers.data.sources.listing import Listing, SourceMissing, list_source
+from workers.data.sources.reader import Reader
+from workers.data.sources.scan import Reading, Scan, scan
+from workers.data.unknown_text import check_readable
+from workers.store.prepared import PreparedStore
+from workers.store.run_store import BRIEF_PATIENCE_SECONDS
+
+
+class Survey(contextlib.ExitStack):
+    """Writes nothing, and does each step only when it is asked for."""
+
+    def __init__(
+        self,
+        config: Cascade,
+        workplace: Workplace,
+        encoder: Encoder | None,
+        previous: Start | None = None,
+        warn: Callable[[str], None] = lambda _: None,
+        reading: Reading = "splits",
+        limit: int | None = None,
+    ) -> None:
+        """`reading` is that of the training sources. With a `limit`, a large source is only sampled."""
+        super().__init__()
+        self.config, self.workplace, self.encoder, self._warn = config, workplace, encoder, warn
+        self.needs = Needs(config)
+        self._reading, self._limit = reading, limit
+        outline = describe_needs(self.needs) + [reading] * (reading != "splits")
+        self.key = digest([outline, encoder and encoder.identity])
+        asked = config.text.embeddings if config.text else "auto"
+        # The two differ in their last bits, so a run keeps its first choice.
+        self._mode = asked if asked != "auto" else previous.embedding_mode if previous and previous.encoder else None
+
+    @functools.cached_property
+    def store(self) -> PreparedStore:
+        return PreparedStore.of(self.workplace, self._warn)
+
+    def mode_for(self, embedding_bytes: int) -> EmbeddingMode | None:
+        if self.config.text is None or self.config.text.encoder is None:
+            return None
+        return self._mode or ("cached" if embedding_bytes <= self.config.text.budget else "computed")
+
+    @functools.cached_property
+    def listings(self) -> list[Listing]:
+        # A source that has never answered is more likely mistyped than down.
+        patience = min(self.workplace.retry_for, BRIEF_PATIENCE_SECONDS)
+        reader = self.enter_context(Reader(self.workplace.model_copy(update={"retry_for": patience})))
+        new = (SampledCatalog(self._limit) if self._limit else Catalog() for _ in self.needs.parts)
+        catalogs = [self.enter_context(contextlib.closing(catalog)) for catalog in new]
+        return [list_source(need.source, reader, c) for need, c in zip(self.needs.parts, catalogs, strict=True)]
+
+    @functools.cached_property
+    def scans(self) -> list[Scan]:
+        return [
+            scan(listing, captioned=self.encoder is not None, reading="whole" if need.for_validation else self._reading)
+            for need, listing in zip(self.needs.parts, self.listings, strict=True)
+        ]
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether `limit` has left out files or rows."""
+        catalogs = [listing.catalog for listing in self.listings]
+        is_sampled = any(isinstance(catalog, SampledCatalog) and catalog.share < 1 for catalog in catalogs)
+        return is_sampled or any(found.listing.has_unread_rows for found in self.scans)
+
+    def recipe(self, part: int) -> Recipe:
+        sizes, listing = self.needs.parts[part].sizes, self.listings[part]
+        lone = (listing.source.path or "") * listing.lone_archive
+        return Recipe(self.workplace, self.scans[part].rules, sizes, self.needs.channels, self.encoder, lone)
+
+    @functools.cached_property
+    def _files(self) -> list[str]:
+        stamps = [listing.fingerprint for listing in self.listings]
+        for part, need in enumerate(self.needs.parts):
+            if need.source.allow_outside:  # no listing sees those files change
+                stamps.append(digest(list(map(self.recipe(part).key, self.scans[part].units()))))
+        return stamps
+
+    def dataset_id(self, mode: EmbeddingMode | None, *, lacks_extras: bool = False) -> str:
+        """Changes whenever preparing again could give something else."""
+        return digest([self.key, self._files, mode, *([missing_extras()] if lacks_extras else [])])
+
+    @functools.cached_property
+    def prepared(self) -> Dataset | None:
+        """What is there of the sources as they are now, or as they last were if they are out of sight."""
+        if not self.needs.parts:
+            return Dataset(id=NO_DATASET, captions=0, truncated_captions=0, example_captions=[])
+        try:
+            modes = get_args(EmbeddingMode) if self.mode_for(0) else [None]
+            ids = [self.dataset_id(mode) for mode in modes]
+        except (SourceMissing, StoreError) as error:
+            last = self.store.latest(self.key)
+            if last is None or not self._suits(last):
+                raise
+            self._warn(f"{str(error).partition('. ')[0]}, so the data are taken as they were last prepared.")
+            return last
+        if missing_extras():
+            ids += [self.dataset_id(mode, lacks_extras=True) for mode in modes]
+        return next((dataset for dataset in map(self.store.dataset, ids) if dataset and self._suits(dataset)), None)
+
+    def _suits(self, dataset: Dataset) -> bool:
+        return dataset.embedding_mode == self.mode_for(dataset.embedding_bytes)
+
+    def check_sources(self) -> None:
+        """Refuses what can be seen to fail without reading any image."""
+        for found in self.scans:
+            found.check_usable(found.examples, found.skipped)
+
+    def examples(self) -> dict[str, int]:
+        """How many each stage trains on: a guess, until the data are prepared."""
+        if self.prepared:
+            for part in self.prepared.parts:  # another run may have prepared them, and accepted more
+                check_readable(part.unknown_text, self.config.text, part.path)
+            return self.prepared.examples()
+        self.check_sources()
+
+        def count(found: Scan, share: float) -> float:
+            return (found.splits[""] + found.splits["train"]) * (1 if found.splits["validation"] else 1 - share)
+
+        return {
+            stage: max(round(sum(count(self.scans[use.part], use.share) for use in uses)), 1)
+            for stage, uses in self.needs.training.items()
+        }
+
+    def count_files(self) -> int:
+        return sum(listing.catalog.mark() for listing in self.listings)
+
+    def local_paths(self) -> list[str]:
+        """The folders of this machine that preparation reads."""
+        return [listing.root for listing in self.listings if not listing.volume.url]

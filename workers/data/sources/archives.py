@@ -1,0 +1,168 @@
+"""Archives and parquet files: which are opened like folders, and which are units of work of their own."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from schemas.errors import UsageError, some, suggest
+from schemas.records.prepared import Skipped
+from workers.data.limits import Unusable
+from workers.data.sources.columns import caption_columns, column_name
+from workers.data.sources.entries import Entry, Unit
+from workers.data.sources.examples import Rules, tar_entries
+from workers.data.sources.files import ARCHIVE_SUFFIXES, IMAGE_SUFFIXES, TABLE_SUFFIXES, TAR_SUFFIXES, File, key_of
+from workers.data.sources.listing import Listing
+from workers.data.sources.parquet import image_column, open_parquet, stands_alone
+from workers.data.sources.reader import Reader
+from workers.data.sources.skips import NoCaptions
+from workers.data.sources.tables import TABLE_LAYOUTS, looks_meant, may_be_table
+
+_FEW_TARS, _LARGE_TAR = 4, 2**30
+_UNIT_ROWS = 1024
+_UNIT_BYTES = 2**27
+
+
+@dataclass
+class Shards:
+    opened: set[str] = field(default_factory=set)
+    """The archives whose members are in the catalog."""
+    tars: list[Unit] = field(default_factory=list)
+    parquet: list[Unit] = field(default_factory=list)
+    parquet_tables: list[File] = field(default_factory=list)
+    """Those without images."""
+    files: int = 0
+    """How many tars and parquet files of images there are."""
+    notes: list[str] = field(default_factory=list)
+
+
+def find_shards(listing: Listing, rules: Rules) -> Shards:
+    catalog, found = listing.catalog, Shards()
+    has_loose = not IMAGE_SUFFIXES.isdisjoint(catalog.suffixes())
+    # Beside a named table, an archive may hold its images. Beside named images, it is not meant.
+    named_images = listing.named_files and not IMAGE_SUFFIXES.isdisjoint(catalog.suffixes(chosen=True))
+    archives = list(catalog.files(ARCHIVE_SUFFIXES, chosen=named_images))
+    tars = [file for file in archives if file.suffix in TAR_SUFFIXES]
+    # A few large tars would keep as few cores busy.
+    are_few_and_large = len(tars) <= _FEW_TARS and any(tar.size > _LARGE_TAR for tar in tars)
+    if len(tars) > 1 and not are_few_and_large and (streamed := _as_webdataset(tars, listing, rules, found.notes)):
+        found.tars, archives = streamed, [file for file in archives if file.suffix == "zip"]
+
+    chosen = set(catalog.files(ARCHIVE_SUFFIXES, chosen=True))
+    if has_loose and archives:
+        catalog.index_names()
+    for archive in archives:
+        if _open_like_a_folder(archive, listing, chosen=archive in chosen):
+            found.opened.add(archive.name)
+        else:
+            found.notes.append(f"Left out {archive.name}, whose images are there unpacked.")
+
+    beside_tars = {key_of(tar.name) for tar in tars}  # img2dataset's, which only repeat what the tars hold
+    found.files = len(tars)
+    named_parquet = listing.named_files and "parquet" in catalog.suffixes(chosen=True)
+    parquets = [f for f in catalog.files(["parquet"], chosen=named_parquet) if key_of(f.name) not in beside_tars]
+    beside = listing.fingerprint * has_loose
+    with ThreadPoolExecutor(16) as pool:
+        for file, units in zip(parquets, pool.map(lambda f: _parquet_units(f, listing, rules), parquets), strict=True):
+            found.files += units is not None
+            if isinstance(units, Skipped):
+                catalog.skip(units)
+            elif units is None:
+                found.parquet_tables.append(file)
+            elif named_parquet or not listing.named_files:
+                found.parquet += [unit._replace(beside=beside) for unit in units]
+    return found
+
+
+def _open_like_a_folder(archive: File, listing: Listing, *, chosen: bool) -> bool:
+    """False if its images are in the catalog already, as loose files."""
+    catalog, mark, skipped, images, unpacked = listing.catalog, listing.catalog.mark(), [], 0, 0
+    prefix = "" if listing.lone_archive and not archive.name.startswith("../") else f"{archive.name}/"
+    for member in listing.reader.members(archive, prefix):
+        if isinstance(member, Skipped):
+            skipped.append(member)
+        elif member.suffix in ARCHIVE_SUFFIXES:
+            skipped.append(Skipped(source=member.name, reason="an archive within an archive; unpack the outer one"))
+        else:
+            catalog.add(member, chosen=chosen)
+            if member.suffix in IMAGE_SUFFIXES:
+                twins = catalog.ending_in(member.name.removeprefix(prefix))
+                images, unpacked = images + 1, unpacked + any(catalog.file(n).size == member.size for n, _ in twins)
+    if unpacked == images > 0:
+        catalog.drop_since(mark)
+        return False
+    if unpacked:
+        raise UsageError(
+            f"data.path: {unpacked:,} of the {images:,} images in {archive.name} also lie unpacked in "
+            f"{listing.source.path}. Point `data.path` at the archive or at the unpacked folder."
+        )
+    for item in skipped:
+        catalog.skip(item)
+    return True
+
+
+def _as_webdataset(tars: list[File], listing: Listing, rules: Rules, notes: list[str]) -> list[Unit]:
+    """Nothing if tables go with them, which takes a list of all of their members."""
+    if rules.source.layout in TABLE_LAYOUTS:
+        return []
+
+    def look_into(tar: File) -> tuple[list[File], list[Entry]]:
+        with Reader(listing.reader.workplace) as reader:
+            members = list(reader.members(tar, f"{tar.name}/", download=True))
+        entries = [entry for entry in tar_entries(tar, members, rules) if isinstance(entry, Entry)]
+        return [member for member in members if isinstance(member, File)], entries
+
+    for tar in tars[:3]:
+        members, entries = look_into(tar)
+        if entries:
+            break
+    if rules.source.layout == "auto" and not any(entry.sidecars for entry in entries):
+        suffixes = {"parquet", "txt", *TABLE_SUFFIXES}
+        inner = [*members, *look_into(min(tars, key=lambda file: (not looks_meant(file.name), file.size)))[0]]
+        outer = listing.catalog.unaccompanied(suffixes, TAR_SUFFIXES)
+        tables = (file for file in [*inner, *outer] if file.suffix in suffixes and may_be_table(file))
+        if any(file.suffix != "parquet" or not stands_alone(file, listing.reader) for file in tables):
+            return []
+    taken = {entry.image for entry in entries}
+    if other := next((file for file in members if file.suffix in IMAGE_SUFFIXES and file not in taken), None):
+        notes.append(f"Left out masks and further images, such as {other.name} (see `data.image_column`).")
+    density = len(entries) / max(tar.size, 1)
+    # Their spans are those of their members' names.
+    return [Unit(f"{t.name}/", f"{t.name}0", max(round(density * t.size), 1), shard=t) for t in tars]
+
+
+def _parquet_units(file: File, listing: Listing, rules: Rules) -> list[Unit] | Skipped | None:
+    try:
+        with open_parquet(file, listing.reader) as opened:
+            column = image_column(opened.schema_arrow, rules.source, file)
+            if column is None:
+                return None
+            _check_columns(file, [column_name(name) for name in opened.schema_arrow.names], rules)
+            groups = [opened.metadata.row_group(number) for number in range(opened.num_row_groups)]
+    except Unusable as error:
+        return Skipped(source=file.name, reason=str(error))
+    return list(_in_units(file, groups))
+
+
+def _check_columns(file: File, names: list[str], rules: Rules) -> None:
+    source, listed = rules.source, some((f"`{name}`" for name in names), 8)
+    if source.embeddings and (wanted := column_name(source.embeddings)) not in names:
+        raise UsageError(f"data.embeddings: {file.name} has no column `{wanted}`. {suggest(wanted, names)}")
+    if rules.needs_caption_files and not source.embeddings and not caption_columns(names, source):
+        raise NoCaptions(
+            f"data.caption_column: {file.name} has no captions; its columns are {listed}. "
+            "Name the right one, or train with `text: null`.",
+            near_miss=bool(source.caption_column),
+        )
+
+
+def _in_units(file: File, groups: list[Any]) -> Iterator[Unit]:
+    numbers: list[int] = []
+    first = rows = size = 0
+    for number, group in enumerate(groups):
+        numbers.append(number)
+        rows, size = rows + group.num_rows, size + group.total_byte_size
+        if rows >= _UNIT_ROWS or size >= _UNIT_BYTES or number == len(groups) - 1:
+            span = (f"{file.name}\1{row:012d}" for row in (first, first + rows - 1))
+            yield Unit(next(span), next(span), rows, shard=file, row_groups=numbers, first_row=first)
+            numbers, first, rows, size = [], first + rows, 0, 0

@@ -1,0 +1,157 @@
+"""A map-style data set of the user's own, as a stream in which each position always holds the same example."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch.utils.data import default_collate
+
+from schemas.config.evaluation import TRAINING_SET
+from schemas.config.stage import StageConfig
+from schemas.errors import UsageError, suggest
+from schemas.records.run import Start
+from workers.data.batches import Drawn, batch_of
+from workers.data.colours import flattened
+from workers.data.curriculum import Sieve
+from workers.data.images import square
+from workers.data.limits import Unusable
+from workers.data.pixels import Pixels
+from workers.data.precomputed_embeddings import fitted_embeddings
+from workers.data.unknown_text import check_readable, unknown_text_in
+from workers.encoders.prompts import normal_prompt
+from workers.runtime.devices import cpu_threads
+from workers.runtime.global_rng import globals_kept, seed_globals
+from workers.runtime.keyed_random import derive, permutation, uniform
+from workers.user_code import create
+
+_CAPTIONS_CHECKED = 32
+
+
+def open_dataset(start: Start, stage: str, name: str = TRAINING_SET) -> Any:
+    config, key = start.config.stage(stage).dataset, f"stages.{stage}.dataset"
+    assert config is not None
+    sets: dict[str, Mapping[str, Any]] = {TRAINING_SET: {}, **config.validation}
+    if name not in sets:
+        raise UsageError(f"Stage '{stage}' has no set '{name}'. {suggest(name, sets)}")
+    with globals_kept():
+        seed_globals(derive(stage, "data set"))  # so that a split made at random is the same on every worker
+        dataset = create(start.code, key, config, sets[name])
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise UsageError(f"{key}: {config.target} is not a map-style data set. Give it `__len__` and `__getitem__`.")
+    if not len(dataset):
+        raise UsageError(f"{key}: its set '{name}' is empty. Check its options.")
+    if name == TRAINING_SET and (counted := start.own_examples.get(stage, len(dataset))) != len(dataset):
+        raise UsageError(
+            f"{key}: has {len(dataset):,} examples here, and had {counted:,} when the run was last started. "
+            "Give every node the same data, and start the run again after changing them."
+        )
+    return dataset
+
+
+def check_captions(dataset: Any, start: Start, stage: str) -> None:
+    """Refuses a data set if the encoder cannot read a sample of its captions."""
+    if start.encoder and start.encoder.source and start.config.stage(stage).has_image_batches:
+        with globals_kept():
+            batch = DatasetStream(dataset, start, stage, fixed=True).batch(range(min(len(dataset), _CAPTIONS_CHECKED)))
+        check_readable(unknown_text_in(batch.captions, start.encoder), start.config.text, f"stages.{stage}.dataset")
+
+
+def dataset_rows(dataset: Any, stage: StageConfig, phase: int | None) -> NDArray[np.intp]:
+    if phase is None or not stage.curriculum[phase].where:
+        return np.arange(len(dataset))
+    columns, key = getattr(dataset, "columns", None), f"stages.{stage.name}.curriculum[{phase}].where"
+    if not isinstance(columns, Mapping) or any(len(values) != len(dataset) for values in columns.values()):
+        raise UsageError(f"{key}: needs columns. Give the data set `columns`: for each name, a value for each example.")
+    sieve, lines = Sieve(stage, phase), zip(*(np.asarray(values).tolist() for values in columns.values()), strict=True)
+    mask = sieve.mask(dict(zip(columns, line, strict=True)) for line in lines)
+    sieve.refuse_if_empty()
+    return np.flatnonzero(mask)
+
+
+class DatasetStream:
+    """It seeds the global generators for each example, so it must not run beside training in one process."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        start: Start,
+        stage: str,
+        *,
+        fixed: bool = False,
+        phase: int | None = None,
+        drops_captions: bool = False,
+    ) -> None:
+        self._dataset, self._start, self._stage = dataset, start, start.config.stage(stage)
+        self._key: tuple[int | str, ...] = ("fixed",) if fixed else (start.config.seed, stage)
+        self._dropout = self._stage.diffusion.caption_dropout if drops_captions else 0
+        self._rows, self._first = dataset_rows(dataset, self._stage, phase), 0
+        if phase is not None:
+            self._first = self._stage.curriculum[phase].first_position(self._stage.batch_size, len(dataset))
+        order_key = (*self._key, *[f"phase {phase}"] * (phase is not None))
+        self._order = functools.lru_cache(2)(lambda epoch: permutation(len(self._rows), *order_key, epoch))
+
+    def place(self, position: int) -> tuple[int, int]:
+        epoch, offset = divmod(position - self._first, len(self._rows))
+        return 0, int(self._rows[self._order(epoch)[offset]])
+
+    def label(self, position: int) -> str:
+        return str(self.batch(range(position, position + 1)).captions[0])
+
+    def _item(self, position: int) -> Any:
+        seed_globals(derive(*self._key, position, "item"))
+        return self._dataset[self.place(position)[1]]
+
+    def batch(self, positions: range, readers: object = None) -> Any:
+        with cpu_threads(1):  # as in a process that loads ahead
+            items = list(map(self._item, positions))
+            if not self._stage.has_image_batches:
+                return getattr(self._dataset, "collate", default_collate)(items)
+            drawn = list(map(self._drawn, items, positions))
+        return batch_of(drawn, positions, self._key, self._start.encoder)
+
+    def _drawn(self, item: Any, position: int) -> Drawn:
+        if isinstance(item, Mapping):
+            item = (item.get("image"), item.get("text", item.get("caption")))
+        image, text, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
+        config, where = self._start.config, f"stages.{self._stage.name}.dataset, example {self.place(position)[1]}"
+        picture = flattened(_picture(image, where), config.data.channels, config.data, where)
+
+        def pixels(stage: StageConfig) -> Pixels:
+            return np.asarray(square(picture, stage.image_size)).reshape(stage.image_size, stage.image_size, -1)
+
+        low = pixels(config.stage(self._stage.upsamples)) if self._stage.upsamples else None
+        dropped = uniform(*self._key, position, "drop") < self._dropout
+        return Drawn(pixels(self._stage), low, *self._text(text, where, dropped=dropped), {})
+
+    def _text(self, text: Any, where: str, *, dropped: bool) -> tuple[str, bytes | str | None]:
+        if (encoder := self._start.encoder) is None:
+            return "", None
+        if dropped:
+            return "", "" if encoder.source else None
+        if isinstance(text, str) and encoder.source:
+            return normal_prompt(text, encoder), normal_prompt(text, encoder)
+        if isinstance(text, torch.Tensor | np.ndarray) and text.ndim == 2:
+            try:
+                return "", fitted_embeddings(torch.as_tensor(text).float().numpy(), encoder, where)[0].tobytes()
+            except Unusable as error:
+                raise UsageError(f"{where}: {error}. Correct them.") from None
+        wanted = "a caption, or embeddings" if encoder.source else "embeddings"
+        raise UsageError(f"{where}: has no text. Return (image, text) with {wanted}, or train with `text: null`.")
+
+
+def _picture(image: Any, where: str) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return image
+    if isinstance(image, torch.Tensor) and image.ndim == 3 and len(image) in (1, 3, 4):
+        if image.is_floating_point() and bool(((image >= 0) & (image <= 1)).all()):
+            image = (image * 255).round().to(torch.uint8)
+        if image.dtype == torch.uint8:
+            return Image.fromarray(image.permute(1, 2, 0).squeeze(-1).numpy())
+    raise UsageError(
+        f"{where}: its image is neither a PIL image nor a tensor with channels first, in [0, 1] or of uint8. "
+        "Return one of these, without normalising it."
+    )

@@ -1,0 +1,1 @@
+"""The mathematics of diffusion: objectives, samplers and the conditioning of upsamplers."""

@@ -1,0 +1,159 @@
+"""The workers that train a stage together, as one of them sees them."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, is_initialized
+from accelerate.utils import GradientAccumulationPlugin, check_cuda_p2p_ib_support
+from torch import Tensor
+
+from schemas.config.run import DeviceKind
+from schemas.errors import RunError, UsageError
+from schemas.records.run import WorkerInfo
+from workers.runtime.failures import TeamBroken, is_out_of_memory
+
+T = TypeVar("T")
+Values = Mapping[str, Tensor | float]
+
+_BUCKET_ELEMENTS = 2**26
+
+
+def suit_nccl_to_the_cards(kind: DeviceKind) -> None:
+    """accelerate refuses to start otherwise on a machine with several RTX 40 cards and an old driver."""
+    if kind == "cuda" and not check_cuda_p2p_ib_support():
+        os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
+
+
+class Team:
+    def __init__(
+        self, kind: DeviceKind, rank: int = 0, size: int = 1, gpu_ids: Sequence[int | str] = (), node: str | None = None
+    ) -> None:
+        suit_nccl_to_the_cards(kind)
+        self.rank = rank
+        self.size = size
+        self.device = torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+        if kind == "cuda" and not gpu_ids:
+            gpu_ids = [self.device.index]
+        self.info = WorkerInfo(host=socket.gethostname(), pid=os.getpid(), gpu_ids=list(gpu_ids), node=node)
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def accelerator(self) -> Accelerator:
+        """accelerate's precision and accumulation are process-wide, so they stay off and each stage has its own."""
+        if is_initialized() and AcceleratorState().mixed_precision != "no":
+            raise UsageError(
+                "this process has set up accelerate with mixed precision, which would override the stage's "
+                "`precision`. Train before creating that Accelerator, or with the Ray backend."
+            )
+        accelerator = Accelerator(
+            cpu=self.size > 1 and self.device.type == "cpu",
+            mixed_precision="no",
+            device_placement=False,
+            gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
+        )
+        if accelerator.num_processes != self.size:
+            raise RunError(
+                f"accelerate sees {accelerator.num_processes} processes where the stage has {self.size}. "
+                "Unset RANK, LOCAL_RANK and WORLD_SIZE, and set the stage's `devices` instead."
+            )
+        return accelerator
+
+    def share(self, positions: range) -> range:
+        """This worker's part of a batch. Taking every n-th position keeps it to its own lanes of the data."""
+        return positions[(self.rank - positions.start) % self.size :: self.size]
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        with _collective():
+            dist.all_gather_object(values, value)
+        return values
+
+    def announce(self, value: T, source: int = 0) -> T:
+        """The value that `source` gave."""
+        box = [value]
+        if self.size > 1:
+            with _collective():
+                dist.broadcast_object_list(box, source)
+        return box[0]
+
+    def send(self, values: Values, *, source: int, keep: bool = True) -> dict[str, Tensor | float]:
+        """Copies the values of `source` into the host memory of the others who `keep` them, one at a time."""
+        sends = self.rank == source
+        layout = {name: (v.shape, v.dtype) if isinstance(v, Tensor) else v for name, v in values.items() if sends}
+        received: dict[str, Tensor | float] = {}
+        for name, entry in self.announce(layout, source).items():
+            if isinstance(entry, tuple):
+                buffer = torch.empty(entry[0], dtype=entry[1], device=self.device)
+                with _collective():
+                    dist.broadcast(buffer.copy_(torch.as_tensor(values[name])) if sends else buffer, source)
+            if keep and not sends:
+                received[name] = buffer.cpu() if isinstance(entry, tuple) else entry
+        return received
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """Replaces each tensor by its sum over the team.
+
+        The layout is fixed. DDP regroups its buckets after its first step, which changes the rounding
+        with three workers or more, so that a resumed run would differ from an unbroken one.
+        """
+        self._in_buckets(tensors, dist.all_reduce)
+
+    def add_up_gradients(self, parameters: Sequence[Tensor], *, also: Sequence[Tensor]) -> None:
+        """A parameter may have had a part in one worker's passes, and none in another's."""
+        if self.size == 1:
+            return
+        unused = [place for place, parameter in enumerate(parameters) if parameter.grad is None]
+        uses = torch.ones(len(parameters), device=self.device)
+        for place in unused:
+            parameters[place].grad, uses[place] = torch.zeros_like(parameters[place]), 0
+        self.add_up([*(parameter.grad for parameter in parameters if parameter.grad is not None), *also, uses])
+        counts = uses.tolist() if unused else []
+        for place in (place for place in unused if not counts[place]):
+            parameters[place].grad = None
+
+    def overwrite(self, tensors: Sequence[Tensor], *, source: int) -> None:
+        """Replaces each tensor by that of `source`."""
+        self._in_buckets(tensors, lambda flat: dist.broadcast(flat, source))
+
+    def _in_buckets(self, tensors: Sequence[Tensor], exchange: Callable[[Tensor], object]) -> None:
+        if self.size == 1:
+            return
+        for bucket in _buckets(tensors):
+            flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+            with _collective():
+                exchange(flat)
+            for tensor, result in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
+                tensor.copy_(result.view(tensor.shape))
+
+
+@contextlib.contextmanager
+def _collective() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # gloo has no exception of its own
+        if is_out_of_memory(error):
+            raise
+        raise TeamBroken(str(error)) from error
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        bucket, elements = [], 0
+        for tensor in (tensor for tensor in tensors if tensor.dtype == dtype):
+            bucket.append(tensor)
+            elements += tensor.numel()
+            if elements >= _BUCKET_ELEMENTS:
+                yield bucket
+                bucket, elements = [], 0
+        if bucket:
+            yield bucket

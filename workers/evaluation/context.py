@@ -1,0 +1,51 @@
+"""What every measurement works with, and how a team divides one."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from schemas.config.evaluation import EvaluationConfig
+from schemas.records.run import Start
+from workers.data.eval_sets import FixedExamples
+from workers.sampling.sample import TrainedStage
+from workers.store import RunStore
+from workers.store.selection import WeightChoice
+
+
+@dataclass(frozen=True)
+class Bench:
+    store: RunStore
+    start: Start
+    stage: str
+    settings: EvaluationConfig
+    examples: Callable[[str], FixedExamples]
+    """The stage's, by the name of a set."""
+    weights: Mapping[str, WeightChoice]
+    """For the stage, and for those before it that are trained."""
+    device: torch.device
+    before_pass: Callable[[], None] = lambda: None
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of `sampling` that replace every stage's own."""
+    rank: int = 0
+    workers: int = 1
+
+    @property
+    def draws_like_its_data(self) -> bool:
+        return self.stage not in self.start.without_samples and self.start.config.stage(self.stage).has_image_batches
+
+    def load(self, stage: str) -> TrainedStage:
+        return TrainedStage(self.store, self.start, stage, self.weights[stage], self.before_pass)
+
+    def own_chunks(self, positions: range, size: int) -> list[range]:
+        """The chunks are the same for any number of workers, and so are the scores."""
+        return [positions[first : first + size] for first in range(0, len(positions), size)][self.rank :: self.workers]
+
+    def sampling(self, stage: str) -> dict[str, Any]:
+        return self.start.config.stage(stage).sampling.model_dump() | dict(self.overrides)
+
+
+def finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None

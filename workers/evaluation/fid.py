@@ -1,0 +1,169 @@
+"""FID and KID: of a stage alone, and of the whole cascade that ends with it."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from schemas.config.evaluation import CASCADE_PREFIX
+from schemas.errors import StoreError, UsageError
+from schemas.records.run import VersionId, digest
+from schemas.records.scores import Score
+from workers.data.batches import to_pixels
+from workers.evaluation.context import Bench, finite
+from workers.evaluation.features import FeatureNetwork
+from workers.runtime.keyed_random import derive
+from workers.sampling.sample import TrainedStage
+
+_CHUNK = 32
+_PIXELS_IN_A_WAVE = 2**26  # held on the host, while the models take turns on the device
+_MOST_CHUNKS_IN_A_WAVE = 32
+
+Features = dict[int, Tensor]
+"""By the first position of each chunk."""
+
+
+@dataclass
+class Findings:
+    """One worker's."""
+
+    real: Features
+    """Empty if the store has them."""
+    drawn: dict[str, Features]
+    """By the prefix of their scores' names."""
+    inputs: dict[str, VersionId]
+
+
+class Quality:
+    def __init__(self, bench: Bench, network: FeatureNetwork) -> None:
+        self._bench, self._network, settings = bench, network, bench.settings
+        self._examples = bench.examples(settings.reference)
+        self._real = range(min(settings.reference_samples or 5 * settings.samples, self._examples.count))
+        if len(self._real) < 2:
+            raise UsageError(f"evaluation.reference: '{settings.reference}' has only one image. Name a larger set.")
+        # Captions and inputs come from other examples than the reference's, as far as the set has any.
+        self._drawn = range(self._real.stop, self._real.stop + settings.samples)
+        self._key = digest([self._examples.source, len(self._real), network.revision])
+
+    @functools.cached_property
+    def _chain(self) -> list[str]:
+        """Only a stage that ends a trained cascade is scored as one."""
+        config, name = self._bench.start.config, self._bench.stage
+        chain = [stage.name for stage in config.chain(name)]
+        ends = len(chain) > 1 and all(stage.upsamples != name for stage in config.stages)
+        drawing = self._bench.weights.keys() - set(self._bench.start.without_samples)
+        return chain if ends and drawing.issuperset(chain) else []
+
+    def _stored(self) -> Tensor | None:
+        with contextlib.suppress(SafetensorError):
+            features: Tensor = safetensors.torch.load(self._bench.store.prepared.features(self._key) or b"")["features"]
+            return features
+        return None
+
+    def measure(self, stage: TrainedStage) -> Findings:
+        bench, real = self._bench, Features()
+        earlier = [bench.load(name) for name in self._chain[:-1]]  # at once, as retention may overtake them
+        if self._stored() is None:
+            with self._network.on(bench.device, bench.before_pass) as extract:
+                chunks = bench.own_chunks(self._real, _CHUNK)
+                real = {
+                    chunk.start: extract(self._examples.stream.batch(chunk, self._examples.readers).pixels)
+                    for chunk in chunks
+                }
+        drawn = {"": self._sampled([stage])}
+        if earlier:
+            drawn[CASCADE_PREFIX] = self._sampled([*earlier, stage])
+        return Findings(real, drawn, {other.config.name: other.version.id for other in earlier})
+
+    def _sampled(self, stages: Sequence[TrainedStage]) -> Features:
+        bench, features, empty = self._bench, Features(), self._examples.empty_text()
+        chunks = bench.own_chunks(self._drawn, _CHUNK)
+        size = min(max(_PIXELS_IN_A_WAVE // (_CHUNK * stages[-1].config.image_size ** 2), 1), _MOST_CHUNKS_IN_A_WAVE)
+        for first in range(0, len(chunks), size):
+            batches = [self._examples.batch(chunk) for chunk in chunks[first : first + size]]
+            images = [batch.low_resolution if stages[0].config.upsamples else None for batch in batches]
+            for stage in stages:
+                with stage.on(bench.device):
+                    for place, batch in enumerate(batches):
+                        seeds = [derive(seed, stage.config.name) for seed in batch.seeds]
+                        images[place] = stage.draw(
+                            seeds, batch.captions, batch.text, empty, images[place], bench.overrides
+                        )
+            with self._network.on(bench.device, bench.before_pass) as extract:
+                for batch, made in zip(batches, images, strict=True):
+                    assert made is not None
+                    features[batch.positions.start] = extract(to_pixels(made))
+        return features
+
+    def scores(self, findings: Sequence[Findings]) -> list[Score]:
+        bench, result = self._bench, []
+        if (real := self._stored()) is None:
+            real = _joined([found.real for found in findings])
+            with contextlib.suppress(StoreError):  # a run that may only be read can still be evaluated
+                bench.store.prepared.add_features(self._key, safetensors.torch.save({"features": real}))
+        for prefix in findings[0].drawn:
+            drawn = _joined([found.drawn[prefix] for found in findings])
+            basis = digest(
+                [
+                    self._examples.identity,
+                    len(real),
+                    self._network.revision,
+                    len(drawn),
+                    [bench.sampling(s) for s in (self._chain if prefix else [bench.stage])],
+                ]
+            )
+            about = {"data": self._examples.name, "network": bench.settings.network, "basis": basis}
+            result += [
+                Score(
+                    name=prefix + metric,
+                    value=finite(_DISTANCES[metric](drawn, real)),
+                    count=len(drawn),
+                    reference_count=len(real),
+                    **about,
+                )
+                for metric in dict.fromkeys(bench.settings.metrics)
+            ]
+        return result
+
+
+def _joined(parts: Sequence[Features]) -> Tensor:
+    chunks = {first: rows for part in parts for first, rows in part.items()}
+    return torch.cat([chunks[first] for first in sorted(chunks)])
+
+
+_MOST_KERNEL_ROWS = 10_000
+_BLOCK_ROWS = 1000
+
+
+def frechet_distance(first: Tensor, second: Tensor) -> float:
+    """Heusel et al. 2017, equation 6.
+
+    With covariances AᵀA and BᵀB, the trace of the root of their product is the sum of the singular values of ABᵀ.
+    That needs no root of a matrix, which is unstable with fewer images than features.
+    """
+    first, second = first.double(), second.double()
+    a, b = (torch.linalg.qr((x - x.mean(0)) / (len(x) - 1) ** 0.5, mode="r").R for x in (first, second))
+    spread = a.square().sum() + b.square().sum() - 2 * torch.linalg.svdvals(a @ b.T).sum()
+    return max(float((first.mean(0) - second.mean(0)).square().sum() + spread), 0.0)
+
+
+def kernel_distance(first: Tensor, second: Tensor) -> float:
+    """Bińkowski et al. 2018: the unbiased squared MMD with a cubic kernel. Over all pairs, so no subsets are drawn."""
+    x, y = (features[:_MOST_KERNEL_ROWS].double() for features in (first, second))
+
+    def kernel(products: Tensor) -> float:
+        return float((products / x.shape[1] + 1).pow(3).sum())
+
+    def total(rows: Tensor, columns: Tensor) -> float:
+        return sum(kernel(block @ columns.T) for block in rows.split(_BLOCK_ROWS))
+
+    within = sum((total(z, z) - kernel(z.square().sum(1))) / (len(z) * (len(z) - 1)) for z in (x, y))
+    return within - 2 * total(x, y) / (len(x) * len(y))
+
+
+_DISTANCES = {"fid": frechet_distance, "kid": kernel_distance}

@@ -1,0 +1,138 @@
+"""The store's file operations in a local or shared folder, where fsspec's own are neither atomic nor flushed."""
+
+import contextlib
+import errno
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from workers.io.object_store import TEMPORARY_PREFIX, BlobWriter, Files, sha256_of
+
+_NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL}
+_ABANDONED_SECONDS = 24 * 3600
+
+
+class LocalFiles(Files):
+    is_local = True
+
+    def location(self, path: str = "") -> str:
+        return str(Path(self._full(path)))
+
+    def can_fence(self, existing: str) -> bool:
+        def probe() -> bool:
+            with self._staged("probe") as staged, self._staged("probe") as link:
+                staged.touch()
+                return _linked(staged, link)
+
+        return self._retry(probe)
+
+    def scratch(self) -> contextlib.AbstractContextManager[Path]:
+        return contextlib.nullcontext(Path())  # files are read where they lie
+
+    def grow(self, path: str, data: bytes) -> None:
+        def in_place(offset: int) -> None:
+            with Path(self._full(path)).open("r+b") as file:
+                file.seek(offset)
+                file.write(data[offset:])
+
+        # A reader that holds the file open would not see a replacement.
+        if (old := self.read(path)) is None or not data.startswith(old):
+            self.write(path, data)
+        elif old != data:
+            self._retry(lambda: in_place(len(old)))
+
+    def leftovers(self) -> list[str]:
+        found = []
+        for path in Path(self._root).rglob(f"{TEMPORARY_PREFIX}*"):
+            with contextlib.suppress(FileNotFoundError):
+                if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                    found.append(path.relative_to(self._root).as_posix())
+        return found
+
+    @contextlib.contextmanager
+    def _staged(self, path: str) -> Iterator[Path]:
+        """A temporary name beside `path`, gone afterwards."""
+        folder = Path(self._full(path)).parent
+        _make_folders(folder)
+        staged = folder / f"{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
+        try:
+            yield staged
+        finally:
+            staged.unlink(missing_ok=True)
+        _sync(folder)
+
+    def _read_range(self, path: str, start: int, end: int) -> bytes:
+        with Path(self._full(path)).open("rb", buffering=0) as file:
+            file.seek(start)
+            return file.read(end - start)
+
+    def _names(self, folder: str) -> list[str]:
+        return [path.name for path in Path(self._full(folder)).iterdir()]
+
+    def _write(self, path: str, data: bytes) -> None:
+        with self._staged(path) as staged:
+            staged.write_bytes(data)
+            _sync(staged)
+            staged.replace(self._full(path))
+
+    def _create(self, path: str, data: bytes) -> None:
+        final = Path(self._full(path))
+        with self._staged(path) as staged:
+            staged.write_bytes(data)
+            _sync(staged)
+            if not _linked(staged, final):
+                if final.exists():
+                    raise FileExistsError(final)
+                staged.rename(final)  # whole, but no fence: see `can_fence`
+
+    def _put(self, path: str, write: BlobWriter) -> tuple[int, str]:
+        with self._staged(path) as staged:
+            staged.touch()
+            mode = staged.stat().st_mode
+            write(staged)
+            with contextlib.suppress(PermissionError):  # some mounts have no modes
+                staged.chmod(mode)  # safetensors makes its files private, which would lock out a team
+            _sync(staged)
+            summary = staged.stat().st_size, sha256_of(staged)
+            staged.replace(self._full(path))
+        return summary
+
+    def _fetch(self, path: str, spare: Path) -> Path:
+        return Path(self._full(path))
+
+    def _delete_folder(self, folder: str) -> None:
+        shutil.rmtree(self._full(folder))
+
+
+def _linked(source: Path, link: Path) -> bool:
+    """False where the file system has no hard links."""
+    try:
+        os.link(source, link)
+    except OSError as error:
+        if error.errno in _NO_HARD_LINKS:
+            return False
+        raise
+    return True
+
+
+def _make_folders(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folders(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
+
+
+def _sync(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # some network mounts cannot sync
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,225 @@
+"""The few file operations that a run needs, on an object store. Each is whole or absent, and is retried."""
+
+import contextlib
+import hashlib
+import secrets
+from collections.abc import Callable
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+from schemas.urls import without_url_secrets
+from workers.io.retry import Retrier
+from workers.io.scratch import scratch_folder
+
+BlobWriter = Callable[[Path], object]
+
+TEMPORARY_PREFIX = ".tmp-"
+# They have no folders, and can ask their servers to create an object only if it is absent.
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az"}
+_S3_PART_BYTES, _S3_MOST_PARTS = 8 * 2**20, 10_000
+
+
+def s3_part_bytes(size: int) -> int:
+    """s3fs holds up to twenty parts at once, which at its own 50 MiB take a gigabyte."""
+    return max(_S3_PART_BYTES, -(-size // _S3_MOST_PARTS))
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _s3_reply(error: BaseException) -> tuple[str | None, int | None]:
+    """Returns the server's own code and the HTTP status, which s3fs has turned into an `OSError`."""
+    response = getattr(error.__cause__ or error, "response", None)
+    if not isinstance(response, dict):
+        return None, None
+    return response.get("Error", {}).get("Code"), response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+
+
+def _is_taken(error: BaseException) -> bool:
+    _, status = _s3_reply(error)
+    return isinstance(error, FileExistsError) or status in (HTTPStatus.CONFLICT, HTTPStatus.PRECONDITION_FAILED)
+
+
+def _is_unsupported(error: BaseException) -> bool:
+    code, status = _s3_reply(error)
+    return code == "NotImplemented" or status == HTTPStatus.NOT_IMPLEMENTED
+
+
+class Files:
+    """Files under one root. Paths are relative, with forward slashes. A lasting fault is a `StoreError`."""
+
+    is_local = False
+
+    def __init__(self, fs: Any, root: str, retry: Retrier) -> None:
+        self._fs = fs
+        self._root = root.rstrip("/")
+        self._retry = retry
+
+    def _full(self, path: str) -> str:
+        return f"{self._root}/{path}" if path else self._root
+
+    def location(self, path: str = "") -> str:
+        """The path as people would type it. It never holds credentials."""
+        return without_url_secrets(str(self._fs.unstrip_protocol(self._full(path))))
+
+    def can_fence(self, existing: str) -> bool:
+        """Whether `create` is sure to have one winner among simultaneous writers.
+
+        Some S3 servers ignore the condition and some reject it, so this tries to create a file that exists, with
+        the bytes that it has.
+        """
+        if not self._speaks({"s3"}):
+            return self._speaks(_OBJECT_STORES)
+        if (data := self.read(existing)) is None:
+            return False
+
+        def probe() -> bool:
+            try:
+                self._fs.pipe_file(self._full(existing), data, mode="create")
+            except Exception as error:
+                if _is_taken(error) or _is_unsupported(error):
+                    return _is_taken(error)
+                raise
+            return False
+
+        return self._retry(probe)
+
+    def _speaks(self, protocols: set[str]) -> bool:
+        protocol = self._fs.protocol
+        return not protocols.isdisjoint([protocol] if isinstance(protocol, str) else protocol)
+
+    def read(self, path: str) -> bytes | None:
+        try:
+            return self._retry(lambda: self._read(path))
+        except FileNotFoundError:
+            return None
+
+    def read_range(self, path: str, start: int, end: int) -> bytes | None:
+        try:
+            return self._retry(lambda: self._read_range(path, start, end))
+        except FileNotFoundError:
+            return None
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            names = self._retry(lambda: self._names(folder))
+        except FileNotFoundError:
+            return []
+        return sorted(name for name in names if not name.startswith(TEMPORARY_PREFIX))
+
+    def write(self, path: str, data: bytes) -> None:
+        self._retry(lambda: self._write(path, data))
+
+    def grow(self, path: str, data: bytes) -> None:
+        """Like `write`, for a file that a reader follows, and whose new contents usually begin with the old."""
+        self.write(path, data)
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Writes the file if it is absent, and says whether it now holds `data`.
+
+        Callers make `data` unique to them: that tells a lost reply from a lost race.
+        """
+
+        def attempt() -> bool:
+            try:
+                self._create(path, data)
+            except Exception as error:
+                # File systems disagree on how they report a taken name, so ask what is there.
+                try:
+                    return self._read(path) == data
+                except FileNotFoundError:
+                    raise error from None
+            return True
+
+        return self._retry(attempt)
+
+    def put(self, path: str, write: BlobWriter) -> tuple[int, str]:
+        """Stores what `write` saves to a local path, and returns its size and SHA-256."""
+        return self._retry(lambda: self._put(path, write))
+
+    def scratch(self) -> contextlib.AbstractContextManager[Path]:
+        """A place for `fetch` to download to."""
+        return scratch_folder()
+
+    def fetch(self, path: str, scratch: Path) -> tuple[Path, str]:
+        """A local file with the contents of `path`, downloaded into `scratch` if need be, and its SHA-256."""
+        spare = scratch / secrets.token_hex(8)
+
+        def attempt() -> tuple[Path, str]:
+            local = self._fetch(path, spare)
+            return local, sha256_of(local)
+
+        return self._retry(attempt)
+
+    def delete(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._retry(lambda: self._delete(path))
+
+    def delete_folder(self, folder: str) -> None:
+        """For a folder of files alone."""
+        with contextlib.suppress(FileNotFoundError):
+            self._retry(lambda: self._delete_folder(folder))
+
+    def leftovers(self) -> list[str]:
+        """Temporary files that killed writers have long since abandoned."""
+        return []
+
+    def _read(self, path: str) -> bytes:
+        return bytes(self._fs.cat_file(self._full(path)))
+
+    def _read_range(self, path: str, start: int, end: int) -> bytes:
+        return bytes(self._fs.cat_file(self._full(path), start=start, end=end))
+
+    def _names(self, folder: str) -> list[str]:
+        own = self._full(folder)
+        entries = (entry.rstrip("/") for entry in self._fs.ls(own, detail=False))
+        return [entry.rpartition("/")[2] for entry in entries if entry != own]
+
+    def _make_parent(self, path: str) -> None:
+        if not self._speaks(_OBJECT_STORES):  # they would create a mistyped bucket
+            self._fs.makedirs(self._full(path).rpartition("/")[0], exist_ok=True)
+
+    def _write(self, path: str, data: bytes) -> None:
+        self._make_parent(path)
+        self._fs.pipe_file(self._full(path), data)
+
+    def _create(self, path: str, data: bytes) -> None:
+        self._make_parent(path)
+        # For a server that ignores the condition, or rejects it. `WriterLock` leaves it only one writer.
+        with contextlib.suppress(FileNotFoundError):
+            self._read(path)
+            raise FileExistsError(path)
+        try:
+            self._fs.pipe_file(self._full(path), data, mode="create")
+        except Exception as error:
+            if not _is_unsupported(error):
+                raise
+            self._fs.pipe_file(self._full(path), data)
+
+    def _put(self, path: str, write: BlobWriter) -> tuple[int, str]:
+        # From a file, the libraries upload in parts and in parallel, with no second copy in memory.
+        with self.scratch() as folder:
+            staged = folder / "blob"
+            write(staged)
+            self._make_parent(path)
+            size = staged.stat().st_size
+            parts = {"chunksize": s3_part_bytes(size)} if self._speaks({"s3"}) else {}
+            self._fs.put_file(str(staged), self._full(path), **parts)
+            return size, sha256_of(staged)
+
+    def _fetch(self, path: str, spare: Path) -> Path:
+        self._fs.get_file(self._full(path), str(spare))
+        return spare
+
+    def _delete(self, path: str) -> None:
+        self._fs.rm_file(self._full(path))
+
+    def _delete_folder(self, folder: str) -> None:
+        for name in self._names(folder):  # not `rm`, which would read brackets in the path as a pattern
+            with contextlib.suppress(FileNotFoundError):
+                self._delete(f"{folder}/{name}")
+        if not self._speaks(_OBJECT_STORES):
+            self._fs.rmdir(self._full(folder))

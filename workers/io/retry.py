@@ -1,0 +1,111 @@
+"""Tells a store's passing errors from its lasting ones, retries the first and explains the second."""
+
+import errno
+import re
+import time
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import tenacity
+
+from schemas.errors import StoreError
+from workers.io.credentials import hidden
+
+T = TypeVar("T")
+
+# Answers, not faults.
+_ANSWERS = (FileNotFoundError, FileExistsError, NotADirectoryError)
+# Not any "quota exceeded": GCS says that of request rates, which pass.
+_FULL = re.compile(
+    r"No space left|(disk|bucket) quota exceeded|minimum free drive threshold|StorageFull", re.IGNORECASE
+)
+_DENIED = re.compile(r"^Forbidden|NoCredentials|PartialCredentials|Authentication|Authorization|Invalid Credentials")
+_LASTING = {errno.EROFS, errno.EFBIG, errno.EINVAL, errno.EISDIR, errno.ENAMETOOLONG}
+_REPORT_SECONDS = 60
+
+
+class Subject(NamedTuple):
+    """What a file system holds, for messages."""
+
+    key: str
+    noun: str
+    options: str
+    comfort: str = ""
+
+
+STORE = Subject("store", "The store", "storage_options", " Earlier versions are intact.")
+DATA_SOURCE = Subject("data.path", "The data source", "data.storage_options")
+PREPARED_PLACE = Subject("data.prepared", "The place for prepared data", "data.storage_options")
+
+
+def _is_full(error: BaseException) -> bool:
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or bool(_FULL.search(str(error)))
+
+
+def _is_denied(error: BaseException) -> bool:
+    return isinstance(error, PermissionError) or any(map(_DENIED.search, (str(error), type(error).__name__)))
+
+
+def _may_pass(error: BaseException) -> bool:
+    """The cloud libraries' network errors share no base class, so whatever is not known to last is retried."""
+    if not isinstance(error, Exception) or isinstance(error, (*_ANSWERS, StoreError, ValueError, TypeError)):
+        return False
+    return not (_is_full(error) or _is_denied(error) or getattr(error, "errno", None) in _LASTING)
+
+
+class Retrier:
+    def __init__(
+        self, location: str, patience: float, secrets: list[str], warn: Callable[[str], None], subject: Subject = STORE
+    ) -> None:
+        self._subject = subject
+        self._location = location
+        self._patience = patience
+        self._secrets = secrets
+        self._warn = warn
+        self._warned = -float("inf")
+        self._gave_up = False
+
+    def __call__(self, operation: Callable[[], T]) -> T:
+        # Once an outage has outlasted the patience, the clean-up after it does not wait all over again.
+        patience, self._gave_up = 0 if self._gave_up else self._patience, False
+        try:
+            # tenacity is kept off the usual path: its reference cycles hold on to the callers' tensors.
+            try:
+                return operation()
+            except Exception as error:
+                if not (patience and _may_pass(error)):
+                    raise
+                self._report(error)
+            return tenacity.Retrying(
+                retry=tenacity.retry_if_exception(_may_pass),
+                wait=tenacity.wait_exponential(multiplier=0.1, max=15),
+                stop=tenacity.stop_after_delay(patience),
+                before_sleep=lambda state: self._report(state.outcome.exception() if state.outcome else None),
+                reraise=True,
+            )(operation)
+        except (*_ANSWERS, StoreError):
+            raise
+        except Exception as error:
+            self._gave_up = _may_pass(error)
+            raise StoreError(self._explain(error)) from None  # the cause's own text may hold a secret
+
+    def _cause(self, error: BaseException | None) -> str:
+        return hidden(f"{type(error).__name__}: {error}", self._secrets).splitlines()[0][:300]
+
+    def _report(self, error: BaseException | None) -> None:
+        if time.monotonic() - self._warned > _REPORT_SECONDS:
+            self._warned = time.monotonic()
+            cause = self._cause(error)
+            self._warn(f"{self._subject.noun} did not answer ({cause}). Retrying for up to {self._patience:g} s.")
+
+    def _explain(self, error: Exception) -> str:
+        _, noun, options, comfort = self._subject
+        if _is_full(error):
+            what, remedy = "ran out of space", "Free some there or in TMPDIR, or lower `keep.last` and run `cascade gc`"
+        elif _is_denied(error):
+            what, remedy = "refused access", f"Check the permissions, the credentials and `{options}`"
+        elif _may_pass(error):
+            what, remedy = "did not answer", "Check its address and the network, or raise `retry_for`"
+        else:
+            what, remedy = "failed", f"Check its URL and `{options}`"
+        return f"{noun} {self._location} {what} ({self._cause(error)}).{comfort} {remedy}."

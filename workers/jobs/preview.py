@@ -1,0 +1,112 @@
+"""The preview job: the whole cascade on fixed prompts and seeds, and each upsampler on real images."""
+
+import io
+from collections.abc import Callable, Mapping, Sequence
+
+import safetensors.torch
+import torch
+from PIL import Image
+from torch import Tensor
+
+from schemas.events import PreviewSaved
+from schemas.jobs import PreviewJob
+from schemas.records.prepared import Dataset
+from schemas.records.run import Encoder, Preview, Version, digest
+from workers.data.eval_sets import FixedExamples
+from workers.data.shards import ShardReader
+from workers.encoders.t5 import TextEncoder
+from workers.jobs.loaders import Feeding
+from workers.sampling.grid import draw_grid, stacked
+from workers.sampling.sample import SampleRequest, StageSamples, TrainedStage, as_pictures, sample_stage
+from workers.store import RunStore
+from workers.store.selection import WeightChoice
+
+
+def panel_title(version: Version, size: int) -> str:
+    return f"{version.stage}, {size} px, step {version.step:,}"
+
+
+def _samples_grid(prompts: Sequence[str], samples: Mapping[str, StageSamples]) -> Image.Image:
+    return draw_grid(prompts, {panel_title(s.version, s.images.shape[-1]): s.pictures() for s in samples.values()})
+
+
+def make_preview(
+    job: PreviewJob, store: RunStore, feeding: Feeding, device: torch.device, before_pass: Callable[[], None]
+) -> PreviewSaved | None:
+    """Shows every trained stage; None if there is nothing to show."""
+    start, settings = job.start, job.start.config.preview
+    if settings is None:
+        return None
+    dataset = store.prepared.dataset(start.dataset)
+    prompts = settings.prompts or (dataset.example_captions[: settings.count] if dataset else []) or [""]
+    request = SampleRequest(
+        prompts=prompts,
+        embeddings=_embeddings(store, start.encoder, dataset, prompts) if start.encoder else None,
+        per_prompt=max(settings.count // len(prompts), 1),
+        seed=start.config.seed,
+    )
+    samples, sheets, versions = dict[str, StageSamples](), [], []
+    for config in start.config.stages:
+        has_input = config.upsamples in (None, *samples)
+        has_real = bool(config.upsamples and settings.real_images and config.has_image_batches)
+        if config.name in start.without_samples or not ((has_input or has_real) and store.stage(config.name).latest()):
+            continue
+        stage = TrainedStage(store, start, config.name, WeightChoice(), before_pass)
+        versions.append(stage.version)
+        with stage.on(device):
+            if has_input:
+                source = samples[config.upsamples].images if config.upsamples else None
+                samples[config.name] = sample_stage(stage, request, source)
+            if has_real:
+                examples = feeding.fixed_examples(start, config.name, feeding.validation_sets(start, config.name)[0])
+                sheets.append(_on_real_images(stage, examples, settings.real_images))
+    if not versions:
+        return None
+
+    png = io.BytesIO()
+    stacked([_samples_grid(prompts, samples), *sheets] if samples else sheets).save(png, "PNG")
+    preview = Preview(
+        round=job.round,
+        versions={version.stage: version.id for version in versions},
+        steps={version.stage: version.step for version in versions},
+        prompts=prompts,
+    )
+    return PreviewSaved(preview=preview, location=store.add_preview(preview, png.getvalue()))
+
+
+def _on_real_images(stage: TrainedStage, examples: FixedExamples, count: int) -> Image.Image:
+    batch = examples.batch(range(min(count, examples.count)))
+    assert batch.low_resolution is not None
+    low, truth = batch.low_resolution, batch.images
+    drawn = stage.draw(batch.seeds, batch.captions, batch.text, examples.empty_text(), low, {})
+    panels = {
+        f"real input, {low.shape[-1]} px": low,
+        panel_title(stage.version, truth.shape[-1]): drawn,
+        f"truth ({examples.name})": truth,
+    }
+    labels = [examples.stream.label(position) for position in batch.positions]
+    return draw_grid(labels, {title: as_pictures(images) for title, images in panels.items()})
+
+
+def example_embeddings(store: RunStore, encoder: Encoder, dataset: Dataset | None, prompts: Sequence[str]) -> Tensor:
+    """In a run without an encoder: zeros for the empty prompt, and then the data's own for these example captions."""
+    known = {"": bytes(2 * encoder.max_tokens * encoder.dim)}
+    if dataset:
+        cells = [cell for shard in dataset.example_embeddings for cell in ShardReader(store.prepared).cells(shard)]
+        known |= zip(dataset.example_captions, cells, strict=True)
+    joined = bytearray(b"".join(known[prompt] for prompt in ["", *prompts]))
+    return torch.frombuffer(joined, dtype=torch.float16).view(-1, encoder.max_tokens, encoder.dim).float()
+
+
+def _embeddings(store: RunStore, encoder: Encoder, dataset: Dataset | None, prompts: list[str]) -> Tensor:
+    """Kept in the store, so that only a run's first preview loads the encoder, and never on the device."""
+    if not encoder.source:
+        return example_embeddings(store, encoder, dataset, prompts)
+    prompts = ["", *prompts]
+    key = digest([*encoder.identity, prompts])
+    if stored := store.prepared.prompt_embeddings(key):
+        found: Tensor = safetensors.torch.load(stored)["embeddings"]
+        return found
+    embeddings = TextEncoder(encoder, torch.device("cpu")).encode(prompts)
+    store.prepared.add_prompt_embeddings(key, safetensors.torch.save({"embeddings": embeddings}))
+    return embeddings

@@ -1,0 +1,1 @@
+"""Process-wide concerns: devices, random number generators and failures."""

@@ -1,0 +1,228 @@
+"""Draws images through a run's stages, with one stage on the device at a time."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from schemas.errors import RunError, UsageError
+from schemas.records.run import Needed, Start, Version
+from workers.checkpoint.snapshot import Tensors
+from workers.data.batches import to_pixels, to_unit_range
+from workers.runtime.devices import autocast, resolve_precision
+from workers.runtime.global_rng import HOST, globals_kept, seed_globals
+from workers.runtime.keyed_random import derive
+from workers.stages.base import Frozen, SampleInputs
+from workers.stages.create import make_stage
+from workers.stages.model import build_model
+from workers.store import RunStore
+from workers.store.selection import WeightChoice
+from workers.weights.frozen import NeededOnUse, frozen, read_needed
+from workers.weights.load import read_weights
+
+_PIXELS_AT_ONCE = 2**18
+_MOST_AT_ONCE = 32
+# A batch passes through all stages before the next begins, so this bounds the memory of any number of images.
+_PIXELS_IN_A_BATCH, _MAX_BATCH = 2**25, 64
+
+
+def images_at_once(size: int) -> int:
+    return min(max(_PIXELS_AT_ONCE // max(size, 1) ** 2, 1), _MOST_AT_ONCE)
+
+
+class LoadedStage:
+    """A stage with fixed weights. They lie in host memory, except within `on`."""
+
+    def __init__(
+        self,
+        start: Start,
+        name: str,
+        weights: Tensors,
+        step: int,
+        needed: Callable[[str], tuple[Needed, Tensors | None]],
+        before_pass: Callable[[], None],
+    ) -> None:
+        """`before_pass` is called again and again while the model computes. It may raise, to give up."""
+        self.stage, self.step, self.device = make_stage(start, name), step, HOST
+        self.config = self.stage.context.config
+        self.model = build_model(self.stage, weights, HOST).eval()
+        self._before_pass = before_pass
+
+        def load(other: str) -> Frozen:
+            record, tensors = needed(other)
+            return frozen(start, other, tensors, record.step, self.device)
+
+        self._needs = NeededOnUse(start, name, load)
+        self.stage.context.step, self.stage.context.needs = step, self._needs
+
+    @contextlib.contextmanager
+    def on(self, device: torch.device) -> Iterator[None]:
+        # On every module, as some libraries call `forward` past the outermost hook.
+        modules = (module for module in self.model.modules() if not isinstance(module, torch.jit.ScriptModule))
+        hooks = [module.register_forward_pre_hook(lambda *_: self._before_pass()) for module in modules]
+        try:
+            self.device = device
+            self.model.to(device)
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+            self.device = HOST
+            self.model.to(HOST)
+            self._needs.loaded.clear()
+
+    @contextlib.contextmanager
+    def computing(self, seed: int) -> Iterator[None]:
+        precision = resolve_precision(self.config.precision, self.device) if self.device.type == "cuda" else "fp32"
+        with globals_kept(self.device), autocast(precision, self.device), torch.no_grad():
+            seed_globals(seed, self.device)
+            yield
+
+    def draw(
+        self,
+        seeds: list[int],
+        prompts: Sequence[str],
+        text: Tensor | None,
+        empty_text: Tensor | None,
+        low_resolution: Tensor | None,
+        overrides: Mapping[str, Any],
+    ) -> Tensor:
+        """An image in [-1, 1] for each seed, on the host. `overrides` replace keys of `sampling`."""
+        settings, at_once = self.config.sampling.model_copy(update=overrides), images_at_once(self.config.image_size)
+        empty, parts = None if empty_text is None else empty_text.to(self.device), []
+        for part in (slice(first, first + at_once) for first in range(0, len(seeds), at_once)):
+            words, source = (None if whole is None else whole[part].to(self.device) for whole in (text, low_resolution))
+            with self.computing(seeds[part][0]):
+                images = self.stage.sample(
+                    self.model, SampleInputs(seeds[part], prompts[part], words, empty, source, settings, self.device)
+                )
+            parts.append(self._checked(images, len(seeds[part])))
+        return torch.cat(parts)
+
+    def _checked(self, images: Any, count: int) -> Tensor:
+        if not (isinstance(images, Tensor) and images.ndim == 4 and images.shape[:2] in ((count, 1), (count, 3))):
+            found = f"the shape {tuple(images.shape)}" if isinstance(images, Tensor) else f"a {type(images).__name__}"
+            raise UsageError(
+                f"stages.{self.config.name}.model: `sample` gave {found}. "
+                f"Return a tensor of ({count}, 1 or 3, height, width): an image for each seed."
+            )
+        if not images.isfinite().all():
+            raise RunError(
+                f"Stage '{self.config.name}' gave non-finite images at step {self.step}. Lower the guidance; "
+                "if that does not help, the stage has diverged, and needs a lower `optimizer.lr`."
+            )
+        return images.float().clamp(-1, 1).cpu()
+
+
+class TrainedStage(LoadedStage):
+    """With stored weights, and the stages that it needs as its last job had them."""
+
+    def __init__(
+        self, store: RunStore, start: Start, name: str, choice: WeightChoice, before_pass: Callable[[], None]
+    ) -> None:
+        self.version, weights = read_weights(store.stage(name), start.config.stage(name), choice)
+        steps = {other: given.step for other, given in self.version.needs.items()}
+
+        def needed(other: str) -> tuple[Needed, Tensors | None]:
+            return read_needed(store, start, name, other, steps.get(other, 0))
+
+        super().__init__(start, name, weights, self.version.step, needed, before_pass)
+
+
+@dataclass(frozen=True)
+class SampleRequest:
+    prompts: Sequence[str]
+    """`[""]` for a run without text."""
+    embeddings: Tensor | None
+    """The empty prompt's, and then each prompt's."""
+    per_prompt: int
+    seed: int
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of `sampling` that replace every stage's own."""
+    weights: Mapping[str, WeightChoice] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StageSamples:
+    version: Version
+    images: Tensor
+    """In [-1, 1], prompt after prompt."""
+    seeds: list[int]
+    prompts: list[str]
+
+    def pictures(self) -> list[Image.Image]:
+        return as_pictures(self.images)
+
+
+def as_pictures(images: Tensor) -> list[Image.Image]:
+    return [Image.fromarray(pixels.squeeze(-1).numpy()) for pixels in to_pixels(images)]
+
+
+def as_input(picture: Image.Image) -> Tensor:
+    return to_unit_range(torch.from_numpy(np.array(picture)).reshape(1, picture.height, picture.width, -1))
+
+
+class _Wanted(NamedTuple):
+    """One image of a request."""
+
+    row: int
+    """Of its prompt's embedding."""
+    number: int
+    """Among the images of that prompt, counted from 1."""
+
+
+def _wanted_images(request: SampleRequest) -> Iterator[_Wanted]:
+    drawn: dict[str, int] = {}
+    for row, prompt in enumerate(request.prompts, start=1):
+        for _ in range(request.per_prompt):
+            drawn[prompt] = drawn.get(prompt, 0) + 1
+            yield _Wanted(row, drawn[prompt])
+
+
+def sample_in_batches(
+    store: RunStore,
+    start: Start,
+    names: Sequence[str],
+    request: SampleRequest,
+    device: torch.device,
+    first_input: Tensor | None = None,
+) -> Iterator[dict[str, StageSamples]]:
+    """Yields each batch's images by stage. The first stage, if it is an upsampler, enlarges `first_input`."""
+    stages = [TrainedStage(store, start, n, request.weights.get(n, WeightChoice()), lambda: None) for n in names]
+    sizes = [stage.config.image_size for stage in stages]
+    # Whole passes of every stage, since a custom one's noise may depend on where its passes begin.
+    passes = math.lcm(*map(images_at_once, sizes))
+    size = passes * max(min(_PIXELS_IN_A_BATCH // max(*sizes, 1) ** 2, _MAX_BATCH) // passes, 1)
+
+    wanted = _wanted_images(request)
+    while batch := list(itertools.islice(wanted, size)):
+        images = None if first_input is None else first_input.expand(len(batch), -1, -1, -1)
+        samples = {}
+        for stage in stages:
+            with stage.on(device):
+                samples[stage.config.name] = _sample(stage, request, batch, images)
+            images = samples[stage.config.name].images
+        yield samples
+
+
+def sample_stage(stage: TrainedStage, request: SampleRequest, low_resolution: Tensor | None) -> StageSamples:
+    return _sample(stage, request, list(_wanted_images(request)), low_resolution)
+
+
+def _sample(
+    stage: TrainedStage, request: SampleRequest, batch: list[_Wanted], low_resolution: Tensor | None
+) -> StageSamples:
+    rows, embeddings = [image.row for image in batch], request.embeddings
+    prompts = [request.prompts[row - 1] for row in rows]
+    # An image's noise follows from its prompt and number, so it is the same whatever else is asked for.
+    seeds = [derive(request.seed, stage.config.name, request.prompts[row - 1], number) for row, number in batch]
+    text, empty = (None, None) if embeddings is None else (embeddings[rows], embeddings[:1])
+    images = stage.draw(seeds, prompts, text, empty, low_resolution, request.overrides)
+    return StageSamples(stage.version, images, seeds, prompts)

@@ -1,0 +1,55 @@
+"""What the adapters share: importing a library, and calling its constructors with a config's arguments."""
+
+import importlib
+import inspect
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from schemas.config.adapters import DenoisingModel, ImagenModel
+from schemas.errors import UsageError, suggest
+
+
+def import_library(package: str) -> Any:
+    try:
+        return importlib.import_module(package.replace("-", "_"))
+    except (ImportError, RuntimeError) as error:  # a torchvision for another torch raises the second
+        raise UsageError(
+            f"model.kind: cannot import {package} ({str(error).splitlines()[0]}). "
+            f"Run `pip install {package}` wherever the stage runs."
+        ) from None
+
+
+def takes(kind: type) -> set[str]:
+    """Its arguments, with those that it passes on to its base."""
+    names = set[str]()
+    for base in kind.__mro__[:-1]:
+        parameters = list(inspect.signature(base.__init__).parameters.values())[1:]  # type: ignore[misc]
+        names |= {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        if all(p.kind != p.VAR_KEYWORD for p in parameters):
+            break
+    return names
+
+
+def check_names(library: Any, model: ImagenModel | DenoisingModel, key: str) -> None:
+    for section, name, given in (("unet", model.unet_class, model.unet), ("options", model.variant, model.options)):
+        known = takes(getattr(library, name))
+        for unknown in given.keys() - known:
+            remedy = suggest(unknown, sorted(known))
+            raise UsageError(f"{key}.{section}.{unknown}: {name} has no such argument. {remedy}")
+
+
+def construct(kind: type, key: str, given: Mapping[str, Any], *first: Any, **ours: Any) -> Any:
+    """`given` stand under `key` in the config. Of `ours`, it gets those that it takes."""
+    known = takes(kind)
+    # The libraries tell one value from a value for each level by its being a tuple.
+    arguments = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+    try:
+        return kind(*first, **{name: value for name, value in ours.items() if name in known} | arguments)
+    except (AssertionError, TypeError, ValueError, NotImplementedError) as error:
+        cause = str(error).strip() or f"it failed `{_last_line(error)}`"
+        raise UsageError(f"{key}: {kind.__name__} refuses its arguments: {cause}. Correct them.") from error
+
+
+def _last_line(error: BaseException) -> str | None:
+    return traceback.extract_tb(error.__traceback__)[-1].line

@@ -1,0 +1,51 @@
+"""denoising-diffusion-pytorch's `GaussianDiffusion` and its variants. The weights are named as in that module."""
+
+import contextlib
+import sys
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from schemas.config.adapters import DenoisingModel
+from workers.data.batches import Batch
+from workers.stages.adapters.common import check_names, construct, import_library
+from workers.stages.base import SampleInputs, Stage
+
+
+class DenoisingStage(Stage):
+    def __init__(self, model: DenoisingModel, key: str) -> None:
+        self._model, self._key, self._library = model, key, import_library("denoising-diffusion-pytorch")
+        check_names(self._library, model, key)
+
+    def build(self) -> nn.Module:
+        key, model = self._key, self._model
+        shape = {"image_size": self.context.config.image_size, "channels": self.context.cascade.data.channels}
+        unet = construct(getattr(self._library, model.unet_class), f"{key}.unet", model.unet, **shape)
+        variant = getattr(self._library, model.variant)
+        diffusion: nn.Module = construct(variant, f"{key}.options", model.options, unet, **shape)
+        return diffusion.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+    def compiled_modules(self, model: Any) -> list[nn.Module]:
+        return [next(model.children())]
+
+    def defines(self, method: str) -> bool:
+        is_broken = method == "sample" and self._model.variant == "WeightedObjectiveGaussianDiffusion"  # in 2.3.4
+        return super().defines(method) and not is_broken
+
+    @property
+    def _takes_zero_to_one(self) -> bool:
+        return bool(self._model.options.get("auto_normalize", True))
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        loss: Tensor = model((batch.images + 1) / 2 if self._takes_zero_to_one else batch.images)
+        return loss
+
+    def sample(self, model: Any, inputs: SampleInputs) -> Tensor:
+        modules = {sys.modules[kind.__module__] for kind in type(model).__mro__}
+        with contextlib.ExitStack() as quiet:  # its progress bars have no switch
+            for module in (module for module in modules if hasattr(module, "tqdm")):
+                quiet.enter_context(mock.patch.object(module, "tqdm", lambda steps, **_: steps))
+            images: Tensor = model.sample(batch_size=len(inputs.seeds))
+        return images * 2 - 1 if self._takes_zero_to_one else images

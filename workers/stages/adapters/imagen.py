@@ -1,0 +1,117 @@
+"""One UNet of imagen-pytorch's `Imagen` or `ElucidatedImagen`. The weights are named as in its `Unet`."""
+
+import functools
+import sys
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from schemas.config.adapters import ImagenModel
+from schemas.config.stage import StageConfig
+from workers.data.batches import Batch
+from workers.stages.adapters.common import check_names, construct, import_library
+from workers.stages.base import SampleInputs, Stage
+
+_DEFAULT_TEXT_DIM = 768
+
+
+@functools.cache
+def imagen_pytorch() -> Any:
+    if "imagen_pytorch" in sys.modules:
+        return sys.modules["imagen_pytorch"]
+    import transformers
+
+    # On import it asks the Hub for the width of its default encoder, which a node may not reach.
+    known = transformers.T5Config(d_model=_DEFAULT_TEXT_DIM)
+    with mock.patch.object(transformers.T5Config, "from_pretrained", return_value=known):
+        library = import_library("imagen-pytorch")
+    library.t5.T5_CONFIGS.clear()
+    library.imagen_pytorch.print_once = lambda _: None  # its advice would land in --json output
+    return library
+
+
+class ImagenStage(Stage):
+    def __init__(self, model: ImagenModel, key: str) -> None:
+        self._model, self._key, self._library = model, key, imagen_pytorch()
+        check_names(self._library, model, key)
+        self._made: tuple[nn.Module, Any] | None = None
+
+    @functools.cached_property
+    def _number(self) -> int:
+        return len(self.context.cascade.chain(self.context.config.name))
+
+    @functools.cached_property
+    def _cascade(self) -> list[StageConfig]:
+        """With the stages after it, since arguments such as `timesteps` may list a value for each UNet."""
+        stages = self.context.cascade.chain(self.context.config.name)
+        for stage in self.context.cascade.stages:
+            stages += [stage] * (stage.upsamples == stages[-1].name and isinstance(stage.model, ImagenModel))
+        return stages
+
+    def build(self) -> nn.Module:
+        context = self.context
+        unet: nn.Module = construct(
+            getattr(self._library, self._model.unet_class),
+            f"{self._key}.unet",
+            self._model.unet,
+            # With other values, `Imagen` would replace it by a new one.
+            lowres_cond=self._number > 1,
+            cond_on_text=context.text_dim is not None,
+            text_embed_dim=context.text_dim,
+            channels=context.cascade.data.channels,
+            channels_out=context.cascade.data.channels,
+        )
+        self._imagen(unet.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+        return unet
+
+    def _imagen(self, unet: nn.Module) -> Any:
+        """Around this UNet, with placeholders for the others."""
+        device, context = next(unet.parameters()).device, self.context
+        if self._made is None or self._made[0] is not unet or self._made[1].device != device:
+            unets = [self._library.NullUnet().to(device) for _ in self._cascade]
+            for placeholder in unets[1:]:
+                placeholder.lowres_cond = True
+            unets[self._number - 1] = unet
+            imagen = construct(
+                getattr(self._library, self._model.variant),
+                f"{self._key}.options",
+                self._model.options,
+                tuple(unets),
+                image_sizes=tuple(stage.image_size for stage in self._cascade),
+                random_crop_sizes=tuple(stage.crop_size for stage in self._cascade),
+                channels=context.cascade.data.channels,
+                condition_on_text=context.text_dim is not None,
+                text_embed_dim=context.text_dim or _DEFAULT_TEXT_DIM,
+            )
+            self._made = unet, imagen
+        self._made[1].training = unet.training  # sampling ends by putting all of it back into this mode
+        return self._made[1]
+
+    def _text(self, captions: Any, text: Tensor | None) -> dict[str, Tensor]:
+        if text is None:
+            return {}
+        mask = self.context.text_mask(captions, text)
+        return {"text_embeds": text.float() * mask[..., None], "text_masks": mask}
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        imagen, text = self._imagen(model), self._text(batch.captions, batch.text)
+        loss: Tensor = imagen(imagen.unnormalize_img(batch.images), unet=model, unet_number=self._number, **text)
+        return loss
+
+    def sample(self, model: nn.Module, inputs: SampleInputs) -> Tensor:
+        imagen, low = self._imagen(model), inputs.low_resolution
+        guided = inputs.text is not None and imagen.can_classifier_guidance
+        images = imagen.sample(
+            **self._text(inputs.prompts, inputs.text),
+            batch_size=len(inputs.seeds),
+            cond_scale=inputs.settings.guidance if guided else 1.0,
+            start_at_unet_number=self._number,
+            stop_at_unet_number=self._number,
+            start_image_or_video=None if low is None else imagen.unnormalize_img(low),
+            use_tqdm=False,
+            use_one_unet_in_gpu=False,
+        )
+        scaled: Tensor = imagen.normalize_img(images)
+        return scaled

@@ -1,0 +1,59 @@
+"""The files that show a run to people and to other tools. All but the logs can be rebuilt from its records."""
+
+import re
+
+from workers.io.object_store import Files
+
+REPORT_FILE = "report.html"
+
+
+class ViewStore:
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self.report_location = files.location(REPORT_FILE)
+
+    def report(self) -> bytes | None:
+        return self._files.read(REPORT_FILE)
+
+    def write_report(self, page: bytes) -> None:
+        self._files.write(REPORT_FILE, page)
+
+    def write_log(self, start: int, part: int, text: bytes) -> None:
+        self._files.write(f"starts/{start:04d}{f'.{part + 1}' * (part > 0)}.log", text)
+
+    def note(self, stage: str, name: str) -> bytes | None:
+        """What a view remembers, to spare reading the whole history again."""
+        return self._files.read(f"views/{stage}/{name}.json")
+
+    def write_note(self, stage: str, name: str, data: bytes) -> None:
+        self._files.write(f"views/{stage}/{name}.json", data)
+
+    def write_metrics(self, stage: str, chapter: int, steps: bytes, scores: bytes) -> None:
+        for path, lines in zip(_metrics_paths(stage, chapter), (steps, scores), strict=True):
+            self._files.write(path, lines)
+
+    def write_events(self, stage: str, chapter: int, steps: bytes, scores: bytes) -> None:
+        for path, events in zip(_events_paths(stage, chapter), (steps, scores), strict=True):
+            self._files.grow(path, events)
+
+    def chapters(self, stage: str) -> list[set[int]]:
+        """For each of a chapter's four files, the chapters that have it."""
+        found = []
+        for path in [*_metrics_paths(stage, 0), *_events_paths(stage, 0)]:
+            folder, _, name = path.rpartition("/")
+            matches = (re.fullmatch(name.replace("0" * 9, r"(\d+)"), other) for other in self._files.names(folder))
+            found.append({int(match[1]) for match in matches if match})
+        return found
+
+    def delete_chapter(self, stage: str, chapter: int) -> None:
+        for path in reversed([*_metrics_paths(stage, chapter), *_events_paths(stage, chapter)]):
+            self._files.delete(path)
+
+
+def _metrics_paths(stage: str, chapter: int) -> list[str]:
+    return [f"metrics/{stage}/{kind}-{chapter:09d}.jsonl" for kind in ("steps", "scores")]
+
+
+def _events_paths(stage: str, chapter: int) -> list[str]:
+    """Scores arrive later than steps, and TensorBoard follows one growing file in a folder."""
+    return [f"tensorboard/{folder}/events.out.tfevents.{chapter:09d}" for folder in (stage, f"{stage}/scores")]

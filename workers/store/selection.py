@@ -1,0 +1,80 @@
+"""Which of a stage's stored weights are meant."""
+
+import itertools
+from dataclasses import dataclass
+
+from schemas.config.stage import StageConfig
+from schemas.errors import UsageError
+from schemas.records.run import Version
+from workers.store.scores import best_version, best_with_weights, deciding_metric
+from workers.store.versions import StageStore
+
+_MOST_LISTED = 12
+
+
+@dataclass(frozen=True)
+class WeightChoice:
+    """By default, the EMA weights of the latest version that is whole."""
+
+    version: Version | None = None
+    step: int | None = None
+    best: str | None = None
+    """A metric, or empty for the stage's own."""
+    raw: bool = False
+    average: int = 1
+    """Over this many versions, which end with the chosen one."""
+
+    def blob(self, version: Version) -> str:
+        return "weights" if self.raw else version.sampling_blob
+
+    def versions(self, stage: StageStore, settings: StageConfig) -> list[Version]:
+        """Newest first. Empty stands for the latest that is whole."""
+        last = self.version or self._named(stage, settings)
+        if self.average == 1:
+            return [last] if last else []
+        with_blobs = stage.with_blobs()
+        # A rollback and the version that it copies count once.
+        steps = (next(same) for _, same in itertools.groupby(stage.lineage(last), lambda version: version.step))
+        found = list(itertools.takewhile(lambda v: v.id in with_blobs, itertools.islice(steps, self.average)))
+        if len(found) < self.average:
+            raise UsageError(
+                f"--average: stage '{stage.name}' has the weights of {len(found)} such versions in a row, not "
+                f"{self.average}. Average fewer, or raise `keep.last` and train on."
+            )
+        return found
+
+    def _named(self, stage: StageStore, settings: StageConfig) -> Version | None:
+        if self.step is not None:
+            if version := kept_at_step(stage, self.step):
+                return version
+            raise UsageError(f"Stage '{stage.name}' has no weights for step {self.step:,}. {describe_kept(stage)}")
+        if self.best is None or (latest := stage.latest()) is None:
+            return None
+        own = deciding_metric(stage, latest, settings.keep)
+        metric = self.best or own
+        best = best_version(stage, latest, metric)
+        if (version := stage.version(best.number) if best else None) is None:
+            raise UsageError(
+                f"Stage '{stage.name}' has no version with a score for {metric}. Name another: --at best:METRIC, or "
+                "for one stage --at STAGE=best:METRIC. `cascade status` lists the scores."
+            )
+        if kept := version if stage.has_blobs(version.id) else kept_at_step(stage, version.step):
+            return kept
+        lost = f"Stage '{stage.name}' was best by {metric} at step {version.step:,}, whose weights were not kept"
+        if metric == own and (kept := best_with_weights(stage, latest, metric)):
+            stage.warn(f"{lost}. Using the best of those that were, at step {kept.step:,}.")
+            return kept
+        raise UsageError(f"{lost}; `keep: {{best: {metric}}}` keeps them. {describe_kept(stage)}")
+
+
+def kept_at_step(stage: StageStore, step: int) -> Version | None:
+    with_blobs = stage.with_blobs()
+    later = itertools.takewhile(lambda version: version.step >= step, stage.lineage())
+    return next((version for version in later if version.step == step and version.id in with_blobs), None)
+
+
+def describe_kept(stage: StageStore) -> str:
+    with_blobs = stage.with_blobs()
+    kept = (stage.version(blobs.number) for blobs in with_blobs[-_MOST_LISTED:])
+    choices = ", ".join(f"version {v.number} (step {v.step:,})" for v in kept if v and v.id in with_blobs)
+    return f"It has them for {choices or 'none'}."

@@ -1,0 +1,1 @@
+"""Loads weights from outside a stage's own latest checkpoint."""

@@ -1,0 +1,135 @@
+"""`init_from`: the weights of another run or of an export, and whether they fit a stage. Needs no torch."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from schemas.config.run import Cascade
+from schemas.config.stage import InitFrom
+from schemas.errors import UsageError, suggest
+from schemas.records.exports import Conventions, Manifest
+from schemas.records.run import Encoder, Start, Version
+from workers.io.scratch import scratch_folder
+from workers.models.unet_arguments import unet_arguments
+from workers.store import RunStore
+
+_IN_PIPELINE = "unet/diffusion_pytorch_model.safetensors"
+
+
+class InitialWeights:
+    def __init__(self, stage: str, source: InitFrom, run: RunStore) -> None:
+        """The stage's own `run` lends its `storage_options` to a source of the same protocol."""
+        self.key = f"stages.{stage}.init_from"
+        self._own_name = stage
+        self._name = source.stage or stage
+        self._warn = run.warn
+        self._file, self._run = None, run
+        if source.path:
+            path = Path(source.path)
+            files = (path, path / _IN_PIPELINE, path / f"{self._name}.safetensors", path / self._name / _IN_PIPELINE)
+            self._file = next((file for file in files if file.is_file()), None)
+            same_protocol = source.path.partition("://")[0] == run.location.partition("://")[0]
+            self._run = RunStore.at(source.path, run.options if same_protocol else {}, warn=run.warn)
+        self._in_this_run = source.path is None
+        self.from_pipeline = self._file is not None and self._file.match(_IN_PIPELINE)
+        self.location = str(self._file or self._run.location)
+
+    def check(self, config: Cascade, encoder: Encoder | None) -> None:
+        """Refuses weights that are known not to fit. Loading them checks every tensor once more."""
+        wanted = _shape(config, encoder, self._own_name)
+        if self._in_this_run:
+            found = _shape(config, encoder, self._name)
+        else:
+            found = self._exported_shape(wanted) if self._file else self._trained_shape()
+        for argument in (found | wanted) if found and wanted else ():
+            if argument != "sample_size" and found.get(argument) != wanted.get(argument):
+                raise UsageError(
+                    f"{self.key}: the UNet in {self.location} has {argument} {found.get(argument)}, and this "
+                    f"stage's has {wanted.get(argument)}. Give it the same `model`, `data.channels` and text encoder."
+                )
+        self._compare_conventions(config, encoder)
+
+    def _exported_shape(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            if self.from_pipeline:
+                config = json.loads(Path(self.location).with_name("config.json").read_bytes())
+                return {key: config[key] for key in wanted} | {"out_channels": config["out_channels"] // 2}
+            arguments = dict(json.loads(Path(self.location).with_suffix(".json").read_bytes()))
+            return arguments if "block_out_channels" in arguments else {}
+        return {}
+
+    def _trained_shape(self) -> dict[str, Any]:
+        start = self._source_start()
+        return _shape(start.config, start.encoder, self._name)
+
+    def _conventions(self, config: Cascade, encoder: Encoder | None) -> Conventions | None:
+        """None for a file that is no export of this release, or that has been taken out of its folder."""
+        if self._in_this_run:
+            return Conventions.of(config, encoder, self._name)
+        if self._file is None:
+            start = self._source_start()
+            return Conventions.of(start.config, start.encoder, self._name)
+        home = self._file.parents[1] if self.from_pipeline else self._file.parent
+        listed = Manifest.read(home).files.get(self._file.relative_to(home).as_posix())
+        return listed.conventions if listed else None
+
+    def _compare_conventions(self, config: Cascade, encoder: Encoder | None) -> None:
+        """Such weights load, and training can adapt them, but it begins far from where they were."""
+        ours, theirs = Conventions.of(config, encoder, self._own_name), self._conventions(config, encoder)
+        if theirs is None and config.stage(self._own_name).is_built_in:
+            self._warn(
+                f"{self.key} does not say how it was trained. Check that it had this text encoder, and "
+                f"`diffusion: {{prediction: {ours.prediction}, schedule: {ours.schedule}}}`."
+            )
+        elif theirs and theirs != ours:
+            was = f"prediction {theirs.prediction}, schedule {theirs.schedule}"
+            was += ", another encoder" if theirs.encoder != ours.encoder else ""
+            self._warn(
+                f"{self.key} was trained with another text encoder or `diffusion` ({was}), "
+                "and has to adapt to this one."
+            )
+
+    def _source_start(self) -> Start:
+        start = self._run.latest_start() if self._run.exists() else None
+        if start is None:
+            raise UsageError(
+                f"{self.key}: {self.location} is not a run, and holds no export of '{self._name}'. "
+                "Give a run's store, an export's folder, or an exported file."
+            )
+        trained = [stage.name for stage in start.config.stages if self._run.stage(stage.name).latest()]
+        if self._name not in trained:
+            remedy = f"Name one in `init_from.stage`. {suggest(self._name, trained)}" if trained else "Train it first."
+            raise UsageError(f"{self.key}: {self.location} has no trained stage '{self._name}'. {remedy}")
+        if (latest := self._run.stage(self._name).latest()) and latest.blow_up:
+            raise UsageError(
+                f"{self.key}: the loss of '{self._name}' in {self.location} has blown up, which ruined its latest "
+                "weights. Export it with `--at best`, and start from that."
+            )
+        return start
+
+    @contextlib.contextmanager
+    def file(self) -> Iterator[Path]:
+        """A local safetensors file. From a run, it holds the EMA weights, as an export would."""
+        if self._file:
+            yield self._file
+            return
+        stage = self._run.stage(self._name)
+        with scratch_folder() as scratch:
+
+            def copy(version: Version) -> None:
+                with stage.blob(version, version.sampling_blob) as weights:
+                    shutil.copyfile(weights, scratch / "weights")
+
+            if stage.load(copy)[1] is None:
+                raise UsageError(f"{self.key}: a worker finds no weights in {self.location}. Every node must see it.")
+            yield scratch / "weights"
+
+
+def _shape(config: Cascade, encoder: Encoder | None, stage: str) -> dict[str, Any]:
+    """Empty for a model that is not the built-in one."""
+    if not config.stage(stage).is_built_in:
+        return {}
+    return unet_arguments(config.stage(stage), config.data.channels, encoder.dim if encoder else None)

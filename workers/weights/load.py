@@ -1,0 +1,82 @@
+"""Reads a stage's weights: those of a chosen version, or those that it starts from."""
+
+from dataclasses import replace
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from schemas.config.stage import StageConfig
+from schemas.errors import RunError, UsageError
+from schemas.records.run import Start, Version
+from workers.checkpoint.snapshot import Tensors
+from workers.runtime.global_rng import HOST
+from workers.stages.create import make_stage
+from workers.stages.model import WeightsDoNotFit, build_model
+from workers.store import DamagedVersion, RunStore, StageStore
+from workers.store.selection import WeightChoice
+from workers.weights.diffusers_export import without_variance
+from workers.weights.init_from import InitialWeights
+
+
+def read_weights(stage: StageStore, settings: StageConfig, choice: WeightChoice) -> tuple[Version, Tensors]:
+    """With the newest version that went into them."""
+
+    def read(version: Version) -> Tensors:
+        with stage.blob(version, choice.blob(version)) as path:
+            return Tensors.load(path)
+
+    if not (versions := choice.versions(stage, settings)):
+        if (loaded := stage.load(read)[1]) is None:
+            raise RunError(f"Stage '{stage.name}' has no whole version. Train it again.")
+        _warn_if_blown_up(stage, loaded.version)
+        return loaded.version, loaded.value
+    try:
+        weights = read(versions[0])
+        for count, version in enumerate(versions[1:], start=2):
+            other = read(version).tensors
+            means = {
+                name: _lerp(mean, other[name], 1 / count) if mean.is_floating_point() else mean
+                for name, mean in weights.tensors.items()
+            }
+            weights = replace(weights, tensors=means)
+    except DamagedVersion as damage:
+        raise RunError(f"Cannot read the chosen weights of '{stage.name}': {damage}. Choose others.") from None
+    if choice.version is None:  # and not the one that an evaluation was given
+        _warn_if_blown_up(stage, versions[0])
+    return versions[0], weights
+
+
+def _warn_if_blown_up(stage: StageStore, version: Version) -> None:
+    if version.blow_up:
+        remedy = (
+            "`--at best` takes its best ones" if version.trend and version.trend.last_healthy else "It has no others"
+        )
+        stage.warn(
+            f"These weights of '{stage.name}' are from after its loss blew up, "
+            f"near step {version.blow_up.step:,}. {remedy}."
+        )
+
+
+def _lerp(mean: Tensor, other: Tensor, weight: float) -> Tensor:
+    dtype = torch.promote_types(mean.dtype, torch.float32)
+    return mean.to(dtype).lerp_(other.to(dtype), weight)
+
+
+def initial_weights(run: RunStore, start: Start, name: str) -> Tensors | None:
+    """Those of `init_from`."""
+    if (source := start.config.stage(name).init_from) is None:
+        return None
+    weights = InitialWeights(name, source, run)
+    try:
+        with weights.file() as path:
+            tensors = without_variance(Tensors.load(path)) if weights.from_pipeline else Tensors.load(path)
+        # Only NaN is refused here, as any of them may be a mask. Publishing them knows better.
+        if nonfinite := replace(tensors, buffers=frozenset(tensors.tensors)).first_nonfinite():
+            raise WeightsDoNotFit(f"{nonfinite} is not finite.")
+        build_model(make_stage(start, name), tensors, HOST)
+    except (SafetensorError, WeightsDoNotFit) as error:
+        raise UsageError(
+            f"{weights.key}: cannot start from {weights.location}: {error} Give weights of the same `model`."
+        ) from None
+    return tensors
