@@ -20,7 +20,7 @@ import psutil
 from PIL import Image, ImageOps
 
 from schemas.config.loading import load_config
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from tests.minio import Minio
 from tests.support import COMMAND, write_config, write_t5
 from workers.runtime.cpus import available_cores
@@ -129,16 +129,16 @@ def loader_alone(config: Path, minio: Minio, seconds: float = 20) -> float:
     """Examples a second, with nothing to train."""
     import torch
 
-    from workers.data.loader import Passes
-    from workers.jobs.loaders import Feeding
+    from workers.data.loader import MicroBatches
+    from workers.jobs.loaders import LoaderCache
 
     loaded = load_config(config, {"storage_options": minio.options, "retry_for": 1})
     start = RunStore.at(loaded.store, minio.options).current_start()
-    with contextlib.closing(Feeding(Workplace.of(loaded), torch.device("cpu"), print)) as feeding:
-        loader, began, cursor = feeding.loader(start, "sr"), time.monotonic(), start.plans["sr"].steps * 32
+    with contextlib.closing(LoaderCache(WorkerConfig.of(loaded), torch.device("cpu"), print)) as loader_cache:
+        loader, began, cursor = loader_cache.loader(start, "sr"), time.monotonic(), start.plans["sr"].steps * 32
         first = cursor
         while time.monotonic() - began < seconds:
-            loader.step(lambda ahead, at=cursor: Passes((range(at + 32 * ahead, at + 32 * (ahead + 1)),)))
+            loader.step(lambda ahead, at=cursor: MicroBatches((range(at + 32 * ahead, at + 32 * (ahead + 1)),)))
             cursor += 32
     return (cursor - first) / (time.monotonic() - began)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from orchestrator.reporting.reporter import RunViews
+from orchestrator.reporting.reporter import Reporter
 from tests.e2e.test_report import OFFLINE
 from tests.long_run import write_long_run
 from tests.support import tiny_config
@@ -26,7 +26,7 @@ def timed(what: str, action: Callable[[], object]) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         store = write_long_run(folder, tiny_config(folder, "data"), rounds=1000, steps_per_job=100)
-        views, file = RunViews(store, store.current_start()), Path(store.views.report_location)
+        views, file = Reporter(store, store.current_start()), Path(store.views.report_location)
         timed("The page, from the records alone", views.page)
         timed("The page again, as each round does", views.page)
         print(f"Size: {file.write_bytes(views.page()) / 1e6:.1f} MB")

@@ -23,7 +23,7 @@ class Working(Record):
 
 
 class Uploading(Record):
-    """A job has reached `step`. `Committed`, `Outrun` or `StageFailed` follows."""
+    """A job has reached `step`. `Committed`, `CommitLost` or `StageFailed` follows."""
 
     stage: str
     step: int
@@ -40,7 +40,7 @@ class Resumed(Record):
     step: int
 
 
-class Outrun(Record):
+class CommitLost(Record):
     """Another writer took the version's number first, and the work was dropped."""
 
     stage: str
@@ -105,7 +105,7 @@ Event = (
     | Uploading
     | Committed
     | Resumed
-    | Outrun
+    | CommitLost
     | StageFailed
     | PreviewSaved
     | Evaluated

@@ -11,7 +11,7 @@ from schemas.records.run import Record, Start, Version
 _USUAL_PROTOCOLS = ("s3", "gs", "gcs", "az", "abfs", "hf", "http", "https", "ftp", "sftp")
 
 
-class Workplace(Record):
+class WorkerConfig(Record):
     """What a worker needs for all of its jobs."""
 
     store: str
@@ -26,7 +26,7 @@ class Workplace(Record):
     cache_size: int | None = None
 
     @classmethod
-    def of(cls, config: Config, device: DeviceKind = "cpu") -> "Workplace":
+    def of(cls, config: Config, device: DeviceKind = "cpu") -> "WorkerConfig":
         data = config.data
         return cls(
             store=config.store,

@@ -8,7 +8,7 @@ from PIL import Image
 from schemas.records.run import Position, Preview, StepMetrics, VersionId, WorkerInfo
 from schemas.records.scores import Evaluation, Score
 from tests.support import changed, make_start
-from workers.checkpoint.metadata import draft_version
+from workers.checkpoint.metadata import checkpoint_metadata
 from workers.store import RunStore
 
 
@@ -27,7 +27,7 @@ def write_long_run(url, config, rounds, steps_per_job):
             metrics = [StepMetrics(step=s, loss=s**-0.2 * rng.uniform(0.9, 1.1), grad_norm=1, lr=1e-4) for s in steps]
             workers = [WorkerInfo(host="node", pid=round_ // 300, gpu_ids=[gpu])]
             job = {"precision": "bf16", "micro_batch_size": None, "train_seconds": 570, "workers": workers}
-            draft = draft_version(
+            draft = checkpoint_metadata(
                 start, name, identity, latest[name], Position(step=step), metrics, started=now - 580, **job
             )
             latest[name] = store.stage(name).publish(draft.model_copy(update={"finished": now}), {}, metrics)

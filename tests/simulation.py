@@ -8,23 +8,23 @@ import uuid
 from dataclasses import dataclass, field
 
 from orchestrator.backends import Resources
-from orchestrator.driver.capacity import Shortages
+from orchestrator.driver.capacity import CapacityMonitor
 from orchestrator.driver.loop import Driver
-from orchestrator.driver.stage_tracker import StageBooks
-from orchestrator.driver.worker_groups import Groups
+from orchestrator.driver.stage_tracker import StageTracker
+from orchestrator.driver.worker_groups import WorkerGroups
 from orchestrator.scheduler import Pool
 from orchestrator.startup.placement import look_ahead
-from orchestrator.status.early_stopping import halt_after
+from orchestrator.status.early_stopping import early_stop_after
 from schemas import events
 from schemas.config.evaluation import RANKED
 from schemas.config.loading import load_config
 from schemas.jobs import EvaluateJob, TrainJob
 from schemas.records.run import Position, Start, StepMetrics, VersionId, WorkerInfo
 from schemas.records.scores import Evaluation, Score
-from workers.checkpoint.metadata import draft_version
+from workers.checkpoint.metadata import checkpoint_metadata
 from workers.store import RunStore
 
-_LONGEST_POLL = 60
+_MAX_POLL = 60
 _PLAIN = {"preview": None, "evaluation": None}
 
 
@@ -101,19 +101,19 @@ class SimulatedCluster:
         """Returns the driver's books once the run has ended."""
         config = load_config({"store": "-", "data": {"path": "-"}, "stages": stages} | _PLAIN | settings)
         names = [stage.name for stage in config.stages]
-        outlook = look_ahead(
+        run_plan = look_ahead(
             config.cascade(), names, dict.fromkeys(names, 1), dict.fromkeys(names), None, self.resources, self.pools()
         )
         where = {"time": 0, "host": "", "pid": 1, "backend": "ray", "device": "cuda", "encoder": None, "dataset": "0"}
-        start = Start(config=config.cascade(), plans=outlook.plans, **where)
+        start = Start(config=config.cascade(), plans=run_plan.plans, **where)
         store = RunStore.at(f"memory://{uuid.uuid4().hex}")
-        books = StageBooks(store, start, outlook, dict.fromkeys(names, 0), self.screen)
-        shortages = Shortages(self, config.cluster.wait_for_nodes, self.screen)
+        tracker = StageTracker(store, start, run_plan, dict.fromkeys(names, 0), self.screen)
+        capacity = CapacityMonitor(self, config.cluster.wait_for_nodes, self.screen)
         self._deadline = days * 86400
-        with Groups(self, clock=lambda: self.now) as groups:
-            Driver(store, start, books, groups, shortages, self.screen).run(lambda: None)
+        with WorkerGroups(self, clock=lambda: self.now) as groups:
+            Driver(store, start, tracker, groups, capacity, self.screen).run(lambda: None)
             self.finished = self.now
-        return books.all
+        return tracker.all
 
     def after(self, seconds, action, group=None):
         """What belongs to a group does not happen once it has ended or hung."""
@@ -157,8 +157,8 @@ class SimulatedCluster:
 
     def start_group(self, number, new):
         self.groups[number] = group = SimulatedGroup(number, new.shape.workers)
-        assert sum(new.seats.values()) == group.workers
-        for kind, count in new.seats.items():
+        assert sum(new.allocation.values()) == group.workers
+        for kind, count in new.allocation.items():
             assert new.shape.gpu_type in (None, kind)
             nodes = [node for node in self.nodes if node.gpu_type == kind and not node.draining]
             free = [(node, gpu) for node in nodes for gpu in range(node.gpus) if gpu not in node.owners]
@@ -178,8 +178,10 @@ class SimulatedCluster:
             return
         assert not any(getattr(g.work and g.work.job, "stage", None) == job.stage for g in self.groups.values())
         stage, step = job.start.config.stage(job.stage), self.step_of(job.stage)
-        halts = {found.stage: found.step for found in self.evaluations if halt_after(job.start.config, found)}
-        assert all(self.step_of(other) == halts.get(other, job.start.plans[other].steps) for other in stage.after)
+        early_stops = {
+            found.stage: found.step for found in self.evaluations if early_stop_after(job.start.config, found)
+        }
+        assert all(self.step_of(other) == early_stops.get(other, job.start.plans[other].steps) for other in stage.after)
         at_hand = group.holds and group.holds[0] == job.stage and group.holds[1] >= step
         pace = self._costs[job.stage] * math.ceil(stage.batch_size / group.workers)
         pace *= self.rng.uniform(1 - self._wobble, 1 + self._wobble)
@@ -201,7 +203,7 @@ class SimulatedCluster:
     def messages(self, timeout):
         assert self.now < self._deadline, "the run never ended"
         if not self._outbox:
-            self.now = min(self._agenda[0][0] if self._agenda else math.inf, self.now + _LONGEST_POLL)
+            self.now = min(self._agenda[0][0] if self._agenda else math.inf, self.now + _MAX_POLL)
         while self._agenda and self._agenda[0][0] <= self.now:
             _, _, action, group = heapq.heappop(self._agenda)
             if group is None or (group.id in self.groups and not group.hung):
@@ -230,7 +232,7 @@ class SimulatedCluster:
     def _publish(self, group):
         work, name = group.work, group.work.job.stage
         steps = work.to_step - work.from_step
-        version = draft_version(
+        version = checkpoint_metadata(
             work.job.start,
             name,
             VersionId(number=len(self.versions) + 1, nonce="0"),
@@ -297,6 +299,6 @@ def imagen_like(gpus, hours, seed, batch_size=2048):
         {"name": "sr256", "image_size": 256, "model": {"preset": "imagen-256"}},
         {"name": "sr1024", "image_size": 1024, "crop_size": 256, "model": {"preset": "imagen-1024"}},
     ]
-    books = cluster.train([stage | {"steps": steps[stage["name"]], "batch_size": batch_size} for stage in stages])
-    assert all(book.committed == steps[name] for name, book in books.items())
+    tracker = cluster.train([stage | {"steps": steps[stage["name"]], "batch_size": batch_size} for stage in stages])
+    assert all(book.committed == steps[name] for name, book in tracker.items())
     return cluster.finished / (hours * 3600), len(cluster.starts) - len(stages)

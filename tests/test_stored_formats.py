@@ -16,7 +16,7 @@ from schemas.config import stored_defaults
 from schemas.config.loading import load_config
 from schemas.config.run import Cascade
 from schemas.config.unet import UNetConfig
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from tests.support import REPOSITORY, train
 from workers.data.prepared_data import PreparedData
 from workers.store import RunStore
@@ -69,7 +69,7 @@ def test_it_resumes_from_its_prepared_data_when_their_source_is_gone(released):
 
 def test_its_files_are_read_again_into_the_same_captions_and_split(released):
     def examples(dataset):
-        data = PreparedData(store.prepared, store.prepared.dataset(dataset), Workplace.of(config))
+        data = PreparedData(store.prepared, store.prepared.dataset(dataset), WorkerConfig.of(config))
         part, (held_out,) = data.part(0), data.dataset.held_out["base"]["validation"]
         return [part.captions(row) for row in range(part.count)], part.rows(held_out).tolist()
 

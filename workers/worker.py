@@ -8,23 +8,23 @@ import torch
 
 from schemas.errors import Stopped, UsageError
 from schemas.events import Evaluated, Event, GroupBroken, GroupReady, JobEnded, Notice, Working
-from schemas.jobs import EvaluateJob, Job, PreviewJob, TrainJob, Workplace
-from workers.distributed.process_group import Team
+from schemas.jobs import EvaluateJob, Job, PreviewJob, TrainJob, WorkerConfig
+from workers.distributed.process_group import ProcessGroup
 from workers.io.credentials import adopt_credentials
 from workers.jobs.evaluate import Evaluator
-from workers.jobs.loaders import Feeding
+from workers.jobs.loaders import LoaderCache
 from workers.jobs.preview import make_preview
 from workers.jobs.train import StageJobs
 from workers.runtime.devices import cpu_threads, kernels
 from workers.runtime.failures import describe_failure, machine_fault
-from workers.runtime.global_rng import globals_kept
+from workers.runtime.global_rng import fork_global_rng
 from workers.runtime.process import keep_freed_memory
 from workers.store import RunStore
 
 _REPORT_SECONDS = 0.5
 
 
-class Link(Protocol):
+class DriverLink(Protocol):
     """A worker's connection to the driver."""
 
     def next_job(self) -> Job | None:
@@ -36,19 +36,19 @@ class Link(Protocol):
     def stop_requested(self) -> bool: ...
 
 
-def serve(workplace: Workplace, team: Team, link: Link) -> None:
+def serve(worker_config: WorkerConfig, process_group: ProcessGroup, link: DriverLink) -> None:
     """Returns once all uploads have ended. In a team of several, a failed job ends the whole team."""
     # cuBLAS reads this when it starts, and is not reproducible without it.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    if team.device.type == "cpu":
+    if process_group.device.type == "cpu":
         keep_freed_memory()
-    adopt_credentials(workplace.credentials)
-    worker = _Worker(workplace, team, link)
+    adopt_credentials(worker_config.credentials)
+    worker = _Worker(worker_config, process_group, link)
     worker.emit(GroupReady())
     try:
         while job := link.next_job():
             try:
-                with globals_kept(team.device):
+                with fork_global_rng(process_group.device):
                     worker.run(job)
             except Stopped:
                 worker.emit(JobEnded())
@@ -57,7 +57,7 @@ def serve(workplace: Workplace, team: Team, link: Link) -> None:
                     link.emit(GroupBroken(cause=cause))
                     raise
                 # The others may be waiting for this worker in a collective.
-                fatal = team.size > 1 and isinstance(job, TrainJob)
+                fatal = process_group.world_size > 1 and isinstance(job, TrainJob)
                 link.emit(JobEnded(failure=describe_failure(error, job), fatal=fatal))
                 if fatal:
                     raise
@@ -68,22 +68,22 @@ def serve(workplace: Workplace, team: Team, link: Link) -> None:
 
 
 class _Worker:
-    def __init__(self, workplace: Workplace, team: Team, link: Link) -> None:
+    def __init__(self, worker_config: WorkerConfig, process_group: ProcessGroup, link: DriverLink) -> None:
         self._store = RunStore.at(
-            workplace.store,
-            workplace.storage_options,
-            retry_for=workplace.retry_for,
+            worker_config.store,
+            worker_config.storage_options,
+            retry_for=worker_config.retry_for,
             warn=self._warn,
         )
-        self._team = team
+        self._process_group = process_group
         self._link = link
         self._reported = 0.0
         self._stages: dict[str, StageJobs] = {}
-        self._feeding = Feeding(workplace, team.device, self._warn)
-        self._evaluator = Evaluator(self._store, team, self._feeding, self._before_pass)
+        self._loader_cache = LoaderCache(worker_config, process_group.device, self._warn)
+        self._evaluator = Evaluator(self._store, process_group, self._loader_cache, self._before_pass)
 
     def emit(self, event: Event) -> None:
-        if self._team.leads:
+        if self._process_group.is_main:
             self._link.emit(event)
 
     def _warn(self, text: str) -> None:
@@ -93,13 +93,13 @@ class _Worker:
         if isinstance(job, EvaluateJob):
             self._evaluate(job)
             return
-        if not self._team.leads:  # the leader alone reads the run and previews
+        if not self._process_group.is_main:  # the leader alone reads the run and previews
             if isinstance(job, TrainJob):
                 self._train(job)
             return
         if not self._store.exists():
             raise UsageError(
-                f"store: a worker on {self._team.info.host} does not see the run at {self._store.location}. "
+                f"store: a worker on {self._process_group.info.host} does not see the run at {self._store.location}. "
                 "Use a folder that every node mounts, or an object store."
             )
         if isinstance(job, TrainJob):
@@ -109,19 +109,21 @@ class _Worker:
 
     def _train(self, job: TrainJob) -> None:
         self._free_device(keep=job.stage)
-        tf32 = self._team.device.type == "cuda" and job.start.config.stage(job.stage).precision != "fp32"
+        tf32 = self._process_group.device.type == "cuda" and job.start.config.stage(job.stage).precision != "fp32"
         if job.stage not in self._stages:
-            self._stages[job.stage] = StageJobs(self._store, job.stage, self._team, self.emit)
+            self._stages[job.stage] = StageJobs(self._store, job.stage, self._process_group, self.emit)
         with (
             cpu_threads(job.start.plans[job.stage].threads),
             kernels(deterministic=job.start.config.deterministic, tf32=tf32),
         ):
-            self._stages[job.stage].run(job, self._feeding.loader(job.start, job.stage), self._link.stop_requested)
+            self._stages[job.stage].run(job, self._loader_cache.loader(job.start, job.stage), self._link.stop_requested)
 
     def _preview(self, job: PreviewJob) -> None:
         self._make_room_to_sample()
         with cpu_threads(job.threads):
-            if saved := make_preview(job, self._store, self._feeding, self._team.device, self._before_pass):
+            if saved := make_preview(
+                job, self._store, self._loader_cache, self._process_group.device, self._before_pass
+            ):
                 self.emit(saved)
 
     def _evaluate(self, job: EvaluateJob) -> None:
@@ -134,7 +136,7 @@ class _Worker:
                 self.emit(Evaluated(evaluation=evaluation))
 
     def _make_room_to_sample(self) -> None:
-        if self._team.size == 1:  # a larger team would have to read its state from the store again
+        if self._process_group.world_size == 1:  # a larger team would have to read its state from the store again
             self._free_device()
 
     def _before_pass(self) -> None:
@@ -148,10 +150,10 @@ class _Worker:
         for name, stage in self._stages.items():
             if name != keep:
                 stage.leave_device()
-        if keep is None and self._team.device.type == "cuda":
+        if keep is None and self._process_group.device.type == "cuda":
             torch.cuda.empty_cache()
 
     def close(self) -> None:
-        self._feeding.close()
+        self._loader_cache.close()
         for stage in self._stages.values():
             stage.close()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import orchestrator
 from benchmarks.speed.bench import Bench, Config, Row, interleaved, timed
-from orchestrator.reporting.history import Chronicle
+from orchestrator.reporting.history import MetricHistory
 from orchestrator.startup.preflight import Preflight
 from schemas.config.loading import load_config
 from schemas.records.run import VersionId
@@ -23,8 +23,8 @@ def _run_of(count: int, bench: Bench, minio: Minio) -> Config:
     config = changed(config, evaluation={"validation_examples": 4})
     orchestrator.train(config, backend="sequential", quiet=True)
     # The report's summary of the versions is filled in too, as training would have done.
-    chronicle = Chronicle(RunStore.at(config["store"], minio.options), "s0")
-    first, root, last = chronicle.stage.latest(), config["store"].removeprefix("s3://"), count - _REALLY_TRAINED
+    history = MetricHistory(RunStore.at(config["store"], minio.options), "s0")
+    first, root, last = history.stage.latest(), config["store"].removeprefix("s3://"), count - _REALLY_TRAINED
     assert first is not None
     records = {}
     for number in range(2, last + 1):
@@ -33,9 +33,9 @@ def _run_of(count: int, bench: Bench, minio: Minio) -> Config:
         parent = VersionId(number=number - 1, nonce=first.nonce)
         version = first.model_copy(update=place | {"parent": parent, "last_due": {}}).sealed()
         records[f"{root}/stages/s0/versions/{number:08d}.json"] = version.model_dump_json().encode()
-        chronicle.entries.append(chronicle.entries[0].model_copy(update={"id": version.id, "due": [], **steps}))
-    chronicle.unsaved = chronicle.entries
-    chronicle.save()
+        history.entries.append(history.entries[0].model_copy(update={"id": version.id, "due": [], **steps}))
+    history.unsaved = history.entries
+    history.save()
     for file in first.files.values():
         blob = f"{root}/stages/s0/blobs/%08d-{first.nonce}/{file.file}"
         records[blob % last] = minio.fs.cat_file(blob % 1)

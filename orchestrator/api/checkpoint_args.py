@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from schemas.config.evaluation import TRAINING_LOSS, unknown_metric
 from schemas.config.run import Cascade
 from schemas.errors import UsageError
-from workers.store.selection import WeightChoice
+from workers.store.selection import CheckpointChoice
 
 At = str | int | Sequence[str] | Mapping[str, str | int]
 
 
-def weight_choices(config: Cascade, at: At, *, raw: bool, average: int) -> dict[str, WeightChoice]:
+def checkpoint_choices(config: Cascade, at: At, *, raw: bool, average: int) -> dict[str, CheckpointChoice]:
     if average < 1:
         raise UsageError(f"--average: should be 1 or more, not {average}.")
     if isinstance(at, Mapping):
@@ -22,20 +22,20 @@ def weight_choices(config: Cascade, at: At, *, raw: bool, average: int) -> dict[
         # A custom stage has metrics of its own.
         checked = not any(s.is_custom for s in ([config.stage(stage)] if stage else config.stages))
         named[stage and config.stage(stage).name] = _parsed(value, raw, average, checked=checked)
-    usual = named.get("") or WeightChoice(raw=raw, average=average)
+    usual = named.get("") or CheckpointChoice(raw=raw, average=average)
     return {stage.name: named.get(stage.name, usual) for stage in config.stages}
 
 
-def _parsed(value: str, raw: bool, average: int, *, checked: bool) -> WeightChoice:
+def _parsed(value: str, raw: bool, average: int, *, checked: bool) -> CheckpointChoice:
     kind, _, metric = value.partition(":")
     if re.fullmatch(r"[0-9][0-9,_]{0,20}", value):
-        return WeightChoice(step=int(re.sub("[,_]", "", value)), raw=raw, average=average)
+        return CheckpointChoice(step=int(re.sub("[,_]", "", value)), raw=raw, average=average)
     if value == "latest":
-        return WeightChoice(raw=raw, average=average)
+        return CheckpointChoice(raw=raw, average=average)
     if kind != "best":
         raise UsageError(
             f"--at: '{value}' is not understood. Write latest, best, best:METRIC or a step, after STAGE= or not."
         )
     if metric and checked and (problem := unknown_metric(metric, [TRAINING_LOSS])):
         raise UsageError(f"--at: {problem}")
-    return WeightChoice(best=metric, raw=raw, average=average)
+    return CheckpointChoice(best=metric, raw=raw, average=average)

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orchestrator.backends import local_resources
-from orchestrator.backends.local_executor import LocalCrew
+from orchestrator.backends.local_executor import LocalExecutors
 from orchestrator.console.progress import Display
-from orchestrator.scheduler import Shape
+from orchestrator.scheduler import GroupShape
 from orchestrator.startup.placement import Placement, plan_stage
 from orchestrator.startup.preflight import Preflight
 from schemas.config.loading import ConfigSource, load_config
-from schemas.jobs import Workplace
-from workers.data.preparation.plan import Survey
+from schemas.jobs import WorkerConfig
+from workers.data.preparation.plan import DataPlan
 from workers.data.preparation.prepare import prepare
 
 _UNITS_PREPARED = 2
@@ -36,22 +36,24 @@ def debug(
         run = Preflight(loaded, stages, display.warn)
         stack.enter_context(run.data)
         resources = local_resources(loaded, concurrent=False)
-        workplace, cascade, dataset = Workplace.of(loaded, resources.device), run.cascade, run.data.prepared
+        worker_config, cascade, dataset = WorkerConfig.of(loaded, resources.device), run.cascade, run.data.prepared
         if dataset is None:
             run.data.check_sources()
             display.say("The data are not prepared, so this takes the first of them, without any curriculum.")
-            workplace = workplace.model_copy(update={"prepared": stack.enter_context(tempfile.TemporaryDirectory())})
-            survey = stack.enter_context(Survey(cascade, workplace, run.encoder, run.previous, display.warn))
-            crew = LocalCrew(loaded.device, in_process=True)
-            dataset = prepare(survey, crew, lambda *_: None, most_units=_UNITS_PREPARED).dataset
+            worker_config = worker_config.model_copy(
+                update={"prepared": stack.enter_context(tempfile.TemporaryDirectory())}
+            )
+            data_plan = stack.enter_context(DataPlan(cascade, worker_config, run.encoder, run.previous, display.warn))
+            executors = LocalExecutors(loaded.device, in_process=True)
+            dataset = prepare(data_plan, executors, lambda *_: None, most_units=_UNITS_PREPARED).dataset
             plain = [s if s.dataset else s.model_copy(update={"curriculum": []}) for s in cascade.stages]
             cascade = cascade.model_copy(update={"stages": plain})
-        examples, alone = run.examples(), Placement(resources.cpus, Shape(1))
+        examples, alone = run.examples(), Placement(resources.cpus, GroupShape(1))
         plans = {s.name: plan_stage(s, alone, examples[s.name], run.versions[s.name]) for s in cascade.stages}
         start = run.draft_start(plans, dataset.id, "debug", resources.device).model_copy(update={"config": cascade})
         display.say(f"Device: {resources.describe()}")
 
-        from workers.jobs.smoke_test import rehearse
+        from workers.jobs.smoke_test import smoke_test
 
-        rehearse(run.store, workplace, start, run.names, display.say)
+        smoke_test(run.store, worker_config, start, run.names, display.say)
         display.say(f"All went well, and {run.store.location} is as it was.")

@@ -12,10 +12,10 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from orchestrator.backends.local_executor import LocalCrew
+from orchestrator.backends.local_executor import LocalExecutors
 from orchestrator.console.progress import Display
 from orchestrator.console.text import counted
-from orchestrator.startup.stored_run import chosen_device, located, workplace_of
+from orchestrator.startup.stored_run import chosen_device, located, worker_config_of
 from orchestrator.startup.user_code import with_trusted_code
 from orchestrator.status.scores import StageScore, stage_scores
 from schemas.config.data import Source
@@ -24,14 +24,14 @@ from schemas.config.loading import locate
 from schemas.config.run import Cascade, Config, DeviceChoice
 from schemas.config.stage import TIMESTEPS
 from schemas.errors import UsageError, suggest
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from schemas.records.run import Start
 from schemas.urls import secrets_in_urls
-from workers.data.preparation.plan import Survey
+from workers.data.preparation.plan import DataPlan
 from workers.data.preparation.prepare import prepare
 from workers.data.sources.scan import Reading
 from workers.store import RunStore
-from workers.store.selection import WeightChoice
+from workers.store.selection import CheckpointChoice
 
 _TEST_SET = "test"
 
@@ -55,7 +55,11 @@ class EvalRequest:
 
 
 def evaluate(
-    store: RunStore, config: Config | None, request: EvalRequest, weights: Mapping[str, WeightChoice], display: Display
+    store: RunStore,
+    config: Config | None,
+    request: EvalRequest,
+    weights: Mapping[str, CheckpointChoice],
+    display: Display,
 ) -> Iterator[StageScore]:
     """Yields each score as it is known."""
     config = config and store.with_recorded_defaults(config)[0]
@@ -70,14 +74,14 @@ def evaluate(
 
     import torch
 
-    from workers.evaluation.context import Bench
+    from workers.evaluation.context import EvalContext
     from workers.evaluation.features import FeatureNetwork
     from workers.evaluation.measurement import sweep
-    from workers.jobs.loaders import Feeding
+    from workers.jobs.loaders import LoaderCache
     from workers.runtime.devices import local_device_kind
 
-    workplace = workplace_of(store, start, config, local_device_kind(chosen_device(request.device, config)))
-    device, network = torch.device(workplace.device), functools.lru_cache(1)(FeatureNetwork)
+    worker_config = worker_config_of(store, start, config, local_device_kind(chosen_device(request.device, config)))
+    device, network = torch.device(worker_config.device), functools.lru_cache(1)(FeatureNetwork)
     if settings.metrics:
         network(settings.network)
     dataset = store.prepared.dataset(start.dataset)
@@ -87,17 +91,17 @@ def evaluate(
     if request.data is not None and own_data:
         raise UsageError(f"--data: '{own_data[0]}' has a `dataset`. Name a set of its `dataset.validation` with --on.")
     if request.data is not None or (on == _TEST_SET and not has_own_test and not own_data):
-        start = _with_test_data(start, workplace, request, display)
+        start = _with_test_data(start, worker_config, request, display)
         on, label = TRAINING_SET, _TEST_SET if request.data is None else os.fspath(request.data)
     settings = settings.model_copy(update={"reference": on or settings.reference})
 
-    with contextlib.closing(Feeding(workplace, device, display.warn)) as feeding:
+    with contextlib.closing(LoaderCache(worker_config, device, display.warn)) as loader_cache:
         for name in names:
-            examples = functools.cache(functools.partial(feeding.fixed_examples, start, name))
-            bench = Bench(store, start, name, settings, examples, weights, device)
-            sets = [on] if on else feeding.validation_sets(start, name)
+            examples = functools.cache(functools.partial(loader_cache.fixed_examples, start, name))
+            context = EvalContext(store, start, name, settings, examples, weights, device)
+            sets = [on] if on else loader_cache.validation_sets(start, name)
             points = request.points(upsamples=bool(start.config.stage(name).upsamples))
-            for step, sampling, scores in sweep(bench, sets, points, network, display.say):
+            for step, sampling, scores in sweep(context, sets, points, network, display.say):
                 for score in stage_scores(name, step, scores):
                     yield score.model_copy(update={"sampling": sampling, "data": label or score.data})
 
@@ -146,7 +150,7 @@ def _check_sweep(start: Start, names: Sequence[str], request: EvalRequest, setti
         raise UsageError(f"--guidance: would change no score. {remedy}")
 
 
-def _with_test_data(start: Start, workplace: Workplace, request: EvalRequest, display: Display) -> Start:
+def _with_test_data(start: Start, worker_config: WorkerConfig, request: EvalRequest, display: Display) -> Start:
     """The run as if it trained on the test images alone, which are prepared for that."""
     config = start.config.model_dump()
     config |= {"evaluation": None, "preview": None}
@@ -160,11 +164,11 @@ def _with_test_data(start: Start, workplace: Workplace, request: EvalRequest, di
         config["data"] |= source.model_dump() | {"sources": [], "layout": "auto"}
     cascade = Cascade.model_validate(config)
     reading: Reading = "test" if request.data is None else "whole"
-    with Survey(cascade, workplace, start.encoder, start, display.warn, reading) as survey:
-        if (dataset := survey.prepared) is None:
+    with DataPlan(cascade, worker_config, start.encoder, start, display.warn, reading) as data_plan:
+        if (dataset := data_plan.prepared) is None:
             display.say("Preparing the test images")
-            crew = LocalCrew(workplace.device, in_process="memory://" in workplace.store)
-            dataset = prepare(survey, crew, display.preparing).dataset
+            executors = LocalExecutors(worker_config.device, in_process="memory://" in worker_config.store)
+            dataset = prepare(data_plan, executors, display.preparing).dataset
             display.clear()
     for part in dataset.parts:
         for item in part.skipped:

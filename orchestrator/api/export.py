@@ -23,7 +23,7 @@ from workers.diffusion.samplers import sampling_timesteps
 from workers.io.object_store import sha256_of
 from workers.models.unet_arguments import unet_arguments
 from workers.store import RunStore
-from workers.store.selection import WeightChoice
+from workers.store.selection import CheckpointChoice
 
 _FORMATS = ("safetensors", "diffusers")
 _PIPELINE_TOKENS = 77
@@ -39,7 +39,7 @@ def export_run(
     store: RunStore,
     folder: Path,
     format: str,
-    choices: Mapping[str, WeightChoice],
+    choices: Mapping[str, CheckpointChoice],
     config: Config | None,
     *,
     force: bool = False,
@@ -118,7 +118,7 @@ def _install(files: list[_Staged], staged: Path, folder: Path, run: str, start: 
 
 
 def _write_weights(
-    store: RunStore, start: Start, names: list[str], choices: Mapping[str, WeightChoice], folder: Path
+    store: RunStore, start: Start, names: list[str], choices: Mapping[str, CheckpointChoice], folder: Path
 ) -> None:
     from workers.weights.load import read_weights
 
@@ -135,7 +135,7 @@ def _write_pipelines(
     store: RunStore,
     start: Start,
     names: list[str],
-    choices: Mapping[str, WeightChoice],
+    choices: Mapping[str, CheckpointChoice],
     config: Config | None,
     folder: Path,
 ) -> list[str]:

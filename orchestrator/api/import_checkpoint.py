@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestrator.api.run import Run, load
 from orchestrator.console.progress import Display
-from orchestrator.scheduler import Shape
+from orchestrator.scheduler import GroupShape
 from orchestrator.startup.placement import Placement, plan_stage
 from orchestrator.startup.preflight import Preflight
 from schemas.config.loading import ConfigSource, load_config
@@ -18,9 +18,9 @@ from schemas.config.run import Config
 from schemas.config.stage import StageConfig
 from schemas.errors import RunError, UsageError
 from schemas.records.run import NO_DATASET, VersionId, WorkerInfo
-from workers.checkpoint.metadata import draft_version
+from workers.checkpoint.metadata import checkpoint_metadata
 from workers.checkpoint.snapshot import writers
-from workers.store import LostRace
+from workers.store import CommitConflict
 from workers.store.versions import new_nonce
 from workers.weights.foreign_checkpoints import Checkpoint, Saved, as_state
 
@@ -47,7 +47,7 @@ def import_checkpoint(
         with run.data:
             in_epochs = any(stage.epochs or stage.epochs_per_job for stage in loaded.stages)
             examples = run.examples() if in_epochs else dict.fromkeys(run.versions, 1)
-        alone = Placement(_UNRESOLVED_THREADS, Shape(1))
+        alone = Placement(_UNRESOLVED_THREADS, GroupShape(1))
         plans = {s.name: plan_stage(s, alone, examples[s.name], run.versions[s.name]) for s in loaded.stages}
         if run.previous:
             plans |= {name: plan for name, plan in run.previous.plans.items() if run.versions.get(name)}
@@ -58,7 +58,7 @@ def import_checkpoint(
         writer = stack.enter_context(run.store.writing(states))
         start = run.store.add_start(draft)
         for name, (position, snapshot) in states.items():
-            version = draft_version(
+            version = checkpoint_metadata(
                 start,
                 name,
                 VersionId(number=run.highest[name] + 1, nonce=new_nonce()),
@@ -73,7 +73,7 @@ def import_checkpoint(
             )
             try:
                 run.store.stage(name, writer).publish(version, writers(snapshot))
-            except LostRace:
+            except CommitConflict:
                 raise RunError(f"Another command is training '{name}'. Import into a new `store`.") from None
             display.say(f"Imported '{name}' at step {position.step:,} of {plans[name].steps:,}.")
             for note in _notes(chosen[name], loaded.stage(name), loaded, plans[name].steps):

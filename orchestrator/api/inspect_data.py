@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.api.prepare import local_crew
+from orchestrator.api.prepare import local_executors
 from orchestrator.console.data_summary import enlargement_warning, truncation_warning, unknown_text_warning
-from orchestrator.startup.data import look_up, open_survey
+from orchestrator.startup.data import open_data_plan, resolve_encoder_of
 from schemas.config.run import Config
 from schemas.errors import UsageError
 from schemas.records.prepared import Skipped, Summary
 from schemas.records.run import Encoder
-from workers.data.preparation.executor import Helpers, Report, in_order
+from workers.data.preparation.executor import Report, TaskExecutor, in_order
 from workers.data.preparation.inspection import Dump, Inspected, InspectionTask, Thumbnail, inspect_unit
-from workers.data.preparation.plan import Survey
+from workers.data.preparation.plan import DataPlan
 from workers.data.preparation.selection import StageSplit
-from workers.data.preparation.statistics import Tally, distinct_prompts
+from workers.data.preparation.statistics import SourceStatistics, distinct_prompts
 from workers.data.sources.entries import Unit
 from workers.data.sources.examples import NO_CAPTION
 from workers.data.sources.files import METADATA_FILE, SAMPLES_MARKER
@@ -71,10 +71,12 @@ def report_on_data(config: Config, dump: Path | None, limit: int | None, progres
         raise UsageError("Every stage has a `dataset`, which this command does not read. Use `cascade train --debug`.")
     report = DataReport()
     try:
-        encoder = look_up(config, None)
+        encoder = resolve_encoder_of(config, None)
         are_truncated = _truncation_test(encoder)
     except UsageError as error:
-        if any(source.embeddings for stage in config.stages_on_data for source in config.feed(stage.name).training):
+        if any(
+            source.embeddings for stage in config.stages_on_data for source in config.sources_of(stage.name).training
+        ):
             raise
         encoder, are_truncated, report.truncated_captions = (
             Encoder(source="", revision="", dim=1, max_tokens=1),
@@ -82,13 +84,13 @@ def report_on_data(config: Config, dump: Path | None, limit: int | None, progres
             None,
         )
         report.warnings.append(f"Cut captions were not counted. {error}")
-    with open_survey(config, encoder, None, report.warnings.append, limit) as survey:
-        report.partial = survey.is_partial
-        inspection = _Inspection(survey, report, dump, limit, are_truncated, progress)
-        with contextlib.closing(local_crew(config, survey).for_images(inspection.total)) as helpers:
-            tallies = [inspection.read(part, helpers) for part in range(len(survey.scans))]
-        splits = [StageSplit(stage.name, survey.needs, tallies) for stage in survey.config.stages_on_data]
-        _sum_up(report, survey, tallies, splits)
+    with open_data_plan(config, encoder, None, report.warnings.append, limit) as data_plan:
+        report.partial = data_plan.is_partial
+        inspection = _Inspection(data_plan, report, dump, limit, are_truncated, progress)
+        with contextlib.closing(local_executors(config, data_plan).for_images(inspection.total)) as executor:
+            tallies = [inspection.read(part, executor) for part in range(len(data_plan.scans))]
+        splits = [StageSplit(stage.name, data_plan.needs, tallies) for stage in data_plan.config.stages_on_data]
+        _sum_up(report, data_plan, tallies, splits)
     if dump:
         inspection.write_metadata(dump, tallies, splits[-1])
         (dump / SAMPLES_MARKER).write_text(_FINISHED_DUMP)
@@ -106,30 +108,30 @@ def _truncation_test(encoder: Encoder | None) -> Callable[[list[str]], list[bool
 class _Inspection:
     def __init__(
         self,
-        survey: Survey,
+        data_plan: DataPlan,
         report: DataReport,
         dump: Path | None,
         limit: int | None,
         are_truncated: Callable[[list[str]], list[bool]] | None,
         progress: Report,
     ) -> None:
-        self._survey, self._report, self._dump, self._limit = survey, report, dump, limit
+        self._data_plan, self._report, self._dump, self._limit = data_plan, report, dump, limit
         self._are_truncated, self._progress = are_truncated, progress
-        counts = [scan.splits.total() + total_of(scan.skipped) for scan in survey.scans]
+        counts = [scan.splits.total() + total_of(scan.skipped) for scan in data_plan.scans]
         self.total, self._done = sum(min(count, limit or count) for count in counts), 0
         self._truncated: set[int] = set()
         self._dumps: dict[int, list[tuple[pa.Table, dict[int, str]]]] = {}
         if dump:
             _empty_for_dump(dump)
 
-    def read(self, part: int, helpers: Helpers) -> Tally:
-        survey, report = self._survey, self._report
+    def read(self, part: int, executor: TaskExecutor) -> SourceStatistics:
+        data_plan, report = self._data_plan, self._report
         tally, recipe, last = (
-            Tally(survey.scans[part], survey.encoder),
-            survey.recipe(part),
-            survey.config.stages_on_data[-1].name,
+            SourceStatistics(data_plan.scans[part], data_plan.encoder),
+            data_plan.recipe(part),
+            data_plan.config.stages_on_data[-1].name,
         )
-        uses = [*survey.needs.training[last], *survey.needs.validation[last].values()]
+        uses = [*data_plan.needs.training[last], *data_plan.needs.validation[last].values()]
         use = next((use for use in uses if use.part == part), None)
         where = self._where(part)
 
@@ -144,9 +146,9 @@ class _Inspection:
         tasks = itertools.starmap(task, enumerate(self._within_limit(tally.scan.units())))
 
         def work(task: InspectionTask) -> Inspected:
-            return helpers.call(inspect_unit, task._replace(unit=tally.scan.loaded(task.unit)))
+            return executor.call(inspect_unit, task._replace(unit=tally.scan.loaded(task.unit)))
 
-        for found in in_order(work, tasks, helpers.size, tick):
+        for found in in_order(work, tasks, executor.size, tick):
             tally.add(found.index, ((item.source, item.reason) for item in found.skipped), found.test_contents)
             report.skipped += [Skipped(source=where + item.source, reason=item.reason) for item in found.skipped]
             report.thumbnails = sorted([*report.thumbnails, *found.thumbnails], key=lambda t: t.draw)[:_THUMBNAILS]
@@ -154,12 +156,12 @@ class _Inspection:
             if found.index.num_rows and self._dump:
                 self._dumps.setdefault(part, []).append((found.index, found.dumped))
             if self._are_truncated and not recipe.rules.source.embeddings:
-                prompts = distinct_prompts(found.index, survey.encoder)
+                prompts = distinct_prompts(found.index, data_plan.encoder)
                 self._truncated.update(map(hash, itertools.compress(prompts, self._are_truncated(prompts))))
                 report.truncated_captions = len(self._truncated)
         return tally
 
-    def write_metadata(self, folder: Path, tallies: list[Tally], split: StageSplit) -> None:
+    def write_metadata(self, folder: Path, tallies: list[SourceStatistics], split: StageSplit) -> None:
         """Lists the dumped images as the last stage splits them. The copies that it leaves out are deleted."""
         splits = [np.full(len(tally.facts), "", object) for tally in tallies]
         for name, choices in [("train", split.training), *(("validation", held) for held in split.held_out.values())]:
@@ -175,7 +177,7 @@ class _Inspection:
                         (folder / line["file_name"]).unlink()
 
     def _where(self, part: int) -> str:
-        scans = self._survey.scans
+        scans = self._data_plan.scans
         return f"{scans[part].rules.source.path}: " if len(scans) > 1 else ""
 
     def _within_limit(self, units: Iterable[Unit]) -> Iterator[Unit]:
@@ -217,7 +219,7 @@ def _dump_lines(
             yield ours | {key: value for key, value in json.loads(line["columns"] or "{}").items() if key not in ours}
 
 
-def _sum_up(report: DataReport, survey: Survey, tallies: list[Tally], splits: list[StageSplit]) -> None:
+def _sum_up(report: DataReport, data_plan: DataPlan, tallies: list[SourceStatistics], splits: list[StageSplit]) -> None:
     report.sources = [tally.summary() for tally in tallies]
     trained, held = ([np.zeros(len(tally.facts), bool) for tally in tallies] for _ in range(2))
     refusals = []
@@ -225,14 +227,14 @@ def _sum_up(report: DataReport, survey: Survey, tallies: list[Tally], splits: li
     for tally, summary in zip(tallies, report.sources, strict=True):
         try:
             tally.scan.check_usable(summary.examples, summary.skipped)
-            check_readable(summary.unknown_text, survey.config.text, summary.path)
-            report.warnings += filter(None, [unknown_text_warning(summary, survey.config)])
+            check_readable(summary.unknown_text, data_plan.config.text, summary.path)
+            report.warnings += filter(None, [unknown_text_warning(summary, data_plan.config)])
         except UsageError as error:
             if not summary.examples and not report.partial:
                 named = "".join(f"\n  {item.source}: {item.reason}" for item in report.skipped[:_MAX_NAMED])
                 raise UsageError(f"{error}{named}") from None
             refusals.append(str(error))
-    for stage, split in zip(survey.config.stages_on_data, splits, strict=True):
+    for stage, split in zip(data_plan.config.stages_on_data, splits, strict=True):
         held_out = [choice for choices in split.held_out.values() for choice in choices]
         for masks, choices in ((trained, split.training), (held, held_out)):
             for choice in choices:
@@ -259,5 +261,5 @@ def _sum_up(report: DataReport, survey: Survey, tallies: list[Tally], splits: li
     report.captions = len(np.unique(np.concatenate([hashes for tally in tallies for hashes in tally.caption_hashes])))
     if report.truncated_captions is not None:
         report.truncated_captions += sum(tally.truncated_embeddings for tally in tallies)
-    report.warnings += filter(None, [truncation_warning(report.truncated_captions or 0, survey.config)])
+    report.warnings += filter(None, [truncation_warning(report.truncated_captions or 0, data_plan.config)])
     report.warnings += [f"Training would be refused. {refusal}" for refusal in dict.fromkeys(refusals)]

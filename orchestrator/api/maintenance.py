@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from orchestrator.startup.config_diff import describe_changes
-from orchestrator.startup.stored_run import workplace_of
+from orchestrator.startup.stored_run import worker_config_of
 from schemas.config.run import Cascade, Config
 from schemas.config.stage import StageConfig
 from schemas.errors import UsageError
@@ -38,7 +38,7 @@ def verify(store: RunStore, config: Config | None) -> Verification:
     start, result = store.current_start(), verify_run(store)
     place = store.prepared
     if start.config.data.prepared:
-        place = PreparedStore.of(workplace_of(store, start, config), store.warn)
+        place = PreparedStore.of(worker_config_of(store, start, config), store.warn)
     verify_data(place, start.dataset, result)
     return result
 

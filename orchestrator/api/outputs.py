@@ -106,8 +106,10 @@ def _lists_samples(path: Path) -> bool:
 
 def _data_folders(configs: Iterable[Cascade | None]) -> set[Path]:
     """Returns the folders of this machine whose loose images the configs train or validate on."""
-    feeds = [config.feed(stage.name) for config in filter(None, configs) for stage in config.stages_on_data]
-    paths = {source.path or "" for feed in feeds for source in (*feed.training, *feed.validation.values())}
+    feeds = [config.sources_of(stage.name) for config in filter(None, configs) for stage in config.stages_on_data]
+    paths = {
+        source.path or "" for sources_of in feeds for source in (*sources_of.training, *sources_of.validation.values())
+    }
     folders = set()
     for path in (path for path in paths if "://" not in path):
         if os.path.isdir(path):  # noqa: PTH112 (pathlib raises on a long name)

@@ -15,8 +15,8 @@ from orchestrator.backends import (
     ray_address,
     resolve_backend,
 )
-from orchestrator.driver.capacity import describe_need, refuse_the_impossible
-from orchestrator.scheduler import Pool, Room, Stage
+from orchestrator.driver.capacity import check_stages_fit, describe_need
+from orchestrator.scheduler import FreeResources, Pool, Stage
 from orchestrator.scheduler.allocation import Phase
 from orchestrator.scheduler.resources import ANY_TYPE
 from orchestrator.startup.preflight import Preflight
@@ -81,22 +81,22 @@ def make_plan(
             if needs_data:
                 raise
             warnings.append(f"The prepared data are not counted. {error}")
-    outlook = run.look_ahead(examples, resources, pools)
-    refuse_the_impossible(outlook.stages, pools, resources)
+    run_plan = run.look_ahead(examples, resources, pools)
+    check_stages_fit(run_plan.stages, pools, resources)
 
     stages = list[StageNeeds]()
-    for stage in outlook.stages:
+    for stage in run_plan.stages:
         settings = config.stage(stage.name)
         if settings.is_built_in:
             footprint = measure(settings, config.data.channels, run.encoder)
         else:
-            footprint = count_parameters(run.draft_start(outlook.plans, NO_DATASET, "plan", "cpu"), stage.name)
+            footprint = count_parameters(run.draft_start(run_plan.plans, NO_DATASET, "plan", "cpu"), stage.name)
             warnings.append(f"The memory of '{stage.name}' leaves out its activations, and its time is a guess.")
         stages.append(_needs(stage, settings, footprint, resources))
         if settings.needed:
             warnings.append(f"'{stage.name}' also holds {' and '.join(settings.needed)}, and waits for their versions.")
         warnings += filter(None, [attention_warning(settings)])
-        if not stage.finished and not Room(pools).fits(stage.shape):
+        if not stage.finished and not FreeResources(pools).fits(stage.shape):
             warnings.append(f"Stage '{stage.name}' will wait for {describe_need(stage.shape, resources.unit)}.")
         if resources.local and resources.device == "cuda" and not imagined and stages[-1].memory > gpu_memory():
             warnings.append(f"Stage '{stage.name}' may not fit this machine's GPUs. Set `micro_batch_size: auto`.")
@@ -107,8 +107,8 @@ def make_plan(
         and config.data.cache_size < disk.cache
     ):
         warnings.append("`data.cache_size` is below what the stages read at a time, so they may fetch data repeatedly.")
-    measured = all(outlook.paces.is_measured(stage.name) for stage in outlook.stages if not stage.finished)
-    return Plan(resources.describe(), resources.unit, stages, disk, outlook.phases, measured, warnings)
+    measured = all(run_plan.throughput.is_measured(stage.name) for stage in run_plan.stages if not stage.finished)
+    return Plan(resources.describe(), resources.unit, stages, disk, run_plan.phases, measured, warnings)
 
 
 def _devices(

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.backends import ray_address
-from orchestrator.backends.local_executor import LocalCrew
+from orchestrator.backends.local_executor import LocalExecutors
 from orchestrator.backends.ray.connection import already_connected, cluster_connection
 from orchestrator.console.data_summary import describe_dataset
 from orchestrator.console.progress import Display
 from orchestrator.console.text import counted, duration
 from orchestrator.driver.signals import StopRequests, stop_requests
-from orchestrator.startup.data import look_up, open_survey, paths_to_prepare
+from orchestrator.startup.data import open_data_plan, paths_to_prepare, resolve_encoder_of
 from schemas.config.loading import ConfigSource, load_config
 from schemas.config.run import Config
 from schemas.errors import RunError, Stopped, UsageError
 from schemas.records.prepared import Dataset
-from workers.data.preparation.executor import Crew
-from workers.data.preparation.plan import Survey
+from workers.data.preparation.executor import ExecutorFactory
+from workers.data.preparation.plan import DataPlan
 from workers.data.preparation.prepare import prepare as prepare_data
 from workers.store import RunStore
 
@@ -47,47 +47,52 @@ def prepare(
             store.check_usable()
             loaded, _ = store.with_recorded_defaults(loaded)
             previous = store.latest_start()
-            survey = stack.enter_context(open_survey(loaded, look_up(loaded, previous), previous, display.warn))
-            local, on_cluster = local_crew(loaded, survey), already_connected() or address not in (None, "local")
-            if dataset := None if repair else survey.prepared:
-                display.say(f"Nothing to do: the data are prepared, in {survey.store.location}")
+            data_plan = stack.enter_context(
+                open_data_plan(loaded, resolve_encoder_of(loaded, previous), previous, display.warn)
+            )
+            local, on_cluster = (
+                local_executors(loaded, data_plan),
+                already_connected() or address not in (None, "local"),
+            )
+            if dataset := None if repair else data_plan.prepared:
+                display.say(f"Nothing to do: the data are prepared, in {data_plan.store.location}")
             else:
-                stack.enter_context(local.starting_early(0 if on_cluster else survey.count_files()))
-                survey.check_sources()
+                stack.enter_context(local.starting_early(0 if on_cluster else data_plan.count_files()))
+                data_plan.check_sources()
         if dataset is None:
             run_id = None if loaded.data.prepared else store.create()
             if loaded.data.prepared:
-                survey.store.mark()
+                data_plan.store.mark()
             if address and on_cluster and not already_connected():
                 stack.enter_context(cluster_connection(address))
-            crew = cluster_crew(loaded, survey, run_id, display) if on_cluster else local
-            dataset = run_preparation(survey, crew, display, signals, repair=repair)
+            executors = cluster_executors(loaded, data_plan, run_id, display) if on_cluster else local
+            dataset = run_preparation(data_plan, executors, display, signals, repair=repair)
             if repair and loaded.data.prepared and previous and previous.dataset == dataset.id:
-                store.prepared.adopt(dataset, survey.store)
-        describe_dataset(dataset, survey.config, display)
+                store.prepared.adopt(dataset, data_plan.store)
+        describe_dataset(dataset, data_plan.config, display)
 
 
-def local_crew(config: Config, survey: Survey) -> LocalCrew:
-    places = [config.data.prepared or config.store, *(need.source.path or "" for need in survey.needs.parts)]
-    return LocalCrew(config.device, in_process=any("memory://" in place for place in places))
+def local_executors(config: Config, data_plan: DataPlan) -> LocalExecutors:
+    places = [config.data.prepared or config.store, *(need.source.path or "" for need in data_plan.needs.parts)]
+    return LocalExecutors(config.device, in_process=any("memory://" in place for place in places))
 
 
-def cluster_crew(config: Config, survey: Survey, run_id: str | None, display: Display) -> Crew:
-    from orchestrator.backends.ray.executor import RayCrew
+def cluster_executors(config: Config, data_plan: DataPlan, run_id: str | None, display: Display) -> ExecutorFactory:
+    from orchestrator.backends.ray.executor import RayExecutors
 
-    paths = paths_to_prepare(survey)
-    if survey.encoder and Path(survey.encoder.source).is_absolute():
-        paths.append(("text.encoder", survey.encoder.source))
-    return RayCrew(survey.workplace, run_id, paths, config.device, display.warn)
+    paths = paths_to_prepare(data_plan)
+    if data_plan.encoder and Path(data_plan.encoder.source).is_absolute():
+        paths.append(("text.encoder", data_plan.encoder.source))
+    return RayExecutors(data_plan.worker_config, run_id, paths, config.device, display.warn)
 
 
 def run_preparation(
-    survey: Survey, crew: Crew, display: Display, signals: StopRequests, *, repair: bool = False
+    data_plan: DataPlan, executors: ExecutorFactory, display: Display, signals: StopRequests, *, repair: bool = False
 ) -> Dataset:
-    for scan in survey.scans:
+    for scan in data_plan.scans:
         display.say(f"Preparing about {counted(scan.examples, 'image')} of {scan.rules.source.path} ({scan.layout})")
-    if survey.encoder and survey.encoder.source and not Path(survey.encoder.source).is_absolute():
-        display.say(f"The captions need {survey.encoder.source}, which is downloaded on first use.")
+    if data_plan.encoder and data_plan.encoder.source and not Path(data_plan.encoder.source).is_absolute():
+        display.say(f"The captions need {data_plan.encoder.source}, which is downloaded on first use.")
 
     def report(what: str, done: int, total: int) -> None:
         if reason := signals.reason():
@@ -97,7 +102,7 @@ def run_preparation(
 
     began = time.monotonic()
     try:
-        dataset, decoded = prepare_data(survey, crew, report, repair=repair)
+        dataset, decoded = prepare_data(data_plan, executors, report, repair=repair)
     except (MemoryError, RuntimeError) as error:
         from workers.runtime.failures import is_out_of_memory
 
@@ -110,7 +115,7 @@ def run_preparation(
     display.clear()
     reused = sum(part.examples for part in dataset.parts) - decoded
     display.say(
-        f"Prepared in {duration(time.monotonic() - began)}, in {survey.store.location}: "
+        f"Prepared in {duration(time.monotonic() - began)}, in {data_plan.store.location}: "
         f"decoded {counted(decoded, 'image')}" + f", and found {reused:,} done" * bool(reused)
     )
     return dataset

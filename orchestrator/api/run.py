@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.api.checkpoint_args import At, weight_choices
+from orchestrator.api.checkpoint_args import At, checkpoint_choices
 from orchestrator.api.maintenance import Collected, collect, roll_back_stages, verify
 from orchestrator.api.outputs import check_file
 from orchestrator.status.run_status import StageStatus, run_status
@@ -114,7 +114,7 @@ class Run:
         from workers.weights.load import read_weights
 
         start = with_trusted_code(self._store.current_start(), self._config, trust_code=self._trust_code)
-        settings, choices = start.config.stage(stage), weight_choices(start.config, at, raw=raw, average=average)
+        settings, choices = start.config.stage(stage), checkpoint_choices(start.config, at, raw=raw, average=average)
         recipe = make_stage(start, stage)
         return build_model(recipe, read_weights(self._store.stage(stage), settings, choices[stage])[1], HOST).eval()
 
@@ -134,7 +134,7 @@ class Run:
         """
         from orchestrator.api.export import export_run
 
-        choices = weight_choices(self._store.current_start().config, at, raw=raw, average=average)
+        choices = checkpoint_choices(self._store.current_start().config, at, raw=raw, average=average)
         exported = export_run(self._store, Path(out), format, choices, self._config, force=force)
         for note in exported.notes:
             self._store.warn(note)
@@ -175,15 +175,15 @@ class Run:
             device,
             self._trust_code,
         )
-        choices = weight_choices(self._store.current_start().config, at, raw=raw, average=average)
+        choices = checkpoint_choices(self._store.current_start().config, at, raw=raw, average=average)
         with Display(quiet=quiet, stderr=True) as display:
             return list(evaluate(self._store, self._config, request, choices, display))
 
     def report(self, out: str | os.PathLike[str] | None = None, *, force: bool = False) -> str:
         """Brings the store's report and metrics files up to date, or writes the report to `out`. Says where it is."""
-        from orchestrator.reporting.reporter import RunViews
+        from orchestrator.reporting.reporter import Reporter
 
-        views = RunViews(self._store, self._store.current_start())
+        views = Reporter(self._store, self._store.current_start())
         if out is None:
             views.refresh()
             return self._store.views.report_location

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from PIL import Image
 
-from orchestrator.api.checkpoint_args import At, weight_choices
+from orchestrator.api.checkpoint_args import At, checkpoint_choices
 from orchestrator.console.data_summary import prompt_warnings
 from orchestrator.startup.stored_run import chosen_device, located
 from orchestrator.startup.user_code import with_trusted_code
 from schemas.config.run import Config, DeviceChoice
-from schemas.config.stage import MOST_SAMPLING_STEPS, Sampler
+from schemas.config.stage import MAX_SAMPLING_STEPS, Sampler
 from schemas.errors import UsageError, suggest
 from schemas.records.run import Encoder, Start
 from workers.data.colours import flattened
@@ -77,7 +77,7 @@ def draw_samples(
     ]
     if overrides.get("guidance", 1) != 1 and len(unguided) == len(names):
         notes.append("The guidance changes nothing, as no stage was trained both with and without captions.")
-    weights = weight_choices(start.config, at, raw=raw, average=average)
+    weights = checkpoint_choices(start.config, at, raw=raw, average=average)
     for name in names:
         weights[name].versions(store.stage(name), start.config.stage(name))  # refuses a bad choice before any work
     picture = _input_picture(start, names[0], image)
@@ -140,8 +140,8 @@ def _check_arguments(start: Start, prompts: list[str], n: int, settings: Mapping
         raise UsageError("This run was trained with `text: null`, so it takes no prompt. Leave the prompts out.")
     if n < 1:
         raise UsageError(f"n: should be 1 or more, not {n}.")
-    if not 1 <= settings.get("steps", 1) <= MOST_SAMPLING_STEPS:
-        raise UsageError(f"steps: should be from 1 to {MOST_SAMPLING_STEPS}, not {settings['steps']}.")
+    if not 1 <= settings.get("steps", 1) <= MAX_SAMPLING_STEPS:
+        raise UsageError(f"steps: should be from 1 to {MAX_SAMPLING_STEPS}, not {settings['steps']}.")
     if not 0 <= settings.get("guidance", 1) < math.inf:
         raise UsageError(f"guidance: should be 0 or more, not {settings['guidance']}.")
     for key, value, kind in (("sampler", settings.get("sampler"), Sampler), ("device", device, DeviceChoice)):

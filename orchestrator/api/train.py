@@ -8,21 +8,21 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from orchestrator.api.prepare import cluster_crew, local_crew, run_preparation
+from orchestrator.api.prepare import cluster_executors, local_executors, run_preparation
 from orchestrator.api.run import Run, load
 from orchestrator.backends import Backend, BackendChoice, check_launch, open_backend
 from orchestrator.console.data_summary import describe_dataset, prompt_warnings
 from orchestrator.console.progress import Display
 from orchestrator.console.text import counted
-from orchestrator.driver.capacity import Shortages, refuse_the_impossible
+from orchestrator.driver.capacity import CapacityMonitor, check_stages_fit
 from orchestrator.driver.loop import Driver
 from orchestrator.driver.signals import StopRequests, stop_requests
-from orchestrator.driver.stage_tracker import StageBooks
-from orchestrator.driver.worker_groups import Groups
-from orchestrator.reporting.reporter import ViewKeeper
+from orchestrator.driver.stage_tracker import StageTracker
+from orchestrator.driver.worker_groups import WorkerGroups
+from orchestrator.reporting.reporter import BackgroundReporter
 from orchestrator.reporting.wandb import check_installed
 from orchestrator.startup import provenance
-from orchestrator.startup.placement import Outlook
+from orchestrator.startup.placement import RunPlan
 from orchestrator.startup.preflight import Preflight
 from orchestrator.status.run_status import StageStatus, run_status
 from schemas.config.fields import Seconds
@@ -66,18 +66,21 @@ def train(
             examples = None if run.is_complete() else run.examples()
         if examples is None:
             _refuse_ruined(run, run.store.current_start())
-            why = [f"has stopped early: {halt.reason}. More `patience` lets it go on" for halt in run.halts]
+            why = [
+                f"has stopped early: {early_stop.reason}. More `patience` lets it go on"
+                for early_stop in run.early_stops
+            ]
             display.say(f"Nothing to do: {run.store.location} {why[0] if why else 'has reached its steps'}.")
             # The last command may have been killed before its views were written.
-            stack.enter_context(ViewKeeper(loaded, run.store.current_start(), run.names, display, logs=False))
+            stack.enter_context(BackgroundReporter(loaded, run.store.current_start(), run.names, display, logs=False))
         else:
             with contextlib.closing(open_backend(loaded, backend, address)) as opened:
-                dataset, outlook, writer = _get_ready(run, examples, opened, display, signals, stack)
-                start = _record_start(run, opened, outlook, dataset, provenance.git_commit(config), writer)
-                views = stack.enter_context(ViewKeeper(loaded, start, run.names, display, logs=True))
-                books = StageBooks(run.store, start, outlook, run.highest, display)
-                stopped = _drive(run, start, books, opened, display, signals, views)
-            _conclude(run, start, books, display, stopped=stopped)
+                dataset, run_plan, writer = _get_ready(run, examples, opened, display, signals, stack)
+                start = _record_start(run, opened, run_plan, dataset, provenance.git_commit(config), writer)
+                views = stack.enter_context(BackgroundReporter(loaded, start, run.names, display, logs=True))
+                tracker = StageTracker(run.store, start, run_plan, run.highest, display)
+                stopped = _drive(run, start, tracker, opened, display, signals, views)
+            _conclude(run, start, tracker, display, stopped=stopped)
     return load(loaded)
 
 
@@ -97,29 +100,29 @@ def _get_ready(
     display: Display,
     signals: StopRequests,
     stack: contextlib.ExitStack,
-) -> tuple[Dataset, Outlook, str | None]:
+) -> tuple[Dataset, RunPlan, str | None]:
     """Also returns the id under which the stages are locked until `stack` closes, on a store that needs that."""
     dataset = run.data.prepared
-    outlook = run.look_ahead(examples, backend.resources, backend.pools())
-    refuse_the_impossible(outlook.stages, backend.pools(), backend.resources)
+    run_plan = run.look_ahead(examples, backend.resources, backend.pools())
+    check_stages_fit(run_plan.stages, backend.pools(), backend.resources)
     run_id = run.store.create()
     if run.config.data.prepared and not run.data.store.is_marked():
         run.data.store.mark()
     with signals.interrupting():
         writer = stack.enter_context(run.store.writing(run.names))
         backend.check_nodes(run_id, run.paths_for_workers(prepared=dataset is not None))
-    _announce(run, backend, outlook, display)
+    _announce(run, backend, run_plan, display)
 
     if dataset is None:
-        crew = (
-            local_crew(run.config, run.data)
+        executors = (
+            local_executors(run.config, run.data)
             if backend.resources.local
-            else cluster_crew(run.config, run.data, run_id, display)
+            else cluster_executors(run.config, run.data, run_id, display)
         )
-        dataset = run_preparation(run.data, crew, display, signals)
-        outlook = run.look_ahead(run.examples(dataset), backend.resources, backend.pools())
+        dataset = run_preparation(run.data, executors, display, signals)
+        run_plan = run.look_ahead(run.examples(dataset), backend.resources, backend.pools())
     run.data.close()
-    run.check_changes(outlook, dataset)
+    run.check_changes(run_plan, dataset)
     describe_dataset(dataset, run.cascade, display)
     for stage in (stage for stage in run.config.stages if stage.dataset):
         display.say(f"For '{stage.name}': {counted(examples[stage.name], 'training example')} of its own data set")
@@ -127,26 +130,26 @@ def _get_ready(
     run.check_curricula(dataset)
     if run.config.data.prepared and dataset.parts:
         run.store.prepared.adopt(dataset, run.data.store)
-    return dataset, outlook, writer
+    return dataset, run_plan, writer
 
 
 def _drive(
     run: Preflight,
     start: Start,
-    books: StageBooks,
+    tracker: StageTracker,
     backend: Backend,
     display: Display,
     signals: StopRequests,
-    views: ViewKeeper,
+    views: BackgroundReporter,
 ) -> bool:
     """Says whether it was stopped."""
-    shortages = Shortages(backend, run.config.cluster.wait_for_nodes, display)
-    with Groups(backend) as groups:
+    capacity = CapacityMonitor(backend, run.config.cluster.wait_for_nodes, display)
+    with WorkerGroups(backend) as groups:
         for change in start.changes:
             display.say(f"Changed: {change}")
-        for halt in run.halts:
-            display.say(f"Stopped early: {halt.reason}. More `patience` lets it go on.")
-        for stage in books.all.values():
+        for early_stop in run.early_stops:
+            display.say(f"Stopped early: {early_stop.reason}. More `patience` lets it go on.")
+        for stage in tracker.all.values():
             plan, after = stage.plan, "".join(f", after '{name}'" for name in stage.after)
             size = f"{pixels} px, " if (pixels := run.config.stage(stage.name).image_size) else ""
             display.say(
@@ -154,14 +157,14 @@ def _drive(
                 f"{plan.steps:,}, {counted(plan.devices, 'worker')} with {counted(plan.threads, 'thread')}{after}"
             )
         display.say(f"Report, refreshed each round: {run.store.views.report_location}")
-        Driver(run.store, start, books, groups, shortages, display).run(signals.reason, views.note_change)
+        Driver(run.store, start, tracker, groups, capacity, display).run(signals.reason, views.note_change)
         return groups.stopping
 
 
 def _record_start(
-    run: Preflight, backend: Backend, outlook: Outlook, dataset: Dataset, commit: str | None, writer: str | None
+    run: Preflight, backend: Backend, run_plan: RunPlan, dataset: Dataset, commit: str | None, writer: str | None
 ) -> Start:
-    draft = run.draft_start(outlook.plans, dataset.id, backend.name, backend.resources.device)
+    draft = run.draft_start(run_plan.plans, dataset.id, backend.name, backend.resources.device)
     before = run.store.prepared.dataset(run.previous.dataset) if run.previous else None
     changes, now = list(draft.changes), run.examples(dataset)
     if before:
@@ -175,10 +178,10 @@ def _record_start(
     return run.store.add_start(draft.model_copy(update=known))
 
 
-def _announce(run: Preflight, backend: Backend, outlook: Outlook, display: Display) -> None:
+def _announce(run: Preflight, backend: Backend, run_plan: RunPlan, display: Display) -> None:
     resources = backend.resources
     display.say(f"{'Resuming' if run.previous else 'New run'}: {run.store.location}")
-    turns = "; the stages take turns" * (not resources.autoscaling and any(p.in_turns for p in outlook.phases))
+    turns = "; the stages take turns" * (not resources.autoscaling and any(p.in_turns for p in run_plan.phases))
     display.say(f"Backend: {backend.name}. Device: {resources.describe()}{turns}")
     if resources.gpus and resources.device == "cpu" and run.config.device == "auto":
         display.warn("Ray lists GPUs, but torch finds none on their nodes, so their workers compute on the CPU.")
@@ -201,8 +204,8 @@ def _announce(run: Preflight, backend: Backend, outlook: Outlook, display: Displ
         display.warn(f"Stage '{stage.name}' ignores {ignored}: {stage.model.kind} follows its `model.options`.")
 
 
-def _conclude(run: Preflight, start: Start, books: StageBooks, display: Display, *, stopped: bool) -> None:
-    stages = books.all.values()
+def _conclude(run: Preflight, start: Start, tracker: StageTracker, display: Display, *, stopped: bool) -> None:
+    stages = tracker.all.values()
     if failures := [(stage, stage.failure) for stage in stages if stage.failure]:
         lines = [
             f"Stage '{stage.name}' failed, and is saved at step {stage.committed:,}: {failure.message}"
@@ -211,7 +214,7 @@ def _conclude(run: Preflight, start: Start, books: StageBooks, display: Display,
         error = UsageError if all(failure.kind == "input" for _, failure in failures) else RunError
         raise error("\n".join(lines))
     reached = ", ".join(f"{stage.name} at step {stage.committed:,}" for stage in stages)
-    if stopped and not all(stage.finished and not stage.unscored for stage in stages):
+    if stopped and not all(stage.finished and not stage.pending_evaluations for stage in stages):
         raise Stopped(f"Stopped, with {reached}. The same command continues.")
     for status in _refuse_ruined(run, start):
         for verdict in status.diagnosis:

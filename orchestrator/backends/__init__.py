@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Literal, Protocol, get_args
 
 from orchestrator.console.text import counted
-from orchestrator.scheduler import NewGroup, Pool, Shape
+from orchestrator.scheduler import GroupShape, NewGroup, Pool
 from schemas.config.run import Config, DeviceKind
 from schemas.errors import UsageError, suggest
 from schemas.events import Message
 from schemas.jobs import Job
 from workers.runtime.cpus import available_cores
-from workers.runtime.process import without_collections
+from workers.runtime.process import gc_paused
 
 BackendChoice = Literal["auto", "sequential", "ray"]
 
@@ -54,7 +54,7 @@ class Backend(Protocol):
     def check_nodes(self, run_id: str, paths: Sequence[tuple[str, str]]) -> None:
         """Refuses a node that does not see the run, or one of these files, which are named by their config keys."""
 
-    def ask_for(self, shapes: Sequence[Shape]) -> None:
+    def ask_for(self, shapes: Sequence[GroupShape]) -> None:
         """Tells an autoscaler what the cluster should have room for."""
 
     def start_group(self, group: int, new: NewGroup) -> None:
@@ -76,7 +76,7 @@ class Backend(Protocol):
 
 
 def local_resources(config: Config, *, concurrent: bool) -> Resources:
-    with without_collections():
+    with gc_paused():
         from workers.runtime.devices import local_device_kind, local_gpus
 
     device, cores = local_device_kind(config.device), available_cores()

@@ -10,43 +10,43 @@ from typing import Any, TypeVar
 
 from schemas.config.run import DeviceChoice
 from schemas.errors import RunError, Stopped
-from workers.data.preparation.executor import Desk, Helpers
+from workers.data.preparation.executor import TaskContext, TaskExecutor
 from workers.runtime.cpus import available_cores
-from workers.runtime.process import serve_only
+from workers.runtime.process import init_child_process
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 # With fewer, starting processes costs more than the interpreter's lock does.
-_LEAST_FOR_PROCESSES = 2000
+_MIN_FOR_PROCESSES = 2000
 
-_own_desk = Desk()
+_own_desk = TaskContext()
 
 
-class LocalCrew:
+class LocalExecutors:
     def __init__(self, device: DeviceChoice = "cpu", *, in_process: bool = False) -> None:
         """`in_process` is for files that only this process sees."""
         self._device, self._in_process = device, in_process
-        self._started: Helpers | None = None
+        self._started: TaskExecutor | None = None
 
     @contextlib.contextmanager
     def starting_early(self, count: int) -> Iterator[None]:
         """Lets the processes import their libraries on the cores that a scan leaves idle."""
-        with contextlib.closing(helpers := self.for_images(count)):
-            if isinstance(helpers, _Processes):
-                helpers.start()
-                self._started = helpers
+        with contextlib.closing(executor := self.for_images(count)):
+            if isinstance(executor, _Processes):
+                executor.start()
+                self._started = executor
             yield
 
-    def for_images(self, count: int) -> Helpers:
+    def for_images(self, count: int) -> TaskExecutor:
         if self._started:
             return self._started
         cores = available_cores()
-        if self._in_process or cores == 1 or count < _LEAST_FOR_PROCESSES:
+        if self._in_process or cores == 1 or count < _MIN_FOR_PROCESSES:
             return _Threads(cores, "cpu")
         return _Processes(["cpu"] * cores)
 
-    def for_text(self, count: int) -> tuple[Helpers, int]:
+    def for_text(self, count: int) -> tuple[TaskExecutor, int]:
         from workers.runtime.devices import local_device_kind, local_gpus
 
         present = local_device_kind("cpu" if self._device == "cpu" else "auto")
@@ -59,9 +59,9 @@ class LocalCrew:
 class _Threads:
     def __init__(self, size: int, device: str) -> None:
         self.size = size
-        self._desk, self._turns = Desk(device), threading.Semaphore(size)
+        self._desk, self._turns = TaskContext(device), threading.Semaphore(size)
 
-    def call(self, function: Callable[[T, Desk], R], task: T) -> R:
+    def call(self, function: Callable[[T, TaskContext], R], task: T) -> R:
         with self._turns:
             self._desk.check()
             return function(task, self._desk)
@@ -92,7 +92,7 @@ class _Processes:
         for process in self._all:
             process.submit(_import_libraries)
 
-    def call(self, function: Callable[[T, Desk], R], task: T) -> R:
+    def call(self, function: Callable[[T, TaskContext], R], task: T) -> R:
         process = self._free.get()
         try:
             if self._closed:
@@ -113,7 +113,7 @@ class _Processes:
                 process.shutdown(kill_workers=True)
 
 
-def _at_own_desk(function: Callable[[T, Desk], R], task: T) -> R:
+def _at_own_desk(function: Callable[[T, TaskContext], R], task: T) -> R:
     return function(task, _own_desk)
 
 
@@ -125,4 +125,4 @@ def _import_libraries() -> None:
 
 def _settle(driver: int, device: str) -> None:
     _own_desk.device = device
-    serve_only(driver)
+    init_child_process(driver)

@@ -7,11 +7,11 @@ import threading
 from collections.abc import Sequence
 
 from orchestrator.backends import local_pool, local_resources
-from orchestrator.scheduler import NewGroup, Pool, Shape
+from orchestrator.scheduler import GroupShape, NewGroup, Pool
 from schemas.config.run import Config
 from schemas.events import Event, GroupEnded, Message
-from schemas.jobs import Job, Workplace
-from workers.runtime.process import without_collections
+from schemas.jobs import Job, WorkerConfig
+from workers.runtime.process import gc_paused
 
 
 class _ThreadLink:
@@ -36,7 +36,7 @@ class SequentialBackend:
 
     def __init__(self, config: Config) -> None:
         self.resources = local_resources(config, concurrent=False)
-        self._workplace = Workplace.of(config, self.resources.device)
+        self._worker_config = WorkerConfig.of(config, self.resources.device)
         self._pool = local_pool(config, self.resources)
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._links: dict[int, _ThreadLink] = {}
@@ -50,7 +50,7 @@ class SequentialBackend:
     def check_nodes(self, run_id: str, paths: Sequence[tuple[str, str]]) -> None:
         """The worker sees what the driver sees."""
 
-    def ask_for(self, shapes: Sequence[Shape]) -> None:
+    def ask_for(self, shapes: Sequence[GroupShape]) -> None:
         """This machine does not grow."""
 
     def start_group(self, group: int, new: NewGroup) -> None:
@@ -66,11 +66,11 @@ class SequentialBackend:
         from workers.runtime.failures import describe_failure
 
         try:
-            with without_collections():
-                from workers.distributed.process_group import Team
+            with gc_paused():
+                from workers.distributed.process_group import ProcessGroup
                 from workers.worker import serve
 
-            serve(self._workplace, Team(self._workplace.device), link)
+            serve(self._worker_config, ProcessGroup(self._worker_config.device), link)
         except BaseException as error:
             link.emit(GroupEnded(error=describe_failure(error).message))
         else:

@@ -78,7 +78,9 @@ def submit(
 
     if job := scheduler.active_job():
         raise UsageError(f"This run is already queued or running, as the job {job}. `cascade stop` ends it.")
-    for path in {source.path or "" for stage in loaded.stages_on_data for source in loaded.feed(stage.name).training}:
+    for path in {
+        source.path or "" for stage in loaded.stages_on_data for source in loaded.sources_of(stage.name).training
+    }:
         # Better now than after hours in the queue.
         if target.via == "slurm" and not re.search(r"://|[*?[{]", path) and not Path(path).exists():
             warn(

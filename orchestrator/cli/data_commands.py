@@ -30,7 +30,7 @@ from workers.store import RunStore
 if TYPE_CHECKING:
     from orchestrator.api.inspect_data import DataReport
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 app = typer.Typer()
 
@@ -113,9 +113,9 @@ def _print(report: "DataReport") -> None:
     print_table(["stage", "train", "validation", "enlarged", "below min_size", "copies of held-out"], rows)
     if report.skipped:
         say("")
-        print_table(["skipped", "reason"], [[item.source, item.reason] for item in report.skipped[:_MOST_LISTED]])
-        if len(report.skipped) > _MOST_LISTED:
-            say(f"and {len(report.skipped) - _MOST_LISTED:,} more, which --json lists")
+        print_table(["skipped", "reason"], [[item.source, item.reason] for item in report.skipped[:_MAX_LISTED]])
+        if len(report.skipped) > _MAX_LISTED:
+            say(f"and {len(report.skipped) - _MAX_LISTED:,} more, which --json lists")
     say("")
 
 

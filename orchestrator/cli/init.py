@@ -85,7 +85,7 @@ def _source_of(data: str, overrides: Mapping[str, Any]) -> Source:
             f"--set {other}: `init` takes only the keys that say how data are read. {suggest(other, keys)}"
         )
     loaded = load_config({"store": ".", "data": {"path": data}, "stages": [_ANY_STAGE]}, overrides)
-    return loaded.feed("base").training[0]
+    return loaded.sources_of("base").training[0]
 
 
 def _held_out_share(examples: int) -> float:

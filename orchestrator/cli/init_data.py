@@ -14,7 +14,7 @@ from orchestrator.cli.common import say
 from schemas.config.data import CaptionLines, Source
 from schemas.config.run import TextConfig
 from schemas.errors import UsageError
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from workers.data.captions import SeveralLines
 from workers.data.colours import UnclearRange
 from workers.data.preparation.estimate import sample_of
@@ -26,7 +26,7 @@ from workers.data.sources.reader import Reader
 from workers.data.sources.scan import Scan, scan
 from workers.data.sources.skips import NoCaptions, Skips, check_encoding, check_usable, describe_skipped
 from workers.data.unknown_text import MULTILINGUAL_ENCODER, unknown_text_in
-from workers.store.run_store import BRIEF_PATIENCE_SECONDS
+from workers.store.run_store import INTERACTIVE_RETRY_SECONDS
 
 # The multilingual encoder is four times the download, which a few emoji or loanwords do not repay.
 _MAX_UNKNOWN = 0.005
@@ -90,11 +90,11 @@ class DataSample:
             self.read(captioned=True)
 
     def _read(self, *, captioned: bool) -> None:
-        workplace = Workplace(store="", storage_options={}, retry_for=BRIEF_PATIENCE_SECONDS, device="cpu")
+        worker_config = WorkerConfig(store="", storage_options={}, retry_for=INTERACTIVE_RETRY_SECONDS, device="cpu")
         self.seen, self.skips = [], Skips()
-        with Reader(workplace) as reader, contextlib.closing(Catalog()) as catalog:
+        with Reader(worker_config) as reader, contextlib.closing(Catalog()) as catalog:
             self.scan = scan(list_source(self.source, reader, catalog), captioned=captioned)
-            for item in sample_of(self.scan, Recipe(workplace, self.scan.rules, {}, 3, None), self.skips):
+            for item in sample_of(self.scan, Recipe(worker_config, self.scan.rules, {}, 3, None), self.skips):
                 if item.image:
                     is_grey = bool(np.ptp(np.asarray(item.image), axis=-1).max() == 0)
                     self.seen.append(
@@ -161,14 +161,14 @@ def _likely_meaning(texts: list[str]) -> str:
 
 def choose_encoder(sample: DataSample) -> str:
     """Returns the default encoder, unless it cannot read the captions."""
-    from workers.encoders.resolve import look_up_encoder
+    from workers.encoders.resolve import resolve_encoder
 
     text, captions = TextConfig(), sample.captions
     assert text.encoder is not None
     if all(map(str.isascii, captions)):
         return text.encoder
     try:
-        unknown = unknown_text_in(captions, look_up_encoder(text))
+        unknown = unknown_text_in(captions, resolve_encoder(text))
         if unknown is None or unknown.share <= _MAX_UNKNOWN:
             return text.encoder
         why = f"cannot read {unknown.share:.1%} of the captions' characters"

@@ -6,19 +6,19 @@ from collections.abc import Mapping, Sequence
 from orchestrator.backends import Backend, Resources
 from orchestrator.console.progress import Display
 from orchestrator.console.text import counted, duration
-from orchestrator.scheduler import Pool, Room, Shape, Stage
+from orchestrator.scheduler import FreeResources, GroupShape, Pool, Stage
 from schemas.errors import UsageError
 
 _REMINDER_SECONDS = 300
 
 
-def describe_need(shape: Shape, unit: str) -> str:
+def describe_need(shape: GroupShape, unit: str) -> str:
     typed = f" of type {shape.gpu_type}" if shape.gpu_type else ""
     others = " and ".join(f"{amount:g} '{name}'" for name, amount in shape.resources)
     return counted(shape.slots, unit) + typed + (f", with {others} for each worker" if others else "")
 
 
-def describe_supply(pools: Sequence[Pool], shape: Shape, resources: Resources) -> str:
+def describe_supply(pools: Sequence[Pool], shape: GroupShape, resources: Resources) -> str:
     """What there is, in the respects that matter to the shape."""
     parts = [counted(sum(pool.slots for pool in pools), resources.unit)]
     if shape.gpu_type and pools:
@@ -32,8 +32,8 @@ def describe_supply(pools: Sequence[Pool], shape: Shape, resources: Resources) -
     return f"{resources.place} has {', and '.join(parts)}"
 
 
-def refuse_the_impossible(stages: Sequence[Stage], pools: Sequence[Pool], resources: Resources) -> None:
-    room = Room.without_other_jobs(pools)
+def check_stages_fit(stages: Sequence[Stage], pools: Sequence[Pool], resources: Resources) -> None:
+    room = FreeResources.without_other_jobs(pools)
     for name, shape in ((stage.name, stage.shape) for stage in stages if not stage.finished):
         if room.fits(shape) or resources.autoscaling:
             continue
@@ -50,7 +50,7 @@ def refuse_the_impossible(stages: Sequence[Stage], pools: Sequence[Pool], resour
         )
 
 
-class Shortages:
+class CapacityMonitor:
     def __init__(self, backend: Backend, patience: float, display: Display) -> None:
         """`patience` is for nodes that have left a cluster that does not autoscale."""
         self._backend = backend
@@ -60,10 +60,10 @@ class Shortages:
         self._said: dict[str, tuple[str, float]] = {}
         self.waiting_for: dict[str, str] = {}
 
-    def review(self, shapes: Mapping[str, Shape], running: Sequence[Shape], now: float) -> dict[str, str]:
+    def review(self, shapes: Mapping[str, GroupShape], running: Sequence[GroupShape], now: float) -> dict[str, str]:
         """Says what the stages without a job wait for. Returns those that have waited in vain, with a message."""
         pools, resources = self._backend.pools(), self._backend.resources
-        free, whole = Room(pools), Room.without_other_jobs(pools)
+        free, whole = FreeResources(pools), FreeResources.without_other_jobs(pools)
         missing = [name for name, shape in shapes.items() if not whole.fits(shape)]
         # An autoscaler adds no more nodes while those that it has added are there, of use or not.
         fault = self._backend.node_fault()
@@ -96,10 +96,10 @@ class Shortages:
             self._display.say(f"'{name}' waits for {what}.")
 
 
-def _next_wish(shapes: list[Shape], pools: Sequence[Pool]) -> list[Shape]:
+def _next_wish(shapes: list[GroupShape], pools: Sequence[Pool]) -> list[GroupShape]:
     """Room for one stage more. An autoscaler grants nothing of a request that it cannot grant whole."""
     shapes = sorted(shapes, key=lambda shape: shape.slots)
-    if missing := [shape for shape in shapes if not Room(pools).fits(shape)]:
+    if missing := [shape for shape in shapes if not FreeResources(pools).fits(shape)]:
         return missing[:1]
     together = (shapes[:count] for count in range(2, len(shapes) + 1))
-    return next((wish for wish in together if not Room(pools).seat_all(wish)), [])
+    return next((wish for wish in together if not FreeResources(pools).allocate_all(wish)), [])

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from orchestrator import scheduler
 from orchestrator.console.progress import Display, StageRow
 from orchestrator.console.text import counted
-from orchestrator.driver.capacity import Shortages
+from orchestrator.driver.capacity import CapacityMonitor
 from orchestrator.driver.signals import StopRequest
-from orchestrator.driver.stage_tracker import StageBook, StageBooks
-from orchestrator.driver.worker_groups import Groups, Report
+from orchestrator.driver.stage_tracker import StageTracker, TrackedStage
+from orchestrator.driver.worker_groups import Report, WorkerGroups
 from orchestrator.scheduler import Evaluate, MakePreview, Resize, StopGroup, Train
 from orchestrator.startup.placement import previewed_round
 from orchestrator.status.heartbeat import Heartbeats, StageNews
@@ -17,28 +17,34 @@ from schemas.events import Failure
 from schemas.jobs import EvaluateJob, Job, PreviewJob, TrainJob
 from schemas.records.run import StageState, Start
 from workers.store import RunStore
-from workers.store.scores import Unscored
+from workers.store.scores import PendingEvaluation
 
 
 class Driver:
     def __init__(
-        self, store: RunStore, start: Start, books: StageBooks, groups: Groups, shortages: Shortages, display: Display
+        self,
+        store: RunStore,
+        start: Start,
+        tracker: StageTracker,
+        groups: WorkerGroups,
+        capacity: CapacityMonitor,
+        display: Display,
     ) -> None:
         self._store = store
         self._start = start
-        self._books = books
-        self._stages = books.all
+        self._tracker = tracker
+        self._stages = tracker.all
         self._groups = groups
-        self._shortages = shortages
+        self._capacity = capacity
         self._display = display
         self._evicted = False
-        self._workers = {name: stage.shape.workers for name, stage in books.all.items()}
+        self._workers = {name: stage.shape.workers for name, stage in tracker.all.items()}
         draws = len(start.without_samples) < len(start.plans)
         self._state = scheduler.State(
             groups.backend.pools(),
-            books.in_training(),
+            tracker.in_training(),
             preview_every=start.config.preview.every if start.config.preview and draws else None,
-            previewed_round=previewed_round(store, start, books.in_training()),
+            previewed_round=previewed_round(store, start, tracker.in_training()),
         )
         for stage in self._state.stages:
             stage.served_in_round = scheduler.current_round(self._state.stages)
@@ -65,8 +71,8 @@ class Driver:
                         on_news()
 
     def _refresh(self) -> None:
-        self._books.refresh(self._groups.now(), self._groups.start_seconds)
-        self._state.stages = self._books.in_training()
+        self._tracker.refresh(self._groups.now(), self._groups.start_seconds)
+        self._state.stages = self._tracker.in_training()
         self._state.pools, self._state.groups = self._groups.backend.pools(), self._groups.all()
 
     def _own_reason_to_stop(self) -> str | None:
@@ -92,8 +98,8 @@ class Driver:
             self._state.groups = self._groups.all()
         shapes = {stage.name: stage.shape for stage in self._state.active() if not stage.busy}
         running = [stage.shape for stage in self._state.active() if stage.busy]
-        for name, message in self._shortages.review(shapes, running, self._groups.now()).items():
-            self._books.fail(name, Failure(message=message))
+        for name, message in self._capacity.review(shapes, running, self._groups.now()).items():
+            self._tracker.fail(name, Failure(message=message))
 
     def _apply(self, action: scheduler.Action) -> None:
         match action:
@@ -105,7 +111,7 @@ class Driver:
                     to_step=to_step,
                     resumed_version=stage.resumed_version,
                     elastic=stage.elastic,
-                    needs=self._books.dependencies.steps_for(stage),
+                    needs=self._tracker.dependencies.steps_for(stage),
                 )
                 stage.group = self._groups.assign(place, job, self._start.config.stage(name).watchdog)
                 stage.busy, stage.served_in_round = True, scheduler.current_round(self._state.stages)
@@ -113,7 +119,7 @@ class Driver:
                 self._announce_workers(stage)
             case Evaluate(place, name):
                 stage = self._stages[name]
-                evaluation = EvaluateJob(start=self._start, **stage.unscored[0]._asdict())
+                evaluation = EvaluateJob(start=self._start, **stage.pending_evaluations[0]._asdict())
                 stage.group = self._groups.assign(place, evaluation, self._start.config.stage(name).watchdog)
                 stage.busy = True
             case MakePreview(place, round_):
@@ -127,7 +133,7 @@ class Driver:
             case Resize(name, workers):
                 self._stages[name].shape = self._stages[name].shape.of(workers)
 
-    def _announce_workers(self, stage: StageBook) -> None:
+    def _announce_workers(self, stage: TrackedStage) -> None:
         before, self._workers[stage.name] = self._workers[stage.name], stage.shape.workers
         if before != stage.shape.workers:
             self._display.say(
@@ -141,15 +147,15 @@ class Driver:
             case events.Resumed():
                 self._stages[event.stage].committed, self._stages[event.stage].progress = event.step, None
             case events.Uploading():
-                self._books.uploading(event.stage, event.step, self._groups.now())
+                self._tracker.uploading(event.stage, event.step, self._groups.now())
             case events.Committed():
-                self._books.committed(event.version, self._groups.now())
+                self._tracker.committed(event.version, self._groups.now())
                 self._display.published(event.version, self._row(self._stages[event.version.stage]))
-            case events.Outrun():
-                self._books.outrun(event.stage, event.winner)
+            case events.CommitLost():
+                self._tracker.commit_lost(event.stage, event.winner)
             case events.StageFailed():
                 self._stages[event.stage].uploading = None
-                self._books.fail(event.stage, event.failure)
+                self._tracker.fail(event.stage, event.failure)
             case events.JobEnded():
                 self._job_ended(report.ended_job, event.failure or self._lack_of_progress(report))
             case events.GroupEnded():
@@ -161,7 +167,7 @@ class Driver:
             case events.PreviewSaved():
                 self._display.say(f"Preview of round {event.preview.round}: {event.location}")
             case events.Evaluated():
-                self._books.scored(event.evaluation)
+                self._tracker.scored(event.evaluation)
             case events.Notice():
                 self._display.notice(event)
 
@@ -171,22 +177,22 @@ class Driver:
         job = report.ended_job
         if isinstance(job, TrainJob):
             stage = self._stages[job.stage]
-            return self._books.check_progress(stage.name, progressed=stage.reached != stage.step_at_dispatch)
+            return self._tracker.check_progress(stage.name, progressed=stage.reached != stage.step_at_dispatch)
         if isinstance(job, EvaluateJob):
             stage = self._stages[job.version.stage]
-            is_scored = Unscored(job.version, job.kind) not in stage.unscored
-            return self._books.check_progress(stage.name, progressed=is_scored)
+            is_scored = PendingEvaluation(job.version, job.kind) not in stage.pending_evaluations
+            return self._tracker.check_progress(stage.name, progressed=is_scored)
         return None
 
     def _job_ended(self, job: Job | None, failure: Failure | None) -> None:
         if isinstance(job, TrainJob):
             self._stages[job.stage].busy = False
             if failure:
-                self._books.fail(job.stage, failure)
+                self._tracker.fail(job.stage, failure)
         elif isinstance(job, EvaluateJob):
             self._stages[job.version.stage].busy = False
             if failure:
-                self._books.not_scored(Unscored(job.version, job.kind), failure.message)
+                self._tracker.not_scored(PendingEvaluation(job.version, job.kind), failure.message)
         elif isinstance(job, PreviewJob):
             self._state.previewing = None
             if failure:
@@ -198,16 +204,16 @@ class Driver:
         for stage in self._stages.values():
             if stage.group == group and (stage.busy or stage.uploading is not None):
                 stage.busy, stage.uploading, stage.progress = False, None, None
-                self._books.note(self._store.stage(stage.name).latest())
+                self._tracker.note(self._store.stage(stage.name).latest())
                 if event.unplaced:
                     self._display.warn(f"{stage.name}: {event.error}. Asking again.")
                 elif event.error and isinstance(job, EvaluateJob):
                     if job.version.stage == stage.name:
-                        self._books.lost_evaluation(stage.name, event.error)
+                        self._tracker.lost_evaluation(stage.name, event.error)
                 elif event.error:
-                    self._books.lost_group(stage.name, event.error, self._groups.now())
+                    self._tracker.lost_group(stage.name, event.error, self._groups.now())
 
-    def _state_of(self, stage: StageBook) -> StageState:
+    def _state_of(self, stage: TrackedStage) -> StageState:
         if stage.failure:
             return "failed"
         if stage.committed >= stage.plan.steps:
@@ -215,8 +221,8 @@ class Driver:
         active = (stage.busy and self._groups.is_ready(stage.group)) or stage.uploading is not None
         return "running" if active else "waiting"
 
-    def _news(self, stage: StageBook) -> StageNews:
-        state, waiting_for = self._state_of(stage), self._shortages.waiting_for.get(stage.name)
+    def _news(self, stage: TrackedStage) -> StageNews:
+        state, waiting_for = self._state_of(stage), self._capacity.waiting_for.get(stage.name)
         if awaited := self._state.awaited_by(stage):
             waiting_for = " and ".join(f"'{name}'" for name in awaited) + " to finish"
         elif stage.lacks:
@@ -226,7 +232,7 @@ class Driver:
         error = stage.failure.message if stage.failure else None
         return StageNews(state, error, waiting_for if state == "waiting" else None)
 
-    def _row(self, stage: StageBook) -> StageRow:
+    def _row(self, stage: TrackedStage) -> StageRow:
         progress = stage.progress
         return StageRow(
             name=stage.name,

@@ -7,29 +7,29 @@ from orchestrator import scheduler
 from orchestrator.console.progress import Display
 from orchestrator.console.text import duration
 from orchestrator.driver.dependencies import Dependencies
-from orchestrator.startup.placement import Outlook
+from orchestrator.startup.placement import RunPlan
 from orchestrator.status.diagnosis import describe_blow_up
-from orchestrator.status.early_stopping import Halt, early_ends, halt_after, stored_halts
+from orchestrator.status.early_stopping import EarlyStop, early_ends, early_stop_after, stored_early_stops
 from orchestrator.status.scores import in_one_line
 from schemas.events import Failure, Progress
 from schemas.records.run import Start, Version
 from schemas.records.scores import Evaluation
-from workers.checkpoint.metadata import describe_writer, objection_to
+from workers.checkpoint.metadata import conflict_with, describe_writer
 from workers.store import RunStore
-from workers.store.scores import Unscored, unscored
+from workers.store.scores import PendingEvaluation, pending_evaluations
 
 # Races lost in a row, without a version of its own in between, after which a stage is given up.
-_MOST_LOST_RACES = 3
+_MAX_LOST_RACES = 3
 # Groups lost to a stage's evaluations in a row, after which it trains on without them.
-_MOST_LOST_EVALUATIONS = 3
+_MAX_LOST_EVALUATIONS = 3
 _MAX_IDLE_JOBS = 5
 _MAX_STEPS_TO_RECOVER = 1000
 _FIRST_PAUSE_SECONDS = 5
-_LONGEST_PAUSE_SECONDS = 300
+_MAX_PAUSE_SECONDS = 300
 
 
 @dataclass
-class StageBook(scheduler.Stage):
+class TrackedStage(scheduler.Stage):
     highest: int = 0
     resumed_version: int = 0
     progress: Progress | None = None
@@ -39,7 +39,7 @@ class StageBook(scheduler.Stage):
     upload_began: float = 0
     upload_seconds: float = 0
     failure: Failure | None = None
-    unscored: list[Unscored] = field(default_factory=list)
+    pending_evaluations: list[PendingEvaluation] = field(default_factory=list)
     lost_evaluations: int = 0
     blown_up_since: int | None = None
     step_at_dispatch: int = 0
@@ -47,41 +47,41 @@ class StageBook(scheduler.Stage):
     """Jobs in a row that ended without an error and without a result."""
 
 
-class StageBooks:
+class StageTracker:
     def __init__(
-        self, store: RunStore, start: Start, outlook: Outlook, highest: Mapping[str, int], display: Display
+        self, store: RunStore, start: Start, run_plan: RunPlan, highest: Mapping[str, int], display: Display
     ) -> None:
         """`highest` is each stage's highest version number when the command began."""
         self._store, self._start = store, start
         self._kinds = start.config.evaluation.intervals() if start.config.evaluation else {}
-        self._paces = outlook.paces
+        self._throughput = run_plan.throughput
         self._display = display
         self.all = {
-            stage.name: StageBook(**vars(stage), highest=highest[stage.name], resumed_version=highest[stage.name])
-            for stage in outlook.stages
+            stage.name: TrackedStage(**vars(stage), highest=highest[stage.name], resumed_version=highest[stage.name])
+            for stage in run_plan.stages
         }
         self.dependencies = Dependencies(store, start, self.all)
         for stage in self.all.values():
-            stage.unscored = self._stored_unscored(stage.name, store.stage(stage.name).latest())
+            stage.pending_evaluations = self._stored_pending_evaluations(stage.name, store.stage(stage.name).latest())
 
-    def _stored_unscored(self, name: str, latest: Version | None) -> list[Unscored]:
-        return unscored(self._store.stage(name), latest, self._kinds) if self.all[name].evaluated else []
+    def _stored_pending_evaluations(self, name: str, latest: Version | None) -> list[PendingEvaluation]:
+        return pending_evaluations(self._store.stage(name), latest, self._kinds) if self.all[name].evaluated else []
 
-    def in_training(self) -> list[StageBook]:
+    def in_training(self) -> list[TrackedStage]:
         return [stage for stage in self.all.values() if stage.failure is None]
 
     def refresh(self, now: float, group_start_seconds: float) -> None:
         """Brings up to date what the scheduler reads."""
         for stage in self.all.values():
-            stage.unscored_step = stage.unscored[0].version.step if stage.unscored else None
+            stage.unscored_step = stage.pending_evaluations[0].version.step if stage.pending_evaluations else None
             stage.resting = now < stage.rests_until
             stage.under_way = stage.progress.step if stage.progress and stage.busy else 0
-            stage.seconds_per_example = self._paces.seconds_per_example(stage.name)
+            stage.seconds_per_example = self._throughput.seconds_per_example(stage.name)
             stage.restart_seconds = group_start_seconds + 2 * stage.upload_seconds  # to the store, and back
         for stage in self.in_training():
             self._review_needs(stage, now)
 
-    def _review_needs(self, stage: StageBook, now: float) -> None:
+    def _review_needs(self, stage: TrackedStage, now: float) -> None:
         before, stage.lacks = stage.lacks, self.dependencies.lacking(stage, now)
         for name, step in stage.lacks.items():
             needs = f"it needs '{name}' at step {step:,}"
@@ -97,10 +97,10 @@ class StageBooks:
         """Of a version that was found in the store. It may have been scored meanwhile."""
         if version and version.number > (stage := self.all[version.stage]).highest:
             stage.highest, stage.committed = version.number, version.step
-            stage.unscored = self._stored_unscored(stage.name, version)
+            stage.pending_evaluations = self._stored_pending_evaluations(stage.name, version)
             latest = dict.fromkeys(self._start.plans) | {stage.name: version}
-            for halt in stored_halts(self._store, self._start.config, latest):
-                self._halt(halt)
+            for early_stop in stored_early_stops(self._store, self._start.config, latest):
+                self._stop_early(early_stop)
 
     def uploading(self, name: str, step: int, now: float) -> None:
         self.all[name].uploading, self.all[name].upload_began = step, now
@@ -110,11 +110,11 @@ class StageBooks:
         stage.highest, stage.committed = version.number, version.step
         stage.uploading, stage.upload_seconds = None, now - stage.upload_began
         stage.lost_races = stage.lost_groups = 0
-        stage.unscored += [Unscored(version, kind) for kind in version.due if stage.evaluated]
-        self._paces.note(version)
+        stage.pending_evaluations += [PendingEvaluation(version, kind) for kind in version.due if stage.evaluated]
+        self._throughput.note(version)
         self._check_blow_up(stage, version)
 
-    def _check_blow_up(self, stage: StageBook, version: Version) -> None:
+    def _check_blow_up(self, stage: TrackedStage, version: Version) -> None:
         """A spike often passes, so the stage gets a while to recover before its devices are given up."""
         if (text := describe_blow_up(self._start.config.stage(stage.name), version)) is None:
             stage.blown_up_since = None
@@ -129,21 +129,23 @@ class StageBooks:
     def scored(self, evaluation: Evaluation) -> None:
         stage = self.all[evaluation.stage]
         stage.lost_evaluations = 0
-        stage.unscored = [u for u in stage.unscored if (u.version.id, u.kind) != (evaluation.version, evaluation.kind)]
+        stage.pending_evaluations = [
+            u for u in stage.pending_evaluations if (u.version.id, u.kind) != (evaluation.version, evaluation.kind)
+        ]
         if evaluation.scores:
             self._display.say(in_one_line(evaluation.stage, evaluation.step, evaluation.scores))
-        if halt := halt_after(self._start.config, evaluation):
-            self._halt(halt)
+        if early_stop := early_stop_after(self._start.config, evaluation):
+            self._stop_early(early_stop)
 
-    def _halt(self, halt: Halt) -> None:
-        for name, (step, _) in early_ends(self._start.config, self._start.plans, [halt]).items():
+    def _stop_early(self, early_stop: EarlyStop) -> None:
+        for name, (step, _) in early_ends(self._start.config, self._start.plans, [early_stop]).items():
             if (stage := self.all.get(name)) and step < stage.plan.steps:
                 stage.plan = stage.plan.ending_at(step)
-                self._display.say(f"'{name}' stops early, at step {step:,}: {halt.reason}.")
+                self._display.say(f"'{name}' stops early, at step {step:,}: {early_stop.reason}.")
 
-    def not_scored(self, item: Unscored, cause: str) -> None:
+    def not_scored(self, item: PendingEvaluation, cause: str) -> None:
         stage = self.all[item.version.stage]
-        stage.unscored = [other for other in stage.unscored if other != item]
+        stage.pending_evaluations = [other for other in stage.pending_evaluations if other != item]
         what = "validation" if item.kind == "validation" else "FID or KID"
         self._display.warn(
             f"The {what} of '{stage.name}' at step {item.version.step:,} failed, and training goes on: {cause}"
@@ -152,26 +154,26 @@ class StageBooks:
     def lost_evaluation(self, name: str, cause: str) -> None:
         stage = self.all[name]
         stage.lost_evaluations += 1
-        if stage.lost_evaluations < _MOST_LOST_EVALUATIONS:
+        if stage.lost_evaluations < _MAX_LOST_EVALUATIONS:
             self._display.warn(f"{name}: {cause}, during an evaluation. Trying again.")
             return
-        stage.evaluated, stage.unscored, stage.watch = False, [], None
+        stage.evaluated, stage.pending_evaluations, stage.watch = False, [], None
         self._display.warn(
             f"{name}: {cause}, during {stage.lost_evaluations} evaluations in a row. "
             "It trains on without any, until the next start."
         )
 
-    def outrun(self, name: str, winner: Version | None) -> None:
+    def commit_lost(self, name: str, winner: Version | None) -> None:
         stage = self.all[name]
         stage.uploading = None
         stage.lost_races += 1
         self.note(winner)
         cause = f"another writer{f' ({describe_writer(winner)})' if winner else ''} published first"
-        if winner and (objection := objection_to(winner, self._start)):
+        if winner and (objection := conflict_with(winner, self._start)):
             self.fail(name, Failure(message=objection))
         elif stage.finished or stage.failure:
             return
-        elif stage.lost_races >= _MOST_LOST_RACES:
+        elif stage.lost_races >= _MAX_LOST_RACES:
             remedy = "Stop one of the two commands, or give each its own --stage."
             self.fail(name, Failure(message=f"{cause}, {stage.lost_races} times in a row. {remedy}"))
         else:
@@ -223,4 +225,4 @@ class StageBooks:
 
 def pause_before_retry(retry: int) -> float:
     """The first retry follows at once, since most losses are single ones."""
-    return 0 if retry == 1 else min(_FIRST_PAUSE_SECONDS << min(retry - 2, 16), _LONGEST_PAUSE_SECONDS)
+    return 0 if retry == 1 else min(_FIRST_PAUSE_SECONDS << min(retry - 2, 16), _MAX_PAUSE_SECONDS)

@@ -17,13 +17,13 @@ from schemas.jobs import Job
 
 _POLL_SECONDS = 0.2
 _PATIENCE_SECONDS = 60
-_LONGEST_START_OR_END_SECONDS = 1800
-_LONGEST_ABORT_SECONDS = 120
+_MAX_START_OR_END_SECONDS = 1800
+_MAX_ABORT_SECONDS = 120
 _FAREWELL_SECONDS = 30
 # Ray takes a while to notice a dead node. Beyond that, a group that finds no room counts as lost.
 _EXCUSED_MISSES = 3
 # A longer gap between two polls means that the driver itself was suspended, and its workers with it.
-_LONGEST_GAP_SECONDS = 60
+_MAX_GAP_SECONDS = 60
 
 
 class Report(NamedTuple):
@@ -43,7 +43,7 @@ class _Group(Group):
     """Why it cannot go on."""
 
 
-class Groups:
+class WorkerGroups:
     def __init__(self, backend: Backend, clock: Callable[[], float] = time.monotonic) -> None:
         self.backend = backend
         self.now = clock
@@ -76,7 +76,7 @@ class Groups:
         return group in self._groups and self._groups[group].ready
 
     def start(self, new: NewGroup) -> int:
-        group = _Group(next(self._ids), new.shape, new.seats)
+        group = _Group(next(self._ids), new.shape, new.allocation)
         self.backend.start_group(group.id, new)
         self._groups[group.id] = group
         return group.id
@@ -105,7 +105,7 @@ class Groups:
 
     def poll(self) -> list[Report]:
         messages = self.backend.messages(_POLL_SECONDS)
-        gap, self._polled = min(self.now() - self._polled, _LONGEST_GAP_SECONDS), self.now()
+        gap, self._polled = min(self.now() - self._polled, _MAX_GAP_SECONDS), self.now()
         reports = [report for message in messages if (report := self._follow(*message))]
         heard = {group for group, _ in messages}
         for group in [group for group in self._groups.values() if group.id not in heard]:
@@ -129,7 +129,7 @@ class Groups:
         match event:
             case events.Uploading():
                 group.uploads += 1
-            case events.Committed() | events.Outrun() | events.StageFailed():
+            case events.Committed() | events.CommitLost() | events.StageFailed():
                 group.uploads -= 1
             case events.Draining():
                 self.dismiss(group.id)
@@ -152,12 +152,12 @@ class Groups:
             return None
         before, group.silence = group.silence, group.silence + gap
         if group.broken:
-            if group.silence <= _LONGEST_ABORT_SECONDS:
+            if group.silence <= _MAX_ABORT_SECONDS:
                 return None
             self.backend.abort(group.id)
             return events.GroupEnded()  # Ray keeps whatever it still holds from being given out
 
-        limit = group.watchdog if group.ready and (group.busy or group.uploads) else _LONGEST_START_OR_END_SECONDS
+        limit = group.watchdog if group.ready and (group.busy or group.uploads) else _MAX_START_OR_END_SECONDS
         if limit is not None and before <= limit < group.silence:
             what = "reported nothing for" if group.ready else "did not start within"
             cause = f"its workers {what} {duration(limit)}"

@@ -14,9 +14,9 @@ from workers.store import DamagedVersion, RunStore, StageStore
 # The first versions are drawn large, and keep more of their curve.
 _DETAILED_VERSIONS = 64
 _POINTS, _LATER_POINTS = 24, 2
-_MOST_PLACES = 8
-_MOST_AWAITED = 4
-_MOST_OWN_METRICS = 12
+_MAX_PLACES = 8
+_MAX_AWAITED = 4
+_MAX_OWN_METRICS = 12
 
 
 class Span(Record):
@@ -59,7 +59,7 @@ def step_metrics(stage: StageStore, version: Version | None) -> list[StepMetrics
     return []
 
 
-class Chronicle:
+class MetricHistory:
     def __init__(self, store: RunStore, name: str) -> None:
         self.name, self.stage, self._views = name, store.stage(name), store.views
         self.entries: list[Entry] = []
@@ -80,7 +80,7 @@ class Chronicle:
         self.unsaved += [*self.entries[kept:], *fresh]
         self.entries[kept:] = fresh
 
-        awaited = [place for place in range(kept) if self.entries[place].due][-_MOST_AWAITED:]
+        awaited = [place for place in range(kept) if self.entries[place].due][-_MAX_AWAITED:]
         for place in [*awaited, *range(kept, len(self.entries))]:
             entry = self.entries[place]
             found = (self.stage.evaluation(entry.id, kind) for kind in entry.due if kind not in entry.scored)
@@ -97,7 +97,7 @@ class Chronicle:
         steps = step_metrics(self.stage, version)
         size = max(math.ceil(len(steps) / (_POINTS if place < _DETAILED_VERSIONS else _LATER_POINTS)), 1)
         parts = [steps[first : first + size] for first in range(0, len(steps), size)]
-        names = list(dict.fromkeys(name for step in steps for name in step.metrics))[:_MOST_OWN_METRICS]
+        names = list(dict.fromkeys(name for step in steps for name in step.metrics))[:_MAX_OWN_METRICS]
         return Entry(
             **version.model_dump(
                 include={"kind", "start", "from_step", "step", "started", "finished", "train_seconds"}
@@ -132,4 +132,4 @@ def _places(workers: Sequence[WorkerInfo]) -> list[str]:
     """Its GPUs, or the machines of a larger group, or else nothing."""
     gpus = sorted({f"{worker.host} GPU {gpu}" for worker in workers for gpu in worker.gpu_ids})
     hosts = sorted({worker.host for worker in workers}) if gpus else []
-    return next((places for places in (gpus, hosts) if len(places) <= _MOST_PLACES), [])
+    return next((places for places in (gpus, hosts) if len(places) <= _MAX_PLACES), [])

@@ -10,10 +10,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from orchestrator.reporting.history import Chronicle, Entry
+from orchestrator.reporting.history import Entry, MetricHistory
 from orchestrator.reporting.rows import Row, score_rows, step_rows
 from schemas.records.run import VersionId
-from workers.store.report_files import ViewStore
+from workers.store.report_files import ReportFiles
 
 _CHAPTER_STEPS = 10_000
 
@@ -23,8 +23,8 @@ def _chapter(entry: Entry) -> int:
 
 
 class MetricFiles:
-    def __init__(self, views: ViewStore, chronicle: Chronicle) -> None:
-        self._views, self._chronicle = views, chronicle
+    def __init__(self, views: ReportFiles, history: MetricHistory) -> None:
+        self._views, self._chronicle = views, history
         self._encoded: dict[VersionId, tuple[bytes, bytes]] = {}
         self._checked = False
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Self
 
 from orchestrator.console.progress import Display
-from orchestrator.reporting.history import Chronicle
+from orchestrator.reporting.history import MetricHistory
 from orchestrator.reporting.html.page import ReportPage
 from orchestrator.reporting.metric_files import MetricFiles
 from orchestrator.reporting.wandb import WandbRun
@@ -20,18 +20,18 @@ from workers.io.credentials import hidden
 from workers.store import RunStore
 
 
-class RunViews:
+class Reporter:
     def __init__(self, store: RunStore, start: Start, own: Collection[str] | None = None) -> None:
         """Another command may keep the files of the stages that are not its `own`."""
         self._views = store.views
-        self.chronicles = {stage.name: Chronicle(store, stage.name) for stage in start.config.stages}
-        self._files = {n: MetricFiles(store.views, c) for n, c in self.chronicles.items() if own is None or n in own}
-        self._page = ReportPage(store, start, self.chronicles)
+        self.histories = {stage.name: MetricHistory(store, stage.name) for stage in start.config.stages}
+        self._files = {n: MetricFiles(store.views, c) for n, c in self.histories.items() if own is None or n in own}
+        self._page = ReportPage(store, start, self.histories)
         self._written: bytes | None = None
 
     def page(self) -> bytes:
-        for chronicle in self.chronicles.values():
-            chronicle.update()
+        for history in self.histories.values():
+            history.update()
         return self._page.render()
 
     def refresh(self) -> None:
@@ -41,18 +41,18 @@ class RunViews:
         self._written = page
         for name, files in self._files.items():
             files.update()
-            self.chronicles[name].save()  # last, so that what a kill interrupts is done again
+            self.histories[name].save()  # last, so that what a kill interrupts is done again
 
 
 _LOG_SECONDS = 60
 _LOG_PART_LINES = 5000
 # A sequential worker shares this interpreter, so the thread rests this many times as long as it has computed.
 _REST = 50
-_LONGEST_REST_SECONDS = 300
+_MAX_REST_SECONDS = 300
 _FAREWELL_SECONDS, _HURRIED_FAREWELL_SECONDS = 600, 8
 
 
-class ViewKeeper:
+class BackgroundReporter:
     def __init__(self, config: Config, start: Start, stages: Sequence[str], display: Display, *, logs: bool) -> None:
         self._config, self._start, self._stages, self._display, self._logs = config, start, stages, display, logs
         self._store = RunStore.at(config.store, config.storage_options, warn=lambda _: None)
@@ -78,8 +78,8 @@ class ViewKeeper:
         self._changed.set()
 
     @functools.cached_property
-    def _views(self) -> RunViews:
-        return RunViews(self._store, self._start, self._stages)
+    def _views(self) -> Reporter:
+        return Reporter(self._store, self._start, self._stages)
 
     def _keep(self) -> None:
         ending, first = False, True
@@ -92,7 +92,7 @@ class ViewKeeper:
                 self._attempt("the report and the metrics files", lambda: self._views.refresh())
                 self._attempt("Weights & Biases", self._send_to_wandb)
             # The first time is mostly imports.
-            self._ending.wait(0 if first else min(_REST * (time.thread_time() - began), _LONGEST_REST_SECONDS))
+            self._ending.wait(0 if first else min(_REST * (time.thread_time() - began), _MAX_REST_SECONDS))
             first = first and not changed
         for run in self._wandb.values():
             with contextlib.suppress(OSError):
@@ -110,7 +110,7 @@ class ViewKeeper:
     def _send_to_wandb(self) -> None:
         for name in self._stages if self._config.wandb else ():
             if name not in self._wandb and self._config.wandb:
-                self._wandb[name] = WandbRun(self._config.wandb, self._store, self._start, self._views.chronicles[name])
+                self._wandb[name] = WandbRun(self._config.wandb, self._store, self._start, self._views.histories[name])
             self._wandb[name].update()
 
     def _write_log(self) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from orchestrator.reporting.history import Chronicle, Entry, step_metrics
+from orchestrator.reporting.history import Entry, MetricHistory, step_metrics
 from schemas.config.data import VALIDATION
 from schemas.records.scores import Score
 
@@ -13,9 +13,9 @@ class Row(NamedTuple):
     values: dict[str, Any]
 
 
-def step_rows(chronicle: Chronicle, entry: Entry) -> list[Row]:
+def step_rows(history: MetricHistory, entry: Entry) -> list[Row]:
     """Their times are spread evenly over the job."""
-    steps = step_metrics(chronicle.stage, chronicle.stage.version(entry.id.number))
+    steps = step_metrics(history.stage, history.stage.version(entry.id.number))
     pace = entry.train_seconds / max(len(steps), 1)
     return [
         Row(

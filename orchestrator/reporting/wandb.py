@@ -6,7 +6,7 @@ import json
 import math
 from typing import Any
 
-from orchestrator.reporting.history import Chronicle
+from orchestrator.reporting.history import MetricHistory
 from orchestrator.reporting.rows import score_rows, step_rows
 from schemas.config.run import Config, WandbConfig
 from schemas.errors import UsageError
@@ -23,10 +23,10 @@ def check_installed(config: Config) -> None:
 
 
 class WandbRun:
-    def __init__(self, settings: WandbConfig, store: RunStore, start: Start, chronicle: Chronicle) -> None:
+    def __init__(self, settings: WandbConfig, store: RunStore, start: Start, history: MetricHistory) -> None:
         import wandb
 
-        self._views, self._chronicle, name = store.views, chronicle, chronicle.name
+        self._views, self._chronicle, name = store.views, history, history.name
         self._run: Any = wandb.init(
             project=settings.project,
             entity=settings.entity,

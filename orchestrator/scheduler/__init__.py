@@ -4,9 +4,10 @@
 """
 
 from orchestrator.scheduler.policy import current_round, due_preview, schedule
-from orchestrator.scheduler.resources import NewGroup, Pool, Room, Seats, Shape
+from orchestrator.scheduler.resources import Allocation, FreeResources, GroupShape, NewGroup, Pool
 from orchestrator.scheduler.state import (
     Action,
+    EarlyStopGate,
     Evaluate,
     Group,
     MakePreview,
@@ -15,25 +16,24 @@ from orchestrator.scheduler.state import (
     State,
     StopGroup,
     Train,
-    Watch,
 )
 
 __all__ = [
     "Action",
+    "Allocation",
+    "EarlyStopGate",
     "Evaluate",
+    "FreeResources",
     "Group",
+    "GroupShape",
     "MakePreview",
     "NewGroup",
     "Pool",
     "Resize",
-    "Room",
-    "Seats",
-    "Shape",
     "Stage",
     "State",
     "StopGroup",
     "Train",
-    "Watch",
     "current_round",
     "due_preview",
     "schedule",

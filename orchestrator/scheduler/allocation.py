@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from orchestrator.scheduler.resources import Pool, Room, Shape
+from orchestrator.scheduler.resources import FreeResources, GroupShape, Pool
 from orchestrator.scheduler.state import Stage, State
 
 Workers = dict[str, int]
@@ -19,10 +19,10 @@ _RESTARTS = 10
 def divide(state: State) -> Workers:
     """The number of workers for each active stage that leaves it to the scheduler."""
     active = state.active()
-    whole = Room(state.pools, (stage.shape for stage in active))
+    whole = FreeResources(state.pools, (stage.shape for stage in active))
     room = whole.copy()
     fixed = sorted((stage.shape for stage in active if not stage.elastic), key=lambda shape: -shape.workers)
-    seated = list(filter(None, map(room.seat, fixed)))
+    seated = list(filter(None, map(room.allocate, fixed)))
 
     sharing, in_turns = list[Stage](), Workers()
     for stage in sorted((stage for stage in active if stage.elastic), key=lambda stage: not stage.shape.is_choosy):
@@ -31,12 +31,12 @@ def divide(state: State) -> Workers:
             continue
         # At the size of the largest stage in its way, a turn leaves no GPU idle and needs no restart.
         pools = {pool.name for pool in state.pools if pool.serves(stage.shape)}
-        size = max((new.shape.workers for new in seated if pools & new.seats.keys()), default=1)
+        size = max((new.shape.workers for new in seated if pools & new.allocation.keys()), default=1)
         in_turns[stage.name] = max(min(size, stage.batch_size, whole.most_workers(stage.shape)), 1)
     return in_turns | (_share(room, sharing, state) if sharing else {})
 
 
-def _share(room: Room, stages: Sequence[Stage], state: State) -> Workers:
+def _share(room: FreeResources, stages: Sequence[Stage], state: State) -> Workers:
     least = {stage.name: 1 for stage in stages}
     running = {s.name: s.shape.workers for s in stages if (g := state.group_of(s)) and g.shape.suits(s.shape)}
     afresh = _hand_out(room, stages, least)
@@ -48,8 +48,8 @@ def _share(room: Room, stages: Sequence[Stage], state: State) -> Workers:
     return afresh if finish - _finish(stages, afresh, running) > max(_MARGIN * finish, _RESTARTS * restart) else grown
 
 
-def _fit(room: Room, stages: Sequence[Stage], workers: Mapping[str, int]) -> bool:
-    return room.copy().seat_all(stage.shape.of(workers[stage.name]) for stage in stages)
+def _fit(room: FreeResources, stages: Sequence[Stage], workers: Mapping[str, int]) -> bool:
+    return room.copy().allocate_all(stage.shape.of(workers[stage.name]) for stage in stages)
 
 
 def _finish_of(stage: Stage, workers: int, running: Mapping[str, int]) -> float:
@@ -61,9 +61,9 @@ def _finish(stages: Sequence[Stage], workers: Mapping[str, int], running: Mappin
     return max(_finish_of(stage, workers[stage.name], running) for stage in stages)
 
 
-def _hand_out(room: Room, stages: Sequence[Stage], workers: Workers, frozen: Sequence[str] = ()) -> Workers:
+def _hand_out(room: FreeResources, stages: Sequence[Stage], workers: Workers, frozen: Sequence[str] = ()) -> Workers:
     """Gives more workers to the stage that would finish last, again and again, until none can have more."""
-    growing, gpus = [stage for stage in stages if stage.name not in frozen], room.most_workers(Shape(1))
+    growing, gpus = [stage for stage in stages if stage.name not in frozen], room.most_workers(GroupShape(1))
     while rungs := list(_ladder(growing, workers, gpus)):
         fitting = bisect.bisect_left(rungs, True, key=lambda rung: not _fit(room, stages, rung[1]))
         workers = rungs[fitting - 1][1] if fitting else workers
@@ -81,7 +81,7 @@ def _ladder(stages: Sequence[Stage], workers: Workers, gpus: int) -> Iterator[tu
         yield last, workers
 
 
-def _grow_where_it_pays(room: Room, stages: Sequence[Stage], workers: Workers, running: Workers) -> Workers:
+def _grow_where_it_pays(room: FreeResources, stages: Sequence[Stage], workers: Workers, running: Workers) -> Workers:
     """Hands out the idle GPUs, and takes none from a running stage."""
     frozen: list[str] = []
     while True:
@@ -112,7 +112,7 @@ def forecast(pools: Sequence[Pool], stages: Sequence[Stage]) -> list[Phase]:
     while active := state.active():
         workers = {stage.name: stage.shape.workers for stage in active} | divide(state)
         shapes = [stage.shape.of(workers[stage.name]) for stage in active]
-        in_turns = not Room(pools).seat_all(shapes)
+        in_turns = not FreeResources(pools).allocate_all(shapes)
         pace = {stage.name: stage.seconds_per_step(workers[stage.name]) for stage in active}
         if in_turns:  # a round lasts as long as all of its jobs
             jobs = {stage.name: float(stage.plan.steps_per_job) for stage in active}

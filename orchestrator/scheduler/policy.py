@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from orchestrator.scheduler.allocation import divide
-from orchestrator.scheduler.resources import NewGroup, Room, Shape
+from orchestrator.scheduler.resources import FreeResources, GroupShape, NewGroup
 from orchestrator.scheduler.state import Action, Evaluate, Group, MakePreview, Resize, Stage, State, StopGroup, Train
 
 # Stages that are in step get a job every round. One that is ahead lets the others catch up, but does not starve.
@@ -43,7 +43,7 @@ def _resizes(state: State) -> list[Action]:
     return list(dict.fromkeys(actions))
 
 
-def _evaluations(state: State, offer: "_Offer", whole: Room) -> list[Evaluate]:
+def _evaluations(state: State, offer: "_Offer", whole: FreeResources) -> list[Evaluate]:
     """They come first, so that none falls behind. A stage that trains on and has no group gets one as if to train."""
     actions = []
     for stage in (stage for stage in state.stages if not stage.busy and not stage.resting):
@@ -59,7 +59,7 @@ def _evaluations(state: State, offer: "_Offer", whole: Room) -> list[Evaluate]:
 
 
 def _jobs(state: State) -> list[Action]:
-    offer, whole = _Offer(state), Room(state.pools)
+    offer, whole = _Offer(state), FreeResources(state.pools)
     ready = [stage for stage in state.active() if not stage.busy and not stage.resting and whole.fits(stage.shape)]
     overdue = current_round(state.stages) - _ROUNDS_WITHOUT_A_JOB
     ready.sort(key=lambda stage: (stage.served_in_round is None or stage.served_in_round > overdue, stage.rounds_done))
@@ -98,11 +98,11 @@ class _Offer:
     def __init__(self, state: State) -> None:
         self.idle = [group for group in state.groups if not group.busy and not group.closing]
         self._pools = state.pools
-        self._now = Room(state.pools, (stage.shape for stage in state.stages if not stage.finished))
+        self._now = FreeResources(state.pools, (stage.shape for stage in state.stages if not stage.finished))
         self._soon = self._now.copy()  # once the closing groups have gone
         for group in state.groups:
             for room in (self._now,) if group.closing else (self._now, self._soon):
-                room.occupy(group.shape, group.seats)
+                room.occupy(group.shape, group.allocation)
         self._taken = [group.shape for group in state.groups if group.busy and not group.closing]
         self._previewing = state.previewing
 
@@ -111,11 +111,11 @@ class _Offer:
         self._taken.append(group.shape)
         return group.id
 
-    def _start(self, shape: Shape) -> NewGroup | None:
+    def _start(self, shape: GroupShape) -> NewGroup | None:
         # Room that is free now may be promised to a stage that waits for more to join it.
-        new = self._now.seat(shape) if self._soon.fits(shape) else None
+        new = self._now.allocate(shape) if self._soon.fits(shape) else None
         if new:
-            self._soon.occupy(shape, new.seats)
+            self._soon.occupy(shape, new.allocation)
             self._taken.append(shape)
         return new
 
@@ -132,7 +132,7 @@ class _Offer:
         if not self.idle:
             # At the shape of a stage, the group can train it afterwards.
             shapes = sorted((stage.shape for stage in held), key=lambda shape: shape.slots)
-            shapes.append(Shape(1, min(stage.shape.slots_each for stage in stages)))
+            shapes.append(GroupShape(1, min(stage.shape.slots_each for stage in stages)))
             return None if self._taken else next(filter(None, map(self._start, shapes)), None)
         needed = {stage.group for stage in stages if not stage.finished}
         paused = {stage.group for stage in held}
@@ -153,16 +153,16 @@ class _Offer:
     def will_free_group_for(self, stage: Stage) -> bool:
         return any(shape.suits(stage.shape) for shape in self._taken)
 
-    def make_room(self, shape: Shape) -> list[Action]:
+    def make_room(self, shape: GroupShape) -> list[Action]:
         """Keeps room for the shape from the stages behind it in the queue, which would take it again and again."""
         pools = [pool for pool in self._pools if pool.serves(shape)]
-        in_the_way = [group for group in self.idle if any(pool.name in group.seats for pool in pools)]
+        in_the_way = [group for group in self.idle if any(pool.name in group.allocation for pool in pools)]
         room, stopped = self._soon.copy(), list[Group]()
         for group in in_the_way:
             if not room.fits(shape):
-                room.vacate(group.shape, group.seats)
+                room.vacate(group.shape, group.allocation)
                 stopped.append(group)
-        if room.seat(shape):
+        if room.allocate(shape):
             self._soon = room
             self.idle = [group for group in self.idle if group not in stopped]
             return [StopGroup(group.id) for group in stopped]
@@ -170,5 +170,5 @@ class _Offer:
         # Busy groups are in the way too, so the idle ones wait for them.
         self.idle = [group for group in self.idle if group not in in_the_way]
         for room in (self._now, self._soon):
-            room.occupy(Shape(1), {pool.name: pool.slots for pool in pools})
+            room.occupy(GroupShape(1), {pool.name: pool.slots for pool in pools})
         return []

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 # How many of a group's workers are in each pool.
-Seats = Mapping[str, int]
+Allocation = Mapping[str, int]
 
 SLOTS = ""  # their name among the resources
 ANY_TYPE = "*"  # of a pool that is only imagined
@@ -17,7 +17,7 @@ _ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
-class Shape:
+class GroupShape:
     workers: int
     slots_each: int = 1
     gpu_type: str | None = None
@@ -36,10 +36,10 @@ class Shape:
     def is_choosy(self) -> bool:
         return bool(self.gpu_type or self.resources)
 
-    def of(self, workers: int) -> "Shape":
+    def of(self, workers: int) -> "GroupShape":
         return replace(self, workers=workers)
 
-    def suits(self, needed: "Shape") -> bool:
+    def suits(self, needed: "GroupShape") -> bool:
         return self.slots_each >= needed.slots_each and replace(self, slots_each=needed.slots_each) == needed
 
 
@@ -58,21 +58,21 @@ class Pool:
     def amounts(self) -> dict[str, float]:
         return {SLOTS: self.slots, **self.resources}
 
-    def serves(self, shape: Shape) -> bool:
+    def serves(self, shape: GroupShape) -> bool:
         right_type = shape.gpu_type is None or (self.gpu_type or "").casefold() in (shape.gpu_type.casefold(), ANY_TYPE)
         return right_type and all(name in self.resources for name, _ in shape.resources)
 
 
 @dataclass(frozen=True)
 class NewGroup:
-    shape: Shape
-    seats: Seats
+    shape: GroupShape
+    allocation: Allocation
 
 
-class Room:
+class FreeResources:
     """What is left of some pools while groups are being placed in them."""
 
-    def __init__(self, pools: Sequence[Pool], expected: Iterable[Shape] = ()) -> None:
+    def __init__(self, pools: Sequence[Pool], expected: Iterable[GroupShape] = ()) -> None:
         """Pools that the choosy among the `expected` shapes depend on are given out last."""
         self._pools = pools
         self._left = {pool.name: {k: v - pool.lent.get(k, 0) for k, v in pool.amounts.items()} for pool in pools}
@@ -80,15 +80,15 @@ class Room:
         self._contested = {pool.name: sum(map(pool.serves, choosy)) for pool in pools}
 
     @classmethod
-    def without_other_jobs(cls, pools: Sequence[Pool]) -> "Room":
+    def without_other_jobs(cls, pools: Sequence[Pool]) -> "FreeResources":
         return cls([replace(pool, lent={}) for pool in pools])
 
-    def copy(self) -> "Room":
+    def copy(self) -> "FreeResources":
         other = copy.copy(self)
         other._left = {name: dict(left) for name, left in self._left.items()}
         return other
 
-    def _vacancies(self, shape: Shape) -> dict[str, int]:
+    def _vacancies(self, shape: GroupShape) -> dict[str, int]:
         each = shape.each.items()
         return {
             pool.name: max(min(math.floor(self._left[pool.name][k] / need + _ROUNDING) for k, need in each), 0)
@@ -96,15 +96,15 @@ class Room:
             if pool.serves(shape)
         }
 
-    def most_workers(self, shape: Shape) -> int:
+    def most_workers(self, shape: GroupShape) -> int:
         return sum(self._vacancies(shape).values())
 
-    def fits(self, shape: Shape) -> bool:
+    def fits(self, shape: GroupShape) -> bool:
         return self.most_workers(shape) >= shape.workers
 
-    def seat(self, shape: Shape) -> NewGroup | None:
+    def allocate(self, shape: GroupShape) -> NewGroup | None:
         """Takes room for the shape, in as few pools as it can, or else takes nothing."""
-        vacancies, seats, missing = self._vacancies(shape), {}, shape.workers
+        vacancies, allocation, missing = self._vacancies(shape), {}, shape.workers
         if sum(vacancies.values()) < missing:
             return None
 
@@ -114,21 +114,21 @@ class Room:
 
         for name in sorted(vacancies, key=preference):
             if count := min(vacancies[name], missing):
-                seats[name], missing = count, missing - count
-        self.occupy(shape, seats)
-        return NewGroup(shape, seats)
+                allocation[name], missing = count, missing - count
+        self.occupy(shape, allocation)
+        return NewGroup(shape, allocation)
 
-    def seat_all(self, shapes: Iterable[Shape]) -> bool:
+    def allocate_all(self, shapes: Iterable[GroupShape]) -> bool:
         """The choosiest go first. After a failure, the room is of no further use."""
         ordered = sorted(shapes, key=lambda shape: sum(pool.slots for pool in self._pools if pool.serves(shape)))
-        return all(self.seat(shape) for shape in ordered)
+        return all(self.allocate(shape) for shape in ordered)
 
-    def occupy(self, shape: Shape, seats: Seats) -> None:
-        for name, workers in seats.items():
+    def occupy(self, shape: GroupShape, allocation: Allocation) -> None:
+        for name, workers in allocation.items():
             left = self._left.get(name, {})  # the pool may have left the cluster
             for resource, need in shape.each.items():
                 if resource in left:
                     left[resource] -= workers * need
 
-    def vacate(self, shape: Shape, seats: Seats) -> None:
-        self.occupy(shape, {name: -workers for name, workers in seats.items()})
+    def vacate(self, shape: GroupShape, allocation: Allocation) -> None:
+        self.occupy(shape, {name: -workers for name, workers in allocation.items()})

@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from orchestrator.scheduler.resources import NewGroup, Pool, Seats, Shape
+from orchestrator.scheduler.resources import Allocation, GroupShape, NewGroup, Pool
 from schemas.records.run import StagePlan
 
 
 @dataclass(frozen=True)
-class Watch:
+class EarlyStopGate:
     """Early stopping. Waiting for the scores makes it end at the same steps, whatever the timing."""
 
     every: int
@@ -23,7 +23,7 @@ class Watch:
 class Stage:
     name: str
     plan: StagePlan
-    shape: Shape
+    shape: GroupShape
     committed: int = 0
     uploading: int | None = None
     """The step of a version that is not committed yet. Until it is, only `group` can continue from it."""
@@ -51,7 +51,7 @@ class Stage:
     evaluated: bool = False
     unscored_step: int | None = None
     """That of its oldest committed version that waits for a score."""
-    watch: Watch | None = None
+    watch: EarlyStopGate | None = None
 
     @property
     def reached(self) -> int:
@@ -91,8 +91,8 @@ class Stage:
 @dataclass
 class Group:
     id: int
-    shape: Shape
-    seats: Seats
+    shape: GroupShape
+    allocation: Allocation
     busy: bool = False
     closing: bool = False
 

@@ -14,7 +14,7 @@ _REMEMBERED_JOBS = 3
 _ENOUGH_STEPS = 10
 
 
-class Paces:
+class ThroughputEstimator:
     def __init__(self, config: Cascade) -> None:
         self._config = config
         tokens = config.text.max_tokens if config.text else 1

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Mapping
 
-from orchestrator.startup.stored_run import workplace_of
+from orchestrator.startup.stored_run import worker_config_of
 from schemas.config.run import Config
 from schemas.errors import StoreError, UsageError
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from schemas.records.prepared import Dataset
 from schemas.records.run import Encoder, Start, Version
 from workers.data.overlap import StageImages
-from workers.data.preparation.plan import Survey
+from workers.data.preparation.plan import DataPlan
 from workers.io.credentials import credential_variables
 from workers.store import RunStore
 from workers.store.prepared import DamagedData, PreparedStore
@@ -57,32 +57,32 @@ def _knows_images(store: RunStore, config: Config, name: str, dataset: Dataset, 
     if trained is None or before is None or name not in before.training or before.has_examples_of(dataset, name):
         return True
     try:
-        old_place = PreparedStore.of(workplace_of(store, trained, config), store.warn)
+        old_place = PreparedStore.of(worker_config_of(store, trained, config), store.warn)
         return StageImages(old_place, before, name).overlap(StageImages(place, dataset, name))
     except (DamagedData, StoreError):  # the earlier pixels are gone, which leaves the paths to go by
         return not set(_paths(before, name)).isdisjoint(_paths(dataset, name))
 
 
-def look_up(config: Config, previous: Start | None) -> Encoder | None:
+def resolve_encoder_of(config: Config, previous: Start | None) -> Encoder | None:
     if config.text is None:
         return None
-    from workers.encoders.resolve import look_up_encoder
+    from workers.encoders.resolve import resolve_encoder
 
-    return look_up_encoder(config.text, previous.encoder if previous else None)
+    return resolve_encoder(config.text, previous.encoder if previous else None)
 
 
-def open_survey(
+def open_data_plan(
     config: Config,
     encoder: Encoder | None,
     previous: Start | None,
     warn: Callable[[str], None],
     limit: int | None = None,
-) -> Survey:
+) -> DataPlan:
     # For helpers on other machines.
     credentials = credential_variables(also=config.cluster.secrets)
-    workplace = Workplace.of(config).model_copy(update={"credentials": credentials})
-    return Survey(config.cascade(), workplace, encoder, previous, warn, limit=limit)
+    worker_config = WorkerConfig.of(config).model_copy(update={"credentials": credentials})
+    return DataPlan(config.cascade(), worker_config, encoder, previous, warn, limit=limit)
 
 
-def paths_to_prepare(survey: Survey) -> list[tuple[str, str]]:
-    return [("data.path", path) for path in survey.local_paths()]
+def paths_to_prepare(data_plan: DataPlan) -> list[tuple[str, str]]:
+    return [("data.path", path) for path in data_plan.local_paths()]

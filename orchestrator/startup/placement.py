@@ -7,17 +7,17 @@ from fractions import Fraction
 
 from orchestrator import scheduler
 from orchestrator.backends import Resources
-from orchestrator.scheduler import Pool, Room, Shape
+from orchestrator.scheduler import FreeResources, GroupShape, Pool
 from orchestrator.scheduler.allocation import Phase, first_workers, forecast
-from orchestrator.scheduler.throughput import Paces
-from orchestrator.status.early_stopping import Halt, early_ends, watch_of
+from orchestrator.scheduler.throughput import ThroughputEstimator
+from orchestrator.status.early_stopping import EarlyStop, early_ends, early_stop_gate
 from schemas.config.run import Cascade
 from schemas.config.stage import StageConfig
 from schemas.errors import UsageError
 from schemas.records.run import Position, StagePlan, Start, Version, rounds_before
 from workers.store import RunStore
 
-_MOST_THREADS = {"cpu": 16, "cuda": 8, "mps": 8}
+_MAX_THREADS = {"cpu": 16, "cuda": 8, "mps": 8}
 _THREADS_FOR_AN_UNKNOWN_NODE = 4
 
 Versions = Mapping[str, Version | None]
@@ -26,12 +26,12 @@ Versions = Mapping[str, Version | None]
 @dataclass(frozen=True)
 class Placement:
     threads: int
-    shape: Shape
+    shape: GroupShape
     elastic: bool = False
 
 
 @dataclass(frozen=True)
-class Outlook:
+class RunPlan:
     """A run from here on, on the devices that there are now."""
 
     plans: dict[str, StagePlan]
@@ -39,7 +39,7 @@ class Outlook:
     stages: list[scheduler.Stage]
     """Those to train, at the shapes in which they begin."""
     phases: list[Phase]
-    paces: Paces
+    throughput: ThroughputEstimator
 
 
 def place_stages(
@@ -53,7 +53,7 @@ def place_stages(
     at_once = max(sum(workers.values()), 1)
     if resources.unit == "GPU":
         at_once = max(resources.gpus if elastic else min(at_once, resources.gpus), 1)
-    automatic = max(min(resources.cpus // at_once, resources.node_cpus, _MOST_THREADS[resources.device]), 1)
+    automatic = max(min(resources.cpus // at_once, resources.node_cpus, _MAX_THREADS[resources.device]), 1)
     if on_gpus and not resources.gpus:  # they have yet to be added
         automatic = _THREADS_FOR_AN_UNKNOWN_NODE
 
@@ -65,7 +65,7 @@ def place_stages(
         if resources.concurrent and resources.unit == "CPU":
             # More threads than cores are slow, but give the weights that were asked for.
             slots_each = max(min(threads, resources.node_cpus, resources.cpus // count), 1)
-        shape = Shape(count, slots_each)
+        shape = GroupShape(count, slots_each)
         if stage.name in trained:
             shape = replace(shape, gpu_type=stage.gpu_type, resources=tuple(sorted(stage.resources.items())))
         placements[stage.name] = Placement(threads, shape, stage.name in elastic)
@@ -94,20 +94,24 @@ def plan_stage(
 
 
 def scheduled_stages(
-    config: Cascade, names: Sequence[str], plans: Mapping[str, StagePlan], versions: Versions, halts: Sequence[Halt]
+    config: Cascade,
+    names: Sequence[str],
+    plans: Mapping[str, StagePlan],
+    versions: Versions,
+    early_stops: Sequence[EarlyStop],
 ) -> list[scheduler.Stage]:
     """The stages as the scheduler sees them, on one worker each."""
-    ends = early_ends(config, plans, halts)
+    ends = early_ends(config, plans, early_stops)
     return [
         scheduler.Stage(
             name,
             plans[name].ending_at(ends[name][0]) if name in ends else plans[name],
-            Shape(1),
+            GroupShape(1),
             committed=version.step if (version := versions[name]) else 0,
             after=config.stage(name).waits_for,
             rounds_before=rounds_before(config, plans, name),
             evaluated=config.evaluation is not None,
-            watch=watch_of(config, name),
+            watch=early_stop_gate(config, name),
             batch_size=config.stage(name).batch_size,
         )
         for name in names
@@ -122,26 +126,26 @@ def look_ahead(
     previous: Start | None,
     resources: Resources,
     pools: Sequence[Pool],
-    halts: Sequence[Halt] = (),
+    early_stops: Sequence[EarlyStop] = (),
     epoch_offsets: Mapping[str, int] = {},
-) -> Outlook:
+) -> RunPlan:
     def plan(stage: StageConfig, placement: Placement) -> StagePlan:
         name = stage.name
         return plan_stage(stage, placement, examples[name], versions[name], epoch_offsets.get(name, 0))
 
-    lengths = {stage.name: plan(stage, Placement(1, Shape(1))) for stage in config.stages}
-    stages = scheduled_stages(config, names, lengths, versions, halts)
+    lengths = {stage.name: plan(stage, Placement(1, GroupShape(1))) for stage in config.stages}
+    stages = scheduled_stages(config, names, lengths, versions, early_stops)
     unfinished = [stage for stage in stages if not stage.finished]
-    _check_awaited(unfinished, scheduled_stages(config, list(lengths), lengths, versions, halts))
+    _check_awaited(unfinished, scheduled_stages(config, list(lengths), lengths, versions, early_stops))
     placements = place_stages(config.stages, [stage.name for stage in unfinished], resources, previous)
 
-    paces = Paces(config)
+    throughput = ThroughputEstimator(config)
     if previous and previous.device == resources.device:
         for version in filter(None, versions.values()):
-            paces.note(version)
+            throughput.note(version)
     for stage in stages:
         stage.shape, stage.elastic = placements[stage.name].shape, placements[stage.name].elastic
-        stage.seconds_per_example = paces.seconds_per_example(stage.name)
+        stage.seconds_per_example = throughput.seconds_per_example(stage.name)
     if config.deterministic:
         _pin_workers(unfinished, versions, previous, pools)
 
@@ -152,7 +156,7 @@ def look_ahead(
         placements[stage.name] = replace(placements[stage.name], shape=stage.shape)
     plans = {stage.name: plan(stage, placements[stage.name]) for stage in config.stages}
     stages = [replace(stage, plan=plans[stage.name].ending_at(stage.plan.steps)) for stage in stages]
-    return Outlook(plans, stages, phases, paces)
+    return RunPlan(plans, stages, phases, throughput)
 
 
 def _check_awaited(stages: Sequence[scheduler.Stage], everyone: Sequence[scheduler.Stage]) -> None:
@@ -175,7 +179,7 @@ def _pin_workers(
     for stage in stages:
         if stage.elastic and divided_before and (version := versions[stage.name]):
             shape = stage.shape.of(min(len(version.workers), stage.batch_size) or 1)
-            if Room(pools).fits(shape):
+            if FreeResources(pools).fits(shape):
                 stage.shape, stage.elastic = shape, False
     workers = first_workers(forecast(pools, stages))
     for stage in stages:

@@ -12,10 +12,16 @@ from orchestrator.backends import Resources
 from orchestrator.scheduler import Pool
 from orchestrator.startup import provenance
 from orchestrator.startup.config_diff import MORE_STEPS, check_changes_take_effect, check_resumable, describe_changes
-from orchestrator.startup.data import epoch_offsets, look_up, open_survey, paths_to_prepare, stages_with_other_data
-from orchestrator.startup.placement import Outlook, look_ahead, previewed_round, scheduled_stages
+from orchestrator.startup.data import (
+    epoch_offsets,
+    open_data_plan,
+    paths_to_prepare,
+    resolve_encoder_of,
+    stages_with_other_data,
+)
+from orchestrator.startup.placement import RunPlan, look_ahead, previewed_round, scheduled_stages
 from orchestrator.startup.user_code import Facts, inspect_code
-from orchestrator.status.early_stopping import stored_halts
+from orchestrator.status.early_stopping import stored_early_stops
 from schemas.config.evaluation import TRAINING_SET, kind_of_score
 from schemas.config.run import Cascade, Config, DeviceKind
 from schemas.config.stage import StageConfig
@@ -26,8 +32,8 @@ from workers.data.curriculum import prepared_rows
 from workers.data.prepared_data import PreparedData
 from workers.store import RunStore
 from workers.store.retention import spares_as_much
-from workers.store.run_store import BRIEF_PATIENCE_SECONDS
-from workers.store.scores import unscored
+from workers.store.run_store import INTERACTIVE_RETRY_SECONDS
+from workers.store.scores import pending_evaluations
 from workers.store.versions import Head
 from workers.user_code import code_of
 from workers.weights.init_from import InitialWeights
@@ -40,23 +46,28 @@ class Preflight:
         self.names = [stage.name for stage in config.stages if stage.name in chosen or not chosen]
 
         # A store that has never answered is more likely mistyped than down, so this first look is impatient.
-        brief = min(config.retry_for, BRIEF_PATIENCE_SECONDS)
+        brief = min(config.retry_for, INTERACTIVE_RETRY_SECONDS)
         RunStore.at(config.store, config.storage_options, retry_for=brief, warn=warn).check_usable()
         self.store = RunStore.at(config.store, config.storage_options, retry_for=config.retry_for, warn=warn)
         config, self.kept_defaults = self.store.with_recorded_defaults(config)
         self.config = config
         self.cascade = config.cascade()
         self.previous = self.store.latest_start()
-        self.encoder = look_up(config, self.previous)
-        self.data = open_survey(config, self.encoder, self.previous, warn)
+        self.encoder = resolve_encoder_of(config, self.previous)
+        self.data = open_data_plan(config, self.encoder, self.previous, warn)
         heads = {stage.name: self.store.stage(stage.name).head() for stage in config.stages}
-        halts = stored_halts(self.store, self.cascade, {name: head.version for name, head in heads.items()})
-        halted = {stage.name for stage in config.stages for halt in halts if halt.whole_run or halt.stage == stage.name}
+        early_stops = stored_early_stops(self.store, self.cascade, {name: head.version for name, head in heads.items()})
+        halted = {
+            stage.name
+            for stage in config.stages
+            for early_stop in early_stops
+            if early_stop.whole_run or early_stop.stage == stage.name
+        }
         standings = {s.name: self._standing(s, heads[s.name], halted=s.name in halted) for s in config.stages}
         self.highest = {name: number for name, (number, _) in standings.items()}
         self.versions = {name: version for name, (_, version) in standings.items()}
         check_resumable(self.store, self.cascade, self.encoder, self.versions)
-        self.halts = stored_halts(self.store, self.cascade, self.versions)
+        self.early_stops = stored_early_stops(self.store, self.cascade, self.versions)
         for name in self.names:
             if (source := config.stage(name).init_from) and self.versions[name] is None:
                 InitialWeights(name, source, self.store).check(self.cascade, self.encoder)
@@ -125,18 +136,26 @@ class Preflight:
             return head.number, sound.version if sound else None
         return head.number, head.version
 
-    def look_ahead(self, examples: Mapping[str, int], resources: Resources, pools: Sequence[Pool]) -> Outlook:
+    def look_ahead(self, examples: Mapping[str, int], resources: Resources, pools: Sequence[Pool]) -> RunPlan:
         offsets = epoch_offsets(self.store, self.previous, self.versions, examples) if self.previous else {}
         return look_ahead(
-            self.cascade, self.names, examples, self.versions, self.previous, resources, pools, self.halts, offsets
+            self.cascade,
+            self.names,
+            examples,
+            self.versions,
+            self.previous,
+            resources,
+            pools,
+            self.early_stops,
+            offsets,
         )
 
-    def check_changes(self, outlook: Outlook, dataset: Dataset) -> None:
+    def check_changes(self, run_plan: RunPlan, dataset: Dataset) -> None:
         """Refuses what was asked for and would not be done, as a new rate for a stage without steps left."""
         if self.previous is None:
             return
         replaced_data = stages_with_other_data(self.store, self.config, self.previous, dataset, self.data.store)
-        stages = scheduled_stages(self.cascade, list(outlook.plans), outlook.plans, self.versions, self.halts)
+        stages = scheduled_stages(self.cascade, list(run_plan.plans), run_plan.plans, self.versions, self.early_stops)
         finished = {s.name: version for s in stages if s.finished and (version := self.versions[s.name])}
         check_changes_take_effect(self.previous.config, self.cascade, finished)
         if replaced_data and finished.keys() >= set(replaced_data):
@@ -174,7 +193,7 @@ class Preflight:
     def check_curricula(self, dataset: Dataset) -> None:
         stages = [stage for stage in self.cascade.stages_on_data if stage.name in self.names and stage.curriculum]
         for stage in stages:
-            data = PreparedData(self.data.store, dataset, self.data.workplace, may_write=True)
+            data = PreparedData(self.data.store, dataset, self.data.worker_config, may_write=True)
             for phase in range(len(stage.curriculum)):
                 prepared_rows(data, stage, phase)
 
@@ -182,11 +201,11 @@ class Preflight:
         previous = self.previous
         if previous is None or previous.config.model_dump() != self.cascade.model_dump():
             return False
-        stages = scheduled_stages(self.cascade, self.names, previous.plans, self.versions, self.halts)
+        stages = scheduled_stages(self.cascade, self.names, previous.plans, self.versions, self.early_stops)
         if not all(stage.finished for stage in stages):
             return False
         kinds = self.cascade.evaluation.intervals() if self.cascade.evaluation else {}
-        if any(unscored(self.store.stage(name), self.versions[name], kinds) for name in self.names):
+        if any(pending_evaluations(self.store.stage(name), self.versions[name], kinds) for name in self.names):
             return False
         inputs_trained = all(self.versions[s.name] for name in self.names for s in self.config.chain(name))
         shown = self.config.preview is None or not inputs_trained
@@ -203,5 +222,9 @@ def _held_out(config: Cascade, name: str) -> object:
     """Returns what a config says of a stage's validation data, for comparing it with another's."""
     if all(stage.name != name for stage in config.stages):
         return None
-    feed, dataset = config.feed(name), config.stage(name).dataset
-    return dataset.validation if dataset else (feed.share, [source.path for source in feed.validation.values()])
+    sources_of, dataset = config.sources_of(name), config.stage(name).dataset
+    return (
+        dataset.validation
+        if dataset
+        else (sources_of.share, [source.path for source in sources_of.validation.values()])
+    )

@@ -1,19 +1,19 @@
 """What reaches a stored run's data and encoder, for the commands that do not train."""
 
 from schemas.config.run import Config, DeviceChoice, DeviceKind
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from schemas.records.run import Encoder, Start
 from workers.store import RunStore
-from workers.store.run_store import BRIEF_PATIENCE_SECONDS
+from workers.store.run_store import INTERACTIVE_RETRY_SECONDS
 
 
-def workplace_of(store: RunStore, start: Start, config: Config | None, device: DeviceKind = "cpu") -> Workplace:
+def worker_config_of(store: RunStore, start: Start, config: Config | None, device: DeviceKind = "cpu") -> WorkerConfig:
     """The run says where its data are. A config adds the keys to them, and this machine's cache."""
-    known = Workplace.of(config).model_dump(include={"data_options", "cache", "cache_size"}) if config else {}
-    return Workplace(
+    known = WorkerConfig.of(config).model_dump(include={"data_options", "cache", "cache_size"}) if config else {}
+    return WorkerConfig(
         store=store.location,
         storage_options=store.options,
-        retry_for=BRIEF_PATIENCE_SECONDS,
+        retry_for=INTERACTIVE_RETRY_SECONDS,
         device=device,
         prepared=start.config.data.prepared,
         **known,
@@ -28,8 +28,8 @@ def chosen_device(asked: DeviceChoice, config: Config | None) -> DeviceChoice:
 def located(encoder: Encoder, config: Config | None) -> Encoder:
     """A run that was moved remembers its encoder's old folder. The config may name the new one."""
     if config and config.text and config.text.encoder not in (encoder.source, None):
-        from workers.encoders.resolve import look_up_encoder
+        from workers.encoders.resolve import resolve_encoder
 
-        if (found := look_up_encoder(config.text)).revision == encoder.revision:
+        if (found := resolve_encoder(config.text)).revision == encoder.revision:
             return encoder.model_copy(update={"source": found.source})
     return encoder

@@ -35,7 +35,7 @@ _UNUSUAL_FACTOR, _USUAL_RATES = 5, (1e-6, 1e-2)
 _SMALLEST_GAP = 0.002
 _CLEAR_GAP = 0.05
 _WAITING_SHARE = 0.1
-_FEWEST_SECONDS_WAITED = 5
+_MIN_SECONDS_WAITED = 5
 _RECENT_VERSIONS = 3
 
 
@@ -300,7 +300,7 @@ def _no_better_than_plain(evidence: Evidence) -> str | None:
 def _waiting_for_data(evidence: Evidence) -> str | None:
     timed = [version for version in evidence.recent if version.kind == "train" and version.data_seconds is not None]
     waited, seconds = sum(v.data_seconds or 0 for v in timed), sum(v.train_seconds for v in timed)
-    if waited < max(_WAITING_SHARE * seconds, _FEWEST_SECONDS_WAITED):
+    if waited < max(_WAITING_SHARE * seconds, _MIN_SECONDS_WAITED):
         return None
     remedy = (
         "`dataset.workers`"

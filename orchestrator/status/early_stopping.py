@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from orchestrator.console.text import counted
-from orchestrator.scheduler import Watch
+from orchestrator.scheduler import EarlyStopGate
 from schemas.config.evaluation import CASCADE_PREFIX, kind_of_score
 from schemas.config.run import Cascade
 from schemas.records.run import StagePlan, Version, rounds_before
@@ -14,14 +14,14 @@ from workers.store.scores import latest_evaluation
 
 
 @dataclass(frozen=True)
-class Halt:
+class EarlyStop:
     stage: str
     step: int
     whole_run: bool
     reason: str
 
 
-def halt_after(config: Cascade, evaluation: Evaluation) -> Halt | None:
+def early_stop_after(config: Cascade, evaluation: Evaluation) -> EarlyStop | None:
     stopping = config.stage(evaluation.stage).early_stopping
     score = find_score(evaluation.scores, stopping.metric) if stopping else None
     if not (stopping and score and score.standing) or score.standing.waited < stopping.patience:
@@ -32,36 +32,38 @@ def halt_after(config: Cascade, evaluation: Evaluation) -> Halt | None:
         f"{counted(score.standing.waited, 'evaluation')}, and was best at step {score.standing.best_step:,} "
         f"({score.standing.best_value:.4g})"
     )
-    return Halt(evaluation.stage, evaluation.step, stopping.stops == "run", reason)
+    return EarlyStop(evaluation.stage, evaluation.step, stopping.stops == "run", reason)
 
 
-def stored_halts(store: RunStore, config: Cascade, latest: Mapping[str, Version | None]) -> list[Halt]:
+def stored_early_stops(store: RunStore, config: Cascade, latest: Mapping[str, Version | None]) -> list[EarlyStop]:
     evaluations = (
         latest_evaluation(store.stage(stage.name), latest[stage.name], kind_of_score(stage.early_stopping.metric))
         for stage in config.stages
         if stage.early_stopping
     )
-    return list(filter(None, (halt_after(config, evaluation) for evaluation in filter(None, evaluations))))
+    return list(filter(None, (early_stop_after(config, evaluation) for evaluation in filter(None, evaluations))))
 
 
-def early_ends(config: Cascade, plans: Mapping[str, StagePlan], halts: Iterable[Halt]) -> dict[str, tuple[int, Halt]]:
+def early_ends(
+    config: Cascade, plans: Mapping[str, StagePlan], early_stops: Iterable[EarlyStop]
+) -> dict[str, tuple[int, EarlyStop]]:
     """The last step of each stage that a halt cuts short. A halt of the run ends all stages with the same round."""
-    ends: dict[str, tuple[int, Halt]] = {}
-    for halt in halts:
-        round_ = rounds_before(config, plans, halt.stage) + plans[halt.stage].rounds_done(halt.step)
-        for name in plans if halt.whole_run else ():
+    ends: dict[str, tuple[int, EarlyStop]] = {}
+    for early_stop in early_stops:
+        round_ = rounds_before(config, plans, early_stop.stage) + plans[early_stop.stage].rounds_done(early_stop.step)
+        for name in plans if early_stop.whole_run else ():
             step = plans[name].end_of_round(max(round_ - rounds_before(config, plans, name), 0))
-            if name != halt.stage and step < ends.get(name, (plans[name].steps,))[0]:
-                ends[name] = step, halt
-        if halt.step < ends.get(halt.stage, (plans[halt.stage].steps,))[0]:
-            ends[halt.stage] = halt.step, halt
+            if name != early_stop.stage and step < ends.get(name, (plans[name].steps,))[0]:
+                ends[name] = step, early_stop
+        if early_stop.step < ends.get(early_stop.stage, (plans[early_stop.stage].steps,))[0]:
+            ends[early_stop.stage] = early_stop.step, early_stop
     return ends
 
 
-def watch_of(config: Cascade, name: str) -> Watch | None:
+def early_stop_gate(config: Cascade, name: str) -> EarlyStopGate | None:
     stopping = config.stage(name).early_stopping
     if stopping is None or config.evaluation is None:
         return None
     sources = [stage.name for stage in config.chain(name)[:-1] if stopping.metric.startswith(CASCADE_PREFIX)]
     followers = [stage.name for stage in config.stages] if stopping.stops == "run" else [*sources, name]
-    return Watch(config.evaluation.intervals()[kind_of_score(stopping.metric)], followers, sources)
+    return EarlyStopGate(config.evaluation.intervals()[kind_of_score(stopping.metric)], followers, sources)

@@ -6,7 +6,7 @@ from typing import get_args
 from pydantic import BaseModel
 
 from orchestrator.status.diagnosis import Verdict, diagnose, gather_evidence, ruin
-from orchestrator.status.early_stopping import Halt, early_ends, stored_halts
+from orchestrator.status.early_stopping import EarlyStop, early_ends, stored_early_stops
 from orchestrator.status.heartbeat import is_alive
 from orchestrator.status.scores import StageScore, stage_scores
 from schemas.config.evaluation import TRAINING_SET, ScoreKind
@@ -41,12 +41,12 @@ class StageStatus(BaseModel):
 
 def run_status(store: RunStore, start: Start) -> list[StageStatus]:
     latest = {stage.name: store.stage(stage.name).latest() for stage in start.config.stages}
-    ends = early_ends(start.config, start.plans, stored_halts(store, start.config, latest))
+    ends = early_ends(start.config, start.plans, stored_early_stops(store, start.config, latest))
     return [_stage_status(store, start, name, version, ends.get(name)) for name, version in latest.items()]
 
 
 def _stage_status(
-    store: RunStore, start: Start, name: str, version: Version | None, early_end: tuple[int, Halt] | None
+    store: RunStore, start: Start, name: str, version: Version | None, early_end: tuple[int, EarlyStop] | None
 ) -> StageStatus:
     stage = store.stage(name)
     heartbeat, step, steps = stage.heartbeat(), version.step if version else 0, start.plans[name].steps

@@ -17,7 +17,7 @@ from workers.io.credentials import credentials_among, first_secret_key
 CONTAINER = "ray"
 _CONFIG_FILE = PurePosixPath("/etc/cascade/cascade.json")
 _CONFIG_NOTE = "cascade-config"
-_MOST_NOTE_BYTES = 255_000
+_MAX_NOTE_BYTES = 255_000
 _RESTARTS = 20
 
 Manifest = dict[str, Any]
@@ -84,7 +84,7 @@ def _check(submission: Submission) -> None:
             "Put it in a Kubernetes secret, as AWS_SECRET_ACCESS_KEY or FSSPEC_<PROTOCOL>_<OPTION>, and name that in "
             "`cluster.secrets`."
         )
-    if len(json.dumps(submission.portable_config())) > _MOST_NOTE_BYTES:
+    if len(json.dumps(submission.portable_config())) > _MAX_NOTE_BYTES:
         raise UsageError(
             "The config and the code of its targets exceed the 256 kB that Kubernetes allows an annotation. "
             "Install the code in `cluster.image`, and name it as package.module:Class."

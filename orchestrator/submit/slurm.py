@@ -17,7 +17,7 @@ from schemas.urls import secrets_in_urls
 from workers.io.credentials import first_secret_key
 
 _POLL_SECONDS = 2
-_LONGEST_WARNING_SECONDS = 65535
+_MAX_WARNING_SECONDS = 65535
 
 
 def _directive(option: str, value: object) -> str:
@@ -44,7 +44,7 @@ class Slurm:
             raise UsageError(
                 "--set: a secret would stand in the batch script. Put it in the config or the environment."
             )
-        warning = min(cluster.time_to_save, (cluster.time or math.inf) / 4, _LONGEST_WARNING_SECONDS)
+        warning = min(cluster.time_to_save, (cluster.time or math.inf) / 4, _MAX_WARNING_SECONDS)
         log = str(self._log)
         options = {
             "job-name": self._target.name,

@@ -23,7 +23,7 @@ from orchestrator.submit.commands import output_of
 from orchestrator.submit.slurm_node import READY
 from schemas.config.loading import load_config, parse_overrides
 from schemas.errors import CascadeError, RunError, Stopped, UsageError
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from workers.store.prepared import PreparedStore
 
 _POLL_SECONDS = 0.1
@@ -157,7 +157,7 @@ def _work_saved(arguments: list[str]) -> int | None:
         config = load_config(arguments[0], parse_overrides(settings))
         store, _ = open_store(config)
         versions = sum(store.stage(name).head().number for name in store.stage_names())
-        return versions + PreparedStore.of(Workplace.of(config)).count_results()
+        return versions + PreparedStore.of(WorkerConfig.of(config)).count_results()
     return None
 
 

@@ -14,7 +14,7 @@ from orchestrator.backends.ray.embedded import JoinedNode
 
 READY = "Ray node ready"
 _POLL_SECONDS = 1
-_MOST_RESTARTS = 5
+_MAX_RESTARTS = 5
 
 
 def _head_has_ended(address: str) -> bool:
@@ -38,7 +38,7 @@ def main(address: str, batch_host: str, batch_pid: int) -> None:
         signal.signal(number, lambda *_: None)
     cpus = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ["SLURM_CPUS_ON_NODE"]
     options = [f"--num-cpus={cpus}", f"--num-gpus={os.environ.get('SLURM_GPUS_ON_NODE', 0)}"]
-    for restarts in range(_MOST_RESTARTS + 1):
+    for restarts in range(_MAX_RESTARTS + 1):
         with contextlib.closing(JoinedNode(address, options, {})) as node:
             node.wait_until_joined()
             if restarts == 0:  # later on, nobody is listening

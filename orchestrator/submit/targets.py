@@ -19,7 +19,7 @@ from schemas.records.run import Record, digest
 from schemas.urls import without_url_secrets
 from workers.user_code import code_of
 
-_LONGEST_LABEL = 30  # KubeRay allows a job's name 47 characters
+_MAX_LABEL = 30  # KubeRay allows a job's name 47 characters
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def job_name(store: str, label: str | None) -> str:
     """Lower-case letters, digits and dashes suit every scheduler."""
     store = store.rstrip("/")
     words = re.findall(r"[a-z0-9]+", (label or without_url_secrets(store).rpartition("/")[2]).lower())
-    return "-".join(filter(None, ["cascade", "-".join(words)[:_LONGEST_LABEL].rstrip("-"), digest(store)[:8]]))
+    return "-".join(filter(None, ["cascade", "-".join(words)[:_MAX_LABEL].rstrip("-"), digest(store)[:8]]))
 
 
 def new_target(store: str, cluster: ClusterConfig, folder: Path, via: Via | None, address: str | None) -> Target:

@@ -185,7 +185,7 @@ class DataConfig(_Mixture):
 
 
 @dataclass(frozen=True)
-class Feed:
+class StageSources:
     """The data of one stage, with every key filled in."""
 
     training: list[Source]
@@ -194,7 +194,7 @@ class Feed:
     validation: dict[str, Source]
 
 
-def feed_of(run: DataConfig, stage: StageData | None) -> Feed:
+def stage_sources(run: DataConfig, stage: StageData | None) -> StageSources:
     stage = stage or StageData()
     if stage.path or stage.sources:
         around = stage.under(run)
@@ -203,8 +203,8 @@ def feed_of(run: DataConfig, stage: StageData | None) -> Feed:
         training = [stage.under(source) for source in [s.under(run) for s in run.sources] or [run]]
     validation = (stage if "validation" in stage.model_fields_set else run).validation
     if not isinstance(validation, dict):
-        return Feed(training, validation, {})
+        return StageSources(training, validation, {})
     outer = stage.under(run)
     if "validation" not in stage.model_fields_set:  # the run's sets are not read as the stage's own source is
         outer = Source(min_size=outer.min_size).under(run)
-    return Feed(training, 0, {name: source.under(outer) for name, source in validation.items()})
+    return StageSources(training, 0, {name: source.under(outer) for name, source in validation.items()})

@@ -189,12 +189,12 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _read(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            contents = file.read(MOST_BYTES + 1)
+            contents = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(
             f"Cannot read the config file {path}: {error.strerror}. `cascade init DATA` writes one."
         ) from None
-    if len(contents) > MOST_BYTES:
+    if len(contents) > MAX_BYTES:
         raise UsageError(f"{path} is larger than the limit of 1 MiB for a config. Give the config file, not the data.")
     try:
         text = decode_text(contents)
@@ -291,11 +291,11 @@ def _stage_of(raw: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
     raise UsageError(f"--set {key}: there is no stage '{name}'. {suggest(name, stages)}")
 
 
-MOST_BYTES = 2**20
-_MOST_DEPTH = 32
-_MOST_VALUES = 100_000
+MAX_BYTES = 2**20
+_MAX_DEPTH = 32
+_MAX_VALUES = 100_000
 
-TOO_DEEP = f"it nests deeper than the limit of {_MOST_DEPTH} levels, or an alias contains itself"
+TOO_DEEP = f"it nests deeper than the limit of {_MAX_DEPTH} levels, or an alias contains itself"
 
 
 def _children(value: Any) -> Iterable[Any]:
@@ -313,8 +313,8 @@ def check_extent(root: Any) -> None:
     pending, seen = [(root, 0)], 0
     while pending:
         value, depth = pending.pop()
-        if depth > _MOST_DEPTH:
+        if depth > _MAX_DEPTH:
             raise ValueError(TOO_DEEP)
-        if (seen := seen + 1) + len(pending) > _MOST_VALUES:
-            raise ValueError(f"it holds more than the limit of {_MOST_VALUES:,} values, counting what aliases repeat")
+        if (seen := seen + 1) + len(pending) > _MAX_VALUES:
+            raise ValueError(f"it holds more than the limit of {_MAX_VALUES:,} values, counting what aliases repeat")
         pending += [(child, depth + 1) for child in _children(value)]

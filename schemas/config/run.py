@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from schemas.config.cluster import ClusterConfig
-from schemas.config.data import UNRECORDED_KEYS, DataConfig, Feed, feed_of
+from schemas.config.data import UNRECORDED_KEYS, DataConfig, StageSources, stage_sources
 from schemas.config.evaluation import (
     CASCADE_PREFIX,
     TRAINING_LOSS,
@@ -117,7 +117,7 @@ class Cascade(Section):
                 raise KeyProblem("stages", f"two stages are named '{stage.name}'. Give each its own name.")
             if stage.upsamples is not None:
                 _check_source(stage, earlier)
-            if not stage.dataset and any(source.path is None for source in self.feed(stage.name).training):
+            if not stage.dataset and any(source.path is None for source in self.sources_of(stage.name).training):
                 raise KeyProblem("data.path", "is missing. Add it.")
             if self.text is None and stage.is_built_in and not stage.unet.self_attention:
                 raise KeyProblem(
@@ -160,8 +160,12 @@ class Cascade(Section):
         return None
 
     def _check_embeddings(self) -> None:
-        feeds = [self.feed(stage.name) for stage in self.stages_on_data]
-        own = {bool(source.embeddings) for feed in feeds for source in (*feed.training, *feed.validation.values())}
+        feeds = [self.sources_of(stage.name) for stage in self.stages_on_data]
+        own = {
+            bool(source.embeddings)
+            for sources_of in feeds
+            for source in (*sources_of.training, *sources_of.validation.values())
+        }
         if self.text is None and True in own:
             raise KeyProblem(
                 "data.embeddings", "cannot be used with `text: null`. Write `text: {encoder: null, dim: N}`."
@@ -181,8 +185,8 @@ class Cascade(Section):
         """A custom stage may read them without the encoder."""
         return self.text is not None or any(stage.is_custom for stage in self.stages)
 
-    def feed(self, stage: str) -> Feed:
-        return feed_of(self.data, self.stage(stage).data)
+    def sources_of(self, stage: str) -> StageSources:
+        return stage_sources(self.data, self.stage(stage).data)
 
     def stage(self, name: str) -> StageConfig:
         for stage in self.stages:

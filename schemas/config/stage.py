@@ -27,7 +27,7 @@ from schemas.config.models import Model
 from schemas.config.unet import UNetConfig
 
 TIMESTEPS = 1000
-MOST_SAMPLING_STEPS = 500  # near TIMESTEPS, the solvers would visit a timestep twice
+MAX_SAMPLING_STEPS = 500  # near TIMESTEPS, the solvers would visit a timestep twice
 
 Sampler = Literal["dpm++", "dpm++sde", "ddim", "ddpm"]
 NoiseLevel = Annotated[Natural, Field(lt=TIMESTEPS)]
@@ -93,12 +93,12 @@ class DiffusionConfig(Section):
     """The share of an upsampler's inputs that the stage before it has noised and denoised."""
     redraw_level: Annotated[NoiseLevel, Field(ge=1)] = 300
     """They are noised to a random timestep up to this one."""
-    redraw_steps: Annotated[Count, Field(le=MOST_SAMPLING_STEPS)] = 2
+    redraw_steps: Annotated[Count, Field(le=MAX_SAMPLING_STEPS)] = 2
 
 
 class SamplingConfig(Section):
     sampler: Sampler = "dpm++"
-    steps: Annotated[Count, Field(le=MOST_SAMPLING_STEPS)] = 25
+    steps: Annotated[Count, Field(le=MAX_SAMPLING_STEPS)] = 25
     guidance: NonNegative = 3.0
     """The weight of classifier-free guidance. 1 turns it off, and halves the cost."""
     noise_level: NoiseLevel = 50

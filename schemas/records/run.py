@@ -156,7 +156,7 @@ class Start(Record):
         incidental |= {"gpu_type", "resources", "shard_optimizer", "after", "retries", "watchdog", "early_stopping"}
         settings = self.config.stage(stage)
         incidental |= set() if settings.data else {"data"}
-        paths = [source.path for source in self.config.feed(stage).training]
+        paths = [source.path for source in self.config.sources_of(stage).training]
         return digest([self.config.seed, paths, settings.model_dump(mode="json", exclude=incidental)])
 
 

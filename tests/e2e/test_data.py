@@ -85,10 +85,10 @@ def test_prepare_survives_a_kill_a_stop_and_a_rival(config, tmp_path, launch):
     for how, status in ((signal.SIGKILL, -9), (signal.SIGINT, 75)):
         process, before = launch("prepare", file), results()
         wait_until(lambda before=before: results() > before, process)
-        helpers = psutil.Process(process.pid).children(recursive=True)
+        executor = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(how)
         assert process.wait(60) == status
-        wait_until(lambda helpers=helpers: not alive(helpers), seconds=30)
+        wait_until(lambda executor=executor: not alive(executor), seconds=30)
         assert not list(tmp_path.glob("shared/data/sets/*"))
 
     rivals = [launch("prepare", file) for _ in range(2)]

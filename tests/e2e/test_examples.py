@@ -16,7 +16,7 @@ from schemas.config.loading import load_config
 from schemas.config.run import TextConfig
 from schemas.errors import UsageError
 from tests.support import REPOSITORY, cascade, changed, stored_scores, train, write_config
-from workers.encoders.resolve import look_up_encoder
+from workers.encoders.resolve import resolve_encoder
 
 EXAMPLE = REPOSITORY / "examples/fashion_mnist"
 TUTORIAL = REPOSITORY / "examples/custom_stage"
@@ -26,7 +26,7 @@ def test_the_demo_runs_with_its_t5_from_the_hub(tmp_path):
     file = set_up(tmp_path / "demo")
     config = yaml.safe_load(file.read_text())
     try:
-        look_up_encoder(TextConfig(**config["text"]))
+        resolve_encoder(TextConfig(**config["text"]))
     except UsageError:
         pytest.skip("the Hugging Face Hub cannot be reached")
     for stage in config["stages"]:

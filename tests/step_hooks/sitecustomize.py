@@ -22,7 +22,9 @@ def _obey(order: Path, trainer: Any) -> None:
         raise ZeroDivisionError("a bug in the model")
     if order.exists():
         weights = b"".join(tensor.numpy().tobytes() for tensor in trainer._module.state_dict().values())
-        order.write_text(json.dumps(trainer._team.info.model_dump() | {"weights": hashlib.sha256(weights).hexdigest()}))
+        order.write_text(
+            json.dumps(trainer._process_group.info.model_dump() | {"weights": hashlib.sha256(weights).hexdigest()})
+        )
     while order.exists():
         time.sleep(0.05)
 
@@ -34,7 +36,10 @@ class _Tracing(importlib.machinery.SourceFileLoader):
 
         def traced(trainer: Any, *arguments: Any, **options: Any) -> Any:
             if orders := os.environ.get("STEP_ORDERS"):
-                _obey(Path(orders, f"{trainer._config.name}.{trainer.position.step + 1}.{trainer._team.rank}"), trainer)
+                _obey(
+                    Path(orders, f"{trainer._config.name}.{trainer.position.step + 1}.{trainer._process_group.rank}"),
+                    trainer,
+                )
             result = step(trainer, *arguments, **options)
             if path := os.environ.get("STEP_TRACE"):
                 with Path(path).open("a") as trace:

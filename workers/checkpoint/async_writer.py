@@ -4,16 +4,16 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from schemas.errors import RunError
-from schemas.events import Committed, Event, Notice, Outrun, StageFailed, Uploading
+from schemas.events import CommitLost, Committed, Event, Notice, StageFailed, Uploading
 from schemas.records.run import Start, StepMetrics, Version
 from workers.checkpoint.snapshot import Snapshot, writers
 from workers.runtime.failures import describe_failure
-from workers.store import LostRace, RunStore
+from workers.store import CommitConflict, RunStore
 from workers.store.pins import still_needed
 from workers.store.retention import prune
 
 
-class Publisher:
+class AsyncCheckpointWriter:
     def __init__(self, run: RunStore, stage: str, emit: Callable[[Event], None]) -> None:
         self._run, self._store = run, run.stage(stage)
         self._emit = emit
@@ -51,8 +51,8 @@ class Publisher:
                         "not published. Lower `optimizer.lr`."
                     )
             version = self._run.stage(draft.stage, start.writer).publish(draft, writers(snapshot), metrics)
-        except LostRace as race:
-            self._emit(Outrun(stage=draft.stage, winner=race.winner))
+        except CommitConflict as race:
+            self._emit(CommitLost(stage=draft.stage, winner=race.winner))
             return None
         except Exception as error:
             self._emit(StageFailed(stage=draft.stage, failure=describe_failure(error)))

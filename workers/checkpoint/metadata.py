@@ -12,7 +12,7 @@ def mean_loss(metrics: list[StepMetrics]) -> float | None:
     return sum(losses) / len(losses) if losses else None
 
 
-def draft_version(
+def checkpoint_metadata(
     start: Start,
     stage: str,
     identity: VersionId,
@@ -74,7 +74,7 @@ def describe_writer(version: Version) -> str:
     return f"process {version.workers[0].pid} on {version.workers[0].host}"
 
 
-def objection_to(version: Version, start: Start) -> str | None:
+def conflict_with(version: Version, start: Start) -> str | None:
     writer = describe_writer(version)
     if version.kind == "rollback":
         return f"it was rolled back to step {version.step:,} by {writer}. Train again to go on from there."

@@ -83,7 +83,7 @@ class Batch:
         return replace(self, text=text, to_encode={})
 
 
-class Drawn(NamedTuple):
+class BatchItem(NamedTuple):
     image: Pixels
     low_resolution: Pixels | None
     caption: str
@@ -92,7 +92,7 @@ class Drawn(NamedTuple):
     columns: Mapping[str, Any]
 
 
-def batch_of(drawn: Sequence[Drawn], positions: range, key: Sequence[int | str], encoder: Encoder | None) -> Batch:
+def batch_of(drawn: Sequence[BatchItem], positions: range, key: Sequence[int | str], encoder: Encoder | None) -> Batch:
     lows = [example.low_resolution for example in drawn if example.low_resolution is not None]
     to_encode = {place: example.text for place, example in enumerate(drawn) if isinstance(example.text, str)}
     return Batch(
@@ -107,7 +107,7 @@ def batch_of(drawn: Sequence[Drawn], positions: range, key: Sequence[int | str],
     )
 
 
-def _cached_text(drawn: Sequence[Drawn], encoder: Encoder) -> Tensor:
+def _cached_text(drawn: Sequence[BatchItem], encoder: Encoder) -> Tensor:
     text = np.zeros((len(drawn), encoder.max_tokens * encoder.dim), np.float16)
     for place, example in enumerate(drawn):
         if isinstance(example.text, bytes):

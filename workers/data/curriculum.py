@@ -17,7 +17,7 @@ from schemas.errors import UsageError, suggest
 from schemas.records.run import Record, digest
 from workers.data.prepared_data import PreparedData
 
-_MOST_SHOWN = 5
+_MAX_SHOWN = 5
 
 
 class _Admitted(Record):
@@ -26,7 +26,7 @@ class _Admitted(Record):
     masks: list[str]
 
 
-class Sieve:
+class PhaseFilter:
     """Applies a phase's bounds, and remembers enough of what it saw to say why nothing passed."""
 
     def __init__(self, stage: StageConfig, phase: int) -> None:
@@ -52,7 +52,7 @@ class Sieve:
         for name in self._where.keys() & columns.keys():
             if not math.isnan(number := as_number(columns[name])):
                 self._ranges[name] = (min(self._ranges[name][0], number), max(self._ranges[name][1], number))
-            elif len(self._values[name]) < _MOST_SHOWN:
+            elif len(self._values[name]) < _MAX_SHOWN:
                 self._values[name].add(repr(columns[name])[:40])
 
     def refuse_if_empty(self) -> None:
@@ -80,7 +80,7 @@ def prepared_rows(data: PreparedData, stage: StageConfig, phase: int) -> list[ND
             bits = (np.frombuffer(zlib.decompress(b64decode(mask)), np.uint8) for mask in kept.masks)
             return [own[np.unpackbits(b, count=len(own)).astype(bool)] for own, b in zip(rows, bits, strict=True)]
 
-    sieve, masks = Sieve(stage, phase), []
+    sieve, masks = PhaseFilter(stage, phase), []
     for chosen, own in zip(selections, rows, strict=True):
         part = data.part(chosen.part)
         masks.append(sieve.mask(itertools.compress(part.all_columns(), np.bincount(own, minlength=part.count))))

@@ -15,11 +15,11 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from schemas.config.data import Source
 from workers.data.colours import eight_bit, flattened, is_deep
-from workers.data.limits import MOST_PIXELS, Unusable
+from workers.data.limits import MAX_PIXELS, Unusable
 
 # Leaves out the formats that Pillow reads by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM")
-_TOO_LARGE = f"more than the limit of {MOST_PIXELS:,} pixels"
+_TOO_LARGE = f"more than the limit of {MAX_PIXELS:,} pixels"
 
 _GRID = 64
 _MAX_COLOURS_OF_A_DRAWING = 64
@@ -79,7 +79,7 @@ def _decoded(data: bytes) -> tuple[Image.Image, Image.Image | None]:
     formats = _formats_for(data)
     with _as_unusable(data):
         image: Any = Image.open(io.BytesIO(data), formats=formats)
-        if image.width * image.height > MOST_PIXELS:  # a program that calls us may have lifted Pillow's limit
+        if image.width * image.height > MAX_PIXELS:  # a program that calls us may have lifted Pillow's limit
             raise Image.DecompressionBombError
         if declared := _declared_range(image):
             image.info["declared_range"] = declared

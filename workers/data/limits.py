@@ -1,13 +1,13 @@
 """Bounds on what is read, far above real use, so that a damaged or hostile file is refused at once."""
 
-MOST_PIXELS = 178_956_970  # Pillow's own
-MOST_CAPTION_CHARACTERS = 32_768
-MOST_IMAGE_BYTES = 2**29
-MOST_SIDECAR_BYTES = 2**22
-MOST_LINE_CHARACTERS = 2**24
-MOST_MEMBER_BYTES = 2**31
+MAX_PIXELS = 178_956_970  # Pillow's own
+MAX_CAPTION_CHARACTERS = 32_768
+MAX_IMAGE_BYTES = 2**29
+MAX_SIDECAR_BYTES = 2**22
+MAX_LINE_CHARACTERS = 2**24
+MAX_MEMBER_BYTES = 2**31
 """Of any archive member, and of a JSON file, which is read whole."""
-MOST_BRACE_NAMES = 1_000_000
+MAX_BRACE_NAMES = 1_000_000
 
 SEE_ENCODING = "(see `data.encoding`)"
 ENCODING_REMEDY = (

@@ -10,35 +10,35 @@ from typing import Any
 import torch
 
 from schemas.records.run import Start
-from workers.data.loader import Passes
+from workers.data.loader import MicroBatches
 from workers.data.streams import ExampleStream
 from workers.data.user_dataset import DatasetStream, open_dataset
-from workers.runtime.process import serve_only
+from workers.runtime.process import init_child_process
 
-_STEPS_AHEAD, _MOST_STEPS_AHEAD = 4, 24
+_STEPS_AHEAD, _MAX_STEPS_AHEAD = 4, 24
 _BYTES_AHEAD = 2**27
-READS_AT_ONCE = 16
+READ_CONCURRENCY = 16
 
 
-class PreparedSupply:
+class PreparedBatchSource:
     def __init__(
         self, stream_of: Callable[[int | None], ExampleStream], device: torch.device, step_bytes: int, *, slow: bool
     ) -> None:
         # Fetches come in bursts, which small batches can afford to ride out.
         self.steps_ahead = (
-            min(max(_BYTES_AHEAD // step_bytes, _STEPS_AHEAD), _MOST_STEPS_AHEAD) if slow else _STEPS_AHEAD
+            min(max(_BYTES_AHEAD // step_bytes, _STEPS_AHEAD), _MAX_STEPS_AHEAD) if slow else _STEPS_AHEAD
         )
         self._stream_of, self._device = functools.lru_cache(2)(stream_of), device
         self._steps = ThreadPoolExecutor(_STEPS_AHEAD if slow else 1)
-        self._readers = ThreadPoolExecutor(READS_AT_ONCE) if slow else None
+        self._readers = ThreadPoolExecutor(READ_CONCURRENCY) if slow else None
 
-    def _load(self, stream: ExampleStream, passes: Passes) -> list[Any]:
+    def _load(self, stream: ExampleStream, passes: MicroBatches) -> list[Any]:
         return [stream.batch(positions, self._readers).pinned_for(self._device) for positions in passes.positions]
 
-    def now(self, passes: Passes) -> list[Any]:
+    def now(self, passes: MicroBatches) -> list[Any]:
         return self._load(self._stream_of(passes.phase), passes)
 
-    def soon(self, passes: Passes) -> Future[list[Any]]:
+    def soon(self, passes: MicroBatches) -> Future[list[Any]]:
         return self._steps.submit(self._load, self._stream_of(passes.phase), passes)
 
     def close(self) -> None:
@@ -53,11 +53,11 @@ class _DatasetReader:
             lambda phase: DatasetStream(dataset, start, stage, phase=phase, drops_captions=drops_captions)
         )
 
-    def load(self, passes: Passes) -> list[Any]:
+    def load(self, passes: MicroBatches) -> list[Any]:
         return list(map(self._stream_of(passes.phase).batch, passes.positions))
 
 
-class DatasetSupply:
+class DatasetBatchSource:
     """Never in threads, which would share the global generators with the model."""
 
     def __init__(self, start: Start, stage: str, workers: int, *, drops_captions: bool) -> None:
@@ -75,10 +75,10 @@ class DatasetSupply:
     def _reader(self) -> _DatasetReader:
         return _DatasetReader(*self._recipe)
 
-    def now(self, passes: Passes) -> list[Any]:
+    def now(self, passes: MicroBatches) -> list[Any]:
         return self.soon(passes).result() if self._pool else self._reader.load(passes)
 
-    def soon(self, passes: Passes) -> Future[list[Any]]:
+    def soon(self, passes: MicroBatches) -> Future[list[Any]]:
         future: Future[list[Any]] = self._pool.submit(_load_here, passes)
         return future
 
@@ -91,7 +91,7 @@ _recipes: list[bytes] = []
 
 
 def _settle(parent: int, recipe: bytes) -> None:
-    serve_only(parent)
+    init_child_process(parent)
     _recipes.append(recipe)
 
 
@@ -101,5 +101,5 @@ def _own_reader() -> _DatasetReader:
     return _DatasetReader(*pickle.loads(_recipes[0]))
 
 
-def _load_here(passes: Passes) -> list[Any]:
+def _load_here(passes: MicroBatches) -> list[Any]:
     return _own_reader().load(passes)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from schemas.errors import RunError
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from schemas.records.prepared import CellShard, Dataset, Part, Piece, Selection
 from workers.data.pixels import Pixels, decode_pixels
 from workers.data.shards import ShardReader, power_of_two_within
@@ -113,10 +113,10 @@ class PreparedPart:
 
 class PreparedData:
     def __init__(
-        self, store: PreparedStore, dataset: Dataset, workplace: Workplace, *, may_write: bool = False
+        self, store: PreparedStore, dataset: Dataset, worker_config: WorkerConfig, *, may_write: bool = False
     ) -> None:
         self.store, self.dataset, self.may_write = store, dataset, may_write
-        self.cache = None if store.is_local else PageCache(workplace.cache, workplace.cache_size)
+        self.cache = None if store.is_local else PageCache(worker_config.cache, worker_config.cache_size)
         self._reader = reader = ShardReader(store, self.cache)
         self.part = functools.cache(lambda number: PreparedPart(dataset.parts[number], reader))
         self.common_embedding = functools.lru_cache(_EMBEDDINGS_AT_HAND)(self._read_common)

@@ -16,17 +16,17 @@ from numpy.typing import NDArray
 from workers.data.shards import power_of_two_within
 from workers.runtime.keyed_random import permutation
 
-_MOST_PERMUTED_WHOLE = 8192
+_MAX_PERMUTED_WHOLE = 8192
 _BLOCKS_IN_USE = 1 / 24
-_MOST_BLOCK_ROWS = 64
-_MOST_BLOCK_BYTES = 2**21
+_MAX_BLOCK_ROWS = 64
+_MAX_BLOCK_BYTES = 2**21
 # Divisible by the usual numbers of workers, each of which then reads lanes of its own.
 _LANES = (48, 96, 192, 384, 768)
 
 
 def block_rows(count: int, image_bytes: int) -> int:
-    for_mixing = math.sqrt(count * _BLOCKS_IN_USE / 6) if count > _MOST_PERMUTED_WHOLE else _MOST_BLOCK_ROWS
-    return power_of_two_within(min(for_mixing, _MOST_BLOCK_ROWS, _MOST_BLOCK_BYTES / image_bytes))
+    for_mixing = math.sqrt(count * _BLOCKS_IN_USE / 6) if count > _MAX_PERMUTED_WHOLE else _MAX_BLOCK_ROWS
+    return power_of_two_within(min(for_mixing, _MAX_BLOCK_ROWS, _MAX_BLOCK_BYTES / image_bytes))
 
 
 def lanes_for(count: int, rows: int) -> int:
@@ -36,7 +36,7 @@ def lanes_for(count: int, rows: int) -> int:
 def examples_in_use(count: int, image_bytes: int) -> int:
     """How many a cache must hold for none to be fetched twice in an epoch."""
     rows = block_rows(count, image_bytes)
-    return count if count <= _MOST_PERMUTED_WHOLE else lanes_for(count, rows) * rows
+    return count if count <= _MAX_PERMUTED_WHOLE else lanes_for(count, rows) * rows
 
 
 class Order:
@@ -60,7 +60,7 @@ class Order:
 
     def __getitem__(self, position: int) -> int:
         epoch, offset = divmod(position, self.count)
-        if self.count <= _MOST_PERMUTED_WHOLE:
+        if self.count <= _MAX_PERMUTED_WHOLE:
             return int(self._whole(epoch)[offset])
         turn, lane = divmod(offset, self._lanes)
         length, longer = divmod(self.count, self._lanes)

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from schemas.config.data import Source
 from schemas.records.run import Start
-from workers.data.batches import Batch, Drawn, batch_of
+from workers.data.batches import Batch, BatchItem, batch_of
 from workers.data.curriculum import prepared_rows
 from workers.data.pixels import LARGEST_RAW_SIZE, Pixels
-from workers.data.preparation.requirements import Needs
+from workers.data.preparation.requirements import DataRequirements
 from workers.data.prepared_data import PreparedData, PreparedPart
 from workers.data.sampler import Mixture, Order, block_rows, examples_in_use
 from workers.encoders.prompts import normal_prompt
@@ -58,12 +58,12 @@ class ExampleStream:
         self._key: tuple[int | str, ...] = (start.config.seed, stage)
         self._dropout = self._stage.diffusion.caption_dropout if drops_captions else 0
         self._is_fixed = fixed_set is not None
-        selections, sources = data.dataset.training[stage], start.config.feed(stage).training
+        selections, sources = data.dataset.training[stage], start.config.sources_of(stage).training
         if fixed_set is not None:
             self._key, self._dropout = ("fixed",), 0
             sources = [source.model_copy(update={"flip": False}) for source in sources]
             if held_out := data.dataset.held_out[stage].get(fixed_set):
-                parts = Needs(start.config).parts
+                parts = DataRequirements(start.config).parts
                 selections, sources = held_out, [parts[chosen.part].source for chosen in held_out]
 
         order_key: tuple[int | str, ...] = self._key
@@ -105,7 +105,7 @@ class ExampleStream:
         drawn = list((readers.map if readers else map)(self._draw, positions))
         return batch_of(drawn, positions, self._key, self._encoder)
 
-    def _draw(self, position: int) -> Drawn:
+    def _draw(self, position: int) -> BatchItem:
         number, row = self.place(position)
         stream = self._streams[number]
         direction = -1 if stream.source.flip and derive(*self._key, position, "flip") % 2 else 1
@@ -117,7 +117,7 @@ class ExampleStream:
 
         low = pixels(self._below.image_size) if self._below else None
         columns = stream.part.columns(row) if self._stage.is_custom else {}
-        return Drawn(pixels(self._stage.image_size), low, *self._text(stream, row, position, alone=alone), columns)
+        return BatchItem(pixels(self._stage.image_size), low, *self._text(stream, row, position, alone=alone), columns)
 
     def _text(self, stream: _Stream, row: int, position: int, *, alone: bool) -> tuple[str, bytes | str | None]:
         if self._encoder is None:

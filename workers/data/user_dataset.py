@@ -14,9 +14,9 @@ from schemas.config.evaluation import TRAINING_SET
 from schemas.config.stage import StageConfig
 from schemas.errors import UsageError, suggest
 from schemas.records.run import Start
-from workers.data.batches import Drawn, batch_of
+from workers.data.batches import BatchItem, batch_of
 from workers.data.colours import flattened
-from workers.data.curriculum import Sieve
+from workers.data.curriculum import PhaseFilter
 from workers.data.images import square
 from workers.data.limits import Unusable
 from workers.data.pixels import Pixels
@@ -24,7 +24,7 @@ from workers.data.precomputed_embeddings import fitted_embeddings
 from workers.data.unknown_text import check_readable, unknown_text_in
 from workers.encoders.prompts import normal_prompt
 from workers.runtime.devices import cpu_threads
-from workers.runtime.global_rng import globals_kept, seed_globals
+from workers.runtime.global_rng import fork_global_rng, seed_global_rng
 from workers.runtime.keyed_random import derive, permutation, uniform
 from workers.user_code import create
 
@@ -37,8 +37,8 @@ def open_dataset(start: Start, stage: str, name: str = TRAINING_SET) -> Any:
     sets: dict[str, Mapping[str, Any]] = {TRAINING_SET: {}, **config.validation}
     if name not in sets:
         raise UsageError(f"Stage '{stage}' has no set '{name}'. {suggest(name, sets)}")
-    with globals_kept():
-        seed_globals(derive(stage, "data set"))  # so that a split made at random is the same on every worker
+    with fork_global_rng():
+        seed_global_rng(derive(stage, "data set"))  # so that a split made at random is the same on every worker
         dataset = create(start.code, key, config, sets[name])
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise UsageError(f"{key}: {config.target} is not a map-style data set. Give it `__len__` and `__getitem__`.")
@@ -55,7 +55,7 @@ def open_dataset(start: Start, stage: str, name: str = TRAINING_SET) -> Any:
 def check_captions(dataset: Any, start: Start, stage: str) -> None:
     """Refuses a data set if the encoder cannot read a sample of its captions."""
     if start.encoder and start.encoder.source and start.config.stage(stage).has_image_batches:
-        with globals_kept():
+        with fork_global_rng():
             batch = DatasetStream(dataset, start, stage, fixed=True).batch(range(min(len(dataset), _CAPTIONS_CHECKED)))
         check_readable(unknown_text_in(batch.captions, start.encoder), start.config.text, f"stages.{stage}.dataset")
 
@@ -66,7 +66,10 @@ def dataset_rows(dataset: Any, stage: StageConfig, phase: int | None) -> NDArray
     columns, key = getattr(dataset, "columns", None), f"stages.{stage.name}.curriculum[{phase}].where"
     if not isinstance(columns, Mapping) or any(len(values) != len(dataset) for values in columns.values()):
         raise UsageError(f"{key}: needs columns. Give the data set `columns`: for each name, a value for each example.")
-    sieve, lines = Sieve(stage, phase), zip(*(np.asarray(values).tolist() for values in columns.values()), strict=True)
+    sieve, lines = (
+        PhaseFilter(stage, phase),
+        zip(*(np.asarray(values).tolist() for values in columns.values()), strict=True),
+    )
     mask = sieve.mask(dict(zip(columns, line, strict=True)) for line in lines)
     sieve.refuse_if_empty()
     return np.flatnonzero(mask)
@@ -102,7 +105,7 @@ class DatasetStream:
         return str(self.batch(range(position, position + 1)).captions[0])
 
     def _item(self, position: int) -> Any:
-        seed_globals(derive(*self._key, position, "item"))
+        seed_global_rng(derive(*self._key, position, "item"))
         return self._dataset[self.place(position)[1]]
 
     def batch(self, positions: range, readers: object = None) -> Any:
@@ -113,7 +116,7 @@ class DatasetStream:
             drawn = list(map(self._drawn, items, positions))
         return batch_of(drawn, positions, self._key, self._start.encoder)
 
-    def _drawn(self, item: Any, position: int) -> Drawn:
+    def _drawn(self, item: Any, position: int) -> BatchItem:
         if isinstance(item, Mapping):
             item = (item.get("image"), item.get("text", item.get("caption")))
         image, text, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
@@ -125,7 +128,7 @@ class DatasetStream:
 
         low = pixels(config.stage(self._stage.upsamples)) if self._stage.upsamples else None
         dropped = uniform(*self._key, position, "drop") < self._dropout
-        return Drawn(pixels(self._stage), low, *self._text(text, where, dropped=dropped), {})
+        return BatchItem(pixels(self._stage), low, *self._text(text, where, dropped=dropped), {})
 
     def _text(self, text: Any, where: str, *, dropped: bool) -> tuple[str, bytes | str | None]:
         if (encoder := self._start.encoder) is None:

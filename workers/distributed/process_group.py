@@ -16,7 +16,7 @@ from torch import Tensor
 from schemas.config.run import DeviceKind
 from schemas.errors import RunError, UsageError
 from schemas.records.run import WorkerInfo
-from workers.runtime.failures import TeamBroken, is_out_of_memory
+from workers.runtime.failures import CollectiveError, is_out_of_memory
 
 T = TypeVar("T")
 Values = Mapping[str, Tensor | float]
@@ -30,20 +30,25 @@ def suit_nccl_to_the_cards(kind: DeviceKind) -> None:
         os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
 
 
-class Team:
+class ProcessGroup:
     def __init__(
-        self, kind: DeviceKind, rank: int = 0, size: int = 1, gpu_ids: Sequence[int | str] = (), node: str | None = None
+        self,
+        kind: DeviceKind,
+        rank: int = 0,
+        world_size: int = 1,
+        gpu_ids: Sequence[int | str] = (),
+        node: str | None = None,
     ) -> None:
         suit_nccl_to_the_cards(kind)
         self.rank = rank
-        self.size = size
+        self.world_size = world_size
         self.device = torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
         if kind == "cuda" and not gpu_ids:
             gpu_ids = [self.device.index]
         self.info = WorkerInfo(host=socket.gethostname(), pid=os.getpid(), gpu_ids=list(gpu_ids), node=node)
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def accelerator(self) -> Accelerator:
@@ -54,34 +59,34 @@ class Team:
                 "`precision`. Train before creating that Accelerator, or with the Ray backend."
             )
         accelerator = Accelerator(
-            cpu=self.size > 1 and self.device.type == "cpu",
+            cpu=self.world_size > 1 and self.device.type == "cpu",
             mixed_precision="no",
             device_placement=False,
             gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
         )
-        if accelerator.num_processes != self.size:
+        if accelerator.num_processes != self.world_size:
             raise RunError(
-                f"accelerate sees {accelerator.num_processes} processes where the stage has {self.size}. "
+                f"accelerate sees {accelerator.num_processes} processes where the stage has {self.world_size}. "
                 "Unset RANK, LOCAL_RANK and WORLD_SIZE, and set the stage's `devices` instead."
             )
         return accelerator
 
     def share(self, positions: range) -> range:
         """This worker's part of a batch. Taking every n-th position keeps it to its own lanes of the data."""
-        return positions[(self.rank - positions.start) % self.size :: self.size]
+        return positions[(self.rank - positions.start) % self.world_size :: self.world_size]
 
-    def gather(self, value: T) -> list[T]:
-        if self.size == 1:
+    def all_gather_object(self, value: T) -> list[T]:
+        if self.world_size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
+        values: list[Any] = [None] * self.world_size
         with _collective():
             dist.all_gather_object(values, value)
         return values
 
-    def announce(self, value: T, source: int = 0) -> T:
+    def broadcast_object(self, value: T, source: int = 0) -> T:
         """The value that `source` gave."""
         box = [value]
-        if self.size > 1:
+        if self.world_size > 1:
             with _collective():
                 dist.broadcast_object_list(box, source)
         return box[0]
@@ -91,7 +96,7 @@ class Team:
         sends = self.rank == source
         layout = {name: (v.shape, v.dtype) if isinstance(v, Tensor) else v for name, v in values.items() if sends}
         received: dict[str, Tensor | float] = {}
-        for name, entry in self.announce(layout, source).items():
+        for name, entry in self.broadcast_object(layout, source).items():
             if isinstance(entry, tuple):
                 buffer = torch.empty(entry[0], dtype=entry[1], device=self.device)
                 with _collective():
@@ -100,7 +105,7 @@ class Team:
                 received[name] = buffer.cpu() if isinstance(entry, tuple) else entry
         return received
 
-    def add_up(self, tensors: Sequence[Tensor]) -> None:
+    def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         """Replaces each tensor by its sum over the team.
 
         The layout is fixed. DDP regroups its buckets after its first step, which changes the rounding
@@ -110,23 +115,23 @@ class Team:
 
     def add_up_gradients(self, parameters: Sequence[Tensor], *, also: Sequence[Tensor]) -> None:
         """A parameter may have had a part in one worker's passes, and none in another's."""
-        if self.size == 1:
+        if self.world_size == 1:
             return
         unused = [place for place, parameter in enumerate(parameters) if parameter.grad is None]
         uses = torch.ones(len(parameters), device=self.device)
         for place in unused:
             parameters[place].grad, uses[place] = torch.zeros_like(parameters[place]), 0
-        self.add_up([*(parameter.grad for parameter in parameters if parameter.grad is not None), *also, uses])
+        self.all_reduce([*(parameter.grad for parameter in parameters if parameter.grad is not None), *also, uses])
         counts = uses.tolist() if unused else []
         for place in (place for place in unused if not counts[place]):
             parameters[place].grad = None
 
-    def overwrite(self, tensors: Sequence[Tensor], *, source: int) -> None:
+    def broadcast(self, tensors: Sequence[Tensor], *, source: int) -> None:
         """Replaces each tensor by that of `source`."""
         self._in_buckets(tensors, lambda flat: dist.broadcast(flat, source))
 
     def _in_buckets(self, tensors: Sequence[Tensor], exchange: Callable[[Tensor], object]) -> None:
-        if self.size == 1:
+        if self.world_size == 1:
             return
         for bucket in _buckets(tensors):
             flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
@@ -143,7 +148,7 @@ def _collective() -> Iterator[None]:
     except RuntimeError as error:  # gloo has no exception of its own
         if is_out_of_memory(error):
             raise
-        raise TeamBroken(str(error)) from error
+        raise CollectiveError(str(error)) from error
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:

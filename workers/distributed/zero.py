@@ -8,14 +8,14 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from workers.distributed.process_group import Team, Values
+from workers.distributed.process_group import ProcessGroup, Values
 
 
 class Shards:
-    def __init__(self, parameters: Mapping[str, nn.Parameter], team: Team, *, sharded: bool) -> None:
-        self._team = team
-        self._by_rank = _deal(parameters, team.size) if sharded and team.size > 1 else []
-        self.own = self._by_rank[team.rank] if self._by_rank else dict(parameters)
+    def __init__(self, parameters: Mapping[str, nn.Parameter], process_group: ProcessGroup, *, sharded: bool) -> None:
+        self._process_group = process_group
+        self._by_rank = _deal(parameters, process_group.world_size) if sharded and process_group.world_size > 1 else []
+        self.own = self._by_rank[process_group.rank] if self._by_rank else dict(parameters)
         self._others = [parameter for name, parameter in parameters.items() if name not in self.own]
 
     def keep_own_gradients(self) -> None:
@@ -25,13 +25,13 @@ class Shards:
 
     def exchange_weights(self) -> None:
         for rank, parameters in enumerate(self._by_rank):
-            self._team.overwrite([parameter.detach() for parameter in parameters.values()], source=rank)
+            self._process_group.broadcast([parameter.detach() for parameter in parameters.values()], source=rank)
 
     def collect(self, own: Values) -> dict[str, Tensor | float]:
         """For the leader, everyone's values. Those of other workers arrive in host memory."""
         collected = dict(own)
         for rank in range(1, len(self._by_rank)):
-            collected |= self._team.send(own, source=rank, keep=self._team.leads)
+            collected |= self._process_group.send(own, source=rank, keep=self._process_group.is_main)
         return collected
 
 

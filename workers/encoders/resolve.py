@@ -17,7 +17,7 @@ _REMEDY = "Give a T5 model: a name on the Hugging Face Hub, such as google-t5/t5
 _SAMPLED_BYTES = 2**20
 
 
-def look_up_encoder(text: TextConfig, known: Encoder | None = None) -> Encoder:
+def resolve_encoder(text: TextConfig, known: Encoder | None = None) -> Encoder:
     """`known` is the run's encoder so far. Its revision stays, whatever the Hub has published since."""
     if text.encoder is None:
         return Encoder(source="", revision=f"own-{text.dim}", dim=text.dim or 0, max_tokens=text.max_tokens)

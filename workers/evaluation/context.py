@@ -12,18 +12,18 @@ from schemas.records.run import Start
 from workers.data.eval_sets import FixedExamples
 from workers.sampling.sample import TrainedStage
 from workers.store import RunStore
-from workers.store.selection import WeightChoice
+from workers.store.selection import CheckpointChoice
 
 
 @dataclass(frozen=True)
-class Bench:
+class EvalContext:
     store: RunStore
     start: Start
     stage: str
     settings: EvaluationConfig
     examples: Callable[[str], FixedExamples]
     """The stage's, by the name of a set."""
-    weights: Mapping[str, WeightChoice]
+    weights: Mapping[str, CheckpointChoice]
     """For the stage, and for those before it that are trained."""
     device: torch.device
     before_pass: Callable[[], None] = lambda: None

@@ -11,21 +11,21 @@ from schemas.errors import UsageError
 from schemas.records.run import digest
 from schemas.records.scores import Score
 from workers.data.eval_sets import FixedExamples
-from workers.evaluation.context import Bench, finite
+from workers.evaluation.context import EvalContext, finite
 from workers.runtime.keyed_random import derive
-from workers.sampling.sample import LoadedStage, images_at_once
+from workers.sampling.sample import LoadedStage, images_per_pass
 from workers.training.trainer import to_device
 
 OwnScores = dict[str, tuple[float, int]]
 """Those of one batch: each one's sum, and its number of terms."""
 
 
-def validate(bench: Bench, stage: LoadedStage, examples: FixedExamples) -> list[OwnScores]:
-    config, count = stage.config, bench.settings.validation_examples
+def validate(context: EvalContext, stage: LoadedStage, examples: FixedExamples) -> list[OwnScores]:
+    config, count = stage.config, context.settings.validation_examples
     if examples.count < count:  # whole passes, so that every example counts the same
         count -= count % examples.count
     most = config.micro_batch_size if isinstance(config.micro_batch_size, int) else config.batch_size
-    chunks = bench.own_chunks(range(count), min(most, images_at_once(config.image_size)))
+    chunks = context.own_chunks(range(count), min(most, images_per_pass(config.image_size)))
     return [validate_batch(stage, examples.batch(chunk), chunk) for chunk in chunks]
 
 

@@ -18,7 +18,7 @@ from workers.encoders.tokenizer import quiet_transformers
 from workers.io.object_store import sha256_of
 from workers.io.scratch import scratch_folder
 
-_AT_ONCE = 16
+_BATCH_SIZE = 16
 _REMEDY = f"Give `{INCEPTION}`, or a vision model: a name on the Hugging Face Hub or a folder."
 
 Extract = Callable[[Tensor], Tensor]
@@ -38,7 +38,7 @@ class FeatureNetwork:
         @torch.no_grad()
         def features(images: Tensor) -> Tensor:
             rows = []
-            for part in images.split(_AT_ONCE):
+            for part in images.split(_BATCH_SIZE):
                 before_pass()
                 rows.append(self._extract(part.to(device).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)).float().cpu())
             return torch.cat(rows)

@@ -15,14 +15,14 @@ from schemas.errors import StoreError, UsageError
 from schemas.records.run import VersionId, digest
 from schemas.records.scores import Score
 from workers.data.batches import to_pixels
-from workers.evaluation.context import Bench, finite
+from workers.evaluation.context import EvalContext, finite
 from workers.evaluation.features import FeatureNetwork
 from workers.runtime.keyed_random import derive
 from workers.sampling.sample import TrainedStage
 
 _CHUNK = 32
 _PIXELS_IN_A_WAVE = 2**26  # held on the host, while the models take turns on the device
-_MOST_CHUNKS_IN_A_WAVE = 32
+_MAX_CHUNKS_IN_A_WAVE = 32
 
 Features = dict[int, Tensor]
 """By the first position of each chunk."""
@@ -40,9 +40,9 @@ class Findings:
 
 
 class Quality:
-    def __init__(self, bench: Bench, network: FeatureNetwork) -> None:
-        self._bench, self._network, settings = bench, network, bench.settings
-        self._examples = bench.examples(settings.reference)
+    def __init__(self, context: EvalContext, network: FeatureNetwork) -> None:
+        self._context, self._network, settings = context, network, context.settings
+        self._examples = context.examples(settings.reference)
         self._real = range(min(settings.reference_samples or 5 * settings.samples, self._examples.count))
         if len(self._real) < 2:
             raise UsageError(f"evaluation.reference: '{settings.reference}' has only one image. Name a larger set.")
@@ -53,24 +53,26 @@ class Quality:
     @functools.cached_property
     def _chain(self) -> list[str]:
         """Only a stage that ends a trained cascade is scored as one."""
-        config, name = self._bench.start.config, self._bench.stage
+        config, name = self._context.start.config, self._context.stage
         chain = [stage.name for stage in config.chain(name)]
         ends = len(chain) > 1 and all(stage.upsamples != name for stage in config.stages)
-        drawing = self._bench.weights.keys() - set(self._bench.start.without_samples)
+        drawing = self._context.weights.keys() - set(self._context.start.without_samples)
         return chain if ends and drawing.issuperset(chain) else []
 
     def _stored(self) -> Tensor | None:
         with contextlib.suppress(SafetensorError):
-            features: Tensor = safetensors.torch.load(self._bench.store.prepared.features(self._key) or b"")["features"]
+            features: Tensor = safetensors.torch.load(self._context.store.prepared.features(self._key) or b"")[
+                "features"
+            ]
             return features
         return None
 
     def measure(self, stage: TrainedStage) -> Findings:
-        bench, real = self._bench, Features()
-        earlier = [bench.load(name) for name in self._chain[:-1]]  # at once, as retention may overtake them
+        context, real = self._context, Features()
+        earlier = [context.load(name) for name in self._chain[:-1]]  # at once, as retention may overtake them
         if self._stored() is None:
-            with self._network.on(bench.device, bench.before_pass) as extract:
-                chunks = bench.own_chunks(self._real, _CHUNK)
+            with self._network.on(context.device, context.before_pass) as extract:
+                chunks = context.own_chunks(self._real, _CHUNK)
                 real = {
                     chunk.start: extract(self._examples.stream.batch(chunk, self._examples.readers).pixels)
                     for chunk in chunks
@@ -81,31 +83,31 @@ class Quality:
         return Findings(real, drawn, {other.config.name: other.version.id for other in earlier})
 
     def _sampled(self, stages: Sequence[TrainedStage]) -> Features:
-        bench, features, empty = self._bench, Features(), self._examples.empty_text()
-        chunks = bench.own_chunks(self._drawn, _CHUNK)
-        size = min(max(_PIXELS_IN_A_WAVE // (_CHUNK * stages[-1].config.image_size ** 2), 1), _MOST_CHUNKS_IN_A_WAVE)
+        context, features, empty = self._context, Features(), self._examples.empty_text()
+        chunks = context.own_chunks(self._drawn, _CHUNK)
+        size = min(max(_PIXELS_IN_A_WAVE // (_CHUNK * stages[-1].config.image_size ** 2), 1), _MAX_CHUNKS_IN_A_WAVE)
         for first in range(0, len(chunks), size):
             batches = [self._examples.batch(chunk) for chunk in chunks[first : first + size]]
             images = [batch.low_resolution if stages[0].config.upsamples else None for batch in batches]
             for stage in stages:
-                with stage.on(bench.device):
+                with stage.on(context.device):
                     for place, batch in enumerate(batches):
                         seeds = [derive(seed, stage.config.name) for seed in batch.seeds]
                         images[place] = stage.draw(
-                            seeds, batch.captions, batch.text, empty, images[place], bench.overrides
+                            seeds, batch.captions, batch.text, empty, images[place], context.overrides
                         )
-            with self._network.on(bench.device, bench.before_pass) as extract:
+            with self._network.on(context.device, context.before_pass) as extract:
                 for batch, made in zip(batches, images, strict=True):
                     assert made is not None
                     features[batch.positions.start] = extract(to_pixels(made))
         return features
 
     def scores(self, findings: Sequence[Findings]) -> list[Score]:
-        bench, result = self._bench, []
+        context, result = self._context, []
         if (real := self._stored()) is None:
             real = _joined([found.real for found in findings])
             with contextlib.suppress(StoreError):  # a run that may only be read can still be evaluated
-                bench.store.prepared.add_features(self._key, safetensors.torch.save({"features": real}))
+                context.store.prepared.add_features(self._key, safetensors.torch.save({"features": real}))
         for prefix in findings[0].drawn:
             drawn = _joined([found.drawn[prefix] for found in findings])
             basis = digest(
@@ -114,10 +116,10 @@ class Quality:
                     len(real),
                     self._network.revision,
                     len(drawn),
-                    [bench.sampling(s) for s in (self._chain if prefix else [bench.stage])],
+                    [context.sampling(s) for s in (self._chain if prefix else [context.stage])],
                 ]
             )
-            about = {"data": self._examples.name, "network": bench.settings.network, "basis": basis}
+            about = {"data": self._examples.name, "network": context.settings.network, "basis": basis}
             result += [
                 Score(
                     name=prefix + metric,
@@ -126,7 +128,7 @@ class Quality:
                     reference_count=len(real),
                     **about,
                 )
-                for metric in dict.fromkeys(bench.settings.metrics)
+                for metric in dict.fromkeys(context.settings.metrics)
             ]
         return result
 
@@ -136,7 +138,7 @@ def _joined(parts: Sequence[Features]) -> Tensor:
     return torch.cat([chunks[first] for first in sorted(chunks)])
 
 
-_MOST_KERNEL_ROWS = 10_000
+_MAX_KERNEL_ROWS = 10_000
 _BLOCK_ROWS = 1000
 
 
@@ -154,7 +156,7 @@ def frechet_distance(first: Tensor, second: Tensor) -> float:
 
 def kernel_distance(first: Tensor, second: Tensor) -> float:
     """Bińkowski et al. 2018: the unbiased squared MMD with a cubic kernel. Over all pairs, so no subsets are drawn."""
-    x, y = (features[:_MOST_KERNEL_ROWS].double() for features in (first, second))
+    x, y = (features[:_MAX_KERNEL_ROWS].double() for features in (first, second))
 
     def kernel(products: Tensor) -> float:
         return float((products / x.shape[1] + 1).pow(3).sum())

@@ -8,7 +8,7 @@ from schemas.config.evaluation import ScoreKind
 from schemas.records.run import VersionId
 from schemas.records.scores import Score
 from workers.evaluation import validation
-from workers.evaluation.context import Bench
+from workers.evaluation.context import EvalContext
 from workers.evaluation.features import FeatureNetwork
 from workers.evaluation.fid import Quality
 from workers.sampling.sample import TrainedStage
@@ -16,24 +16,24 @@ from workers.sampling.sample import TrainedStage
 
 class Measurement:
     def __init__(
-        self, bench: Bench, kind: ScoreKind, sets: Sequence[str], network: Callable[[str], FeatureNetwork]
+        self, context: EvalContext, kind: ScoreKind, sets: Sequence[str], network: Callable[[str], FeatureNetwork]
     ) -> None:
         """`sets` are those to validate on."""
-        self._bench = bench
-        self._sets = [bench.examples(name) for name in sets if kind == "validation"]
-        has_quality = kind == "quality" and bench.draws_like_its_data
-        self._quality = Quality(bench, network(bench.settings.network)) if has_quality else None
+        self._context = context
+        self._sets = [context.examples(name) for name in sets if kind == "validation"]
+        has_quality = kind == "quality" and context.draws_like_its_data
+        self._quality = Quality(context, network(context.settings.network)) if has_quality else None
 
     def share(self, stage: TrainedStage) -> Any:
         if self._quality:
             return self._quality.measure(stage)
-        return [validation.measure(self._bench, stage, examples) for examples in self._sets]
+        return [validation.measure(self._context, stage, examples) for examples in self._sets]
 
     def scores(self, shares: Sequence[Any]) -> list[Score]:
         if self._quality:
             return self._quality.scores(shares)
         by_set = zip(self._sets, zip(*shares, strict=True), strict=True)
-        return [score for examples, found in by_set for score in validation.scores(self._bench, examples, found)]
+        return [score for examples, found in by_set for score in validation.scores(self._context, examples, found)]
 
     def inputs(self, shares: Sequence[Any]) -> dict[str, VersionId]:
         return dict(shares[0].inputs) if self._quality else {}
@@ -43,26 +43,26 @@ Sampling = dict[str, float]
 
 
 def sweep(
-    bench: Bench,
+    context: EvalContext,
     sets: Sequence[str],
     points: Sequence[Sampling],
     network: Callable[[str], FeatureNetwork],
     say: Callable[[str], None],
 ) -> Iterator[tuple[int, Sampling, list[Score]]]:
     """Yields scores with their step and settings. The losses do not depend on how one samples, and come once."""
-    stage, settings = bench.load(bench.stage), bench.settings
+    stage, settings = context.load(context.stage), context.settings
 
     def measured(kind: ScoreKind, sampling: Sampling, **changes: int) -> list[Score]:
-        point = replace(bench, overrides=sampling, settings=settings.model_copy(update=changes))
+        point = replace(context, overrides=sampling, settings=settings.model_copy(update=changes))
         measurement = Measurement(point, kind, sets, network)
         return measurement.scores([measurement.share(stage)])
 
-    say(f"Measuring '{bench.stage}' at step {stage.version.step:,}")
+    say(f"Measuring '{context.stage}' at step {stage.version.step:,}")
     yield stage.version.step, {}, measured("validation", {}, psnr_images=0)
     for sampling in points:
         scores = []
         if sampling:
             say("  with " + ", ".join(f"{key} {value:g}" for key, value in sampling.items()))
-        if stage.config.upsamples and bench.draws_like_its_data and settings.psnr_images:
+        if stage.config.upsamples and context.draws_like_its_data and settings.psnr_images:
             scores = [s for s in measured("validation", sampling, validation_examples=1) if s.name.startswith("psnr")]
         yield stage.version.step, sampling, scores + (measured("quality", sampling) if settings.metrics else [])

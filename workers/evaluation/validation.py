@@ -16,13 +16,13 @@ from schemas.records.run import digest
 from schemas.records.scores import NOISE_PREFIX, Score
 from workers.data.batches import Batch
 from workers.data.eval_sets import FixedExamples
-from workers.evaluation.context import Bench, finite
+from workers.evaluation.context import EvalContext, finite
 from workers.evaluation.custom_metrics import OwnScores, own_means, validate
 from workers.runtime.keyed_random import derive
-from workers.sampling.sample import LoadedStage, images_at_once
+from workers.sampling.sample import LoadedStage, images_per_pass
 
 _NOISE_BAND = 200
-_LEAST_SQUARED_ERROR = 1e-10
+_MIN_SQUARED_ERROR = 1e-10
 
 
 class Draw(NamedTuple):
@@ -44,24 +44,24 @@ class Findings:
     own: list[OwnScores] = field(default_factory=list)
 
 
-def measure(bench: Bench, stage: LoadedStage, examples: FixedExamples) -> Findings:
-    found, count = Findings(), bench.settings.validation_examples
-    with stage.on(bench.device):
+def measure(context: EvalContext, stage: LoadedStage, examples: FixedExamples) -> Findings:
+    found, count = Findings(), context.settings.validation_examples
+    with stage.on(context.device):
         denoises = stage.stage.defines("denoising_errors") and stage.config.has_image_batches
         if not denoises or stage.stage.defines("validate"):
-            found.own = validate(bench, stage, examples)
-        at_once = images_at_once(stage.config.crop_size or stage.config.image_size)
-        for chunk in bench.own_chunks(range(count * denoises), at_once):
+            found.own = validate(context, stage, examples)
+        at_once = images_per_pass(stage.config.crop_size or stage.config.image_size)
+        for chunk in context.own_chunks(range(count * denoises), at_once):
             timesteps = [(2 * position + 1) * TIMESTEPS // (2 * count) for position in chunk]
-            found.draws += _draws(stage, examples, chunk, timesteps, bench.device)
+            found.draws += _draws(stage, examples, chunk, timesteps, context.device)
         if (
             stage.config.upsamples
-            and bench.draws_like_its_data
+            and context.draws_like_its_data
             and all(math.isfinite(draw.loss) for draw in found.draws)
         ):
-            images = range(min(bench.settings.psnr_images, examples.count))
-            for chunk in bench.own_chunks(images, images_at_once(stage.config.image_size)):
-                found.psnr += _enlargements(bench, stage, examples.batch(chunk), examples.empty_text())
+            images = range(min(context.settings.psnr_images, examples.count))
+            for chunk in context.own_chunks(images, images_per_pass(stage.config.image_size)):
+                found.psnr += _enlargements(context, stage, examples.batch(chunk), examples.empty_text())
     return found
 
 
@@ -89,18 +89,18 @@ def _draws(
 def psnr(images: Tensor, truth: Tensor) -> list[float]:
     """In decibels, for images in [-1, 1]."""
     squared = ((images.double() - truth) / 2).square().mean(dim=(1, 2, 3))
-    return (-10 * squared.clamp(min=_LEAST_SQUARED_ERROR).log10()).tolist()
+    return (-10 * squared.clamp(min=_MIN_SQUARED_ERROR).log10()).tolist()
 
 
 def _enlargements(
-    bench: Bench, stage: LoadedStage, batch: Batch, empty: Tensor | None
+    context: EvalContext, stage: LoadedStage, batch: Batch, empty: Tensor | None
 ) -> list[tuple[float, float, float]]:
     """Detail that is invented well still lowers PSNR. It differs between two samples, so their mean has less of it."""
     assert batch.low_resolution is not None
     truth, low = batch.images, batch.low_resolution
     first, second = (
         stage.draw(
-            [derive(seed, number) for seed in batch.seeds], batch.captions, batch.text, empty, low, bench.overrides
+            [derive(seed, number) for seed in batch.seeds], batch.captions, batch.text, empty, low, context.overrides
         )
         for number in range(2)
     )
@@ -113,9 +113,9 @@ def _mean(values: Sequence[float]) -> float:
     return math.fsum(values) / len(values) if all(map(math.isfinite, values)) else math.nan
 
 
-def scores(bench: Bench, examples: FixedExamples, findings: Sequence[Findings]) -> list[Score]:
+def scores(context: EvalContext, examples: FixedExamples, findings: Sequence[Findings]) -> list[Score]:
     draws = [draw for found in findings for draw in found.draws]
-    config = bench.start.config.stage(bench.stage)
+    config = context.start.config.stage(context.stage)
     basis = [examples.identity, len(draws), config.crop_size, config.diffusion.max_noise_level]
 
     def mean_of(name: str, values: Sequence[float]) -> Score:
@@ -134,10 +134,14 @@ def scores(bench: Bench, examples: FixedExamples, findings: Sequence[Findings]) 
     if gaps := [(d.example, (d.miscaptioned - d.loss) / loss) for d in draws if d.miscaptioned is not None]:
         gap = mean_of("caption_gap", [share for _, share in gaps])
         result.append(gap.model_copy(update={"error": _standard_error(gaps) if gap.value is not None else None}))
-    if config.upsamples and bench.draws_like_its_data and (count := min(bench.settings.psnr_images, examples.count)):
+    if (
+        config.upsamples
+        and context.draws_like_its_data
+        and (count := min(context.settings.psnr_images, examples.count))
+    ):
         rows = [row for found in findings for row in found.psnr]
         rows += [(math.nan,) * 3] * (count - len(rows))
-        basis = [examples.identity, count, bench.sampling(bench.stage)]
+        basis = [examples.identity, count, context.sampling(context.stage)]
         result += map(mean_of, ("psnr", "psnr_averaged", "psnr_plain"), zip(*rows, strict=True))
     own = own_means(examples, [chunk for found in findings for chunk in found.own])
     return [score for score in result if all(score.name != other.name for other in own)] + own

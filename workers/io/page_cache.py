@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from schemas.errors import UsageError
 
-_MOST_BY_DEFAULT = 200 * 10**9
+_MAX_BY_DEFAULT = 200 * 10**9
 _LEFT_AFTER_EVICTION = 0.85
 _SUFFIX = ".page"
 # The user's folder may hold files that have our names.
@@ -37,7 +37,7 @@ class PageCache:
             self._lock = FileLock(self._folder / "lock")
             with self._lock:
                 free = shutil.disk_usage(self._folder).free + self._used()
-                self.limit = limit or min(free // 4, _MOST_BY_DEFAULT)
+                self.limit = limit or min(free // 4, _MAX_BY_DEFAULT)
                 self._reserve(0)
         except OSError as error:
             raise UsageError(

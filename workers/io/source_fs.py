@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from workers.io.open import open_file_system
 from workers.io.retry import DATA_SOURCE
 
@@ -136,13 +136,13 @@ class _Ranges(io.RawIOBase):
         return len(data)
 
 
-def open_volume(url: str, workplace: Workplace) -> tuple[Volume, str]:
+def open_volume(url: str, worker_config: WorkerConfig) -> tuple[Volume, str]:
     """Also returns the URL's path there."""
     if "://" not in url:
         return Volume(), Path(url).as_posix()
     # A listing kept from an earlier call would hide new files. The Hub and archives cannot do without theirs.
     keeps_listings = "hf://" in url or "::" in url
     fresh = {"skip_instance_cache": True} if keeps_listings else {"use_listings_cache": False}
-    options = workplace.data_options_for(url) | fresh
-    fs, path, retry = open_file_system(url, options, workplace.retry_for, lambda _: None, DATA_SOURCE)
+    options = worker_config.data_options_for(url) | fresh
+    fs, path, retry = open_file_system(url, options, worker_config.retry_for, lambda _: None, DATA_SOURCE)
     return Volume() if isinstance(fs, LocalFileSystem) else _Remote(url, fs, retry), path

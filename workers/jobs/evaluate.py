@@ -12,18 +12,18 @@ from schemas.events import Failure
 from schemas.jobs import EvaluateJob
 from schemas.records.run import Version, VersionId, WorkerInfo
 from schemas.records.scores import Evaluation, Score, find_score
-from workers.distributed.process_group import Team
-from workers.evaluation.context import Bench
+from workers.distributed.process_group import ProcessGroup
+from workers.evaluation.context import EvalContext
 from workers.evaluation.features import FeatureNetwork
 from workers.evaluation.measurement import Measurement
-from workers.jobs.loaders import Feeding
+from workers.jobs.loaders import LoaderCache
 from workers.runtime.failures import describe_failure, machine_fault
 from workers.stages.create import make_stage
 from workers.store import RunStore
-from workers.store.scores import MOST_ATTEMPTS, best_with_weights, deciding_metric, latest_evaluation
-from workers.store.selection import WeightChoice
+from workers.store.scores import MAX_ATTEMPTS, best_with_weights, deciding_metric, latest_evaluation
+from workers.store.selection import CheckpointChoice
 
-_MOST_WORKERS = 16  # each reads the weights from the store
+_MAX_WORKERS = 16  # each reads the weights from the store
 
 
 @dataclass(frozen=True)
@@ -48,19 +48,28 @@ def _on_the_new_basis(before: list[Score], best: Version, scores: list[Score]) -
 
 
 class Evaluator:
-    def __init__(self, store: RunStore, team: Team, feeding: Feeding, before_pass: Callable[[], None]) -> None:
-        self._store, self._team, self._feeding, self._before_pass = store, team, feeding, before_pass
+    def __init__(
+        self, store: RunStore, process_group: ProcessGroup, loader_cache: LoaderCache, before_pass: Callable[[], None]
+    ) -> None:
+        self._store, self._process_group, self._loader_cache, self._before_pass = (
+            store,
+            process_group,
+            loader_cache,
+            before_pass,
+        )
         self._network = functools.lru_cache(1)(FeatureNetwork)
 
     def run(self, job: EvaluateJob) -> Evaluation | None:
         """All workers reach each collective, whatever fails. Only the leader returns a result, or raises."""
-        team, started = self._team, time.time()
-        earlier: Any = team.announce(self._attempt(self._begin, job) if team.leads else None)
+        process_group, started = self._process_group, time.time()
+        earlier: Any = process_group.broadcast_object(
+            self._attempt(self._begin, job) if process_group.is_main else None
+        )
         result: Any = self._measure_together(job, job.version, earlier) if isinstance(earlier, dict) else earlier
         best: Any = self._attempt(self._best_to_score_again, job, result) if isinstance(result, _Result) else None
-        best = team.announce(best)
+        best = process_group.broadcast_object(best)
         again = self._measure_together(job, best, earlier) if isinstance(best, Version) else best
-        if not team.leads:
+        if not process_group.is_main:
             return None
         if isinstance(result, Stopped) or isinstance(again, Stopped):
             raise Stopped
@@ -89,14 +98,18 @@ class Evaluator:
         return stage.add_evaluation(evaluation)
 
     def _measure_together(
-        self, job: EvaluateJob, version: Version, earlier: dict[str, WeightChoice]
+        self, job: EvaluateJob, version: Version, earlier: dict[str, CheckpointChoice]
     ) -> "_Result | Failure | Stopped | None":
         """Returns the scores or what went wrong on the leader, and None on the other workers."""
-        team, workers = self._team, min(self._team.size, _MOST_WORKERS)
-        outcome = self._attempt(self._measure, job, version, earlier, workers) if team.rank < workers else (None, None)
+        process_group, workers = self._process_group, min(self._process_group.world_size, _MAX_WORKERS)
+        outcome = (
+            self._attempt(self._measure, job, version, earlier, workers)
+            if process_group.rank < workers
+            else (None, None)
+        )
         measurement, share = outcome if isinstance(outcome, tuple) else (None, outcome)
-        shares, infos = zip(*team.gather((share, team.info))[:workers], strict=True)
-        if not team.leads:
+        shares, infos = zip(*process_group.all_gather_object((share, process_group.info))[:workers], strict=True)
+        if not process_group.is_main:
             return None
         for share in shares:
             if isinstance(share, Stopped | Failure):
@@ -129,39 +142,36 @@ class Evaluator:
                 raise
             return describe_failure(error, job)
 
-    def _begin(self, job: EvaluateJob) -> dict[str, WeightChoice]:
+    def _begin(self, job: EvaluateJob) -> dict[str, CheckpointChoice]:
         """Pins the stages before it. They may publish meanwhile, and every worker must use the same versions."""
-        if (
-            self._store.stage(job.version.stage).note_attempt(job.version.id, job.kind, job.start.number)
-            > MOST_ATTEMPTS
-        ):
+        if self._store.stage(job.version.stage).note_attempt(job.version.id, job.kind, job.start.number) > MAX_ATTEMPTS:
             raise RunError(
-                f"{MOST_ATTEMPTS} starts have not finished it. If it outlasts a start, lower `evaluation.samples`. "
+                f"{MAX_ATTEMPTS} starts have not finished it. If it outlasts a start, lower `evaluation.samples`. "
                 "`cascade eval` can make up for it."
             )
         chain = job.start.config.chain(job.version.stage)[:-1] if job.kind == "quality" else []
         latest = filter(None, (self._store.stage(stage.name).latest() for stage in chain))
-        return {version.stage: WeightChoice(version) for version in latest}
+        return {version.stage: CheckpointChoice(version) for version in latest}
 
     def _measure(
-        self, job: EvaluateJob, version: Version, earlier: dict[str, WeightChoice], workers: int
+        self, job: EvaluateJob, version: Version, earlier: dict[str, CheckpointChoice], workers: int
     ) -> tuple[Measurement, Any]:
         start, name = job.start, job.version.stage
         assert start.config.evaluation is not None
-        bench = Bench(
+        context = EvalContext(
             self._store,
             start,
             name,
             start.config.evaluation,
-            functools.partial(self._feeding.fixed_examples, start, name),
-            earlier | {name: WeightChoice(version)},
-            self._team.device,
+            functools.partial(self._loader_cache.fixed_examples, start, name),
+            earlier | {name: CheckpointChoice(version)},
+            self._process_group.device,
             self._before_pass,
-            rank=self._team.rank,
+            rank=self._process_group.rank,
             workers=workers,
         )
-        measurement = Measurement(bench, job.kind, self._feeding.validation_sets(start, name), self._network)
-        return measurement, measurement.share(bench.load(name))
+        measurement = Measurement(context, job.kind, self._loader_cache.validation_sets(start, name), self._network)
+        return measurement, measurement.share(context.load(name))
 
     def _ranked(self, job: EvaluateJob, scores: list[Score], before: list[Score]) -> list[Score]:
         version = job.version

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from schemas.config.evaluation import TRAINING_SET
 from schemas.errors import RunError
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from schemas.records.run import Encoder, Start
 from workers.data.eval_sets import FixedExamples, own_examples, prepared_examples
 from workers.data.loader import Loader
 from workers.data.pixels import LARGEST_RAW_SIZE
-from workers.data.prefetch import READS_AT_ONCE, DatasetSupply, PreparedSupply
+from workers.data.prefetch import READ_CONCURRENCY, DatasetBatchSource, PreparedBatchSource
 from workers.data.preparation.text import embedding_bytes
 from workers.data.prepared_data import PreparedData
 from workers.data.streams import ExampleStream
@@ -24,23 +24,23 @@ from workers.stages.create import make_stage
 from workers.store.prepared import PreparedStore
 
 
-class Feeding:
+class LoaderCache:
     """For the jobs of one start."""
 
-    def __init__(self, workplace: Workplace, device: torch.device, warn: Callable[[str], None]) -> None:
-        self._workplace, self._device, self._warn = workplace, device, warn
+    def __init__(self, worker_config: WorkerConfig, device: torch.device, warn: Callable[[str], None]) -> None:
+        self._worker_config, self._device, self._warn = worker_config, device, warn
         self._data: PreparedData | None = None
         self._encoder: TextEncoder | None = None
         self._loaders: dict[str, Loader] = {}
         self._sets: dict[tuple[str, str], FixedExamples] = {}
-        self._readers = ThreadPoolExecutor(READS_AT_ONCE)
+        self._readers = ThreadPoolExecutor(READ_CONCURRENCY)
 
     def loader(self, start: Start, stage: str) -> Loader:
         if stage not in self._loaders:
             config, drops = start.config.stage(stage), make_stage(start, stage).drops_captions
             encode = functools.partial(self._encode, start.encoder)
             if config.dataset:
-                own = DatasetSupply(start, stage, config.dataset.workers, drops_captions=drops)
+                own = DatasetBatchSource(start, stage, config.dataset.workers, drops_captions=drops)
                 self._loaders[stage] = Loader(own, encode, start.own_examples[stage])
             else:
                 data = self._open(start)
@@ -49,7 +49,7 @@ class Feeding:
                     embedding_bytes(start.encoder) if start.encoder else 0
                 )
                 stream_of = functools.partial(self._stream, start, stage, drops)
-                supply = PreparedSupply(stream_of, self._device, each * config.batch_size, slow=slow)
+                supply = PreparedBatchSource(stream_of, self._device, each * config.batch_size, slow=slow)
                 self._loaders[stage] = Loader(supply, encode, data.dataset.examples()[stage])
         return self._loaders[stage]
 
@@ -81,11 +81,11 @@ class Feeding:
 
     def _open(self, start: Start) -> PreparedData:
         if self._data is None:
-            store = PreparedStore.of(self._workplace, self._warn)
+            store = PreparedStore.of(self._worker_config, self._warn)
             dataset = store.dataset(start.dataset)
             if dataset is None or not dataset.parts:
                 raise RunError(f"its prepared data are not in {store.location}. Train again, which prepares them.")
-            self._data = PreparedData(store, dataset, self._workplace)
+            self._data = PreparedData(store, dataset, self._worker_config)
         return self._data
 
     def _encode(self, encoder: Encoder | None, prompts: Sequence[str]) -> Tensor:

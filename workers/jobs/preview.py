@@ -15,11 +15,11 @@ from schemas.records.run import Encoder, Preview, Version, digest
 from workers.data.eval_sets import FixedExamples
 from workers.data.shards import ShardReader
 from workers.encoders.t5 import TextEncoder
-from workers.jobs.loaders import Feeding
+from workers.jobs.loaders import LoaderCache
 from workers.sampling.grid import draw_grid, stacked
 from workers.sampling.sample import SampleRequest, StageSamples, TrainedStage, as_pictures, sample_stage
 from workers.store import RunStore
-from workers.store.selection import WeightChoice
+from workers.store.selection import CheckpointChoice
 
 
 def panel_title(version: Version, size: int) -> str:
@@ -31,7 +31,7 @@ def _samples_grid(prompts: Sequence[str], samples: Mapping[str, StageSamples]) -
 
 
 def make_preview(
-    job: PreviewJob, store: RunStore, feeding: Feeding, device: torch.device, before_pass: Callable[[], None]
+    job: PreviewJob, store: RunStore, loader_cache: LoaderCache, device: torch.device, before_pass: Callable[[], None]
 ) -> PreviewSaved | None:
     """Shows every trained stage; None if there is nothing to show."""
     start, settings = job.start, job.start.config.preview
@@ -51,14 +51,16 @@ def make_preview(
         has_real = bool(config.upsamples and settings.real_images and config.has_image_batches)
         if config.name in start.without_samples or not ((has_input or has_real) and store.stage(config.name).latest()):
             continue
-        stage = TrainedStage(store, start, config.name, WeightChoice(), before_pass)
+        stage = TrainedStage(store, start, config.name, CheckpointChoice(), before_pass)
         versions.append(stage.version)
         with stage.on(device):
             if has_input:
                 source = samples[config.upsamples].images if config.upsamples else None
                 samples[config.name] = sample_stage(stage, request, source)
             if has_real:
-                examples = feeding.fixed_examples(start, config.name, feeding.validation_sets(start, config.name)[0])
+                examples = loader_cache.fixed_examples(
+                    start, config.name, loader_cache.validation_sets(start, config.name)[0]
+                )
                 sheets.append(_on_real_images(stage, examples, settings.real_images))
     if not versions:
         return None

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from schemas.errors import RunError
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from schemas.records.run import Needed, Position, Start
 from workers.checkpoint.snapshot import Snapshot, Tensors, read_snapshot
 from workers.data.batches import Batch
-from workers.distributed.process_group import Team
+from workers.distributed.process_group import ProcessGroup
 from workers.evaluation.custom_metrics import validate_batch
 from workers.io.scratch import scratch_folder
-from workers.jobs.loaders import Feeding
-from workers.runtime.global_rng import globals_kept
+from workers.jobs.loaders import LoaderCache
+from workers.runtime.global_rng import fork_global_rng
 from workers.sampling.sample import LoadedStage
 from workers.store import RunStore
 from workers.training.trainer import Trainer
@@ -28,21 +28,36 @@ _STEPS = 3
 _VALIDATED = range(2)
 
 
-def rehearse(
-    store: RunStore, workplace: Workplace, start: Start, names: Sequence[str], say: Callable[[str], None]
+def smoke_test(
+    store: RunStore, worker_config: WorkerConfig, start: Start, names: Sequence[str], say: Callable[[str], None]
 ) -> None:
-    team = Team(workplace.device)
-    with contextlib.closing(Feeding(workplace, team.device, store.warn)) as feeding, globals_kept(team.device):
+    process_group = ProcessGroup(worker_config.device)
+    with (
+        contextlib.closing(LoaderCache(worker_config, process_group.device, store.warn)) as loader_cache,
+        fork_global_rng(process_group.device),
+    ):
         for name in names:
-            rehearsal = _Rehearsal(store, start, name, team, feeding, say)
+            rehearsal = _Rehearsal(store, start, name, process_group, loader_cache, say)
             rehearsal.measure(*rehearsal.train())
 
 
 class _Rehearsal:
     def __init__(
-        self, store: RunStore, start: Start, name: str, team: Team, feeding: Feeding, say: Callable[[str], None]
+        self,
+        store: RunStore,
+        start: Start,
+        name: str,
+        process_group: ProcessGroup,
+        loader_cache: LoaderCache,
+        say: Callable[[str], None],
     ) -> None:
-        self._store, self._start, self._name, self._team, self._feeding = store, start, name, team, feeding
+        self._store, self._start, self._name, self._process_group, self._loader_cache = (
+            store,
+            start,
+            name,
+            process_group,
+            loader_cache,
+        )
         self._config = start.config.stage(name)
         self._say: Callable[[str], None] = lambda text: say(f"{name}  {text}")
 
@@ -64,10 +79,13 @@ class _Rehearsal:
         """The last step is that of a trainer which has read the others' state from files."""
         start, saved = self._start, self._latest(self._name)
         needed = {name: self._needed(name) for name in self._config.needed}
-        needs = {name: frozen(start, name, w, record.step, self._team.device) for name, (record, w) in needed.items()}
-        loader = self._feeding.loader(start, self._name)
+        needs = {
+            name: frozen(start, name, w, record.step, self._process_group.device)
+            for name, (record, w) in needed.items()
+        }
+        loader = self._loader_cache.loader(start, self._name)
         for steps in (_STEPS - 1, 1):
-            trainer = Trainer(start, self._name, self._team, saved)
+            trainer = Trainer(start, self._name, self._process_group, saved)
             trainer.give(needs)
             if self._config.micro_batch_size == "auto":
                 trainer.micro_batch_size = trainer.fit_micro_batch(loader, None)
@@ -89,9 +107,9 @@ class _Rehearsal:
     def measure(self, position: Position, snapshot: Snapshot) -> None:
         start, weights = self._start, snapshot.get("ema", snapshot["weights"])
         stage = LoadedStage(start, self._name, weights, position.step, self._needed, lambda: None)
-        with stage.on(self._team.device):
-            for name in self._feeding.validation_sets(start, self._name):
-                examples = self._feeding.fixed_examples(start, self._name, name)
+        with stage.on(self._process_group.device):
+            for name in self._loader_cache.validation_sets(start, self._name):
+                examples = self._loader_cache.fixed_examples(start, self._name, name)
                 batch = examples.batch(_VALIDATED)
                 if scores := validate_batch(stage, batch, _VALIDATED):
                     self._say(f"on {name}  {_figures({k: total / max(n, 1) for k, (total, n) in scores.items()})}")

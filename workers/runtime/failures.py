@@ -9,14 +9,14 @@ from schemas.events import Failure
 from schemas.jobs import EvaluateJob, Job, PreviewJob
 
 
-class TeamBroken(Exception):
+class CollectiveError(Exception):
     """A collective failed, which usually means that another worker has died."""
 
 
 def machine_fault(error: BaseException) -> str | None:
     """What went wrong, if new workers stand a chance of doing better."""
     detail = str(error).strip().partition("\n")[0][:300]
-    if isinstance(error, TeamBroken):
+    if isinstance(error, CollectiveError):
         return f"a worker process died, or the others lost contact with it ({detail})"
     from_cuda = isinstance(error, torch.AcceleratorError) or detail.startswith("CUDA error")
     if from_cuda and not is_out_of_memory(error) and "device-side assert" not in detail:

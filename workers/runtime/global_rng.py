@@ -10,7 +10,7 @@ import torch
 HOST = torch.device("cpu")
 
 
-def seed_globals(seed: int, device: torch.device = HOST) -> None:
+def seed_global_rng(seed: int, device: torch.device = HOST) -> None:
     """For torch, the same as `torch.manual_seed`, which is slow and would touch every GPU."""
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
@@ -20,7 +20,7 @@ def seed_globals(seed: int, device: torch.device = HOST) -> None:
 
 
 @contextlib.contextmanager
-def globals_kept(device: torch.device = HOST) -> Iterator[None]:
+def fork_global_rng(device: torch.device = HOST) -> Iterator[None]:
     """The caller's own streams go on afterwards as if nothing had been drawn."""
     numpy_state, python_state = np.random.get_state(), random.getstate()
     devices = [torch.cuda.current_device()] if device.type == "cuda" else []

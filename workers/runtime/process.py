@@ -38,7 +38,7 @@ _MODULES_OF_A_LARGE_LIBRARY = 100
 
 
 @contextlib.contextmanager
-def without_collections() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """For imports. Later collections skip them too, which would each stop training for a fifth of a second."""
     was_enabled, modules = gc.isenabled(), len(sys.modules)
     gc.disable()
@@ -52,7 +52,7 @@ def without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def serve_only(parent: int) -> None:
+def init_child_process(parent: int) -> None:
     """Leaves signals to the parent, and ends with it, however that ends."""
     for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP"):  # a terminal or Slurm sends them to all
         if hasattr(signal, name):

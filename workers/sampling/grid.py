@@ -16,13 +16,13 @@ _LABEL_CHARACTERS = 20
 _LINE_HEIGHT = 16
 _SMALLEST_CELL = 64
 _LARGEST_CELL = 512
-_MOST_COLUMNS = 8
+_MAX_COLUMNS = 8
 
 
 def draw_grid(prompts: Sequence[str], panels: Mapping[str, Sequence[Image.Image]]) -> Image.Image:
     """`panels` maps a title to its pictures, prompt after prompt."""
     per_prompt = len(next(iter(panels.values()))) // len(prompts)
-    columns = min(per_prompt, _MOST_COLUMNS if any(prompts) else math.ceil(math.sqrt(per_prompt)))
+    columns = min(per_prompt, _MAX_COLUMNS if any(prompts) else math.ceil(math.sqrt(per_prompt)))
     largest = max(pictures[0].width for pictures in panels.values())
     cell = min(largest * math.ceil(_SMALLEST_CELL / largest), _LARGEST_CELL)
     pitch = cell + _GAP

@@ -17,24 +17,24 @@ from schemas.records.run import Needed, Start, Version
 from workers.checkpoint.snapshot import Tensors
 from workers.data.batches import to_pixels, to_unit_range
 from workers.runtime.devices import autocast, resolve_precision
-from workers.runtime.global_rng import HOST, globals_kept, seed_globals
+from workers.runtime.global_rng import HOST, fork_global_rng, seed_global_rng
 from workers.runtime.keyed_random import derive
-from workers.stages.base import Frozen, SampleInputs
+from workers.stages.base import FrozenStage, SampleInputs
 from workers.stages.create import make_stage
 from workers.stages.model import build_model
 from workers.store import RunStore
-from workers.store.selection import WeightChoice
+from workers.store.selection import CheckpointChoice
 from workers.weights.frozen import NeededOnUse, frozen, read_needed
 from workers.weights.load import read_weights
 
-_PIXELS_AT_ONCE = 2**18
-_MOST_AT_ONCE = 32
+_PIXELS_PER_PASS = 2**18
+_MAX_IMAGES_PER_PASS = 32
 # A batch passes through all stages before the next begins, so this bounds the memory of any number of images.
 _PIXELS_IN_A_BATCH, _MAX_BATCH = 2**25, 64
 
 
-def images_at_once(size: int) -> int:
-    return min(max(_PIXELS_AT_ONCE // max(size, 1) ** 2, 1), _MOST_AT_ONCE)
+def images_per_pass(size: int) -> int:
+    return min(max(_PIXELS_PER_PASS // max(size, 1) ** 2, 1), _MAX_IMAGES_PER_PASS)
 
 
 class LoadedStage:
@@ -55,7 +55,7 @@ class LoadedStage:
         self.model = build_model(self.stage, weights, HOST).eval()
         self._before_pass = before_pass
 
-        def load(other: str) -> Frozen:
+        def load(other: str) -> FrozenStage:
             record, tensors = needed(other)
             return frozen(start, other, tensors, record.step, self.device)
 
@@ -81,8 +81,8 @@ class LoadedStage:
     @contextlib.contextmanager
     def computing(self, seed: int) -> Iterator[None]:
         precision = resolve_precision(self.config.precision, self.device) if self.device.type == "cuda" else "fp32"
-        with globals_kept(self.device), autocast(precision, self.device), torch.no_grad():
-            seed_globals(seed, self.device)
+        with fork_global_rng(self.device), autocast(precision, self.device), torch.no_grad():
+            seed_global_rng(seed, self.device)
             yield
 
     def draw(
@@ -95,7 +95,7 @@ class LoadedStage:
         overrides: Mapping[str, Any],
     ) -> Tensor:
         """An image in [-1, 1] for each seed, on the host. `overrides` replace keys of `sampling`."""
-        settings, at_once = self.config.sampling.model_copy(update=overrides), images_at_once(self.config.image_size)
+        settings, at_once = self.config.sampling.model_copy(update=overrides), images_per_pass(self.config.image_size)
         empty, parts = None if empty_text is None else empty_text.to(self.device), []
         for part in (slice(first, first + at_once) for first in range(0, len(seeds), at_once)):
             words, source = (None if whole is None else whole[part].to(self.device) for whole in (text, low_resolution))
@@ -125,7 +125,7 @@ class TrainedStage(LoadedStage):
     """With stored weights, and the stages that it needs as its last job had them."""
 
     def __init__(
-        self, store: RunStore, start: Start, name: str, choice: WeightChoice, before_pass: Callable[[], None]
+        self, store: RunStore, start: Start, name: str, choice: CheckpointChoice, before_pass: Callable[[], None]
     ) -> None:
         self.version, weights = read_weights(store.stage(name), start.config.stage(name), choice)
         steps = {other: given.step for other, given in self.version.needs.items()}
@@ -146,7 +146,7 @@ class SampleRequest:
     seed: int
     overrides: Mapping[str, Any] = field(default_factory=dict)
     """Keys of `sampling` that replace every stage's own."""
-    weights: Mapping[str, WeightChoice] = field(default_factory=dict)
+    weights: Mapping[str, CheckpointChoice] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -195,10 +195,10 @@ def sample_in_batches(
     first_input: Tensor | None = None,
 ) -> Iterator[dict[str, StageSamples]]:
     """Yields each batch's images by stage. The first stage, if it is an upsampler, enlarges `first_input`."""
-    stages = [TrainedStage(store, start, n, request.weights.get(n, WeightChoice()), lambda: None) for n in names]
+    stages = [TrainedStage(store, start, n, request.weights.get(n, CheckpointChoice()), lambda: None) for n in names]
     sizes = [stage.config.image_size for stage in stages]
     # Whole passes of every stage, since a custom one's noise may depend on where its passes begin.
-    passes = math.lcm(*map(images_at_once, sizes))
+    passes = math.lcm(*map(images_per_pass, sizes))
     size = passes * max(min(_PIXELS_IN_A_BATCH // max(*sizes, 1) ** 2, _MAX_BATCH) // passes, 1)
 
     wanted = _wanted_images(request)

@@ -17,7 +17,7 @@ Losses = Tensor | Mapping[str, Tensor | float]
 
 
 @dataclass(frozen=True)
-class Frozen:
+class FrozenStage:
     """A stage that another one needs: on its device, in evaluation mode, and without gradients for its weights."""
 
     stage: "Stage"
@@ -36,7 +36,7 @@ class Context:
     """Given captions and their embeddings: which tokens are not padding."""
     step: int = 0
     """The step being taken, counted from 1. Outside training, that of the weights."""
-    needs: Mapping[str, Frozen] = field(default_factory=dict)
+    needs: Mapping[str, FrozenStage] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -11,17 +11,17 @@ from schemas.config.adapters import DenoisingModel, ImagenModel
 from schemas.config.code import CustomModel
 from schemas.errors import UsageError
 from schemas.records.run import Encoder, Start
-from workers.runtime.global_rng import globals_kept, seed_globals
+from workers.runtime.global_rng import fork_global_rng, seed_global_rng
 from workers.runtime.keyed_random import derive
-from workers.runtime.process import without_collections
+from workers.runtime.process import gc_paused
 from workers.stages.base import Callback, Context, Stage
 from workers.user_code import create
 
 
 def make_stage(start: Start, name: str) -> Stage:
     config = start.config.stage(name)
-    with globals_kept(), without_collections():
-        seed_globals(derive(start.config.seed, name, "stage"))
+    with fork_global_rng(), gc_paused():
+        seed_global_rng(derive(start.config.seed, name, "stage"))
         stage = _of_its_kind(start, name)
     text_dim = start.encoder.dim if start.encoder else None
     stage.context = Context(config, start.config, text_dim, start.plans[name].steps, _TextMask(start.encoder))

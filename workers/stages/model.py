@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from schemas.errors import RunError, UsageError
 from workers.checkpoint.snapshot import Tensors
-from workers.runtime.global_rng import globals_kept, seed_globals
+from workers.runtime.global_rng import fork_global_rng, seed_global_rng
 from workers.runtime.keyed_random import derive
 from workers.stages.base import Stage
 
@@ -38,8 +38,8 @@ def build_model(stage: Stage, weights: Tensors | None, device: torch.device) -> 
 
 def _build(stage: Stage) -> nn.Module:
     config = stage.context.config
-    with globals_kept(), _new_parameters() as new:
-        seed_globals(derive(stage.context.cascade.seed, config.name, "initial weights"))
+    with fork_global_rng(), _new_parameters() as new:
+        seed_global_rng(derive(stage.context.cascade.seed, config.name, "initial weights"))
         built = stage.build()
     model = nn.ModuleDict(built) if isinstance(built, Mapping) else built
     if not isinstance(model, nn.Module):

@@ -2,6 +2,6 @@
 
 from workers.io.object_store import BlobWriter
 from workers.store.run_store import RunStore
-from workers.store.versions import DamagedVersion, LostRace, StageStore
+from workers.store.versions import CommitConflict, DamagedVersion, StageStore
 
-__all__ = ["BlobWriter", "DamagedVersion", "LostRace", "RunStore", "StageStore"]
+__all__ = ["BlobWriter", "CommitConflict", "DamagedVersion", "RunStore", "StageStore"]

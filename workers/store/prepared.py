@@ -7,7 +7,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from schemas.errors import RunError, UsageError
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from schemas.records.prepared import Dataset, Shard
 from schemas.records.run import Hex, Record
 from workers.io.object_store import Files
@@ -35,10 +35,12 @@ class PreparedStore:
         self.is_local = files.is_local
 
     @classmethod
-    def of(cls, workplace: Workplace, warn: Callable[[str], None] = lambda _: None) -> "PreparedStore":
-        if url := workplace.prepared:
-            return cls(open_files(url, workplace.data_options_for(url), workplace.retry_for, warn, PREPARED_PLACE))
-        return cls(open_files(workplace.store, workplace.storage_options, workplace.retry_for, warn))
+    def of(cls, worker_config: WorkerConfig, warn: Callable[[str], None] = lambda _: None) -> "PreparedStore":
+        if url := worker_config.prepared:
+            return cls(
+                open_files(url, worker_config.data_options_for(url), worker_config.retry_for, warn, PREPARED_PLACE)
+            )
+        return cls(open_files(worker_config.store, worker_config.storage_options, worker_config.retry_for, warn))
 
     def mark(self) -> None:
         """Keeps a shared place from being read as part of the data that it lies in."""

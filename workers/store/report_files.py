@@ -7,7 +7,7 @@ from workers.io.object_store import Files
 REPORT_FILE = "report.html"
 
 
-class ViewStore:
+class ReportFiles:
     def __init__(self, files: Files) -> None:
         self._files = files
         self.report_location = files.location(REPORT_FILE)

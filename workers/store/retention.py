@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from schemas.config.stage import KeepConfig
 from schemas.records.run import Version, VersionId
-from workers.store.scores import best_to_keep, unscored
+from workers.store.scores import best_to_keep, pending_evaluations
 from workers.store.versions import StageStore
 
 IsNeeded = Callable[[Version], bool]
@@ -56,7 +56,7 @@ def find_garbage(
     @functools.cache
     def scored_or_to_be() -> list[VersionId | None]:
         # In this order: a version that gets its score in between is then found as the best.
-        waiting = [item.version.id for item in unscored(stage, newest, newest.last_due)]
+        waiting = [item.version.id for item in pending_evaluations(stage, newest, newest.last_due)]
         best = best_to_keep(stage, newest, keep)
         return [*waiting, best.id if best else None]
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from schemas.errors import RunError
 from schemas.records.run import Version, VersionId, WorkerInfo
-from workers.store.versions import LostRace, StageStore, new_nonce
+from workers.store.versions import CommitConflict, StageStore, new_nonce
 
 _ATTEMPTS = 5
 
@@ -35,6 +35,6 @@ def roll_back(stage: StageStore, target: Version, spared: Sequence[VersionId] = 
                 "train_seconds": 0.0,
                 "workers": [WorkerInfo(host=socket.gethostname(), pid=os.getpid(), gpu_ids=[])],
             }
-            with contextlib.suppress(LostRace):
+            with contextlib.suppress(CommitConflict):
                 return stage.publish(target.model_copy(update=changes), blobs)
     raise RunError(f"Stage '{stage.name}' keeps getting new versions. Stop its training, and roll back then.")

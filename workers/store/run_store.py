@@ -20,11 +20,11 @@ from workers.io.object_store import Files
 from workers.io.open import open_files
 from workers.store.locks import Locked, WriterLock, new_writer
 from workers.store.prepared import PreparedStore
-from workers.store.report_files import ViewStore
+from workers.store.report_files import ReportFiles
 from workers.store.versions import StageStore
 
 RUN_FILE = "run.json"
-BRIEF_PATIENCE_SECONDS = 10  # for someone who is waiting at a prompt
+INTERACTIVE_RETRY_SECONDS = 10  # for someone who is waiting at a prompt
 _STARTS_ATTEMPTS = 30
 _CLUTTER = {".DS_Store", "Thumbs.db", "lost+found", ".gitkeep", ".gitignore"}
 
@@ -39,7 +39,7 @@ class RunStore:
         self.location = files.location()
         self.name = re.split(r"[/\\]", self.location.rstrip("/"))[-1]
         self.prepared = PreparedStore(files)
-        self.views = ViewStore(files)
+        self.views = ReportFiles(files)
 
     @classmethod
     def at(
@@ -47,7 +47,7 @@ class RunStore:
         url: str,
         options: Mapping[str, Any] | None = None,
         *,
-        retry_for: float = BRIEF_PATIENCE_SECONDS,
+        retry_for: float = INTERACTIVE_RETRY_SECONDS,
         warn: Callable[[str], None] = warnings.warn,
     ) -> "RunStore":
         """`warn` hears of retries, and of damage that was worked around."""

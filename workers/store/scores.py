@@ -10,12 +10,12 @@ from schemas.records.scores import Evaluation, Score, find_score, main_score_nam
 from workers.store.versions import StageStore
 
 # A stage trains on while a version uploads, so its scores can be one version behind. Older ones have failed.
-_MOST_WAITING = 2
+_MAX_WAITING = 2
 # An evaluation that outlasts or kills every start must not keep its stage from training.
-MOST_ATTEMPTS = 3
+MAX_ATTEMPTS = 3
 
 
-class Unscored(NamedTuple):
+class PendingEvaluation(NamedTuple):
     version: Version
     kind: ScoreKind
 
@@ -35,15 +35,17 @@ def latest_evaluation(stage: StageStore, newest: Version | None, kind: ScoreKind
     return next(filter(None, (stage.evaluation(v.id, kind) for v in _due_versions(stage, newest, kind))), None)
 
 
-def unscored(stage: StageStore, newest: Version | None, kinds: Iterable[ScoreKind]) -> list[Unscored]:
+def pending_evaluations(
+    stage: StageStore, newest: Version | None, kinds: Iterable[ScoreKind]
+) -> list[PendingEvaluation]:
     """Oldest first."""
     waiting = []
     for kind in kinds:
-        for _, version in zip(range(_MOST_WAITING), _due_versions(stage, newest, kind), strict=False):
+        for _, version in zip(range(_MAX_WAITING), _due_versions(stage, newest, kind), strict=False):
             if stage.evaluation(version.id, kind):
                 break
-            if len(stage.attempts(version.id, kind)) <= MOST_ATTEMPTS:
-                waiting.append(Unscored(version, kind))
+            if len(stage.attempts(version.id, kind)) <= MAX_ATTEMPTS:
+                waiting.append(PendingEvaluation(version, kind))
     with_blobs = stage.with_blobs() if waiting else []
     return sorted((item for item in waiting if item.version.id in with_blobs), key=lambda item: item.version.number)
 

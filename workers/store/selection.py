@@ -9,11 +9,11 @@ from schemas.records.run import Version
 from workers.store.scores import best_version, best_with_weights, deciding_metric
 from workers.store.versions import StageStore
 
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 
 
 @dataclass(frozen=True)
-class WeightChoice:
+class CheckpointChoice:
     """By default, the EMA weights of the latest version that is whole."""
 
     version: Version | None = None
@@ -75,6 +75,6 @@ def kept_at_step(stage: StageStore, step: int) -> Version | None:
 
 def describe_kept(stage: StageStore) -> str:
     with_blobs = stage.with_blobs()
-    kept = (stage.version(blobs.number) for blobs in with_blobs[-_MOST_LISTED:])
+    kept = (stage.version(blobs.number) for blobs in with_blobs[-_MAX_LISTED:])
     choices = ", ".join(f"version {v.number} (step {v.step:,})" for v in kept if v and v.id in with_blobs)
     return f"It has them for {choices or 'none'}."

@@ -28,7 +28,7 @@ T = TypeVar("T")
 _GAP = 3
 
 
-class LostRace(Exception):
+class CommitConflict(Exception):
     def __init__(self, number: int, winner: Version | None) -> None:
         super().__init__(f"another writer published version {number} first")
         self.winner = winner
@@ -140,7 +140,7 @@ class StageStore:
         return parent if parent and parent.id == version.parent else self._readable_below(version.parent.number)
 
     def publish(self, draft: Version, blobs: Mapping[str, BlobWriter], metrics: Sequence[StepMetrics] = ()) -> Version:
-        """Commits `draft` with its blobs, or raises `LostRace` and leaves nothing behind."""
+        """Commits `draft` with its blobs, or raises `CommitConflict` and leaves nothing behind."""
         files = {}
         try:
             for name, write in blobs.items():
@@ -156,7 +156,7 @@ class StageStore:
                 self.discard(draft.id)
                 # A winner's clean-up may have removed the folder that was being written.
                 if winner := self.version(draft.number):
-                    raise LostRace(draft.number, winner) from error
+                    raise CommitConflict(draft.number, winner) from error
             raise
 
         version = draft.model_copy(update={"files": files}).sealed()
@@ -164,7 +164,7 @@ class StageStore:
         if not self._files.create(self._record_path(version.number), version.model_dump_json(indent=1).encode()):
             with contextlib.suppress(StoreError):
                 self.discard(draft.id)
-            raise LostRace(version.number, self.version(version.number))
+            raise CommitConflict(version.number, self.version(version.number))
         with contextlib.suppress(StoreError):  # the version is committed, and `head` copes with a stale hint
             self._files.write(f"{self._folder}/latest.json", json.dumps({"number": version.number}).encode())
         return version

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from workers.distributed.process_group import Team
+from workers.distributed.process_group import ProcessGroup
 
 
 class Buffers:
@@ -23,6 +23,6 @@ class Buffers:
         for buffer, copy in zip(self._now(), copies, strict=True):
             buffer.copy_(copy)
 
-    def follow_leader(self, team: Team) -> None:
+    def follow_leader(self, process_group: ProcessGroup) -> None:
         """Only the leader's are saved, so a resumed team would otherwise differ from an unbroken one."""
-        team.overwrite(self._now(), source=0)
+        process_group.broadcast(self._now(), source=0)

@@ -13,13 +13,13 @@ from workers.stages.base import Stage
 
 # Dropout splits a UNet's graph, so a block is compiled for each shape. Past its limit, 8 by default, torch runs the
 # rest uncompiled, and which those are would depend on the stage that ran first after a restart.
-_MOST_VARIANTS = 256
+_MAX_VARIANTS = 256
 
 
 def compile_model(stage: Stage, model: nn.Module) -> None:
     _choose_cache()
     # Left to itself, torch turns dynamic at the second shape, so the kernels would depend on where a job resumed.
-    options: dict[str, Any] = {"dynamic": not stage.context.config.has_image_batches, "recompile_limit": _MOST_VARIANTS}
+    options: dict[str, Any] = {"dynamic": not stage.context.config.has_image_batches, "recompile_limit": _MAX_VARIANTS}
     for module in stage.compiled_modules(model):
         # Not `Module.compile`, which code that calls `forward` itself goes around.
         module.forward = torch.compile(module.forward, **options)

@@ -16,7 +16,7 @@ from workers.stages.base import Update
 from workers.training.muon import Muon
 
 
-class Optimization:
+class UpdateOptimizer:
     """An `Update`, with its optimizer."""
 
     def __init__(self, update: Update, stage: StageConfig, accelerator: Accelerator) -> None:
@@ -86,7 +86,7 @@ def _groups(update: Update) -> list[dict[str, Any]]:
     ]
 
 
-def check_updates(stage: str, optimizations: Sequence[Optimization], parameters: Mapping[str, nn.Parameter]) -> None:
+def check_updates(stage: str, optimizations: Sequence[UpdateOptimizer], parameters: Mapping[str, nn.Parameter]) -> None:
     key, names = f"stages.{stage}.model", [each.name for each in optimizations]
     if len(set(names)) < len(names) or not all(re.fullmatch(r"[\w.-]+", name) for name in names):
         raise UsageError(f"{key}: its updates are named {names}. Give each its own name, of letters and digits.")

@@ -16,13 +16,13 @@ from schemas.errors import UsageError
 from schemas.records.run import Position, Start, StepMetrics, Version
 from workers.checkpoint.snapshot import Snapshot, Tensors
 from workers.data.batches import Batch
-from workers.data.loader import Loader, Passes
-from workers.distributed.process_group import Team
+from workers.data.loader import Loader, MicroBatches
+from workers.distributed.process_group import ProcessGroup
 from workers.distributed.zero import Shards
 from workers.runtime.devices import autocast, resolve_precision
-from workers.runtime.global_rng import seed_globals
+from workers.runtime.global_rng import seed_global_rng
 from workers.runtime.keyed_random import derive
-from workers.stages.base import Callback, Frozen, StepInfo
+from workers.stages.base import Callback, FrozenStage, StepInfo
 from workers.stages.create import make_callbacks, make_stage
 from workers.stages.model import WeightsDoNotFit, build_model
 from workers.training.buffers import Buffers
@@ -31,7 +31,7 @@ from workers.training.ema import Ema, averaged_parameters
 from workers.training.losses import LOSS, parts_of
 from workers.training.micro_batch import largest_that_fits
 from workers.training.offload import LiveState, Parked
-from workers.training.optimizer import Optimization, check_updates, learning_rate
+from workers.training.optimizer import UpdateOptimizer, check_updates, learning_rate
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -39,13 +39,13 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def passes_of(
-    config: StageConfig, team: Team, position: Position, ahead: int, examples: int, most: int | None
-) -> Passes:
+    config: StageConfig, process_group: ProcessGroup, position: Position, ahead: int, examples: int, most: int | None
+) -> MicroBatches:
     """This worker's, in the step that lies so many steps ahead of the next one."""
     cursor = position.cursor + ahead * config.batch_size
-    share = team.share(range(cursor, cursor + config.batch_size))
+    share = process_group.share(range(cursor, cursor + config.batch_size))
     size, phase = most or len(share), phase_at(config.curriculum, position.step + ahead, cursor, examples)
-    return Passes(tuple(share[first : first + size] for first in range(0, len(share), size)), phase)
+    return MicroBatches(tuple(share[first : first + size] for first in range(0, len(share), size)), phase)
 
 
 @dataclass(frozen=True)
@@ -63,29 +63,33 @@ class _Outcome:
 
 
 class Trainer:
-    def __init__(self, start: Start, name: str, team: Team, saved: tuple[Position, Snapshot] | None) -> None:
+    def __init__(
+        self, start: Start, name: str, process_group: ProcessGroup, saved: tuple[Position, Snapshot] | None
+    ) -> None:
         self._stage = make_stage(start, name)
         self._context = self._stage.context
         self._config = config = self._context.config
-        self._team = team
+        self._process_group = process_group
         self._callbacks: list[Callback] = [self._stage, *make_callbacks(start, name)]
         # `auto` differs between GPUs with and without bf16, and a team needs one.
-        precisions = set(team.gather(resolve_precision(config.precision, team.device)))
+        precisions = set(process_group.all_gather_object(resolve_precision(config.precision, process_group.device)))
         self.precision = precisions.pop() if len(precisions) == 1 else "fp16"
 
-        module = _in_training_mode(build_model(self._stage, saved[1]["weights"] if saved else None, team.device))
-        self._accelerator = team.accelerator()
-        # Evaluation mode only keeps DDP off the model: `Team.add_up` reduces the gradients.
+        module = _in_training_mode(
+            build_model(self._stage, saved[1]["weights"] if saved else None, process_group.device)
+        )
+        self._accelerator = process_group.accelerator()
+        # Evaluation mode only keeps DDP off the model: `ProcessGroup.all_reduce` reduces the gradients.
         self._module: nn.Module = self._accelerator.prepare_model(module, evaluation_mode=True)
         if config.compile:
             compile_model(self._stage, self._module)
         self._parameters = dict(self._module.named_parameters())
         self._buffers = Buffers(self._module)
-        self._updates = [Optimization(u, config, self._accelerator) for u in self._stage.updates(self._module)]
+        self._updates = [UpdateOptimizer(u, config, self._accelerator) for u in self._stage.updates(self._module)]
         check_updates(name, self._updates, self._parameters)
         self._trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
-        self._scaler = torch.amp.GradScaler(team.device.type, enabled=self.precision == "fp16")
-        self._shards = Shards(self._trained, team, sharded=config.shard_optimizer)
+        self._scaler = torch.amp.GradScaler(process_group.device.type, enabled=self.precision == "fp16")
+        self._shards = Shards(self._trained, process_group, sharded=config.shard_optimizer)
         averaged = averaged_parameters(self._stage, self._module, self._shards.own)
         self._ema = Ema(config.ema, averaged) if config.ema else None
         self.micro_batch_size = None if config.micro_batch_size == "auto" else config.micro_batch_size
@@ -100,9 +104,9 @@ class Trainer:
 
     @property
     def device(self) -> torch.device:
-        return self._team.device
+        return self._process_group.device
 
-    def give(self, needs: Mapping[str, Frozen]) -> None:
+    def give(self, needs: Mapping[str, FrozenStage]) -> None:
         self._context.needs = needs
 
     def fingerprint(self) -> int:
@@ -110,8 +114,8 @@ class Trainer:
         sums = [parameter.detach().float().view(torch.int32).sum() for parameter in self._parameters.values()]
         return int(torch.stack(sums).sum())
 
-    def passes(self, ahead: int = 0, examples: int = 0) -> Passes:
-        return passes_of(self._config, self._team, self._position, ahead, examples, self.micro_batch_size)
+    def passes(self, ahead: int = 0, examples: int = 0) -> MicroBatches:
+        return passes_of(self._config, self._process_group, self._position, ahead, examples, self.micro_batch_size)
 
     def step(self, batches: Sequence[Any], *, wants_stop: bool = False) -> tuple[StepMetrics, bool]:
         """Takes one step. Also says whether any worker wants to stop, so that all stop together."""
@@ -130,7 +134,7 @@ class Trainer:
 
         counts = finite and not self._looking_ahead
         if counts:
-            self._buffers.follow_leader(self._team)
+            self._buffers.follow_leader(self._process_group)
         else:  # they may have taken in what was not finite
             self._buffers.put_back(buffers)
         if not self._looking_ahead:
@@ -158,7 +162,11 @@ class Trainer:
         ), outcomes[0].stop
 
     def _update(
-        self, update: Optimization, passes: list[tuple[range, Any]], metrics: dict[str, float | None], wants_stop: bool
+        self,
+        update: UpdateOptimizer,
+        passes: list[tuple[range, Any]],
+        metrics: dict[str, float | None],
+        wants_stop: bool,
     ) -> _Outcome:
         means: dict[str, Tensor] = {}
         with self._only(update):
@@ -167,7 +175,7 @@ class Trainer:
                     means[name] = means[name] + part if name in means else part
         loss = means.pop(LOSS)
         votes, reporting = (torch.full((), float(flag), device=self.device) for flag in (wants_stop, bool(means)))
-        self._team.add_up_gradients(update.parameters, also=[loss, votes, reporting])
+        self._process_group.add_up_gradients(update.parameters, also=[loss, votes, reporting])
         self._scaler.unscale_(update.optimizer)
         self._call("after_backward", metrics, update=update.name)
         gradients = [parameter.grad for parameter in update.parameters if parameter.grad is not None]
@@ -185,7 +193,7 @@ class Trainer:
         prefix = f"{update.name}/" * (len(self._updates) > 1)
         if prefix:
             metrics[prefix + LOSS] = mean_loss
-        for share in self._team.gather(dict(zip(means, own, strict=True))) if reports else ():
+        for share in self._process_group.all_gather_object(dict(zip(means, own, strict=True))) if reports else ():
             metrics |= {prefix + name: (metrics.get(prefix + name) or 0) + value for name, value in share.items()}
 
         lr = learning_rate(update.config, self._context.step, self._context.steps)
@@ -200,7 +208,7 @@ class Trainer:
         return outcome
 
     @contextlib.contextmanager
-    def _only(self, update: Optimization) -> Iterator[None]:
+    def _only(self, update: UpdateOptimizer) -> Iterator[None]:
         """The other updates' parameters get no gradient, so a loss needs no `detach`."""
         own = set(map(id, update.parameters)) if len(self._updates) > 1 else None
         others = [parameter for parameter in self._trained.values() if id(parameter) not in own] if own else []
@@ -212,7 +220,7 @@ class Trainer:
             for parameter in others:
                 parameter.requires_grad_(True)
 
-    def _accumulate(self, update: Optimization, positions: range, batch: Any) -> dict[str, Tensor]:
+    def _accumulate(self, update: UpdateOptimizer, positions: range, batch: Any) -> dict[str, Tensor]:
         """Adds to the gradients, and returns this pass's part of the step's means."""
         self._seed(positions.start, update.name)
         with autocast(self.precision, self.device):
@@ -222,7 +230,7 @@ class Trainer:
         return {name: part.detach() for name, part in parts.items()}
 
     def _seed(self, *key: int | str) -> None:
-        seed_globals(derive(self._context.cascade.seed, self._config.name, *key), self.device)
+        seed_global_rng(derive(self._context.cascade.seed, self._config.name, *key), self.device)
 
     def listeners(self, hook: str) -> list[Callback]:
         return [each for each in self._callbacks if getattr(type(each), hook) is not getattr(Callback, hook)]
@@ -230,7 +238,9 @@ class Trainer:
     def _call(self, hook: str, metrics: dict[str, float | None], *more: Any, **about: Any) -> None:
         for number, callback in enumerate(self.listeners(hook)):
             self._seed(self._context.step, hook, number, about.get("update", ""))  # the same on every worker
-            info = StepInfo(self._config.name, self._context.step, self._module, self._team.rank, metrics, **about)
+            info = StepInfo(
+                self._config.name, self._context.step, self._module, self._process_group.rank, metrics, **about
+            )
             getattr(callback, hook)(info, *more)
 
     def published(self, version: Version) -> None:
@@ -258,7 +268,7 @@ class Trainer:
 
     def fit_micro_batch(self, loader: Loader, at_most: int | None) -> int:
         """Tries passes without an update, while holding back the memory that the optimizers have yet to take."""
-        share, buffers = math.ceil(self._config.batch_size / self._team.size), self._buffers.copies()
+        share, buffers = math.ceil(self._config.batch_size / self._process_group.world_size), self._buffers.copies()
         moments = 0 if self._updates[0].optimizer.state else 2 if self._config.optimizer.kind == "adamw" else 1
         reserve = moments * sum(parameter.nbytes for parameter in self._shards.own.values())
         if self.device.type == "cuda":  # a margin for fragmentation
@@ -271,7 +281,7 @@ class Trainer:
                 try:
                     with self._only(update):
                         for _ in range(1 if size == share else 2):  # a second pass finds the gradients in its way
-                            self._accumulate(update, range(size), *loader.load(Passes((range(size),))))
+                            self._accumulate(update, range(size), *loader.load(MicroBatches((range(size),))))
                 finally:
                     update.optimizer.zero_grad(set_to_none=True)
                     self._buffers.put_back(buffers)
@@ -290,7 +300,7 @@ class Trainer:
         )
         optimizer_state |= {f"{u.name}//{key}": value for u in self._updates for key, value in u.group_state().items()}
         ema = self._shards.collect(self._ema.weights) if self._ema else None
-        if not self._team.leads:
+        if not self._process_group.is_main:
             return {}
         weights = self._module.state_dict(keep_vars=True)
         state = {"weights": weights, "optimizer": optimizer_state}

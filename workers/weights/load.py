@@ -14,12 +14,12 @@ from workers.runtime.global_rng import HOST
 from workers.stages.create import make_stage
 from workers.stages.model import WeightsDoNotFit, build_model
 from workers.store import DamagedVersion, RunStore, StageStore
-from workers.store.selection import WeightChoice
+from workers.store.selection import CheckpointChoice
 from workers.weights.diffusers_export import without_variance
 from workers.weights.init_from import InitialWeights
 
 
-def read_weights(stage: StageStore, settings: StageConfig, choice: WeightChoice) -> tuple[Version, Tensors]:
+def read_weights(stage: StageStore, settings: StageConfig, choice: CheckpointChoice) -> tuple[Version, Tensors]:
     """With the newest version that went into them."""
 
     def read(version: Version) -> Tensors:

@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.backends import local_pool, local_resources
 from orchestrator.backends.ray.connection import already_connected, cluster_connection, embedded_connection
 from orchestrator.backends.ray.node_checks import blind_spot
-from orchestrator.scheduler import NewGroup, Pool, Shape
+from orchestrator.scheduler import GroupShape, NewGroup, Pool
 from schemas.config.run import Config
 from schemas.errors import RunError, UsageError
 from schemas.events import Draining, Message
-from schemas.jobs import Job, Workplace
+from schemas.jobs import Job, WorkerConfig
 from workers.io.credentials import credential_variables
 
 if TYPE_CHECKING:
@@ -40,10 +40,10 @@ class RayBackend:
         self._borrowed = already_connected()
         self._cluster: Cluster | None = None
         self._folder: Path | None = None
-        self._switchboard: Any = None
+        self._broker: Any = None
         self._threads: list[threading.Thread] = []
         self._sizes: dict[int, int] = {}
-        self._wish: Sequence[Shape] = ()
+        self._wish: Sequence[GroupShape] = ()
         self._next_survey = 0.0
         self._told_of_drain: set[int | None] = set()
         try:
@@ -55,7 +55,9 @@ class RayBackend:
             self.close()
             raise
         credentials: dict[str, str] = credential_variables(also=config.cluster.secrets) if self._cluster else {}
-        self._workplace = Workplace.of(config, self.resources.device).model_copy(update={"credentials": credentials})
+        self._worker_config = WorkerConfig.of(config, self.resources.device).model_copy(
+            update={"credentials": credentials}
+        )
 
     def _join(self, config: Config, address: str | None) -> None:
         if address and not self._borrowed:
@@ -85,15 +87,15 @@ class RayBackend:
         import ray.train.torch
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        from orchestrator.backends.ray.broker import Switchboard
+        from orchestrator.backends.ray.broker import MessageBroker
 
         logging.getLogger("ray.train").setLevel(logging.CRITICAL)
         # Beside the driver, so that no other node's loss can take it away.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        actor = ray.remote(num_cpus=0, max_concurrency=100_000, scheduling_strategy=here)(Switchboard)
-        self._switchboard = actor.remote()
-        self._call("set_workplace", self._workplace)
-        self._open.callback(ray.kill, self._switchboard)
+        actor = ray.remote(num_cpus=0, max_concurrency=100_000, scheduling_strategy=here)(MessageBroker)
+        self._broker = actor.remote()
+        self._call("set_workplace", self._worker_config)
+        self._open.callback(ray.kill, self._broker)
 
     def pools(self) -> Sequence[Pool]:
         return self._cluster.pools if self._cluster else [self._local_pool]
@@ -105,32 +107,30 @@ class RayBackend:
         if self._cluster:
             needs_cuda = self.resources.device == "cuda"
             self._cluster.check_nodes(
-                functools.partial(blind_spot, self._workplace, run_id, paths, needs_cuda=needs_cuda)
+                functools.partial(blind_spot, self._worker_config, run_id, paths, needs_cuda=needs_cuda)
             )
 
-    def ask_for(self, shapes: Sequence[Shape]) -> None:
+    def ask_for(self, shapes: Sequence[GroupShape]) -> None:
         self._wish = shapes
 
     def start_group(self, group: int, new: NewGroup) -> None:
         folder, workers = self._own_folder(), new.shape.workers
-        if self._switchboard is None:
+        if self._broker is None:
             self._begin()
         from orchestrator.backends.ray.worker_group import GroupSpec, run_group
 
         if self._cluster:
-            spec = GroupSpec(
-                group, workers, self._cluster.bundle(new.shape), self._cluster.labels(new), self._switchboard
-            )
+            spec = GroupSpec(group, workers, self._cluster.bundle(new.shape), self._cluster.labels(new), self._broker)
         else:
             # On a private Ray the scheduler alone divides the cores, and may run more workers than cores.
             each = {"GPU": 1.0} if self.resources.gpus else {"CPU": 0.01}
-            spec = GroupSpec(group, workers, each, None, self._switchboard, folder / f"group-{group}", Path.cwd())
+            spec = GroupSpec(group, workers, each, None, self._broker, folder / f"group-{group}", Path.cwd())
         self._sizes[group] = workers
 
         def run() -> None:
             ended = run_group(spec, folder)
             if self._sizes:  # after `close`, any call to Ray would start a new one
-                spec.switchboard.emit.remote(group, ended)
+                spec.broker.emit.remote(group, ended)
 
         # Off the main thread, `fit` leaves the signal handlers alone.
         self._threads = [*filter(threading.Thread.is_alive, self._threads), threading.Thread(target=run, daemon=True)]
@@ -140,7 +140,7 @@ class RayBackend:
         import ray
 
         with _while_connected():
-            return ray.get(getattr(self._switchboard, method).remote(*arguments))
+            return ray.get(getattr(self._broker, method).remote(*arguments))
 
     def send(self, group: int, job: Job) -> None:
         self._call("send", group, self._sizes[group], job)
@@ -153,13 +153,13 @@ class RayBackend:
 
     def messages(self, timeout: float) -> list[Message]:
         messages: list[Message] = []
-        if self._switchboard is None:
+        if self._broker is None:
             time.sleep(timeout)
         else:
             messages = self._call("messages", timeout)
         if self._cluster and (began := time.monotonic()) >= self._next_survey:
             with _while_connected():
-                messages += [(None, notice) for notice in self._cluster.survey()] + self._drains(self._cluster)
+                messages += [(None, notice) for notice in self._cluster.data_plan()] + self._drains(self._cluster)
                 self._cluster.ask_for(self._wish)
             # A large cluster takes longer to survey, which must not crowd out the jobs.
             self._next_survey = began + max(_SURVEY_SECONDS, 10 * (time.monotonic() - began))
@@ -169,7 +169,7 @@ class RayBackend:
         import ray
 
         hit: dict[int | None, str] = {None: ray.get_runtime_context().get_node_id()}
-        if cluster.draining and self._switchboard is not None:
+        if cluster.draining and self._broker is not None:
             hit |= self._call("groups_on", cluster.draining)
         news = {group: node for group, node in hit.items() if node in cluster.draining}
         news = {group: node for group, node in news.items() if group not in self._told_of_drain}

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from schemas.events import Event, GroupEnded, Message, Progress, Working
-from schemas.jobs import Job, Workplace
+from schemas.jobs import Job, WorkerConfig
 
 
 @dataclass
@@ -26,21 +26,21 @@ class _Line:
     leader: asyncio.Future[tuple[str, int]] = field(default_factory=asyncio.Future)
 
 
-class Switchboard:
+class MessageBroker:
     def __init__(self) -> None:
         self._lines: defaultdict[int, _Line] = defaultdict(_Line)
         self._messages: asyncio.Queue[Message] = asyncio.Queue()
 
-    async def set_workplace(self, workplace: Workplace) -> None:
-        self._workplace = workplace
+    async def set_workplace(self, worker_config: WorkerConfig) -> None:
+        self._worker_config = worker_config
 
-    async def arrive(self, group: int, worker: Any, node: str) -> Workplace:
+    async def arrive(self, group: int, worker: Any, node: str) -> WorkerConfig:
         """The workplace holds credentials, so it travels here and not in a trainer's config, which Ray logs."""
         self._lines[group].workers.append(worker)
         self._lines[group].nodes.add(node)
         if self._lines[group].aborted:
             ray.kill(worker)
-        return self._workplace
+        return self._worker_config
 
     async def set_leader(self, group: int, host: str, port: int) -> None:
         self._lines[group].leader.set_result((host, port))
@@ -91,19 +91,19 @@ class Switchboard:
 class ActorLink:
     """Every rank waits here for its jobs, rather than in a collective that would time out."""
 
-    def __init__(self, switchboard: Any, group: int, rank: int) -> None:
-        self._switchboard = switchboard
+    def __init__(self, broker: Any, group: int, rank: int) -> None:
+        self._broker = broker
         self._group = group
         self._rank = rank
         self._stop = threading.Event()
-        switchboard.until_dismissed.remote(group).future().add_done_callback(lambda _: self._stop.set())
+        broker.until_dismissed.remote(group).future().add_done_callback(lambda _: self._stop.set())
 
     def next_job(self) -> Job | None:
-        job: Job | None = ray.get(self._switchboard.next_job.remote(self._group, self._rank))
+        job: Job | None = ray.get(self._broker.next_job.remote(self._group, self._rank))
         return job
 
     def emit(self, event: Event) -> None:
-        sent = self._switchboard.emit.remote(self._group, event)
+        sent = self._broker.emit.remote(self._group, event)
         if not isinstance(event, Progress | Working):  # an async actor keeps the order only of calls that are awaited
             ray.get(sent)
 

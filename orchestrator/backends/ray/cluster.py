@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.backends import Resources
 from orchestrator.backends.ray import node_checks as ray_probes
-from orchestrator.scheduler import NewGroup, Pool, Shape
+from orchestrator.scheduler import GroupShape, NewGroup, Pool
 from orchestrator.scheduler.resources import SLOTS
 from schemas.config.run import Config, DeviceKind
 from schemas.errors import UsageError
@@ -147,7 +147,7 @@ class Cluster:
         """What is wrong with the nodes that are left out."""
         self._held_by_others: deque[Counter[tuple[str, str]]] = deque(maxlen=_STEADY_SURVEYS)
         self._asked_for_nodes = False
-        self.survey()
+        self.data_plan()
 
     def check_nodes(self, check: Callable[[], tuple[str, str] | None]) -> None:
         """Refuses the run if a node fails. Nodes that join later are checked too, and left out if they fail."""
@@ -158,7 +158,7 @@ class Cluster:
             self._sound.add(node.id)
         self._check = check
 
-    def survey(self) -> list[Notice]:
+    def data_plan(self) -> list[Notice]:
         nodes, draining = living_nodes(), ray._private.state.state.get_draining_nodes()
         self.draining = {node.id: node.host for node in nodes if node.id in draining}
         candidates = [node for node in nodes if node.resources.get(self._unit, 0) >= 1]
@@ -215,7 +215,7 @@ class Cluster:
         slots = sum(int(node.resources[self._unit]) for node in nodes)
         return Pool(name, slots, nodes[0].gpu_type, extras, {SLOTS: lent(self._unit)} | {k: lent(k) for k in extras})
 
-    def bundle(self, shape: Shape) -> dict[str, float]:
+    def bundle(self, shape: GroupShape) -> dict[str, float]:
         """What Ray reserves for one worker."""
         resources = dict(shape.resources)
         return resources | {self._unit: max(shape.slots_each, resources.get(self._unit, 0))}
@@ -223,10 +223,12 @@ class Cluster:
     def labels(self, new: NewGroup) -> list[dict[str, str]] | None:
         if self._any_node_will_do:
             return None
-        among = {pool: ",".join(node.id for node in self._members[pool]) for pool in new.seats}
-        return [{"ray.io/node-id": f"in({among[pool]})"} for pool, count in new.seats.items() for _ in range(count)]
+        among = {pool: ",".join(node.id for node in self._members[pool]) for pool in new.allocation}
+        return [
+            {"ray.io/node-id": f"in({among[pool]})"} for pool, count in new.allocation.items() for _ in range(count)
+        ]
 
-    def ask_for(self, shapes: Sequence[Shape]) -> None:
+    def ask_for(self, shapes: Sequence[GroupShape]) -> None:
         """To be repeated, since Ray Train overwrites the cluster's one request now and then."""
         if shapes or self._asked_for_nodes:
             bundles = [

@@ -17,7 +17,7 @@ from schemas.errors import RunError, UsageError
 
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 # Ray puts Unix sockets in its folder, and their paths may not be much longer than 100 bytes.
-_LONGEST_TEMPORARY_FOLDER = 20
+_MAX_TEMPORARY_FOLDER = 20
 
 # Ray keeps the first token that a process reads, so every Ray of this process has the same.
 _TOKEN = secrets.token_hex(32)
@@ -52,7 +52,7 @@ class HostedRay:
     def __init__(self) -> None:
         if os.name != "posix":
             raise UsageError("Embedded Ray needs Linux or macOS. Use --backend sequential, or --address.")
-        short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER
+        short = len(tempfile.gettempdir()) <= _MAX_TEMPORARY_FOLDER
         self.folder = Path(tempfile.mkdtemp(prefix="cascade-", dir=None if short else "/tmp"))
 
     def _private_home(self) -> dict[str, str]:

@@ -12,21 +12,21 @@ from orchestrator.backends.ray import node_checks as ray_probes
 from orchestrator.backends.ray.cluster import Node, ask_all, living_nodes, refuse_unusable_gpus
 from schemas.config.run import DeviceChoice
 from schemas.errors import CascadeError, RunError, Stopped, UsageError
-from schemas.jobs import Workplace
-from workers.data.preparation.executor import Desk, Helpers
+from schemas.jobs import WorkerConfig
+from workers.data.preparation.executor import TaskContext, TaskExecutor
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _RETRIES = 5
 # A call loads the encoder anew, since an idle worker would hold its memory.
-_LEAST_CAPTIONS, _MOST_CAPTIONS = 4096, 65_536
+_MIN_CAPTIONS, _MAX_CAPTIONS = 4096, 65_536
 
 
-class RayCrew:
+class RayExecutors:
     def __init__(
         self,
-        workplace: Workplace,
+        worker_config: WorkerConfig,
         run_id: str | None,
         paths: list[tuple[str, str]],
         device: DeviceChoice,
@@ -35,7 +35,7 @@ class RayCrew:
         """Leaves out the nodes that do not see the `paths`, or the place for prepared data."""
         self._device = device
         nodes = [node for node in living_nodes() if node.resources.get("CPU", 0) >= 1]
-        check = functools.partial(ray_probes.blind_spot, workplace, run_id, paths, needs_cuda=False)
+        check = functools.partial(ray_probes.blind_spot, worker_config, run_id, paths, needs_cuda=False)
         faults = {node.id: (node, fault) for node, fault in zip(nodes, ask_all(nodes, check), strict=True) if fault}
         self._nodes = [node for node in nodes if node.id not in faults]
         for node, (key, problem) in list(faults.values())[:1]:
@@ -46,11 +46,11 @@ class RayCrew:
             warn("No node of the cluster has a CPU for Ray. The data are prepared once one has.")
         self._where = _among(self._nodes) if faults else {}
 
-    def for_images(self, count: int) -> Helpers:
+    def for_images(self, count: int) -> TaskExecutor:
         cores = sum(int(node.resources["CPU"]) for node in self._nodes)
         return _Tasks(max(cores, 8), "cpu", {"num_cpus": 1, **self._where})
 
-    def for_text(self, count: int) -> tuple[Helpers, int]:
+    def for_text(self, count: int) -> tuple[TaskExecutor, int]:
         listed = [node for node in self._nodes if node.resources.get("GPU") and self._device in ("auto", "cuda")]
         refuse_unusable_gpus(listed)
         real = [node for node, has in zip(listed, ask_all(listed, ray_probes.has_cuda), strict=True) if has]
@@ -60,7 +60,7 @@ class RayCrew:
         else:  # one encoder a node, on all of its cores
             cores = min((int(node.resources["CPU"]) for node in self._nodes), default=1)
             size, device, options = max(len(self._nodes), 1), "cpu", {"num_cpus": cores, **self._where}
-        per_call = min(max(count // (4 * size), _LEAST_CAPTIONS), _MOST_CAPTIONS)
+        per_call = min(max(count // (4 * size), _MIN_CAPTIONS), _MAX_CAPTIONS)
         return _Tasks(size, device, options | {"max_calls": 1}), per_call
 
 
@@ -68,8 +68,8 @@ def _among(nodes: list[Node]) -> dict[str, Any]:
     return {"label_selector": {"ray.io/node-id": f"in({','.join(node.id for node in nodes)})"}}
 
 
-def _run(function: Callable[[T, Desk], R], task: T, device: str) -> R:
-    return function(task, Desk(device))
+def _run(function: Callable[[T, TaskContext], R], task: T, device: str) -> R:
+    return function(task, TaskContext(device))
 
 
 class _Tasks:
@@ -80,7 +80,7 @@ class _Tasks:
         self._changed = threading.Condition()
         self._closed = False
 
-    def call(self, function: Callable[[T, Desk], R], task: T) -> R:
+    def call(self, function: Callable[[T, TaskContext], R], task: T) -> R:
         with self._changed:
             if self._closed:
                 raise Stopped

@@ -10,7 +10,7 @@ import psutil
 import yaml
 
 from schemas.errors import CascadeError
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from workers.io.credentials import adopt_credentials
 from workers.store import RunStore
 from workers.store.prepared import PreparedStore
@@ -53,21 +53,21 @@ def _growth_in(config: str) -> Growth:
 
 
 def blind_spot(
-    workplace: Workplace, run_id: str | None, paths: Sequence[tuple[str, str]], *, needs_cuda: bool
+    worker_config: WorkerConfig, run_id: str | None, paths: Sequence[tuple[str, str]], *, needs_cuda: bool
 ) -> tuple[str, str] | None:
     """The config key of something that this node lacks, and what is wrong with it."""
-    adopt_credentials(workplace.credentials)
+    adopt_credentials(worker_config.credentials)
     try:
-        store = RunStore.at(workplace.store, workplace.storage_options, warn=lambda _: None)
+        store = RunStore.at(worker_config.store, worker_config.storage_options, warn=lambda _: None)
         if run_id and store.run_id() != run_id:
             return "store", f"does not see the run at {store.location}. Use an object store, or a folder that all mount"
     except CascadeError as error:
         return "store", f"cannot use the store. {str(error).removeprefix('store: ').rstrip('.')}"
     try:
-        if workplace.prepared and not PreparedStore.of(workplace).is_marked():
+        if worker_config.prepared and not PreparedStore.of(worker_config).is_marked():
             return (
                 "data.prepared",
-                f"does not see {workplace.prepared}. Use an object store, or a folder that all mount",
+                f"does not see {worker_config.prepared}. Use an object store, or a folder that all mount",
             )
     except CascadeError as error:
         return "data.prepared", f"cannot use it. {str(error).removeprefix('data.prepared: ').rstrip('.')}"

@@ -11,7 +11,7 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
 
 from schemas.events import GroupEnded
-from workers.runtime.process import claim_process, without_collections
+from workers.runtime.process import claim_process, gc_paused
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class GroupSpec:
     resources_each: dict[str, float]
     labels: list[dict[str, str]] | None
     """For each worker, the nodes that it may run on."""
-    switchboard: Any
+    broker: Any
     rendezvous: Path | None = None
     """On one machine, the ranks meet in this file, so that nothing more listens."""
     directory: Path | None = None
@@ -90,6 +90,6 @@ def abort_groups() -> None:
 
 def _work(spec: GroupSpec) -> None:
     claim_process()
-    with without_collections():
+    with gc_paused():
         from orchestrator.backends.ray.worker_main import work
     work(spec)

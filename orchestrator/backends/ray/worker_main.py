@@ -13,7 +13,7 @@ from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-de
 
 from orchestrator.backends.ray.broker import ActorLink
 from orchestrator.backends.ray.worker_group import GroupSpec
-from workers.distributed.process_group import Team
+from workers.distributed.process_group import ProcessGroup
 from workers.runtime.failures import machine_fault
 from workers.worker import serve
 
@@ -24,17 +24,17 @@ _COLLECTIVE_PATIENCE = timedelta(days=1)
 def work(spec: GroupSpec) -> None:
     context, process = ray.train.get_context(), ray.get_runtime_context()
     rank, node = context.get_world_rank(), process.get_node_id()
-    workplace = ray.get(spec.switchboard.arrive.remote(spec.id, process.current_actor, node))
+    worker_config = ray.get(spec.broker.arrive.remote(spec.id, process.current_actor, node))
     if spec.directory:
         os.chdir(spec.directory)
-    if workplace.device == "cuda":
+    if worker_config.device == "cuda":
         from ray.train.torch import get_device
 
         torch.cuda.set_device(get_device())
-    team = Team(workplace.device, rank, spec.workers, ray.get_gpu_ids(), node)
-    os.environ["ACCELERATE_TORCH_DEVICE"] = str(team.device)
+    process_group = ProcessGroup(worker_config.device, rank, spec.workers, ray.get_gpu_ids(), node)
+    os.environ["ACCELERATE_TORCH_DEVICE"] = str(process_group.device)
     if spec.workers > 1:
-        on_gpus = workplace.device == "cuda"
+        on_gpus = worker_config.device == "cuda"
         _use_the_nodes_interface()
         dist.init_process_group(
             "nccl" if on_gpus else "gloo",
@@ -42,7 +42,7 @@ def work(spec: GroupSpec) -> None:
             rank=rank,
             world_size=spec.workers,
             timeout=_COLLECTIVE_PATIENCE,
-            device_id=team.device if on_gpus else None,
+            device_id=process_group.device if on_gpus else None,
         )
         # For accelerate, which finds the process group in place and so never calls the address.
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(spec.workers), MASTER_ADDR="127.0.0.1")
@@ -50,7 +50,7 @@ def work(spec: GroupSpec) -> None:
             LOCAL_RANK=str(context.get_local_rank()), LOCAL_WORLD_SIZE=str(context.get_local_world_size())
         )
     try:
-        serve(workplace, team, ActorLink(spec.switchboard, spec.id, rank))
+        serve(worker_config, process_group, ActorLink(spec.broker, spec.id, rank))
     except Exception as error:
         # The driver has been told. The original may not survive pickling on its way to Ray's controller.
         raise RuntimeError(machine_fault(error) or repr(error)) from None
@@ -67,13 +67,13 @@ def _meeting_place(spec: GroupSpec, rank: int) -> Store:
     if spec.rendezvous:
         return FileStore(str(spec.rendezvous), spec.workers)
     if rank:
-        host, port = ray.get(spec.switchboard.leader.remote(spec.id))
+        host, port = ray.get(spec.broker.leader.remote(spec.id))
         return TCPStore(host, port, spec.workers, timeout=_COLLECTIVE_PATIENCE)
     host = ray.util.get_node_ip_address()
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family, backlog=spec.workers)
     port = listener.getsockname()[1]
-    spec.switchboard.set_leader.remote(spec.id, host, port)
+    spec.broker.set_leader.remote(spec.id, host, port)
     return TCPStore(
         host, port, spec.workers, is_master=True, timeout=_COLLECTIVE_PATIENCE, master_listen_fd=listener.detach()
     )

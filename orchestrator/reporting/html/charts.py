@@ -11,9 +11,9 @@ from schemas.records.scores import NOISE_PREFIX, Score
 
 WIDTH, HEIGHT = 360, 190
 LEFT, RIGHT, TOP, BOTTOM = 48, 346, 8, 168
-_MOST_POINTS = 150
-_MOST_DOTS = 30
-_MOST_LINES = 8
+_MAX_POINTS = 150
+_MAX_DOTS = 30
+_MAX_LINES = 8
 
 Points = list[tuple[float, float]]
 
@@ -77,7 +77,7 @@ def _place_of(score: Score) -> tuple[str, str] | None:
 def _thinned(points: Points, last_step: int) -> Points:
     buckets = defaultdict[int, Points](list)
     for point in points:
-        buckets[int(point[0] * _MOST_POINTS // max(last_step, 1))].append(point)
+        buckets[int(point[0] * _MAX_POINTS // max(last_step, 1))].append(point)
     return [(own[-1][0], sum(value for _, value in own) / len(own)) for own in buckets.values()]
 
 
@@ -101,7 +101,7 @@ def _y_axis(values: Sequence[float], *, may_be_log: bool) -> tuple[Callable[[flo
 
 
 def _chart(title: str, curves: Mapping[str, Points], last_step: int) -> Chart:
-    shown = {label: _thinned(points, last_step) for label, points in list(curves.items())[-_MOST_LINES:] if points}
+    shown = {label: _thinned(points, last_step) for label, points in list(curves.items())[-_MAX_LINES:] if points}
     values = [value for points in shown.values() for _, value in points]
     height, ticks = _y_axis(values, may_be_log=title.startswith(("Loss", "Gradient", "FID")) and "%" not in title)
 
@@ -116,7 +116,7 @@ def _chart(title: str, curves: Mapping[str, Points], last_step: int) -> Chart:
             label,
             f"{curves[label][-1][1]:.4g}",
             " ".join(f"{x(step)},{y(value)}" for step, value in points),
-            [(x(s), y(v), f"step {s:,.0f}: {v:.4g}") for s, v in points if len(points) <= _MOST_DOTS],
+            [(x(s), y(v), f"step {s:,.0f}: {v:.4g}") for s, v in points if len(points) <= _MAX_DOTS],
         )
         for label, points in shown.items()
     ]

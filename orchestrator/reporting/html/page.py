@@ -10,7 +10,7 @@ import jinja2
 import yaml
 
 from orchestrator.console.text import printable
-from orchestrator.reporting.history import Chronicle
+from orchestrator.reporting.history import MetricHistory
 from orchestrator.reporting.html import charts, timeline
 from orchestrator.reporting.html.previews import Slides
 from orchestrator.status.run_status import run_status
@@ -18,7 +18,7 @@ from orchestrator.status.scores import headlines
 from schemas.records.run import Start
 from workers.store import RunStore
 
-_MOST_STARTS = 100
+_MAX_STARTS = 100
 
 
 @functools.cache
@@ -35,8 +35,8 @@ def _template() -> jinja2.Template:
 
 
 class ReportPage:
-    def __init__(self, store: RunStore, start: Start, chronicles: Mapping[str, Chronicle]) -> None:
-        self._store, self._start, self._chronicles = store, start, chronicles
+    def __init__(self, store: RunStore, start: Start, histories: Mapping[str, MetricHistory]) -> None:
+        self._store, self._start, self._chronicles = store, start, histories
         self._slides = Slides(store)
         self._stored_start = functools.cache(store.start)
 
@@ -47,7 +47,7 @@ class ReportPage:
         )
 
     def render(self) -> bytes:
-        histories = {name: chronicle.entries for name, chronicle in self._chronicles.items()}
+        histories = {name: history.entries for name, history in self._chronicles.items()}
         starts = {number: self._stored_start(number) for number in self._store.start_numbers()}
         readable = [start for start in starts.values() if start]
         # Restarts without a change are the first to go.
@@ -64,7 +64,7 @@ class ReportPage:
             frame=charts,
             timeline=timeline.timeline(histories, starts),
             timeline_width=timeline.WIDTH,
-            starts=sorted(listed[-_MOST_STARTS:], key=lambda start: -start.number),
+            starts=sorted(listed[-_MAX_STARTS:], key=lambda start: -start.number),
             start_count=len(starts),
         )
         return printable(page).encode()

@@ -11,8 +11,8 @@ from schemas.records.run import Preview, VersionId
 from workers.store import RunStore
 
 _AT_EACH_END = 4
-_MOST_BETWEEN = 24
-_MOST_BYTES = 60_000
+_MAX_BETWEEN = 24
+_MAX_BYTES = 60_000
 _LARGEST = (1200, 1600)
 
 
@@ -45,7 +45,7 @@ class Slides:
         while rounds and name_of(rounds[-1]) is None:
             rounds.pop()
         # A power of two, so that the choice changes little from round to round.
-        stride = 1 << (len(rounds) // _MOST_BETWEEN).bit_length()
+        stride = 1 << (len(rounds) // _MAX_BETWEEN).bit_length()
         chosen = sorted({*rounds[:_AT_EACH_END], *rounds[stride - 1 :: stride], *rounds[-_AT_EACH_END:]})
         names = filter(None, map(name_of, chosen))
         self._slides = {name: self._slides.get(name) or self._slide(name) for name in names}
@@ -61,7 +61,7 @@ class Slides:
         while True:
             for quality in (85, 60):
                 picture.save(file := io.BytesIO(), "WEBP", quality=quality, method=2)
-                if file.tell() <= _MOST_BYTES:
+                if file.tell() <= _MAX_BYTES:
                     url = f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"
                     return Slide(record, width, url) if record else None
             picture.thumbnail((picture.width * 3 // 4 + 1, picture.height * 3 // 4 + 1))

@@ -11,7 +11,7 @@ from orchestrator.reporting.history import Entry
 from schemas.records.run import Start
 
 WIDTH = 1000
-_MOST_LANES = 32
+_MAX_LANES = 32
 EVALUATION = ""  # in place of a stage's name
 
 Interval = tuple[float, float]
@@ -66,7 +66,7 @@ def timeline(histories: Mapping[str, Sequence[Entry]], starts: Mapping[int, Star
         first, last = spans[place]
         return (elapsed[place] + max(min(time, last) - first, 0)) / total * WIDTH
 
-    by_place = len({place for *_, places in jobs for place in places}) <= _MOST_LANES
+    by_place = len({place for *_, places in jobs for place in places}) <= _MAX_LANES
     bars = defaultdict[str, dict[str, list[Interval]]](lambda: defaultdict(list))
     for stage, doing, (first, last), places in jobs:
         for lane in places if places and by_place else [f"workers of {stage}"]:

@@ -25,8 +25,8 @@ from workers.store.retention import collect_garbage
 def scripted(config, monkeypatch):
     """A config of one step a round, whose validation loss is lowest at step 3."""
 
-    def scores(bench, *_):
-        step = bench.weights[bench.stage].version.step
+    def scores(context, *_):
+        step = context.weights[context.stage].version.step
         return [Score(name="validation_loss", data="validation", value=abs(step - 3) + 1, count=1)]
 
     monkeypatch.setattr(validation, "scores", scores)

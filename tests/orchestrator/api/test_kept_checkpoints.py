@@ -18,9 +18,9 @@ def measured(monkeypatch):
     """The steps that were validated. Their losses are made lowest at step 2, and their basis is left as it is."""
     scores, steps = validation.scores, []
 
-    def lowest_at_2(bench, *arguments):
-        steps.append(bench.weights[bench.stage].version.step)
-        (loss,) = (score for score in scores(bench, *arguments) if score.name == "validation_loss")
+    def lowest_at_2(context, *arguments):
+        steps.append(context.weights[context.stage].version.step)
+        (loss,) = (score for score in scores(context, *arguments) if score.name == "validation_loss")
         return [loss.model_copy(update={"value": 1 + abs(steps[-1] - 2) / 1000})]
 
     monkeypatch.setattr(validation, "scores", lowest_at_2)
@@ -108,8 +108,8 @@ def test_the_best_that_a_rollback_leaves_behind_stays_until_gc_and_can_be_gone_b
 
 
 def test_the_best_by_earlier_held_out_data_stays_until_gc(project, monkeypatch):
-    def improving(bench, *_):
-        step = bench.weights[bench.stage].version.step
+    def improving(context, *_):
+        step = context.weights[context.stage].version.step
         return [Score(name="validation_loss", data="train", value=1 / step, count=1)]
 
     monkeypatch.setattr(validation, "scores", improving)

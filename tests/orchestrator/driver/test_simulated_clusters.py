@@ -52,10 +52,10 @@ def test_nodes_that_join_are_used_and_a_lost_one_leaves_the_other_stage_running(
 
     cluster = cluster_of(16)
     cluster.after(HOUR / 2, lambda: cluster.remove(cluster.nodes[0]))
-    books = cluster.train([stage("a"), stage("b", devices=8)])
+    tracker = cluster.train([stage("a"), stage("b", devices=8)])
     assert [workers_over_time(cluster, name)[:2] for name in "ab"] == [[8, 4], [8]]
     assert [bool(cluster.said(f"{name}: a worker died")) for name in "ab"] == [True, False]
-    assert [book.committed for book in books.values()] == [20_000, 20_000]
+    assert [book.committed for book in tracker.values()] == [20_000, 20_000]
 
 
 def test_stages_of_unequal_sizes_take_turns_and_keep_pace():
@@ -118,10 +118,10 @@ def test_a_drain_loses_no_step():
 def test_the_watchdog_ends_a_hung_group_and_no_other():
     cluster = cluster_of(8)
     cluster.after(1000, lambda: setattr(cluster.groups[1], "hung", True))
-    books = cluster.train([stage("a", devices=4, watchdog="5m"), stage("b", devices=4, watchdog="5m")])
+    tracker = cluster.train([stage("a", devices=4, watchdog="5m"), stage("b", devices=4, watchdog="5m")])
     assert cluster.said("a: its workers reported nothing for 5m") == [pytest.approx(1300, abs=125)]
     assert len(cluster.starts) == 3
-    assert [book.committed for book in books.values()] == [20_000, 20_000]
+    assert [book.committed for book in tracker.values()] == [20_000, 20_000]
 
 
 def crash_at_each_start(cluster, times):
@@ -138,21 +138,21 @@ def crash_at_each_start(cluster, times):
 def test_retries_back_off_and_run_out_and_the_others_go_on():
     cluster = cluster_of(8, "abc")
     crash_at_each_start(cluster, lambda _: 1)
-    books = cluster.train([stage("a", devices=3, retries=8), stage("b", devices=4), stage("c", after="a")])
+    tracker = cluster.train([stage("a", devices=3, retries=8), stage("b", devices=4), stage("c", after="a")])
     starts = [when for when, workers in cluster.starts if workers == 3]
     pauses = [later - earlier - 1 for earlier, later in itertools.pairwise(starts)]
     assert all(0 <= pause - least <= 60 for pause, least in zip(pauses, [0, 5, 10, 20, 40, 80, 160, 300], strict=True))
-    assert "a worker died, 9 times in a row" in books["a"].failure.message
-    assert "comes after 'a'" in books["c"].failure.message
-    assert books["b"].committed == 20_000
+    assert "a worker died, 9 times in a row" in tracker["a"].failure.message
+    assert "comes after 'a'" in tracker["c"].failure.message
+    assert tracker["b"].committed == 20_000
 
 
 def test_retries_refill_after_progress():
     cluster = cluster_of(8)
     crash_at_each_start(cluster, lambda count: 1 if count % 2 else 1500)
-    books = cluster.train([stage("a", devices=3, retries=2)])
+    tracker = cluster.train([stage("a", devices=3, retries=2)])
     assert len(cluster.said("retry")) > 10
-    assert books["a"].committed == 20_000
+    assert tracker["a"].committed == 20_000
 
 
 def test_a_stage_waits_a_while_for_a_lost_node():
@@ -171,11 +171,11 @@ def test_a_stage_waits_a_while_for_a_lost_node():
 def test_on_an_autoscaling_cluster_a_stage_waits_as_long_as_it_takes_and_asks_for_nodes():
     cluster, wishes = cluster_of(4, autoscaling=True), []
     cluster.after(5 * HOUR, lambda: (wishes.extend(cluster.wish), cluster.nodes.append(Node(8, "H100"))))
-    books = cluster.train([stage("a", devices=8, gpu_type="H100"), stage("b")])
+    tracker = cluster.train([stage("a", devices=8, gpu_type="H100"), stage("b")])
     assert [(shape.workers, shape.gpu_type) for shape in wishes] == [(8, "H100")]
     assert len(cluster.said("'a' waits for the autoscaler to add 8 GPUs of type H100")) > 10
     assert finished_at(cluster, "b") < 3 * HOUR
-    assert books["a"].committed == 20_000
+    assert tracker["a"].committed == 20_000
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -206,8 +206,8 @@ def test_with_random_failures_no_gpu_is_given_out_twice_and_the_run_ends(seed):
         for name in "abcd"
     ]
     stages[3]["after"] = rng.choice([[], ["a"], ["a", "c"]])
-    books = cluster.train(stages, preview=rng.choice([None, {}]), evaluation=rng.choice([None, {}]))
-    assert [(book.failure, book.committed) for book in books.values()] == [(None, 20_000)] * 4
+    tracker = cluster.train(stages, preview=rng.choice([None, {}]), evaluation=rng.choice([None, {}]))
+    assert [(book.failure, book.committed) for book in tracker.values()] == [(None, 20_000)] * 4
     assert cluster.said("retry") or cluster.said("drained")
 
 
@@ -243,6 +243,6 @@ def test_evaluations_that_kill_their_workers_are_given_up_and_training_ends(monk
         "send",
         lambda n, job: cluster.kill(cluster.groups[n]) if isinstance(job, EvaluateJob) else send(n, job),
     )
-    books = cluster.train([stage("a", retries=0, early_stopping={})], evaluation={})
-    assert (books["a"].failure, books["a"].committed) == (None, 20_000)
+    tracker = cluster.train([stage("a", retries=0, early_stopping={})], evaluation={})
+    assert (tracker["a"].failure, tracker["a"].committed) == (None, 20_000)
     assert len(cluster.said("during 3 evaluations in a row")) == 1

@@ -61,7 +61,7 @@ def test_no_step_is_repeated_or_missing_after_a_crash_a_rollback_or_the_loss_of_
         Path(store, "tensorboard/base/events.out.tfevents.000000000").open("rb") as followed,
     ):
         read_so_far = len(followed.read())
-        patch.setattr(run_views.RunViews, "refresh", lambda _: 1 / 0)
+        patch.setattr(run_views.Reporter, "refresh", lambda _: 1 / 0)
         assert train(changed(short, defaults__steps=10)).status()[0].state == "done"
         assert capsys.readouterr().err.count("Could not update the report") == 1
         patch.undo()

@@ -6,13 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.scheduler import (
+    FreeResources,
     Group,
+    GroupShape,
     MakePreview,
     NewGroup,
     Pool,
     Resize,
-    Room,
-    Shape,
     Stage,
     State,
     StopGroup,
@@ -22,7 +22,7 @@ from orchestrator.scheduler import (
 )
 from schemas.records.run import StagePlan
 
-ONE, TWO = Shape(1), Shape(2)
+ONE, TWO = GroupShape(1), GroupShape(2)
 
 
 def stage(name, shape=ONE, steps=30, per_job=10, **state):
@@ -86,7 +86,7 @@ def test_a_stage_that_comes_after_another_waits_for_its_last_commit_and_then_cou
 
 
 def test_a_stage_that_may_run_anywhere_leaves_the_rare_gpus_to_the_one_that_needs_them():
-    pools, choosy = [Pool("new", 2, "H100"), Pool("old", 2, "V100")], Shape(2, gpu_type="h100")
+    pools, choosy = [Pool("new", 2, "H100"), Pool("old", 2, "V100")], GroupShape(2, gpu_type="h100")
     assert schedule(State(pools, [stage("a", TWO), stage("b", choosy)])) == [
         Train(NewGroup(TWO, {"old": 2}), "a", 10),
         Train(NewGroup(choosy, {"new": 2}), "b", 10),
@@ -95,18 +95,21 @@ def test_a_stage_that_may_run_anywhere_leaves_the_rare_gpus_to_the_one_that_need
 
 def test_a_resource_limits_the_workers_on_its_node_and_other_jobs_take_their_part():
     pools = [Pool("a", 4, resources={"disk": 1}), Pool("b", 4, resources={"disk": 0.3}, lent={"": 2}), Pool("c", 4)]
-    assert Room(pools).most_workers(Shape(1, resources=(("disk", 0.5),))) == 2
-    assert Room(pools).most_workers(Shape(1, resources=(("disk", 0.1),))) == 4 + 2
-    assert (Room(pools).most_workers(ONE), Room.without_other_jobs(pools).most_workers(ONE)) == (10, 12)
+    assert FreeResources(pools).most_workers(GroupShape(1, resources=(("disk", 0.5),))) == 2
+    assert FreeResources(pools).most_workers(GroupShape(1, resources=(("disk", 0.1),))) == 4 + 2
+    assert (FreeResources(pools).most_workers(ONE), FreeResources.without_other_jobs(pools).most_workers(ONE)) == (
+        10,
+        12,
+    )
 
 
 def test_a_stage_without_room_anywhere_holds_up_no_other():
-    stages = [stage("a", Shape(3)), stage("b", committed=10)]
+    stages = [stage("a", GroupShape(3)), stage("b", committed=10)]
     assert schedule(State(slots(2), stages)) == [Train(new(ONE), "b", 20)]
 
 
 def elastic(name, workers, cost, **state):
-    return stage(name, Shape(workers), 1000, 100, elastic=True, batch_size=840, seconds_per_example=cost, **state)
+    return stage(name, GroupShape(workers), 1000, 100, elastic=True, batch_size=840, seconds_per_example=cost, **state)
 
 
 def test_gpus_are_divided_by_the_work_that_is_left():
@@ -123,7 +126,7 @@ def test_idle_gpus_are_taken_only_if_that_repays_the_restart():
 
 
 def test_a_stage_that_must_take_turns_takes_the_size_of_the_other():
-    assert schedule(State(slots(4), [stage("a", Shape(4)), elastic("b", 1, 1)])) == [Resize("b", 4)]
+    assert schedule(State(slots(4), [stage("a", GroupShape(4)), elastic("b", 1, 1)])) == [Resize("b", 4)]
 
 
 def test_jobs_measured_in_epochs_end_with_their_epochs():
@@ -140,7 +143,7 @@ class Simulation:
 
     def occupy(self, place):
         if isinstance(place, NewGroup):
-            self.state.groups.append(Group(next(self.ids), place.shape, place.seats))
+            self.state.groups.append(Group(next(self.ids), place.shape, place.allocation))
             place = self.state.groups[-1].id
         (group,) = [group for group in self.state.groups if group.id == place]
         assert not group.busy
@@ -181,15 +184,15 @@ class Simulation:
                 self.apply(action)
             taken = Counter()
             for group in self.state.groups:
-                taken.update({pool: workers * group.shape.slots_each for pool, workers in group.seats.items()})
-                assert all(pool.serves(group.shape) for pool in self.state.pools if pool.name in group.seats)
+                taken.update({pool: workers * group.shape.slots_each for pool, workers in group.allocation.items()})
+                assert all(pool.serves(group.shape) for pool in self.state.pools if pool.name in group.allocation)
             assert all(taken[pool.name] <= pool.slots for pool in self.state.pools)
 
 
 @settings(max_examples=400)
 @given(st.data())
 def test_any_cascade_finishes_within_capacity_and_previews_every_round(data):
-    shapes = st.builds(Shape, st.integers(1, 3), st.integers(1, 2), st.sampled_from([None, None, "A", "B"]))
+    shapes = st.builds(GroupShape, st.integers(1, 3), st.integers(1, 2), st.sampled_from([None, None, "A", "B"]))
     drawn = data.draw(st.lists(st.tuples(shapes, st.integers(1, 40), st.integers(3, 15)), min_size=1, max_size=4))
     stages = [stage(str(number), *values) for number, values in enumerate(drawn)]
     least = {

@@ -4,8 +4,8 @@ import pytest
 
 from orchestrator.backends import Resources, local_pool
 from orchestrator.console.progress import StageRow, seconds_left
-from orchestrator.driver.capacity import refuse_the_impossible
-from orchestrator.scheduler import Shape
+from orchestrator.driver.capacity import check_stages_fit
+from orchestrator.scheduler import GroupShape
 from orchestrator.scheduler.resources import SLOTS
 from orchestrator.startup.placement import Placement, look_ahead, plan_stage
 from schemas.config.loading import load_config
@@ -20,28 +20,28 @@ def machine(device, gpus, cpus, concurrent=True):
     return Resources(device, "GPU" if gpus else "CPU", gpus, cpus, cpus, concurrent, local=True)
 
 
-def outlook(resources, previous=None, training=("base", "sr"), versions=(), lent=0, **overrides):
+def run_plan(resources, previous=None, training=("base", "sr"), versions=(), lent=0, **overrides):
     config = load_config(changed(CONFIG, **overrides))
     pools, versions = (
         [replace(local_pool(config, resources, "V100"), lent={SLOTS: lent})],
         {"base": None, "sr": None} | dict(versions),
     )
     ahead = look_ahead(config.cascade(), training, dict.fromkeys(versions, 50), versions, previous, resources, pools)
-    refuse_the_impossible(ahead.stages, pools, resources)
+    check_stages_fit(ahead.stages, pools, resources)
     return ahead
 
 
 def placed(*hardware, concurrent=True, **options):
-    return [(stage.shape, stage.plan.threads) for stage in outlook(machine(*hardware, concurrent), **options).stages]
+    return [(stage.shape, stage.plan.threads) for stage in run_plan(machine(*hardware, concurrent), **options).stages]
 
 
 def test_gpus_that_no_stage_asks_for_are_shared_out_by_work():
-    assert placed("cuda", 5, 20, stages__base__steps=80) == [(Shape(4), 4), (Shape(1), 4)]
-    assert placed("cuda", 5, 20, stages__sr__crop_size=None) == [(Shape(1), 4), (Shape(4), 4)]
-    assert placed("cuda", 5, 20, stages__base__devices=1) == [(Shape(1), 4), (Shape(4), 4)]
-    assert placed("cuda", 4, 4, training=["sr"]) == [(Shape(4), 1)]
-    assert placed("cuda", 4, 4, stages__sr__after="base") == [(Shape(4), 1), (Shape(4), 1)]
-    assert placed("cuda", 1, 4) == [(Shape(1), 4), (Shape(1), 4)]
+    assert placed("cuda", 5, 20, stages__base__steps=80) == [(GroupShape(4), 4), (GroupShape(1), 4)]
+    assert placed("cuda", 5, 20, stages__sr__crop_size=None) == [(GroupShape(1), 4), (GroupShape(4), 4)]
+    assert placed("cuda", 5, 20, stages__base__devices=1) == [(GroupShape(1), 4), (GroupShape(4), 4)]
+    assert placed("cuda", 4, 4, training=["sr"]) == [(GroupShape(4), 1)]
+    assert placed("cuda", 4, 4, stages__sr__after="base") == [(GroupShape(4), 1), (GroupShape(4), 1)]
+    assert placed("cuda", 1, 4) == [(GroupShape(1), 4), (GroupShape(1), 4)]
 
 
 def test_measured_speeds_replace_the_guess_on_resume():
@@ -54,11 +54,11 @@ def test_measured_speeds_replace_the_guess_on_resume():
 
 
 def test_a_deterministic_run_divides_once_and_resumes_on_as_many():
-    first = outlook(machine("cuda", 4, 4), deterministic=True, lent=3).stages
+    first = run_plan(machine("cuda", 4, 4), deterministic=True, lent=3).stages
     assert [(stage.shape.workers, stage.elastic) for stage in first] == [(2, False), (2, False)]
     previous = make_start(changed(CONFIG, deterministic=True)).model_copy(update={"backend": "ray"})
     versions = {"base": draft_after(None, "0", workers=[{"host": "", "pid": 1, "gpu_ids": []}] * 2)}
-    later = outlook(machine("cuda", 10, 4), previous, versions=versions, deterministic=True).stages
+    later = run_plan(machine("cuda", 10, 4), previous, versions=versions, deterministic=True).stages
     assert [(stage.shape.workers, stage.elastic) for stage in later] == [(2, False), (8, False)]
 
 
@@ -84,23 +84,23 @@ def test_waiting_for_a_stage_that_the_command_does_not_train_is_refused():
 
 
 def test_cores_are_divided_among_the_workers_that_run_at_once():
-    assert placed("cpu", 0, 8) == [(Shape(1, 4), 4)] * 2
-    assert placed("cpu", 0, 8, concurrent=False, defaults__devices=2) == [(Shape(1), 8)] * 2
-    assert placed("cpu", 0, 2, stages__base__devices=3) == [(Shape(3), 1), (Shape(1), 1)]
+    assert placed("cpu", 0, 8) == [(GroupShape(1, 4), 4)] * 2
+    assert placed("cpu", 0, 8, concurrent=False, defaults__devices=2) == [(GroupShape(1), 8)] * 2
+    assert placed("cpu", 0, 2, stages__base__devices=3) == [(GroupShape(3), 1), (GroupShape(1), 1)]
 
 
 def test_gpus_that_have_yet_to_be_added_get_several_threads():
     empty = Resources("cuda", "GPU", 0, 0, 0, True, local=False, autoscaling=True)
-    assert [stage.plan.threads for stage in outlook(empty).stages] == [4, 4]
+    assert [stage.plan.threads for stage in run_plan(empty).stages] == [4, 4]
 
 
 def test_recorded_threads_are_reused_on_a_larger_machine():
-    assert placed("cpu", 0, 8, previous=make_start(CONFIG)) == [(Shape(1), 1)] * 2
+    assert placed("cpu", 0, 8, previous=make_start(CONFIG)) == [(GroupShape(1), 1)] * 2
 
 
 def test_epochs_count_the_examples_already_seen():
     config = load_config(CONFIG, {"defaults.epochs": 3, "defaults.epochs_per_job": 0.01})
-    placement = Placement(1, Shape(1))
+    placement = Placement(1, GroupShape(1))
     plans = [
         plan_stage(config.stages[0], placement, 50, position)
         for position in (None, Position(step=4, cursor=64), Position(step=1, cursor=134), Position(step=10, cursor=160))

@@ -191,7 +191,7 @@ def test_a_slow_data_set_is_found_out(tmp_path, monkeypatch):
             time.sleep(0.01)
             return super().__getitem__(index)
 
-    monkeypatch.setattr(diagnosis, "_FEWEST_SECONDS_WAITED", 0.1)
+    monkeypatch.setattr(diagnosis, "_MIN_SECONDS_WAITED", 0.1)
     config = toy_config(tmp_path / "run", dataset=Slow)
     train(config)
     assert kinds(config) == ["waiting_for_data"]

@@ -14,7 +14,7 @@ from schemas.config.loading import load_config, parse_overrides
 from schemas.config.messages import _all_keys
 from schemas.config.run import Config
 from schemas.errors import UsageError
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 
 SAMPLE = """# Vögel
 store: runs/café
@@ -104,10 +104,12 @@ def test_a_source_takes_what_it_leaves_out_from_around_it():
     data = {"sources": ["/a", {"path": "/b", "flip": False}], "flip": True, "validation": "/v", "captions": "folders"}
     config = with_data(data, {"min_size": 9})
     for same in (config, config.cascade(), load_config(config), Config.model_validate_json(config.model_dump_json())):
-        feed = same.feed("base")
-        assert [(s.path, s.flip, s.min_size) for s in feed.training] == [("/a", True, 9), ("/b", False, 9)]
-        assert [(name, s.path, s.captions) for name, s in feed.validation.items()] == [("validation", "/v", "folders")]
-    (own,) = with_data({"path": "/a", "images": "x", "flip": True}, "/c").feed("base").training
+        sources_of = same.sources_of("base")
+        assert [(s.path, s.flip, s.min_size) for s in sources_of.training] == [("/a", True, 9), ("/b", False, 9)]
+        assert [(name, s.path, s.captions) for name, s in sources_of.validation.items()] == [
+            ("validation", "/v", "folders")
+        ]
+    (own,) = with_data({"path": "/a", "images": "x", "flip": True}, "/c").sources_of("base").training
     assert (own.path, own.images, own.flip) == ("/c", None, True)
 
 
@@ -197,7 +199,7 @@ def test_any_value_of_any_key_gives_a_config_or_a_clear_error(key, value):
 )
 def test_credentials_go_only_where_they_are_meant_to(store, own, url, options):
     config = with_data({"path": url, "storage_options": own}, store=store, storage_options={"key": "store"})
-    assert Workplace.of(config).data_options_for(url) == options
+    assert WorkerConfig.of(config).data_options_for(url) == options
 
 
 def test_a_change_to_a_stages_data_is_told():

@@ -13,13 +13,13 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from orchestrator.api.inspect_data import report_on_data
-from orchestrator.backends.local_executor import LocalCrew
-from orchestrator.startup.data import look_up, open_survey
+from orchestrator.backends.local_executor import LocalExecutors
+from orchestrator.startup.data import open_data_plan, resolve_encoder_of
 from schemas.config.loading import load_config
 from schemas.records.prepared import Skipped
 from schemas.records.run import Encoder
 from tests.support import make_start
-from workers.data.preparation.executor import Desk
+from workers.data.preparation.executor import TaskContext
 from workers.data.preparation.pieces import Decoded, InTestSplit, decode_unit
 from workers.data.preparation.prepare import prepare
 from workers.data.prepared_data import PreparedData
@@ -200,9 +200,9 @@ def read(path, captioned=True, text=None, **keys):
     text = text or ({} if captioned else None)
     config = load_config({"store": "unused", "data": {"path": str(path)} | keys, "text": text, "stages": stages})
     encoder = Encoder(source="t5", revision="0", dim=4, max_tokens=3) if captioned else None
-    with open_survey(config, look_up(config, None) if text else encoder, None, print) as survey:
-        (scan,) = survey.scans
-        found = [item for unit in scan.units() for item in decode_unit(survey.recipe(0), unit, Desk())]
+    with open_data_plan(config, resolve_encoder_of(config, None) if text else encoder, None, print) as data_plan:
+        (scan,) = data_plan.scans
+        found = [item for unit in scan.units() for item in decode_unit(data_plan.recipe(0), unit, TaskContext())]
     decoded = [item for item in found if isinstance(item, Decoded)]
     return SimpleNamespace(
         layout=scan.layout,
@@ -220,12 +220,12 @@ def read(path, captioned=True, text=None, **keys):
 
 def prepared(config, report=lambda *_: None, repair=False):
     loaded = load_config(config)
-    encoder = look_up(loaded, None)
-    with open_survey(loaded, encoder, None, print) as survey:
-        survey.check_sources()
-        dataset, decoded = prepare(survey, LocalCrew(in_process=True), report, repair=repair)
+    encoder = resolve_encoder_of(loaded, None)
+    with open_data_plan(loaded, encoder, None, print) as data_plan:
+        data_plan.check_sources()
+        dataset, decoded = prepare(data_plan, LocalExecutors(in_process=True), report, repair=repair)
     start = make_start(config).model_copy(update={"encoder": encoder})
-    data = PreparedData(survey.store, dataset, survey.workplace)
+    data = PreparedData(data_plan.store, dataset, data_plan.worker_config)
     return SimpleNamespace(
         dataset=dataset,
         decoded=decoded,

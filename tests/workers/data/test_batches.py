@@ -39,7 +39,7 @@ def test_each_epoch_visits_every_training_image_once_in_a_new_order(config, tmp_
 def test_an_image_comes_with_all_of_its_own_captions(config, monkeypatch, rows_in_a_piece):
     """In small pieces the captions are common ones, and in one piece its own."""
     monkeypatch.setattr(shards, "_SHARD_BYTES", 800)
-    monkeypatch.setattr(entries, "_MOST_ENTRIES", rows_in_a_piece)
+    monkeypatch.setattr(entries, "_MAX_ENTRIES", rows_in_a_piece)
     made = prepared(changed(config, defaults__diffusion={"caption_dropout": 0.25}))
     assert sum(table.captions.rows for table in made.dataset.common_text) == (7 if rows_in_a_piece == 2 else 1)
     assert (made.dataset.captions, made.dataset.embedding_bytes) == (6, 6 * 6 * 16 * 2)

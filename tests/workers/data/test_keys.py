@@ -3,11 +3,11 @@
 from schemas.config.data import Source
 from schemas.config.loading import load_config
 from schemas.config.stored_defaults import VALUES_BEFORE_A_KEY_EXISTED
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from schemas.records.run import Encoder
 from workers.data.preparation import keys
 from workers.data.preparation.pieces import Recipe
-from workers.data.preparation.plan import Survey
+from workers.data.preparation.plan import DataPlan
 from workers.data.preparation.text import Texts
 from workers.data.sources.catalog import Catalog
 from workers.data.sources.entries import Entry, Unit
@@ -39,18 +39,18 @@ UNITS = [
 
 def test_the_key_of_a_config_is_that_of_the_first_release_for_its_runs():
     config = load_config(CONFIG, VALUES_BEFORE_A_KEY_EXISTED)
-    found = [Survey(config.cascade(), Workplace.of(config), ENCODER, reading=r).key for r in ("splits", "test")]
+    found = [DataPlan(config.cascade(), WorkerConfig.of(config), ENCODER, reading=r).key for r in ("splits", "test")]
     assert found == ["aa26fa80a9188c9e792320f733f1180d", "94ac321a90889ba6b2adb16f503e7e40"]
 
 
 def test_the_key_of_a_new_config():
     config = load_config(CONFIG)
-    assert Survey(config.cascade(), Workplace.of(config), ENCODER).key == "aca440ea243a3b569e83d0891cf65075"
+    assert DataPlan(config.cascade(), WorkerConfig.of(config), ENCODER).key == "aca440ea243a3b569e83d0891cf65075"
 
 
 def test_the_keys_of_units():
     rules = Rules(Source(path="/data", embeddings="npy"), captioned=True, root="/data")
-    recipe = Recipe(Workplace.of(load_config(CONFIG)), rules, {64: 0, 256: 9}, 3, ENCODER)
+    recipe = Recipe(WorkerConfig.of(load_config(CONFIG)), rules, {64: 0, 256: 9}, 3, ENCODER)
     assert recipe.pixels_key == "24519cbe383f"
     assert [recipe.key(unit) for unit in UNITS] == [
         "24bc3462e749fc91b804548c921b4971",

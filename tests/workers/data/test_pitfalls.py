@@ -197,7 +197,7 @@ def test_a_replaced_image_is_noticed_behind_a_parquet_path_and_an_old_time(confi
     "files", [{"a.tar.gz": tar_of(images(), "w:gz")}, {"a.tar": tar_of(images()), "b.tar": tar_of({})}]
 )
 def test_large_tars_are_divided_among_tasks(config, tmp_path, monkeypatch, files):
-    monkeypatch.setattr(entries, "_MOST_ENTRIES", 2)
+    monkeypatch.setattr(entries, "_MAX_ENTRIES", 2)
     monkeypatch.setattr(shards, "_LARGE_TAR", 0)
     made = prepared(changed(config, text=None, data__path=folder_of(tmp_path / "d", files)))
     assert made.dataset.parts[0].pieces.rows == 3

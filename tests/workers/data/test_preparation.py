@@ -20,7 +20,7 @@ from workers.store import RunStore
 
 @pytest.fixture(autouse=True)
 def small_units(monkeypatch):
-    monkeypatch.setattr(entries, "_LEAST_ENTRIES", 4)
+    monkeypatch.setattr(entries, "_MIN_ENTRIES", 4)
     monkeypatch.setattr(entries, "_USUAL_ENTRIES", 8)
 
 

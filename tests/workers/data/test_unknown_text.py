@@ -10,7 +10,7 @@ from schemas.errors import UsageError
 from tests.support import changed, train
 from tests.workers.data.support import captioned, folder_of, report_on
 from workers.data.unknown_text import check_readable, unknown_text_in
-from workers.encoders.resolve import look_up_encoder
+from workers.encoders.resolve import resolve_encoder
 
 CHINESE = captioned({number: ["红色的方块", "蓝色的方块"][number % 2] for number in range(16)})
 
@@ -29,14 +29,14 @@ CHINESE = captioned({number: ["红色的方块", "蓝色的方块"][number % 2] 
     ],
 )
 def test_what_t5_small_loses_is_counted_and_refused(caption, lost):
-    unknown = unknown_text_in([caption], look_up_encoder(TextConfig()))
+    unknown = unknown_text_in([caption], resolve_encoder(TextConfig()))
     assert set(lost) <= set(unknown.lost)
     with pytest.raises(UsageError, match=r"text\.encoder: .*google/mt5-small"):
         check_readable(unknown, TextConfig(), "data")
 
 
 def test_what_t5_small_reads_is_not_refused():
-    encoder = look_up_encoder(TextConfig())
+    encoder = resolve_encoder(TextConfig())
     assert (
         unknown_text_in(["Un café à côté", "Ein großer Bär", "a photo of <sks> {dog}", "a “red” dot"], encoder) is None
     )
@@ -71,7 +71,7 @@ def test_an_mt5_that_knows_the_script_trains_and_tells_the_captions_apart(config
         config, data__path=folder_of(tmp_path / "d", CHINESE), text__encoder=tmp_path / "mt5", defaults__steps=1
     )
     assert len(train(config).sample("红色的方块")) == 1
-    red, blue = TextEncoder(look_up_encoder(load_config(config).text), torch.device("cpu")).encode(
+    red, blue = TextEncoder(resolve_encoder(load_config(config).text), torch.device("cpu")).encode(
         ["红色的方块", "蓝色的方块"]
     )
     assert not torch.equal(red, blue)

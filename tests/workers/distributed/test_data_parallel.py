@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from schemas.events import GroupBroken, JobEnded, Notice
-from schemas.jobs import TrainJob, Workplace
+from schemas.jobs import TrainJob, WorkerConfig
 from tests.support import base_only, changed, checksums, make_start, tiny_config, train, versions_of
-from workers.distributed.process_group import Team
-from workers.runtime.failures import TeamBroken, machine_fault
+from workers.distributed.process_group import ProcessGroup
+from workers.runtime.failures import CollectiveError, machine_fault
 from workers.store import RunStore
 from workers.training.trainer import Trainer
 from workers.worker import serve
@@ -45,7 +45,7 @@ def _play(rank, folder, config, dataset, results):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS))
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
     torch.distributed.init_process_group("gloo", (folder / "meet").as_uri(), rank=rank, world_size=RANKS)
-    team, step, seen = Team("cpu", rank, RANKS), Trainer.step, {}
+    process_group, step, seen = ProcessGroup("cpu", rank, RANKS), Trainer.step, {}
 
     def run(name, to_steps, before_step=lambda trainer, batches: None, **settings):
         def watched(trainer, batches, **options):
@@ -62,7 +62,9 @@ def _play(rank, folder, config, dataset, results):
         start = make_start(config | {"defaults": config["defaults"] | settings}).model_copy(update={"dataset": dataset})
         link = Script(TrainJob(start=start, stage="base", to_step=to, resumed_version=99) for to in to_steps)
         Trainer.step = watched
-        serve(Workplace(store=str(folder / name), storage_options={}, retry_for=1, device="cpu"), team, link)
+        serve(
+            WorkerConfig(store=str(folder / name), storage_options={}, retry_for=1, device="cpu"), process_group, link
+        )
 
     for name, recipe in RECIPES.items():
         run(f"{name}-whole", [4], **recipe)
@@ -86,7 +88,7 @@ def _play(rank, folder, config, dataset, results):
 
     run("nan", [3], poison, shard_optimizer=True)
     run("drift", [2, 3], drift)
-    with pytest.raises(TeamBroken):
+    with pytest.raises(CollectiveError):
         run("death", [3], die)
     results.put((rank, seen))
 

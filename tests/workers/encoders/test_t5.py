@@ -5,12 +5,12 @@ import torch
 
 from schemas.config.run import TextConfig
 from schemas.errors import UsageError
-from workers.encoders.resolve import look_up_encoder
+from workers.encoders.resolve import resolve_encoder
 from workers.encoders.t5 import TextEncoder
 
 
 def load(folder):
-    return TextEncoder(look_up_encoder(TextConfig(encoder=str(folder), max_tokens=6)), torch.device("cpu"))
+    return TextEncoder(resolve_encoder(TextConfig(encoder=str(folder), max_tokens=6)), torch.device("cpu"))
 
 
 def test_prompts_are_lower_cased_stripped_and_padded(encoder):
@@ -29,11 +29,11 @@ def test_an_embedding_does_not_depend_on_its_neighbours(encoder):
 
 def test_a_folder_is_known_by_its_contents(encoder, tmp_path):
     moved = shutil.copytree(encoder, tmp_path / "moved")
-    revision = look_up_encoder(TextConfig(encoder=str(encoder))).revision
-    assert look_up_encoder(TextConfig(encoder=str(moved))).revision == revision
+    revision = resolve_encoder(TextConfig(encoder=str(encoder))).revision
+    assert resolve_encoder(TextConfig(encoder=str(moved))).revision == revision
     weights = moved / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1] + b"?")
-    assert look_up_encoder(TextConfig(encoder=str(moved))).revision != revision
+    assert resolve_encoder(TextConfig(encoder=str(moved))).revision != revision
 
 
 @pytest.mark.parametrize("missing", ["config.json", "model.safetensors", "tokenizer*"])

@@ -133,7 +133,7 @@ def test_nothing_is_committed_on_top_of_a_failed_upload(config, monkeypatch):
     assert [version.step for version in versions_of(config["store"], "base")] == [2]
 
 
-def outrun(monkeypatch, numbers, **fields):
+def commit_lost(monkeypatch, numbers, **fields):
     """Has a rival publish the same state just before this writer does."""
     publish = StageStore.publish
 
@@ -146,7 +146,7 @@ def outrun(monkeypatch, numbers, **fields):
 
 
 def test_a_writer_that_loses_a_race_continues_from_the_winner(config, trained, monkeypatch):
-    outrun(monkeypatch, [2])
+    commit_lost(monkeypatch, [2])
     train(base_only(config, defaults__steps_per_job=4))
     versions = versions_of(config["store"], "base")
     assert [version.step for version in versions] == [20, 16, 12, 8, 4]
@@ -164,7 +164,7 @@ def test_a_writer_that_loses_a_race_continues_from_the_winner(config, trained, m
 def test_a_writer_stops_if_it_keeps_losing_or_the_winner_has_other_settings(
     config, monkeypatch, numbers, fields, message
 ):
-    outrun(monkeypatch, numbers, **fields)
+    commit_lost(monkeypatch, numbers, **fields)
     with pytest.raises(RunError, match=message):
         train(base_only(config, defaults__steps_per_job=2))
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from schemas.config.stage import MOST_SAMPLING_STEPS, SamplingConfig
+from schemas.config.stage import MAX_SAMPLING_STEPS, SamplingConfig
 from tests.support import changed, make_start, tiny_config
 from workers.data.batches import Batch
 from workers.diffusion.samplers import sampling_timesteps
@@ -121,7 +121,7 @@ def test_every_sampler_reaches_the_guided_image_in_the_steps_asked_for(sampler, 
     assert len(oracle.calls) == 7
 
 
-@pytest.mark.parametrize("steps", [1, MOST_SAMPLING_STEPS])
+@pytest.mark.parametrize("steps", [1, MAX_SAMPLING_STEPS])
 def test_the_fewest_and_the_most_steps_work(steps):
     stage, text = stage_of(), torch.full((1, 6, 4), 0.3)
     images = stage.sample(
@@ -167,7 +167,7 @@ def test_fine_grain_survives_the_default_steps(sampler, least):
 
 
 def test_every_number_of_steps_visits_as_many_timesteps():
-    for steps in range(1, MOST_SAMPLING_STEPS + 1):
+    for steps in range(1, MAX_SAMPLING_STEPS + 1):
         visited = sampling_timesteps(steps)
         assert (len(visited), visited[0]) == (steps, 995)
         assert visited == sorted(set(visited), reverse=True)

@@ -27,7 +27,7 @@ from tests.support import draft_after
 from workers.io import local as local_files
 from workers.io.object_store import Files
 from workers.io.open import open_files
-from workers.store import DamagedVersion, LostRace, RunStore
+from workers.store import CommitConflict, DamagedVersion, RunStore
 from workers.store.retention import collect_garbage, prune
 from workers.store.rollback import roll_back
 from workers.store.versions import new_nonce
@@ -64,7 +64,7 @@ class Actor(threading.Thread):
     def run(self):
         try:
             self._work(self.stage)
-        except (Crash, LostRace, StoreError):
+        except (Crash, CommitConflict, StoreError):
             pass
         except BaseException as error:
             self.error = error
@@ -155,7 +155,7 @@ class World:
         chain = f"{self.chain(parent) if parent else ''}/{draft.nonce}"
         try:
             version = stage.publish(draft, {n: functools.partial(Path.write_text, data=n + chain) for n in BLOBS})
-        except LostRace:
+        except CommitConflict:
             assert self.observer.version(draft.number).nonce != draft.nonce
             raise
         assert self.observer.version(version.number) == version

@@ -13,7 +13,7 @@ from orchestrator import RunError, load
 from tests.proxy import Proxy
 from tests.support import STEP_HOOKS, base_only, checksums, make_start, train, versions_of, wait_until, write_config
 from tests.workers.store.support import contents, publish
-from workers.store import LostRace, RunStore, locks
+from workers.store import CommitConflict, RunStore, locks
 from workers.store.locks import Locked
 
 CONDITION = re.compile(rb"\r\nIf-None-Match:", re.IGNORECASE)
@@ -68,7 +68,7 @@ def test_a_second_command_is_refused_and_a_killed_one_is_followed_at_once(server
 def test_a_record_is_never_overwritten(server):
     stage = RunStore.at(*server).stage("base")
     first = publish(stage, None)
-    with pytest.raises(LostRace):
+    with pytest.raises(CommitConflict):
         publish(stage, None, "bb")
     assert (stage.latest(), contents(stage, first)) == (first, "aa")
 

@@ -16,7 +16,7 @@ from tests.workers.store.support import contents, publish
 from workers.io.object_store import s3_part_bytes
 from workers.io.open import open_files
 from workers.io.retry import Retrier
-from workers.store import LostRace, RunStore
+from workers.store import CommitConflict, RunStore
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_every_race_has_one_winner(minio):
     def race(nonce):
         try:
             return publish(RunStore.at(url, minio.options).stage("base"), parent, nonce)
-        except LostRace:
+        except CommitConflict:
             return None
 
     stage = RunStore.at(url, minio.options).stage("base")

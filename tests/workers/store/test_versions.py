@@ -10,7 +10,7 @@ from tests.support import draft_after
 from tests.workers.store.support import contents, publish, publish_many
 from workers.io.local import LocalFiles
 from workers.io.object_store import Files
-from workers.store import DamagedVersion, LostRace, RunStore
+from workers.store import CommitConflict, DamagedVersion, RunStore
 
 
 @pytest.fixture(params=["folder", "memory"])
@@ -27,7 +27,7 @@ def test_the_latest_version_and_its_ancestors_read_back(stage):
 
 def test_the_loser_of_a_race_changes_nothing(stage):
     winner = publish(stage, None, "aa")
-    with pytest.raises(LostRace) as race:
+    with pytest.raises(CommitConflict) as race:
         publish(stage, None, "bb")
     assert race.value.winner == winner == stage.latest()
     assert contents(stage, winner) == "aa"
@@ -40,7 +40,7 @@ def _race(folder, nonce, barrier, wins):
         try:
             parent = publish(stage, parent, nonce)
             wins.put((parent.number, nonce))
-        except LostRace as race:
+        except CommitConflict as race:
             parent = race.winner
 
 
@@ -129,7 +129,7 @@ def test_a_folder_without_hard_links_works_and_says_that_it_cannot_fence(tmp_pat
     monkeypatch.setattr(os, "link", refuse)
     assert not run.can_fence()
     first = publish(run.stage("base"), None)
-    with pytest.raises(LostRace):
+    with pytest.raises(CommitConflict):
         publish(run.stage("base"), None, "bb")
     assert run.stage("base").latest() == first
 

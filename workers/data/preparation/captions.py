@@ -9,20 +9,20 @@ import numpy as np
 
 from schemas.records.prepared import Piece, TextTable
 from schemas.records.run import EmbeddingMode, Encoder
-from workers.data.preparation.context import Workshop
+from workers.data.preparation.context import PreparationContext
 from workers.data.preparation.executor import in_order
 from workers.data.preparation.reuse import Earlier
-from workers.data.preparation.statistics import Tally, distinct_prompts
+from workers.data.preparation.statistics import SourceStatistics, distinct_prompts
 from workers.data.preparation.text import Texts, TextTask, embedding_bytes, encode_texts
 from workers.data.shards import ShardReader
 
-_MOST_COMMON = 65_536
+_MAX_COMMON = 65_536
 _COMMON_IN_A_TABLE = 1024
 
 
 @dataclass
 class PartInWork:
-    tally: Tally
+    tally: SourceStatistics
     earlier: Earlier
     pieces: list[Piece]
 
@@ -38,15 +38,15 @@ class CaptionPlan:
         self._parts, self._encoder = [part for part in parts if part.needs_encoder], encoder
         hashes = [array for part in self._parts for array in part.tally.caption_hashes]
         distinct, pieces = np.unique(np.concatenate([np.empty(0, np.int64), *hashes]), return_counts=True)
-        is_common = pieces > (max(np.sort(pieces)[-_MOST_COMMON - 1], 1) if len(pieces) > _MOST_COMMON else 1)
+        is_common = pieces > (max(np.sort(pieces)[-_MAX_COMMON - 1], 1) if len(pieces) > _MAX_COMMON else 1)
         self._common = set(distinct[is_common].tolist())
         self.distinct = len(distinct)
         self._rows = len(self._common) + int(pieces[~is_common].sum())
         self.bytes = self._rows * embedding_bytes(encoder)
 
-    def encode(self, mode: EmbeddingMode, shop: Workshop) -> list[TextTable]:
+    def encode(self, mode: EmbeddingMode, shop: PreparationContext) -> list[TextTable]:
         """Gives each piece its table, and returns those of the common captions."""
-        helpers, per_call = shop.crew.for_text(self._rows)
+        executor, per_call = shop.executors.for_text(self._rows)
         done, common = 0, {""}
 
         def tick() -> None:
@@ -57,8 +57,8 @@ class CaptionPlan:
                 shop.result(texts.key(self._encoder, mode), TextTable) if texts.captions else None for texts in bundle
             ]
             missing = [texts for texts, table in zip(bundle, found, strict=True) if texts.captions and not table]
-            task = TextTask(shop.workplace, self._encoder, mode, missing, shop.repair)
-            made = iter(helpers.call(encode_texts, task) if missing else ())
+            task = TextTask(shop.worker_config, self._encoder, mode, missing, shop.repair)
+            made = iter(executor.call(encode_texts, task) if missing else ())
             return [
                 (len(t.captions), table or (next(made) if t.captions else None))
                 for t, table in zip(bundle, found, strict=True)
@@ -67,12 +67,12 @@ class CaptionPlan:
         def encoded(texts: Iterable[Texts]) -> Iterator[TextTable | None]:
             nonlocal done
             for count, table in itertools.chain.from_iterable(
-                in_order(tables_for, _bundles(texts, per_call), helpers.size, tick)
+                in_order(tables_for, _bundles(texts, per_call), executor.size, tick)
             ):
                 done += count
                 yield table
 
-        with contextlib.closing(helpers):
+        with contextlib.closing(executor):
             own = iter(list(encoded(self._own_texts(common, shop))))
             for part in self._parts:
                 part.pieces = [piece.model_copy(update={"text": next(own)}) for piece in part.pieces]
@@ -80,7 +80,7 @@ class CaptionPlan:
             starts = range(0, len(ordered), _COMMON_IN_A_TABLE)
             return list(filter(None, encoded(Texts(ordered[i : i + _COMMON_IN_A_TABLE], donors) for i in starts)))
 
-    def _own_texts(self, common: set[str], shop: Workshop) -> Iterator[Texts]:
+    def _own_texts(self, common: set[str], shop: PreparationContext) -> Iterator[Texts]:
         """Adds the common captions that it meets to `common`."""
         reader = ShardReader(shop.store)
         for part in self._parts:

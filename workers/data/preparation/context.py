@@ -3,19 +3,19 @@
 from dataclasses import dataclass
 from typing import TypeVar
 
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from schemas.records.prepared import Pieces, TextTable
-from workers.data.preparation.executor import Crew, Report
+from workers.data.preparation.executor import ExecutorFactory, Report
 from workers.store.prepared import DamagedData, PreparedStore
 
 Result = TypeVar("Result", Pieces, TextTable)
 
 
 @dataclass(frozen=True)
-class Workshop:
-    workplace: Workplace
+class PreparationContext:
+    worker_config: WorkerConfig
     store: PreparedStore
-    crew: Crew
+    executors: ExecutorFactory
     report: Report
     repair: bool
     """Whether earlier results are read and checked before they are trusted."""

@@ -9,9 +9,9 @@ import numpy as np
 
 from schemas.records.prepared import Skipped
 from schemas.records.run import EmbeddingMode
-from workers.data.preparation.executor import Desk
+from workers.data.preparation.executor import TaskContext
 from workers.data.preparation.pieces import Decoded, InTestSplit, Recipe, cell_of, decode_unit
-from workers.data.preparation.plan import Survey
+from workers.data.preparation.plan import DataPlan
 from workers.data.preparation.text import embedding_bytes
 from workers.data.prepared_data import pieces_of
 from workers.data.sampler import examples_in_use
@@ -35,26 +35,26 @@ class DataDisk:
     measured: bool
 
 
-def data_disk(survey: Survey) -> DataDisk:
-    if dataset := survey.prepared:
-        parts = [pieces_of(part, ShardReader(survey.store)) for part in dataset.parts]
+def data_disk(data_plan: DataPlan) -> DataDisk:
+    if dataset := data_plan.prepared:
+        parts = [pieces_of(part, ShardReader(data_plan.store)) for part in dataset.parts]
         sizes = [
             {s: sum(shard.size for p in pieces for shard in p.images[s]) for s in pieces[0].images} for pieces in parts
         ]
         own = sum(shard.size for pieces in parts for piece in pieces for shard in piece.own_embeddings)
         counts, encoded = [part.examples for part in dataset.parts], dataset.embedding_bytes
     else:
-        guesses = [_guess(survey, part) for part in range(len(survey.scans))]
-        sizes, counts = [guess[0] for guess in guesses], [scan.examples for scan in survey.scans]
+        guesses = [_guess(data_plan, part) for part in range(len(data_plan.scans))]
+        sizes, counts = [guess[0] for guess in guesses], [scan.examples for scan in data_plan.scans]
         own, encoded = sum(guess[1] for guess in guesses), sum(guess[2] for guess in guesses)
-    mode = survey.mode_for(encoded)
+    mode = data_plan.mode_for(encoded)
     text_each = (own + encoded * (mode == "cached")) / max(sum(counts), 1)
     cache = 0.0
-    for stage, uses in survey.needs.training.items():
-        read = [other.image_size for other in survey.config.chain(stage)[-2:]]
+    for stage, uses in data_plan.needs.training.items():
+        read = [other.image_size for other in data_plan.config.chain(stage)[-2:]]
         for use in uses:
             each = sum(sizes[use.part][size] for size in read) / max(counts[use.part], 1) + text_each
-            cache += each * examples_in_use(max(counts[use.part], 1), use.size**2 * survey.needs.channels)
+            cache += each * examples_in_use(max(counts[use.part], 1), use.size**2 * data_plan.needs.channels)
     images = sum(sum(by_size.values()) for by_size in sizes)
     return DataDisk(images, own + encoded, mode, round(min(2 * cache, images + text_each * sum(counts))), bool(dataset))
 
@@ -66,7 +66,7 @@ def sample_of(scan: Scan, recipe: Recipe, skips: Skips) -> Iterator[Decoded]:
     each = _EXAMPLES_SAMPLED // (-(-count // stride) or 1)
     for unit in itertools.islice(scan.units(), 0, count, stride):
         spread = unit._replace(entries=unit.entries[:: -(-len(unit.entries) // each) or 1])
-        with contextlib.closing(decode_unit(recipe, scan.loaded(spread), Desk())) as decoded:
+        with contextlib.closing(decode_unit(recipe, scan.loaded(spread), TaskContext())) as decoded:
             yield from itertools.islice(_usable(decoded, skips), each)
 
 
@@ -78,9 +78,9 @@ def _usable(items: Iterable[Decoded | Skipped | InTestSplit], skips: Skips) -> I
             yield item
 
 
-def _guess(survey: Survey, part: int) -> tuple[dict[int, int], int, int]:
+def _guess(data_plan: DataPlan, part: int) -> tuple[dict[int, int], int, int]:
     """The bytes of the images at each size, of its own embeddings, and of those to encode."""
-    scan, recipe = survey.scans[part], survey.recipe(part)
+    scan, recipe = data_plan.scans[part], data_plan.recipe(part)
     sample = [
         (
             {size: len(cell_of(image, size, least)) for size, least in recipe.sizes.items()},

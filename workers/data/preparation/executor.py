@@ -11,10 +11,10 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _TICK_SECONDS = 0.5
-_LEAST_THREADS, _MOST_THREADS = 8, 1024
+_MIN_THREADS, _MAX_THREADS = 8, 1024
 
 
-class Desk:
+class TaskContext:
     """What a helper keeps from task to task."""
 
     def __init__(self, device: str = "cpu") -> None:
@@ -28,21 +28,21 @@ class Desk:
             raise Stopped
 
 
-class Helpers(Protocol):
+class TaskExecutor(Protocol):
     size: int
     """How many tasks they take at once."""
 
-    def call(self, function: Callable[[T, Desk], R], task: T) -> R:
+    def call(self, function: Callable[[T, TaskContext], R], task: T) -> R:
         """Waits for the result. Called from many threads."""
 
     def close(self) -> None:
         """Ends the tasks that still run."""
 
 
-class Crew(Protocol):
-    def for_images(self, count: int) -> Helpers: ...
+class ExecutorFactory(Protocol):
+    def for_images(self, count: int) -> TaskExecutor: ...
 
-    def for_text(self, count: int) -> tuple[Helpers, int]:
+    def for_text(self, count: int) -> tuple[TaskExecutor, int]:
         """Also says how many captions make one call worth its cost."""
 
 
@@ -52,7 +52,7 @@ Report = Callable[[str, int, int], None]
 
 def in_order(work: Callable[[T], R], items: Iterable[T], at_once: int, tick: Callable[[], None]) -> Iterator[R]:
     """Like `map`, in threads, taking only a few items ahead. `tick` is called at least every half second."""
-    threads = min(max(2 * at_once, _LEAST_THREADS), _MOST_THREADS)
+    threads = min(max(2 * at_once, _MIN_THREADS), _MAX_THREADS)
     pool, pending = concurrent.futures.ThreadPoolExecutor(threads), collections.deque[concurrent.futures.Future[R]]()
 
     def first() -> R:

@@ -11,7 +11,7 @@ from PIL import Image
 
 from schemas.records.prepared import Skipped
 from workers.data.images import square
-from workers.data.preparation.executor import Desk
+from workers.data.preparation.executor import TaskContext
 from workers.data.preparation.index import IndexWriter
 from workers.data.preparation.pieces import Decoded, InTestSplit, Recipe, decode_unit
 from workers.data.sources.entries import Unit
@@ -52,9 +52,9 @@ class Inspected(NamedTuple):
     """File names by row."""
 
 
-def inspect_unit(task: InspectionTask, desk: Desk) -> Inspected:
+def inspect_unit(task: InspectionTask, task_context: TaskContext) -> Inspected:
     index, skipped, test, thumbnails, dumped = IndexWriter(), [], [], list[Thumbnail](), {}
-    for found in itertools.islice(decode_unit(task.recipe, task.unit, desk), task.limit):
+    for found in itertools.islice(decode_unit(task.recipe, task.unit, task_context), task.limit):
         if not isinstance(found, Decoded) or found.image is None or found.facts is None:
             skipped += [found] if isinstance(found, Skipped) else []
             test += [found.content] if isinstance(found, InTestSplit) else []

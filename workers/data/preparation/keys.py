@@ -9,7 +9,7 @@ from typing import Any
 
 from schemas.config.data import Source
 from schemas.config.stored_defaults import VALUES_BEFORE_A_KEY_EXISTED
-from workers.data.preparation.requirements import Needs, Use
+from workers.data.preparation.requirements import DataRequirements, Use
 from workers.data.sources.entries import Entry, Unit
 from workers.data.sources.files import File, Member
 
@@ -40,7 +40,7 @@ def describe_source(source: Source) -> dict[str, Any]:
     }
 
 
-def describe_needs(needs: Needs) -> list[Any]:
+def describe_needs(needs: DataRequirements) -> list[Any]:
     """Returns all that the manifest depends on, beside the files and the encoder."""
     parts = [[describe_source(need.source), need.for_validation, sorted(need.sizes.items())] for need in needs.parts]
     training = {stage: _sequence(uses, map(_use, uses)) for stage, uses in needs.training.items()}

@@ -10,14 +10,14 @@ import numpy as np
 from PIL import Image
 
 from schemas.errors import UsageError
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from schemas.records.prepared import CellShard, Piece, Pieces, Skipped
 from schemas.records.run import Encoder, digest
 from workers.data.images import content_of, read_image, square
 from workers.data.limits import Unusable
 from workers.data.pixels import encode_pixels
 from workers.data.precomputed_embeddings import fitted_embeddings
-from workers.data.preparation.executor import Desk
+from workers.data.preparation.executor import TaskContext
 from workers.data.preparation.index import ImageFacts, IndexWriter, skipped_table
 from workers.data.preparation.keys import READING, describe_source, describe_unit
 from workers.data.shards import CellWriter, ShardReader, write_table
@@ -27,14 +27,14 @@ from workers.data.sources.reader import Reader
 from workers.io.credentials import adopt_credentials
 from workers.store.prepared import DamagedData, PreparedStore
 
-_MOST_ROWS = 2048
+_MAX_ROWS = 2048
 
 
 @dataclass(frozen=True)
 class Recipe:
     """How every unit of a source is prepared."""
 
-    workplace: Workplace
+    worker_config: WorkerConfig
     rules: Rules
     sizes: dict[int, int]
     channels: int
@@ -83,13 +83,13 @@ class InTestSplit(NamedTuple):
 
 
 def decode_unit(
-    recipe: Recipe, unit: Unit, desk: Desk, wants_image: Callable[[str], bool] = lambda _: True
+    recipe: Recipe, unit: Unit, task_context: TaskContext, wants_image: Callable[[str], bool] = lambda _: True
 ) -> Generator[Decoded | Skipped | InTestSplit]:
-    adopt_credentials(recipe.workplace.credentials)
+    adopt_credentials(recipe.worker_config.credentials)
     try:
-        with Reader(recipe.workplace, unit.carried) as reader:
+        with Reader(recipe.worker_config, unit.carried) as reader:
             for found in UnitReader(recipe.rules, reader, wants_image).examples(unit):
-                desk.check()
+                task_context.check()
                 yield found if isinstance(found, Skipped) else _decoded(found, recipe, wanted=wants_image(found.stamp))
     except FileNotFoundError as error:
         raise UsageError(
@@ -117,23 +117,23 @@ def _decoded(example: Example, recipe: Recipe, *, wanted: bool) -> Decoded | Ski
     return Decoded(example, picture.image, ImageFacts.of(picture), embeddings, truncated)
 
 
-def prepare_unit(task: PieceTask, desk: Desk) -> Pieces:
+def prepare_unit(task: PieceTask, task_context: TaskContext) -> Pieces:
     recipe = task.recipe
-    adopt_credentials(recipe.workplace.credentials)
-    store = PreparedStore.of(recipe.workplace)
+    adopt_credentials(recipe.worker_config.credentials)
+    store = PreparedStore.of(recipe.worker_config)
     with contextlib.suppress(DamagedData):
-        return _prepare(task, store, _Donors(task.donors, recipe, store), desk)
-    return _prepare(task, store, _Donors((), recipe, store), desk)
+        return _prepare(task, store, _Donors(task.donors, recipe, store), task_context)
+    return _prepare(task, store, _Donors((), recipe, store), task_context)
 
 
-def _prepare(task: PieceTask, store: PreparedStore, donors: "_Donors", desk: Desk) -> Pieces:
+def _prepare(task: PieceTask, store: PreparedStore, donors: "_Donors", task_context: TaskContext) -> Pieces:
     recipe, pieces, decoded = task.recipe, [], 0
     writer = _PieceWriter(store, recipe)
-    for found in decode_unit(recipe, task.unit, desk, donors.lack):
+    for found in decode_unit(recipe, task.unit, task_context, donors.lack):
         if not isinstance(found, Decoded):
             writer.leave_out(found)
             continue
-        if len(writer.index) == _MOST_ROWS:
+        if len(writer.index) == _MAX_ROWS:
             pieces.append(writer.finish(task.unit))
             writer = _PieceWriter(store, recipe)
         if found.image is None or found.facts is None:

@@ -7,13 +7,13 @@ from typing import get_args
 
 from schemas.config.run import Cascade
 from schemas.errors import StoreError
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from schemas.records.prepared import Dataset
 from schemas.records.run import NO_DATASET, EmbeddingMode, Encoder, Start, digest
 from workers.data.images import missing_extras
 from workers.data.preparation.keys import describe_needs
 from workers.data.preparation.pieces import Recipe
-from workers.data.preparation.requirements import Needs
+from workers.data.preparation.requirements import DataRequirements
 from workers.data.preparation.sampling import SampledCatalog
 from workers.data.sources.catalog import Catalog
 from workers.data.sources.listing import Listing, SourceMissing, list_source
@@ -21,16 +21,16 @@ from workers.data.sources.reader import Reader
 from workers.data.sources.scan import Reading, Scan, scan
 from workers.data.unknown_text import check_readable
 from workers.store.prepared import PreparedStore
-from workers.store.run_store import BRIEF_PATIENCE_SECONDS
+from workers.store.run_store import INTERACTIVE_RETRY_SECONDS
 
 
-class Survey(contextlib.ExitStack):
+class DataPlan(contextlib.ExitStack):
     """Writes nothing, and does each step only when it is asked for."""
 
     def __init__(
         self,
         config: Cascade,
-        workplace: Workplace,
+        worker_config: WorkerConfig,
         encoder: Encoder | None,
         previous: Start | None = None,
         warn: Callable[[str], None] = lambda _: None,
@@ -39,8 +39,8 @@ class Survey(contextlib.ExitStack):
     ) -> None:
         """`reading` is that of the training sources. With a `limit`, a large source is only sampled."""
         super().__init__()
-        self.config, self.workplace, self.encoder, self._warn = config, workplace, encoder, warn
-        self.needs = Needs(config)
+        self.config, self.worker_config, self.encoder, self._warn = config, worker_config, encoder, warn
+        self.needs = DataRequirements(config)
         self._reading, self._limit = reading, limit
         outline = describe_needs(self.needs) + [reading] * (reading != "splits")
         self.key = digest([outline, encoder and encoder.identity])
@@ -50,7 +50,7 @@ class Survey(contextlib.ExitStack):
 
     @functools.cached_property
     def store(self) -> PreparedStore:
-        return PreparedStore.of(self.workplace, self._warn)
+        return PreparedStore.of(self.worker_config, self._warn)
 
     def mode_for(self, embedding_bytes: int) -> EmbeddingMode | None:
         if self.config.text is None or self.config.text.encoder is None:
@@ -60,8 +60,8 @@ class Survey(contextlib.ExitStack):
     @functools.cached_property
     def listings(self) -> list[Listing]:
         # A source that has never answered is more likely mistyped than down.
-        patience = min(self.workplace.retry_for, BRIEF_PATIENCE_SECONDS)
-        reader = self.enter_context(Reader(self.workplace.model_copy(update={"retry_for": patience})))
+        patience = min(self.worker_config.retry_for, INTERACTIVE_RETRY_SECONDS)
+        reader = self.enter_context(Reader(self.worker_config.model_copy(update={"retry_for": patience})))
         new = (SampledCatalog(self._limit) if self._limit else Catalog() for _ in self.needs.parts)
         catalogs = [self.enter_context(contextlib.closing(catalog)) for catalog in new]
         return [list_source(need.source, reader, c) for need, c in zip(self.needs.parts, catalogs, strict=True)]
@@ -83,7 +83,7 @@ class Survey(contextlib.ExitStack):
     def recipe(self, part: int) -> Recipe:
         sizes, listing = self.needs.parts[part].sizes, self.listings[part]
         lone = (listing.source.path or "") * listing.lone_archive
-        return Recipe(self.workplace, self.scans[part].rules, sizes, self.needs.channels, self.encoder, lone)
+        return Recipe(self.worker_config, self.scans[part].rules, sizes, self.needs.channels, self.encoder, lone)
 
     @functools.cached_property
     def _files(self) -> list[str]:

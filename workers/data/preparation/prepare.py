@@ -12,13 +12,13 @@ from schemas.records.prepared import CellShard, Dataset, Part, Piece, Pieces, Se
 from schemas.records.run import digest
 from workers.data.images import NEEDS_AN_EXTRA
 from workers.data.preparation.captions import CaptionPlan, PartInWork
-from workers.data.preparation.context import Workshop
-from workers.data.preparation.executor import Crew, Helpers, Report, in_order
+from workers.data.preparation.context import PreparationContext
+from workers.data.preparation.executor import ExecutorFactory, Report, TaskExecutor, in_order
 from workers.data.preparation.pieces import PieceTask, prepare_unit
-from workers.data.preparation.plan import Survey
+from workers.data.preparation.plan import DataPlan
 from workers.data.preparation.reuse import Earlier, source_key
 from workers.data.preparation.selection import Choice, Mask, StageSplit
-from workers.data.preparation.statistics import Tally
+from workers.data.preparation.statistics import SourceStatistics
 from workers.data.shards import CellWriter, ShardReader, write_table
 from workers.data.sources.entries import Unit
 from workers.data.sources.skips import total_of
@@ -26,7 +26,7 @@ from workers.data.unknown_text import check_readable
 
 T = TypeVar("T")
 
-_MOST_CARRIED = 16
+_MAX_CARRIED = 16
 _EXAMPLE_CAPTIONS = 4
 _PIECES_LOOKED_AT = 8
 
@@ -38,38 +38,45 @@ class Outcome(NamedTuple):
 
 
 def prepare(
-    survey: Survey, crew: Crew, report: Report, *, repair: bool = False, most_units: int | None = None
+    data_plan: DataPlan,
+    executors: ExecutorFactory,
+    report: Report,
+    *,
+    repair: bool = False,
+    most_units: int | None = None,
 ) -> Outcome:
     """`most_units` takes only the start of each source, and is for a place that is thrown away."""
-    return _Preparation(survey, Workshop(survey.workplace, survey.store, crew, report, repair), most_units).run()
+    return _Preparation(
+        data_plan, PreparationContext(data_plan.worker_config, data_plan.store, executors, report, repair), most_units
+    ).run()
 
 
 class _Preparation:
-    def __init__(self, survey: Survey, shop: Workshop, most_units: int | None) -> None:
+    def __init__(self, data_plan: DataPlan, shop: PreparationContext, most_units: int | None) -> None:
         self._most_units = most_units
-        self._survey, self._shop, self._store = survey, shop, shop.store
+        self._data_plan, self._shop, self._store = data_plan, shop, shop.store
         self._reader = ShardReader(shop.store)
-        self._total = sum(scan.splits.total() + total_of(scan.skipped) for scan in survey.scans)
+        self._total = sum(scan.splits.total() + total_of(scan.skipped) for scan in data_plan.scans)
         self._done = self._decoded = 0
         self._lacks_extras = False
         self._contents: list[str] = []
 
     def run(self) -> Outcome:
-        survey, needs, encoder = self._survey, self._survey.needs, self._survey.encoder
-        with contextlib.closing(self._shop.crew.for_images(self._total)) as helpers:
-            parts = [self._images(number, helpers) for number in range(len(needs.parts))]
+        data_plan, needs, encoder = self._data_plan, self._data_plan.needs, self._data_plan.encoder
+        with contextlib.closing(self._shop.executors.for_images(self._total)) as executor:
+            parts = [self._images(number, executor) for number in range(len(needs.parts))]
         splits = {stage: StageSplit(stage, needs, [part.tally for part in parts]) for stage in needs.training}
         for split in splits.values():
             split.check()
 
         plan = CaptionPlan(parts, encoder) if encoder else None
-        mode = survey.mode_for(plan.bytes) if plan else None
+        mode = data_plan.mode_for(plan.bytes) if plan else None
         common: list[TextTable] = plan.encode(mode, self._shop) if plan and mode else []
         tables = [*common, *(piece.text for part in parts for piece in part.pieces if piece.text)]
         first = next(iter(splits.values())).training[0]
         example_captions, example_embeddings = self._examples(parts[first.use.part], first.mask)
         dataset = Dataset(
-            id=survey.dataset_id(mode, lacks_extras=self._lacks_extras),
+            id=data_plan.dataset_id(mode, lacks_extras=self._lacks_extras),
             parts=[self._part(*pair) for pair in zip(parts, self._contents, strict=True)],
             training={stage: list(map(self._selection, split.training)) for stage, split in splits.items()},
             held_out={
@@ -85,19 +92,21 @@ class _Preparation:
             example_embeddings=example_embeddings,
         )
         dataset = self._store.commit(dataset, replace=self._shop.repair)
-        for key in (survey.key, *(source_key(part.path) for part in dataset.parts)):
+        for key in (data_plan.key, *(source_key(part.path) for part in dataset.parts)):
             self._store.note_latest(key, dataset)
         return Outcome(dataset, self._decoded)
 
-    def _images(self, number: int, helpers: Helpers) -> PartInWork:
-        scan, recipe, shop = self._survey.scans[number], self._survey.recipe(number), self._shop
-        part = PartInWork(Tally(scan, self._survey.encoder), Earlier(self._store, scan.rules.source.path), [])
+    def _images(self, number: int, executor: TaskExecutor) -> PartInWork:
+        scan, recipe, shop = self._data_plan.scans[number], self._data_plan.recipe(number), self._shop
+        part = PartInWork(
+            SourceStatistics(scan, self._data_plan.encoder), Earlier(self._store, scan.rules.source.path), []
+        )
 
         def work(unit: Unit) -> tuple[int, list[tuple[Piece, pa.Table, list[tuple[str, str]]]]]:
             key, decoded = recipe.key(unit), 0
             if (made := shop.result(key, Pieces)) is None:
                 task = PieceTask(recipe, scan.loaded(unit), part.earlier.between(unit.first, unit.last))
-                made = helpers.call(prepare_unit, task)
+                made = executor.call(prepare_unit, task)
                 decoded = made.decoded
                 if any(reason in NEEDS_AN_EXTRA for piece in made.pieces for _, reason in self._skipped(piece)):
                     self._lacks_extras = True  # not recorded, so that it is read again once the extra is installed
@@ -109,7 +118,7 @@ class _Preparation:
             shop.report("images", self._done, max(self._total, self._done))
 
         # Units that carry their files weigh on this process.
-        contents, at_once = "", min(helpers.size, _MOST_CARRIED) if scan.listing.reader.has_copies else helpers.size
+        contents, at_once = "", min(executor.size, _MAX_CARRIED) if scan.listing.reader.has_copies else executor.size
         for decoded, pieces in in_order(work, itertools.islice(scan.units(), self._most_units), at_once, tick):
             self._decoded += decoded
             for piece, index, skipped in pieces:
@@ -122,7 +131,7 @@ class _Preparation:
         if scan.rules.only_test and not summary.examples:
             raise UsageError(f"{summary.path} has no usable test split. Give the test set's own path with --data.")
         scan.check_usable(summary.examples, [] if self._most_units and summary.examples else summary.skipped)
-        check_readable(summary.unknown_text, self._survey.config.text, summary.path)
+        check_readable(summary.unknown_text, self._data_plan.config.text, summary.path)
         return part
 
     def _skipped(self, piece: Piece) -> list[tuple[str, str]]:
@@ -148,7 +157,7 @@ class _Preparation:
 
     def _examples(self, part: PartInWork, mask: Mask) -> tuple[list[str], list[CellShard]]:
         """A few training captions for previews, and without an encoder their embeddings."""
-        encoder = self._survey.encoder
+        encoder = self._data_plan.encoder
         if encoder is None:
             return [], []
         ends = np.cumsum([piece.index.rows for piece in part.pieces])

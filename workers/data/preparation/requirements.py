@@ -8,7 +8,7 @@ from workers.data.pixels import LARGEST_RAW_SIZE
 
 
 @dataclass
-class Need:
+class SourceRequirement:
     source: Source
     """Without the keys that only choose among its examples."""
     for_validation: bool
@@ -24,16 +24,19 @@ class Use:
     share: float
 
 
-class Needs:
+class DataRequirements:
     def __init__(self, config: Cascade) -> None:
         self.channels = config.data.channels
-        self.parts: list[Need] = []
+        self.parts: list[SourceRequirement] = []
         self.training: dict[str, list[Use]] = {}
         self.validation: dict[str, dict[str, Use]] = {}
         for stage in config.stages_on_data:
-            feed, sizes = config.feed(stage.name), [other.image_size for other in config.chain(stage.name)[-2:]]
-            self.training[stage.name] = [self._use(source, sizes, feed.share) for source in feed.training]
-            self.validation[stage.name] = {name: self._use(s, sizes, None) for name, s in feed.validation.items()}
+            sources_of, sizes = (
+                config.sources_of(stage.name),
+                [other.image_size for other in config.chain(stage.name)[-2:]],
+            )
+            self.training[stage.name] = [self._use(source, sizes, sources_of.share) for source in sources_of.training]
+            self.validation[stage.name] = {name: self._use(s, sizes, None) for name, s in sources_of.validation.items()}
 
     def _use(self, source: Source, sizes: list[int], share: float | None) -> Use:
         read = Source(**source.model_dump(exclude={"min_size", "flip", "weight"}))
@@ -43,7 +46,7 @@ class Needs:
         )
         number = next((number for number, is_same in enumerate(same) if is_same), len(self.parts))
         if number == len(self.parts):
-            self.parts.append(Need(read, for_validation=share is None))
+            self.parts.append(SourceRequirement(read, for_validation=share is None))
         wanted, min_size = self.parts[number].sizes, source.min_size or 0
         for size in sizes:
             wanted[size] = min(wanted.get(size, min_size), min_size) if size > LARGEST_RAW_SIZE else 0

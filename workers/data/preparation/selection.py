@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from schemas.config.data import VALIDATION
 from schemas.errors import UsageError
-from workers.data.preparation.requirements import Needs, Use
-from workers.data.preparation.statistics import Tally
+from workers.data.preparation.requirements import DataRequirements, Use
+from workers.data.preparation.statistics import SourceStatistics
 
 Mask = NDArray[np.bool_]
 
@@ -32,7 +32,7 @@ class Choice(NamedTuple):
 class StageSplit:
     """`training` has a choice for each of the stage's sources, and `held_out` has those of each validation set."""
 
-    def __init__(self, stage: str, needs: Needs, tallies: Sequence[Tally]) -> None:
+    def __init__(self, stage: str, needs: DataRequirements, tallies: Sequence[SourceStatistics]) -> None:
         self._stage, self._tallies = stage, tallies
         drawn = [(use, tallies[use.part].held_out(use.share)) for use in needs.training[stage]]
         named = {name: (use, tallies[use.part].held_out(1)) for name, use in needs.validation[stage].items()}

@@ -26,7 +26,7 @@ def distinct_prompts(index: pa.Table, encoder: Encoder | None) -> list[str]:
     return list(dict.fromkeys(normal_prompt(caption, encoder) for caption in captions))
 
 
-class Tally:
+class SourceStatistics:
     """Keeps some thirty bytes an example."""
 
     def __init__(self, scan: Scan, encoder: Encoder | None) -> None:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from schemas.records.prepared import TextTable
 from schemas.records.run import EmbeddingMode, Encoder, digest
-from workers.data.preparation.executor import Desk
+from workers.data.preparation.executor import TaskContext
 from workers.data.preparation.keys import PREPARATION
 from workers.data.shards import CellWriter, ShardReader, write_table
 from workers.io.credentials import adopt_credentials
@@ -34,31 +34,33 @@ class Texts(NamedTuple):
 
 
 class TextTask(NamedTuple):
-    workplace: Workplace
+    worker_config: WorkerConfig
     encoder: Encoder
     mode: EmbeddingMode
     texts: list[Texts]
     replace: bool
 
 
-def encode_texts(task: TextTask, desk: Desk) -> list[TextTable]:
+def encode_texts(task: TextTask, task_context: TaskContext) -> list[TextTable]:
     """Records each table as it goes, since a task may hold hours of work."""
-    adopt_credentials(task.workplace.credentials)
-    store = PreparedStore.of(task.workplace)
+    adopt_credentials(task.worker_config.credentials)
+    store = PreparedStore.of(task.worker_config)
     return [
-        store.add_result(texts.key(task.encoder, task.mode), _table(texts, task, store, desk), replace=task.replace)
+        store.add_result(
+            texts.key(task.encoder, task.mode), _table(texts, task, store, task_context), replace=task.replace
+        )
         for texts in task.texts
     ]
 
 
-def _table(texts: Texts, task: TextTask, store: PreparedStore, desk: Desk) -> TextTable:
+def _table(texts: Texts, task: TextTask, store: PreparedStore, task_context: TaskContext) -> TextTable:
     import torch
 
     from workers.encoders.t5 import TextEncoder
 
-    if "encoder" not in desk.kept:
-        desk.kept["encoder"] = TextEncoder(task.encoder, torch.device(desk.device))
-    model: TextEncoder = desk.kept["encoder"]
+    if "encoder" not in task_context.kept:
+        task_context.kept["encoder"] = TextEncoder(task.encoder, torch.device(task_context.device))
+    model: TextEncoder = task_context.kept["encoder"]
     key, truncated = encoder_key(task.encoder), sum(model.are_truncated(texts.captions))
     if task.mode == "computed":
         return TextTable(encoder=key, captions=None, embeddings=[], truncated=truncated)
@@ -68,7 +70,7 @@ def _table(texts: Texts, task: TextTask, store: PreparedStore, desk: Desk) -> Te
     fresh = (row.tobytes() for batch in model.batches(new) for row in batch.half().numpy())
     writer = CellWriter(store, embedding_bytes(task.encoder))
     for caption in texts.captions:
-        desk.check()
+        task_context.check()
         writer.add(known.get(caption) or next(fresh))
     captions = write_table(store, pa.table({"caption": pa.array(texts.captions, pa.string())}))
     return TextTable(encoder=key, captions=captions, embeddings=writer.finish(), truncated=truncated)

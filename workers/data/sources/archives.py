@@ -107,7 +107,7 @@ def _as_webdataset(tars: list[File], listing: Listing, rules: Rules, notes: list
         return []
 
     def look_into(tar: File) -> tuple[list[File], list[Entry]]:
-        with Reader(listing.reader.workplace) as reader:
+        with Reader(listing.reader.worker_config) as reader:
             members = list(reader.members(tar, f"{tar.name}/", download=True))
         entries = [entry for entry in tar_entries(tar, members, rules) if isinstance(entry, Entry)]
         return [member for member in members if isinstance(member, File)], entries

@@ -21,7 +21,7 @@ RARER_CAPTION_COLUMNS += ["conversations", "conversation", "messages"]
 KNOWN_COLUMNS = {*IMAGE_COLUMNS, *CAPTION_COLUMNS, *RARER_CAPTION_COLUMNS, "url", "image_url", "img_url", "photo_url"}
 
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d{1,2})?")
-_MOST_VALUES_KEPT = 256
+_MAX_VALUES_KEPT = 256
 
 
 class Cell(str):
@@ -80,7 +80,7 @@ def plain(value: Any, depth: int = 0) -> Any:
         return value if math.isfinite(value) else None
     if value is None or isinstance(value, int):
         return value
-    if isinstance(value, list | tuple | Mapping) and (len(value) > _MOST_VALUES_KEPT or depth > 4):
+    if isinstance(value, list | tuple | Mapping) and (len(value) > _MAX_VALUES_KEPT or depth > 4):
         return None
     if isinstance(value, Mapping):
         return {normal_text(str(key)): plain(item, depth + 1) for key, item in value.items()}

@@ -9,8 +9,8 @@ from schemas.records.prepared import Split
 from workers.data.sources.files import File, key_of
 from workers.data.sources.splits import Patterns, split_of
 
-_LEAST_ENTRIES, _USUAL_ENTRIES, _MOST_ENTRIES = 128, 512, 2048
-_LEAST_BYTES, _USUAL_BYTES = 2**24, 2**26
+_MIN_ENTRIES, _USUAL_ENTRIES, _MAX_ENTRIES = 128, 512, 2048
+_MIN_BYTES, _USUAL_BYTES = 2**24, 2**26
 
 
 class Entry(NamedTuple):
@@ -69,8 +69,8 @@ def in_units(entries: Iterable[Entry]) -> Iterator[Unit]:
         gathered.append(entry)
         size += entry.image.size
         draw = int.from_bytes(hashlib.blake2b(entry.identity.encode(), digest_size=4).digest()) / 2**32
-        is_enough = len(gathered) >= _LEAST_ENTRIES or size >= _LEAST_BYTES
-        may_end = len(gathered) >= _MOST_ENTRIES or (
+        is_enough = len(gathered) >= _MIN_ENTRIES or size >= _MIN_BYTES
+        may_end = len(gathered) >= _MAX_ENTRIES or (
             is_enough and draw < 1 / _USUAL_ENTRIES + entry.image.size / _USUAL_BYTES
         )
     if gathered:

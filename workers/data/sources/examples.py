@@ -12,7 +12,7 @@ from schemas.config.data import Source
 from schemas.records.prepared import Skipped, Split
 from schemas.text_files import WrongEncoding, decode_text
 from workers.data.captions import captions_in_file
-from workers.data.limits import MOST_CAPTION_CHARACTERS, MOST_IMAGE_BYTES, MOST_SIDECAR_BYTES, SEE_ENCODING, Unusable
+from workers.data.limits import MAX_CAPTION_CHARACTERS, MAX_IMAGE_BYTES, MAX_SIDECAR_BYTES, SEE_ENCODING, Unusable
 from workers.data.sources.columns import Cell, Row, caption_columns, column_name, other_columns, take_captions
 from workers.data.sources.entries import Entry, Unit, entry_for
 from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File, key_of
@@ -26,7 +26,7 @@ from workers.data.sources.table_paths import OUTSIDE, normal_path
 NO_CAPTION = "no caption"
 NO_EMBEDDINGS = "no embeddings"
 
-_REMOTE_READS_AT_ONCE = 16
+_REMOTE_READ_CONCURRENCY = 16
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,9 @@ class UnitReader:
             for found in tar_entries(unit.shard, members, self._rules):
                 yield found if isinstance(found, Skipped) else self._from_entry(found)
         elif unit.entries and unit.entries[0].image.volume:
-            with ThreadPoolExecutor(_REMOTE_READS_AT_ONCE) as pool:
-                for first in range(0, len(unit.entries), 4 * _REMOTE_READS_AT_ONCE):
-                    yield from pool.map(self._from_entry, unit.entries[first : first + 4 * _REMOTE_READS_AT_ONCE])
+            with ThreadPoolExecutor(_REMOTE_READ_CONCURRENCY) as pool:
+                for first in range(0, len(unit.entries), 4 * _REMOTE_READ_CONCURRENCY):
+                    yield from pool.map(self._from_entry, unit.entries[first : first + 4 * _REMOTE_READ_CONCURRENCY])
         else:
             yield from map(self._from_entry, unit.entries)
 
@@ -92,7 +92,7 @@ class UnitReader:
                 example = self._completed(found, file.name)
             if not self._wants_image(example.stamp) or (example.split == "test" and self._rules.only_test):
                 return example
-            return example._replace(image=self._reader.read(file, MOST_IMAGE_BYTES))
+            return example._replace(image=self._reader.read(file, MAX_IMAGE_BYTES))
         except Unusable as error:
             return example if is_test else Skipped(source=file.name, reason=str(error))
 
@@ -105,7 +105,7 @@ class UnitReader:
                 if is_embedding(file, self._source):
                     embeddings = file
                     continue
-                text = decode_text(self._reader.read(file, MOST_SIDECAR_BYTES), self._source.encoding)
+                text = decode_text(self._reader.read(file, MAX_SIDECAR_BYTES), self._source.encoding)
                 if file.suffix in TEXT_SUFFIXES:
                     lines[ending_of(file)] = captions_in_file(text, file.name, self._meaning_of_lines(entry, file))
                 elif file.suffix == "cls":
@@ -119,7 +119,7 @@ class UnitReader:
         if self._source.embeddings and embeddings is None:
             embeddings = row.pop(column_name(self._source.embeddings), None)
         if isinstance(embeddings, File):
-            embeddings = self._reader.read(embeddings, MOST_IMAGE_BYTES)
+            embeddings = self._reader.read(embeddings, MAX_IMAGE_BYTES)
 
         if self._source.caption_column:  # it may name an ending as well as a key
             row |= {column_name(ending): texts for ending, texts in lines.items()}
@@ -147,9 +147,9 @@ class UnitReader:
         split = (split_in_column(example.columns.get("split")) or example.split) if rules.splits else ""
         if rules.only_test:
             split = "" if split == "test" else "test"
-        if any(len(caption) > MOST_CAPTION_CHARACTERS for caption in captions):
+        if any(len(caption) > MAX_CAPTION_CHARACTERS for caption in captions):
             if rules.captioned:
-                raise Unusable(f"a caption is longer than the limit of {MOST_CAPTION_CHARACTERS:,} characters")
+                raise Unusable(f"a caption is longer than the limit of {MAX_CAPTION_CHARACTERS:,} characters")
             captions = []
         lacking = example.embeddings is None if source.embeddings else not captions
         if rules.captioned and lacking and not source.keep_uncaptioned and split != "test":
@@ -177,7 +177,7 @@ class UnitReader:
         captions = take_captions(row, self._source, where, needed=needed)
         try:
             if data is None and path:
-                data = self._reader.read(self._pointed_to(file, path), MOST_IMAGE_BYTES)
+                data = self._reader.read(self._pointed_to(file, path), MAX_IMAGE_BYTES)
             if not isinstance(data, bytes):
                 raise Unusable("no image in its row" + (f" ({row['status']})" if row.get("status") else ""))
             # Rows have no lasting names: files are numbered anew when rows are added.

@@ -17,7 +17,7 @@ from schemas.config.data import Source
 from schemas.errors import UsageError
 from schemas.records.prepared import Skipped
 from schemas.records.run import RunRecord
-from workers.data.limits import MOST_BRACE_NAMES
+from workers.data.limits import MAX_BRACE_NAMES
 from workers.data.sources.catalog import Catalog
 from workers.data.sources.files import (
     ARCHIVE_SUFFIXES,
@@ -106,13 +106,13 @@ def _expanded(path: str, source: Source) -> list[str]:
     try:
         # The library writes out each range at once, so they are counted first.
         ranges = [abs(int(last) - int(first)) + 1 for first, last in re.findall(r"\{(-?\d+)\.\.(-?\d+)", path)]
-        if math.prod(ranges) <= MOST_BRACE_NAMES:
-            patterns = list(itertools.islice(braceexpand(path, escape=False), MOST_BRACE_NAMES + 1))
-            if len(patterns) <= MOST_BRACE_NAMES:
+        if math.prod(ranges) <= MAX_BRACE_NAMES:
+            patterns = list(itertools.islice(braceexpand(path, escape=False), MAX_BRACE_NAMES + 1))
+            if len(patterns) <= MAX_BRACE_NAMES:
                 return patterns
     except (ValueError, RecursionError):
         raise _missing(source, "does not exist, and its braces are not a pattern") from None
-    raise UsageError(f"data.path: its braces give more than the limit of {MOST_BRACE_NAMES:,} names. Use `*`.")
+    raise UsageError(f"data.path: its braces give more than the limit of {MAX_BRACE_NAMES:,} names. Use `*`.")
 
 
 def _name_in(root: str, path: str) -> str:

@@ -16,7 +16,7 @@ from workers.data.sources.reader import Reader
 
 DAMAGED_PARQUET = "not a parquet file, or a truncated one"
 
-_ROWS_AT_ONCE = 32
+_ROWS_PER_BATCH = 32
 _NOT_IMAGES = {*CAPTION_COLUMNS, *RARER_CAPTION_COLUMNS, "json", "npy", "sha256", "md5", "hash"}
 
 
@@ -71,7 +71,7 @@ def image_column(schema: Any, source: Source, file: File) -> str | None:
 
 def parquet_rows(opened: Any, groups: Sequence[int] | None = None) -> Iterator[Row]:
     names = [column_name(field.name) for field in opened.schema_arrow]
-    for batch in opened.iter_batches(_ROWS_AT_ONCE, row_groups=groups, use_threads=False):
+    for batch in opened.iter_batches(_ROWS_PER_BATCH, row_groups=groups, use_threads=False):
         yield from (dict(zip(names, row, strict=True)) for row in zip(*map(_values, batch.columns), strict=True))
 
 

@@ -20,9 +20,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from schemas.errors import UsageError
-from schemas.jobs import Workplace
+from schemas.jobs import WorkerConfig
 from schemas.records.prepared import Skipped
-from workers.data.limits import MOST_IMAGE_BYTES, MOST_MEMBER_BYTES, Unusable, too_large
+from workers.data.limits import MAX_IMAGE_BYTES, MAX_MEMBER_BYTES, Unusable, too_large
 from workers.data.sources.files import IN_COMPRESSED_TAR, IN_TAR, File, Member, file_name, is_clutter, is_unrelated
 from workers.io.scratch import scratch_folder
 from workers.io.source_fs import Volume, open_volume
@@ -44,16 +44,16 @@ _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, l
 class Reader(contextlib.ExitStack):
     """What is wrong with a file is `Unusable`. What is wrong with the way to it is raised as it is."""
 
-    def __init__(self, workplace: Workplace, carried: Mapping[File, bytes] | None = None) -> None:
+    def __init__(self, worker_config: WorkerConfig, carried: Mapping[File, bytes] | None = None) -> None:
         super().__init__()
         self._carried = carried or {}
-        self.workplace = workplace
+        self.worker_config = worker_config
         self._volumes: dict[str, Volume] = {"": Volume()}
         self._copies: dict[tuple[str, str], Path] = {}
         self._lock = threading.Lock()
 
     def volume_at(self, url: str) -> tuple[Volume, str]:
-        volume, path = open_volume(url, self.workplace)
+        volume, path = open_volume(url, self.worker_config)
         return self._volumes.setdefault(volume.url, volume), path
 
     def volume(self, url: str) -> Volume:
@@ -108,8 +108,8 @@ class Reader(contextlib.ExitStack):
                     continue
                 elif isinstance(member, str):
                     yield Skipped(source=prefix + name, reason=member)
-                elif size > MOST_MEMBER_BYTES:
-                    yield Skipped(source=prefix + name, reason=too_large(MOST_MEMBER_BYTES))
+                elif size > MAX_MEMBER_BYTES:
+                    yield Skipped(source=prefix + name, reason=too_large(MAX_MEMBER_BYTES))
                 else:
                     seen[name] += 1
                     if seen[name] > 1:  # shards that were joined may repeat their keys
@@ -125,7 +125,7 @@ class Reader(contextlib.ExitStack):
     def to_carry(self, files: Iterable[File]) -> dict[File, bytes]:
         """Those in a compressed tar, which another reader would have to inflate from its start."""
         packed = (file for file in files if file.member and file.member.method == IN_COMPRESSED_TAR)
-        return {file: self.read(file, file.size) for file in packed if file.size <= MOST_IMAGE_BYTES}
+        return {file: self.read(file, file.size) for file in packed if file.size <= MAX_IMAGE_BYTES}
 
     def _place(self, file: File) -> tuple[Volume, str]:
         if file.member and file.member.method == IN_COMPRESSED_TAR:
@@ -179,9 +179,9 @@ class Reader(contextlib.ExitStack):
             method, places = IN_COMPRESSED_TAR if inflate else IN_TAR, dict[str, tuple[int, int]]()
             while info := tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]
-                if inflate and info.size > MOST_MEMBER_BYTES:
+                if inflate and info.size > MAX_MEMBER_BYTES:
                     raise UsageError(
-                        f"data.path: {info.name} in {archive.name} is {too_large(MOST_MEMBER_BYTES)} "
+                        f"data.path: {info.name} in {archive.name} is {too_large(MAX_MEMBER_BYTES)} "
                         "for an archive member. Remove it, or unpack the archive."
                     )
                 if info.isreg() and not info.issparse():

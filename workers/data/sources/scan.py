@@ -27,7 +27,7 @@ from workers.data.sources.tables import TABLE_LAYOUTS, TableRead, may_be_table, 
 
 _KNOWN = {"parquet", "cls", *IMAGE_SUFFIXES, *TEXT_SUFFIXES, *TABLE_SUFFIXES, *ARCHIVE_SUFFIXES}
 _SKIPPED_IN_A_UNIT = 10_000
-_MOST_ENDINGS_TRIED = 20
+_MAX_ENDINGS_TRIED = 20
 
 # By its splits, as one set whatever its names say, or its test split alone.
 Reading = Literal["splits", "whole", "test"]
@@ -134,7 +134,7 @@ def _image_suffixes(listing: Listing) -> tuple[set[str], Counter[str]]:
     """With the unusual endings that images have here. Also counts the files that are not understood."""
     counts, suffixes = listing.catalog.suffixes(), set(IMAGE_SUFFIXES)
     unknown = Counter({suffix: count for suffix, count in counts.items() if suffix not in _KNOWN})
-    for suffix, _ in unknown.most_common(_MOST_ENDINGS_TRIED):
+    for suffix, _ in unknown.most_common(_MAX_ENDINGS_TRIED):
         for file in list(listing.catalog.files([suffix], most=5)):
             with contextlib.suppress(Unusable), listing.reader.open(file) as opened:
                 if is_embedding(file, listing.source) or looks_like_image(opened.read(16)):

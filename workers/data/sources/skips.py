@@ -12,7 +12,7 @@ from workers.data.sources.listing import MISSING_SHARD
 from workers.data.sources.parquet import DAMAGED_PARQUET
 from workers.data.sources.reader import DAMAGED_ARCHIVE
 
-_MOST_REASONS = 100
+_MAX_REASONS = 100
 
 
 class NoCaptions(UsageError):
@@ -30,7 +30,7 @@ class Skips:
         self._first: dict[str, str] = {}
 
     def add(self, source: str, reason: str) -> None:
-        if reason not in self._counts and len(self._counts) >= _MOST_REASONS:
+        if reason not in self._counts and len(self._counts) >= _MAX_REASONS:
             reason = "other reasons"
         self._counts[reason] += 1
         self._first.setdefault(reason, source)

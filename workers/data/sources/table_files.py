@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from schemas.config.data import Source
 from schemas.text_files import decode_lines, decode_text
-from workers.data.limits import MOST_LINE_CHARACTERS, MOST_MEMBER_BYTES, too_large
+from workers.data.limits import MAX_LINE_CHARACTERS, MAX_MEMBER_BYTES, too_large
 from workers.data.sources.columns import KNOWN_COLUMNS, Cell, Row, SemicolonCell, caption_columns, column_name
 from workers.data.sources.files import IMAGE_SUFFIXES, suffix_of
 
@@ -30,9 +30,9 @@ class BadTable(Exception):
 
 
 def _lines_of(file: IO[bytes], source: Source) -> Iterator[str]:
-    for number, line in enumerate(decode_lines(file, source.encoding, MOST_LINE_CHARACTERS + 1), start=1):
-        if len(line) > MOST_LINE_CHARACTERS:
-            raise BadTable(f"line {number} is longer than the limit of {MOST_LINE_CHARACTERS:,} characters. Split it")
+    for number, line in enumerate(decode_lines(file, source.encoding, MAX_LINE_CHARACTERS + 1), start=1):
+        if len(line) > MAX_LINE_CHARACTERS:
+            raise BadTable(f"line {number} is longer than the limit of {MAX_LINE_CHARACTERS:,} characters. Split it")
         yield line
 
 
@@ -59,8 +59,8 @@ def json_lines_rows(file: IO[bytes], source: Source) -> Rows:
 
 def json_rows(file: IO[bytes], size: int, source: Source) -> tuple[str | None, Rows]:
     """Also names the layout, if the file's shape tells it."""
-    if size > MOST_MEMBER_BYTES:
-        raise BadTable(f"it is {too_large(MOST_MEMBER_BYTES)}. Convert it to JSON Lines")
+    if size > MAX_MEMBER_BYTES:
+        raise BadTable(f"it is {too_large(MAX_MEMBER_BYTES)}. Convert it to JSON Lines")
     data = file.read(size)
     try:
         parsed = parse_json(decode_text(data, source.encoding))
