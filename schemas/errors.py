@@ -19,6 +19,10 @@ class RunError(CascadeError):
     """Training, or reading a run, failed."""
 
 
+class Diverged(RunError):
+    """A stage's loss or weights are no longer finite."""
+
+
 class StoreError(RunError):
     """The store is full, unreachable or closed to this user. This says nothing of what it holds."""
 

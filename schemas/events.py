@@ -1,8 +1,6 @@
 """What workers and backends tell the driver."""
 
-from typing import Literal
-
-from schemas.records.run import Preview, Record, Version
+from schemas.records.run import FailureKind, Preview, Record, Version
 from schemas.records.scores import Evaluation
 
 
@@ -49,7 +47,7 @@ class CommitLost(Record):
 
 class Failure(Record):
     message: str
-    kind: Literal["input", "store", "other"] = "other"
+    kind: FailureKind = "other"
 
 
 class StageFailed(Record):

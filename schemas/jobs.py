@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
+from schemas.config.code import Code
 from schemas.config.evaluation import ScoreKind
 from schemas.config.run import Config, DeviceKind
 from schemas.records.run import Record, Start, Version
@@ -58,6 +59,7 @@ class TrainJob(Record):
     """Reload the stage's latest version, train it up to `to_step`, publish. Repeating it is harmless."""
 
     start: Start
+    code: Code
     stage: str
     to_step: int
     resumed_version: int
@@ -70,12 +72,14 @@ class TrainJob(Record):
 
 class PreviewJob(Record):
     start: Start
+    code: Code
     round: int
     threads: int
 
 
 class EvaluateJob(Record):
     start: Start
+    code: Code
     version: Version
     kind: ScoreKind
 

@@ -16,9 +16,11 @@ from orchestrator.scheduler import Pool
 from orchestrator.startup.placement import look_ahead
 from orchestrator.status.early_stopping import early_stop_after
 from schemas import events
+from schemas.config.code import Code
 from schemas.config.evaluation import RANKED
 from schemas.config.loading import load_config
 from schemas.jobs import EvaluateJob, TrainJob
+from schemas.log import log_to
 from schemas.records.run import Position, Start, StepMetrics, VersionId, WorkerInfo
 from schemas.records.scores import Evaluation, Score
 from workers.checkpoint.metadata import checkpoint_metadata
@@ -68,13 +70,8 @@ class Screen:
     def __init__(self, clock):
         self.lines, self._clock = [], clock
 
-    def say(self, text):
-        self.lines.append((self._clock(), text))
-
-    warn = say
-
-    def notice(self, notice):
-        self.say(notice.text)
+    def log(self, record):
+        self.lines.append((self._clock(), record.getMessage()))
 
     def show(self, *_):
         pass
@@ -107,11 +104,11 @@ class SimulatedCluster:
         where = {"time": 0, "host": "", "pid": 1, "backend": "ray", "device": "cuda", "encoder": None, "dataset": "0"}
         start = Start(config=config.cascade(), plans=run_plan.plans, **where)
         store = RunStore.at(f"memory://{uuid.uuid4().hex}")
-        tracker = StageTracker(store, start, run_plan, dict.fromkeys(names, 0), self.screen)
-        capacity = CapacityMonitor(self, config.cluster.wait_for_nodes, self.screen)
+        tracker = StageTracker(store, start, run_plan, dict.fromkeys(names, 0))
+        capacity = CapacityMonitor(self, config.cluster.wait_for_nodes)
         self._deadline = days * 86400
-        with WorkerGroups(self, clock=lambda: self.now) as groups:
-            Driver(store, start, tracker, groups, capacity, self.screen).run(lambda: None)
+        with WorkerGroups(self, clock=lambda: self.now) as groups, log_to(self.screen.log):
+            Driver(store, start, Code(), tracker, groups, capacity, self.screen).run(lambda: None)
             self.finished = self.now
         return tracker.all
 

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 
 from schemas.errors import Stopped, UsageError
-from schemas.events import Evaluated, Event, GroupBroken, GroupReady, JobEnded, Notice, Working
+from schemas.events import Evaluated, Event, GroupBroken, GroupReady, JobEnded, Working
 from schemas.jobs import EvaluateJob, Job, PreviewJob, TrainJob, WorkerConfig
 from workers.distributed.process_group import ProcessGroup
 from workers.io.credentials import adopt_credentials
@@ -73,21 +73,17 @@ class _Worker:
             worker_config.store,
             worker_config.storage_options,
             retry_for=worker_config.retry_for,
-            warn=self._warn,
         )
         self._process_group = process_group
         self._link = link
         self._reported = 0.0
         self._stages: dict[str, StageJobs] = {}
-        self._loader_cache = LoaderCache(worker_config, process_group.device, self._warn)
+        self._loader_cache = LoaderCache(worker_config, process_group.device)
         self._evaluator = Evaluator(self._store, process_group, self._loader_cache, self._before_pass)
 
     def emit(self, event: Event) -> None:
         if self._process_group.is_main:
             self._link.emit(event)
-
-    def _warn(self, text: str) -> None:
-        self.emit(Notice(text=text, warning=True))
 
     def run(self, job: Job) -> None:
         if isinstance(job, EvaluateJob):

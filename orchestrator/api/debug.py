@@ -13,6 +13,7 @@ from orchestrator.startup.placement import Placement, plan_stage
 from orchestrator.startup.preflight import Preflight
 from schemas.config.loading import ConfigSource, load_config
 from schemas.jobs import WorkerConfig
+from schemas.log import logger
 from workers.data.preparation.plan import DataPlan
 from workers.data.preparation.prepare import prepare
 
@@ -32,18 +33,18 @@ def debug(
     """
     loaded = load_config(config, overrides)
     with contextlib.ExitStack() as stack:
-        display = stack.enter_context(Display(quiet=quiet, live=False))
-        run = Preflight(loaded, stages, display.warn)
+        stack.enter_context(Display(quiet=quiet, live=False))
+        run = Preflight(loaded, stages)
         stack.enter_context(run.data)
         resources = local_resources(loaded, concurrent=False)
         worker_config, cascade, dataset = WorkerConfig.of(loaded, resources.device), run.cascade, run.data.prepared
         if dataset is None:
             run.data.check_sources()
-            display.say("The data are not prepared, so this takes the first of them, without any curriculum.")
+            logger.info("The data are not prepared, so this takes the first of them, without any curriculum.")
             worker_config = worker_config.model_copy(
                 update={"prepared": stack.enter_context(tempfile.TemporaryDirectory())}
             )
-            data_plan = stack.enter_context(DataPlan(cascade, worker_config, run.encoder, run.previous, display.warn))
+            data_plan = stack.enter_context(DataPlan(cascade, worker_config, run.encoder, run.previous))
             executors = LocalExecutors(loaded.device, in_process=True)
             dataset = prepare(data_plan, executors, lambda *_: None, most_units=_UNITS_PREPARED).dataset
             plain = [s if s.dataset else s.model_copy(update={"curriculum": []}) for s in cascade.stages]
@@ -51,9 +52,9 @@ def debug(
         examples, alone = run.examples(), Placement(resources.cpus, GroupShape(1))
         plans = {s.name: plan_stage(s, alone, examples[s.name], run.versions[s.name]) for s in cascade.stages}
         start = run.draft_start(plans, dataset.id, "debug", resources.device).model_copy(update={"config": cascade})
-        display.say(f"Device: {resources.describe()}")
+        logger.info(f"Device: {resources.describe()}")
 
         from workers.jobs.smoke_test import smoke_test
 
-        smoke_test(run.store, worker_config, start, run.names, display.say)
-        display.say(f"All went well, and {run.store.location} is as it was.")
+        smoke_test(run.store, worker_config, start, run.names)
+        logger.info(f"All went well, and {run.store.location} is as it was.")

@@ -25,6 +25,7 @@ from schemas.config.run import Cascade, Config, DeviceChoice
 from schemas.config.stage import TIMESTEPS
 from schemas.errors import UsageError, suggest
 from schemas.jobs import WorkerConfig
+from schemas.log import logger
 from schemas.records.run import Start
 from schemas.urls import secrets_in_urls
 from workers.data.preparation.plan import DataPlan
@@ -95,13 +96,13 @@ def evaluate(
         on, label = TRAINING_SET, _TEST_SET if request.data is None else os.fspath(request.data)
     settings = settings.model_copy(update={"reference": on or settings.reference})
 
-    with contextlib.closing(LoaderCache(worker_config, device, display.warn)) as loader_cache:
+    with contextlib.closing(LoaderCache(worker_config, device)) as loader_cache:
         for name in names:
             examples = functools.cache(functools.partial(loader_cache.fixed_examples, start, name))
             context = EvalContext(store, start, name, settings, examples, weights, device)
             sets = [on] if on else loader_cache.validation_sets(start, name)
             points = request.points(upsamples=bool(start.config.stage(name).upsamples))
-            for step, sampling, scores in sweep(context, sets, points, network, display.say):
+            for step, sampling, scores in sweep(context, sets, points, network):
                 for score in stage_scores(name, step, scores):
                     yield score.model_copy(update={"sampling": sampling, "data": label or score.data})
 
@@ -164,15 +165,15 @@ def _with_test_data(start: Start, worker_config: WorkerConfig, request: EvalRequ
         config["data"] |= source.model_dump() | {"sources": [], "layout": "auto"}
     cascade = Cascade.model_validate(config)
     reading: Reading = "test" if request.data is None else "whole"
-    with DataPlan(cascade, worker_config, start.encoder, start, display.warn, reading) as data_plan:
+    with DataPlan(cascade, worker_config, start.encoder, start, reading) as data_plan:
         if (dataset := data_plan.prepared) is None:
-            display.say("Preparing the test images")
+            logger.info("Preparing the test images")
             executors = LocalExecutors(worker_config.device, in_process="memory://" in worker_config.store)
             dataset = prepare(data_plan, executors, display.preparing).dataset
             display.clear()
     for part in dataset.parts:
         for item in part.skipped:
-            display.warn(
+            logger.warning(
                 f"Skipped {counted(item.count, 'image')} of {part.path} ({item.reason}), such as {item.example}."
             )
     return start.model_copy(update={"config": cascade, "dataset": dataset.id})

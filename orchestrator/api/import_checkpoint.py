@@ -17,6 +17,7 @@ from schemas.config.loading import ConfigSource, load_config
 from schemas.config.run import Config
 from schemas.config.stage import StageConfig
 from schemas.errors import RunError, UsageError
+from schemas.log import logger
 from schemas.records.run import NO_DATASET, VersionId, WorkerInfo
 from workers.checkpoint.metadata import checkpoint_metadata
 from workers.checkpoint.snapshot import writers
@@ -41,7 +42,7 @@ def import_checkpoint(
     """
     loaded, checkpoint, started = load_config(config, overrides), Checkpoint(Path(file)), time.time()
     with Display(quiet=quiet, live=False) as display, contextlib.ExitStack() as stack:
-        run = Preflight(loaded, stages, display.warn)
+        run = Preflight(loaded, stages)
         loaded = run.config
         chosen = _stages_in(checkpoint, run, display, named=bool(stages))
         with run.data:
@@ -75,9 +76,9 @@ def import_checkpoint(
                 run.store.stage(name, writer).publish(version, writers(snapshot))
             except CommitConflict:
                 raise RunError(f"Another command is training '{name}'. Import into a new `store`.") from None
-            display.say(f"Imported '{name}' at step {position.step:,} of {plans[name].steps:,}.")
+            logger.info(f"Imported '{name}' at step {position.step:,} of {plans[name].steps:,}.")
             for note in _notes(chosen[name], loaded.stage(name), loaded, plans[name].steps):
-                display.warn(f"{name}: {note}")
+                logger.warning(f"{name}: {note}")
     return load(loaded)
 
 
@@ -97,7 +98,7 @@ def _stages_in(checkpoint: Checkpoint, run: Preflight, display: Display, *, name
     for name, place in places.items():
         saved = checkpoint.saved(place) if place < checkpoint.models else None
         if saved is None or not saved.step:
-            display.warn(f"{name}: the checkpoint has not trained it, so it is left out.")
+            logger.warning(f"{name}: the checkpoint has not trained it, so it is left out.")
         elif version := run.versions[name]:
             raise UsageError(
                 f"Stage '{name}' is at step {version.step:,} in {run.store.location}, which is left as it is. "

@@ -16,6 +16,7 @@ from orchestrator.console.data_summary import enlargement_warning, truncation_wa
 from orchestrator.startup.data import open_data_plan, resolve_encoder_of
 from schemas.config.run import Config
 from schemas.errors import UsageError
+from schemas.log import log_to
 from schemas.records.prepared import Skipped, Summary
 from schemas.records.run import Encoder
 from workers.data.preparation.executor import Report, TaskExecutor, in_order
@@ -84,7 +85,10 @@ def report_on_data(config: Config, dump: Path | None, limit: int | None, progres
             None,
         )
         report.warnings.append(f"Cut captions were not counted. {error}")
-    with open_data_plan(config, encoder, None, report.warnings.append, limit) as data_plan:
+    with (
+        log_to(lambda record: report.warnings.append(record.getMessage())),
+        open_data_plan(config, encoder, None, limit) as data_plan,
+    ):
         report.partial = data_plan.is_partial
         inspection = _Inspection(data_plan, report, dump, limit, are_truncated, progress)
         with contextlib.closing(local_executors(config, data_plan).for_images(inspection.total)) as executor:

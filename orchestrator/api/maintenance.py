@@ -38,7 +38,7 @@ def verify(store: RunStore, config: Config | None) -> Verification:
     start, result = store.current_start(), verify_run(store)
     place = store.prepared
     if start.config.data.prepared:
-        place = PreparedStore.of(worker_config_of(store, start, config), store.warn)
+        place = PreparedStore.of(worker_config_of(store, start, config))
     verify_data(place, start.dataset, result)
     return result
 

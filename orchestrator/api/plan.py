@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.backends import (
@@ -65,10 +65,9 @@ def make_plan(
     address: str | None,
     gpus: int | None,
     only: Sequence[str] | None,
-    warn: Callable[[str], None],
 ) -> Plan:
     check_launch(backend, address)
-    run = Preflight(config, only, warn)
+    run = Preflight(config, only)
     config = run.config
     resources, pools, imagined = _devices(config, backend, address, gpus)
     # The data of a cluster run may be out of this machine's sight.

@@ -17,6 +17,7 @@ from orchestrator.startup.data import open_data_plan, paths_to_prepare, resolve_
 from schemas.config.loading import ConfigSource, load_config
 from schemas.config.run import Config
 from schemas.errors import RunError, Stopped, UsageError
+from schemas.log import logger
 from schemas.records.prepared import Dataset
 from workers.data.preparation.executor import ExecutorFactory
 from workers.data.preparation.plan import DataPlan
@@ -43,19 +44,17 @@ def prepare(
         raise UsageError("Every stage has a `dataset` of its own, so there is nothing to prepare. Run `cascade train`.")
     with stop_requests(None) as signals, Display(quiet=quiet) as display, contextlib.ExitStack() as stack:
         with signals.interrupting(STOPPED_PREPARING):
-            store = RunStore.at(loaded.store, loaded.storage_options, warn=display.warn)
+            store = RunStore.at(loaded.store, loaded.storage_options)
             store.check_usable()
             loaded, _ = store.with_recorded_defaults(loaded)
             previous = store.latest_start()
-            data_plan = stack.enter_context(
-                open_data_plan(loaded, resolve_encoder_of(loaded, previous), previous, display.warn)
-            )
+            data_plan = stack.enter_context(open_data_plan(loaded, resolve_encoder_of(loaded, previous), previous))
             local, on_cluster = (
                 local_executors(loaded, data_plan),
                 already_connected() or address not in (None, "local"),
             )
             if dataset := None if repair else data_plan.prepared:
-                display.say(f"Nothing to do: the data are prepared, in {data_plan.store.location}")
+                logger.info(f"Nothing to do: the data are prepared, in {data_plan.store.location}")
             else:
                 stack.enter_context(local.starting_early(0 if on_cluster else data_plan.count_files()))
                 data_plan.check_sources()
@@ -69,7 +68,7 @@ def prepare(
             dataset = run_preparation(data_plan, executors, display, signals, repair=repair)
             if repair and loaded.data.prepared and previous and previous.dataset == dataset.id:
                 store.prepared.adopt(dataset, data_plan.store)
-        describe_dataset(dataset, data_plan.config, display)
+        describe_dataset(dataset, data_plan.config)
 
 
 def local_executors(config: Config, data_plan: DataPlan) -> LocalExecutors:
@@ -83,20 +82,20 @@ def cluster_executors(config: Config, data_plan: DataPlan, run_id: str | None, d
     paths = paths_to_prepare(data_plan)
     if data_plan.encoder and Path(data_plan.encoder.source).is_absolute():
         paths.append(("text.encoder", data_plan.encoder.source))
-    return RayExecutors(data_plan.worker_config, run_id, paths, config.device, display.warn)
+    return RayExecutors(data_plan.worker_config, run_id, paths, config.device)
 
 
 def run_preparation(
     data_plan: DataPlan, executors: ExecutorFactory, display: Display, signals: StopRequests, *, repair: bool = False
 ) -> Dataset:
     for scan in data_plan.scans:
-        display.say(f"Preparing about {counted(scan.examples, 'image')} of {scan.rules.source.path} ({scan.layout})")
+        logger.info(f"Preparing about {counted(scan.examples, 'image')} of {scan.rules.source.path} ({scan.layout})")
     if data_plan.encoder and data_plan.encoder.source and not Path(data_plan.encoder.source).is_absolute():
-        display.say(f"The captions need {data_plan.encoder.source}, which is downloaded on first use.")
+        logger.info(f"The captions need {data_plan.encoder.source}, which is downloaded on first use.")
 
     def report(what: str, done: int, total: int) -> None:
         if reason := signals.reason():
-            display.say(f"Stopping for {reason}.")
+            logger.info(f"Stopping for {reason}.")
             raise Stopped(STOPPED_PREPARING)
         display.preparing(what, done, total)
 
@@ -114,7 +113,7 @@ def run_preparation(
         ) from None
     display.clear()
     reused = sum(part.examples for part in dataset.parts) - decoded
-    display.say(
+    logger.info(
         f"Prepared in {duration(time.monotonic() - began)}, in {data_plan.store.location}: "
         f"decoded {counted(decoded, 'image')}" + f", and found {reused:,} done" * bool(reused)
     )

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from schemas.config.loading import CONFIG_SUFFIXES, ConfigSource, load_config, l
 from schemas.config.run import Config, DeviceChoice
 from schemas.config.stage import Sampler
 from schemas.errors import UsageError
+from schemas.log import logger
 from schemas.records.run import Version
 from workers.store import RunStore
 from workers.store.verification import Verification
@@ -137,7 +138,7 @@ class Run:
         choices = checkpoint_choices(self._store.current_start().config, at, raw=raw, average=average)
         exported = export_run(self._store, Path(out), format, choices, self._config, force=force)
         for note in exported.notes:
-            self._store.warn(note)
+            logger.warning(note)
         return exported.paths
 
     def evaluate(
@@ -218,16 +219,14 @@ def load(run: ConfigSource, *, storage_options: Mapping[str, Any] | None = None,
     return Run(*open_store(run, storage_options), trust_code=trust_code)
 
 
-def open_store(
-    run: ConfigSource, storage_options: Mapping[str, Any] | None = None, warn: Callable[[str], None] = warnings.warn
-) -> tuple[RunStore, Config | None]:
+def open_store(run: ConfigSource, storage_options: Mapping[str, Any] | None = None) -> tuple[RunStore, Config | None]:
     if isinstance(run, str | os.PathLike) and not is_config_file(os.fspath(run)):
-        store = RunStore.at(locate(os.fspath(run), Path.cwd()), storage_options, warn=warn)
+        store = RunStore.at(locate(os.fspath(run), Path.cwd()), storage_options)
         if not store.exists():
             raise UsageError(f"There is no run at {store.location}. Give a run's store, or its config file.")
         return store, None
     config = load_config(run)
-    store = RunStore.at(config.store, config.storage_options | dict(storage_options or {}), warn=warn)
+    store = RunStore.at(config.store, config.storage_options | dict(storage_options or {}))
     store.check_usable()
     return store, config
 

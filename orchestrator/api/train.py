@@ -28,6 +28,7 @@ from orchestrator.status.run_status import StageStatus, run_status
 from schemas.config.fields import Seconds
 from schemas.config.loading import ConfigSource, load_config
 from schemas.errors import RunError, Stopped, UsageError
+from schemas.log import logger
 from schemas.records.prepared import Dataset
 from schemas.records.run import Start
 from workers.models.unet_cost import attention_warning
@@ -58,11 +59,11 @@ def train(
     check_installed(loaded)
     with stop_requests(deadline) as signals, Display(quiet=quiet) as display, contextlib.ExitStack() as stack:
         with signals.interrupting():
-            run = Preflight(loaded, stages, display.warn)
+            run = Preflight(loaded, stages)
             stack.enter_context(run.data)
             loaded = run.config
             for key, value in run.kept_defaults.items():
-                display.say(f"Kept: {key} is {json.dumps(value)}, as the run recorded it. Set the key to change it.")
+                logger.info(f"Kept: {key} is {json.dumps(value)}, as the run recorded it. Set the key to change it.")
             examples = None if run.is_complete() else run.examples()
         if examples is None:
             _refuse_ruined(run, run.store.current_start())
@@ -70,7 +71,7 @@ def train(
                 f"has stopped early: {early_stop.reason}. More `patience` lets it go on"
                 for early_stop in run.early_stops
             ]
-            display.say(f"Nothing to do: {run.store.location} {why[0] if why else 'has reached its steps'}.")
+            logger.info(f"Nothing to do: {run.store.location} {why[0] if why else 'has reached its steps'}.")
             # The last command may have been killed before its views were written.
             stack.enter_context(BackgroundReporter(loaded, run.store.current_start(), run.names, display, logs=False))
         else:
@@ -78,7 +79,7 @@ def train(
                 dataset, run_plan, writer = _get_ready(run, examples, opened, display, signals, stack)
                 start = _record_start(run, opened, run_plan, dataset, provenance.git_commit(config), writer)
                 views = stack.enter_context(BackgroundReporter(loaded, start, run.names, display, logs=True))
-                tracker = StageTracker(run.store, start, run_plan, run.highest, display)
+                tracker = StageTracker(run.store, start, run_plan, run.highest)
                 stopped = _drive(run, start, tracker, opened, display, signals, views)
             _conclude(run, start, tracker, display, stopped=stopped)
     return load(loaded)
@@ -123,9 +124,9 @@ def _get_ready(
         run_plan = run.look_ahead(run.examples(dataset), backend.resources, backend.pools())
     run.data.close()
     run.check_changes(run_plan, dataset)
-    describe_dataset(dataset, run.cascade, display)
+    describe_dataset(dataset, run.cascade)
     for stage in (stage for stage in run.config.stages if stage.dataset):
-        display.say(f"For '{stage.name}': {counted(examples[stage.name], 'training example')} of its own data set")
+        logger.info(f"For '{stage.name}': {counted(examples[stage.name], 'training example')} of its own data set")
     run.check_sets(dataset)
     run.check_curricula(dataset)
     if run.config.data.prepared and dataset.parts:
@@ -143,21 +144,21 @@ def _drive(
     views: BackgroundReporter,
 ) -> bool:
     """Says whether it was stopped."""
-    capacity = CapacityMonitor(backend, run.config.cluster.wait_for_nodes, display)
+    capacity = CapacityMonitor(backend, run.config.cluster.wait_for_nodes)
     with WorkerGroups(backend) as groups:
         for change in start.changes:
-            display.say(f"Changed: {change}")
+            logger.info(f"Changed: {change}")
         for early_stop in run.early_stops:
-            display.say(f"Stopped early: {early_stop.reason}. More `patience` lets it go on.")
+            logger.info(f"Stopped early: {early_stop.reason}. More `patience` lets it go on.")
         for stage in tracker.all.values():
             plan, after = stage.plan, "".join(f", after '{name}'" for name in stage.after)
             size = f"{pixels} px, " if (pixels := run.config.stage(stage.name).image_size) else ""
-            display.say(
+            logger.info(
                 f"Stage '{stage.name}': {size}from step {stage.committed:,} of "
                 f"{plan.steps:,}, {counted(plan.devices, 'worker')} with {counted(plan.threads, 'thread')}{after}"
             )
-        display.say(f"Report, refreshed each round: {run.store.views.report_location}")
-        Driver(run.store, start, tracker, groups, capacity, display).run(signals.reason, views.note_change)
+        logger.info(f"Report, refreshed each round: {run.store.views.report_location}")
+        Driver(run.store, start, run.code, tracker, groups, capacity, display).run(signals.reason, views.note_change)
         return groups.stopping
 
 
@@ -180,28 +181,28 @@ def _record_start(
 
 def _announce(run: Preflight, backend: Backend, run_plan: RunPlan, display: Display) -> None:
     resources = backend.resources
-    display.say(f"{'Resuming' if run.previous else 'New run'}: {run.store.location}")
+    logger.info(f"{'Resuming' if run.previous else 'New run'}: {run.store.location}")
     turns = "; the stages take turns" * (not resources.autoscaling and any(p.in_turns for p in run_plan.phases))
-    display.say(f"Backend: {backend.name}. Device: {resources.describe()}{turns}")
+    logger.info(f"Backend: {backend.name}. Device: {resources.describe()}{turns}")
     if resources.gpus and resources.device == "cpu" and run.config.device == "auto":
-        display.warn("Ray lists GPUs, but torch finds none on their nodes, so their workers compute on the CPU.")
+        logger.warning("Ray lists GPUs, but torch finds none on their nodes, so their workers compute on the CPU.")
     if resources.concurrent:
-        display.say("Ray's workers take about half a minute to start.")
+        logger.info("Ray's workers take about half a minute to start.")
     for stage in [] if resources.concurrent else map(run.config.stage, run.names):
         if stage.devices not in ("auto", 1):
-            display.warn(
+            logger.warning(
                 f"Stage '{stage.name}' asks for {stage.devices} devices, but the sequential backend uses one. "
                 "The batch stays the same; --backend ray uses them all."
             )
         if stage.gpu_type or stage.resources:
-            display.warn(f"The sequential backend ignores the `gpu_type` and `resources` of stage '{stage.name}'.")
+            logger.warning(f"The sequential backend ignores the `gpu_type` and `resources` of stage '{stage.name}'.")
     for warning in prompt_warnings(run.config.preview.prompts if run.config.preview else [], run.encoder):
-        display.warn(warning)
+        logger.warning(warning)
     for warning in filter(None, map(attention_warning, map(run.config.stage, run.names))):
-        display.warn(warning)
+        logger.warning(warning)
     for stage in (stage for stage in map(run.config.stage, run.names) if stage.ignored_keys()):
         ignored = ", ".join(stage.ignored_keys())
-        display.warn(f"Stage '{stage.name}' ignores {ignored}: {stage.model.kind} follows its `model.options`.")
+        logger.warning(f"Stage '{stage.name}' ignores {ignored}: {stage.model.kind} follows its `model.options`.")
 
 
 def _conclude(run: Preflight, start: Start, tracker: StageTracker, display: Display, *, stopped: bool) -> None:
@@ -218,8 +219,8 @@ def _conclude(run: Preflight, start: Start, tracker: StageTracker, display: Disp
         raise Stopped(f"Stopped, with {reached}. The same command continues.")
     for status in _refuse_ruined(run, start):
         for verdict in status.diagnosis:
-            display.say(f"'{status.name}' {verdict.text}")
-    display.say(f"Done, with {reached}.")
+            logger.info(f"'{status.name}' {verdict.text}")
+    logger.info(f"Done, with {reached}.")
 
 
 def _refuse_ruined(run: Preflight, start: Start) -> list[StageStatus]:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import contextvars
 import queue
 import threading
 from collections.abc import Sequence
@@ -58,7 +59,8 @@ class SequentialBackend:
 
         release_cpu_threads()
         self._links[group] = link = _ThreadLink(group, self._messages)
-        thread = threading.Thread(target=self._work, args=(link,), daemon=True)
+        # With this thread's context, the worker logs to this run's display.
+        thread = threading.Thread(target=contextvars.copy_context().run, args=(self._work, link), daemon=True)
         thread.start()
         atexit.register(thread.join)  # an interpreter that ends while the thread is inside torch aborts
 

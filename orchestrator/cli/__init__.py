@@ -5,8 +5,10 @@ import sys
 import warnings
 
 from orchestrator.cli.commands import app
+from orchestrator.cli.common import print_record
 from orchestrator.console.text import console, printable
 from schemas.errors import CascadeError, Stopped
+from schemas.log import log_to
 from workers.runtime.process import claim_process
 
 _INTERRUPTED = 130
@@ -29,7 +31,8 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     errors = console(stderr=True, forgiving=True)
     try:
-        app()
+        with log_to(print_record):
+            app()
     except Stopped as stop:
         errors.print(printable(str(stop)), style="yellow")
         sys.exit(stop.exit_status)

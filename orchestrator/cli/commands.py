@@ -28,7 +28,6 @@ from orchestrator.cli.common import (
     TrustOption,
     open_run,
     say,
-    store_warning,
     warn,
 )
 from orchestrator.console.progress import Display
@@ -155,7 +154,7 @@ def sample(
     from orchestrator.api.sample import draw_samples
 
     _check_folder(out)
-    store, config = open_store(run, warn=store_warning)
+    store, config = open_store(run)
     configs = [store.current_start().config, config]
     check_samples_folder(out, configs, force=force)
     if grid:

@@ -1,5 +1,6 @@
 """What the commands share: their arguments, and their ways of printing."""
 
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -39,12 +40,15 @@ def warn(text: str) -> None:
     console(stderr=True).print(printable(text), style="yellow")
 
 
-def store_warning(text: str) -> None:
-    warn(f"Warning: {text}")
+def print_record(record: logging.LogRecord) -> None:
+    if record.levelno >= logging.WARNING:
+        warn(f"Warning: {record.getMessage()}")
+    else:
+        say(record.getMessage())
 
 
 def open_run(run: str, *, trust_code: bool = False) -> Run:
-    return Run(*open_store(run, warn=store_warning), trust_code=trust_code)
+    return Run(*open_store(run), trust_code=trust_code)
 
 
 def print_table(headers: list[str], rows: list[list[str]]) -> None:

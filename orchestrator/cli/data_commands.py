@@ -18,12 +18,12 @@ from orchestrator.cli.common import (
     SetOption,
     print_table,
     say,
-    store_warning,
 )
 from orchestrator.console.progress import Display
 from orchestrator.console.text import counted
 from schemas.config.loading import load_config, parse_overrides
 from schemas.errors import CascadeError
+from schemas.log import log_to, logger
 from workers.data.sources.files import CONTACT_SHEET_ENDING
 from workers.store import RunStore
 
@@ -78,7 +78,7 @@ def data(
     if dump:
         say(f"Wrote {counted(report.dumped, 'image')} and their metadata.jsonl to {dump}")
     for warning in report.warnings:
-        store_warning(warning)
+        logger.warning(warning)
 
 
 def _as_json(report: "DataReport") -> dict[str, Any]:
@@ -102,7 +102,8 @@ def _print(report: "DataReport") -> None:
     from orchestrator.console.data_summary import describe_source
 
     for source in report.sources:
-        describe_source(source, say, say)
+        with log_to(lambda record: say(record.getMessage())):
+            describe_source(source)
     if report.partial:
         say("These are only some, because of --limit.")
     if report.sizes:

@@ -16,10 +16,10 @@ from orchestrator.cli.common import (
     StageOption,
     print_table,
     say,
-    store_warning,
 )
 from orchestrator.console.text import counted, duration
 from schemas.config.loading import load_config, parse_overrides
+from schemas.log import logger
 
 if TYPE_CHECKING:
     from orchestrator.api.plan import Plan
@@ -41,7 +41,7 @@ def plan(
     loaded = load_config(config, parse_overrides(assignments or []))
     from orchestrator.api.plan import make_plan
 
-    made = make_plan(loaded, backend, address, gpus, stage, store_warning)
+    made = make_plan(loaded, backend, address, gpus, stage)
     if as_json:
         print(json.dumps(dataclasses.asdict(made)))
         return
@@ -61,7 +61,7 @@ def plan(
     _print_disk(made, remote="://" in (loaded.data.prepared or loaded.store))
     _print_phases(made)
     for warning in made.warnings:
-        store_warning(warning)
+        logger.warning(warning)
 
 
 def _print_disk(made: "Plan", *, remote: bool) -> None:

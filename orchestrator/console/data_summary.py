@@ -1,27 +1,29 @@
 """Says in words what was found in the data."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from rich.filesize import decimal
 
-from orchestrator.console.progress import Display
 from orchestrator.console.text import counted
 from schemas.config.run import Cascade
 from schemas.config.stage import StageConfig
+from schemas.log import logger
 from schemas.records.prepared import Dataset, Selection, Summary
 from schemas.records.run import Encoder
 from workers.data.sources.skips import describe_skipped, total_of
 from workers.data.unknown_text import MULTILINGUAL_ENCODER, describe_unknown, unknown_text_in
 
 
-def describe_source(summary: Summary, say: Callable[[str], None], warn: Callable[[str], None]) -> None:
+def describe_source(summary: Summary) -> None:
     asides = [f"{summary.test:,} more in a test split"] * bool(summary.test)
     asides += [f"{summary.uncaptioned:,} without a caption"] * bool(summary.uncaptioned)
-    say(f"Data: {', '.join([counted(summary.examples, 'image'), *asides])}, in {summary.path} ({summary.layout})")
+    logger.info(
+        f"Data: {', '.join([counted(summary.examples, 'image'), *asides])}, in {summary.path} ({summary.layout})"
+    )
     for note in summary.notes:
-        say(f"  {note}")
+        logger.info(f"  {note}")
     if summary.skipped:
-        warn(f"Skipped {counted(total_of(summary.skipped), 'image')}: {describe_skipped(summary.skipped)}.")
+        logger.warning(f"Skipped {counted(total_of(summary.skipped), 'image')}: {describe_skipped(summary.skipped)}.")
 
 
 def enlargement_warning(stage: StageConfig, enlarged: int, count: int) -> str | None:
@@ -64,14 +66,14 @@ def prompt_warnings(prompts: Iterable[str], encoder: Encoder | None) -> list[str
     return [f"{loss} That affects {counted(unknown.captions, 'prompt')}."]
 
 
-def describe_dataset(dataset: Dataset, config: Cascade, display: Display) -> None:
+def describe_dataset(dataset: Dataset, config: Cascade) -> None:
     for part in dataset.parts:
-        describe_source(part, display.say, display.warn)
+        describe_source(part)
     users: dict[str, list[str]] = {}
     for stage in config.stages_on_data:
         users.setdefault(_counts(dataset, stage.name), []).append(f"'{stage.name}'")
     for counts, names in users.items():
-        display.say(f"For {' and '.join(names)}: {counts}")
+        logger.info(f"For {' and '.join(names)}: {counts}")
     if dataset.embedding_mode and config.text:
         size, budget = decimal(dataset.embedding_bytes), decimal(config.text.budget)
         how = f"cached ({size})" if dataset.embedding_mode == "cached" else "computed by each worker"
@@ -81,14 +83,14 @@ def describe_dataset(dataset: Dataset, config: Cascade, display: Display) -> Non
             why = ""
         elif fits != (dataset.embedding_mode == "cached"):
             why = ", as at the run's start (`text.embeddings` changes that)"
-        display.say(f"Text: {counted(dataset.captions, 'distinct caption')}, with embeddings {how}{why}")
+        logger.info(f"Text: {counted(dataset.captions, 'distinct caption')}, with embeddings {how}{why}")
     warnings = [truncation_warning(dataset.truncated_captions, config)]
     warnings += [unknown_text_warning(part, config) for part in dataset.parts]
     for stage in config.stages_on_data:
         chosen = dataset.training[stage.name]
         warnings.append(enlargement_warning(stage, sum(s.enlarged for s in chosen), sum(s.count for s in chosen)))
     for warning in filter(None, warnings):
-        display.warn(warning)
+        logger.warning(warning)
 
 
 def _counts(dataset: Dataset, stage: str) -> str:

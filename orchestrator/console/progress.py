@@ -1,5 +1,6 @@
 """Progress: a live table on a terminal, and plain lines anywhere else."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from orchestrator.console.text import console, duration, printable
-from schemas.events import Notice
+from schemas.log import log_to
 from schemas.records.run import StagePlan, StageState, Version
 
 _STAMP = "%Y-%m-%d %H:%M:%S  "
@@ -62,13 +63,16 @@ class Display:
         self._marks: dict[str, deque[tuple[float, int]]] = {}
         self._last_warning = ""
         self._logged = time.monotonic()
+        self._logging = log_to(self._show_record)
 
     def __enter__(self) -> Self:
         if self._live:
             self._live.start()
+        self._logging.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._logging.__exit__(None, None, None)
         if self._live:
             self._live.stop()
 
@@ -85,8 +89,8 @@ class Display:
             self._errors.print(f"{self._stamp()}Warning: {printable(text)}", style="yellow")
         self._last_warning = text
 
-    def notice(self, notice: Notice) -> None:
-        (self.warn if notice.warning else self.say)(notice.text)
+    def _show_record(self, record: logging.LogRecord) -> None:
+        (self.warn if record.levelno >= logging.WARNING else self.say)(record.getMessage())
 
     def _stamp(self) -> str:
         return "" if self._live else time.strftime(_STAMP)

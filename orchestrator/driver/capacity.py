@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from orchestrator.backends import Backend, Resources
-from orchestrator.console.progress import Display
 from orchestrator.console.text import counted, duration
 from orchestrator.scheduler import FreeResources, GroupShape, Pool, Stage
 from schemas.errors import UsageError
+from schemas.log import logger
 
 _REMINDER_SECONDS = 300
 
@@ -51,11 +51,10 @@ def check_stages_fit(stages: Sequence[Stage], pools: Sequence[Pool], resources: 
 
 
 class CapacityMonitor:
-    def __init__(self, backend: Backend, patience: float, display: Display) -> None:
+    def __init__(self, backend: Backend, patience: float) -> None:
         """`patience` is for nodes that have left a cluster that does not autoscale."""
         self._backend = backend
         self._patience = patience
-        self._display = display
         self._missing_since: dict[str, float] = {}
         self._said: dict[str, tuple[str, float]] = {}
         self.waiting_for: dict[str, str] = {}
@@ -93,7 +92,7 @@ class CapacityMonitor:
         said, when = self._said.get(name, ("", now))
         if said != what or now - when > _REMINDER_SECONDS:
             self._said[name] = what, now
-            self._display.say(f"'{name}' waits for {what}.")
+            logger.info(f"'{name}' waits for {what}.")
 
 
 def _next_wish(shapes: list[GroupShape], pools: Sequence[Pool]) -> list[GroupShape]:

@@ -1,5 +1,6 @@
 """The driver's loop: asks the scheduler, sends jobs, and follows what comes back."""
 
+import logging
 from collections.abc import Callable
 
 from orchestrator import scheduler
@@ -13,8 +14,10 @@ from orchestrator.scheduler import Evaluate, MakePreview, Resize, StopGroup, Tra
 from orchestrator.startup.placement import previewed_round
 from orchestrator.status.heartbeat import Heartbeats, StageNews
 from schemas import events
+from schemas.config.code import Code
 from schemas.events import Failure
 from schemas.jobs import EvaluateJob, Job, PreviewJob, TrainJob
+from schemas.log import logger
 from schemas.records.run import StageState, Start
 from workers.store import RunStore
 from workers.store.scores import PendingEvaluation
@@ -25,6 +28,7 @@ class Driver:
         self,
         store: RunStore,
         start: Start,
+        code: Code,
         tracker: StageTracker,
         groups: WorkerGroups,
         capacity: CapacityMonitor,
@@ -32,6 +36,7 @@ class Driver:
     ) -> None:
         self._store = store
         self._start = start
+        self._code = code
         self._tracker = tracker
         self._stages = tracker.all
         self._groups = groups
@@ -57,7 +62,7 @@ class Driver:
                 if not self._groups.stopping and (reason := stop_request() or self._own_reason_to_stop()):
                     self._groups.request_stop()
                     again = " Ctrl-C again quits at once." * (reason == "SIGINT")
-                    self._display.say(f"Stopping for {reason}: each job saves the step it has reached.{again}")
+                    logger.info(f"Stopping for {reason}: each job saves the step it has reached.{again}")
                 if not self._groups.stopping:
                     self._dispatch()
                 stages = self._stages.values()
@@ -107,6 +112,7 @@ class Driver:
                 stage = self._stages[name]
                 job = TrainJob(
                     start=self._start,
+                    code=self._code,
                     stage=name,
                     to_step=to_step,
                     resumed_version=stage.resumed_version,
@@ -119,13 +125,13 @@ class Driver:
                 self._announce_workers(stage)
             case Evaluate(place, name):
                 stage = self._stages[name]
-                evaluation = EvaluateJob(start=self._start, **stage.pending_evaluations[0]._asdict())
+                evaluation = EvaluateJob(start=self._start, code=self._code, **stage.pending_evaluations[0]._asdict())
                 stage.group = self._groups.assign(place, evaluation, self._start.config.stage(name).watchdog)
                 stage.busy = True
             case MakePreview(place, round_):
                 threads = min(stage.plan.threads for stage in self._stages.values())
                 watchdog = max(filter(None, (stage.watchdog for stage in self._start.config.stages)), default=None)
-                preview = PreviewJob(start=self._start, round=round_, threads=threads)
+                preview = PreviewJob(start=self._start, code=self._code, round=round_, threads=threads)
                 group = self._groups.assign(place, preview, watchdog)
                 self._state.previewed_round, self._state.previewing = round_, group
             case StopGroup(group):
@@ -136,9 +142,7 @@ class Driver:
     def _announce_workers(self, stage: TrackedStage) -> None:
         before, self._workers[stage.name] = self._workers[stage.name], stage.shape.workers
         if before != stage.shape.workers:
-            self._display.say(
-                f"'{stage.name}' goes on with {counted(stage.shape.workers, 'GPU')} in place of {before}."
-            )
+            logger.info(f"'{stage.name}' goes on with {counted(stage.shape.workers, 'GPU')} in place of {before}.")
 
     def _handle(self, report: Report) -> None:
         match event := report.event:
@@ -163,13 +167,13 @@ class Driver:
             case events.Draining() if report.group is None:
                 self._evicted = True
             case events.Draining():
-                self._display.say(f"The node {event.host} is being drained, so its workers save and move.")
+                logger.info(f"The node {event.host} is being drained, so its workers save and move.")
             case events.PreviewSaved():
-                self._display.say(f"Preview of round {event.preview.round}: {event.location}")
+                logger.info(f"Preview of round {event.preview.round}: {event.location}")
             case events.Evaluated():
                 self._tracker.scored(event.evaluation)
             case events.Notice():
-                self._display.notice(event)
+                logger.log(logging.WARNING if event.warning else logging.INFO, event.text)
 
     def _lack_of_progress(self, report: Report) -> Failure | None:
         if any(group.id == report.group and group.closing for group in self._groups.all()):
@@ -196,7 +200,7 @@ class Driver:
         elif isinstance(job, PreviewJob):
             self._state.previewing = None
             if failure:
-                self._display.warn(f"The preview of round {job.round} failed, and training goes on: {failure.message}")
+                logger.warning(f"The preview of round {job.round} failed, and training goes on: {failure.message}")
 
     def _group_ended(self, group: int | None, event: events.GroupEnded, job: Job | None) -> None:
         if isinstance(job, PreviewJob):
@@ -206,7 +210,7 @@ class Driver:
                 stage.busy, stage.uploading, stage.progress = False, None, None
                 self._tracker.note(self._store.stage(stage.name).latest())
                 if event.unplaced:
-                    self._display.warn(f"{stage.name}: {event.error}. Asking again.")
+                    logger.warning(f"{stage.name}: {event.error}. Asking again.")
                 elif event.error and isinstance(job, EvaluateJob):
                     if job.version.stage == stage.name:
                         self._tracker.lost_evaluation(stage.name, event.error)
@@ -229,8 +233,7 @@ class Driver:
             waiting_for = " and ".join(f"'{name}' to reach step {step:,}" for name, step in stage.lacks.items())
         elif not stage.finished and self._state.waits_for_a_score(stage):
             waiting_for = "the score that decides on early stopping"
-        error = stage.failure.message if stage.failure else None
-        return StageNews(state, error, waiting_for if state == "waiting" else None)
+        return StageNews(state, stage.failure, waiting_for if state == "waiting" else None)
 
     def _row(self, stage: TrackedStage) -> StageRow:
         progress = stage.progress

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from orchestrator import scheduler
-from orchestrator.console.progress import Display
 from orchestrator.console.text import duration
 from orchestrator.driver.dependencies import Dependencies
 from orchestrator.startup.placement import RunPlan
@@ -12,7 +11,8 @@ from orchestrator.status.diagnosis import describe_blow_up
 from orchestrator.status.early_stopping import EarlyStop, early_ends, early_stop_after, stored_early_stops
 from orchestrator.status.scores import in_one_line
 from schemas.events import Failure, Progress
-from schemas.records.run import Start, Version
+from schemas.log import logger
+from schemas.records.run import FailureKind, Start, Version
 from schemas.records.scores import Evaluation
 from workers.checkpoint.metadata import conflict_with, describe_writer
 from workers.store import RunStore
@@ -48,14 +48,11 @@ class TrackedStage(scheduler.Stage):
 
 
 class StageTracker:
-    def __init__(
-        self, store: RunStore, start: Start, run_plan: RunPlan, highest: Mapping[str, int], display: Display
-    ) -> None:
+    def __init__(self, store: RunStore, start: Start, run_plan: RunPlan, highest: Mapping[str, int]) -> None:
         """`highest` is each stage's highest version number when the command began."""
         self._store, self._start = store, start
         self._kinds = start.config.evaluation.intervals() if start.config.evaluation else {}
         self._throughput = run_plan.throughput
-        self._display = display
         self.all = {
             stage.name: TrackedStage(**vars(stage), highest=highest[stage.name], resumed_version=highest[stage.name])
             for stage in run_plan.stages
@@ -86,12 +83,14 @@ class StageTracker:
         for name, step in stage.lacks.items():
             needs = f"it needs '{name}' at step {step:,}"
             if name in self.all and (failure := self.all[name].failure) and self.all[name].uploading is None:
-                self.fail(stage.name, Failure(message=f"{needs}, which that has not reached.", kind=failure.kind))
+                self.fail(
+                    stage.name, Failure(message=f"{needs}, which that has not reached.", kind=_follower_kind(failure))
+                )
             elif self.dependencies.is_abandoned(name, now):
                 message = f"{needs}, and no command is training that. Add --stage {name}."
                 self.fail(stage.name, Failure(message=message, kind="input"))
             elif name not in self.all and name not in before and stage.group is None:
-                self._display.say(f"'{stage.name}' waits: {needs}, which is left to another command.")
+                logger.info(f"'{stage.name}' waits: {needs}, which is left to another command.")
 
     def note(self, version: Version | None) -> None:
         """Of a version that was found in the store. It may have been scored meanwhile."""
@@ -120,9 +119,9 @@ class StageTracker:
             stage.blown_up_since = None
         elif stage.blown_up_since is None:
             stage.blown_up_since = version.step
-            self._display.warn(f"{stage.name}: {text}")
+            logger.warning(f"{stage.name}: {text}")
         elif version.step - stage.blown_up_since >= _MAX_STEPS_TO_RECOVER:
-            self.fail(stage.name, Failure(message=text))
+            self.fail(stage.name, Failure(message=text, kind="diverged"))
         if text and stage.finished:
             self._fail_followers(stage.name, Failure(message=text))
 
@@ -133,7 +132,7 @@ class StageTracker:
             u for u in stage.pending_evaluations if (u.version.id, u.kind) != (evaluation.version, evaluation.kind)
         ]
         if evaluation.scores:
-            self._display.say(in_one_line(evaluation.stage, evaluation.step, evaluation.scores))
+            logger.info(in_one_line(evaluation.stage, evaluation.step, evaluation.scores))
         if early_stop := early_stop_after(self._start.config, evaluation):
             self._stop_early(early_stop)
 
@@ -141,13 +140,13 @@ class StageTracker:
         for name, (step, _) in early_ends(self._start.config, self._start.plans, [early_stop]).items():
             if (stage := self.all.get(name)) and step < stage.plan.steps:
                 stage.plan = stage.plan.ending_at(step)
-                self._display.say(f"'{name}' stops early, at step {step:,}: {early_stop.reason}.")
+                logger.info(f"'{name}' stops early, at step {step:,}: {early_stop.reason}.")
 
     def not_scored(self, item: PendingEvaluation, cause: str) -> None:
         stage = self.all[item.version.stage]
         stage.pending_evaluations = [other for other in stage.pending_evaluations if other != item]
         what = "validation" if item.kind == "validation" else "FID or KID"
-        self._display.warn(
+        logger.warning(
             f"The {what} of '{stage.name}' at step {item.version.step:,} failed, and training goes on: {cause}"
         )
 
@@ -155,10 +154,10 @@ class StageTracker:
         stage = self.all[name]
         stage.lost_evaluations += 1
         if stage.lost_evaluations < _MAX_LOST_EVALUATIONS:
-            self._display.warn(f"{name}: {cause}, during an evaluation. Trying again.")
+            logger.warning(f"{name}: {cause}, during an evaluation. Trying again.")
             return
         stage.evaluated, stage.pending_evaluations, stage.watch = False, [], None
-        self._display.warn(
+        logger.warning(
             f"{name}: {cause}, during {stage.lost_evaluations} evaluations in a row. "
             "It trains on without any, until the next start."
         )
@@ -177,7 +176,7 @@ class StageTracker:
             remedy = "Stop one of the two commands, or give each its own --stage."
             self.fail(name, Failure(message=f"{cause}, {stage.lost_races} times in a row. {remedy}"))
         else:
-            self._display.warn(f"{name}: {cause}. Continuing from step {stage.committed:,}.")
+            logger.warning(f"{name}: {cause}. Continuing from step {stage.committed:,}.")
 
     def check_progress(self, name: str, *, progressed: bool) -> Failure | None:
         """Returns a failure once a stage's jobs keep ending with nothing done, or they would be sent for ever."""
@@ -203,7 +202,7 @@ class StageTracker:
             return
         pause = pause_before_retry(stage.lost_groups)
         stage.rests_until = now + pause
-        self._display.warn(
+        logger.warning(
             f"{name}: {cause}. Continuing from step {stage.committed:,}{f' in {duration(pause)}' * (pause > 0)} "
             f"(retry {stage.lost_groups} of {retries})."
         )
@@ -214,13 +213,20 @@ class StageTracker:
         self.all[name].failure = failure
         self._fail_followers(name, failure)
         if failure.kind != "store" and any(not other.finished for other in self.in_training()):
-            self._display.warn(f"Stage '{name}' failed, and the others go on: {failure.message.splitlines()[-1]}")
+            logger.warning(f"Stage '{name}' failed, and the others go on: {failure.message.splitlines()[-1]}")
 
     def _fail_followers(self, name: str, failure: Failure) -> None:
         for stage in self.in_training():
             if name in stage.after and not stage.finished and not stage.failure:
-                stage.failure = Failure(message=f"it comes after '{name}', which did not finish.", kind=failure.kind)
+                stage.failure = Failure(
+                    message=f"it comes after '{name}', which did not finish.", kind=_follower_kind(failure)
+                )
                 self._fail_followers(stage.name, failure)
+
+
+def _follower_kind(cause: Failure) -> FailureKind:
+    """A stage that fails because another has diverged has not diverged itself."""
+    return "other" if cause.kind == "diverged" else cause.kind
 
 
 def pause_before_retry(retry: int) -> float:

@@ -15,6 +15,7 @@ from orchestrator.reporting.wandb import WandbRun
 from orchestrator.startup.provenance import secrets_of
 from schemas.config.run import Config
 from schemas.errors import CascadeError
+from schemas.log import muted
 from schemas.records.run import Start
 from workers.io.credentials import hidden
 from workers.store import RunStore
@@ -55,7 +56,7 @@ _FAREWELL_SECONDS, _HURRIED_FAREWELL_SECONDS = 600, 8
 class BackgroundReporter:
     def __init__(self, config: Config, start: Start, stages: Sequence[str], display: Display, *, logs: bool) -> None:
         self._config, self._start, self._stages, self._display, self._logs = config, start, stages, display, logs
-        self._store = RunStore.at(config.store, config.storage_options, warn=lambda _: None)
+        self._store = RunStore.at(config.store, config.storage_options)
         self._changed, self._ending = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._keep, daemon=True)
         self._wandb: dict[str, WandbRun] = {}
@@ -81,6 +82,7 @@ class BackgroundReporter:
     def _views(self) -> Reporter:
         return Reporter(self._store, self._start, self._stages)
 
+    @muted()  # the driver reports the same damage and outages
     def _keep(self) -> None:
         ending, first = False, True
         while not ending:

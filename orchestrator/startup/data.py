@@ -1,7 +1,7 @@
 """Opens a run's data at startup, and checks how they have changed since the last start."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from orchestrator.startup.stored_run import worker_config_of
 from schemas.config.run import Config
@@ -57,7 +57,7 @@ def _knows_images(store: RunStore, config: Config, name: str, dataset: Dataset, 
     if trained is None or before is None or name not in before.training or before.has_examples_of(dataset, name):
         return True
     try:
-        old_place = PreparedStore.of(worker_config_of(store, trained, config), store.warn)
+        old_place = PreparedStore.of(worker_config_of(store, trained, config))
         return StageImages(old_place, before, name).overlap(StageImages(place, dataset, name))
     except (DamagedData, StoreError):  # the earlier pixels are gone, which leaves the paths to go by
         return not set(_paths(before, name)).isdisjoint(_paths(dataset, name))
@@ -75,13 +75,12 @@ def open_data_plan(
     config: Config,
     encoder: Encoder | None,
     previous: Start | None,
-    warn: Callable[[str], None],
     limit: int | None = None,
 ) -> DataPlan:
     # For helpers on other machines.
     credentials = credential_variables(also=config.cluster.secrets)
     worker_config = WorkerConfig.of(config).model_copy(update={"credentials": credentials})
-    return DataPlan(config.cascade(), worker_config, encoder, previous, warn, limit=limit)
+    return DataPlan(config.cascade(), worker_config, encoder, previous, limit=limit)
 
 
 def paths_to_prepare(data_plan: DataPlan) -> list[tuple[str, str]]:

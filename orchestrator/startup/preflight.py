@@ -4,7 +4,7 @@ import functools
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from orchestrator import scheduler
@@ -40,21 +40,21 @@ from workers.weights.init_from import InitialWeights
 
 
 class Preflight:
-    def __init__(self, config: Config, only: Sequence[str] | None, warn: Callable[[str], None]) -> None:
+    def __init__(self, config: Config, only: Sequence[str] | None) -> None:
         chosen = {config.stage(name).name for name in ([only] if isinstance(only, str) else only or ())}
         self.code = code_of(config)
         self.names = [stage.name for stage in config.stages if stage.name in chosen or not chosen]
 
         # A store that has never answered is more likely mistyped than down, so this first look is impatient.
         brief = min(config.retry_for, INTERACTIVE_RETRY_SECONDS)
-        RunStore.at(config.store, config.storage_options, retry_for=brief, warn=warn).check_usable()
-        self.store = RunStore.at(config.store, config.storage_options, retry_for=config.retry_for, warn=warn)
+        RunStore.at(config.store, config.storage_options, retry_for=brief).check_usable()
+        self.store = RunStore.at(config.store, config.storage_options, retry_for=config.retry_for)
         config, self.kept_defaults = self.store.with_recorded_defaults(config)
         self.config = config
         self.cascade = config.cascade()
         self.previous = self.store.latest_start()
         self.encoder = resolve_encoder_of(config, self.previous)
-        self.data = open_data_plan(config, self.encoder, self.previous, warn)
+        self.data = open_data_plan(config, self.encoder, self.previous)
         heads = {stage.name: self.store.stage(stage.name).head() for stage in config.stages}
         early_stops = stored_early_stops(self.store, self.cascade, {name: head.version for name, head in heads.items()})
         halted = {

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from schemas.config.evaluation import TRAINING_SET
 from schemas.config.stage import StageConfig
+from schemas.events import Failure
 from schemas.records.run import MIN_LOSS_EXAMPLES, Start, Version
 from schemas.records.scores import CLEAR_GAIN, Score, find_score, main_score_name
 from workers.store import RunStore
@@ -56,7 +57,7 @@ class Evidence:
     """The lowest training loss of a round on the same data."""
     at_best_score: Version | None = None
     """The checkpoint with the lowest validation loss."""
-    error: str | None = None
+    failure: Failure | None = None
 
     def value(self, name: str) -> float | None:
         score = find_score(self.scores, name)
@@ -68,7 +69,7 @@ class Evidence:
 
 
 def gather_evidence(
-    store: RunStore, start: Start, name: str, latest: Version | None, scores: Sequence[Score], error: str | None
+    store: RunStore, start: Start, name: str, latest: Version | None, scores: Sequence[Score], failure: Failure | None
 ) -> Evidence:
     stage, best_loss = store.stage(name), None
     recent = list(itertools.islice(stage.lineage(latest), _RECENT_VERSIONS)) if latest else []
@@ -90,13 +91,13 @@ def gather_evidence(
             best_loss = latest.best.loss
     score = find_score(scores, "validation_loss")
     at_best_score = stage.version(score.standing.best.number) if score and score.standing else None
-    return Evidence(config, recent, scores, best_loss, at_best_score, error)
+    return Evidence(config, recent, scores, best_loss, at_best_score, failure)
 
 
 def diagnose(evidence: Evidence) -> list[Verdict]:
     verdicts: dict[Kind, str | None] = {}
-    if evidence.error and not evidence.error.startswith(DIVERGED):
-        verdicts["failed"] = f"failed: {evidence.error}"
+    if evidence.failure and evidence.failure.kind != "diverged":
+        verdicts["failed"] = f"failed: {evidence.failure.message}"
     # The first of these that holds explains the others, and its remedy is the one to follow.
     if cause := ruin(evidence):
         verdicts["diverging"] = f"has diverged: {cause.removeprefix(DIVERGED)}"
@@ -116,8 +117,8 @@ def diagnose(evidence: Evidence) -> list[Verdict]:
 
 def ruin(evidence: Evidence) -> str | None:
     """Returns the failure of a stage whose weights are ruined, with the way back."""
-    if evidence.error and evidence.error.startswith(DIVERGED):
-        return evidence.error
+    if evidence.failure and evidence.failure.kind == "diverged":
+        return evidence.failure.message
     if evidence.recent and (text := describe_blow_up(evidence.stage, evidence.recent[0])):
         return text
     score, untrained = find_score(evidence.scores, "validation_loss"), evidence.value("untrained_loss")

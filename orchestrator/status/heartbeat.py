@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 import psutil
 
 from schemas.errors import StoreError
+from schemas.events import Failure
 from schemas.records.run import Heartbeat, StageState
 from workers.store import RunStore
 
@@ -20,7 +21,7 @@ _STALE_SECONDS = 60
 
 class StageNews(NamedTuple):
     state: StageState
-    error: str | None
+    failure: Failure | None
     waiting_for: str | None
 
 
@@ -71,6 +72,14 @@ class Heartbeats:
             for name, news in self._states.items():
                 if ending and news.state in ("running", "waiting"):
                     news = StageNews("stopped", None, None)
-                beat = Heartbeat(**news._asdict(), time=time.time(), host=socket.gethostname(), pid=os.getpid())
+                beat = Heartbeat(
+                    state=news.state,
+                    error=news.failure and news.failure.message,
+                    error_kind=news.failure and news.failure.kind,
+                    waiting_for=news.waiting_for,
+                    time=time.time(),
+                    host=socket.gethostname(),
+                    pid=os.getpid(),
+                )
                 with contextlib.suppress(OSError, StoreError):  # a store that is really down fails the next publish
                     self._store.stage(name).beat(beat)

@@ -10,6 +10,7 @@ from orchestrator.status.early_stopping import EarlyStop, early_ends, stored_ear
 from orchestrator.status.heartbeat import is_alive
 from orchestrator.status.scores import StageScore, stage_scores
 from schemas.config.evaluation import TRAINING_SET, ScoreKind
+from schemas.events import Failure
 from schemas.records.run import StageState, Start, Version
 from workers.store import RunStore
 from workers.store.scores import latest_evaluation
@@ -60,10 +61,11 @@ def _stage_status(
     else:
         state = "stopped"
     error = heartbeat.error if heartbeat and state == "failed" else None
+    failure = Failure(message=error, kind=heartbeat.error_kind or "other") if heartbeat and error else None
     evaluations = list(filter(None, (latest_evaluation(stage, version, kind) for kind in get_args(ScoreKind))))
     scores = [score for evaluation in evaluations for score in evaluation.scores]
     is_kept = functools.cache(stage.has_blobs)
-    evidence = gather_evidence(store, start, name, version, scores, error)
+    evidence = gather_evidence(store, start, name, version, scores, failure)
     if state == "done" and (error := ruin(evidence)):
         state = "failed"
     return StageStatus(

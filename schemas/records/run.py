@@ -18,6 +18,7 @@ NO_DATASET = "0"
 MIN_LOSS_EXAMPLES = 256  # the mean loss of fewer is mostly noise
 
 StageState = Literal["waiting", "running", "stopped", "failed", "done"]
+FailureKind = Literal["input", "store", "diverged", "other"]
 EmbeddingMode = Literal["cached", "computed"]
 
 # These become parts of paths, so a record must not be able to point outside its run.
@@ -323,6 +324,7 @@ class Heartbeat(Record):
     host: str
     pid: int
     error: str | None = None
+    error_kind: FailureKind | None = None
     waiting_for: str | None = None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from schemas.errors import RunError
+from schemas.errors import Diverged
 from schemas.events import CommitLost, Committed, Event, Notice, StageFailed, Uploading
 from schemas.records.run import Start, StepMetrics, Version
 from workers.checkpoint.snapshot import Snapshot, writers
@@ -46,7 +46,7 @@ class AsyncCheckpointWriter:
         try:
             for blob, tensors in snapshot.items():
                 if name := tensors.first_nonfinite():
-                    raise RunError(
+                    raise Diverged(
                         f"it diverged: {name} ({blob}) was not finite at step {draft.step}, so that step was "
                         "not published. Lower `optimizer.lr`."
                     )

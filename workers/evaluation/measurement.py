@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from schemas.config.evaluation import ScoreKind
+from schemas.log import logger
 from schemas.records.run import VersionId
 from schemas.records.scores import Score
 from workers.evaluation import validation
@@ -47,7 +48,6 @@ def sweep(
     sets: Sequence[str],
     points: Sequence[Sampling],
     network: Callable[[str], FeatureNetwork],
-    say: Callable[[str], None],
 ) -> Iterator[tuple[int, Sampling, list[Score]]]:
     """Yields scores with their step and settings. The losses do not depend on how one samples, and come once."""
     stage, settings = context.load(context.stage), context.settings
@@ -57,12 +57,12 @@ def sweep(
         measurement = Measurement(point, kind, sets, network)
         return measurement.scores([measurement.share(stage)])
 
-    say(f"Measuring '{context.stage}' at step {stage.version.step:,}")
+    logger.info(f"Measuring '{context.stage}' at step {stage.version.step:,}")
     yield stage.version.step, {}, measured("validation", {}, psnr_images=0)
     for sampling in points:
         scores = []
         if sampling:
-            say("  with " + ", ".join(f"{key} {value:g}" for key, value in sampling.items()))
+            logger.info("  with " + ", ".join(f"{key} {value:g}" for key, value in sampling.items()))
         if stage.config.upsamples and context.draws_like_its_data and settings.psnr_images:
             scores = [s for s in measured("validation", sampling, validation_examples=1) if s.name.startswith("psnr")]
         yield stage.version.step, sampling, scores + (measured("quality", sampling) if settings.metrics else [])

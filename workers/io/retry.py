@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import tenacity
 
 from schemas.errors import StoreError
+from schemas.log import logger
 from workers.io.credentials import hidden
 
 T = TypeVar("T")
@@ -54,14 +55,11 @@ def _may_pass(error: BaseException) -> bool:
 
 
 class Retrier:
-    def __init__(
-        self, location: str, patience: float, secrets: list[str], warn: Callable[[str], None], subject: Subject = STORE
-    ) -> None:
+    def __init__(self, location: str, patience: float, secrets: list[str], subject: Subject = STORE) -> None:
         self._subject = subject
         self._location = location
         self._patience = patience
         self._secrets = secrets
-        self._warn = warn
         self._warned = -float("inf")
         self._gave_up = False
 
@@ -96,7 +94,7 @@ class Retrier:
         if time.monotonic() - self._warned > _REPORT_SECONDS:
             self._warned = time.monotonic()
             cause = self._cause(error)
-            self._warn(f"{self._subject.noun} did not answer ({cause}). Retrying for up to {self._patience:g} s.")
+            logger.warning(f"{self._subject.noun} did not answer ({cause}). Retrying for up to {self._patience:g} s.")
 
     def _explain(self, error: Exception) -> str:
         _, noun, options, comfort = self._subject

@@ -144,5 +144,5 @@ def open_volume(url: str, worker_config: WorkerConfig) -> tuple[Volume, str]:
     keeps_listings = "hf://" in url or "::" in url
     fresh = {"skip_instance_cache": True} if keeps_listings else {"use_listings_cache": False}
     options = worker_config.data_options_for(url) | fresh
-    fs, path, retry = open_file_system(url, options, worker_config.retry_for, lambda _: None, DATA_SOURCE)
+    fs, path, retry = open_file_system(url, options, worker_config.retry_for, DATA_SOURCE)
     return Volume() if isinstance(fs, LocalFileSystem) else _Remote(url, fs, retry), path

@@ -10,6 +10,7 @@ from schemas.config.evaluation import HIGHER_IS_BETTER, RANKED
 from schemas.errors import RunError, Stopped
 from schemas.events import Failure
 from schemas.jobs import EvaluateJob
+from schemas.log import logger
 from schemas.records.run import Version, VersionId, WorkerInfo
 from schemas.records.scores import Evaluation, Score, find_score
 from workers.distributed.process_group import ProcessGroup
@@ -82,7 +83,9 @@ class Evaluator:
         if isinstance(again, _Result):
             before = _on_the_new_basis(before, best, again.scores)
         elif isinstance(again, Failure):
-            stage.warn(f"The ranking of '{stage.name}' begins anew, as its best could not be scored: {again.message}")
+            logger.warning(
+                f"The ranking of '{stage.name}' begins anew, as its best could not be scored: {again.message}"
+            )
         evaluation = Evaluation(
             stage=job.version.stage,
             version=job.version.id,

@@ -1,7 +1,7 @@
 """What a worker keeps from job to job to feed its stages: the prepared data, their loaders, and the text encoder."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from schemas.config.evaluation import TRAINING_SET
 from schemas.errors import RunError
 from schemas.jobs import WorkerConfig
+from schemas.log import logger
 from schemas.records.run import Encoder, Start
 from workers.data.eval_sets import FixedExamples, own_examples, prepared_examples
 from workers.data.loader import Loader
@@ -27,8 +28,8 @@ from workers.store.prepared import PreparedStore
 class LoaderCache:
     """For the jobs of one start."""
 
-    def __init__(self, worker_config: WorkerConfig, device: torch.device, warn: Callable[[str], None]) -> None:
-        self._worker_config, self._device, self._warn = worker_config, device, warn
+    def __init__(self, worker_config: WorkerConfig, device: torch.device) -> None:
+        self._worker_config, self._device = worker_config, device
         self._data: PreparedData | None = None
         self._encoder: TextEncoder | None = None
         self._loaders: dict[str, Loader] = {}
@@ -57,7 +58,7 @@ class LoaderCache:
         data = self._open(start)
         stream = ExampleStream(data, start, stage, phase=phase, drops_captions=drops_captions)
         if data.cache and not stream.fits_cache:
-            self._warn(
+            logger.warning(
                 f"{stage}: the cache of {decimal(data.cache.limit)} is smaller than what the stage reads at a "
                 "time, so it fetches single examples. Raise `data.cache_size`; `cascade plan` says to what."
             )
@@ -81,7 +82,7 @@ class LoaderCache:
 
     def _open(self, start: Start) -> PreparedData:
         if self._data is None:
-            store = PreparedStore.of(self._worker_config, self._warn)
+            store = PreparedStore.of(self._worker_config)
             dataset = store.dataset(start.dataset)
             if dataset is None or not dataset.parts:
                 raise RunError(f"its prepared data are not in {store.location}. Train again, which prepares them.")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from schemas.errors import RunError
 from schemas.jobs import WorkerConfig
+from schemas.log import logger
 from schemas.records.run import Needed, Position, Start
 from workers.checkpoint.snapshot import Snapshot, Tensors, read_snapshot
 from workers.data.batches import Batch
@@ -28,16 +29,14 @@ _STEPS = 3
 _VALIDATED = range(2)
 
 
-def smoke_test(
-    store: RunStore, worker_config: WorkerConfig, start: Start, names: Sequence[str], say: Callable[[str], None]
-) -> None:
+def smoke_test(store: RunStore, worker_config: WorkerConfig, start: Start, names: Sequence[str]) -> None:
     process_group = ProcessGroup(worker_config.device)
     with (
-        contextlib.closing(LoaderCache(worker_config, process_group.device, store.warn)) as loader_cache,
+        contextlib.closing(LoaderCache(worker_config, process_group.device)) as loader_cache,
         fork_global_rng(process_group.device),
     ):
         for name in names:
-            rehearsal = _Rehearsal(store, start, name, process_group, loader_cache, say)
+            rehearsal = _Rehearsal(store, start, name, process_group, loader_cache)
             rehearsal.measure(*rehearsal.train())
 
 
@@ -49,7 +48,6 @@ class _Rehearsal:
         name: str,
         process_group: ProcessGroup,
         loader_cache: LoaderCache,
-        say: Callable[[str], None],
     ) -> None:
         self._store, self._start, self._name, self._process_group, self._loader_cache = (
             store,
@@ -59,7 +57,7 @@ class _Rehearsal:
             loader_cache,
         )
         self._config = start.config.stage(name)
-        self._say: Callable[[str], None] = lambda text: say(f"{name}  {text}")
+        self._say: Callable[[str], None] = lambda text: logger.info(f"{name}  {text}")
 
     def _latest(self, name: str) -> tuple[Position, Snapshot] | None:
         stage, source = self._store.stage(name), self._start.config.stage(name).init_from

@@ -4,7 +4,7 @@ import traceback
 
 import torch
 
-from schemas.errors import CascadeError, StoreError, UsageError
+from schemas.errors import CascadeError, Diverged, StoreError, UsageError
 from schemas.events import Failure
 from schemas.jobs import EvaluateJob, Job, PreviewJob
 
@@ -40,6 +40,8 @@ def describe_failure(error: BaseException, job: Job | None = None) -> Failure:
         return Failure(message=str(error), kind="store")
     if isinstance(error, UsageError):
         return Failure(message=str(error), kind="input")
+    if isinstance(error, Diverged):
+        return Failure(message=str(error), kind="diverged")
     if isinstance(error, CascadeError):
         return Failure(message=str(error))
     if is_out_of_memory(error) and isinstance(job, PreviewJob):

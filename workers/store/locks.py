@@ -12,13 +12,13 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable
 from typing import Self
 
 import psutil
 from pydantic import ValidationError
 
 from schemas.errors import RunError, StoreError
+from schemas.log import logger
 from schemas.records.run import Record
 from workers.io.object_store import Files
 
@@ -54,8 +54,8 @@ def new_writer() -> str:
 class WriterLock:
     """Held within `with`. Entering raises `Locked`, and may wait a minute to see whether another machine is alive."""
 
-    def __init__(self, files: Files, name: str, writer: str, warn: Callable[[str], None]) -> None:
-        self._files, self._name, self._writer, self._warn = files, name, writer, warn
+    def __init__(self, files: Files, name: str, writer: str) -> None:
+        self._files, self._name, self._writer = files, name, writer
         self._released = threading.Event()
         self._beating = threading.Thread(target=self._beat, daemon=True)
 
@@ -106,7 +106,7 @@ class WriterLock:
 
     def _still_beats(self, other: str, claim: _Claim) -> bool:
         """Watches for a change, as the clocks of two machines may differ."""
-        self._warn(
+        logger.warning(
             f"A command on {claim.host} has been writing here. Waiting up to {_STALE_SECONDS} s for a sign of it."
         )
         beat, deadline = self._files.read(self._beat_path(other)), time.monotonic() + _STALE_SECONDS

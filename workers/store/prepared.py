@@ -1,7 +1,6 @@
 """Prepared data, in a run or in a place that runs share: shards named by their contents, and records of them."""
 
 import hashlib
-from collections.abc import Callable
 from typing import TypeVar
 
 from pydantic import ValidationError
@@ -35,12 +34,10 @@ class PreparedStore:
         self.is_local = files.is_local
 
     @classmethod
-    def of(cls, worker_config: WorkerConfig, warn: Callable[[str], None] = lambda _: None) -> "PreparedStore":
+    def of(cls, worker_config: WorkerConfig) -> "PreparedStore":
         if url := worker_config.prepared:
-            return cls(
-                open_files(url, worker_config.data_options_for(url), worker_config.retry_for, warn, PREPARED_PLACE)
-            )
-        return cls(open_files(worker_config.store, worker_config.storage_options, worker_config.retry_for, warn))
+            return cls(open_files(url, worker_config.data_options_for(url), worker_config.retry_for, PREPARED_PLACE))
+        return cls(open_files(worker_config.store, worker_config.storage_options, worker_config.retry_for))
 
     def mark(self) -> None:
         """Keeps a shared place from being read as part of the data that it lies in."""

@@ -5,8 +5,7 @@ import json
 import re
 import time
 import uuid
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -15,6 +14,7 @@ from schemas.config.run import Config
 from schemas.config.stage import StageConfig
 from schemas.config.stored_defaults import migrate_start, with_recorded_defaults
 from schemas.errors import UsageError
+from schemas.log import logger, muted
 from schemas.records.run import STORE_FORMAT, Preview, RunRecord, Start
 from workers.io.object_store import Files
 from workers.io.open import open_files
@@ -30,11 +30,8 @@ _CLUTTER = {".DS_Store", "Thumbs.db", "lost+found", ".gitkeep", ".gitignore"}
 
 
 class RunStore:
-    def __init__(
-        self, files: Files, warn: Callable[[str], None] = warnings.warn, options: Mapping[str, Any] | None = None
-    ) -> None:
+    def __init__(self, files: Files, options: Mapping[str, Any] | None = None) -> None:
         self.options = dict(options or {})
-        self.warn = warn
         self._files = files
         self.location = files.location()
         self.name = re.split(r"[/\\]", self.location.rstrip("/"))[-1]
@@ -48,17 +45,15 @@ class RunStore:
         options: Mapping[str, Any] | None = None,
         *,
         retry_for: float = INTERACTIVE_RETRY_SECONDS,
-        warn: Callable[[str], None] = warnings.warn,
     ) -> "RunStore":
-        """`warn` hears of retries, and of damage that was worked around."""
-        return cls(open_files(url, options or {}, retry_for, warn), warn, options)
+        return cls(open_files(url, options or {}, retry_for), options)
 
     def stage_names(self) -> list[str]:
         return [name for name in self._files.names("stages") if name not in _CLUTTER]
 
     def stage(self, name: str, writer: str | None = None) -> StageStore:
         """With a `writer` from `writing`, it commits only while that holds the stage's lock."""
-        return StageStore(self._files, name, self.warn, writer)
+        return StageStore(self._files, name, writer)
 
     def can_fence(self) -> bool:
         return self._files.can_fence(RUN_FILE)
@@ -70,17 +65,17 @@ class RunStore:
         with contextlib.ExitStack() as locks:
             if writer:
                 for name in sorted(stages):
-                    locks.enter_context(WriterLock(self._files, f"stages/{name}", writer, self.warn))
+                    locks.enter_context(WriterLock(self._files, f"stages/{name}", writer))
             yield writer
 
     def _lock_starts(self, locks: contextlib.ExitStack) -> None:
         """Commands on different stages may start together, and each holds this for a moment only."""
         for _ in range(_STARTS_ATTEMPTS):
-            with contextlib.suppress(Locked):
-                locks.enter_context(WriterLock(self._files, "starts", new_writer(), lambda _: None))
+            with contextlib.suppress(Locked), muted():
+                locks.enter_context(WriterLock(self._files, "starts", new_writer()))
                 return
             time.sleep(1)
-        locks.enter_context(WriterLock(self._files, "starts", new_writer(), self.warn))
+        locks.enter_context(WriterLock(self._files, "starts", new_writer()))
 
     def exists(self) -> bool:
         """Whether there is a run here. Raises if there is one that this release cannot read."""
@@ -154,7 +149,9 @@ class RunStore:
         for number in reversed(self.start_numbers()):
             if start := self.start(number):
                 return start
-            self.warn(f"{self._files.location(_start_path(number))} is damaged, or from a later release. Ignoring it.")
+            logger.warning(
+                f"{self._files.location(_start_path(number))} is damaged, or from a later release. Ignoring it."
+            )
         return None
 
     def current_start(self) -> Start:

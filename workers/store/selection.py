@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from schemas.config.stage import StageConfig
 from schemas.errors import UsageError
+from schemas.log import logger
 from schemas.records.run import Version
 from workers.store.scores import best_version, best_with_weights, deciding_metric
 from workers.store.versions import StageStore
@@ -62,7 +63,7 @@ class CheckpointChoice:
             return kept
         lost = f"Stage '{stage.name}' was best by {metric} at step {version.step:,}, whose weights were not kept"
         if metric == own and (kept := best_with_weights(stage, latest, metric)):
-            stage.warn(f"{lost}. Using the best of those that were, at step {kept.step:,}.")
+            logger.warning(f"{lost}. Using the best of those that were, at step {kept.step:,}.")
             return kept
         raise UsageError(f"{lost}; `keep: {{best: {metric}}}` keeps them. {describe_kept(stage)}")
 

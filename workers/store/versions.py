@@ -17,6 +17,7 @@ from pydantic import ValidationError
 
 from schemas.config.evaluation import ScoreKind
 from schemas.errors import RunError, StoreError
+from schemas.log import logger
 from schemas.records.run import Heartbeat, StepMetrics, StoredFile, Version, VersionId
 from schemas.records.scores import Evaluation
 from workers.io.object_store import BlobWriter, Files
@@ -62,12 +63,11 @@ def new_nonce() -> str:
 
 
 class StageStore:
-    def __init__(self, files: Files, stage: str, warn: Callable[[str], None], writer: str | None = None) -> None:
+    def __init__(self, files: Files, stage: str, writer: str | None = None) -> None:
         self.name = stage
         self._writer = writer
         self._files = files
         self._folder = f"stages/{stage}"
-        self.warn = warn
 
     def _record_path(self, number: int) -> str:
         return f"{self._folder}/versions/{number:08d}.json"
@@ -205,7 +205,7 @@ class StageStore:
                     problem = problem or f"version {version.number} is damaged: {damage}"
                 continue
             if problem:
-                self.warn(
+                logger.warning(
                     f"In stage '{self.name}', {problem}. Using version {version.number}, at step {version.step:,}."
                 )
             return head, Loaded(version, value)
@@ -217,7 +217,7 @@ class StageStore:
                 f"backup, or move {self._files.location(self._folder)} away to train it anew."
             )
         if problem:
-            self.warn(f"In stage '{self.name}', {problem}. There is no earlier version.")
+            logger.warning(f"In stage '{self.name}', {problem}. There is no earlier version.")
         return head, None
 
     def metrics(self, version: Version) -> list[StepMetrics]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from schemas.config.stage import StageConfig
-from schemas.errors import RunError
+from schemas.errors import Diverged, RunError
 from schemas.events import Event, Notice, Progress
 from schemas.records.run import StepMetrics
 from workers.checkpoint.metadata import mean_loss
@@ -69,7 +69,7 @@ def _check_streak(trainer: Trainer, stage: StageConfig) -> None:
     precision = ", or use `precision: bf16` or `fp32`" if trainer.precision == "fp16" else ""
     if position.nonfinite_streak == position.step:  # no update was made, so the rate cannot be the cause
         raise RunError(f"{cause}. Check its data, its initial weights and any loss of your own{precision}.")
-    raise RunError(
+    raise Diverged(
         f"it diverged: {cause}. Lower `optimizer.lr` (now "
         f"{stage.optimizer.lr:g}) or lengthen `optimizer.warmup_steps`{precision}, and train again. "
         "If it diverges at once, `cascade rollback` goes further back."

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 
 from schemas.errors import RunError, UsageError
+from schemas.log import logger
 from schemas.records.run import Needed, Start
 from workers.checkpoint.snapshot import Tensors
 from workers.stages.base import FrozenStage
@@ -27,7 +28,7 @@ def read_needed(store: RunStore, start: Start, dependent: str, name: str, step: 
         with contextlib.suppress(DamagedVersion), stage.blob(version, choice.blob(version)) as path:
             weights = Tensors.load(path)
             if version.step != step and version.kind != "import":
-                store.warn(
+                logger.warning(
                     f"'{dependent}' needs '{name}' at step {step:,}, whose weights are no longer there, "
                     f"and gets those of step {version.step:,}."
                 )

@@ -10,6 +10,7 @@ from typing import Any
 from schemas.config.run import Cascade
 from schemas.config.stage import InitFrom
 from schemas.errors import UsageError, suggest
+from schemas.log import logger
 from schemas.records.exports import Conventions, Manifest
 from schemas.records.run import Encoder, Start, Version
 from workers.io.scratch import scratch_folder
@@ -25,14 +26,13 @@ class InitialWeights:
         self.key = f"stages.{stage}.init_from"
         self._own_name = stage
         self._name = source.stage or stage
-        self._warn = run.warn
         self._file, self._run = None, run
         if source.path:
             path = Path(source.path)
             files = (path, path / _IN_PIPELINE, path / f"{self._name}.safetensors", path / self._name / _IN_PIPELINE)
             self._file = next((file for file in files if file.is_file()), None)
             same_protocol = source.path.partition("://")[0] == run.location.partition("://")[0]
-            self._run = RunStore.at(source.path, run.options if same_protocol else {}, warn=run.warn)
+            self._run = RunStore.at(source.path, run.options if same_protocol else {})
         self._in_this_run = source.path is None
         self.from_pipeline = self._file is not None and self._file.match(_IN_PIPELINE)
         self.location = str(self._file or self._run.location)
@@ -80,14 +80,14 @@ class InitialWeights:
         """Such weights load, and training can adapt them, but it begins far from where they were."""
         ours, theirs = Conventions.of(config, encoder, self._own_name), self._conventions(config, encoder)
         if theirs is None and config.stage(self._own_name).is_built_in:
-            self._warn(
+            logger.warning(
                 f"{self.key} does not say how it was trained. Check that it had this text encoder, and "
                 f"`diffusion: {{prediction: {ours.prediction}, schedule: {ours.schedule}}}`."
             )
         elif theirs and theirs != ours:
             was = f"prediction {theirs.prediction}, schedule {theirs.schedule}"
             was += ", another encoder" if theirs.encoder != ours.encoder else ""
-            self._warn(
+            logger.warning(
                 f"{self.key} was trained with another text encoder or `diffusion` ({was}), "
                 "and has to adapt to this one."
             )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from schemas.config.stage import StageConfig
 from schemas.errors import RunError, UsageError
+from schemas.log import logger
 from schemas.records.run import Start, Version
 from workers.checkpoint.snapshot import Tensors
 from workers.runtime.global_rng import HOST
@@ -52,7 +53,7 @@ def _warn_if_blown_up(stage: StageStore, version: Version) -> None:
         remedy = (
             "`--at best` takes its best ones" if version.trend and version.trend.last_healthy else "It has no others"
         )
-        stage.warn(
+        logger.warning(
             f"These weights of '{stage.name}' are from after its loss blew up, "
             f"near step {version.blow_up.step:,}. {remedy}."
         )

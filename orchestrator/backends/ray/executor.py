@@ -13,6 +13,7 @@ from orchestrator.backends.ray.cluster import Node, ask_all, living_nodes, refus
 from schemas.config.run import DeviceChoice
 from schemas.errors import CascadeError, RunError, Stopped, UsageError
 from schemas.jobs import WorkerConfig
+from schemas.log import logger
 from workers.data.preparation.executor import TaskContext, TaskExecutor
 
 T = TypeVar("T")
@@ -30,7 +31,6 @@ class RayExecutors:
         run_id: str | None,
         paths: list[tuple[str, str]],
         device: DeviceChoice,
-        warn: Callable[[str], None],
     ) -> None:
         """Leaves out the nodes that do not see the `paths`, or the place for prepared data."""
         self._device = device
@@ -41,9 +41,11 @@ class RayExecutors:
         for node, (key, problem) in list(faults.values())[:1]:
             if not self._nodes:
                 raise UsageError(f"{key}: the node {node.host} {problem}.")
-            warn(f"{len(faults)} of {len(nodes)} nodes do not help to prepare the data: {node.host} {problem}.")
+            logger.warning(
+                f"{len(faults)} of {len(nodes)} nodes do not help to prepare the data: {node.host} {problem}."
+            )
         if not nodes:
-            warn("No node of the cluster has a CPU for Ray. The data are prepared once one has.")
+            logger.warning("No node of the cluster has a CPU for Ray. The data are prepared once one has.")
         self._where = _among(self._nodes) if faults else {}
 
     def for_images(self, count: int) -> TaskExecutor:

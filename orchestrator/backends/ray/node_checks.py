@@ -58,7 +58,7 @@ def blind_spot(
     """The config key of something that this node lacks, and what is wrong with it."""
     adopt_credentials(worker_config.credentials)
     try:
-        store = RunStore.at(worker_config.store, worker_config.storage_options, warn=lambda _: None)
+        store = RunStore.at(worker_config.store, worker_config.storage_options)
         if run_id and store.run_id() != run_id:
             return "store", f"does not see the run at {store.location}. Use an object store, or a folder that all mount"
     except CascadeError as error:

@@ -1,5 +1,6 @@
 """The train function of a Ray worker: joins its team, and serves."""
 
+import logging
 import os
 import socket
 from datetime import timedelta
@@ -13,6 +14,8 @@ from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-de
 
 from orchestrator.backends.ray.broker import ActorLink
 from orchestrator.backends.ray.worker_group import GroupSpec
+from schemas.events import Notice
+from schemas.log import log_to
 from workers.distributed.process_group import ProcessGroup
 from workers.runtime.failures import machine_fault
 from workers.worker import serve
@@ -49,8 +52,15 @@ def work(spec: GroupSpec) -> None:
         os.environ.update(
             LOCAL_RANK=str(context.get_local_rank()), LOCAL_WORLD_SIZE=str(context.get_local_world_size())
         )
+    link = ActorLink(spec.broker, spec.id, rank)
+
+    def forward(record: logging.LogRecord) -> None:
+        if process_group.is_main:  # the other ranks would repeat its messages
+            link.emit(Notice(text=record.getMessage(), warning=record.levelno >= logging.WARNING))
+
     try:
-        serve(worker_config, process_group, ActorLink(spec.broker, spec.id, rank))
+        with log_to(forward):
+            serve(worker_config, process_group, link)
     except Exception as error:
         # The driver has been told. The original may not survive pickling on its way to Ray's controller.
         raise RuntimeError(machine_fault(error) or repr(error)) from None

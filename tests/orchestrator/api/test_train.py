@@ -140,7 +140,7 @@ def test_unreadable_data_are_a_usage_error(config, tmp_path):
 
 
 def test_a_finished_stage_is_given_no_devices(trained):
-    run = Preflight(load_config(changed(trained, stages__sr__steps=21)), None, print)
+    run = Preflight(load_config(changed(trained, stages__sr__steps=21)), None)
     run_plan = run.look_ahead(
         {"base": 24, "sr": 24}, Resources("cuda", "GPU", 3, 6, 6, True, local=True), [Pool("all", 3)]
     )

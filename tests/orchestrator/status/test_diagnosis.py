@@ -3,6 +3,7 @@ import pytest
 from orchestrator import load
 from orchestrator.status.diagnosis import Evidence, diagnose
 from schemas.config.stage import StageConfig
+from schemas.events import Failure
 from schemas.records.run import VersionId
 from schemas.records.scores import Score
 from tests.support import draft_after
@@ -53,7 +54,11 @@ def test_a_healthy_stage_gets_no_verdict(facts):
         ({"loss": 0.3}, "diverging", "risen to 0.3 from 0.1"),
         ({"validation_loss": None}, "diverging", "not finite"),
         ({"validation_loss": 7, "best": 7, "loss": 7}, "diverging", "is 7, where an untrained one has 0.8"),
-        ({"error": "it diverged: from step 9, the loss was NaN. Lower it."}, "diverging", "from step 9"),
+        (
+            {"error": Failure(message="it diverged: from step 9, the loss was NaN.", kind="diverged")},
+            "diverging",
+            "from step 9",
+        ),
         ({"validation_loss": 0.13}, "overfitting", "0.13 from 0.1 at step 5"),
         ({"caption_gap": 0.004}, "ignoring_captions", "+0.40% (± 0.30%, over 512 draws)"),
         ({"caption_gap": 0.001, "gap_error": 0.0001}, "ignoring_captions", "+0.10%"),

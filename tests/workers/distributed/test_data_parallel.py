@@ -60,7 +60,9 @@ def _play(rank, folder, config, dataset, results):
             return outcome
 
         start = make_start(config | {"defaults": config["defaults"] | settings}).model_copy(update={"dataset": dataset})
-        link = Script(TrainJob(start=start, stage="base", to_step=to, resumed_version=99) for to in to_steps)
+        link = Script(
+            TrainJob(start=start, code=start.code, stage="base", to_step=to, resumed_version=99) for to in to_steps
+        )
         Trainer.step = watched
         serve(
             WorkerConfig(store=str(folder / name), storage_options={}, retry_for=1, device="cpu"), process_group, link

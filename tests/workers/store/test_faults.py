@@ -32,6 +32,8 @@ from workers.store.retention import collect_garbage, prune
 from workers.store.rollback import roll_back
 from workers.store.versions import new_nonce
 
+# A fault here may be retried, but it must never be reported as damage.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*did not answer")
 OPERATIONS = ["_read", "_names", "_write", "_create", "_put", "_fetch", "_delete"]
 FAULTS = ["crash before", "crash after", "passing error", "lost reply", "disk full", "outage", "outage after"]
 KINDS = ["writer", "reader", "rollback", "gc"]
@@ -51,15 +53,12 @@ class Actor(threading.Thread):
         self._lasting, self._work = None, work
         self.error, self.done = None, False
 
-        files = open_files(url, {}, patience=60, warn=lambda _: None)
+        files = open_files(url, {}, patience=60)
         for name in OPERATIONS:
             setattr(files, name, functools.partial(self.gate, getattr(files, name)))
-        self.stage = RunStore(files, warn=self._refuse_warning).stage("base")
+        self.stage = RunStore(files).stage("base")
         self.start()
         self.done = self._reports.get()
-
-    def _refuse_warning(self, text):
-        raise AssertionError(f"nothing here is damage, yet: {text}")
 
     def run(self):
         try:
@@ -109,7 +108,7 @@ class World:
         self._patches.append(mock.patch.object(Files, "scratch", lambda _: contextlib.nullcontext(self._scratch())))
         for patch in self._patches:
             patch.start()
-        self.observer = RunStore.at(self.url, warn=pytest.fail).stage("base")
+        self.observer = RunStore.at(self.url).stage("base")
         self.actors, self.seen = [], {}
         for _ in range(3):
             self.writer(self.observer)

@@ -15,7 +15,7 @@ from workers.store.rollback import roll_back
 
 @pytest.fixture
 def stage(tmp_path):
-    return RunStore.at(str(tmp_path), warn=lambda _: None).stage("base")
+    return RunStore.at(str(tmp_path)).stage("base")
 
 
 @pytest.mark.parametrize(
@@ -63,8 +63,9 @@ def test_gc_counts_from_the_newest_version_that_is_whole(stage, tmp_path):
     assert numbers_with_weights(tmp_path) == [3, 4, 5, 6]
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_reader_that_retention_overtakes_moves_on_without_a_warning(tmp_path):
-    stage = RunStore.at(str(tmp_path), warn=pytest.fail).stage("base")
+    stage = RunStore.at(str(tmp_path)).stage("base")
     publish(stage, None)
 
     def slow_read(version):

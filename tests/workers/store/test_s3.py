@@ -107,7 +107,7 @@ def test_a_lasting_outage_stops_the_run_with_earlier_versions_intact(minio, prox
 
 
 def test_a_failed_read_is_not_damage(minio, proxy):
-    stage = RunStore.at(minio.new_store(), proxy.options, retry_for=0.2, warn=lambda _: None).stage("base")
+    stage = RunStore.at(minio.new_store(), proxy.options, retry_for=0.2).stage("base")
     publish(stage, publish(stage, None))
     proxy.drops_request = lambda request: b"/blobs/00000002" in request
     with pytest.raises(StoreError, match="did not answer"):

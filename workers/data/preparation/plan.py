@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
 from typing import get_args
 
 from schemas.config.run import Cascade
 from schemas.errors import StoreError
 from schemas.jobs import WorkerConfig
+from schemas.log import logger
 from schemas.records.prepared import Dataset
 from schemas.records.run import NO_DATASET, EmbeddingMode, Encoder, Start, digest
 from workers.data.images import missing_extras
@@ -33,13 +33,12 @@ class DataPlan(contextlib.ExitStack):
         worker_config: WorkerConfig,
         encoder: Encoder | None,
         previous: Start | None = None,
-        warn: Callable[[str], None] = lambda _: None,
         reading: Reading = "splits",
         limit: int | None = None,
     ) -> None:
         """`reading` is that of the training sources. With a `limit`, a large source is only sampled."""
         super().__init__()
-        self.config, self.worker_config, self.encoder, self._warn = config, worker_config, encoder, warn
+        self.config, self.worker_config, self.encoder = config, worker_config, encoder
         self.needs = DataRequirements(config)
         self._reading, self._limit = reading, limit
         outline = describe_needs(self.needs) + [reading] * (reading != "splits")
@@ -50,7 +49,7 @@ class DataPlan(contextlib.ExitStack):
 
     @functools.cached_property
     def store(self) -> PreparedStore:
-        return PreparedStore.of(self.worker_config, self._warn)
+        return PreparedStore.of(self.worker_config)
 
     def mode_for(self, embedding_bytes: int) -> EmbeddingMode | None:
         if self.config.text is None or self.config.text.encoder is None:
@@ -109,7 +108,7 @@ class DataPlan(contextlib.ExitStack):
             last = self.store.latest(self.key)
             if last is None or not self._suits(last):
                 raise
-            self._warn(f"{str(error).partition('. ')[0]}, so the data are taken as they were last prepared.")
+            logger.warning(f"{str(error).partition('. ')[0]}, so the data are taken as they were last prepared.")
             return last
         if missing_extras():
             ids += [self.dataset_id(mode, lacks_extras=True) for mode in modes]
