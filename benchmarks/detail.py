@@ -49,7 +49,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         run = train_upsampler(Path(folder))
         for spacing in (evenly_spaced, sampling_timesteps):
-            with mock.patch("workers.stages.diffusion.sampling_timesteps", spacing):
+            with mock.patch("workers.diffusion.samplers.sampling_timesteps", spacing):
                 for sampler in SAMPLERS:
                     pictures = run.sample(n=32, sampler=sampler, from_stage="sr", image=Image.new("L", (4, 4), 128))
                     shares = [*surviving_grain(sampler).tolist(), np.mean(list(map(grain_of, pictures))) / GRAIN]

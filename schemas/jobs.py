@@ -1,13 +1,16 @@
 """What a driver asks of a group of workers."""
 
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import Field
 
 from schemas.config.code import Code
 from schemas.config.evaluation import ScoreKind
+from schemas.config.model_base import ExampleSpec
 from schemas.config.run import Config, DeviceKind
-from schemas.records.run import Record, Start, Version
+from schemas.config.stage import StageConfig
+from schemas.records.run import Record, StagePlan, Start, Version, example_spec
 
 _USUAL_PROTOCOLS = ("s3", "gs", "gcs", "az", "abfs", "hf", "http", "https", "ftp", "sftp")
 
@@ -53,6 +56,32 @@ class WorkerConfig(Record):
         if not suits:
             return {}
         return self.storage_options if len(protocols) == 1 else {protocols[-1]: self.storage_options}
+
+
+@dataclass(frozen=True)
+class StageSpec:
+    """Everything that defines one stage for a job: the start's record, the stage's name and the user's code."""
+
+    start: Start
+    name: str
+    code: Code = field(default_factory=Code)
+    """It never comes from a stored record: only code that the user has named or trusted may run."""
+
+    @property
+    def config(self) -> StageConfig:
+        return self.start.config.stage(self.name)
+
+    @property
+    def plan(self) -> StagePlan:
+        return self.start.plans[self.name]
+
+    @property
+    def example(self) -> ExampleSpec:
+        return example_spec(self.start.config, self.name, self.start.encoder)
+
+    def sibling(self, name: str) -> "StageSpec":
+        """Returns the spec of another stage of the same run."""
+        return replace(self, name=name)
 
 
 class TrainJob(Record):

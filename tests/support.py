@@ -20,9 +20,11 @@ from PIL import Image
 
 import orchestrator
 from schemas.config.loading import load_config
+from schemas.jobs import StageSpec
 from schemas.records.run import Encoder, StagePlan, Start, Version
 from tests import warm
 from workers.store import RunStore
+from workers.user_code import code_of
 
 REPOSITORY = Path(__file__).parent.parent
 COMMAND = str(Path(sys.executable).with_name("cascade"))
@@ -131,6 +133,10 @@ def make_start(config, text_dim=None):
     encoder = text_dim and Encoder(source="t5", revision="0", dim=text_dim, max_tokens=6)
     where = {"time": 0, "host": "here", "pid": 1, "backend": "sequential", "device": "cpu"}
     return Start(config=cascade, encoder=encoder, dataset="00", plans=plans, **where)
+
+
+def make_spec(config, name="base", text_dim=None):
+    return StageSpec(make_start(config, text_dim), name, code_of(load_config(config)))
 
 
 def draft_after(parent, nonce, **fields):

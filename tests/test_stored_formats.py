@@ -46,7 +46,7 @@ def assert_the_same_losses(project):
 
 
 def test_it_opens_whole_and_gives_the_same_sample(project, monkeypatch):
-    monkeypatch.setattr("workers.stages.diffusion.sampling_timesteps", lambda _: [995, 498])  # those of 0.1.0
+    monkeypatch.setattr("workers.diffusion.samplers.sampling_timesteps", lambda _: [995, 498])  # those of 0.1.0
     run, history = load(project / "cascade.yaml"), HISTORIES[project.name]
     assert run.verify().ok
     assert [(stage.step, stage.state) for stage in run.status()] == [(history[-1][1], "done")] * 2
@@ -83,7 +83,7 @@ def test_its_files_are_read_again_into_the_same_captions_and_split(released):
 
 
 def test_it_keeps_its_own_default_when_that_of_a_later_release_differs(released, monkeypatch):
-    monkeypatch.setattr(UNetConfig, "usual_lr", 0.05)
+    monkeypatch.setattr(UNetConfig, "default_lr", 0.05)
     train(released / "cascade.yaml", overrides={"defaults.steps": 12})
     assert_the_same_losses(released)
 

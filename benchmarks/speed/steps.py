@@ -8,8 +8,9 @@ from diffusers import DDPMScheduler
 import orchestrator
 from benchmarks.speed.bench import Bench, Config, Row, timed
 from schemas.config.loading import load_config
+from schemas.config.model_base import ExampleSpec
 from tests.support import changed
-from workers.models.unet import build_unet
+from workers.models.unet import UNet
 from workers.runtime.devices import autocast, kernels, resolve_precision
 from workers.runtime.process import claim_process, keep_freed_memory
 
@@ -23,7 +24,12 @@ class BareLoop:
         claim_process()
         if self.device.type == "cpu":
             keep_freed_memory()  # as a job does
-        self.unet = build_unet(self.stage, 3, _TEXT[1]).to(self.device, memory_format=torch.channels_last)
+        example = ExampleSpec(3, self.stage.image_size, self.stage.image_size, None, _TEXT)
+        self.unet = (
+            UNet(self.stage.model, example)
+            .build(gradient_checkpointing=False)
+            .to(self.device, memory_format=torch.channels_last)
+        )
         self.parameters = list(self.unet.parameters())
         self.optimizer = torch.optim.AdamW(self.parameters, 1e-4, (0.9, 0.99), weight_decay=0, fused=True)
         self.ema = [parameter.detach().clone() for parameter in self.parameters]

@@ -20,7 +20,7 @@ def checkpoint_choices(config: Cascade, at: At, *, raw: bool, average: int) -> d
     for item in [str(at)] if isinstance(at, str | int) else at:
         stage, value = match.groups() if (match := re.fullmatch(r"([\w.-]+)=(.*)", item)) else ("", item)
         # A custom stage has metrics of its own.
-        checked = not any(s.is_custom for s in ([config.stage(stage)] if stage else config.stages))
+        checked = not any(s.model.runs_user_code for s in ([config.stage(stage)] if stage else config.stages))
         named[stage and config.stage(stage).name] = _parsed(value, raw, average, checked=checked)
     usual = named.get("") or CheckpointChoice(raw=raw, average=average)
     return {stage.name: named.get(stage.name, usual) for stage in config.stages}

@@ -12,7 +12,7 @@ from orchestrator.scheduler import GroupShape
 from orchestrator.startup.placement import Placement, plan_stage
 from orchestrator.startup.preflight import Preflight
 from schemas.config.loading import ConfigSource, load_config
-from schemas.jobs import WorkerConfig
+from schemas.jobs import StageSpec, WorkerConfig
 from schemas.log import logger
 from workers.data.preparation.plan import DataPlan
 from workers.data.preparation.prepare import prepare
@@ -56,5 +56,5 @@ def debug(
 
         from workers.jobs.smoke_test import smoke_test
 
-        smoke_test(run.store, worker_config, start, run.names)
+        smoke_test(run.store, worker_config, [StageSpec(start, name, run.code) for name in run.names])
         logger.info(f"All went well, and {run.store.location} is as it was.")

@@ -16,7 +16,7 @@ from orchestrator.backends.local_executor import LocalExecutors
 from orchestrator.console.progress import Display
 from orchestrator.console.text import counted
 from orchestrator.startup.stored_run import chosen_device, located, worker_config_of
-from orchestrator.startup.user_code import with_trusted_code
+from orchestrator.startup.user_code import trusted_code
 from orchestrator.status.scores import StageScore, stage_scores
 from schemas.config.data import Source
 from schemas.config.evaluation import INCEPTION, TRAINING_SET, EvaluationConfig
@@ -24,7 +24,7 @@ from schemas.config.loading import locate
 from schemas.config.run import Cascade, Config, DeviceChoice
 from schemas.config.stage import TIMESTEPS
 from schemas.errors import UsageError, suggest
-from schemas.jobs import WorkerConfig
+from schemas.jobs import StageSpec, WorkerConfig
 from schemas.log import logger
 from schemas.records.run import Start
 from schemas.urls import secrets_in_urls
@@ -64,7 +64,8 @@ def evaluate(
 ) -> Iterator[StageScore]:
     """Yields each score as it is known."""
     config = config and store.with_recorded_defaults(config)[0]
-    start = with_trusted_code(store.current_start(), config, trust_code=request.trust_code)
+    start = store.current_start()
+    code = trusted_code(start, config, trust_code=request.trust_code)
     start = start.model_copy(update={"encoder": start.encoder and located(start.encoder, config)})
     names, settings = _trained_stages(store, start, request.stages), _settings(start, config, request)
     _check_sweep(start, names, request, settings)
@@ -98,9 +99,10 @@ def evaluate(
 
     with contextlib.closing(LoaderCache(worker_config, device)) as loader_cache:
         for name in names:
-            examples = functools.cache(functools.partial(loader_cache.fixed_examples, start, name))
-            context = EvalContext(store, start, name, settings, examples, weights, device)
-            sets = [on] if on else loader_cache.validation_sets(start, name)
+            spec = StageSpec(start, name, code)
+            examples = functools.cache(functools.partial(loader_cache.fixed_examples, spec))
+            context = EvalContext(store, spec, settings, examples, weights, device)
+            sets = [on] if on else loader_cache.validation_sets(spec)
             points = request.points(upsamples=bool(start.config.stage(name).upsamples))
             for step, sampling, scores in sweep(context, sets, points, network):
                 for score in stage_scores(name, step, scores):

@@ -15,13 +15,13 @@ import jinja2
 
 from orchestrator.api.outputs import not_ours
 from orchestrator.startup.stored_run import located
+from orchestrator.startup.user_code import trusted_code
 from schemas.config.run import Config
 from schemas.errors import UsageError, suggest
+from schemas.jobs import StageSpec
 from schemas.records.exports import MANIFEST_FILE, Conventions, ExportedFile, Manifest
 from schemas.records.run import Start, Version
-from workers.diffusion.samplers import sampling_timesteps
 from workers.io.object_store import sha256_of
-from workers.models.unet_arguments import unet_arguments
 from workers.store import RunStore
 from workers.store.selection import CheckpointChoice
 
@@ -43,6 +43,7 @@ def export_run(
     config: Config | None,
     *,
     force: bool = False,
+    trust_code: bool = False,
 ) -> Exported:
     if format not in _FORMATS:
         raise UsageError(f"format: there is no '{format}'. {suggest(format, _FORMATS)}")
@@ -52,10 +53,6 @@ def export_run(
         raise UsageError(f"No stage of {store.location} is trained yet. Run `cascade train` first.")
     for stage in stages:
         choices[stage.name].versions(store.stage(stage.name), stage)  # refuses a bad choice before anything is written
-        if format == "diffusers" and not stage.is_built_in:
-            raise UsageError(
-                f"--format: '{stage.name}' is not the built-in model, and has no pipeline. Use safetensors."
-            )
         place = folder / stage.name
         in_use = place.exists() and (not place.is_dir() or any(place.iterdir()))
         if format == "diffusers" and in_use and not (place.is_dir() and (force or Manifest.read(place).files)):
@@ -65,12 +62,13 @@ def export_run(
         f"Left out '{stage.name}', which is not trained yet." for stage in start.config.stages if stage not in stages
     ]
     names = [stage.name for stage in stages]
+    specs = _specs_with_pipelines(start, names, config, trust_code=trust_code) if format == "diffusers" else []
     folder.mkdir(parents=True, exist_ok=True)
     # An earlier export stays whole until this one is.
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as temporary:
         staged = Path(temporary)
         if format == "diffusers":
-            notes += _write_pipelines(store, start, names, choices, config, staged)
+            notes += _write_pipelines(store, specs, choices, config, staged)
             files = [_Staged(name, Path(name), path) for name in names for path in (staged / name).rglob("*")]
         else:
             _write_weights(store, start, names, choices, staged)
@@ -125,33 +123,51 @@ def _write_weights(
     for name in names:
         stage = start.config.stage(name)
         read_weights(store.stage(name), stage, choices[name])[1].save(folder / f"{name}.safetensors")
-        arguments = stage.model.model_dump(mode="json")
-        if stage.is_built_in:
-            arguments = unet_arguments(stage, start.config.data.channels, start.encoder.dim if start.encoder else None)
+        arguments = stage.model.network_arguments(StageSpec(start, name).example)
+        arguments = arguments or stage.model.model_dump(mode="json", exclude={"inherited"})
         (folder / f"{name}.json").write_text(json.dumps(arguments, indent=1))
+
+
+def _specs_with_pipelines(
+    start: Start, names: list[str], config: Config | None, *, trust_code: bool
+) -> list[StageSpec]:
+    """Returns the stages' specs, and refuses a stage that cannot write a pipeline."""
+    from workers.stages.build import make_stage
+
+    code = trusted_code(start, config, trust_code=trust_code)
+    specs = [StageSpec(start, name, code) for name in names]
+    for spec in specs:
+        if not make_stage(spec).defines("export_pipeline"):
+            raise UsageError(
+                f"--format: '{spec.name}' is not the built-in model, and has no pipeline. Use safetensors."
+            )
+    return specs
 
 
 def _write_pipelines(
     store: RunStore,
-    start: Start,
-    names: list[str],
+    specs: list[StageSpec],
     choices: Mapping[str, CheckpointChoice],
     config: Config | None,
     folder: Path,
 ) -> list[str]:
     import torch
 
+    from workers.diffusion.samplers import sampling_timesteps
     from workers.encoders.t5 import TextEncoder
     from workers.encoders.tokenizer import quiet_transformers
-    from workers.weights.diffusers_export import save_pipeline
+    from workers.stages.build import BuiltStage
     from workers.weights.load import read_weights
 
-    encoder, versions = start.encoder, dict[str, Version]()
+    start, names = specs[0].start, [spec.name for spec in specs]
+    encoder = start.encoder
+    versions: dict[str, Version] = {}
     text = TextEncoder(located(encoder, config), torch.device("cpu")).parts() if encoder and encoder.source else None
-    for name in names:
-        versions[name], weights = read_weights(store.stage(name), start.config.stage(name), choices[name])
+    for name, spec in zip(names, specs, strict=True):
+        versions[name], weights = read_weights(store.stage(name), spec.config, choices[name])
+        built = BuiltStage(spec, weights, step=versions[name].step)
         with quiet_transformers():
-            save_pipeline(start, name, weights, text, folder / name)
+            built.stage.export_pipeline(built.model.eval(), text, folder / name)
         for path in (folder / name).glob("text_encoder/*.safetensors") if name != names[0] else ():
             _share(folder / names[0] / "text_encoder" / path.name, path)
     source = importlib.resources.files(__package__).joinpath("model_card.md.jinja").read_text("utf-8")
@@ -159,6 +175,8 @@ def _write_pipelines(
     plain = bool(text and encoder and encoder.max_tokens == _PIPELINE_TOKENS and encoder.lowercase)
     for name in names:
         chain = start.config.chain(name)
+        if not all(stage.model.backbone for stage in chain):
+            continue  # the card describes the built-in pipelines
         chain = chain[max((place + 1 for place, stage in enumerate(chain) if stage.name not in names), default=0) :]
         about = {"chain": chain, "versions": versions, "choices": choices, "encoder": encoder, "plain": plain}
         (folder / name / "README.md").write_text(

@@ -17,6 +17,7 @@ from schemas.config.loading import ConfigSource, load_config
 from schemas.config.run import Config
 from schemas.config.stage import StageConfig
 from schemas.errors import RunError, UsageError
+from schemas.jobs import StageSpec
 from schemas.log import logger
 from schemas.records.run import NO_DATASET, VersionId, WorkerInfo
 from workers.checkpoint.metadata import checkpoint_metadata
@@ -53,7 +54,7 @@ def import_checkpoint(
         if run.previous:
             plans |= {name: plan for name, plan in run.previous.plans.items() if run.versions.get(name)}
         draft = run.draft_start(plans, run.previous.dataset if run.previous else NO_DATASET, "import", "cpu")
-        states = {name: as_state(saved, draft, name) for name, saved in chosen.items()}
+        states = {name: as_state(saved, StageSpec(draft, name, run.code)) for name, saved in chosen.items()}
 
         run.store.create()
         writer = stack.enter_context(run.store.writing(states))
@@ -84,9 +85,11 @@ def import_checkpoint(
 
 def _stages_in(checkpoint: Checkpoint, run: Preflight, display: Display, *, named: bool) -> dict[str, Saved]:
     config, chosen = run.config, {}
-    stages = [stage for stage in map(config.stage, run.names) if stage.model.kind == checkpoint.kind]
+    stages = [stage for stage in map(config.stage, run.names) if stage.model.library == checkpoint.library]
     if not stages or (named and len(stages) < len(run.names)):
-        raise UsageError(f"{checkpoint.path} is {checkpoint.kind}'s. Give its stages `model.kind: {checkpoint.kind}`.")
+        raise UsageError(
+            f"{checkpoint.path} is {checkpoint.library}'s. Give its stages `model.kind: {checkpoint.library}`."
+        )
     places = {stage.name: len(config.chain(stage.name)) - 1 for stage in stages}
     if len(set(places.values())) < len(places):
         raise UsageError(f"Several of {', '.join(places)} could take the same model. Choose with --stage.")
@@ -123,7 +126,7 @@ def _notes(saved: Saved, stage: StageConfig, config: Config, steps: int) -> list
                 notes.append(f"it was trained with {key} {value}, and goes on with the config's {ours}.")
     if saved.ema and not stage.ema:
         notes.append("its EMA is left out, as the stage has `ema: null`.")
-    if stage.model.kind == "imagen-pytorch" and config.text and config.text.encoder and config.text.lowercase:
+    if stage.model.library == "imagen-pytorch" and config.text and config.text.encoder and config.text.lowercase:
         notes.append("imagen-pytorch keeps the case of its captions. Set `text.lowercase: false` to do the same.")
     if saved.step >= steps:
         notes.append("it has reached its length. Raise `steps` or `epochs` to train on.")

@@ -1,7 +1,6 @@
 """`plan`: what a run needs and how it will be scheduled, without training or writing anything."""
 
 import contextlib
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,14 +20,14 @@ from orchestrator.scheduler.allocation import Phase
 from orchestrator.scheduler.resources import ANY_TYPE
 from orchestrator.startup.preflight import Preflight
 from schemas.config.run import Config
-from schemas.config.stage import StageConfig
+from schemas.config.stage import StageConfig, local_batch_size
 from schemas.errors import StoreError, UsageError
+from schemas.jobs import StageSpec
 from schemas.records.run import NO_DATASET
 from workers.data.preparation.estimate import DataDisk, data_disk
 from workers.data.sources.listing import SourceMissing
-from workers.models.unet_cost import attention_warning
 from workers.runtime.devices import gpu_memory
-from workers.stages.memory_estimate import Footprint, count_parameters, measure
+from workers.stages.cost import Footprint, footprint
 
 _BYTES_IN_MIXED_PRECISION = 3  # about half of what is kept stays in fp32
 
@@ -80,21 +79,22 @@ def make_plan(
             if needs_data:
                 raise
             warnings.append(f"The prepared data are not counted. {error}")
-    run_plan = run.look_ahead(examples, resources, pools)
+    run_plan = run.look_ahead(examples, resources, pools, trace=True)
     check_stages_fit(run_plan.stages, pools, resources)
 
+    start = run.draft_start(run_plan.plans, NO_DATASET, "plan", "cpu")
     stages = list[StageNeeds]()
     for stage in run_plan.stages:
         settings = config.stage(stage.name)
-        if settings.is_built_in:
-            footprint = measure(settings, config.data.channels, run.encoder)
-        else:
-            footprint = count_parameters(run.draft_start(run_plan.plans, NO_DATASET, "plan", "cpu"), stage.name)
-            warnings.append(f"The memory of '{stage.name}' leaves out its activations, and its time is a guess.")
-        stages.append(_needs(stage, settings, footprint, resources))
+        size = footprint(StageSpec(start, stage.name, run.code))
+        if size.activations is None:
+            warnings.append(f"The memory of '{stage.name}' leaves out its activations, as its model cannot be traced.")
+        if stage.name not in run.flops:
+            warnings.append(f"The time of '{stage.name}' is a guess. `Stage.example_loss` lets its FLOPs be counted.")
+        stages.append(_needs(stage, settings, size, resources))
         if settings.needed:
             warnings.append(f"'{stage.name}' also holds {' and '.join(settings.needed)}, and waits for their versions.")
-        warnings += filter(None, [attention_warning(settings)])
+        warnings += settings.model.warnings(settings)
         if not stage.finished and not FreeResources(pools).fits(stage.shape):
             warnings.append(f"Stage '{stage.name}' will wait for {describe_need(stage.shape, resources.unit)}.")
         if resources.local and resources.device == "cuda" and not imagined and stages[-1].memory > gpu_memory():
@@ -141,21 +141,20 @@ def _anything_goes(config: Config, pool: Pool) -> Pool:
     return Pool(pool.name, pool.slots, ANY_TYPE, {name: 1e30 for stage in config.stages for name in stage.resources})
 
 
-def _needs(stage: Stage, settings: StageConfig, footprint: Footprint, resources: Resources) -> StageNeeds:
-    plan, workers, weights = stage.plan, stage.shape.workers, 4 * footprint.parameters
-    moments = {"adamw": 2, "muon": 1, "adafactor": 0}[settings.optimizer.kind]
-    state = weights * (moments + (settings.ema is not None))
-    share = math.ceil(settings.batch_size / workers)
+def _needs(stage: Stage, settings: StageConfig, size: Footprint, resources: Resources) -> StageNeeds:
+    plan, workers, weights = stage.plan, stage.shape.workers, 4 * size.parameters
+    state = weights * (settings.optimizer.moments + (settings.ema is not None))
+    share = local_batch_size(settings.batch_size, workers)
     at_once = 1 if settings.micro_batch_size == "auto" else min(settings.micro_batch_size or share, share)
     in_half = settings.precision in ("bf16", "fp16") or (settings.precision == "auto" and resources.device == "cuda")
-    activations = footprint.activations * at_once * (_BYTES_IN_MIXED_PRECISION if in_half else 4)
+    activations = (size.activations or 0) * at_once * (_BYTES_IN_MIXED_PRECISION if in_half else 4)
 
     rounds, keep = plan.rounds_done(plan.steps), settings.keep
     last = rounds if keep.last == "all" else max(keep.last, 2)
     kept = min(last + (rounds // keep.every if keep.every else 0) + 1, rounds)  # and the best
     return StageNeeds(
         name=stage.name,
-        parameters=footprint.parameters,
+        parameters=size.parameters,
         step=stage.committed,
         steps=plan.steps,
         jobs=rounds - plan.rounds_done(stage.committed),

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.api.checkpoint_args import At, checkpoint_choices
 from orchestrator.api.maintenance import Collected, collect, roll_back_stages, verify
 from orchestrator.api.outputs import check_file
+from orchestrator.startup.user_code import trusted_code
 from orchestrator.status.run_status import StageStatus, run_status
 from orchestrator.status.scores import StageScore
 from schemas.config.loading import CONFIG_SUFFIXES, ConfigSource, load_config, locate
 from schemas.config.run import Config, DeviceChoice
 from schemas.config.stage import Sampler
 from schemas.errors import UsageError
+from schemas.jobs import StageSpec
 from schemas.log import logger
 from schemas.records.run import Version
 from workers.store import RunStore
@@ -108,16 +110,15 @@ class Run:
 
     def model(self, stage: str, *, at: At = "latest", raw: bool = False, average: int = 1) -> "nn.Module":
         """A stage's model with its EMA weights, on the CPU and in evaluation mode."""
-        from orchestrator.startup.user_code import with_trusted_code
-        from workers.runtime.global_rng import HOST
-        from workers.stages.create import make_stage
-        from workers.stages.model import build_model
+        from workers.stages.build import BuiltStage
         from workers.weights.load import read_weights
 
-        start = with_trusted_code(self._store.current_start(), self._config, trust_code=self._trust_code)
-        settings, choices = start.config.stage(stage), checkpoint_choices(start.config, at, raw=raw, average=average)
-        recipe = make_stage(start, stage)
-        return build_model(recipe, read_weights(self._store.stage(stage), settings, choices[stage])[1], HOST).eval()
+        start = self._store.current_start()
+        spec = StageSpec(start, stage, trusted_code(start, self._config, trust_code=self._trust_code))
+        choices = checkpoint_choices(start.config, at, raw=raw, average=average)
+        _, weights = read_weights(self._store.stage(stage), spec.config, choices[stage])
+        model: nn.Module = BuiltStage(spec, weights).model
+        return model.eval()
 
     def export(
         self,
@@ -136,7 +137,9 @@ class Run:
         from orchestrator.api.export import export_run
 
         choices = checkpoint_choices(self._store.current_start().config, at, raw=raw, average=average)
-        exported = export_run(self._store, Path(out), format, choices, self._config, force=force)
+        exported = export_run(
+            self._store, Path(out), format, choices, self._config, force=force, trust_code=self._trust_code
+        )
         for note in exported.notes:
             logger.warning(note)
         return exported.paths

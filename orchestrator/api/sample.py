@@ -12,10 +12,11 @@ from PIL import Image
 from orchestrator.api.checkpoint_args import At, checkpoint_choices
 from orchestrator.console.data_summary import prompt_warnings
 from orchestrator.startup.stored_run import chosen_device, located
-from orchestrator.startup.user_code import with_trusted_code
+from orchestrator.startup.user_code import trusted_code
 from schemas.config.run import Config, DeviceChoice
 from schemas.config.stage import MAX_SAMPLING_STEPS, Sampler
 from schemas.errors import UsageError, suggest
+from schemas.jobs import StageSpec
 from schemas.records.run import Encoder, Start
 from workers.data.colours import flattened
 from workers.data.images import read_image, square
@@ -61,21 +62,19 @@ def draw_samples(
     average: int = 1,
     trust_code: bool = False,
 ) -> Samples:
-    start = with_trusted_code(store.current_start(), config, trust_code=trust_code)
+    start = store.current_start()
+    code = trusted_code(start, config, trust_code=trust_code)
     overrides = {key: value for key, value in settings.items() if value is not None}
     _check_arguments(start, prompts, n, overrides, device)
     names, notes = _choose_stages(store, start, from_stage, to_stage)
-    if overrides.keys() - {"guidance"}:
-        own = [
-            name for name in names if not (start.config.stage(name).is_built_in or start.config.stage(name).is_custom)
-        ]
-        notes += [f"'{name}' samples as its `model.options` say, whatever --steps and --sampler are." for name in own]
-    unguided = [
-        s
-        for s in map(start.config.stage, names)
-        if s.is_built_in and not (start.encoder and s.diffusion.caption_dropout)
-    ]
-    if overrides.get("guidance", 1) != 1 and len(unguided) == len(names):
+    specs = [StageSpec(start, name, code) for name in names]
+    for spec in specs:
+        if spec.config.model.library and overrides.keys() - {"guidance"}:
+            notes.append(f"'{spec.name}' samples as its `model.options` say, whatever --steps and --sampler are.")
+    unguided = all(
+        s.config.model.backbone and not (start.encoder and s.config.diffusion.caption_dropout) for s in specs
+    )
+    if overrides.get("guidance", 1) != 1 and unguided:
         notes.append("The guidance changes nothing, as no stage was trained both with and without captions.")
     weights = checkpoint_choices(start.config, at, raw=raw, average=average)
     for name in names:
@@ -121,7 +120,7 @@ def draw_samples(
     if text is not None and given is not None:
         text = torch.cat([text, torch.from_numpy(given).float()])
     request = SampleRequest(prompts, text, n, seed, overrides, weights=weights)
-    batches = sample_in_batches(store, start, names, request, target, as_input(picture) if picture else None)
+    batches = sample_in_batches(store, specs, request, target, as_input(picture) if picture else None)
     return Samples(prompts, n, seed, batches, notes)
 
 

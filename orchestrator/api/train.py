@@ -31,7 +31,6 @@ from schemas.errors import RunError, Stopped, UsageError
 from schemas.log import logger
 from schemas.records.prepared import Dataset
 from schemas.records.run import Start
-from workers.models.unet_cost import attention_warning
 
 
 def train(
@@ -198,11 +197,9 @@ def _announce(run: Preflight, backend: Backend, run_plan: RunPlan, display: Disp
             logger.warning(f"The sequential backend ignores the `gpu_type` and `resources` of stage '{stage.name}'.")
     for warning in prompt_warnings(run.config.preview.prompts if run.config.preview else [], run.encoder):
         logger.warning(warning)
-    for warning in filter(None, map(attention_warning, map(run.config.stage, run.names))):
-        logger.warning(warning)
-    for stage in (stage for stage in map(run.config.stage, run.names) if stage.ignored_keys()):
-        ignored = ", ".join(stage.ignored_keys())
-        logger.warning(f"Stage '{stage.name}' ignores {ignored}: {stage.model.kind} follows its `model.options`.")
+    for stage in map(run.config.stage, run.names):
+        for warning in stage.model.warnings(stage):
+            logger.warning(warning)
 
 
 def _conclude(run: Preflight, start: Start, tracker: StageTracker, display: Display, *, stopped: bool) -> None:

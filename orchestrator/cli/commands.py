@@ -206,10 +206,13 @@ def export(
     raw: RawOption = False,
     average: AverageOption = 1,
     force: ForceOption = False,
+    trust_code: TrustOption = False,
 ) -> None:
     """Write each stage's EMA weights."""
     _check_folder(out)
-    for path in open_run(run).export(out, format=format, at=at or (), raw=raw, average=average, force=force):
+    for path in open_run(run, trust_code=trust_code).export(
+        out, format=format, at=at or (), raw=raw, average=average, force=force
+    ):
         say(f"Wrote {path}")
 
 

@@ -2,10 +2,10 @@
 
 import statistics
 from collections import deque
+from collections.abc import Mapping
 
 from schemas.config.run import Cascade
 from schemas.records.run import Version
-from workers.models.unet_cost import forward_flops
 
 # Only the ratio between the stages matters before any of them has been measured.
 _SECONDS_PER_FORWARD_FLOP = 3 / 100e12
@@ -15,12 +15,11 @@ _ENOUGH_STEPS = 10
 
 
 class ThroughputEstimator:
-    def __init__(self, config: Cascade) -> None:
+    def __init__(self, config: Cascade, flops: Mapping[str, int]) -> None:
+        """`flops` has the cost of an example's forward pass, for the stages whose cost is known."""
         self._config = config
-        tokens = config.text.max_tokens if config.text else 1
-        known = {stage.name: forward_flops(stage, tokens) for stage in config.stages if stage.is_built_in}
-        usual = statistics.geometric_mean(known.values()) if known else _FLOPS_OF_AN_UNKNOWN_MODEL
-        self._flops = {stage.name: known.get(stage.name, usual) for stage in config.stages}
+        usual = statistics.geometric_mean(flops.values()) if flops else _FLOPS_OF_AN_UNKNOWN_MODEL
+        self._flops = {stage.name: flops.get(stage.name, usual) for stage in config.stages}
         self._measured: dict[str, deque[float]] = {}
 
     def is_measured(self, name: str) -> bool:
@@ -30,9 +29,9 @@ class ThroughputEstimator:
         steps = version.step - version.from_step
         if version.kind != "train" or version.train_seconds <= 0 or (version.round is None and steps < _ENOUGH_STEPS):
             return
-        largest_share = version.largest_share(self._config.stage(version.stage).batch_size)
+        local_batch_size = version.local_batch_size(self._config.stage(version.stage).batch_size)
         recent = self._measured.setdefault(version.stage, deque(maxlen=_REMEMBERED_JOBS))
-        recent.append(version.train_seconds / steps / largest_share)
+        recent.append(version.train_seconds / steps / local_batch_size)
 
     def seconds_per_example(self, name: str) -> float:
         if name in self._measured:

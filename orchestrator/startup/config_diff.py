@@ -12,24 +12,8 @@ from schemas.errors import UsageError
 from schemas.records.run import Encoder, Start, Version
 from workers.store import RunStore
 
-_FIXED_BY_WEIGHTS = (
-    "model.kind",
-    "image_size",
-    "model.variant",
-    "model.unet_class",
-    "model.dims",
-    "model.attention",
-    "model.layers",
-    "model.self_attention",
-    "model.head_dim",
-    "diffusion.prediction",
-    "diffusion.schedule",
-    "optimizer.kind",
-    # Those of the adapters' arguments that decide what the weights predict.
-    *(f"model.options.{name}" for name in ("objective", "pred_objectives", "beta_schedule", "noise_schedules")),
-)
-_FIXED_FOR_ANY_MODEL = ("model.kind", "diffusion.prediction", "diffusion.schedule", "optimizer.kind")
-
+# No trained stage can change these. Its model and its `Stage` name further keys.
+_FIXED_KEYS = ("model.kind", "diffusion.objective", "diffusion.prediction", "diffusion.schedule", "optimizer.kind")
 # These act through training steps alone.
 _RUN_KEYS_FOR_STEPS = ("seed", "text.max_tokens", "text.lowercase", "data.flip")
 _STAGE_KEYS_FOR_STEPS = ("optimizer", "ema", "diffusion", "batch_size", "crop_size", "curriculum", "model.dropout")
@@ -48,6 +32,9 @@ def _flat(value: Any, key: str = "") -> dict[str, Any]:
 
 def _keys(config: Cascade) -> dict[str, Any]:
     values = config.model_dump(mode="json")
+    for stage in values["stages"]:
+        if inherited := stage["model"].pop("inherited", None):  # a subclass's options, with their presets filled in
+            stage["model"]["options"] |= inherited["model"]
     return _flat(values | {"stages": {stage["name"]: stage for stage in values["stages"]}})
 
 
@@ -149,10 +136,9 @@ def check_changes_take_effect(before: Cascade, after: Cascade, finished: Mapping
 def _conflicts(
     name: str, trained: Start, config: Cascade, encoder: Encoder | None, own_keys: Collection[str]
 ) -> list[tuple[str, Any, Any]]:
-    old, new, is_custom = _keys(trained.config), _keys(config), config.stage(name).is_custom
-    # Of a custom model's shape, only loading the weights can tell.
-    keys = [f"stages.{name}.{key}" for key in ((*_FIXED_FOR_ANY_MODEL, *own_keys) if is_custom else _FIXED_BY_WEIGHTS)]
-    keys = keys if is_custom else ["data.channels", *keys]
+    old, new = _keys(trained.config), _keys(config)
+    fixed = [*_FIXED_KEYS, *own_keys, *config.stage(name).model.fixed_keys()]
+    keys = [key if key == "data.channels" else f"stages.{name}.{key}" for key in fixed]
     values = [(key, old.get(key), new.get(key)) for key in keys]
     conflicts = [(key, was, now) for key, was, now in values if not _agree(key, was, now)]
 

@@ -128,6 +128,7 @@ def look_ahead(
     pools: Sequence[Pool],
     early_stops: Sequence[EarlyStop] = (),
     epoch_offsets: Mapping[str, int] = {},
+    flops: Mapping[str, int] = {},
 ) -> RunPlan:
     def plan(stage: StageConfig, placement: Placement) -> StagePlan:
         name = stage.name
@@ -139,7 +140,7 @@ def look_ahead(
     _check_awaited(unfinished, scheduled_stages(config, list(lengths), lengths, versions, early_stops))
     placements = place_stages(config.stages, [stage.name for stage in unfinished], resources, previous)
 
-    throughput = ThroughputEstimator(config)
+    throughput = ThroughputEstimator(config, flops)
     if previous and previous.device == resources.device:
         for version in filter(None, versions.values()):
             throughput.note(version)

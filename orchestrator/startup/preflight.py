@@ -20,12 +20,13 @@ from orchestrator.startup.data import (
     stages_with_other_data,
 )
 from orchestrator.startup.placement import RunPlan, look_ahead, previewed_round, scheduled_stages
-from orchestrator.startup.user_code import Facts, inspect_code
+from orchestrator.startup.user_code import CodeFacts, inspect_code, with_inherited_models
 from orchestrator.status.early_stopping import stored_early_stops
 from schemas.config.evaluation import TRAINING_SET, kind_of_score
 from schemas.config.run import Cascade, Config, DeviceKind
 from schemas.config.stage import StageConfig
 from schemas.errors import UsageError, suggest
+from schemas.jobs import StageSpec
 from schemas.records.prepared import Dataset
 from schemas.records.run import NO_DATASET, StagePlan, Start, Version, digest
 from workers.data.curriculum import prepared_rows
@@ -49,6 +50,7 @@ class Preflight:
         brief = min(config.retry_for, INTERACTIVE_RETRY_SECONDS)
         RunStore.at(config.store, config.storage_options, retry_for=brief).check_usable()
         self.store = RunStore.at(config.store, config.storage_options, retry_for=config.retry_for)
+        config = with_inherited_models(config, self.code, self.names, self.store)
         config, self.kept_defaults = self.store.with_recorded_defaults(config)
         self.config = config
         self.cascade = config.cascade()
@@ -73,11 +75,24 @@ class Preflight:
                 InitialWeights(name, source, self.store).check(self.cascade, self.encoder)
 
     @functools.cached_property
-    def _facts(self) -> Facts:
-        unknown = {
+    def _specs(self) -> list[StageSpec]:
+        """The stages as far as they are known before the data and the devices are."""
+        plans = {
             s.name: StagePlan(steps=s.steps or 1, steps_per_job=1, devices=1, threads=1) for s in self.config.stages
         }
-        facts = inspect_code(self._bare_start(unknown, NO_DATASET, "", "cpu"), self.names, self.previous)
+        start = self._bare_start(plans, NO_DATASET, "", "cpu")
+        return [StageSpec(start, name, self.code) for name in plans]
+
+    @functools.cached_property
+    def flops(self) -> dict[str, int]:
+        """The FLOPs of an example's forward pass, for each stage to train whose model can be traced."""
+        from workers.stages.cost import forward_flops
+
+        return {spec.name: flops for spec in self._specs if spec.name in self.names and (flops := forward_flops(spec))}
+
+    @functools.cached_property
+    def _facts(self) -> CodeFacts:
+        facts = inspect_code(self._specs, self.names, self.previous)
         with_keys = {name: self.versions[name] for name, keys in facts.fixed_keys.items() if keys}
         check_resumable(self.store, self.cascade, self.encoder, with_keys, facts.fixed_keys)
         return facts
@@ -107,7 +122,7 @@ class Preflight:
             versions=provenance.versions(),
             sources=sources,
             pinned=self._pinned(),
-        ).with_code(self.code)
+        )
 
     def _pinned(self) -> dict[str, int]:
         """With a stricter `keep` or other validation data, all checkpoints so far are left to `gc`."""
@@ -136,7 +151,13 @@ class Preflight:
             return head.number, sound.version if sound else None
         return head.number, head.version
 
-    def look_ahead(self, examples: Mapping[str, int], resources: Resources, pools: Sequence[Pool]) -> RunPlan:
+    def look_ahead(
+        self, examples: Mapping[str, int], resources: Resources, pools: Sequence[Pool], *, trace: bool = False
+    ) -> RunPlan:
+        """Plans the rest of the run. The models are traced for their cost if `trace` is set or GPUs must be divided."""
+        is_elastic = any(self.config.stage(name).devices == "auto" for name in self.names)
+        divides_gpus = is_elastic and len(self.names) > 1 and resources.concurrent and resources.unit == "GPU"
+        flops = self.flops if trace or divides_gpus else {}
         offsets = epoch_offsets(self.store, self.previous, self.versions, examples) if self.previous else {}
         return look_ahead(
             self.cascade,
@@ -148,6 +169,7 @@ class Preflight:
             pools,
             self.early_stops,
             offsets,
+            flops,
         )
 
     def check_changes(self, run_plan: RunPlan, dataset: Dataset) -> None:

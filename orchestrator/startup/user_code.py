@@ -1,59 +1,103 @@
-"""What the driver learns from the user's code before training, and which code a stored run may use."""
+"""What the driver learns from the user's code before training, and which code a stored run may execute."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from schemas.config.code import Plugin
+from pydantic import ValidationError
+
+from schemas.config.code import Code, Plugin
 from schemas.config.evaluation import metric_name, unknown_metric
+from schemas.config.fields import given_keys
+from schemas.config.messages import explain
 from schemas.config.run import Config
 from schemas.config.stage import StageConfig
 from schemas.errors import UsageError
+from schemas.jobs import StageSpec
 from schemas.records.run import Start
+from workers.store import RunStore
 from workers.user_code import gather
 
 if TYPE_CHECKING:
     from workers.stages.base import Stage
 
 
+def with_inherited_models(config: Config, code: Code, training: Sequence[str], store: RunStore) -> Config:
+    """Returns the config with `model.inherited` set for each subclass of the built-in stage.
+
+    That gives such a stage the built-in defaults and checks. Only its code can tell, so loading a config does not.
+    """
+    raw, previous = given_keys(config), store.latest_start()
+    for stage, section in zip(config.stages, raw["stages"], strict=True):
+        if not stage.model.runs_user_code:
+            continue
+        recorded = store.recorded_stage(stage.name, previous) if previous else None
+        inherited = getattr(recorded and recorded.model, "inherited", None)
+        # A stage that was trained without the built-in defaults must continue without them.
+        keeps_its_own = inherited is None and store.stage(stage.name).latest()
+        if recorded is None or (stage.name in training and not keeps_its_own):
+            from workers.stages.build import construct_stage
+
+            inherited = construct_stage(stage, config.seed, code).inherited()
+        section["model"].pop("inherited", None)
+        if inherited:
+            section["model"]["inherited"] = given_keys(inherited)
+    if raw == given_keys(config):
+        return config
+    try:
+        return Config.model_validate(raw)
+    except ValidationError as error:
+        raise UsageError(explain(error, raw)) from None
+
+
 @dataclass
-class Facts:
+class CodeFacts:
+    """What only the stages' and datasets' code can tell, by stage."""
+
     own_examples: dict[str, int] = field(default_factory=dict)
     without_samples: list[str] = field(default_factory=list)
     fixed_keys: dict[str, Sequence[str]] = field(default_factory=dict)
 
 
-def inspect_code(start: Start, training: Sequence[str], previous: Start | None) -> Facts:
-    """Creates each stage and data set, but no model. A stage that another command trains is taken as it recorded it."""
-    facts = Facts()
-    for config in (config for config in start.config.stages if config.plugins() or not config.is_built_in):
-        from workers.data.user_dataset import check_captions, dataset_rows, open_dataset
-        from workers.stages.create import make_callbacks, make_stage
-
-        name = config.name
+def inspect_code(specs: Sequence[StageSpec], training: Sequence[str], previous: Start | None) -> CodeFacts:
+    """Creates each stage and dataset, but no model. A stage that another command trains is taken as recorded."""
+    facts = CodeFacts()
+    for spec in specs:
+        name, config = spec.name, spec.config
         known = previous and name in previous.plans and (name in previous.own_examples) == bool(config.dataset)
         if previous and known and name not in training:
-            facts.own_examples |= {name: previous.own_examples[name]} if config.dataset else {}
-            facts.without_samples += [name] * (name in previous.without_samples)
-            continue
-        stage = make_stage(start, name)
-        make_callbacks(start, name)
-        facts.fixed_keys[name] = stage.fixed_keys
-        facts.without_samples += [name] * (not stage.defines("sample"))
-        for key, metric in config.deciding_metrics().items():
-            if problem := unknown_metric(metric, stage.goals):
-                raise UsageError(f"stages.{name}.{key}: {problem} A score of `validate` needs an entry in `goals`.")
-            if not _measures(stage, metric_name(metric)):
-                raise UsageError(f"stages.{name}.{key}: its model gives no {metric}. Name one of its `goals`.")
-        if config.dataset:
-            dataset = open_dataset(start, name)
-            facts.own_examples[name] = len(dataset)
-            check_captions(dataset, start, name)
-            for phase in range(len(config.curriculum)):
-                dataset_rows(dataset, config, phase)
-            for held_out in config.dataset.validation:
-                open_dataset(start, name, held_out)
+            if config.dataset:
+                facts.own_examples[name] = previous.own_examples[name]
+            if name in previous.without_samples:
+                facts.without_samples.append(name)
+        elif config.plugins() or config.model.library:  # the built-in stage is not worth importing torch for
+            _inspect_stage(spec, facts)
     return facts
+
+
+def _inspect_stage(spec: StageSpec, facts: CodeFacts) -> None:
+    from workers.data.user_dataset import check_captions, dataset_rows, open_dataset
+    from workers.stages.build import make_callbacks, make_stage
+
+    name, config = spec.name, spec.config
+    stage = make_stage(spec)
+    make_callbacks(spec)
+    facts.fixed_keys[name] = stage.fixed_keys
+    if not stage.defines("sample"):
+        facts.without_samples.append(name)
+    for key, metric in config.deciding_metrics().items():
+        if problem := unknown_metric(metric, stage.goals):
+            raise UsageError(f"stages.{name}.{key}: {problem} A score of `validate` needs an entry in `goals`.")
+        if not _measures(stage, metric_name(metric)):
+            raise UsageError(f"stages.{name}.{key}: its model gives no {metric}. Name one of its `goals`.")
+    if config.dataset:
+        dataset = open_dataset(spec)
+        facts.own_examples[name] = len(dataset)
+        check_captions(dataset, spec)
+        for phase in range(len(config.curriculum)):
+            dataset_rows(dataset, config, phase)
+        for held_out in config.dataset.validation:
+            open_dataset(spec, held_out)
 
 
 def _measures(stage: "Stage", name: str) -> bool:
@@ -65,8 +109,8 @@ def _measures(stage: "Stage", name: str) -> bool:
     return stage.defines(needed) and stage.context.config.has_image_batches
 
 
-def with_trusted_code(start: Start, config: Config | None, *, trust_code: bool) -> Start:
-    """A stored start runs the code of the user's own config. What it names itself runs only on their word."""
+def trusted_code(start: Start, config: Config | None, *, trust_code: bool) -> Code:
+    """Returns the code that the user's own config names. What a stored start names is added only with `trust_code`."""
 
     def plugins(stages: Sequence[StageConfig]) -> dict[str, Plugin]:
         named = (item for stage in stages for item in stage.plugins().items())
@@ -74,4 +118,4 @@ def with_trusted_code(start: Start, config: Config | None, *, trust_code: bool) 
 
     stored = plugins(start.config.stages)
     own = {key: plugin for key, plugin in plugins(config.stages if config else []).items() if key in stored}
-    return start.with_code(gather((stored if trust_code else {}) | own))
+    return gather((stored if trust_code else {}) | own)

@@ -74,12 +74,10 @@ def gather_evidence(
     stage, best_loss = store.stage(name), None
     recent = list(itertools.islice(stage.lineage(latest), _RECENT_VERSIONS)) if latest else []
     config = start.config.stage(name)
-    # A custom loss may rise by design, and so may any under a curriculum.
     if (
         latest
         and latest.best
-        and not config.is_custom
-        and not config.curriculum
+        and not config.loss_may_rise
         and (best := stage.version(latest.best.version.number))
         and _training_loss(config, [best])
     ):
@@ -164,16 +162,16 @@ def _training_loss(stage: StageConfig, versions: Sequence[Version]) -> float | N
 
 
 def _rate_bounds(stage: StageConfig) -> tuple[float, float]:
-    if not stage.is_built_in:
+    if stage.model.default_lr is None:
         return _USUAL_RATES
-    return stage.unet.usual_lr / _UNUSUAL_FACTOR, stage.unet.usual_lr * _UNUSUAL_FACTOR
+    return stage.model.default_lr / _UNUSUAL_FACTOR, stage.model.default_lr * _UNUSUAL_FACTOR
 
 
 def _advice_on_rate(evidence: Evidence) -> str | None:
     """A rate that is too high and one that is too low can give the same flat curve, so this goes by the rate itself."""
     stage, trend = evidence.stage, evidence.recent[0].trend
     lowest, highest = _rate_bounds(stage)
-    usual = f", where {stage.unet.usual_lr:g} suits this model" if stage.is_built_in else ""
+    usual = f", where {stage.model.default_lr:g} suits this model" if stage.model.default_lr else ""
     if trend and trend.blow_up:
         return (
             f"Its loss blew up near step {trend.blow_up.step:,}, so lower `optimizer.lr` (now {stage.optimizer.lr:g})."
@@ -291,7 +289,7 @@ def _no_better_than_plain(evidence: Evidence) -> str | None:
     one, two, bicubic = (10 ** (-decibels / 10) for decibels in (own, averaged, plain))
     if 2 * two - one < bicubic and one < 2 * bicubic:
         return None
-    or_else = ", or lower `sampling.noise_level`" * evidence.stage.is_built_in
+    or_else = ", or lower `sampling.noise_level`" if evidence.stage.model.backbone else ""
     return (
         f"is no better than plain enlargement: on real input its PSNR is {own:.1f} dB ({averaged:.1f} dB for the mean "
         f"of two samples), and bicubic's is {plain:.1f} dB. Train it longer{or_else}."

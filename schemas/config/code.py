@@ -6,7 +6,7 @@ import re
 import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 import cloudpickle
 from pydantic import BaseModel, BeforeValidator, JsonValue, PlainSerializer, PlainValidator, SerializationInfo
@@ -69,15 +69,12 @@ class Plugin(Section):
     """Its keyword arguments."""
 
 
-def _target_alone(value: Any) -> Any:
+def as_plugin(value: Any) -> Any:
+    """Lets a target alone stand for its whole section."""
     return {"target": value} if isinstance(value, str) or callable(value) else value
 
 
-target_alone = BeforeValidator(_target_alone)
-
-
-class CustomModel(Plugin):
-    kind: Literal["custom"] = "custom"
+target_alone = BeforeValidator(as_plugin)
 
 
 class DatasetConfig(Plugin):
@@ -102,15 +99,17 @@ class Code(BaseModel):
     """Where the modules came from, for imports that a reading of them does not show."""
     live: dict[str, Any] = {}
     """By config key: objects that were given in Python, or their pickles."""
+    stages: dict[str, Any] = {}
+    """By name, the stages that this process has constructed. They are never sent to another process."""
 
     def __getstate__(self) -> dict[str, Any]:
         # Only a worker unpickles them, once it has the modules that they refer to.
         live = {key: item if isinstance(item, bytes) else cloudpickle.dumps(item) for key, item in self.live.items()}
         state = super().__getstate__()
-        return state | {"__dict__": state["__dict__"] | {"live": live}}
+        return state | {"__dict__": state["__dict__"] | {"live": live, "stages": {}}}
 
     def packed(self) -> str:
-        return b64encode(zlib.compress(self.model_dump_json(exclude={"live"}).encode())).decode()
+        return b64encode(zlib.compress(self.model_dump_json(exclude={"live", "stages"}).encode())).decode()
 
     @classmethod
     def unpacked(cls, text: str) -> Self:

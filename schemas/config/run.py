@@ -3,7 +3,7 @@
 import graphlib
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from schemas.config.cluster import ClusterConfig
 from schemas.config.data import UNRECORDED_KEYS, DataConfig, StageSources, stage_sources
@@ -16,15 +16,12 @@ from schemas.config.evaluation import (
     unknown_metric,
 )
 from schemas.config.fields import Count, KeyProblem, Natural, RecordedPath, Seconds, Section, Share, Size
-from schemas.config.models import kind_of
+from schemas.config.models import family_of, kind_of
 from schemas.config.stage import ALTERNATIVES, StageConfig
 from schemas.errors import UsageError, suggest
 
 DeviceKind = Literal["cuda", "mps", "cpu"]
 DeviceChoice = Literal["auto", "cuda", "mps", "cpu"]
-
-# A stage of these kinds upsamples the last one of its kind, unless it says otherwise.
-_CASCADING_KINDS = ("unet", "imagen-pytorch")
 
 
 class TextConfig(Section):
@@ -83,33 +80,36 @@ class Cascade(Section):
     preview: PreviewConfig | None = PreviewConfig()
     evaluation: EvaluationConfig | None = EvaluationConfig()
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _apply_defaults(cls, raw: Any) -> Any:
+    def _apply_defaults(cls, raw: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """Merges `defaults` into every stage, and fills in which stage each one upsamples."""
         if not isinstance(raw, dict):
-            return raw
+            return validate(raw)
         raw = dict(raw)
         defaults = raw.pop("defaults", None) or {}
         if not isinstance(defaults, dict):
             raise KeyProblem("defaults", "should hold stage keys, such as `batch_size: 32`.")
+        last_of_family: dict[str, str | None] = {}
+        filled_in = []
         if isinstance(raw.get("stages"), list):
-            stages, latest = [], dict[str, str | None]()
-            for stage in raw["stages"]:
-                if isinstance(stage, StageConfig):
-                    stage = stage.model_dump(exclude_unset=True)
-                if isinstance(stage, dict):
-                    stage = _with_defaults(stage, defaults)
-                    if (kind := kind_of(stage.get("model"))) in _CASCADING_KINDS:
-                        stage = {"upsamples": latest.get(kind)} | stage
-                        latest[kind] = stage["name"] if isinstance(stage.get("name"), str) else None
-                stages.append(stage)
-            raw["stages"] = stages
-        return raw
+            raw["stages"] = [_with_defaults(stage, defaults) for stage in raw["stages"]]
+            for number, stage in enumerate(raw["stages"]):
+                if isinstance(stage, dict) and (family := family_of(stage.get("model"))):
+                    if "upsamples" not in stage:
+                        stage["upsamples"] = last_of_family.get(family)
+                        filled_in.append(number)
+                    last_of_family[family] = stage["name"] if isinstance(stage.get("name"), str) else None
+        config = validate(raw)
+        for number in filled_in:
+            config.stages[number].model_fields_set.discard("upsamples")
+        return config
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if "text" not in self.model_fields_set and not any(stage.may_use_the_encoder for stage in self.stages):
             self.text = None
+            self.model_fields_set.discard("text")
         earlier: dict[str, StageConfig] = {}
         for stage in self.stages:
             # Names become folders, and some file systems ignore case.
@@ -119,11 +119,8 @@ class Cascade(Section):
                 _check_source(stage, earlier)
             if not stage.dataset and any(source.path is None for source in self.sources_of(stage.name).training):
                 raise KeyProblem("data.path", "is missing. Add it.")
-            if self.text is None and stage.is_built_in and not stage.unet.self_attention:
-                raise KeyProblem(
-                    f"stages.{stage.name}.model.self_attention",
-                    "is false, which leaves nothing to attend to with `text: null`. Set it to true.",
-                )
+            if self.text is None:
+                stage.model.check_without_text(f"stages.{stage.name}.model")
             earlier[stage.name] = stage
         _check_order(self.stages)
         _check_needs({stage.name: stage for stage in self.stages})
@@ -136,8 +133,9 @@ class Cascade(Section):
                     f"stages.{stage.name}.early_stopping.metric", "there is no metric 'loss'. Use validation_loss."
                 )
             for key, metric in stage.deciding_metrics().items():
-                # A custom stage's own are checked once its code is loaded.
-                if not stage.is_custom and (problem := unknown_metric(metric, [TRAINING_LOSS] * (key == "keep.best"))):
+                others = [TRAINING_LOSS] if key == "keep.best" else []
+                # A custom stage's own metrics are checked once its code is loaded.
+                if not stage.model.runs_user_code and (problem := unknown_metric(metric, others)):
                     raise KeyProblem(f"stages.{stage.name}.{key}", problem)
                 if problem := self._why_unmeasured(stage, metric_name(metric)):
                     raise KeyProblem(f"stages.{stage.name}.{key}", f"{metric} {problem}, or name another metric.")
@@ -183,7 +181,7 @@ class Cascade(Section):
     @property
     def takes_prompts(self) -> bool:
         """A custom stage may read them without the encoder."""
-        return self.text is not None or any(stage.is_custom for stage in self.stages)
+        return self.text is not None or any(stage.model.runs_user_code for stage in self.stages)
 
     def sources_of(self, stage: str) -> StageSources:
         return stage_sources(self.data, self.stage(stage).data)
@@ -239,7 +237,7 @@ def _check_source(stage: StageConfig, earlier: dict[str, StageConfig]) -> None:
         raise KeyProblem(f"stages.{stage.name}.upsamples", f"'{stage.upsamples}' is not an earlier stage. {remedy}")
     if not source.image_size:
         raise KeyProblem(f"stages.{source.name}.image_size", f"is missing, and '{stage.name}' upsamples it. Add it.")
-    if stage.diffusion.redraw_share and {stage.model.kind, source.model.kind} - {"unet", "custom"}:
+    if stage.diffusion.redraw_share and (stage.model.library or source.model.library):
         raise KeyProblem(f"stages.{stage.name}.diffusion.redraw_share", "is for the built-in model. Set it to 0.")
     if stage.image_size <= source.image_size:
         raise KeyProblem(
@@ -272,7 +270,7 @@ def _check_needs(stages: dict[str, StageConfig]) -> None:
         key = f"stages.{stage.name}.needs"
         if stage.name in stage.needs:
             raise KeyProblem(key, "names the stage itself. Remove that.")
-        if not stage.is_custom and not stage.callbacks and stage.needs.keys() - {stage.upsamples}:
+        if not stage.model.runs_user_code and not stage.callbacks and stage.needs.keys() - {stage.upsamples}:
             raise KeyProblem(key, "has no effect on this model. For an order of training, use `after`.")
         for other in map(stages.__getitem__, stage.needed):
             source = other.init_from.stage if other.init_from and other.init_from.path is None else None
@@ -282,7 +280,11 @@ def _check_needs(stages: dict[str, StageConfig]) -> None:
                 )
 
 
-def _with_defaults(stage: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+def _with_defaults(stage: Any, defaults: dict[str, Any]) -> Any:
+    if isinstance(stage, StageConfig):
+        stage = stage.model_dump(exclude_unset=True)
+    if not isinstance(stage, dict):
+        return stage
     overruled = {key for pair in ALTERNATIVES if any(key in stage for key in pair) for key in pair}
     usual = kind_of(defaults.get("model"))
     overruled |= {"model"} if kind_of(stage.get("model"), usual) != usual else set()

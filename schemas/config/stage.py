@@ -1,5 +1,6 @@
 """The settings of one stage."""
 
+import math
 import os
 import re
 from typing import Annotated, Any, Literal, Self
@@ -23,8 +24,9 @@ from schemas.config.fields import (
     ShareBelowOne,
     one_or_many,
 )
-from schemas.config.models import Model
+from schemas.config.models import OBJECTIVES, Model
 from schemas.config.unet import UNetConfig
+from schemas.errors import suggest
 
 TIMESTEPS = 1000
 MAX_SAMPLING_STEPS = 500  # near TIMESTEPS, the solvers would visit a timestep twice
@@ -34,6 +36,11 @@ NoiseLevel = Annotated[Natural, Field(lt=TIMESTEPS)]
 
 # A stage gives one key of each pair.
 ALTERNATIVES = (("steps", "epochs"), ("steps_per_job", "epochs_per_job"))
+
+
+def local_batch_size(batch_size: int, world_size: int) -> int:
+    """Returns the largest number of a batch's examples that one worker takes."""
+    return math.ceil(batch_size / world_size)
 
 
 class OptimizerConfig(Section):
@@ -66,6 +73,11 @@ class OptimizerConfig(Section):
             self.check_floor("min_lr")
         return self
 
+    @property
+    def moments(self) -> int:
+        """How many tensors of each parameter's size the optimizer keeps. Adafactor's factored state is not counted."""
+        return {"adamw": 2, "muon": 1, "adafactor": 0}[self.kind]
+
     def check_floor(self, key: str) -> None:
         if self.min_lr > self.lr:
             raise KeyProblem(key, f"is above lr ({self.lr:g}). Lower it.")
@@ -81,6 +93,8 @@ class EmaConfig(Section):
 
 
 class DiffusionConfig(Section):
+    objective: str = "ddpm"
+    """How images are noised, and what the network learns to predict from them."""
     prediction: Literal["v", "epsilon"] = "v"
     schedule: Literal["cosine", "linear"] = "cosine"
     min_snr_gamma: Positive | None = None
@@ -94,6 +108,13 @@ class DiffusionConfig(Section):
     redraw_level: Annotated[NoiseLevel, Field(ge=1)] = 300
     """They are noised to a random timestep up to this one."""
     redraw_steps: Annotated[Count, Field(le=MAX_SAMPLING_STEPS)] = 2
+
+    @field_validator("objective")
+    @classmethod
+    def _is_registered(cls, objective: str) -> str:
+        if objective not in OBJECTIVES:
+            raise ValueError(f"there is no '{objective}'. {suggest(objective, OBJECTIVES)}")
+        return objective
 
 
 class SamplingConfig(Section):
@@ -231,44 +252,35 @@ class StageConfig(Section):
         if self.dataset and self.data:
             raise KeyProblem("data", "cannot be combined with `dataset`, which replaces it. Remove one of them.")
         if not self.image_size and (self.has_image_batches or self.upsamples):
-            remedy = "Add it" + ", or give the stage a `dataset` of its own" * (not self.dataset and self.is_custom)
+            remedy = (
+                "Add it"
+                if self.dataset or self.model.takes_images
+                else "Add it, or give the stage a `dataset` of its own"
+            )
             raise KeyProblem("image_size", f"is missing, or 0. {remedy}.")
-        if self.upsamples and self.model.kind == "denoising-diffusion-pytorch":
-            raise KeyProblem("upsamples", "is not possible, as these models take no image to enlarge. Remove it.")
         if self.init_from and self.init_from.path is None and self.init_from.stage in (None, self.name):
             raise KeyProblem("init_from", "names nothing. Give a `path`, or another `stage` of this run.")
-        if isinstance(self.model, UNetConfig):
-            self.model = self.model.filled(self.image_size)
-            self._check_halving("image_size", self.image_size)
-            if "lr" not in self.optimizer.model_fields_set:
-                self.optimizer = self.optimizer.with_defaults(lr=self.model.usual_lr)
+        if self.crop_size and self.crop_size > self.image_size:
+            raise KeyProblem("crop_size", f"{self.crop_size} is above image_size ({self.image_size}). Lower it.")
+        self.model = self.model.resolved(self)
+        if self.model.default_lr and "lr" not in self.optimizer.model_fields_set:
+            self.optimizer = self.optimizer.with_defaults(lr=self.model.default_lr)
         self.optimizer.check_floor("optimizer.min_lr")
-        if self.crop_size:
-            self._check_crop(self.crop_size)
         self.model_fields_set.intersection_update(given)  # what was filled in here is a default
         return self
 
     @property
-    def is_built_in(self) -> bool:
-        return self.model.kind == "unet"
-
-    @property
-    def is_custom(self) -> bool:
-        return self.model.kind == "custom"
-
-    @property
     def has_image_batches(self) -> bool:
-        """Otherwise its batches are whatever its data set collates."""
-        return not (self.is_custom and self.dataset)
+        """Whether the stage gets a `Batch`. Otherwise it gets whatever its dataset collates."""
+        return self.model.takes_images or not self.dataset
 
     @property
     def may_use_the_encoder(self) -> bool:
-        return self.has_image_batches and self.model.kind != "denoising-diffusion-pytorch"
+        return self.has_image_batches and self.model.reads_text
 
     @property
-    def unet(self) -> UNetConfig:
-        assert isinstance(self.model, UNetConfig)
-        return self.model
+    def loss_may_rise(self) -> bool:
+        return self.model.loss_may_rise or bool(self.curriculum)
 
     @property
     def needed(self) -> dict[str, Literal["ema", "raw"]]:
@@ -283,14 +295,6 @@ class StageConfig(Section):
         source = self.init_from.stage if self.init_from and self.init_from.path is None else None
         return list(dict.fromkeys(filter(None, [*self.after, source])))
 
-    def ignored_keys(self) -> list[str]:
-        """Those of the built-in model that are set, and that a library's model does not follow."""
-        if self.is_built_in or self.is_custom:
-            return []
-        keys = [f"diffusion.{key}" for key in self.diffusion.model_dump(exclude_defaults=True)]
-        keys += [f"sampling.{key}" for key in self.sampling.model_dump(exclude_defaults=True) if key != "guidance"]
-        return keys + ["gradient_checkpointing"] * self.gradient_checkpointing
-
     def plugins(self) -> dict[str, Plugin]:
         """The user's code that it names, by config key."""
         named: dict[str, object] = {"model": self.model, "dataset": self.dataset}
@@ -304,22 +308,3 @@ class StageConfig(Section):
             "keep.best": self.keep.best,
         }
         return {key: metric for key, metric in named.items() if metric and metric != TRAINING_LOSS}
-
-    def _check_halving(self, key: str, size: int) -> None:
-        halvings = len(self.unet.dims) - 1
-        unit = 2**halvings
-        if size % unit:
-            near = " or ".join(str(n) for n in (size // unit * unit, (size // unit + 1) * unit) if n)
-            raise KeyProblem(
-                key,
-                f"{size} cannot be halved {halvings} time{'s' * (halvings > 1)}, as a UNet with dims "
-                f"{self.unet.dims} needs. Use a multiple of {unit} ({near}), or fewer levels in `model.dims`.",
-            )
-
-    def _check_crop(self, crop_size: int) -> None:
-        if self.upsamples is None:
-            raise KeyProblem("crop_size", "is for upsamplers; a base stage must see whole images. Remove it.")
-        if crop_size > self.image_size:
-            raise KeyProblem("crop_size", f"{crop_size} is above image_size ({self.image_size}). Lower it.")
-        if self.is_built_in:
-            self._check_halving("crop_size", crop_size)

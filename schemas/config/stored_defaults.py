@@ -26,6 +26,12 @@ VALUES_BEFORE_A_KEY_EXISTED: dict[str, Any] = {
     "data.split_by": "path",
     "data.value_range": None,
     "text.max_unknown": 1.0,
+    "stages.diffusion.objective": "ddpm",
+}
+# A class that was given in Python is recorded by the module that defined it then.
+_MOVED_MODULES = {
+    "workers.models.diffusion": "workers.stages.diffusion",
+    "workers.models.protocol": "workers.stages.base",
 }
 
 # These choose a model, and the rest of its section follows from them.
@@ -36,8 +42,29 @@ def migrate_start(record: dict[str, Any]) -> dict[str, Any]:
     """Returns a stored start as this release would have written it."""
     for key, value in VALUES_BEFORE_A_KEY_EXISTED.items():
         _fill(record.get("config"), key.split("."), value)
+    for old, new in _MOVED_MODULES.items():
+        _move_targets(record.get("config"), f"{old}:", f"{new}:")
     # 0.1.0 recorded a token before a URL's @. It is not shown again, or copied into a later start.
     return dict(_without_secrets(record))
+
+
+def without_newer_keys(stage: dict[str, Any], prefix: str = "stages.") -> dict[str, Any]:
+    """Drops the keys of a stage's dump that only say what held before they existed, which keeps its digest stable."""
+    return {
+        key: without_newer_keys(value, f"{prefix}{key}.") if isinstance(value, dict) else value
+        for key, value in stage.items()
+        if (prefix + key, value) not in VALUES_BEFORE_A_KEY_EXISTED.items()
+    }
+
+
+def _move_targets(value: Any, old: str, new: str) -> None:
+    if isinstance(value, list):
+        for item in value:
+            _move_targets(item, old, new)
+    elif isinstance(value, dict):
+        if str(value.get("target")).startswith(old):
+            value["target"] = new + value["target"].removeprefix(old)
+        _move_targets([value.get(key) for key in ("stages", "model", "callbacks")], old, new)
 
 
 def _without_secrets(value: Any) -> Any:
@@ -98,6 +125,8 @@ def _inherit(section: Section, recorded: Section, raw: dict[str, Any], prefix: s
                     _inherit(now, before, raw.setdefault(key, {}), f"{prefix}{key}.", kept)
                 elif not isinstance(before, Plugin):  # only a config may name code to run
                     raw[key] = kept[prefix + key] = values[key]
+        elif key == "upsamples":  # by default, it follows the order of the stages
+            continue
         elif key not in raw and key in values and not _asks_for_nothing(now) and now != before:
             raw[key] = kept[prefix + key] = values[key]
 

@@ -1,14 +1,22 @@
 """The shape of the built-in UNet, and the presets that fill it in."""
 
+import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from itertools import compress
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from schemas.config.fields import Count, KeyProblem, Section, ShareBelowOne
+from schemas.config.fields import Count, KeyProblem, ShareBelowOne
+from schemas.config.model_base import BackboneConfig, ExampleSpec
+
+if TYPE_CHECKING:
+    from schemas.config.stage import StageConfig
 
 PresetName = Literal["tiny", "small", "medium", "large", "imagen-64", "imagen-256", "imagen-1024"]
+_MAX_ATTENTION_PX = 64
 
 
-class UNetConfig(Section):
+class UNetConfig(BackboneConfig):
+    backbone_class = "workers.models.unet:UNet"
     derived = ("dims", "attention", "layers")
 
     kind: Literal["unet"] = "unet"
@@ -26,8 +34,14 @@ class UNetConfig(Section):
     """Channels in an attention head, lowered if need be to divide every level that attends."""
     dropout: ShareBelowOne = 0.0
 
-    def filled(self, image_size: int) -> "UNetConfig":
-        """This shape with nothing left to a preset, so that a stored run never depends on one."""
+    def resolved(self, stage: "StageConfig") -> Self:
+        shape = super().resolved(stage)._with_preset(stage.image_size)
+        shape._check_halving("image_size", stage.image_size)
+        shape._check_halving("crop_size", stage.crop_size or 0)
+        return shape
+
+    def _with_preset(self, image_size: int) -> Self:
+        """Fills in every key, so that a stored run never depends on what a preset means."""
         given = self.model_dump(exclude_unset=True)
         preset = self.preset or (None if self.dims else "small")
         values = _preset_values(preset, image_size) if preset else {}
@@ -43,8 +57,8 @@ class UNetConfig(Section):
         return self.with_defaults(**dict(shape))
 
     @property
-    def usual_lr(self) -> float:
-        """From the best that was measured at 64 channels, down to the 1e-4 that wide diffusion models train with."""
+    def default_lr(self) -> float:
+        """The rate falls from the best one measured at 64 channels to the 1e-4 that wide models train with."""
         return float(f"{min(max(2e-3 * (64 / max(self.dims)) ** 1.5, 1e-4), 2e-3):.2g}")
 
     def _check(self) -> None:
@@ -60,9 +74,81 @@ class UNetConfig(Section):
         if any(dim % 4 for dim in self.dims):
             raise KeyProblem("model.dims", f"{self.dims} cannot be normalised in groups. Use multiples of 4.")
 
+    def _check_halving(self, key: str, size: int) -> None:
+        halvings = len(self.dims) - 1
+        unit = 2**halvings
+        if size % unit:
+            near = " or ".join(str(n) for n in (size // unit * unit, (size // unit + 1) * unit) if n)
+            raise KeyProblem(
+                key,
+                f"{size} cannot be halved {halvings} {'time' if halvings == 1 else 'times'}, as a UNet with dims "
+                f"{self.dims} needs. Use a multiple of {unit} ({near}), or fewer levels in `model.dims`.",
+            )
+
+    def check_without_text(self, key: str) -> None:
+        if not self.self_attention:
+            raise KeyProblem(
+                f"{key}.self_attention",
+                "is false, which leaves nothing to attend to with `text: null`. Set it to true.",
+            )
+
+    def warnings(self, stage: "StageConfig") -> list[str]:
+        # A stage that trains on crops still samples whole images.
+        level = next((level for level, attends in enumerate(self.attention) if attends), len(self.dims) - 1)
+        if not self.self_attention or (size := stage.image_size >> level) <= _MAX_ATTENTION_PX:
+            return []
+        gigabytes = 2 * (self.dims[level] // self._head_dim) * size**4 / 1e9
+        remedy = "Turn it off there in `model.attention`" if self.attention[level] else "Add levels to `model.dims`"
+        return [
+            f"Stage '{stage.name}' has self-attention at {size} px: {gigabytes:,.1f} GB of scores for one "
+            f"image in one layer. That cannot fit without a fused kernel, and is very slow with one. {remedy}, "
+            "or set `model.self_attention: false`."
+        ]
+
+    def fixed_keys(self) -> list[str]:
+        shape = ("dims", "attention", "layers", "self_attention", "head_dim")
+        return [*super().fixed_keys(), *(f"model.{key}" for key in shape)]
+
+    @property
+    def _head_dim(self) -> int:
+        # All levels share one width: given a list, diffusers hands the up blocks theirs in reverse.
+        return math.gcd(self.head_dim, self.dims[-1], *compress(self.dims, self.attention))
+
+    def network_arguments(self, example: ExampleSpec) -> dict[str, Any]:
+        """Returns the arguments of diffusers' `UNet2DConditionModel`, in the form that its IF pipelines use."""
+        arguments = {
+            "sample_size": example.height,
+            "in_channels": example.channels * (2 if example.low_resolution else 1),
+            "out_channels": example.channels,
+            "block_out_channels": self.dims,
+            "layers_per_block": self.layers,
+            "down_block_types": [
+                "SimpleCrossAttnDownBlock2D" if attends else "ResnetDownsampleBlock2D" for attends in self.attention
+            ],
+            "mid_block_type": "UNetMidBlock2DSimpleCrossAttn",
+            "up_block_types": [
+                "SimpleCrossAttnUpBlock2D" if attends else "ResnetUpsampleBlock2D" for attends in self.attention[::-1]
+            ],
+            "only_cross_attention": not self.self_attention,
+            "attention_head_dim": self._head_dim,
+            "cross_attention_dim": min(self.dims[-1], 1024),
+            # A group needs at least two channels, or normalising would erase each channel's mean.
+            "norm_num_groups": math.gcd(32, *(dim // 2 for dim in self.dims)),
+            "resnet_time_scale_shift": "scale_shift",
+            "class_embed_type": "timestep" if example.low_resolution else None,
+        }
+        if text_dim := example.text_dim:
+            arguments |= {
+                "encoder_hid_dim": text_dim,
+                "encoder_hid_dim_type": "text_proj",
+                "addition_embed_type": "text",
+                "addition_embed_type_num_heads": text_dim // math.gcd(text_dim, 64),
+            }
+        return arguments
+
 
 @dataclass(frozen=True)
-class _Family:
+class _Preset:
     """A preset for any image size: it adds levels while they are at least `bottom` px wide."""
 
     dims_from_bottom: tuple[int, ...]
@@ -72,11 +158,11 @@ class _Family:
     bottom: int = 8
 
 
-_FAMILIES = {
-    "tiny": _Family((64, 32, 16, 16, 16, 16), layers=1, attention_up_to=7, head_dim=32, bottom=4),
-    "small": _Family((256, 128, 128, 64, 64, 32), layers=2, attention_up_to=16, head_dim=64),
-    "medium": _Family((512, 384, 256, 128, 128, 64), layers=2, attention_up_to=16, head_dim=64),
-    "large": _Family((768, 576, 384, 192, 192, 128), layers=3, attention_up_to=32, head_dim=64),
+_PRESETS = {
+    "tiny": _Preset((64, 32, 16, 16, 16, 16), layers=1, attention_up_to=7, head_dim=32, bottom=4),
+    "small": _Preset((256, 128, 128, 64, 64, 32), layers=2, attention_up_to=16, head_dim=64),
+    "medium": _Preset((512, 384, 256, 128, 128, 64), layers=2, attention_up_to=16, head_dim=64),
+    "large": _Preset((768, 576, 384, 192, 192, 128), layers=3, attention_up_to=32, head_dim=64),
 }
 
 # Imagen's upsamplers halve the image before their first blocks; a thin first level stands in for that.
@@ -86,7 +172,7 @@ _IMAGEN_UPSAMPLER = {
     "attention": [False, False, False, False, True],
     "head_dim": 128,
 }
-_FIXED: dict[str, dict[str, Any]] = {
+_FIXED_PRESETS: dict[str, dict[str, Any]] = {
     "imagen-64": {
         "dims": [512, 1024, 1536, 2048],
         "layers": 3,
@@ -103,13 +189,13 @@ def _attention_up_to(resolution: int, image_size: int, levels: int) -> list[bool
 
 
 def _preset_values(name: str, image_size: int) -> dict[str, Any]:
-    if name in _FIXED:
-        return dict(_FIXED[name])
-    family = _FAMILIES[name]
-    levels = min(max((image_size // family.bottom).bit_length(), 1), len(family.dims_from_bottom))
+    if name in _FIXED_PRESETS:
+        return dict(_FIXED_PRESETS[name])
+    preset = _PRESETS[name]
+    levels = min(max((image_size // preset.bottom).bit_length(), 1), len(preset.dims_from_bottom))
     return {
-        "dims": list(reversed(family.dims_from_bottom[:levels])),
-        "layers": family.layers,
-        "attention": _attention_up_to(family.attention_up_to, image_size, levels),
-        "head_dim": family.head_dim,
+        "dims": list(reversed(preset.dims_from_bottom[:levels])),
+        "layers": preset.layers,
+        "attention": _attention_up_to(preset.attention_up_to, image_size, levels),
+        "head_dim": preset.head_dim,
     }

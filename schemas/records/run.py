@@ -3,15 +3,17 @@
 import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from fractions import Fraction
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
+from pydantic import BaseModel, ConfigDict, Field
 
-from schemas.config.code import Code
 from schemas.config.evaluation import ScoreKind
+from schemas.config.model_base import ExampleSpec
 from schemas.config.run import Cascade, DeviceKind
+from schemas.config.stage import local_batch_size
+from schemas.config.stored_defaults import without_newer_keys
 
 STORE_FORMAT = 1
 NO_DATASET = "0"
@@ -56,6 +58,14 @@ class Encoder(Record):
     def identity(self) -> list[str | int]:
         """All that an embedding depends on, beside its caption."""
         return [self.revision, self.max_tokens, *([] if self.lowercase else ["cased"])]
+
+
+def example_spec(config: Cascade, name: str, encoder: Encoder | None) -> ExampleSpec:
+    stage = config.stage(name)
+    size = config.stage(stage.upsamples).image_size if stage.upsamples else None
+    low_resolution = (size, size) if size else None
+    text = (encoder.max_tokens, encoder.dim) if encoder else None
+    return ExampleSpec(config.data.channels, stage.image_size, stage.image_size, low_resolution, text)
 
 
 class StagePlan(Record):
@@ -120,18 +130,6 @@ class Start(Record):
     """The id under which it holds its stages' locks, on a store that needs them."""
     pinned: dict[str, int] = {}
     """For each stage, the number up to which earlier `keep` settings spared checkpoints. Only `gc` deletes those."""
-    # Private, so that no stored record can bring any.
-    _code: Code = PrivateAttr(default_factory=Code)
-
-    @property
-    def code(self) -> Code:
-        return self._code
-
-    def with_code(self, code: Code) -> "Start":
-        """Only code that the user has named or trusted may be given here: it is what runs."""
-        start = self.model_copy()
-        start._code = code
-        return start
 
     def rounds_before(self, name: str) -> int:
         return rounds_before(self.config, self.plans, name)
@@ -158,7 +156,9 @@ class Start(Record):
         settings = self.config.stage(stage)
         incidental |= set() if settings.data else {"data"}
         paths = [source.path for source in self.config.sources_of(stage).training]
-        return digest([self.config.seed, paths, settings.model_dump(mode="json", exclude=incidental)])
+        return digest(
+            [self.config.seed, paths, without_newer_keys(settings.model_dump(mode="json", exclude=incidental))]
+        )
 
 
 class VersionId(Record):
@@ -192,6 +192,10 @@ class Position(Record):
     update_streaks: dict[str, int] = {}
     """The same for each `Update` that takes part in only some steps, counted in its own turns."""
     scaler: dict[str, float | int] | None = None
+
+    def blob_to_sample(self, blobs: Container[str], *, raw: bool = False) -> str:
+        """Returns `ema` if the EMA is among the blobs and has been updated, unless `raw` is set; or else `weights`."""
+        return "ema" if "ema" in blobs and self.ema_updates and not raw else "weights"
 
 
 class Best(Record):
@@ -296,13 +300,12 @@ class Version(Position):
         found = self.trend and self.trend.blow_up
         return found if found and not found.recovered else None
 
-    def largest_share(self, batch_size: int) -> int:
-        """The most of such a batch that one of its workers takes."""
-        return math.ceil(batch_size / max(len(self.workers), 1))
+    def local_batch_size(self, batch_size: int) -> int:
+        return local_batch_size(batch_size, max(len(self.workers), 1))
 
     @property
     def sampling_blob(self) -> str:
-        return "ema" if "ema" in self.files and self.ema_updates else "weights"
+        return self.blob_to_sample(self.files)
 
 
 class StepMetrics(Record):

@@ -21,10 +21,8 @@ def _obey(order: Path, trainer: Any) -> None:
     if order.exists() and order.read_text() == "raise":
         raise ZeroDivisionError("a bug in the model")
     if order.exists():
-        weights = b"".join(tensor.numpy().tobytes() for tensor in trainer._module.state_dict().values())
-        order.write_text(
-            json.dumps(trainer._process_group.info.model_dump() | {"weights": hashlib.sha256(weights).hexdigest()})
-        )
+        weights = b"".join(tensor.numpy().tobytes() for tensor in trainer.state.model.state_dict().values())
+        order.write_text(json.dumps(trainer.group.info.model_dump() | {"weights": hashlib.sha256(weights).hexdigest()}))
     while order.exists():
         time.sleep(0.05)
 
@@ -37,13 +35,13 @@ class _Tracing(importlib.machinery.SourceFileLoader):
         def traced(trainer: Any, *arguments: Any, **options: Any) -> Any:
             if orders := os.environ.get("STEP_ORDERS"):
                 _obey(
-                    Path(orders, f"{trainer._config.name}.{trainer.position.step + 1}.{trainer._process_group.rank}"),
+                    Path(orders, f"{trainer.config.name}.{trainer.state.position.step + 1}.{trainer.group.rank}"),
                     trainer,
                 )
             result = step(trainer, *arguments, **options)
             if path := os.environ.get("STEP_TRACE"):
                 with Path(path).open("a") as trace:
-                    trace.write(f"{trainer._config.name} {trainer.position.step} {os.getpid()}\n")
+                    trace.write(f"{trainer.config.name} {trainer.state.position.step} {os.getpid()}\n")
             return result
 
         module.Trainer.step = traced

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from schemas.errors import Diverged
-from schemas.events import CommitLost, Committed, Event, Notice, StageFailed, Uploading
+from schemas.events import CommitLost, Committed, Event, StageFailed, Uploading
+from schemas.log import logger
 from schemas.records.run import Start, StepMetrics, Version
 from workers.checkpoint.snapshot import Snapshot, writers
 from workers.runtime.failures import describe_failure
@@ -33,7 +34,7 @@ class AsyncCheckpointWriter:
         """Waits for the last upload."""
         return self._upload.result() if self._upload else None
 
-    def settle(self) -> bool:
+    def wait(self) -> bool:
         """Waits for the last upload, and forgets it. False if it was dropped."""
         upload, self._upload = self._upload, None
         return upload is None or upload.result() is not None
@@ -62,7 +63,7 @@ class AsyncCheckpointWriter:
             keep, needed = start.config.stage(draft.stage).keep, still_needed(self._run, start, draft.stage)
             prune(self._store, version, keep, needed, start.pinned.get(draft.stage, 0))
         except Exception as error:  # the version is safe, and the next commit prunes again
-            self._emit(Notice(text=f"Could not delete old versions of '{draft.stage}': {error}", warning=True))
+            logger.warning(f"Could not delete old checkpoints of '{draft.stage}': {error}")
         return version
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from schemas.config.stage import StageConfig
+from schemas.config.stored_defaults import without_newer_keys
 from schemas.records.run import MIN_LOSS_EXAMPLES, BlowUp, LossTrend, Start, StepMetrics, Version, digest
 
 # The moving average spans this many examples, and at least this many steps.
@@ -21,7 +22,7 @@ def follow_loss(start: Start, name: str, parent: Version | None, steps: Sequence
     """Returns the parent's trend, carried through these steps."""
     config = start.config.stage(name)
     settings = config.model_dump(mode="json", include={"model", "diffusion", "crop_size", "dataset", "needs"})
-    basis = digest([start.dataset, settings])
+    basis = digest([start.dataset, without_newer_keys(settings)])
     trend = parent.trend if parent and parent.trend else LossTrend(basis=basis)
     if parent and _is_healthy(parent):
         trend = trend.model_copy(update={"last_healthy": parent.id, "last_healthy_step": parent.step})
@@ -44,8 +45,7 @@ def _is_healthy(version: Version) -> bool:
 
 
 def _limit(trend: LossTrend, config: StageConfig) -> float:
-    may_rise_by_design = config.is_custom or config.curriculum
-    if may_rise_by_design or (trend.lowest is None and trend.examples < 4 * _FIRST_EXAMPLES):
+    if config.loss_may_rise or (trend.lowest is None and trend.examples < 4 * _FIRST_EXAMPLES):
         return _UNMISTAKABLE_RISE * max(trend.first, trend.lowest or _UNTRAINED_LOSS / 2)
     if trend.lowest is None:
         return max(_RISE * trend.first, _UNTRAINED_LOSS)

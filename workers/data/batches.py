@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from schemas.config.model_base import ExampleSpec
 from schemas.records.run import Encoder
 from workers.data.pixels import Pixels
 from workers.runtime.keyed_random import derive
@@ -41,6 +42,14 @@ class Batch:
     """For a custom stage, each example's other columns."""
     to_encode: Mapping[int, str] = field(default_factory=dict)
     """The captions that have no cached embedding, by their places in the batch."""
+
+    @classmethod
+    def blank(cls, example: ExampleSpec) -> "Batch":
+        """Returns a batch of one black example with the empty caption."""
+        pixels = torch.zeros(1, example.height, example.width, example.channels, dtype=torch.uint8)
+        low = pixels.new_zeros(1, *example.low_resolution, example.channels) if example.low_resolution else None
+        text = torch.zeros(1, *example.text) if example.text else None
+        return cls(range(1), [0], pixels, low, text, [""], [{}])
 
     @functools.cached_property
     def images(self) -> Tensor:
@@ -81,6 +90,15 @@ class Batch:
             places = torch.tensor(list(self.to_encode), device=text.device)
             text = self.text.to(text.device).index_copy(0, places, text)
         return replace(self, text=text, to_encode={})
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Moves a `Batch`, or the tensors in whatever a user's dataset collates."""
+    if isinstance(batch, Batch):
+        return batch.to(device)
+    from accelerate.utils import send_to_device
+
+    return send_to_device(batch, device)
 
 
 class BatchItem(NamedTuple):

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from schemas.config.evaluation import TRAINING_SET
 from schemas.errors import UsageError, suggest
-from schemas.records.run import Encoder, Start, digest
+from schemas.jobs import StageSpec
+from schemas.records.run import Encoder, digest
 from workers.data.batches import Batch
 from workers.data.prepared_data import PreparedData
 from workers.data.streams import ExampleStream
@@ -71,24 +72,24 @@ class FixedExamples:
 
 
 def prepared_examples(
-    data: PreparedData, start: Start, stage: str, name: str, encode: Encode, readers: Executor | None
+    data: PreparedData, spec: StageSpec, name: str, encode: Encode, readers: Executor | None
 ) -> FixedExamples:
-    dataset = data.dataset
+    dataset, stage = data.dataset, spec.name
     sets = {TRAINING_SET: dataset.training[stage]} | dataset.held_out[stage]
     if name not in sets:
         raise UsageError(f"Stage '{stage}' has no set '{name}'. {suggest(name, sets)}")
-    stream, size = ExampleStream(data, start, stage, fixed_set=name), str(start.config.stage(stage).image_size)
+    stream, size = ExampleStream(data, spec, fixed_set=name), str(spec.config.image_size)
     parts = [(chosen.mask.sha256, dataset.parts[chosen.part].contents) for chosen in sets[name]]
     source = digest([[(mask, part["captions"], part[size]) for mask, part in parts], stream.weights])
     count = sum(chosen.count for chosen in sets[name])
-    return FixedExamples(name, stream, count, source, start.encoder, encode, data, readers)
+    return FixedExamples(name, stream, count, source, spec.start.encoder, encode, data, readers)
 
 
-def own_examples(start: Start, stage: str, name: str, encode: Encode) -> FixedExamples:
+def own_examples(spec: StageSpec, name: str, encode: Encode) -> FixedExamples:
     """Nothing but its options and its length tells one such set from another."""
-    dataset, config = open_dataset(start, stage, name), start.config.stage(stage)
+    dataset, config = open_dataset(spec, name), spec.config
     assert config.dataset is not None
     options = config.dataset.options | config.dataset.validation.get(name, {})
     source = digest([config.dataset.target.rpartition(":")[2], options, len(dataset), config.image_size])
-    stream = DatasetStream(dataset, start, stage, fixed=True)
-    return FixedExamples(name, stream, len(dataset), source, start.encoder, encode)
+    stream = DatasetStream(dataset, spec, fixed=True)
+    return FixedExamples(name, stream, len(dataset), source, spec.start.encoder, encode)

@@ -48,7 +48,7 @@ class Loader:
     def load(self, passes: MicroBatches) -> list[Any]:
         return self._encoded(self._source.now(passes))
 
-    def expect(self, passes_after: Callable[[int], MicroBatches]) -> None:
+    def prefetch(self, passes_after: Callable[[int], MicroBatches]) -> None:
         """Begins on the first steps' batches, which are the slowest, while the model is being built."""
         for passes in map(passes_after, range(min(self._source.steps_ahead, _STEPS_EXPECTED))):
             self._ahead[passes] = self._ahead.get(passes) or self._source.soon(passes)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from schemas.records.run import Start
+from schemas.jobs import StageSpec
 from workers.data.loader import MicroBatches
 from workers.data.streams import ExampleStream
 from workers.data.user_dataset import DatasetStream, open_dataset
@@ -47,10 +47,10 @@ class PreparedBatchSource:
 
 
 class _DatasetReader:
-    def __init__(self, start: Start, stage: str, drops_captions: bool) -> None:
-        dataset = open_dataset(start, stage)
+    def __init__(self, spec: StageSpec, drops_captions: bool) -> None:
+        dataset = open_dataset(spec)
         self._stream_of = functools.lru_cache(2)(
-            lambda phase: DatasetStream(dataset, start, stage, phase=phase, drops_captions=drops_captions)
+            lambda phase: DatasetStream(dataset, spec, phase=phase, drops_captions=drops_captions)
         )
 
     def load(self, passes: MicroBatches) -> list[Any]:
@@ -60,8 +60,8 @@ class _DatasetReader:
 class DatasetBatchSource:
     """Never in threads, which would share the global generators with the model."""
 
-    def __init__(self, start: Start, stage: str, workers: int, *, drops_captions: bool) -> None:
-        self._recipe, self.steps_ahead = (start, stage, drops_captions), 2 * workers
+    def __init__(self, spec: StageSpec, workers: int, *, drops_captions: bool) -> None:
+        self._recipe, self.steps_ahead = (spec, drops_captions), 2 * workers
         self._pool: Any = None
         if workers:
             from loky import ProcessPoolExecutor

@@ -3,13 +3,14 @@
 What stands at a position depends on nothing but the data, the seed, the stage's name and that position.
 """
 
+import math
 from concurrent.futures import Executor
 
 import numpy as np
 from numpy.typing import NDArray
 
 from schemas.config.data import Source
-from schemas.records.run import Start
+from schemas.jobs import StageSpec
 from workers.data.batches import Batch, BatchItem, batch_of
 from workers.data.curriculum import prepared_rows
 from workers.data.pixels import LARGEST_RAW_SIZE, Pixels
@@ -42,18 +43,18 @@ class ExampleStream:
     def __init__(
         self,
         data: PreparedData,
-        start: Start,
-        stage: str,
+        spec: StageSpec,
         fixed_set: str | None = None,
         *,
         phase: int | None = None,
         drops_captions: bool = True,
     ) -> None:
         """A `fixed_set` is for measuring: it follows no seed, and has no flips and no dropped captions."""
+        start, stage = spec.start, spec.name
         self._data = data
         self._encoder = start.encoder
         self._channels = start.config.data.channels
-        self._stage = start.config.stage(stage)
+        self._stage = spec.config
         self._below = start.config.stage(self._stage.upsamples) if self._stage.upsamples else None
         self._key: tuple[int | str, ...] = (start.config.seed, stage)
         self._dropout = self._stage.diffusion.caption_dropout if drops_captions else 0
@@ -74,7 +75,7 @@ class ExampleStream:
             rows, order_key = prepared_rows(data, self._stage, phase), (*self._key, f"phase {phase}")
             examples = sum(chosen.count for chosen in selections)
             self._first = self._stage.curriculum[phase].first_position(self._stage.batch_size, examples)
-        image_bytes = self._stage.image_size**2 * self._channels
+        image_bytes = math.prod(spec.example.shape)
         self._streams = [
             _Stream(data.part(chosen.part), own, source, image_bytes, *order_key, *[f"source {number}"] * bool(number))
             for number, (chosen, own, source) in enumerate(zip(selections, rows, sources, strict=True))
@@ -116,7 +117,7 @@ class ExampleStream:
             return stream.part.pixels(row, size, self._channels, 1 if alone else stream.block_rows)[:, ::direction]
 
         low = pixels(self._below.image_size) if self._below else None
-        columns = stream.part.columns(row) if self._stage.is_custom else {}
+        columns = stream.part.columns(row) if self._stage.model.runs_user_code else {}
         return BatchItem(pixels(self._stage.image_size), low, *self._text(stream, row, position, alone=alone), columns)
 
     def _text(self, stream: _Stream, row: int, position: int, *, alone: bool) -> tuple[str, bytes | str | None]:

@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 from schemas.config.evaluation import TRAINING_SET
 from schemas.config.stage import StageConfig
 from schemas.errors import UsageError, suggest
-from schemas.records.run import Start
+from schemas.jobs import StageSpec
 from workers.data.batches import BatchItem, batch_of
 from workers.data.colours import flattened
 from workers.data.curriculum import PhaseFilter
@@ -31,20 +31,21 @@ from workers.user_code import create
 _CAPTIONS_CHECKED = 32
 
 
-def open_dataset(start: Start, stage: str, name: str = TRAINING_SET) -> Any:
-    config, key = start.config.stage(stage).dataset, f"stages.{stage}.dataset"
+def open_dataset(spec: StageSpec, name: str = TRAINING_SET) -> Any:
+    stage, config = spec.name, spec.config.dataset
+    key = f"stages.{stage}.dataset"
     assert config is not None
     sets: dict[str, Mapping[str, Any]] = {TRAINING_SET: {}, **config.validation}
     if name not in sets:
         raise UsageError(f"Stage '{stage}' has no set '{name}'. {suggest(name, sets)}")
     with fork_global_rng():
         seed_global_rng(derive(stage, "data set"))  # so that a split made at random is the same on every worker
-        dataset = create(start.code, key, config, sets[name])
+        dataset = create(spec.code, key, config, sets[name])
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise UsageError(f"{key}: {config.target} is not a map-style data set. Give it `__len__` and `__getitem__`.")
     if not len(dataset):
         raise UsageError(f"{key}: its set '{name}' is empty. Check its options.")
-    if name == TRAINING_SET and (counted := start.own_examples.get(stage, len(dataset))) != len(dataset):
+    if name == TRAINING_SET and (counted := spec.start.own_examples.get(stage, len(dataset))) != len(dataset):
         raise UsageError(
             f"{key}: has {len(dataset):,} examples here, and had {counted:,} when the run was last started. "
             "Give every node the same data, and start the run again after changing them."
@@ -52,12 +53,13 @@ def open_dataset(start: Start, stage: str, name: str = TRAINING_SET) -> Any:
     return dataset
 
 
-def check_captions(dataset: Any, start: Start, stage: str) -> None:
+def check_captions(dataset: Any, spec: StageSpec) -> None:
     """Refuses a data set if the encoder cannot read a sample of its captions."""
-    if start.encoder and start.encoder.source and start.config.stage(stage).has_image_batches:
+    start = spec.start
+    if start.encoder and start.encoder.source and spec.config.has_image_batches:
         with fork_global_rng():
-            batch = DatasetStream(dataset, start, stage, fixed=True).batch(range(min(len(dataset), _CAPTIONS_CHECKED)))
-        check_readable(unknown_text_in(batch.captions, start.encoder), start.config.text, f"stages.{stage}.dataset")
+            batch = DatasetStream(dataset, spec, fixed=True).batch(range(min(len(dataset), _CAPTIONS_CHECKED)))
+        check_readable(unknown_text_in(batch.captions, start.encoder), start.config.text, f"stages.{spec.name}.dataset")
 
 
 def dataset_rows(dataset: Any, stage: StageConfig, phase: int | None) -> NDArray[np.intp]:
@@ -81,15 +83,16 @@ class DatasetStream:
     def __init__(
         self,
         dataset: Any,
-        start: Start,
-        stage: str,
+        spec: StageSpec,
         *,
         fixed: bool = False,
         phase: int | None = None,
         drops_captions: bool = False,
     ) -> None:
-        self._dataset, self._start, self._stage = dataset, start, start.config.stage(stage)
-        self._key: tuple[int | str, ...] = ("fixed",) if fixed else (start.config.seed, stage)
+        self._dataset = dataset
+        self._start = spec.start
+        self._stage = spec.config
+        self._key: tuple[int | str, ...] = ("fixed",) if fixed else (spec.start.config.seed, spec.name)
         self._dropout = self._stage.diffusion.caption_dropout if drops_captions else 0
         self._rows, self._first = dataset_rows(dataset, self._stage, phase), 0
         if phase is not None:

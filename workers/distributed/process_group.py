@@ -1,4 +1,4 @@
-"""The workers that train a stage together, as one of them sees them."""
+"""The collectives among the workers that train a stage together. With a single worker, they do nothing."""
 
 import contextlib
 import os
@@ -8,13 +8,10 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState, is_initialized
-from accelerate.utils import GradientAccumulationPlugin, check_cuda_p2p_ib_support
+from accelerate.utils import check_cuda_p2p_ib_support
 from torch import Tensor
 
 from schemas.config.run import DeviceKind
-from schemas.errors import RunError, UsageError
 from schemas.records.run import WorkerInfo
 from workers.runtime.failures import CollectiveError, is_out_of_memory
 
@@ -24,13 +21,9 @@ Values = Mapping[str, Tensor | float]
 _BUCKET_ELEMENTS = 2**26
 
 
-def suit_nccl_to_the_cards(kind: DeviceKind) -> None:
-    """accelerate refuses to start otherwise on a machine with several RTX 40 cards and an old driver."""
-    if kind == "cuda" and not check_cuda_p2p_ib_support():
-        os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
-
-
 class ProcessGroup:
+    """One worker's view of its group. The backend has already called `init_process_group`."""
+
     def __init__(
         self,
         kind: DeviceKind,
@@ -39,7 +32,9 @@ class ProcessGroup:
         gpu_ids: Sequence[int | str] = (),
         node: str | None = None,
     ) -> None:
-        suit_nccl_to_the_cards(kind)
+        # Without this, accelerate refuses to start on a machine with several RTX 40 cards and an old driver.
+        if kind == "cuda" and not check_cuda_p2p_ib_support():
+            os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
         self.rank = rank
         self.world_size = world_size
         self.device = torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
@@ -51,28 +46,8 @@ class ProcessGroup:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def accelerator(self) -> Accelerator:
-        """accelerate's precision and accumulation are process-wide, so they stay off and each stage has its own."""
-        if is_initialized() and AcceleratorState().mixed_precision != "no":
-            raise UsageError(
-                "this process has set up accelerate with mixed precision, which would override the stage's "
-                "`precision`. Train before creating that Accelerator, or with the Ray backend."
-            )
-        accelerator = Accelerator(
-            cpu=self.world_size > 1 and self.device.type == "cpu",
-            mixed_precision="no",
-            device_placement=False,
-            gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
-        )
-        if accelerator.num_processes != self.world_size:
-            raise RunError(
-                f"accelerate sees {accelerator.num_processes} processes where the stage has {self.world_size}. "
-                "Unset RANK, LOCAL_RANK and WORLD_SIZE, and set the stage's `devices` instead."
-            )
-        return accelerator
-
-    def share(self, positions: range) -> range:
-        """This worker's part of a batch. Taking every n-th position keeps it to its own lanes of the data."""
+    def local_batch(self, positions: range) -> range:
+        """Returns this rank's part of a batch. Taking every n-th position keeps it to its own lanes of the data."""
         return positions[(self.rank - positions.start) % self.world_size :: self.world_size]
 
     def all_gather_object(self, value: T) -> list[T]:
@@ -84,15 +59,14 @@ class ProcessGroup:
         return values
 
     def broadcast_object(self, value: T, source: int = 0) -> T:
-        """The value that `source` gave."""
         box = [value]
         if self.world_size > 1:
             with _collective():
                 dist.broadcast_object_list(box, source)
         return box[0]
 
-    def send(self, values: Values, *, source: int, keep: bool = True) -> dict[str, Tensor | float]:
-        """Copies the values of `source` into the host memory of the others who `keep` them, one at a time."""
+    def broadcast_to_host(self, values: Values, *, source: int, keep: bool = True) -> dict[str, Tensor | float]:
+        """Copies the source's values, one at a time, into the host memory of each other rank that sets `keep`."""
         sends = self.rank == source
         layout = {name: (v.shape, v.dtype) if isinstance(v, Tensor) else v for name, v in values.items() if sends}
         received: dict[str, Tensor | float] = {}
@@ -106,37 +80,19 @@ class ProcessGroup:
         return received
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
-        """Replaces each tensor by its sum over the team.
-
-        The layout is fixed. DDP regroups its buckets after its first step, which changes the rounding
-        with three workers or more, so that a resumed run would differ from an unbroken one.
-        """
+        """Replaces each tensor by its sum over the ranks. The buckets are fixed, and so is the rounding."""
         self._in_buckets(tensors, dist.all_reduce)
 
-    def add_up_gradients(self, parameters: Sequence[Tensor], *, also: Sequence[Tensor]) -> None:
-        """A parameter may have had a part in one worker's passes, and none in another's."""
-        if self.world_size == 1:
-            return
-        unused = [place for place, parameter in enumerate(parameters) if parameter.grad is None]
-        uses = torch.ones(len(parameters), device=self.device)
-        for place in unused:
-            parameters[place].grad, uses[place] = torch.zeros_like(parameters[place]), 0
-        self.all_reduce([*(parameter.grad for parameter in parameters if parameter.grad is not None), *also, uses])
-        counts = uses.tolist() if unused else []
-        for place in (place for place in unused if not counts[place]):
-            parameters[place].grad = None
-
     def broadcast(self, tensors: Sequence[Tensor], *, source: int) -> None:
-        """Replaces each tensor by that of `source`."""
         self._in_buckets(tensors, lambda flat: dist.broadcast(flat, source))
 
-    def _in_buckets(self, tensors: Sequence[Tensor], exchange: Callable[[Tensor], object]) -> None:
+    def _in_buckets(self, tensors: Sequence[Tensor], collective: Callable[[Tensor], object]) -> None:
         if self.world_size == 1:
             return
         for bucket in _buckets(tensors):
             flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
             with _collective():
-                exchange(flat)
+                collective(flat)
             for tensor, result in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
                 tensor.copy_(result.view(tensor.shape))
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from schemas.config.evaluation import EvaluationConfig
-from schemas.records.run import Start
+from schemas.jobs import StageSpec
 from workers.data.eval_sets import FixedExamples
 from workers.sampling.sample import TrainedStage
 from workers.store import RunStore
@@ -18,8 +18,7 @@ from workers.store.selection import CheckpointChoice
 @dataclass(frozen=True)
 class EvalContext:
     store: RunStore
-    start: Start
-    stage: str
+    spec: StageSpec
     settings: EvaluationConfig
     examples: Callable[[str], FixedExamples]
     """The stage's, by the name of a set."""
@@ -34,17 +33,17 @@ class EvalContext:
 
     @property
     def draws_like_its_data(self) -> bool:
-        return self.stage not in self.start.without_samples and self.start.config.stage(self.stage).has_image_batches
+        return self.spec.name not in self.spec.start.without_samples and self.spec.config.has_image_batches
 
     def load(self, stage: str) -> TrainedStage:
-        return TrainedStage(self.store, self.start, stage, self.weights[stage], self.before_pass)
+        return TrainedStage(self.store, self.spec.sibling(stage), self.weights[stage], self.before_pass)
 
     def own_chunks(self, positions: range, size: int) -> list[range]:
         """The chunks are the same for any number of workers, and so are the scores."""
         return [positions[first : first + size] for first in range(0, len(positions), size)][self.rank :: self.workers]
 
     def sampling(self, stage: str) -> dict[str, Any]:
-        return self.start.config.stage(stage).sampling.model_dump() | dict(self.overrides)
+        return self.spec.sibling(stage).config.sampling.model_dump() | dict(self.overrides)
 
 
 def finite(value: float) -> float | None:

@@ -10,11 +10,11 @@ import torch
 from schemas.errors import UsageError
 from schemas.records.run import digest
 from schemas.records.scores import Score
+from workers.data.batches import to_device
 from workers.data.eval_sets import FixedExamples
 from workers.evaluation.context import EvalContext, finite
 from workers.runtime.keyed_random import derive
 from workers.sampling.sample import LoadedStage, images_per_pass
-from workers.training.trainer import to_device
 
 OwnScores = dict[str, tuple[float, int]]
 """Those of one batch: each one's sum, and its number of terms."""

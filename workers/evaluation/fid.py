@@ -53,10 +53,10 @@ class Quality:
     @functools.cached_property
     def _chain(self) -> list[str]:
         """Only a stage that ends a trained cascade is scored as one."""
-        config, name = self._context.start.config, self._context.stage
+        config, name = self._context.spec.start.config, self._context.spec.name
         chain = [stage.name for stage in config.chain(name)]
         ends = len(chain) > 1 and all(stage.upsamples != name for stage in config.stages)
-        drawing = self._context.weights.keys() - set(self._context.start.without_samples)
+        drawing = self._context.weights.keys() - set(self._context.spec.start.without_samples)
         return chain if ends and drawing.issuperset(chain) else []
 
     def _stored(self) -> Tensor | None:
@@ -116,7 +116,7 @@ class Quality:
                     len(real),
                     self._network.revision,
                     len(drawn),
-                    [context.sampling(s) for s in (self._chain if prefix else [context.stage])],
+                    [context.sampling(s) for s in (self._chain if prefix else [context.spec.name])],
                 ]
             )
             about = {"data": self._examples.name, "network": context.settings.network, "basis": basis}

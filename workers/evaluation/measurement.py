@@ -50,14 +50,14 @@ def sweep(
     network: Callable[[str], FeatureNetwork],
 ) -> Iterator[tuple[int, Sampling, list[Score]]]:
     """Yields scores with their step and settings. The losses do not depend on how one samples, and come once."""
-    stage, settings = context.load(context.stage), context.settings
+    stage, settings = context.load(context.spec.name), context.settings
 
     def measured(kind: ScoreKind, sampling: Sampling, **changes: int) -> list[Score]:
         point = replace(context, overrides=sampling, settings=settings.model_copy(update=changes))
         measurement = Measurement(point, kind, sets, network)
         return measurement.scores([measurement.share(stage)])
 
-    logger.info(f"Measuring '{context.stage}' at step {stage.version.step:,}")
+    logger.info(f"Measuring '{context.spec.name}' at step {stage.version.step:,}")
     yield stage.version.step, {}, measured("validation", {}, psnr_images=0)
     for sampling in points:
         scores = []

@@ -115,7 +115,7 @@ def _mean(values: Sequence[float]) -> float:
 
 def scores(context: EvalContext, examples: FixedExamples, findings: Sequence[Findings]) -> list[Score]:
     draws = [draw for found in findings for draw in found.draws]
-    config = context.start.config.stage(context.stage)
+    config = context.spec.config
     basis = [examples.identity, len(draws), config.crop_size, config.diffusion.max_noise_level]
 
     def mean_of(name: str, values: Sequence[float]) -> Score:
@@ -141,7 +141,7 @@ def scores(context: EvalContext, examples: FixedExamples, findings: Sequence[Fin
     ):
         rows = [row for found in findings for row in found.psnr]
         rows += [(math.nan,) * 3] * (count - len(rows))
-        basis = [examples.identity, count, context.sampling(context.stage)]
+        basis = [examples.identity, count, context.sampling(context.spec.name)]
         result += map(mean_of, ("psnr", "psnr_averaged", "psnr_plain"), zip(*rows, strict=True))
     own = own_means(examples, [chunk for found in findings for chunk in found.own])
     return [score for score in result if all(score.name != other.name for other in own)] + own

@@ -9,7 +9,7 @@ from typing import Any
 from schemas.config.evaluation import HIGHER_IS_BETTER, RANKED
 from schemas.errors import RunError, Stopped
 from schemas.events import Failure
-from schemas.jobs import EvaluateJob
+from schemas.jobs import EvaluateJob, StageSpec
 from schemas.log import logger
 from schemas.records.run import Version, VersionId, WorkerInfo
 from schemas.records.scores import Evaluation, Score, find_score
@@ -19,7 +19,7 @@ from workers.evaluation.features import FeatureNetwork
 from workers.evaluation.measurement import Measurement
 from workers.jobs.loaders import LoaderCache
 from workers.runtime.failures import describe_failure, machine_fault
-from workers.stages.create import make_stage
+from workers.stages.build import make_stage
 from workers.store import RunStore
 from workers.store.scores import MAX_ATTEMPTS, best_with_weights, deciding_metric, latest_evaluation
 from workers.store.selection import CheckpointChoice
@@ -50,27 +50,25 @@ def _on_the_new_basis(before: list[Score], best: Version, scores: list[Score]) -
 
 class Evaluator:
     def __init__(
-        self, store: RunStore, process_group: ProcessGroup, loader_cache: LoaderCache, before_pass: Callable[[], None]
+        self, store: RunStore, group: ProcessGroup, loader_cache: LoaderCache, before_pass: Callable[[], None]
     ) -> None:
-        self._store, self._process_group, self._loader_cache, self._before_pass = (
+        self._store, self._group, self._loader_cache, self._before_pass = (
             store,
-            process_group,
+            group,
             loader_cache,
             before_pass,
         )
         self._network = functools.lru_cache(1)(FeatureNetwork)
 
-    def run(self, job: EvaluateJob) -> Evaluation | None:
+    def run(self, job: EvaluateJob, spec: StageSpec) -> Evaluation | None:
         """All workers reach each collective, whatever fails. Only the leader returns a result, or raises."""
-        process_group, started = self._process_group, time.time()
-        earlier: Any = process_group.broadcast_object(
-            self._attempt(self._begin, job) if process_group.is_main else None
-        )
-        result: Any = self._measure_together(job, job.version, earlier) if isinstance(earlier, dict) else earlier
+        group, started = self._group, time.time()
+        earlier: Any = group.broadcast_object(self._attempt(self._begin, job) if group.is_main else None)
+        result: Any = self._measure_together(job, spec, job.version, earlier) if isinstance(earlier, dict) else earlier
         best: Any = self._attempt(self._best_to_score_again, job, result) if isinstance(result, _Result) else None
-        best = process_group.broadcast_object(best)
-        again = self._measure_together(job, best, earlier) if isinstance(best, Version) else best
-        if not process_group.is_main:
+        best = group.broadcast_object(best)
+        again = self._measure_together(job, spec, best, earlier) if isinstance(best, Version) else best
+        if not group.is_main:
             return None
         if isinstance(result, Stopped) or isinstance(again, Stopped):
             raise Stopped
@@ -91,7 +89,7 @@ class Evaluator:
             version=job.version.id,
             step=job.version.step,
             kind=job.kind,
-            scores=self._ranked(job, result.scores, before),
+            scores=self._ranked(job, spec, result.scores, before),
             inputs=result.inputs,
             start=job.start.number,
             started=started,
@@ -101,18 +99,16 @@ class Evaluator:
         return stage.add_evaluation(evaluation)
 
     def _measure_together(
-        self, job: EvaluateJob, version: Version, earlier: dict[str, CheckpointChoice]
+        self, job: EvaluateJob, spec: StageSpec, version: Version, earlier: dict[str, CheckpointChoice]
     ) -> "_Result | Failure | Stopped | None":
         """Returns the scores or what went wrong on the leader, and None on the other workers."""
-        process_group, workers = self._process_group, min(self._process_group.world_size, _MAX_WORKERS)
+        group, workers = self._group, min(self._group.world_size, _MAX_WORKERS)
         outcome = (
-            self._attempt(self._measure, job, version, earlier, workers)
-            if process_group.rank < workers
-            else (None, None)
+            self._attempt(self._measure, job, spec, version, earlier, workers) if group.rank < workers else (None, None)
         )
         measurement, share = outcome if isinstance(outcome, tuple) else (None, outcome)
-        shares, infos = zip(*process_group.all_gather_object((share, process_group.info))[:workers], strict=True)
-        if not process_group.is_main:
+        shares, infos = zip(*group.all_gather_object((share, group.info))[:workers], strict=True)
+        if not group.is_main:
             return None
         for share in shares:
             if isinstance(share, Stopped | Failure):
@@ -157,26 +153,25 @@ class Evaluator:
         return {version.stage: CheckpointChoice(version) for version in latest}
 
     def _measure(
-        self, job: EvaluateJob, version: Version, earlier: dict[str, CheckpointChoice], workers: int
+        self, job: EvaluateJob, spec: StageSpec, version: Version, earlier: dict[str, CheckpointChoice], workers: int
     ) -> tuple[Measurement, Any]:
         start, name = job.start, job.version.stage
         assert start.config.evaluation is not None
         context = EvalContext(
             self._store,
-            start,
-            name,
+            spec,
             start.config.evaluation,
-            functools.partial(self._loader_cache.fixed_examples, start, name),
+            functools.partial(self._loader_cache.fixed_examples, spec),
             earlier | {name: CheckpointChoice(version)},
-            self._process_group.device,
+            self._group.device,
             self._before_pass,
-            rank=self._process_group.rank,
+            rank=self._group.rank,
             workers=workers,
         )
-        measurement = Measurement(context, job.kind, self._loader_cache.validation_sets(start, name), self._network)
+        measurement = Measurement(context, job.kind, self._loader_cache.validation_sets(spec), self._network)
         return measurement, measurement.share(context.load(name))
 
-    def _ranked(self, job: EvaluateJob, scores: list[Score], before: list[Score]) -> list[Score]:
+    def _ranked(self, job: EvaluateJob, spec: StageSpec, scores: list[Score], before: list[Score]) -> list[Score]:
         version = job.version
         stopping = job.start.config.stage(version.stage).early_stopping
         watched = find_score(scores, stopping.metric) if stopping else None
@@ -184,7 +179,7 @@ class Evaluator:
         intervals = job.start.config.evaluation.intervals() if job.start.config.evaluation else {}
         counts = (version.round or 0) % intervals.get(job.kind, 1) == 0
         goals = {name: "max" if name in HIGHER_IS_BETTER else "min" for name in RANKED}
-        goals |= make_stage(job.start, version.stage).goals
+        goals |= make_stage(spec).goals
         return [
             score.ranked(
                 version.id,

@@ -1,6 +1,7 @@
 """What a worker keeps from job to job to feed its stages: the prepared data, their loaders, and the text encoder."""
 
 import functools
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,18 +11,18 @@ from torch import Tensor
 
 from schemas.config.evaluation import TRAINING_SET
 from schemas.errors import RunError
-from schemas.jobs import WorkerConfig
+from schemas.jobs import StageSpec, WorkerConfig
 from schemas.log import logger
 from schemas.records.run import Encoder, Start
 from workers.data.eval_sets import FixedExamples, own_examples, prepared_examples
-from workers.data.loader import Loader
+from workers.data.loader import BatchSource, Loader
 from workers.data.pixels import LARGEST_RAW_SIZE
 from workers.data.prefetch import READ_CONCURRENCY, DatasetBatchSource, PreparedBatchSource
 from workers.data.preparation.text import embedding_bytes
 from workers.data.prepared_data import PreparedData
 from workers.data.streams import ExampleStream
 from workers.encoders.t5 import TextEncoder, half_precision
-from workers.stages.create import make_stage
+from workers.stages.build import make_stage
 from workers.store.prepared import PreparedStore
 
 
@@ -36,49 +37,52 @@ class LoaderCache:
         self._sets: dict[tuple[str, str], FixedExamples] = {}
         self._readers = ThreadPoolExecutor(READ_CONCURRENCY)
 
-    def loader(self, start: Start, stage: str) -> Loader:
-        if stage not in self._loaders:
-            config, drops = start.config.stage(stage), make_stage(start, stage).drops_captions
+    def loader(self, spec: StageSpec) -> Loader:
+        if spec.name not in self._loaders:
+            start, config = spec.start, spec.config
+            drops_captions = make_stage(spec).drops_captions
             encode = functools.partial(self._encode, start.encoder)
+            source: BatchSource
             if config.dataset:
-                own = DatasetBatchSource(start, stage, config.dataset.workers, drops_captions=drops)
-                self._loaders[stage] = Loader(own, encode, start.own_examples[stage])
+                source = DatasetBatchSource(spec, config.dataset.workers, drops_captions=drops_captions)
+                examples = start.own_examples[spec.name]
             else:
                 data = self._open(start)
                 slow = data.cache is not None or config.image_size > LARGEST_RAW_SIZE
-                each = config.image_size**2 * start.config.data.channels + (
-                    embedding_bytes(start.encoder) if start.encoder else 0
-                )
-                stream_of = functools.partial(self._stream, start, stage, drops)
-                supply = PreparedBatchSource(stream_of, self._device, each * config.batch_size, slow=slow)
-                self._loaders[stage] = Loader(supply, encode, data.dataset.examples()[stage])
-        return self._loaders[stage]
+                example_bytes = math.prod(spec.example.shape) + (embedding_bytes(start.encoder) if start.encoder else 0)
+                stream_of = functools.partial(self._stream, spec, drops_captions)
+                source = PreparedBatchSource(stream_of, self._device, example_bytes * config.batch_size, slow=slow)
+                examples = data.dataset.examples()[spec.name]
+            self._loaders[spec.name] = Loader(source, encode, examples)
+        return self._loaders[spec.name]
 
-    def _stream(self, start: Start, stage: str, drops_captions: bool, phase: int | None) -> ExampleStream:
-        data = self._open(start)
-        stream = ExampleStream(data, start, stage, phase=phase, drops_captions=drops_captions)
+    def _stream(self, spec: StageSpec, drops_captions: bool, phase: int | None) -> ExampleStream:
+        data = self._open(spec.start)
+        stream = ExampleStream(data, spec, phase=phase, drops_captions=drops_captions)
         if data.cache and not stream.fits_cache:
             logger.warning(
-                f"{stage}: the cache of {decimal(data.cache.limit)} is smaller than what the stage reads at a "
+                f"{spec.name}: the cache of {decimal(data.cache.limit)} is smaller than what the stage reads at a "
                 "time, so it fetches single examples. Raise `data.cache_size`; `cascade plan` says to what."
             )
         return stream
 
-    def fixed_examples(self, start: Start, stage: str, name: str) -> FixedExamples:
-        if (stage, name) not in self._sets:
-            encode = functools.partial(self._encode, start.encoder)
-            if start.config.stage(stage).dataset:
-                self._sets[stage, name] = own_examples(start, stage, name, encode)
+    def fixed_examples(self, spec: StageSpec, name: str) -> FixedExamples:
+        if (spec.name, name) not in self._sets:
+            encode = functools.partial(self._encode, spec.start.encoder)
+            if spec.config.dataset:
+                self._sets[spec.name, name] = own_examples(spec, name, encode)
             else:
-                data = self._open(start)
+                data = self._open(spec.start)
                 readers = self._readers if data.cache else None
-                self._sets[stage, name] = prepared_examples(data, start, stage, name, encode, readers)
-        return self._sets[stage, name]
+                self._sets[spec.name, name] = prepared_examples(data, spec, name, encode, readers)
+        return self._sets[spec.name, name]
 
-    def validation_sets(self, start: Start, stage: str) -> list[str]:
-        """With nothing held out, the training examples still show whether a stage learns."""
-        own = start.config.stage(stage).dataset
-        return list(own.validation if own else self._open(start).dataset.held_out.get(stage, {})) or [TRAINING_SET]
+    def validation_sets(self, spec: StageSpec) -> list[str]:
+        """Returns their names. If nothing is held out, the training set still shows whether the stage learns."""
+        own = spec.config.dataset
+        return list(own.validation if own else self._open(spec.start).dataset.held_out.get(spec.name, {})) or [
+            TRAINING_SET
+        ]
 
     def _open(self, start: Start) -> PreparedData:
         if self._data is None:

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from schemas.events import PreviewSaved
-from schemas.jobs import PreviewJob
+from schemas.jobs import PreviewJob, StageSpec
 from schemas.records.prepared import Dataset
 from schemas.records.run import Encoder, Preview, Version, digest
 from workers.data.eval_sets import FixedExamples
@@ -31,7 +31,12 @@ def _samples_grid(prompts: Sequence[str], samples: Mapping[str, StageSamples]) -
 
 
 def make_preview(
-    job: PreviewJob, store: RunStore, loader_cache: LoaderCache, device: torch.device, before_pass: Callable[[], None]
+    job: PreviewJob,
+    specs: Sequence[StageSpec],
+    store: RunStore,
+    loader_cache: LoaderCache,
+    device: torch.device,
+    before_pass: Callable[[], None],
 ) -> PreviewSaved | None:
     """Shows every trained stage; None if there is nothing to show."""
     start, settings = job.start, job.start.config.preview
@@ -46,21 +51,20 @@ def make_preview(
         seed=start.config.seed,
     )
     samples, sheets, versions = dict[str, StageSamples](), [], []
-    for config in start.config.stages:
+    for spec in specs:
+        config = spec.config
         has_input = config.upsamples in (None, *samples)
         has_real = bool(config.upsamples and settings.real_images and config.has_image_batches)
         if config.name in start.without_samples or not ((has_input or has_real) and store.stage(config.name).latest()):
             continue
-        stage = TrainedStage(store, start, config.name, CheckpointChoice(), before_pass)
+        stage = TrainedStage(store, spec, CheckpointChoice(), before_pass)
         versions.append(stage.version)
         with stage.on(device):
             if has_input:
                 source = samples[config.upsamples].images if config.upsamples else None
                 samples[config.name] = sample_stage(stage, request, source)
             if has_real:
-                examples = loader_cache.fixed_examples(
-                    start, config.name, loader_cache.validation_sets(start, config.name)[0]
-                )
+                examples = loader_cache.fixed_examples(spec, loader_cache.validation_sets(spec)[0])
                 sheets.append(_on_real_images(stage, examples, settings.real_images))
     if not versions:
         return None

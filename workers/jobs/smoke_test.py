@@ -1,17 +1,17 @@
-"""A stage's whole life in a few seconds, and in memory: steps, saving, reloading, validation and a sample."""
+"""The smoke test behind `train --debug`: a few steps, a save and reload, validation and a sample, all in memory."""
 
 import contextlib
-import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from schemas.config.stage import local_batch_size
 from schemas.errors import RunError
-from schemas.jobs import WorkerConfig
+from schemas.jobs import StageSpec, WorkerConfig
 from schemas.log import logger
-from schemas.records.run import Needed, Position, Start
+from schemas.records.run import Needed, Position
 from workers.checkpoint.snapshot import Snapshot, Tensors, read_snapshot
 from workers.data.batches import Batch
 from workers.distributed.process_group import ProcessGroup
@@ -21,110 +21,97 @@ from workers.jobs.loaders import LoaderCache
 from workers.runtime.global_rng import fork_global_rng
 from workers.sampling.sample import LoadedStage
 from workers.store import RunStore
+from workers.training.micro_batch import fit_micro_batch
 from workers.training.trainer import Trainer
-from workers.weights.frozen import frozen
+from workers.weights.frozen import frozen_stage
 from workers.weights.load import initial_weights
 
 _STEPS = 3
 _VALIDATED = range(2)
 
 
-def smoke_test(store: RunStore, worker_config: WorkerConfig, start: Start, names: Sequence[str]) -> None:
-    process_group = ProcessGroup(worker_config.device)
-    with (
-        contextlib.closing(LoaderCache(worker_config, process_group.device)) as loader_cache,
-        fork_global_rng(process_group.device),
-    ):
-        for name in names:
-            rehearsal = _Rehearsal(store, start, name, process_group, loader_cache)
-            rehearsal.measure(*rehearsal.train())
+def smoke_test(store: RunStore, worker_config: WorkerConfig, specs: Sequence[StageSpec]) -> None:
+    group = ProcessGroup(worker_config.device)
+    with contextlib.closing(LoaderCache(worker_config, group.device)) as loaders, fork_global_rng(group.device):
+        for spec in specs:
+            test = _SmokeTest(store, spec, group, loaders)
+            test.validate_and_sample(*test.train())
 
 
-class _Rehearsal:
-    def __init__(
-        self,
-        store: RunStore,
-        start: Start,
-        name: str,
-        process_group: ProcessGroup,
-        loader_cache: LoaderCache,
-    ) -> None:
-        self._store, self._start, self._name, self._process_group, self._loader_cache = (
-            store,
-            start,
-            name,
-            process_group,
-            loader_cache,
-        )
-        self._config = start.config.stage(name)
-        self._say: Callable[[str], None] = lambda text: logger.info(f"{name}  {text}")
+class _SmokeTest:
+    def __init__(self, store: RunStore, spec: StageSpec, group: ProcessGroup, loaders: LoaderCache) -> None:
+        self._store = store
+        self._spec = spec
+        self._group = group
+        self._loaders = loaders
 
-    def _latest(self, name: str) -> tuple[Position, Snapshot] | None:
-        stage, source = self._store.stage(name), self._start.config.stage(name).init_from
+    def _latest(self, spec: StageSpec) -> tuple[Position, Snapshot] | None:
+        stage, source = self._store.stage(spec.name), spec.config.init_from
         if loaded := stage.load(lambda version: read_snapshot(stage, version, version.files))[1]:
             return loaded.version, loaded.value
-        if source and source.path is None and not self._store.stage(source.stage or name).latest():
+        if source and source.path is None and not self._store.stage(source.stage or spec.name).latest():
             return None
-        weights = initial_weights(self._store, self._start, name)
+        weights = initial_weights(self._store, spec)
         return (Position(), {"weights": weights}) if weights else None
 
     def _needed(self, name: str) -> tuple[Needed, Tensors | None]:
-        position, snapshot = self._latest(name) or (Position(), {})
-        blob = "ema" if self._config.needed[name] == "ema" and position.ema_updates else "weights"
+        position, snapshot = self._latest(self._spec.sibling(name)) or (Position(), {})
+        blob = position.blob_to_sample(snapshot, raw=self._spec.config.needed[name] == "raw")
         return Needed(version=None, step=position.step), snapshot.get(blob)
 
     def train(self) -> tuple[Position, Snapshot]:
-        """The last step is that of a trainer which has read the others' state from files."""
-        start, saved = self._start, self._latest(self._name)
-        needed = {name: self._needed(name) for name in self._config.needed}
-        needs = {
-            name: frozen(start, name, w, record.step, self._process_group.device)
-            for name, (record, w) in needed.items()
-        }
-        loader = self._loader_cache.loader(start, self._name)
+        """Takes the steps. A new trainer takes the last one, after loading the state from files."""
+        spec, config = self._spec, self._spec.config
+        saved, loader = self._latest(spec), self._loaders.loader(spec)
+        needs = {}
+        for name in config.needed:
+            record, weights = self._needed(name)
+            needs[name] = frozen_stage(spec.sibling(name), weights, record.step, self._group.device)
         for steps in (_STEPS - 1, 1):
-            trainer = Trainer(start, self._name, self._process_group, saved)
-            trainer.give(needs)
-            if self._config.micro_batch_size == "auto":
-                trainer.micro_batch_size = trainer.fit_micro_batch(loader, None)
-            elif self._config.devices != "auto":  # no larger than a worker's share
-                share = math.ceil(self._config.batch_size / self._config.devices)
-                trainer.micro_batch_size = min(trainer.micro_batch_size or share, share)
+            trainer = Trainer(spec, self._group, saved)
+            trainer.context.needs = needs
+            if config.micro_batch_size == "auto":
+                trainer.micro_batch_size = fit_micro_batch(trainer, loader, None)
+            elif config.devices != "auto":  # no pass is larger than it would be in training
+                local_batch = local_batch_size(config.batch_size, config.devices)
+                trainer.micro_batch_size = min(trainer.micro_batch_size or local_batch, local_batch)
             for _ in range(steps):
                 began = time.monotonic()
-                step, _ = trainer.step(loader.load(trainer.passes(0, loader.examples)))
+                step, _ = trainer.step(loader.load(trainer.micro_batches(0, loader.examples)))
                 shown = {"loss": step.loss, "grad_norm": step.grad_norm} | step.metrics
-                self._say(f"step {step.step:,}  {_figures(shown)}  ({time.monotonic() - began:.2f} s)")
-            saved = trainer.position, {blob: _through_a_file(tensors) for blob, tensors in trainer.snapshot().items()}
+                logger.info(f"{spec.name}  step {step.step:,}  {_figures(shown)}  ({time.monotonic() - began:.2f} s)")
+            saved = trainer.state.position, {blob: _through_a_file(t) for blob, t in trainer.state.snapshot().items()}
             del trainer
         assert saved is not None
         if saved[0].nonfinite_streak >= _STEPS and saved[0].scaler is None:
-            raise RunError(f"The loss or gradient of '{self._name}' was not finite in any step.")
+            raise RunError(f"The loss or gradient of '{spec.name}' was not finite in any step.")
         return saved
 
-    def measure(self, position: Position, snapshot: Snapshot) -> None:
-        start, weights = self._start, snapshot.get("ema", snapshot["weights"])
-        stage = LoadedStage(start, self._name, weights, position.step, self._needed, lambda: None)
-        with stage.on(self._process_group.device):
-            for name in self._loader_cache.validation_sets(start, self._name):
-                examples = self._loader_cache.fixed_examples(start, self._name, name)
+    def validate_and_sample(self, position: Position, snapshot: Snapshot) -> None:
+        spec = self._spec
+        stage = LoadedStage(
+            spec, snapshot[position.blob_to_sample(snapshot)], position.step, self._needed, lambda: None
+        )
+        with stage.on(self._group.device):
+            for name in self._loaders.validation_sets(spec):
+                examples = self._loaders.fixed_examples(spec, name)
                 batch = examples.batch(_VALIDATED)
                 if scores := validate_batch(stage, batch, _VALIDATED):
-                    self._say(f"on {name}  {_figures({k: total / max(n, 1) for k, (total, n) in scores.items()})}")
-            if self._name not in start.without_samples:
+                    means = {score: total / max(count, 1) for score, (total, count) in scores.items()}
+                    logger.info(f"{spec.name}  on {name}  {_figures(means)}")
+            if spec.name not in spec.start.without_samples:
                 self._sample(stage, batch, examples.empty_text())
 
-    def _sample(self, stage: LoadedStage, batch: object, empty: Tensor | None) -> None:
-        config = self._start.config
+    def _sample(self, stage: LoadedStage, batch: object, empty_text: Tensor | None) -> None:
         if isinstance(batch, Batch):
-            prompts, text, low = batch.captions[:1], batch.part(slice(1)).text, batch.part(slice(1)).low_resolution
+            first = batch.part(slice(1))
+            images = stage.draw([0], first.captions, first.text, empty_text, first.low_resolution, {})
         else:
-            prompts, text, low = ((config.preview and config.preview.prompts) or [""])[:1], empty, None
-            if self._config.upsamples:
-                size = config.stage(self._config.upsamples).image_size
-                low = torch.zeros(1, config.data.channels, size, size)
-        images = stage.draw([0], prompts, text, empty, low, {})
-        self._say(f"sampled an image of {images.shape[-1]} x {images.shape[-2]} px")
+            preview, example = self._spec.start.config.preview, self._spec.example
+            prompts = (preview and preview.prompts) or [""]
+            low = torch.zeros(1, example.channels, *example.low_resolution) if example.low_resolution else None
+            images = stage.draw([0], prompts[:1], empty_text, empty_text, low, {})
+        logger.info(f"{self._spec.name}  sampled an image of {images.shape[-1]} x {images.shape[-2]} px")
 
 
 def _through_a_file(tensors: Tensors) -> Tensors:

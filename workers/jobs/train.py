@@ -1,4 +1,4 @@
-"""A training job: take up the stage's latest state, train it up to a step, publish."""
+"""The training job: load the stage's latest checkpoint, train up to a step, and publish a new checkpoint."""
 
 import gc
 import time
@@ -9,8 +9,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from schemas.errors import RunError, UsageError
-from schemas.events import Event, Notice, Resumed
-from schemas.jobs import TrainJob
+from schemas.events import Event, Resumed
+from schemas.jobs import StageSpec, TrainJob
+from schemas.log import logger
 from schemas.records.run import Needed, Position, StepMetrics, Version, VersionId
 from workers.checkpoint.async_writer import AsyncCheckpointWriter
 from workers.checkpoint.metadata import checkpoint_metadata, conflict_with
@@ -19,69 +20,48 @@ from workers.data.loader import Loader
 from workers.distributed.process_group import ProcessGroup
 from workers.runtime.failures import describe_failure
 from workers.stages.base import FrozenStage
-from workers.stages.model import WeightsDoNotFit
+from workers.stages.build import WeightsDoNotFit, make_stage
 from workers.store import RunStore
 from workers.store.versions import new_nonce
 from workers.training.loop import train_up_to
-from workers.training.offload import Parked
-from workers.training.trainer import Trainer, passes_of
-from workers.weights.frozen import frozen, read_needed
+from workers.training.micro_batch import fit_micro_batch
+from workers.training.trainer import Trainer, micro_batches_at
+from workers.weights.frozen import frozen_stage, read_needed
 from workers.weights.load import initial_weights
 
 
 @dataclass
-class _Held:
-    """The state that this worker last published or read, committed or not."""
+class _LastCheckpoint:
+    """The checkpoint that this worker last loaded or published. Its upload may still be in flight."""
 
     version: Version | None
     highest: int
-    """The highest number taken. It is above the version's own after damage."""
+    """The highest checkpoint number in the store. It is above the version's own if later ones are damaged."""
     snapshot: Snapshot | None = None
-    """Its tensors in host memory, which spare a lone worker the read when the stage's turn comes again."""
+    """Its tensors in host memory, which spare a single worker the read when the stage's turn comes again."""
 
 
-class _Given(NamedTuple):
-    asked: int
+class _Dependency(NamedTuple):
+    requested_step: int
     record: Needed
     stage: FrozenStage
 
 
-class StageJobs:
-    """Runs one stage's jobs on one worker, keeping between them what saves a reload."""
+class TrainJobRunner:
+    """Runs one stage's training jobs on one worker. It keeps the trainer between jobs, which saves a reload."""
 
-    def __init__(self, store: RunStore, name: str, process_group: ProcessGroup, emit: Callable[[Event], None]) -> None:
+    def __init__(self, store: RunStore, spec: StageSpec, group: ProcessGroup, emit: Callable[[Event], None]) -> None:
         self._run = store
-        self._store = store.stage(name)
-        self._name = name
-        self._process_group = process_group
+        self._store = store.stage(spec.name)
+        self._spec = spec
+        self._group = group
         self._emit = emit
-        self._writer = AsyncCheckpointWriter(store, name, emit)
-        self._held: _Held | None = None
+        self._writer = AsyncCheckpointWriter(store, spec.name, emit)
+        self._last: _LastCheckpoint | None = None
         self._trainer: Trainer | None = None
-        self._parked: Parked | None = None
-        self._needs: dict[str, _Given] = {}
+        self._is_offloaded = False
+        self._dependencies: dict[str, _Dependency] = {}
         self._fitted_micro_batch: int | None = None
-
-    def leave_device(self) -> None:
-        if self._trainer is None or self._parked:
-            return
-        self._needs = {}
-        if self._held and self._held.snapshot and self._trainer.can_park:
-            self._parked = self._trainer.park(self._held.snapshot)
-        else:
-            self._trainer = None
-            self._collect()
-
-    def _collect(self) -> None:
-        """A compiled model refers to itself, and a handled error's traceback may refer to any."""
-        if self._process_group.device.type != "cpu":
-            gc.collect()
-
-    def _forget(self) -> None:
-        self._held = self._trainer = self._parked = None
-
-    def close(self) -> None:
-        self._writer.close()
 
     def run(self, job: TrainJob, loader: Loader, wants_stop: Callable[[], bool]) -> None:
         try:
@@ -92,175 +72,189 @@ class StageJobs:
 
     def _run_job(self, job: TrainJob, loader: Loader, wants_stop: Callable[[], bool]) -> None:
         started = time.time()
-        stage = job.start.config.stage(self._name)
-        trainer, held = self._take_up(job, loader)
-        to_step, plan = job.to_step, job.start.plans[self._name]
-        if job.needs:  # which are those of one round
-            round_ = plan.rounds_done(trainer.position.step) + 1
+        config, plan = self._spec.config, self._spec.plan
+        trainer, last = self._resume(job, loader)
+        to_step = job.to_step
+        if job.needs:  # the weights of other stages hold for one round
+            round_ = plan.rounds_done(trainer.state.position.step) + 1
             to_step = min(to_step, plan.end_of_round(round_))
-            trainer.give({})  # so that the old ones leave the device first
-            self._give_needs(job, trainer, round_)
-        # With fewer GPUs than before, a worker's share may no longer fit in one pass.
-        share_varies = job.elastic and stage.micro_batch_size is None and self._process_group.device.type == "cuda"
-        if stage.micro_batch_size == "auto" or share_varies:
-            self._fit_micro_batch(trainer, loader, stage.batch_size, held.version)
-        if held.version is None and stage.init_from:
-            # Published first, so that the stage no longer depends on a source that may change.
-            held = self._publish(job, trainer, held, [], started, 0, 0) or held
+            self._load_dependencies(job, trainer, round_)
+        # With fewer GPUs than before, the local batch may no longer fit in one pass.
+        local_batch_varies = job.elastic and config.micro_batch_size is None and self._group.device.type == "cuda"
+        if config.micro_batch_size == "auto" or local_batch_varies:
+            self._fit_micro_batch(trainer, loader, last.version)
+        if last.version is None and config.init_from:
+            # The initial weights are published first, so that the stage no longer depends on their source.
+            last = self._publish(trainer, last, [], started, 0, 0) or last
 
         began, waited = time.monotonic(), loader.waited
 
         def should_end() -> bool:
-            overdue = stage.save_every is not None and time.monotonic() - began >= stage.save_every
-            return overdue or wants_stop() or self._writer.dropped
+            save_is_due = config.save_every is not None and time.monotonic() - began >= config.save_every
+            return save_is_due or wants_stop() or self._writer.dropped
 
-        metrics = train_up_to(to_step, trainer, loader, stage, should_end, self._emit)
+        metrics = train_up_to(to_step, trainer, loader, should_end, self._emit)
         if metrics:  # another writer may have reached the step already
-            self._publish(job, trainer, held, metrics, started, time.monotonic() - began, loader.waited - waited)
+            self._publish(trainer, last, metrics, started, time.monotonic() - began, loader.waited - waited)
 
-    def _publish(
-        self,
-        job: TrainJob,
-        trainer: Trainer,
-        held: _Held,
-        metrics: list[StepMetrics],
-        started: float,
-        seconds: float,
-        waited: float,
-    ) -> _Held | None:
-        # A version commits only after its parent has; otherwise both are dropped.
-        parent_committed, nonce = self._process_group.broadcast_object((self._writer.settle(), new_nonce()))
-        if not parent_committed:
-            self._forget()
-            return None
-        draft = checkpoint_metadata(
-            job.start,
-            self._name,
-            VersionId(number=held.highest + 1, nonce=nonce),
-            held.version,
-            trainer.position,
-            metrics,
-            precision=trainer.precision,
-            micro_batch_size=trainer.micro_batch_size,
-            started=started,
-            train_seconds=seconds,
-            data_seconds=waited,
-            workers=self._process_group.all_gather_object(self._process_group.info),
-            needs={name: given.record for name, given in self._needs.items() if metrics},
-        )
-        spare, held.snapshot = held.snapshot, None  # its upload has ended
-        self._held = _Held(draft, draft.number)
-        snapshot = trainer.snapshot(spare)
-        if self._process_group.is_main:
-            self._held.snapshot = snapshot if self._process_group.world_size == 1 else None
-            self._writer.submit(draft, snapshot, metrics, job.start)
-        if (
-            self._process_group.world_size > 1
-            and len(set(self._process_group.all_gather_object(trainer.fingerprint()))) > 1
-        ):
-            self._trainer = None
-            text = (
-                f"{self._name}: its workers' weights differ at step {draft.step:,}, so all go on from the first "
-                "one's. GPUs of mixed types can do this (set `gpu_type`), and so can a faulty one."
-            )
-            self._emit(Notice(text=text, warning=True))
-        if trainer.listeners("after_publish") and (version := self._writer.committed()):
-            self._after_publish(trainer, version)
-        return self._held
-
-    def _after_publish(self, trainer: Trainer, version: Version) -> None:
-        try:
-            trainer.published(version)
-        except Exception as error:
-            text = f"{self._name}: `after_publish` failed, and training goes on: {describe_failure(error).message}"
-            self._emit(Notice(text=text, warning=True))
-
-    def _take_up(self, job: TrainJob, loader: Loader) -> tuple[Trainer, _Held]:
-        """A trainer at the stage's latest state, which is read from the store only if it is not at hand."""
-        at_hand = self._process_group.broadcast_object(self._process_group.is_main and self._holds_latest())
-        if at_hand and self._held:
-            if self._parked:
-                self._parked.refill()
-                self._parked = None
-            elif self._trainer is None and self._held.snapshot:
-                self._trainer = self._trainer_from(job, self._held.version, self._held.snapshot)
+    def _resume(self, job: TrainJob, loader: Loader) -> tuple[Trainer, _LastCheckpoint]:
+        """Returns a trainer at the latest checkpoint, which is read from the store only if it is not in memory."""
+        in_memory = self._group.broadcast_object(self._group.is_main and self._has_latest_checkpoint())
+        if in_memory and self._last:
+            if self._trainer is None and self._last.snapshot:
+                self._trainer = self._new_trainer(self._last.version, self._last.snapshot)
             if self._trainer:
-                return self._trainer, self._held
+                self._trainer.state.reload()
+                self._is_offloaded = False
+                return self._trainer, self._last
 
         self._forget()
-        self._collect()
-        held, snapshot = self._read_latest(job) if self._process_group.is_main else (_Held(None, 0), {})
-        held, stage = self._process_group.broadcast_object(held), job.start.config.stage(self._name)
-        most = None if stage.micro_batch_size == "auto" else stage.micro_batch_size
-        position = held.version or Position()
-        loader.expect(lambda ahead: passes_of(stage, self._process_group, position, ahead, loader.examples, most))
-        self._trainer = self._trainer_from(job, held.version, _hand_around(self._process_group, snapshot))
-        self._held = held
-        self._emit(Resumed(stage=self._name, step=self._trainer.position.step))
-        return self._trainer, held
+        self._collect_garbage()
+        last, snapshot = self._read_latest(job) if self._group.is_main else (_LastCheckpoint(None, 0), {})
+        last = self._group.broadcast_object(last)
+        config, position = self._spec.config, last.version or Position()
+        size = None if config.micro_batch_size == "auto" else config.micro_batch_size
+        loader.prefetch(lambda ahead: micro_batches_at(config, self._group, position, ahead, loader.examples, size))
+        self._trainer = self._new_trainer(last.version, self._broadcast(snapshot))
+        self._last = last
+        self._emit(Resumed(stage=self._spec.name, step=self._trainer.state.position.step))
+        return self._trainer, last
 
-    def _read_latest(self, job: TrainJob) -> tuple[_Held, Snapshot]:
-        head, loaded = self._store.load(lambda version: read_snapshot(self._store, version, version.files))
-        rival = head.version if head.version and head.version.number > job.resumed_version else None
-        if rival and (objection := conflict_with(rival, job.start)):
-            raise RunError(objection)
-        return _Held(loaded.version if loaded else None, head.number), loaded.value if loaded else {}
-
-    def _holds_latest(self) -> bool:
-        held = self._held if self._held and (self._trainer or self._held.snapshot) else None
-        if held and self._writer.in_flight:
+    def _has_latest_checkpoint(self) -> bool:
+        last = self._last if self._last and (self._trainer or self._last.snapshot) else None
+        if last and self._writer.in_flight:
             return True
-        return self._writer.settle() and held is not None and self._store.head().number == held.highest
+        return self._writer.wait() and last is not None and self._store.head().number == last.highest
 
-    def _trainer_from(self, job: TrainJob, version: Version | None, snapshot: Snapshot) -> Trainer:
+    def _read_latest(self, job: TrainJob) -> tuple[_LastCheckpoint, Snapshot]:
+        head, loaded = self._store.load(lambda version: read_snapshot(self._store, version, version.files))
+        newer = head.version if head.version and head.version.number > job.resumed_version else None
+        if newer and (conflict := conflict_with(newer, job.start)):
+            raise RunError(conflict)
+        return _LastCheckpoint(loaded.version if loaded else None, head.number), loaded.value if loaded else {}
+
+    def _broadcast(self, snapshot: Snapshot) -> Snapshot:
+        """Gives every rank the snapshot of rank 0, so that the store serves only one download."""
+        group = self._group
+        if group.world_size == 1:
+            return snapshot
+        copies = group.broadcast_object({blob: replace(tensors, tensors={}) for blob, tensors in snapshot.items()})
+        for blob, copy in copies.items():
+            received = group.broadcast_to_host(snapshot[blob].tensors if group.is_main else {}, source=0)
+            copy.tensors.update({name: value for name, value in received.items() if isinstance(value, Tensor)})
+        return snapshot if group.is_main else copies
+
+    def _new_trainer(self, version: Version | None, snapshot: Snapshot) -> Trainer:
         if version is None:
-            weights = initial_weights(self._run, job.start, self._name)
-            return Trainer(
-                job.start, self._name, self._process_group, (Position(), {"weights": weights}) if weights else None
-            )
+            weights = initial_weights(self._run, self._spec)
+            return Trainer(self._spec, self._group, (Position(), {"weights": weights}) if weights else None)
         try:
-            return Trainer(job.start, self._name, self._process_group, (version, snapshot))
+            return Trainer(self._spec, self._group, (version, snapshot))
         except WeightsDoNotFit as error:
             raise UsageError(f"{error} Put the model back as it was, or train anew under another name.") from None
 
-    def _give_needs(self, job: TrainJob, trainer: Trainer, round_: int) -> None:
+    def _load_dependencies(self, job: TrainJob, trainer: Trainer, round_: int) -> None:
+        """Puts frozen copies of the stages in `needs` into the stage's context."""
+        trainer.context.needs = {}  # so that the old ones leave the device first
         for name, at_most in job.needs.items():
             # After damage, the stage may be in an earlier round than the driver knew.
-            step = min(job.start.needed_step(self._name, round_, name), at_most)
-            if name not in self._needs or self._needs[name].asked != step:
-                self._needs.pop(name, None)
-                read = (
-                    read_needed(self._run, job.start, self._name, name, step)
-                    if self._process_group.is_main
-                    else (None, None)
-                )
-                record = self._process_group.broadcast_object(read[0])
-                assert record is not None
-                weights = _hand_around(self._process_group, {"weights": read[1]} if read[1] else {}).get("weights")
-                stage = frozen(job.start, name, weights, record.step, self._process_group.device)
-                self._needs[name] = _Given(step, record, stage)
-        trainer.give({name: given.stage for name, given in self._needs.items()})
+            step = min(job.start.needed_step(self._spec.name, round_, name), at_most)
+            if name in self._dependencies and self._dependencies[name].requested_step == step:
+                continue
+            self._dependencies.pop(name, None)
+            record, weights = read_needed(self._run, self._spec, name, step) if self._group.is_main else (None, None)
+            record = self._group.broadcast_object(record)
+            assert record is not None
+            weights = self._broadcast({"weights": weights} if weights else {}).get("weights")
+            stage = frozen_stage(self._spec.sibling(name), weights, record.step, self._group.device)
+            self._dependencies[name] = _Dependency(step, record, stage)
+        trainer.context.needs = {name: dependency.stage for name, dependency in self._dependencies.items()}
 
-    def _fit_micro_batch(self, trainer: Trainer, loader: Loader, batch: int, version: Version | None) -> None:
+    def _fit_micro_batch(self, trainer: Trainer, loader: Loader, version: Version | None) -> None:
         if self._fitted_micro_batch is None:
             recorded = version.micro_batch_size if version else None
-            # A worker's whole share says nothing of the memory that a larger one would find.
-            was_split = version and recorded and recorded < version.largest_share(batch)
-            fitted = trainer.fit_micro_batch(loader, at_most=recorded if was_split else None)
-            self._fitted_micro_batch = min(self._process_group.all_gather_object(fitted))
+            # The recorded size is a limit only if the local batch had to be split for it.
+            was_split = version and recorded and recorded < version.local_batch_size(trainer.config.batch_size)
+            fitted = fit_micro_batch(trainer, loader, at_most=recorded if was_split else None)
+            self._fitted_micro_batch = min(self._group.all_gather_object(fitted))
             if self._fitted_micro_batch != recorded:
-                self._emit(Notice(text=f"{self._name}: micro_batch_size is {self._fitted_micro_batch}, which fits."))
+                logger.info(f"{self._spec.name}: micro_batch_size is {self._fitted_micro_batch}, which fits.")
         trainer.micro_batch_size = self._fitted_micro_batch
 
+    def _publish(
+        self,
+        trainer: Trainer,
+        parent: _LastCheckpoint,
+        metrics: list[StepMetrics],
+        started: float,
+        train_seconds: float,
+        data_seconds: float,
+    ) -> _LastCheckpoint | None:
+        """Copies the state to host memory and starts its upload. Returns None if the parent failed to commit."""
+        group, state, name = self._group, trainer.state, self._spec.name
+        parent_committed, nonce = group.broadcast_object((self._writer.wait(), new_nonce()))
+        if not parent_committed:
+            self._forget()
+            return None
+        version = checkpoint_metadata(
+            self._spec.start,
+            name,
+            VersionId(number=parent.highest + 1, nonce=nonce),
+            parent.version,
+            state.position,
+            metrics,
+            precision=state.precision,
+            micro_batch_size=trainer.micro_batch_size,
+            started=started,
+            train_seconds=train_seconds,
+            data_seconds=data_seconds,
+            workers=group.all_gather_object(group.info),
+            needs={other: dependency.record for other, dependency in self._dependencies.items() if metrics},
+        )
+        snapshot = state.snapshot(parent.snapshot)  # the parent's upload has ended, so its memory is free
+        parent.snapshot = None
+        self._last = _LastCheckpoint(version, version.number, snapshot if group.world_size == 1 else None)
+        if group.is_main:
+            self._writer.submit(version, snapshot, metrics, self._spec.start)
+        if not state.parallel.weights_agree(state.model):
+            self._trainer = None
+            logger.warning(
+                f"{name}: its workers' weights differ at step {version.step:,}, so all continue from those of rank 0. "
+                "GPUs of mixed types can do this (set `gpu_type`), and so can a faulty one."
+            )
+        if trainer.listeners("after_publish") and (committed := self._writer.committed()):
+            try:
+                trainer.after_publish(committed)
+            except Exception as error:
+                logger.warning(
+                    f"{name}: `after_publish` failed, and training goes on: {describe_failure(error).message}"
+                )
+        return self._last
 
-def _hand_around(process_group: ProcessGroup, snapshot: Snapshot) -> Snapshot:
-    """The leader's snapshot on every worker, which spares the store one download for each."""
-    if process_group.world_size == 1:
-        return snapshot
-    outlines = process_group.broadcast_object(
-        {blob: replace(tensors, tensors={}) for blob, tensors in snapshot.items()}
-    )
-    for blob, outline in outlines.items():
-        received = process_group.send(snapshot[blob].tensors if process_group.is_main else {}, source=0)
-        outline.tensors.update({name: value for name, value in received.items() if isinstance(value, Tensor)})
-    return snapshot if process_group.is_main else outlines
+    def free_device(self) -> None:
+        """Makes room for another job, by offloading the trainer's state or else by dropping the trainer."""
+        if self._trainer is None or self._is_offloaded:
+            return
+        self._dependencies = {}
+        self._trainer.context.needs = {}
+        # Users' code may hold the tensors or share them with other stages, and may keep more on the device.
+        has_user_code = self._spec.config.model.runs_user_code or self._spec.config.callbacks
+        if self._last and self._last.snapshot and not has_user_code:
+            self._trainer.state.offload(self._last.snapshot)
+            self._is_offloaded = True
+        else:
+            self._trainer = None
+            make_stage(self._spec)  # resets the attributes in which a stage may hold its model
+            self._collect_garbage()
+
+    def _collect_garbage(self) -> None:
+        # A compiled model refers to itself, and a handled error's traceback may refer to any model.
+        if self._group.device.type != "cpu":
+            gc.collect()
+
+    def _forget(self) -> None:
+        self._last = self._trainer = None
+        self._is_offloaded = False
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,1 +1,1 @@
-"""The built-in diffusion stage and its text encoder."""
+"""Backbones: the networks that `DiffusionStage` trains."""

@@ -13,18 +13,18 @@ from PIL import Image
 from torch import Tensor
 
 from schemas.errors import RunError, UsageError
-from schemas.records.run import Needed, Start, Version
+from schemas.jobs import StageSpec
+from schemas.records.run import Needed, Version
 from workers.checkpoint.snapshot import Tensors
 from workers.data.batches import to_pixels, to_unit_range
 from workers.runtime.devices import autocast, resolve_precision
 from workers.runtime.global_rng import HOST, fork_global_rng, seed_global_rng
 from workers.runtime.keyed_random import derive
 from workers.stages.base import FrozenStage, SampleInputs
-from workers.stages.create import make_stage
-from workers.stages.model import build_model
+from workers.stages.build import BuiltStage
 from workers.store import RunStore
 from workers.store.selection import CheckpointChoice
-from workers.weights.frozen import NeededOnUse, frozen, read_needed
+from workers.weights.frozen import NeededOnUse, frozen_stage, read_needed
 from workers.weights.load import read_weights
 
 _PIXELS_PER_PASS = 2**18
@@ -37,30 +37,29 @@ def images_per_pass(size: int) -> int:
     return min(max(_PIXELS_PER_PASS // max(size, 1) ** 2, 1), _MAX_IMAGES_PER_PASS)
 
 
-class LoadedStage:
+class LoadedStage(BuiltStage):
     """A stage with fixed weights. They lie in host memory, except within `on`."""
 
     def __init__(
         self,
-        start: Start,
-        name: str,
+        spec: StageSpec,
         weights: Tensors,
         step: int,
         needed: Callable[[str], tuple[Needed, Tensors | None]],
         before_pass: Callable[[], None],
     ) -> None:
         """`before_pass` is called again and again while the model computes. It may raise, to give up."""
-        self.stage, self.step, self.device = make_stage(start, name), step, HOST
-        self.config = self.stage.context.config
-        self.model = build_model(self.stage, weights, HOST).eval()
-        self._before_pass = before_pass
 
         def load(other: str) -> FrozenStage:
             record, tensors = needed(other)
-            return frozen(start, other, tensors, record.step, self.device)
+            return frozen_stage(spec.sibling(other), tensors, record.step, self.device)
 
-        self._needs = NeededOnUse(start, name, load)
-        self.stage.context.step, self.stage.context.needs = step, self._needs
+        self._needs = NeededOnUse(spec, load)
+        super().__init__(spec, weights, step=step, needs=self._needs)
+        self.model.eval()
+        self.config = spec.config
+        self.device = HOST
+        self._before_pass = before_pass
 
     @contextlib.contextmanager
     def on(self, device: torch.device) -> Iterator[None]:
@@ -125,15 +124,15 @@ class TrainedStage(LoadedStage):
     """With stored weights, and the stages that it needs as its last job had them."""
 
     def __init__(
-        self, store: RunStore, start: Start, name: str, choice: CheckpointChoice, before_pass: Callable[[], None]
+        self, store: RunStore, spec: StageSpec, choice: CheckpointChoice, before_pass: Callable[[], None]
     ) -> None:
-        self.version, weights = read_weights(store.stage(name), start.config.stage(name), choice)
+        self.version, weights = read_weights(store.stage(spec.name), spec.config, choice)
         steps = {other: given.step for other, given in self.version.needs.items()}
 
         def needed(other: str) -> tuple[Needed, Tensors | None]:
-            return read_needed(store, start, name, other, steps.get(other, 0))
+            return read_needed(store, spec, other, steps.get(other, 0))
 
-        super().__init__(start, name, weights, self.version.step, needed, before_pass)
+        super().__init__(spec, weights, self.version.step, needed, before_pass)
 
 
 @dataclass(frozen=True)
@@ -188,14 +187,15 @@ def _wanted_images(request: SampleRequest) -> Iterator[_Wanted]:
 
 def sample_in_batches(
     store: RunStore,
-    start: Start,
-    names: Sequence[str],
+    specs: Sequence[StageSpec],
     request: SampleRequest,
     device: torch.device,
     first_input: Tensor | None = None,
 ) -> Iterator[dict[str, StageSamples]]:
     """Yields each batch's images by stage. The first stage, if it is an upsampler, enlarges `first_input`."""
-    stages = [TrainedStage(store, start, n, request.weights.get(n, CheckpointChoice()), lambda: None) for n in names]
+    stages = [
+        TrainedStage(store, spec, request.weights.get(spec.name, CheckpointChoice()), lambda: None) for spec in specs
+    ]
     sizes = [stage.config.image_size for stage in stages]
     # Whole passes of every stage, since a custom one's noise may depend on where its passes begin.
     passes = math.lcm(*map(images_per_pass, sizes))

@@ -1,224 +1,172 @@
-"""The built-in stage: a text-conditioned diffusion model, as a base or as an upsampler."""
+"""The built-in stage: a text-conditioned diffusion model, as a base stage or as an upsampler.
+
+It joins four parts: a backbone (the network), an objective (the noising and the target), a sampler and conditioning.
+"""
 
 import functools
+import pkgutil
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import DDPMScheduler, DPMSolverMultistepScheduler
 from torch import Tensor, nn
 from torch.nn import functional
 
-from schemas.config.stage import TIMESTEPS, SamplingConfig, StageConfig
-from schemas.config.unet import UNetConfig
+from schemas.config.model_base import BackboneConfig
+from schemas.config.models import OBJECTIVES, Inherited, backbone_config
+from schemas.config.stage import SamplingConfig, StageConfig
 from schemas.errors import UsageError
 from workers.data.batches import Batch
-from workers.diffusion.samplers import sampling_timesteps
-from workers.models.unet import ExampleDropout, build_unet
+from workers.diffusion import samplers
+from workers.diffusion.conditioning import enlarge, random_crops, upsampler_condition, with_guidance
+from workers.diffusion.objective import Objective, as_levels, gaussian_noise
+from workers.models.backbone import Backbone, Condition
 from workers.runtime.keyed_random import derive, uniform
 from workers.stages.base import SampleInputs, Stage
 
-_BETAS = {"cosine": "squaredcos_cap_v2", "linear": "linear"}
 _GOLDEN_RATIO_64 = 0x9E3779B97F4A7C15
 
 
-def _noise(shape: Sequence[int], generators: Sequence[torch.Generator]) -> Tensor:
-    return torch.stack([torch.randn(tuple(shape), generator=g, device=g.device) for g in generators])
-
-
 class DiffusionStage(Stage):
+    """Trains a backbone to denoise images. A subclass keeps its defaults, its checks and its export."""
+
     drops_captions = True
     builds_empty = True
     fixed_keys = ("image_size", "model.options.head_dim", "model.options.self_attention")
 
-    def __init__(self, **shape: Any) -> None:
-        """Takes the keys of `model`."""
-        self._shape = UNetConfig(**shape)
+    def __init__(self, **model: Any) -> None:
+        """Takes the keys of a built-in `model` section, such as `preset` or `dims`."""
+        self._model = backbone_config(model)
+
+    def inherited(self) -> Inherited:
+        def inherits(method: str) -> bool:
+            return getattr(type(self), method) is getattr(DiffusionStage, method)
+
+        same_loss = inherits("loss") and inherits("updates")
+        return Inherited(model=self._model, same_network=inherits("build"), same_loss=same_loss)
 
     @functools.cached_property
     def config(self) -> StageConfig:
-        config = self.context.config
-        return config.model_copy(update={"model": self._shape.filled(config.image_size)})
+        return self.context.config
 
     @functools.cached_property
-    def _schedule(self) -> dict[str, Any]:
-        return {
-            "num_train_timesteps": TIMESTEPS,
-            "beta_schedule": _BETAS[self.config.diffusion.schedule],
-            "prediction_type": "v_prediction" if self.config.diffusion.prediction == "v" else "epsilon",
-        }
+    def backbone(self) -> Backbone:
+        settings = self.config.model.backbone or self._model.resolved(self.config)
+        backbone: Backbone = pkgutil.resolve_name(settings.backbone_class)(settings, self.context.example)
+        return backbone
 
     @functools.cached_property
-    def noiser(self) -> Any:
-        return DDPMScheduler(**self._schedule)
-
-    @functools.cached_property
-    def _timestep_offset(self) -> int:
-        return derive(self.context.cascade.seed, self.config.name, "timesteps")
+    def objective(self) -> Objective:
+        settings = self.config.diffusion
+        objective: Objective = pkgutil.resolve_name(OBJECTIVES[settings.objective])(settings, self.context.example)
+        return objective
 
     def build(self) -> nn.Module:
-        unet: Any = build_unet(self.config, self.context.cascade.data.channels, self.context.text_dim)
-        if self.config.gradient_checkpointing:
-            unet.enable_gradient_checkpointing()
-        module: nn.Module = unet.to(memory_format=torch.channels_last)
-        return module
+        return self.backbone.build(gradient_checkpointing=self.config.gradient_checkpointing)
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        timesteps = torch.tensor([self._timestep(position) for position in batch.positions], device=batch.images.device)
-        losses = self._errors(model, batch, timesteps, self._inputs(batch))[0]
-        if gamma := self.config.diffusion.min_snr_gamma:  # Hang et al. 2023, Min-SNR-gamma
-            signal = self.noiser.alphas_cumprod.to(timesteps.device)[timesteps]
-            snr = signal / (1 - signal)
-            losses = losses * snr.clamp(max=gamma) / (snr + 1 if self.config.diffusion.prediction == "v" else snr)
-        return losses
+        """Returns each example's loss, `[B]`, at a noise level that follows from its position in training."""
+        levels = self.objective.training_levels(self._evenly_spread(batch.positions))
+        errors, _ = self._errors(model, batch, levels, self._partly_redrawn(batch))
+        return self.objective.weighted(errors, levels)
 
     def denoising_errors(self, model: nn.Module, batch: Batch, timesteps: Sequence[int]) -> tuple[Tensor, Tensor]:
-        levels = torch.tensor(timesteps, device=batch.images.device)
-        errors, target = self._errors(model, batch, levels, batch.low_resolution)
+        errors, target = self._errors(model, batch, as_levels(timesteps), batch.low_resolution)
         return errors, target.square().mean(dim=(1, 2, 3))
 
-    def _inputs(self, batch: Batch) -> Tensor | None:
-        """An upsampler's, of which the stage before it redraws some, so that they have the faults of its samples."""
-        settings, low = self.config.diffusion, batch.low_resolution
-        places = [place for place, seed in enumerate(batch.seeds) if uniform(seed, "redraw") < settings.redraw_share]
-        if low is None or not places:
-            return low
+    def _errors(self, model: nn.Module, batch: Batch, levels: Tensor, low: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Noises the images and runs the network. Returns each example's mean squared error, and the target."""
+        generators = [torch.Generator(batch.images.device).manual_seed(seed) for seed in batch.seeds]
+        images = random_crops(batch.images, self.config.crop_size, batch.seeds)
+        condition = Condition(batch.text)
+        if low is not None:
+            enlarged = random_crops(enlarge(low, batch.images.shape[2:]), self.config.crop_size, batch.seeds)
+            timesteps = [derive(seed, "level") % (self.config.diffusion.max_noise_level + 1) for seed in batch.seeds]
+            condition = upsampler_condition(self.objective, batch.text, enlarged, timesteps, generators)
+
+        noise = gaussian_noise(images.shape[1:], generators)
+        noisy = self.objective.add_noise(images, noise, levels)
+        target = self.objective.target(images, noise, levels)
+        self.backbone.seed_dropout(model, batch.seeds)
+        output = self.backbone.predict(model, noisy, levels, condition)
+        return (output - target).square().mean(dim=(1, 2, 3)), target
+
+    def _evenly_spread(self, positions: range) -> Tensor:
+        """Returns numbers in [0, 1) from a low-discrepancy sequence, so that any batch covers the levels evenly."""
+        offset = derive(self.context.cascade.seed, self.config.name, "timesteps")
+        bits = [(offset + position * _GOLDEN_RATIO_64) % 2**64 >> 11 for position in positions]
+        return torch.tensor(bits, dtype=torch.float64) / 2**53
+
+    def _partly_redrawn(self, batch: Batch) -> Tensor | None:
+        """Returns an upsampler's inputs. The stage before it redraws some, so that they have its samples' flaws."""
+        settings = self.config.diffusion
+        rows = [row for row, seed in enumerate(batch.seeds) if uniform(seed, "redraw") < settings.redraw_share]
+        if batch.low_resolution is None or not rows:
+            return batch.low_resolution
         source = self.context.needs[self.config.upsamples or ""]
         if not isinstance(source.stage, DiffusionStage):
             raise UsageError(
                 f"stages.{self.config.name}.diffusion.redraw_share: '{self.config.upsamples}' is not a "
                 "`DiffusionStage`, and cannot denoise. Set it to 0."
             )
-        seeds = [derive(batch.seeds[place], "redraw") for place in places]
-        levels = [1 + derive(seed, "level") % settings.redraw_level for seed in seeds]
-        text, low = None if batch.text is None else batch.text[places], low.clone()
-        low[places] = source.stage.redraw(source.model, low[places], text, seeds, levels, settings.redraw_steps)
+        seeds = [derive(batch.seeds[row], "redraw") for row in rows]
+        timesteps = [1 + derive(seed, "level") % settings.redraw_level for seed in seeds]
+        text = None if batch.text is None else batch.text[rows]
+        low = batch.low_resolution.clone()
+        low[rows] = source.stage.redraw(source.model, low[rows], text, seeds, timesteps, settings.redraw_steps)
         return low
 
     @torch.no_grad()
     def redraw(
-        self, model: nn.Module, images: Tensor, text: Tensor | None, seeds: list[int], levels: list[int], steps: int
+        self, model: nn.Module, images: Tensor, text: Tensor | None, seeds: list[int], timesteps: list[int], steps: int
     ) -> Tensor:
-        """Noises each image to its level, and denoises it by unguided DDIM (Song et al. 2021, eq. 12)."""
-        device, shape = images.device, images.shape[1:]
-        generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
-        condition = condition_levels = None
-        if self.config.upsamples:
-            size = self.context.cascade.stage(self.config.upsamples).image_size
-            smaller = functional.interpolate(images, size, mode="bilinear", antialias=True)
-            condition, condition_levels = self._condition(smaller, self.config.sampling, generators)
-        noise, signals = _noise(shape, generators), self.noiser.alphas_cumprod.to(device)
-        for left in range(steps, 0, -1):
-            timesteps = torch.tensor([level * left // steps for level in levels], device=device)
-            alpha, sigma = (share.sqrt().view(-1, 1, 1, 1) for share in (signals[timesteps], 1 - signals[timesteps]))
-            noisy = alpha * images + sigma * noise
-            output = _predict(model, noisy, timesteps, text, condition, condition_levels)
-            predicts_v = self.config.diffusion.prediction == "v"
-            images = (alpha * noisy - sigma * output if predicts_v else (noisy - sigma * output) / alpha).clamp(-1, 1)
-            noise = (noisy - alpha * images) / sigma
-        return images
-
-    def _errors(self, unet: nn.Module, batch: Batch, timesteps: Tensor, low: Tensor | None) -> tuple[Tensor, Tensor]:
-        images, device = batch.images, batch.images.device
-        generators = [torch.Generator(device).manual_seed(seed) for seed in batch.seeds]
-        if self.config.unet.dropout:
-            for module in unet.modules():
-                if isinstance(module, ExampleDropout):
-                    module.seeds = batch.seeds
-
-        condition = levels = None
-        if low is not None:
-            condition = self._enlarged(low)
-            images, condition = self._cropped(images, batch.seeds), self._cropped(condition, batch.seeds)
-            choices = self.config.diffusion.max_noise_level + 1
-            levels = torch.tensor([derive(seed, "level") % choices for seed in batch.seeds], device=device)
-            condition = self.noiser.add_noise(condition, _noise(images.shape[1:], generators), levels)
-
-        noise = _noise(images.shape[1:], generators)
-        noisy = self.noiser.add_noise(images, noise, timesteps)
-        predicts_v = self.config.diffusion.prediction == "v"
-        target = self.noiser.get_velocity(images, noise, timesteps) if predicts_v else noise
-        prediction = _predict(unet, noisy, timesteps, batch.text, condition, levels)
-        return (prediction - target).square().mean(dim=(1, 2, 3)), target
-
-    def _timestep(self, position: int) -> int:
-        # A low-discrepancy sequence: any run of positions covers the noise levels evenly.
-        return (self._timestep_offset + position * _GOLDEN_RATIO_64) % 2**64 * TIMESTEPS >> 64
-
-    def _enlarged(self, images: Tensor) -> Tensor:
-        return functional.interpolate(images, self.config.image_size, mode="bilinear", align_corners=True)
-
-    def _cropped(self, images: Tensor, seeds: list[int]) -> Tensor:
-        if not (size := self.config.crop_size):
-            return images
-        places = self.config.image_size - size + 1
-        corners = [(derive(seed, "top") % places, derive(seed, "left") % places) for seed in seeds]
-        return torch.stack([images[i, :, y : y + size, x : x + size] for i, (y, x) in enumerate(corners)])
-
-    def _condition(
-        self, low_resolution: Tensor, settings: SamplingConfig, generators: Sequence[torch.Generator]
-    ) -> tuple[Tensor, Tensor]:
-        """An upsampler's input as it samples from it, and its noise levels."""
-        enlarged = self._enlarged(low_resolution)
-        level = min(settings.noise_level, self.config.diffusion.max_noise_level)
-        levels = torch.full((len(enlarged),), level, device=enlarged.device)
-        noise = _noise(enlarged.shape[1:], generators).to(enlarged.device)
-        return self.noiser.add_noise(enlarged, noise, levels), levels
+        """Noises each image to its timestep, and denoises it again in `steps` unguided steps."""
+        generators = [torch.Generator(images.device).manual_seed(seed) for seed in seeds]
+        low = None
+        if size := self.context.example.low_resolution:
+            low = functional.interpolate(images, size, mode="bilinear", antialias=True)
+        condition = self._sampling_condition(text, low, self.config.sampling, generators)
+        predict = functools.partial(self.backbone.predict, model, condition=condition)
+        levels = (as_levels([timestep * left // steps for timestep in timesteps]) for left in range(steps, 0, -1))
+        return samplers.ddim(self.objective, predict, images, gaussian_noise(images.shape[1:], generators), levels)
 
     def sample(self, model: nn.Module, inputs: SampleInputs) -> Tensor:
-        """Noise is drawn on the CPU, so a seed means the same anywhere."""
-        settings, text, empty_text = inputs.settings, inputs.text, inputs.empty_text
+        # The noise is drawn on the CPU, so that a seed means the same on any device.
         generators = [torch.Generator().manual_seed(seed) for seed in inputs.seeds]
-        shape = (self.context.cascade.data.channels, self.config.image_size, self.config.image_size)
-        images = _noise(shape, generators).to(next(model.parameters()).device)
+        noise = gaussian_noise(self.context.example.shape, generators).to(next(model.parameters()).device)
+        condition = self._sampling_condition(inputs.text, inputs.low_resolution, inputs.settings, generators)
+        guidance = inputs.settings.guidance if self.config.diffusion.caption_dropout else 1
+        predict = with_guidance(functools.partial(self.backbone.predict, model), condition, inputs.empty_text, guidance)
+        return samplers.sample(self.objective, predict, noise, inputs.settings, generators)
 
-        condition = levels = None
-        if inputs.low_resolution is not None:
-            condition, levels = self._condition(inputs.low_resolution, settings, generators)
+    def _sampling_condition(
+        self, text: Tensor | None, low: Tensor | None, settings: SamplingConfig, generators: Sequence[torch.Generator]
+    ) -> Condition:
+        if low is None:
+            return Condition(text)
+        timestep = min(settings.noise_level, self.config.diffusion.max_noise_level)
+        enlarged = enlarge(low, self.context.example.shape[1:])
+        return upsampler_condition(self.objective, text, enlarged, [timestep] * len(low), generators)
 
-        guided = settings.guidance != 1 and self.config.diffusion.caption_dropout > 0 and text is not None
-        if guided and text is not None and empty_text is not None:
-            text = torch.cat([empty_text.expand_as(text), text])
-            condition, levels = (None if t is None else torch.cat([t, t]) for t in (condition, levels))
+    def example_loss(self, model: nn.Module) -> Tensor:
+        # `loss` itself draws from generators, which a tensor without memory cannot.
+        batch = Batch.blank(self.context.example).to(next(model.parameters()).device)
+        images = random_crops(batch.images, self.config.crop_size, batch.seeds)
+        condition = Condition(batch.text)
+        if batch.low_resolution is not None:
+            condition = replace(condition, image=images, image_levels=as_levels([0]))
+        return self.backbone.predict(model, images, as_levels([0]), condition).mean()
 
-        scheduler = self.scheduler(settings)
-        scheduler.set_timesteps(timesteps=sampling_timesteps(settings.steps))
-        for timestep in scheduler.timesteps:
-            noisy = torch.cat([images, images]) if guided else images
-            prediction = _predict(model, noisy, timestep, text, condition, levels)
-            if guided:
-                unconditional, conditional = prediction.chunk(2)
-                prediction = unconditional + settings.guidance * (conditional - unconditional)
-            images = scheduler.step(prediction, timestep, images, generator=generators).prev_sample
-        return images.clamp(-1, 1)
-
-    def scheduler(self, settings: SamplingConfig) -> Any:
-        options = self._schedule | {
-            "thresholding": settings.thresholding,
-            "dynamic_thresholding_ratio": 0.95,
-            "sample_max_value": 1.5,
-        }
-        if settings.sampler == "ddpm":
-            return DDPMScheduler(**options, clip_sample=False, timestep_spacing="trailing")
-        return DPMSolverMultistepScheduler(
-            **options,
-            algorithm_type="sde-dpmsolver++" if settings.sampler == "dpm++sde" else "dpmsolver++",
-            solver_order=1 if settings.sampler == "ddim" else 2,  # the first-order solver is DDIM
-            lambda_min_clipped=-5.1,  # for an exported pipeline that is called without `timesteps`
-        )
+    def export_pipeline(self, model: nn.Module, text_encoder: tuple[Any, Any] | None, folder: Path) -> None:
+        if (scheduler := self.objective.scheduler(self.config.sampling)) is None:
+            raise UsageError(
+                f"--format: diffusers has no scheduler for the objective of '{self.config.name}'. Use safetensors."
+            )
+        pipeline = self.backbone.pipeline(model, text_encoder, scheduler, self.objective.noising_scheduler())
+        pipeline.save_pretrained(folder, max_shard_size="1000GB")  # `init_from` reads a single file
 
 
-def _predict(
-    unet: Any,
-    noisy: Tensor,
-    timesteps: Tensor,
-    text: Tensor | None,
-    condition: Tensor | None,
-    levels: Tensor | None,
-) -> Tensor:
-    inputs = noisy if condition is None else torch.cat([noisy, condition], dim=1)
-    # Without captions, the attention blocks get one constant token.
-    context = noisy.new_zeros(len(noisy), 1, unet.config.cross_attention_dim) if text is None else text.float()
-    inputs = inputs.contiguous(memory_format=torch.channels_last)
-    prediction: Tensor = unet(inputs, timesteps.to(noisy.device), context, class_labels=levels).sample
-    return prediction.float()
+def diffusion_stage(model: BackboneConfig, key: str) -> DiffusionStage:
+    return DiffusionStage(**model.model_dump())

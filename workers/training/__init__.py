@@ -1,1 +1,1 @@
-"""A stage in training: its state, its steps, and its way to and from the store."""
+"""A stage in training: its state, its step and the loop of steps. Start reading at `trainer.py`."""

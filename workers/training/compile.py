@@ -1,4 +1,4 @@
-"""`compile: true`."""
+"""Compiles a stage's model with `torch.compile`, in a way that keeps resuming exact."""
 
 import contextlib
 import getpass
@@ -21,14 +21,14 @@ def compile_model(stage: Stage, model: nn.Module) -> None:
     # Left to itself, torch turns dynamic at the second shape, so the kernels would depend on where a job resumed.
     options: dict[str, Any] = {"dynamic": not stage.context.config.has_image_batches, "recompile_limit": _MAX_VARIANTS}
     for module in stage.compiled_modules(model):
-        # Not `Module.compile`, which code that calls `forward` itself goes around.
+        # `Module.compile` would not reach code that calls `forward` directly.
         module.forward = torch.compile(module.forward, **options)
 
 
 def _choose_cache() -> None:
-    """torch's own is in the temporary folder, which a reboot or a new allocation empties.
+    """Moves torch's compile cache out of the temporary folder, which a reboot or a new allocation empties.
 
-    It is never in the store, since it holds code.
+    The cache is never put in the store, since it holds code.
     """
     with contextlib.suppress(OSError, KeyError, RuntimeError):
         # Importing torch's compiler has already written its default there.

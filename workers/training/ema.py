@@ -13,7 +13,7 @@ _WARMUP_POWER = 8
 
 
 def ema_decay(config: EmaConfig, update: int) -> float:
-    """The weight of the old average in the given update, counted from 1."""
+    """Returns the weight of the old average in the given update, counted from 1."""
     decay = config.decay**config.every
     if config.warmup:  # the power-function average of Karras et al. 2024
         decay = min(decay, (1 - 1 / update) ** _WARMUP_POWER)
@@ -21,11 +21,12 @@ def ema_decay(config: EmaConfig, update: int) -> float:
 
 
 def averaged_parameters(stage: Stage, model: nn.Module, among: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
+    """Returns those `among` the parameters that belong to the stage's `ema_modules`."""
     if stage.ema_modules is None:
         return dict(among)
     modules = dict(model.named_modules(remove_duplicate=False))
     names = [stage.ema_modules] if isinstance(stage.ema_modules, str) else stage.ema_modules
-    for name in (name for name in names if name not in modules):
+    if (name := next((name for name in names if name not in modules), None)) is not None:
         remedy = suggest(name, dict(model.named_children()))
         raise UsageError(
             f"stages.{stage.context.config.name}.model: `ema_modules` names '{name}', a module that it lacks. {remedy}"
@@ -35,6 +36,8 @@ def averaged_parameters(stage: Stage, model: nn.Module, among: Mapping[str, nn.P
 
 
 class Ema:
+    """An exponential moving average of some parameters, kept in at least 32 bits."""
+
     def __init__(self, config: EmaConfig, weights: dict[str, Tensor]) -> None:
         self.config = config
         # In 16 bits, an update of a ten-thousandth would be rounded away.

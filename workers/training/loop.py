@@ -1,4 +1,4 @@
-"""The steps of one job."""
+"""The loop of steps in one job, which reports progress and fails a stage that keeps skipping steps."""
 
 import time
 from collections.abc import Callable
@@ -6,7 +6,8 @@ from typing import Any
 
 from schemas.config.stage import StageConfig
 from schemas.errors import Diverged, RunError
-from schemas.events import Event, Notice, Progress
+from schemas.events import Event, Progress
+from schemas.log import logger
 from schemas.records.run import StepMetrics
 from workers.checkpoint.metadata import mean_loss
 from workers.data.loader import Loader
@@ -19,43 +20,44 @@ def train_up_to(
     to_step: int,
     trainer: Trainer,
     loader: Loader,
-    stage: StageConfig,
     wants_stop: Callable[[], bool],
     emit: Callable[[Event], None],
 ) -> list[StepMetrics]:
     """Trains until `to_step`, or until a worker wants to stop, and returns each step's metrics."""
 
     def next_batches() -> list[Any]:
-        return loader.step(lambda ahead: trainer.passes(ahead, loader.examples))
+        return loader.step(lambda ahead: trainer.micro_batches(ahead, loader.examples))
 
+    stage = trainer.config
     metrics: list[StepMetrics] = []
     began = reported = time.monotonic()
     stop = False
-    while trainer.position.step < to_step and not stop:
+    while trainer.state.position.step < to_step and not stop:
         step, stop = trainer.step(next_batches(), wants_stop=wants_stop())
         metrics.append(step)
         _check_streak(trainer, stage)
 
         if (now := time.monotonic()) - reported >= _REPORT_SECONDS or step.step == to_step:
-            reported, pace = now, (now - began) / len(metrics)
+            reported = now
+            pace = (now - began) / len(metrics)
             emit(Progress(stage=stage.name, step=step.step, loss=mean_loss(metrics[-50:]), seconds_per_step=pace))
 
-    # Weights that give nothing but NaN can be finite themselves. Before they are published in the middle
-    # of a streak, look ahead to see it end. Skipped steps change no weight, so this foresees the real ones.
-    with trainer.looking_ahead():
-        while trainer.position.nonfinite_streak or trainer.position.update_streaks:
+    # Finite weights can still give nothing but NaN. Before they are saved in the middle of a run of skipped steps,
+    # check that the run ends. Skipped steps change no weight, so a dry run predicts the real steps exactly.
+    with trainer.dry_run():
+        while trainer.state.position.nonfinite_streak or trainer.state.position.update_streaks:
             trainer.step(next_batches())
             _check_streak(trainer, stage)
 
     # fp16 skips a step now and then by design, as its scaler probes for the largest safe scale.
-    if (skipped := sum(step.loss is None for step in metrics)) and trainer.precision != "fp16":
+    if (skipped := sum(step.loss is None for step in metrics)) and trainer.state.precision != "fp16":
         text = f"{stage.name}: skipped {skipped} of {len(metrics)} steps, whose loss or gradient was not finite."
-        emit(Notice(text=text, warning=True))
+        logger.warning(text)
     return metrics
 
 
 def _check_streak(trainer: Trainer, stage: StageConfig) -> None:
-    position = trainer.position
+    position = trainer.state.position
     update, streak = max(position.update_streaks.items(), key=lambda item: item[1], default=("", 0))
     if position.nonfinite_streak >= stage.max_skipped_steps:
         cause = (
@@ -66,7 +68,7 @@ def _check_streak(trainer: Trainer, stage: StageConfig) -> None:
         cause = f"the loss or gradient of its update '{update}' was not finite {streak} times in a row"
     else:
         return
-    precision = ", or use `precision: bf16` or `fp32`" if trainer.precision == "fp16" else ""
+    precision = ", or use `precision: bf16` or `fp32`" if trainer.state.precision == "fp16" else ""
     if position.nonfinite_streak == position.step:  # no update was made, so the rate cannot be the cause
         raise RunError(f"{cause}. Check its data, its initial weights and any loss of your own{precision}.")
     raise Diverged(

@@ -15,7 +15,7 @@ _ADAMW_RMS = 0.2
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
-    """With its singular vectors, and singular values of roughly 1."""
+    """Returns a matrix with the same singular vectors, and singular values of roughly 1."""
     if len(matrix) > matrix.shape[1]:
         return orthogonalised(matrix.T).T
     linear, cubic, quintic = _NEWTON_SCHULZ
@@ -35,7 +35,7 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        """Uses up the matrices' gradients."""
+        """Updates all parameters, and sets the gradients of the matrices to None."""
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None and _is_matrix(parameter):

@@ -6,21 +6,23 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from pydantic import ValidationError
 from torch import Tensor, nn
 
 from schemas.config.stage import OptimizerConfig, StageConfig
 from schemas.errors import UsageError
+from workers.distributed.data_parallel import DataParallel
 from workers.stages.base import Update
 from workers.training.muon import Muon
 
 
 class UpdateOptimizer:
-    """An `Update`, with its optimizer."""
+    """The optimizer of one `Update`, with the code that saves and restores its state."""
 
-    def __init__(self, update: Update, stage: StageConfig, accelerator: Accelerator) -> None:
-        self.name, self.loss, self.every = update.name, update.loss, update.every
+    def __init__(self, update: Update, stage: StageConfig, parallel: DataParallel) -> None:
+        self.name = update.name
+        self.loss = update.loss
+        self.every = update.every
         self._key = f"stages.{stage.name}.model, update '{update.name}'"
         self.config = self._settings(stage.optimizer, update.settings)
         groups = _groups(update)
@@ -31,7 +33,7 @@ class UpdateOptimizer:
         optimizer = own(groups, lr=self.config.lr) if own else build_optimizer(self.config, groups)
         self._rates = [group["lr"] / self.config.lr for group in optimizer.param_groups]
         self._first_groups = [dict(group) for group in optimizer.param_groups]
-        self.optimizer = accelerator.prepare_optimizer(optimizer)
+        self.optimizer = parallel.wrap_optimizer(optimizer)
 
     def _settings(self, usual: OptimizerConfig, own: Mapping[str, Any]) -> OptimizerConfig:
         try:
@@ -47,7 +49,7 @@ class UpdateOptimizer:
         self.optimizer.step()
 
     def group_state(self) -> dict[str, Tensor | float]:
-        """Some optimizers count in their groups. A setting that has not moved is left to the config."""
+        """Returns the counters that some optimizers keep in their groups. Unchanged settings are left to the config."""
         return {
             f"{number}.{key}": value
             for number, (first, group) in enumerate(zip(self._first_groups, self.optimizer.param_groups, strict=True))
@@ -86,16 +88,16 @@ def _groups(update: Update) -> list[dict[str, Any]]:
     ]
 
 
-def check_updates(stage: str, optimizations: Sequence[UpdateOptimizer], parameters: Mapping[str, nn.Parameter]) -> None:
-    key, names = f"stages.{stage}.model", [each.name for each in optimizations]
+def check_updates(stage: str, updates: Sequence[UpdateOptimizer], parameters: Mapping[str, nn.Parameter]) -> None:
+    key, names = f"stages.{stage}.model", [each.name for each in updates]
     if len(set(names)) < len(names) or not all(re.fullmatch(r"[\w.-]+", name) for name in names):
         raise UsageError(f"{key}: its updates are named {names}. Give each its own name, of letters and digits.")
-    if min((each.every for each in optimizations), default=0) != 1:
+    if min((each.every for each in updates), default=0) != 1:
         raise UsageError(f"{key}: a step would update nothing. Give one of its updates `every=1`, and none less.")
-    updated = {id(parameter) for each in optimizations for parameter in each.parameters}
+    updated = {id(parameter) for each in updates for parameter in each.parameters}
     if updated - set(map(id, parameters.values())):
         raise UsageError(f"{key}: an update has parameters that would not be saved. Return their module from `build`.")
-    for name in (name for name, p in parameters.items() if p.requires_grad and id(p) not in updated):
+    if name := next((name for name, p in parameters.items() if p.requires_grad and id(p) not in updated), None):
         raise UsageError(f"{key}: no update trains {name}. Add it to one, or freeze it with `requires_grad_(False)`.")
 
 
@@ -113,7 +115,7 @@ def build_optimizer(config: OptimizerConfig, groups: list[dict[str, Any]]) -> to
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
-    """The rate of the update that leads to `step`, counted from 1, in a stage of `steps`."""
+    """Returns the rate for `step`, counted from 1, in a stage that lasts `steps`."""
     warmup = config.warmup_steps
     if step <= warmup:
         return config.lr * step / warmup

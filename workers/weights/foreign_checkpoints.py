@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from schemas.errors import UsageError
-from schemas.records.run import Position, Start
+from schemas.jobs import StageSpec
+from schemas.records.run import Position
 from workers.checkpoint.snapshot import Snapshot, Tensors
-from workers.runtime.global_rng import HOST
-from workers.stages.create import make_stage
-from workers.stages.model import WeightsDoNotFit, build_model
+from workers.stages.build import BuiltStage, WeightsDoNotFit
 
 _IMAGEN, _DENOISING = "imagen-pytorch", "denoising-diffusion-pytorch"
 _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
@@ -49,15 +48,15 @@ class Checkpoint:
         counts = (isinstance(steps, Tensor) and steps.ndim == 1) if "steps" in keys else isinstance(step, int)
         if not (counts and isinstance(model, Mapping)):
             raise UsageError(f"{path} is not a checkpoint of {_IMAGEN} or {_DENOISING}. Give one that `save` wrote.")
-        self.kind = _IMAGEN if "steps" in keys else _DENOISING
+        self.library = _IMAGEN if "steps" in keys else _DENOISING
 
     @property
     def models(self) -> int:
-        return len(self._contents["steps"]) if self.kind == _IMAGEN else 1
+        return len(self._contents["steps"]) if self.library == _IMAGEN else 1
 
     def saved(self, index: int) -> Saved:
         contents = self._contents
-        if self.kind == _IMAGEN:
+        if self.library == _IMAGEN:
             step, weights = contents["steps"][index], _under(contents["model"], f"unets.{index}.")
             ema = _under(contents.get("ema"), f"{index}.ema_model.")
             optimizer, scaler = contents.get(f"optim{index}"), contents.get(f"scaler{index}")
@@ -71,13 +70,14 @@ def _under(state: Mapping[str, Tensor] | None, prefix: str) -> dict[str, Tensor]
     return {name.removeprefix(prefix): value for name, value in (state or {}).items() if name.startswith(prefix)}
 
 
-def as_state(saved: Saved, start: Start, name: str) -> tuple[Position, Snapshot]:
+def as_state(saved: Saved, spec: StageSpec) -> tuple[Position, Snapshot]:
     """Every tensor must find its place in the stage's model, and every place its tensor."""
-    stage, config, snapshot = make_stage(start, name), start.config.stage(name), Snapshot()
+    name, config = spec.name, spec.config
+    snapshot = Snapshot()
     blobs = {"weights": saved.weights} | ({"ema": saved.ema} if saved.ema and config.ema else {})
     try:
         for blob, tensors in blobs.items():
-            model = build_model(stage, Tensors(tensors), HOST)
+            model = BuiltStage(spec, Tensors(tensors)).model
             snapshot[blob] = Tensors.copy_of(model.state_dict(keep_vars=True))
         snapshot["optimizer"] = Tensors.copy_of(_named_moments(saved.optimizer, model) if saved.optimizer else {})
     except WeightsDoNotFit as error:

@@ -6,30 +6,30 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 
 from schemas.errors import RunError, UsageError
+from schemas.jobs import StageSpec
 from schemas.log import logger
-from schemas.records.run import Needed, Start
+from schemas.records.run import Needed
 from workers.checkpoint.snapshot import Tensors
 from workers.stages.base import FrozenStage
-from workers.stages.create import make_stage
-from workers.stages.model import build_model
+from workers.stages.build import BuiltStage
 from workers.store import DamagedVersion, RunStore
 from workers.store.pins import versions_from
 from workers.store.selection import CheckpointChoice
 from workers.weights.load import initial_weights
 
 
-def read_needed(store: RunStore, start: Start, dependent: str, name: str, step: int) -> tuple[Needed, Tensors | None]:
-    """Without any tensors, the stage's first weights follow from the seed."""
-    stage, choice = store.stage(name), CheckpointChoice(raw=start.config.stage(dependent).needed[name] == "raw")
+def read_needed(store: RunStore, dependent: StageSpec, name: str, step: int) -> tuple[Needed, Tensors | None]:
+    """Reads the weights of `name` at this step. None stands for initial weights, which follow from the seed."""
+    stage, choice = store.stage(name), CheckpointChoice(raw=dependent.config.needed[name] == "raw")
     versions = versions_from(stage, step)
     if step == 0 and not versions:
-        return Needed(version=None, step=0), initial_weights(store, start, name)
+        return Needed(version=None, step=0), initial_weights(store, dependent.sibling(name))
     for version in versions:
         with contextlib.suppress(DamagedVersion), stage.blob(version, choice.blob(version)) as path:
             weights = Tensors.load(path)
             if version.step != step and version.kind != "import":
                 logger.warning(
-                    f"'{dependent}' needs '{name}' at step {step:,}, whose weights are no longer there, "
+                    f"'{dependent.name}' needs '{name}' at step {step:,}, whose weights are no longer there, "
                     f"and gets those of step {version.step:,}."
                 )
             return Needed(version=version.id, step=version.step), weights
@@ -38,21 +38,20 @@ def read_needed(store: RunStore, start: Start, dependent: str, name: str, step: 
     )
 
 
-def frozen(start: Start, name: str, weights: Tensors | None, step: int, device: torch.device) -> FrozenStage:
-    stage = make_stage(start, name)
-
+def frozen_stage(spec: StageSpec, weights: Tensors | None, step: int, device: torch.device) -> FrozenStage:
     def refuse(other: str) -> FrozenStage:
-        raise UsageError(f"'{name}' is frozen here, and so lacks its own need '{other}'. Call its model directly.")
+        raise UsageError(f"'{spec.name}' is frozen here, and so lacks its own need '{other}'. Call its model directly.")
 
-    stage.context.step, stage.context.needs = step, NeededOnUse(start, name, refuse)
-    return FrozenStage(stage, build_model(stage, weights, device).eval().requires_grad_(False), step)
+    built = BuiltStage(spec, weights, device, step=step, needs=NeededOnUse(spec, refuse))
+    built.model.eval().requires_grad_(False)
+    return built
 
 
 class NeededOnUse(Mapping[str, FrozenStage]):
-    """For sampling and validation, which often use none of them."""
+    """A stage's `needs`, each loaded on first use, since sampling and validation often use none."""
 
-    def __init__(self, start: Start, dependent: str, load: Callable[[str], FrozenStage]) -> None:
-        self._names, self._load = list(start.config.stage(dependent).needed), load
+    def __init__(self, dependent: StageSpec, load: Callable[[str], FrozenStage]) -> None:
+        self._names, self._load = list(dependent.config.needed), load
         self.loaded: dict[str, FrozenStage] = {}
 
     def __getitem__(self, name: str) -> FrozenStage:

@@ -12,9 +12,8 @@ from schemas.config.stage import InitFrom
 from schemas.errors import UsageError, suggest
 from schemas.log import logger
 from schemas.records.exports import Conventions, Manifest
-from schemas.records.run import Encoder, Start, Version
+from schemas.records.run import Encoder, Start, Version, example_spec
 from workers.io.scratch import scratch_folder
-from workers.models.unet_arguments import unet_arguments
 from workers.store import RunStore
 
 _IN_PIPELINE = "unet/diffusion_pytorch_model.safetensors"
@@ -79,7 +78,7 @@ class InitialWeights:
     def _compare_conventions(self, config: Cascade, encoder: Encoder | None) -> None:
         """Such weights load, and training can adapt them, but it begins far from where they were."""
         ours, theirs = Conventions.of(config, encoder, self._own_name), self._conventions(config, encoder)
-        if theirs is None and config.stage(self._own_name).is_built_in:
+        if theirs is None and config.stage(self._own_name).model.backbone:
             logger.warning(
                 f"{self.key} does not say how it was trained. Check that it had this text encoder, and "
                 f"`diffusion: {{prediction: {ours.prediction}, schedule: {ours.schedule}}}`."
@@ -129,7 +128,4 @@ class InitialWeights:
 
 
 def _shape(config: Cascade, encoder: Encoder | None, stage: str) -> dict[str, Any]:
-    """Empty for a model that is not the built-in one."""
-    if not config.stage(stage).is_built_in:
-        return {}
-    return unet_arguments(config.stage(stage), config.data.channels, encoder.dim if encoder else None)
+    return config.stage(stage).model.network_arguments(example_spec(config, stage, encoder))

@@ -8,15 +8,13 @@ from torch import Tensor
 
 from schemas.config.stage import StageConfig
 from schemas.errors import RunError, UsageError
+from schemas.jobs import StageSpec
 from schemas.log import logger
-from schemas.records.run import Start, Version
+from schemas.records.run import Version
 from workers.checkpoint.snapshot import Tensors
-from workers.runtime.global_rng import HOST
-from workers.stages.create import make_stage
-from workers.stages.model import WeightsDoNotFit, build_model
+from workers.stages.build import BuiltStage, WeightsDoNotFit
 from workers.store import DamagedVersion, RunStore, StageStore
 from workers.store.selection import CheckpointChoice
-from workers.weights.diffusers_export import without_variance
 from workers.weights.init_from import InitialWeights
 
 
@@ -64,18 +62,22 @@ def _lerp(mean: Tensor, other: Tensor, weight: float) -> Tensor:
     return mean.to(dtype).lerp_(other.to(dtype), weight)
 
 
-def initial_weights(run: RunStore, start: Start, name: str) -> Tensors | None:
-    """Those of `init_from`."""
-    if (source := start.config.stage(name).init_from) is None:
+def initial_weights(run: RunStore, spec: StageSpec) -> Tensors | None:
+    """Returns the weights that the stage's `init_from` names, if it has one."""
+    if spec.config.init_from is None:
         return None
-    weights = InitialWeights(name, source, run)
+    weights = InitialWeights(spec.name, spec.config.init_from, run)
     try:
         with weights.file() as path:
-            tensors = without_variance(Tensors.load(path)) if weights.from_pipeline else Tensors.load(path)
+            tensors = Tensors.load(path)
+        if weights.from_pipeline:
+            from workers.models.unet import without_variance
+
+            tensors = replace(tensors, tensors=without_variance(tensors.tensors))
         # Only NaN is refused here, as any of them may be a mask. Publishing them knows better.
         if nonfinite := replace(tensors, buffers=frozenset(tensors.tensors)).first_nonfinite():
             raise WeightsDoNotFit(f"{nonfinite} is not finite.")
-        build_model(make_stage(start, name), tensors, HOST)
+        BuiltStage(spec, tensors)
     except (SafetensorError, WeightsDoNotFit) as error:
         raise UsageError(
             f"{weights.key}: cannot start from {weights.location}: {error} Give weights of the same `model`."

@@ -2,17 +2,15 @@ import json
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
 import orchestrator
 from orchestrator.cli.commands import app
-from schemas.config.loading import load_config
-from schemas.records.run import Encoder
-from tests.support import changed, tensors, versions_of, write_config, write_images
-from workers.models.unet import build_unet
-from workers.models.unet_cost import forward_flops
-from workers.stages.memory_estimate import measure
+from tests.support import changed, make_spec, tensors, versions_of, write_config, write_images
+from workers.stages.build import BuiltStage
+from workers.stages.cost import Footprint, footprint, forward_flops
 
 
 def plan(config, tmp_path, *options):
@@ -61,27 +59,43 @@ def test_a_plan_warns_of_attention_at_a_resolution_that_cannot_fit(config, tmp_p
     assert plan(changed(config, defaults__model__self_attention=False), tmp_path).stderr == ""
 
 
-def stage_of(size, **settings):
-    stage = {"name": "a", "image_size": size, "steps": 1} | settings
-    return load_config({"store": "-", "data": {"path": "-"}, "stages": [stage]}).stages[0]
+def spec_of(size, text_dim=16, **settings):
+    stage = {"name": "base", "image_size": size, "steps": 1} | settings
+    return make_spec({"store": "-", "data": {"path": "-"}, "stages": [stage]}, text_dim=text_dim)
 
 
-@pytest.mark.parametrize(("preset", "size"), [("small", 32), ("imagen-64", 64), ("imagen-1024", 256)])
-def test_the_estimate_of_arithmetic_is_near_torchs_count(preset, size):
-    stage = stage_of(size, model={"preset": preset})
-    with torch.device("meta"):
-        unet = build_unet(stage, 3, 512)
-        with FlopCounterMode(display=False) as counter:
-            unet(torch.zeros(1, 3, size, size), torch.zeros(1), torch.zeros(1, 77, 512))
-    assert forward_flops(stage, 77) == pytest.approx(counter.get_total_flops(), rel=0.05)
+class Convolution(orchestrator.Stage):
+    def __init__(self, reads_values=False):
+        self.reads_values = reads_values
+
+    def build(self):
+        return torch.nn.Conv2d(3, 5, 3, padding=1)
+
+    def loss(self, model, batch):
+        loss = model(batch.images).square().mean()
+        return loss * max(loss.item(), 1) if self.reads_values else loss
+
+
+def test_the_flops_of_any_model_are_counted_unless_it_reads_values():
+    assert forward_flops(spec_of(16, model={"target": f"{__file__}:Convolution"})) == 2 * 16 * 16 * 3 * 5 * 9
+    reading = spec_of(16, model={"target": f"{__file__}:Convolution", "options": {"reads_values": True}})
+    assert (forward_flops(reading), footprint(reading)) == (None, Footprint(3 * 5 * 9 + 5, None))
+
+
+def test_the_flops_of_the_built_in_model_are_those_of_a_real_pass():
+    spec = spec_of(16, model={"preset": "tiny", "dropout": 0.1})
+    unet = BuiltStage(spec, None).model.eval()
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        unet(torch.zeros(1, 3, 16, 16), torch.zeros(1), torch.zeros(1, 6, 16))
+    assert forward_flops(spec) == counter.get_total_flops()
 
 
 def test_the_footprint_is_what_a_real_pass_keeps():
-    stage, encoder = stage_of(32, model={"preset": "tiny"}), Encoder(source="", revision="", dim=16, max_tokens=6)
-    unet = build_unet(stage, 3, 16)
+    spec = spec_of(32, model={"preset": "tiny"})
+    unet = BuiltStage(spec, None).model
     with torch.profiler.profile(profile_memory=True) as profile:
         _kept = unet(torch.zeros(1, 3, 32, 32), torch.zeros(1), torch.zeros(1, 6, 16))
     held = sum(event.self_cpu_memory_usage for event in profile.key_averages())
-    assert 4 * measure(stage, 3, encoder).activations == pytest.approx(held, rel=0.1)
-    checkpointed = stage_of(32, model={"preset": "tiny"}, gradient_checkpointing=True)
-    assert 4 * measure(checkpointed, 3, encoder).activations < held * 0.8
+    assert 4 * footprint(spec).activations == pytest.approx(held, rel=0.1)
+    checkpointed = spec_of(32, model={"preset": "tiny"}, gradient_checkpointing=True)
+    assert 4 * footprint(checkpointed).activations < held * 0.8

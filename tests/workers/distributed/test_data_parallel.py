@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 
+from schemas.config.code import Code
 from schemas.events import GroupBroken, JobEnded, Notice
 from schemas.jobs import TrainJob, WorkerConfig
 from tests.support import base_only, changed, checksums, make_start, tiny_config, train, versions_of
@@ -51,17 +52,17 @@ def _play(rank, folder, config, dataset, results):
         def watched(trainer, batches, **options):
             before_step(trainer, batches)
             outcome = step(trainer, batches, **options)
-            weights = torch.cat([parameter.detach().flatten() for parameter in trainer._parameters.values()])
+            weights = torch.cat([parameter.detach().flatten() for parameter in trainer.state.model.parameters()])
             seen[name] = {
                 "weights": weights.tolist(),
-                "states": len(trainer._updates[0].optimizer.state),
+                "states": len(trainer.state.updates[0].optimizer.state),
                 "heard": link.heard,
             }
             return outcome
 
         start = make_start(config | {"defaults": config["defaults"] | settings}).model_copy(update={"dataset": dataset})
         link = Script(
-            TrainJob(start=start, code=start.code, stage="base", to_step=to, resumed_version=99) for to in to_steps
+            TrainJob(start=start, code=Code(), stage="base", to_step=to, resumed_version=99) for to in to_steps
         )
         Trainer.step = watched
         serve(

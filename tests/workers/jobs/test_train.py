@@ -9,6 +9,7 @@ from tests.support import base_only, changed, checksums, difference, tensors, tr
 from workers.checkpoint.snapshot import Tensors
 from workers.stages.diffusion import DiffusionStage
 from workers.store import RunStore, StageStore
+from workers.training.state import TrainState
 from workers.training.trainer import Trainer
 
 RECIPES = {
@@ -111,9 +112,9 @@ def test_a_loss_that_is_never_finite_is_not_blamed_on_the_rate(config, monkeypat
 
 
 def test_non_finite_weights_are_never_published(config, monkeypatch):
-    snapshot = Trainer.snapshot
+    snapshot = TrainState.snapshot
     bad = {"ema": Tensors({"w": torch.tensor(torch.inf)})}
-    monkeypatch.setattr(Trainer, "snapshot", lambda self, spare: snapshot(self) | bad)
+    monkeypatch.setattr(TrainState, "snapshot", lambda self, spare: snapshot(self) | bad)
     with pytest.raises(RunError, match="not published"):
         train(base_only(config, defaults__steps=2))
     assert versions_of(config["store"], "base") == []
@@ -180,7 +181,7 @@ def test_a_stage_leaves_the_device_before_the_next_one_arrives_and_is_built_once
 
     def watched(self, *arguments, **options):
         for other in trainers.keys() - {self}:
-            tensors = [tensor for blob in other._live_state().values() for tensor in blob.values()]
+            tensors = [tensor for blob in other.state.state_dict().values() for tensor in blob.values()]
             held.extend(tensor.untyped_storage().nbytes() for tensor in tensors)
         trainers[self] = None
         return step(self, *arguments, **options)

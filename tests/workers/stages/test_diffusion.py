@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from schemas.config.stage import MAX_SAMPLING_STEPS, SamplingConfig
-from tests.support import changed, make_start, tiny_config
+from schemas.jobs import StageSpec
+from tests.support import changed, make_spec, make_start, tiny_config
 from workers.data.batches import Batch
 from workers.diffusion.samplers import sampling_timesteps
 from workers.stages.base import SampleInputs
-from workers.stages.create import make_stage
+from workers.stages.build import make_stage
 
 TINY = tiny_config("run", "data")
 
@@ -36,7 +37,7 @@ def test_presets_run_at_64_256_and_1024_px(presets, millions):
     for stage in start.config.stages:
         size, upsamples = stage.image_size, stage.upsamples is not None
         with torch.device("meta"):
-            unet = make_stage(start, stage.name).build()
+            unet = make_stage(StageSpec(start, stage.name)).build()
             image, level = torch.empty(1, 6 if upsamples else 3, size, size), torch.zeros(1)
             output = unet(image, level, torch.empty(1, 77, 4096), class_labels=level if upsamples else None).sample
         assert output.shape == (1, 3, size, size)
@@ -51,18 +52,20 @@ class Oracle(torch.nn.Module):
         self.unused = torch.nn.Parameter(torch.zeros(1))
         self.stage = stage
         self.calls = []
+        self.signals = stage.objective.noising_scheduler().alphas_cumprod
 
     def forward(self, inputs, timesteps, text, class_labels):
+        timesteps = timesteps.long()
         self.calls.append(SimpleNamespace(inputs=inputs, timesteps=timesteps, levels=class_labels))
         noisy, clean = inputs[:, :3], text[:, 0, 0].view(-1, 1, 1, 1)
-        signal = self.stage.noiser.alphas_cumprod[timesteps].view(-1, 1, 1, 1)
+        signal = self.signals[timesteps].view(-1, 1, 1, 1)
         noise = (noisy - signal.sqrt() * clean) / (1 - signal).sqrt()
         velocity = signal.sqrt() * noise - (1 - signal).sqrt() * clean
         return SimpleNamespace(sample=velocity if self.stage.config.diffusion.prediction == "v" else noise)
 
 
 def stage_of(name="base", **overrides):
-    return make_stage(make_start(changed(TINY, **overrides), text_dim=4), name)
+    return make_stage(make_spec(changed(TINY, **overrides), name, text_dim=4))
 
 
 def flat_batch(count, value=191, told=None):
@@ -83,7 +86,7 @@ def test_min_snr_weights_the_error_in_the_image_by_the_capped_snr(prediction):
     stage = stage_of(defaults__diffusion={"prediction": prediction, "min_snr_gamma": 5})
     oracle = Oracle(stage)
     losses = stage.loss(oracle, flat_batch(50, value=191, told=140))
-    signal = stage.noiser.alphas_cumprod[oracle.calls[0].timesteps]
+    signal = oracle.signals[oracle.calls[0].timesteps]
     torch.testing.assert_close(losses, (signal / (1 - signal)).clamp(max=5) * 0.4**2, rtol=1e-2, atol=1e-6)
 
 
@@ -143,7 +146,7 @@ class GrainOracle(Oracle):
     """The perfect denoiser for images of independent Gaussian pixels, whose deviation is the embedding's value."""
 
     def forward(self, inputs, timesteps, text, class_labels):
-        signal, variance = self.stage.noiser.alphas_cumprod[timesteps], text[:, 0, 0].view(-1, 1, 1, 1) ** 2
+        signal, variance = self.signals[timesteps.long()].view(-1, 1, 1, 1), text[:, 0, 0].view(-1, 1, 1, 1) ** 2
         clean = signal.sqrt() * variance / (signal * variance + 1 - signal) * inputs
         return SimpleNamespace(sample=(signal.sqrt() * inputs - clean) / (1 - signal).sqrt())
 

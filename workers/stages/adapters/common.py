@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from schemas.config.adapters import DenoisingModel, ImagenModel
+from schemas.config.models import AdapterModel
 from schemas.errors import UsageError, suggest
 
 
@@ -21,7 +21,7 @@ def import_library(package: str) -> Any:
 
 
 def takes(kind: type) -> set[str]:
-    """Its arguments, with those that it passes on to its base."""
+    """Returns the names of a class's arguments, with those that it passes on to its base classes."""
     names = set[str]()
     for base in kind.__mro__[:-1]:
         parameters = list(inspect.signature(base.__init__).parameters.values())[1:]  # type: ignore[misc]
@@ -31,16 +31,17 @@ def takes(kind: type) -> set[str]:
     return names
 
 
-def check_names(library: Any, model: ImagenModel | DenoisingModel, key: str) -> None:
+def check_arguments(library: Any, model: AdapterModel, key: str) -> None:
+    """Refuses an argument that the library's classes do not take. `key` is the model's key in the config."""
     for section, name, given in (("unet", model.unet_class, model.unet), ("options", model.variant, model.options)):
         known = takes(getattr(library, name))
-        for unknown in given.keys() - known:
+        if unknown := min(given.keys() - known, default=None):
             remedy = suggest(unknown, sorted(known))
             raise UsageError(f"{key}.{section}.{unknown}: {name} has no such argument. {remedy}")
 
 
 def construct(kind: type, key: str, given: Mapping[str, Any], *first: Any, **ours: Any) -> Any:
-    """`given` stand under `key` in the config. Of `ours`, it gets those that it takes."""
+    """Calls the class with the arguments `given` under the config's `key`, and with those of `ours` that it takes."""
     known = takes(kind)
     # The libraries tell one value from a value for each level by its being a tuple.
     arguments = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}

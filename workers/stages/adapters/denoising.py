@@ -8,19 +8,22 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from schemas.config.adapters import DenoisingModel
+from schemas.config.models import DenoisingModel
 from workers.data.batches import Batch
-from workers.stages.adapters.common import check_names, construct, import_library
+from workers.stages.adapters.common import check_arguments, construct, import_library
 from workers.stages.base import SampleInputs, Stage
 
 
 class DenoisingStage(Stage):
+    """Trains the library's diffusion module through its own loss and sampler."""
+
     def __init__(self, model: DenoisingModel, key: str) -> None:
-        self._model, self._key, self._library = model, key, import_library("denoising-diffusion-pytorch")
-        check_names(self._library, model, key)
+        self._model = model
+        self._library = import_library("denoising-diffusion-pytorch")
+        check_arguments(self._library, self._model, key)
 
     def build(self) -> nn.Module:
-        key, model = self._key, self._model
+        key, model = f"stages.{self.context.config.name}.model", self._model
         shape = {"image_size": self.context.config.image_size, "channels": self.context.cascade.data.channels}
         unet = construct(getattr(self._library, model.unet_class), f"{key}.unet", model.unet, **shape)
         variant = getattr(self._library, model.variant)

@@ -8,10 +8,10 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from schemas.config.adapters import ImagenModel
+from schemas.config.models import ImagenModel
 from schemas.config.stage import StageConfig
 from workers.data.batches import Batch
-from workers.stages.adapters.common import check_names, construct, import_library
+from workers.stages.adapters.common import check_arguments, construct, import_library
 from workers.stages.base import SampleInputs, Stage
 
 _DEFAULT_TEXT_DIM = 768
@@ -33,9 +33,12 @@ def imagen_pytorch() -> Any:
 
 
 class ImagenStage(Stage):
+    """Trains one UNet through the library's own loss and sampler."""
+
     def __init__(self, model: ImagenModel, key: str) -> None:
-        self._model, self._key, self._library = model, key, imagen_pytorch()
-        check_names(self._library, model, key)
+        self._model = model
+        self._library = imagen_pytorch()
+        check_arguments(self._library, self._model, key)
         self._made: tuple[nn.Module, Any] | None = None
 
     @functools.cached_property
@@ -44,17 +47,18 @@ class ImagenStage(Stage):
 
     @functools.cached_property
     def _cascade(self) -> list[StageConfig]:
-        """With the stages after it, since arguments such as `timesteps` may list a value for each UNet."""
+        """The whole cascade is needed, since arguments such as `timesteps` may list a value for each UNet."""
         stages = self.context.cascade.chain(self.context.config.name)
         for stage in self.context.cascade.stages:
-            stages += [stage] * (stage.upsamples == stages[-1].name and isinstance(stage.model, ImagenModel))
+            if stage.upsamples == stages[-1].name and stage.model.library == self._model.library:
+                stages.append(stage)
         return stages
 
     def build(self) -> nn.Module:
         context = self.context
         unet: nn.Module = construct(
             getattr(self._library, self._model.unet_class),
-            f"{self._key}.unet",
+            f"stages.{context.config.name}.model.unet",
             self._model.unet,
             # With other values, `Imagen` would replace it by a new one.
             lowres_cond=self._number > 1,
@@ -67,7 +71,7 @@ class ImagenStage(Stage):
         return unet
 
     def _imagen(self, unet: nn.Module) -> Any:
-        """Around this UNet, with placeholders for the others."""
+        """Returns the library's model around this UNet, with placeholders for the other UNets."""
         device, context = next(unet.parameters()).device, self.context
         if self._made is None or self._made[0] is not unet or self._made[1].device != device:
             unets = [self._library.NullUnet().to(device) for _ in self._cascade]
@@ -76,7 +80,7 @@ class ImagenStage(Stage):
             unets[self._number - 1] = unet
             imagen = construct(
                 getattr(self._library, self._model.variant),
-                f"{self._key}.options",
+                f"stages.{context.config.name}.model.options",
                 self._model.options,
                 tuple(unets),
                 image_sizes=tuple(stage.image_size for stage in self._cascade),

@@ -1,0 +1,70 @@
+"""The built-in objective: DDPM (Ho et al. 2020) with 1,000 timesteps, predicting the noise or the velocity."""
+
+from typing import Any
+
+from diffusers import DDPMScheduler, DPMSolverMultistepScheduler
+from torch import Tensor
+
+from schemas.config.model_base import ExampleSpec
+from schemas.config.stage import TIMESTEPS, DiffusionConfig, SamplingConfig
+from workers.diffusion.objective import Objective
+
+_BETA_SCHEDULES = {"cosine": "squaredcos_cap_v2", "linear": "linear"}
+
+
+class DDPM(Objective):
+    def __init__(self, config: DiffusionConfig, example: ExampleSpec) -> None:
+        super().__init__(config, example)
+        self._predicts_v = config.prediction == "v"
+        self._arguments = {
+            "num_train_timesteps": TIMESTEPS,
+            "beta_schedule": _BETA_SCHEDULES[config.schedule],
+            "prediction_type": "v_prediction" if self._predicts_v else "epsilon",
+        }
+        self._alphas_cumprod: Tensor = self.noising_scheduler().alphas_cumprod
+
+    def _signal_variance(self, levels: Tensor) -> Tensor:
+        return self._alphas_cumprod[(levels * TIMESTEPS).round().long()]
+
+    def training_levels(self, uniform: Tensor) -> Tensor:
+        return (uniform * TIMESTEPS).floor() / TIMESTEPS
+
+    def schedule(self, levels: Tensor) -> tuple[Tensor, Tensor]:
+        signal = self._signal_variance(levels)
+        return signal.sqrt(), (1 - signal).sqrt()
+
+    def target(self, images: Tensor, noise: Tensor, levels: Tensor) -> Tensor:
+        if not self._predicts_v:
+            return noise
+        alpha, sigma = self.alpha_and_sigma(levels, images)
+        return alpha * noise - sigma * images  # the velocity of Salimans and Ho 2022
+
+    def predicted_images(self, output: Tensor, noisy: Tensor, levels: Tensor) -> Tensor:
+        alpha, sigma = self.alpha_and_sigma(levels, noisy)
+        return alpha * noisy - sigma * output if self._predicts_v else (noisy - sigma * output) / alpha
+
+    def weighted(self, errors: Tensor, levels: Tensor) -> Tensor:
+        """Applies Min-SNR-gamma (Hang et al. 2023), if it is on."""
+        if self.config.min_snr_gamma is None:
+            return errors
+        signal = self._signal_variance(levels).to(errors.device)
+        snr = signal / (1 - signal)
+        return errors * snr.clamp(max=self.config.min_snr_gamma) / (snr + 1 if self._predicts_v else snr)
+
+    def noising_scheduler(self) -> Any:
+        return DDPMScheduler(**self._arguments)
+
+    def scheduler(self, settings: SamplingConfig) -> Any:
+        arguments = self._arguments | {
+            "thresholding": settings.thresholding,
+            "dynamic_thresholding_ratio": 0.95,
+            "sample_max_value": 1.5,
+        }
+        if settings.sampler == "ddpm":
+            return DDPMScheduler(**arguments, clip_sample=False, timestep_spacing="trailing")
+        return DPMSolverMultistepScheduler(
+            **arguments,
+            algorithm_type="sde-dpmsolver++" if settings.sampler == "dpm++sde" else "dpmsolver++",
+            solver_order=1 if settings.sampler == "ddim" else 2,  # the first-order solver is DDIM
+            lambda_min_clipped=-5.1,  # for an exported pipeline that is called without `timesteps`
+        )

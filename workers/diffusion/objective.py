@@ -1,0 +1,73 @@
+"""The interface of a diffusion objective: how images are noised, and what the network learns to predict.
+
+To add one, subclass `Objective` in a new file here, and name it in `OBJECTIVES` in schemas/config/models.py.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from schemas.config.model_base import ExampleSpec
+from schemas.config.stage import TIMESTEPS, DiffusionConfig, SamplingConfig
+
+
+def as_levels(timesteps: Sequence[int]) -> Tensor:
+    """Converts timesteps, in which configs and scores count noise, to noise levels."""
+    return torch.tensor(timesteps, dtype=torch.float64, device="cpu") / TIMESTEPS
+
+
+def gaussian_noise(shape: Sequence[int], generators: Sequence[torch.Generator]) -> Tensor:
+    """Returns `[B, *shape]`. Each example has its own generator, so its noise does not depend on its batch."""
+    return torch.stack([torch.randn(tuple(shape), generator=each, device=each.device) for each in generators])
+
+
+class Objective(ABC):
+    """Defines `noisy = alpha * images + sigma * noise`, and the target to which the network's output is regressed.
+
+    Images, noise and outputs are `[B, C, H, W]`, and images lie in [-1, 1]. `levels` is a float64 tensor `[B]` on the
+    CPU, from 0 (clean) to 1 (pure noise). The three abstract methods are enough for training, validation and sampling.
+    """
+
+    def __init__(self, config: DiffusionConfig, example: ExampleSpec) -> None:
+        self.config = config
+        self.example = example
+
+    @abstractmethod
+    def schedule(self, levels: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns alpha and sigma, each `[B]` and on the CPU."""
+
+    @abstractmethod
+    def target(self, images: Tensor, noise: Tensor, levels: Tensor) -> Tensor:
+        """Returns the output of a perfect network."""
+
+    @abstractmethod
+    def predicted_images(self, output: Tensor, noisy: Tensor, levels: Tensor) -> Tensor:
+        """Returns the clean images that the network's output implies."""
+
+    def training_levels(self, uniform: Tensor) -> Tensor:
+        """Maps numbers that are uniform in [0, 1) to the noise levels to train on."""
+        return uniform
+
+    def weighted(self, errors: Tensor, levels: Tensor) -> Tensor:
+        """Turns each example's mean squared error, `[B]`, into its training loss."""
+        return errors
+
+    def scheduler(self, settings: SamplingConfig) -> Any:
+        """Returns the diffusers scheduler to sample with. Without one, sampling uses DDIM and there is no pipeline."""
+        return None
+
+    def noising_scheduler(self) -> Any:
+        """Returns the diffusers scheduler with which an exported upsampler noises its input."""
+        return None
+
+    def alpha_and_sigma(self, levels: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns `schedule(levels)` as `[B, 1, 1, 1]`, with the device and type of `like`."""
+        alpha, sigma = torch.stack(self.schedule(levels)).to(like).view(2, -1, 1, 1, 1)
+        return alpha, sigma
+
+    def add_noise(self, images: Tensor, noise: Tensor, levels: Tensor) -> Tensor:
+        alpha, sigma = self.alpha_and_sigma(levels, images)
+        return alpha * images + sigma * noise

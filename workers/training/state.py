@@ -1,0 +1,162 @@
+"""`TrainState`: everything about a stage in training that a checkpoint must hold."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from schemas.jobs import StageSpec
+from schemas.records.run import Position
+from workers.checkpoint.snapshot import Snapshot, Tensors
+from workers.distributed.data_parallel import DataParallel
+from workers.distributed.process_group import ProcessGroup, Values
+from workers.runtime.devices import resolve_precision
+from workers.stages.build import BuiltStage, WeightsDoNotFit
+from workers.training.compile import compile_model
+from workers.training.ema import Ema, averaged_parameters
+from workers.training.optimizer import UpdateOptimizer, check_updates
+
+_MIN_OFFLOADED_BYTES = 1024
+
+
+class TrainState:
+    """A stage's model, optimizers, EMA, gradient scaler and position in training, on one rank's device.
+
+    There is no generator state, since all randomness follows from the position.
+    """
+
+    def __init__(self, spec: StageSpec, group: ProcessGroup, saved: tuple[Position, Snapshot] | None) -> None:
+        config = spec.config
+        self._is_main = group.is_main
+        # `auto` differs between GPUs with and without bf16, and all ranks need the same.
+        precisions = set(group.all_gather_object(resolve_precision(config.precision, group.device)))
+        self.precision = precisions.pop() if len(precisions) == 1 else "fp16"
+        self.scaler = torch.amp.GradScaler(group.device.type, enabled=self.precision == "fp16")
+
+        self.built = BuiltStage(spec, saved[1]["weights"] if saved else None, group.device)
+        self.parallel = DataParallel(group)
+        self.model = self.parallel.wrap(_in_training_mode(self.built.model))
+        if config.compile:
+            compile_model(self.built.stage, self.model)
+        self.buffers = Buffers(self.model)
+
+        self.updates = [UpdateOptimizer(each, config, self.parallel) for each in self.built.stage.updates(self.model)]
+        parameters = dict(self.model.named_parameters())
+        check_updates(spec.name, self.updates, parameters)
+        self.trainable = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+        # This rank keeps the optimizer state and the EMA of these. Frozen parameters have neither.
+        self.owned = self.parallel.shard(self.trainable) if config.shard_optimizer else self.trainable
+        averaged = averaged_parameters(self.built.stage, self.model, self.owned)
+        self.ema = Ema(config.ema, averaged) if config.ema else None
+
+        self.position = Position()
+        self._offloaded: list[tuple[Tensor, tuple[int, ...], Tensor]] = []
+        if saved:
+            self._load_beside_weights(*saved)
+
+    def state_dict(self) -> dict[str, Values]:
+        """Returns the live `weights`, `optimizer` and `ema` tensors on rank 0. Every rank must call it.
+
+        Optimizer state is keyed `update/parameter/field`, and that of a parameter group `update//field`.
+        """
+        optimizer = self.parallel.gather_state(
+            {
+                f"{update.name}/{name}/{field}": value
+                for update in self.updates
+                for name, parameter in self.owned.items()
+                for field, value in update.optimizer.state.get(parameter, {}).items()
+            }
+        )
+        optimizer |= {f"{u.name}//{field}": value for u in self.updates for field, value in u.group_state().items()}
+        ema = self.parallel.gather_state(self.ema.weights) if self.ema else None
+        if not self._is_main:
+            return {}
+        weights = self.model.state_dict(keep_vars=True)
+        state: dict[str, Values] = {"weights": weights, "optimizer": optimizer}
+        if ema is not None:  # it loads as a whole model, so what is not averaged is saved as it is
+            averages = {id(self.trainable[name]): tensor for name, tensor in ema.items()}
+            state["ema"] = {name: averages.get(id(tensor), tensor) for name, tensor in weights.items()}
+        return state
+
+    def _load_beside_weights(self, position: Position, snapshot: Snapshot) -> None:
+        """Restores all but the weights, which were loaded as the model was built."""
+        fields = {name: getattr(position, name) for name in Position.model_fields}
+        self.position = Position(**fields | ({} if "ema" in snapshot else {"ema_updates": 0}))
+        if self.ema and "ema" in snapshot:
+            averages = snapshot["ema"].by_name()
+            for name, tensor in self.ema.weights.items():
+                tensor.copy_(averages[name])
+        if position.scaler and self.scaler.is_enabled():
+            self.scaler.load_state_dict(position.scaler)
+
+        updates = {update.name: update for update in self.updates}
+        members = {update.name: set(map(id, update.parameters)) for update in self.updates}
+        for key, value in snapshot.get("optimizer", Tensors({})).values().items():
+            update, _, rest = key.partition("/")
+            name, _, field = rest.rpartition("/")
+            if update not in updates:
+                raise WeightsDoNotFit(f"Its saved state has an update '{update}', and the model has not.")
+            if not name:
+                updates[update].restore_group(field, value)
+            elif name in self.owned and id(self.owned[name]) in members[update]:  # it may have been frozen since
+                updates[update].restore(self.owned[name], field, value)
+
+    def snapshot(self, reusable: Snapshot | None = None) -> Snapshot:
+        """Copies `state_dict` to host memory, overwriting the `reusable` snapshot if there is one."""
+        return {
+            blob: replace(Tensors.copy_of(values, (reusable or {}).get(blob)), buffers=self.buffers.names)
+            for blob, values in self.state_dict().items()
+        }
+
+    def offload(self, snapshot: Snapshot) -> None:
+        """Frees the device's memory until `reload`. It is for a single worker, and `snapshot` must be up to date.
+
+        The tensors stay the same objects, so the stage's next turn costs one copy, and no building or compiling.
+        """
+        for blob, values in self.state_dict().items():
+            copies = snapshot[blob].by_name()
+            for name, tensor in values.items():
+                # A view shares its storage, which emptying the view would not free.
+                if (
+                    isinstance(tensor, Tensor)
+                    and tensor.untyped_storage().nbytes() == tensor.nbytes >= _MIN_OFFLOADED_BYTES
+                ):
+                    self._offloaded.append((tensor, tensor.stride(), copies[name]))
+                    tensor.data = tensor.new_empty(0)  # MPS cannot resize a storage
+
+    @torch.no_grad()
+    def reload(self) -> None:
+        for tensor, strides, copy in self._offloaded:
+            tensor.data = tensor.new_empty_strided(copy.shape, strides).copy_(copy, non_blocking=tensor.is_cuda)
+        self._offloaded = []
+
+
+class Buffers:
+    """A model's saved buffers, such as running statistics, which a forward pass changes without any optimizer."""
+
+    def __init__(self, model: nn.Module) -> None:
+        saved = model.state_dict().keys()
+        self.names = frozenset(name for name, _ in model.named_buffers(remove_duplicate=False) if name in saved)
+        paths = (name.rpartition(".") for name in sorted(self.names))
+        self._owners = [(model.get_submodule(owner), name) for owner, _, name in paths]
+
+    def tensors(self) -> list[Tensor]:
+        # They are looked up each time, since a module may replace its buffer rather than write into it.
+        return [getattr(module, name).detach() for module, name in self._owners]
+
+    def clone(self) -> list[Tensor]:
+        return [buffer.clone() for buffer in self.tensors()]
+
+    def restore(self, clones: list[Tensor]) -> None:
+        for buffer, clone in zip(self.tensors(), clones, strict=True):
+            buffer.copy_(clone)
+
+
+def _in_training_mode(model: nn.Module) -> nn.Module:
+    """Calls `train()`, except on frozen submodules that were built in evaluation mode."""
+    in_eval_mode = [module for module in model.modules() if not module.training]
+    model.train()
+    for module in in_eval_mode:
+        if (parameters := list(module.parameters())) and not any(parameter.requires_grad for parameter in parameters):
+            module.eval()
+    return model
