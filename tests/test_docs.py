@@ -9,11 +9,11 @@ from schemas.config.messages import _all_keys
 from schemas.config.run import Config
 from tests.support import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")]
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 
 
 def test_every_key_is_in_the_config_reference():
-    text = (REPOSITORY / "docs/config.md").read_text() + (REPOSITORY / "docs/clusters.md").read_text()
+    text = (REPOSITORY / "docs/reference/config.md").read_text() + (REPOSITORY / "docs/guides/clusters.md").read_text()
     keys = {key.removeprefix("defaults.") for key in _all_keys(Config)}
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     assert {key for key in leaves if f"`{key}`" not in text} == set()
@@ -21,7 +21,7 @@ def test_every_key_is_in_the_config_reference():
 
 
 def test_every_command_and_option_is_in_the_command_reference():
-    text = (REPOSITORY / "docs/commands.md").read_text()
+    text = (REPOSITORY / "docs/reference/commands.md").read_text()
     commands = get_command(app).commands
     options = {option for command in commands.values() for parameter in command.params for option in parameter.opts}
     assert {name for name in commands if f"`{name} " not in text} == set()

@@ -1,1 +1,1 @@
-"""The training time until samples match their prompts. docs/performance.md has the method and the results."""
+"""The training time until samples match their prompts. docs/reference/performance.md has the method and the results."""

@@ -1,1 +1,1 @@
-"""Speed, each figure beside its baseline. docs/performance.md has the method and the results."""
+"""Speed, each figure beside its baseline. docs/reference/performance.md has the method and the results."""
