@@ -9,11 +9,12 @@ from schemas.config.messages import _all_keys
 from schemas.config.run import Config
 from tests.support import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
+DOCS = sorted((REPOSITORY / "docs").rglob("*.md"))
+PAGES = [*(REPOSITORY / name for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md")), *DOCS]
 
 
 def test_every_key_is_in_the_config_reference():
-    text = (REPOSITORY / "docs/reference/config.md").read_text() + (REPOSITORY / "docs/guides/clusters.md").read_text()
+    text = (REPOSITORY / "docs/reference/config.md").read_text()
     keys = {key.removeprefix("defaults.") for key in _all_keys(Config)}
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     assert {key for key in leaves if f"`{key}`" not in text} == set()
@@ -44,3 +45,14 @@ def test_links_to_sections_find_them():
     assert [
         (file, anchor) for page, file, anchor in links if anchor not in anchors(page.parent / file if file else page)
     ] == []
+
+
+def test_the_readme_links_to_every_page():
+    readme = (REPOSITORY / "README.md").read_text()
+    assert [page for page in DOCS if f"]({page.relative_to(REPOSITORY).as_posix()})" not in readme] == []
+
+
+def test_the_tests_and_examples_that_pages_name_exist():
+    paths = {path for page in PAGES for path in re.findall(r"\b(?:tests|examples)/[\w/]+(?:\.py)?", page.read_text())}
+    assert paths
+    assert {path for path in paths if not (REPOSITORY / path).exists()} == set()
