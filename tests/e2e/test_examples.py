@@ -1,4 +1,4 @@
-"""The demo and the example, cut to a few steps. Their full runs are measured in docs/results.md."""
+"""The demo and the example, cut to a few steps. Their full runs are measured in docs/reference/results.md."""
 
 import gzip
 import re
@@ -76,7 +76,7 @@ def test_the_fashion_mnist_example_goes_from_the_publishers_format_to_a_score(tm
 
 def test_the_tutorial_is_short_is_in_the_docs_and_learns_in_both_phases(tmp_path):
     folder = shutil.copytree(TUTORIAL, tmp_path / "tutorial", ignore=shutil.ignore_patterns("data", "runs"))
-    page = (REPOSITORY / "docs/tutorial.md").read_text()
+    page = (REPOSITORY / "docs/guides/your-own-model.md").read_text()
     assert len((folder / "flow.py").read_text().splitlines()) < 60
     assert (folder / "flow.py").read_text().partition("class Flow")[2] in page
     assert (folder / "cascade.yaml").read_text() in page

@@ -90,7 +90,7 @@ def test_a_checkpoint_is_imported_gives_the_same_samples_and_trains_on(config, t
 
 
 def test_the_docs_map_every_argument_of_both_trainers():
-    page = (REPOSITORY / "docs/migrating.md").read_text()
+    page = (REPOSITORY / "docs/guides/other-trainers.md").read_text()
     names = {
         name
         for kind in (imagen_pytorch().ImagenTrainer, library.Trainer)

@@ -75,15 +75,17 @@ def _play(rank, folder, config, dataset, results):
             run(f"{name}-sharded", [to_step], shard_optimizer=True, **recipe)
 
     def poison(trainer, _):
-        if rank == 1 and trainer.position.step == 1:
-            hook = trainer._parameters["conv_out.bias"].register_hook(lambda grad: hook.remove() or grad * torch.nan)
+        if rank == 1 and trainer.state.position.step == 1:
+            hook = trainer.state.trainable["conv_out.bias"].register_hook(
+                lambda grad: hook.remove() or grad * torch.nan
+            )
 
     def drift(trainer, _):
-        if rank == 2 and trainer.position.step == 1:
-            trainer._parameters["conv_out.bias"].data += 1e-6
+        if rank == 2 and trainer.state.position.step == 1:
+            trainer.state.trainable["conv_out.bias"].data += 1e-6
 
     def die(trainer, _):
-        if rank == 1 and trainer.position.step == 1:
+        if rank == 1 and trainer.state.position.step == 1:
             results.put((rank, seen))
             results.close()
             results.join_thread()

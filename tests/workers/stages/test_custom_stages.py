@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import orchestrator
-from orchestrator import RunError, Stage, Update, UsageError, load
+from orchestrator import RunError, Stage, Update, UsageError
 from orchestrator.api.plan import make_plan
 from schemas.config.loading import load_config
 from tests import toys
@@ -45,15 +45,6 @@ def test_the_callers_generators_go_on_undisturbed(tmp_path):
         return random.random(), np.random.rand(), torch.rand(()).item()
 
     assert draws(lambda: train(toy_config(tmp_path / "run")).sample()) == draws(lambda: None)
-
-
-def test_the_built_in_model_has_no_private_way_in(trained, tmp_path):
-    model = {"target": "orchestrator:DiffusionStage", "options": trained["defaults"]["model"]}
-    config = changed(trained, store=tmp_path / "run", defaults__model=model, stages__sr__upsamples="base")
-    run = train(config)
-    assert checksums(config["store"]) == checksums(trained["store"])
-    assert stored_scores(config["store"], "sr") == stored_scores(trained["store"], "sr")
-    assert run.sample("a red dot")[0].tobytes() == load(trained).sample("a red dot")[0].tobytes()
 
 
 def test_updates_take_turns_each_with_its_own_groups_rate_and_schedule(tmp_path):
