@@ -1,4 +1,4 @@
-# With KubeRay's operator installed: cascade submit deploy/kuberay.yaml
+# Install KubeRay's operator, then run: cascade submit deploy/kuberay.yaml
 store: s3://my-bucket/runs/birds
 data: {path: /data/birds}
 device: cuda

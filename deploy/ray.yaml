@@ -1,4 +1,4 @@
-# For any running Ray, such as that of deploy/ray-cluster.yaml: cascade submit deploy/ray.yaml
+# Start any Ray cluster, such as that of deploy/ray-cluster.yaml, then run: cascade submit deploy/ray.yaml
 store: s3://my-bucket/runs/birds
 data: {path: /data/birds}            # as the nodes see it
 device: cuda

@@ -17,7 +17,7 @@ cluster:
   memory_per_node: 480G
   partition: gpu
   account: my-project
-  time: 12h                          # of one allocation; the job is requeued until the run is done
+  time: 12h                          # limits one allocation; the job is requeued until the run is done
   setup: [module load cuda]
   env: {HF_HUB_OFFLINE: 1}           # for nodes without the internet, after `hf download google-t5/t5-small`
   raw:

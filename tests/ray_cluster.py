@@ -1,4 +1,4 @@
-"""A real Ray cluster of several nodes, all on this machine's loopback, with logical GPUs."""
+"""Starts a real Ray cluster of several nodes, all on this machine's loopback, with logical GPUs."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from tests.support import STEP_HOOKS, wait_until
 
 
 class Head(HostedRay):
-    """Started by `ray start`, as a user's would be."""
+    """A head node that is started by `ray start`, as a user's would be."""
 
     def __init__(self, options, environment, python, port):
         super().__init__()
@@ -29,7 +29,7 @@ class Head(HostedRay):
 
 
 class Orders:
-    """What workers are to do before a step. See tests/step_hooks."""
+    """Tells workers what to do before a given step. tests/step_hooks carries the orders out."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -42,7 +42,7 @@ class Orders:
         return path
 
     def hold(self, stage, step, rank=0):
-        """The worker waits until the returned file is deleted."""
+        """Makes the worker wait before that step, until the returned file is deleted."""
         return self.give("hold", stage, step, rank)
 
 
@@ -75,7 +75,7 @@ class RayCluster(contextlib.ExitStack):
             return json.load(reply)
 
     def nodes(self):
-        """The ids of the living nodes, by name."""
+        """Returns the ids of the living nodes, by name."""
         with contextlib.suppress(OSError):
             socket.create_connection(("127.0.0.1", self.head.port), timeout=5).close()
             found = self.api("/api/v0/nodes")["data"]["result"]["result"]
@@ -83,7 +83,7 @@ class RayCluster(contextlib.ExitStack):
         return {}
 
     def add(self, name, gpus, gpu_type=None, resources=None, prefix=()):
-        """Closing the node kills all of its processes at once."""
+        """Adds a node and returns it. Closing the node kills all of its processes."""
         resources = (resources or {}) | ({f"accelerator_type:{gpu_type}": 1} if gpu_type else {})
         options = [f"--node-name={name}", "--num-cpus=2", f"--num-gpus={gpus}", f"--resources={json.dumps(resources)}"]
         node = JoinedNode(self.head.address, options, self._environment, prefix)

@@ -1,4 +1,4 @@
-"""A cluster on a virtual clock, under the real driver and scheduler. It hands out single GPUs, and never twice."""
+"""Simulates a cluster on a virtual clock, under the real driver and scheduler. It checks that no GPU is shared."""
 
 import heapq
 import itertools
@@ -36,7 +36,7 @@ class Node:
     gpu_type: str = "A"
     draining: bool = False
     owners: dict = field(default_factory=dict)
-    """The group on each of its GPUs that is taken."""
+    """This maps each GPU that is taken to its group."""
 
 
 @dataclass
@@ -60,7 +60,7 @@ class SimulatedGroup:
     hung: bool = False
     work: Work | None = None
     holds: tuple = ()
-    """The stage and step that are on its GPUs."""
+    """The weights of this stage and step are on the group's GPUs."""
     uploads_until: float = 0
 
 
@@ -68,7 +68,8 @@ class Screen:
     """Stands in for the display."""
 
     def __init__(self, clock):
-        self.lines, self._clock = [], clock
+        self.lines = []
+        self._clock = clock
 
     def log(self, record):
         self.lines.append((self._clock(), record.getMessage()))
@@ -80,22 +81,27 @@ class Screen:
 
 
 class SimulatedCluster:
-    """A backend. `costs` are each stage's true seconds for one example on one GPU, which the driver does not know."""
+    """A simulated backend. `costs` gives each stage's true GPU-seconds per example, unknown to the driver."""
 
     name = "simulated"
 
     def __init__(self, nodes, costs, *, start=60, transfer=20, wobble=0.03, seed=0, autoscaling=False):
-        self.nodes, self.now, self.rng = list(nodes), 0.0, random.Random(seed)
+        self.nodes = list(nodes)
+        self.now = 0.0
+        self.rng = random.Random(seed)
         self._costs, self._start, self._transfer, self._wobble = costs, start, transfer, wobble
         gpus = sum(node.gpus for node in nodes)
         self.resources = Resources("cuda", "GPU", gpus, 8 * gpus, 64, True, local=False, autoscaling=autoscaling)
-        self.groups, self.versions, self.starts, self.wish = {}, [], [], ()
-        self.fault, self.evaluations = None, []
-        self._agenda, self._order, self._outbox = [], itertools.count(), []
+        self.groups = {}
+        self.versions, self.evaluations, self.starts = [], [], []
+        self.wish = ()
+        self.fault = None
+        self._agenda, self._outbox = [], []
+        self._order = itertools.count()
         self.screen = Screen(lambda: self.now)
 
     def train(self, stages, days=30, **settings):
-        """Returns the driver's books once the run has ended."""
+        """Trains the stages to the end, and returns the driver's `TrackedStage` for each."""
         config = load_config({"store": "-", "data": {"path": "-"}, "stages": stages} | _PLAIN | settings)
         names = [stage.name for stage in config.stages]
         run_plan = look_ahead(
@@ -113,7 +119,7 @@ class SimulatedCluster:
         return tracker.all
 
     def after(self, seconds, action, group=None):
-        """What belongs to a group does not happen once it has ended or hung."""
+        """Schedules an action. If it belongs to a group, it is dropped once that group has ended or hung."""
         heapq.heappush(self._agenda, (self.now + seconds, next(self._order), action, group))
 
     def step_of(self, stage):
@@ -122,7 +128,7 @@ class SimulatedCluster:
     def said(self, text):
         return [when for when, line in self.screen.lines if text in line]
 
-    # What can go wrong.
+    # These methods inject faults.
 
     def kill(self, group, error="a worker died"):
         del self.groups[group.id]
@@ -140,7 +146,7 @@ class SimulatedCluster:
         for group in dict.fromkeys(node.owners.values()):
             self._emit(group, events.Draining(host="node"))
 
-    # The backend's interface.
+    # These methods implement `Backend`.
 
     def pools(self):
         kinds = sorted({node.gpu_type for node in self.nodes})
@@ -182,10 +188,11 @@ class SimulatedCluster:
         at_hand = group.holds and group.holds[0] == job.stage and group.holds[1] >= step
         pace = self._costs[job.stage] * math.ceil(stage.batch_size / group.workers)
         pace *= self.rng.uniform(1 - self._wobble, 1 + self._wobble)
-        group.work = work = Work(
-            job, group.holds[1] if at_hand else step, self.now + self._transfer * (not at_hand), pace
-        )
-        self._end_at(group, min(job.to_step, work.from_step + math.ceil(stage.save_every / pace)))
+        if at_hand:
+            group.work = Work(job, group.holds[1], self.now, pace)
+        else:
+            group.work = Work(job, step, self.now + self._transfer, pace)
+        self._end_at(group, min(job.to_step, group.work.from_step + math.ceil(stage.save_every / pace)))
 
     def dismiss(self, number):
         if group := self.groups.get(number):
@@ -223,7 +230,7 @@ class SimulatedCluster:
         work = group.work
         work.to_step = step
         end = work.began + (step - work.from_step) * work.pace
-        # One upload at a time.
+        # A group uploads one checkpoint at a time.
         self.after(max(end, group.uploads_until) - self.now, lambda: group.work is work and self._publish(group), group)
 
     def _publish(self, group):
@@ -248,7 +255,8 @@ class SimulatedCluster:
             self.versions.append(version)
             self._emit(group, events.Committed(version=version))
 
-        group.holds, group.uploads_until = (name, work.to_step), self.now + self._transfer
+        group.holds = name, work.to_step
+        group.uploads_until = self.now + self._transfer
         self._emit(group, events.Uploading(stage=name, step=work.to_step))
         self.after(self._transfer, commit, group)
         self._end_job(group)
@@ -261,7 +269,7 @@ class SimulatedCluster:
         self._leave_if_done(group)
 
     def _score(self, job):
-        """No score ever improves on the first."""
+        """Returns an evaluation whose score never improves on the first."""
         version, stopping = job.version, job.start.config.stage(job.version.stage).early_stopping
         name = stopping.metric if stopping and RANKED[stopping.metric] == job.kind else "other"
         earlier = [
@@ -282,7 +290,7 @@ def nodes_of(gpus, size=8, **options):
 
 
 def imagen_like(gpus, hours, seed, batch_size=2048):
-    """Three stages, whose work adds up to `hours` on all GPUs. Returns the time taken over that, and the restarts.
+    """Trains three stages whose work adds up to `hours` on all GPUs. Returns time / `hours`, and the restarts.
 
     Their shares of the work are random, up to 10 to 1, so the driver's first guess at them is wrong.
     """

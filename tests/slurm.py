@@ -50,13 +50,15 @@ PartitionName=urgent Nodes={host} MaxTime=INFINITE State=UP PriorityTier=2
 
 
 def missing_for_slurm():
-    """Why no Slurm can be started here, if so."""
+    """Returns why Slurm cannot be started here, or None if it can."""
     if not all(shutil.which(program, path=_PATH) for program in ("slurmctld", "slurmd", "munged")):
         return "needs Debian's slurm-wlm and munge"
     return "needs root, to start Slurm" if os.geteuid() else None
 
 
 class Slurm(contextlib.ExitStack):
+    """A real one-node Slurm on loopback, with two fake GPUs and a partition that pre-empts the others."""
+
     def __enter__(self):
         self.folder = folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp")))
         folder.chmod(0o755)  # munge insists

@@ -1,4 +1,4 @@
-"""Where jobs run. Every backend runs `workers.worker.serve` in groups of workers."""
+"""Defines the interface of a backend, and chooses one. Every backend runs `workers.worker.serve` in worker groups."""
 
 import os
 from collections.abc import Sequence
@@ -19,15 +19,17 @@ BackendChoice = Literal["auto", "sequential", "ray"]
 
 @dataclass(frozen=True)
 class Resources:
+    """The devices of the machine or cluster that a backend runs on."""
+
     device: DeviceKind
     unit: Literal["GPU", "CPU"]
-    """What the scheduler gives out. With logical GPUs, these are GPUs although the device is the CPU."""
+    """The scheduler allocates these. Logical GPUs count as GPUs, although their device is the CPU."""
     gpus: int
     cpus: int
     node_cpus: int
-    """The most on any one machine."""
+    """The largest machine has this many cores."""
     concurrent: bool
-    """Whether more than one worker can run."""
+    """If false, only one worker can run at a time."""
     local: bool
     autoscaling: bool = False
 
@@ -38,38 +40,41 @@ class Resources:
     def describe(self) -> str:
         gpu = "logical GPU" if self.device == "cpu" else "GPU"
         size = counted(self.gpus, gpu) if self.gpus or self.device == "cuda" else counted(self.cpus, "core")
-        return f"{self.device} ({self.place} has {size}{', and autoscales' * self.autoscaling})"
+        growth = ", and autoscales" if self.autoscaling else ""
+        return f"{self.device} ({self.place} has {size}{growth})"
 
 
 class Backend(Protocol):
+    """Starts groups of workers, and carries jobs to them and events back."""
+
     name: str
     resources: Resources
 
     def pools(self) -> Sequence[Pool]:
-        """The nodes that can take workers, as of the last `messages`."""
+        """Returns the nodes that can take workers, as of the last call of `messages`."""
 
     def node_fault(self) -> str | None:
-        """Why a node that has joined is left out of the pools, if one is."""
+        """Returns why a node that has joined is left out of the pools, if one is."""
 
     def check_nodes(self, run_id: str, paths: Sequence[tuple[str, str]]) -> None:
-        """Refuses a node that does not see the run, or one of these files, which are named by their config keys."""
+        """Raises `UsageError` if a node cannot see the run or one of the `paths`, given as (config key, path)."""
 
     def ask_for(self, shapes: Sequence[GroupShape]) -> None:
-        """Tells an autoscaler what the cluster should have room for."""
+        """Asks the autoscaler for enough nodes to run groups of these shapes."""
 
     def start_group(self, group: int, new: NewGroup) -> None:
-        """Returns at once. `GroupReady` or `GroupEnded` follows."""
+        """Starts a group without blocking. A `GroupReady` or `GroupEnded` event follows."""
 
     def send(self, group: int, job: Job) -> None: ...
 
     def dismiss(self, group: int) -> None:
-        """Makes its job publish the step that it has reached, and ends it once its uploads have."""
+        """Makes the group save the step that its job has reached, and exit once its uploads are done."""
 
     def abort(self, group: int) -> None:
-        """Kills its workers. Only a `concurrent` backend can."""
+        """Kills the group's workers. Only a `concurrent` backend can do so."""
 
     def messages(self, timeout: float) -> list[Message]:
-        """All that has happened since the last call, waiting this long for the first of it."""
+        """Returns the events since the last call, waiting up to `timeout` seconds for the first."""
 
     def close(self) -> None:
         """Releases everything, without waiting for jobs."""
@@ -79,7 +84,8 @@ def local_resources(config: Config, *, concurrent: bool) -> Resources:
     with gc_paused():
         from workers.runtime.devices import local_device_kind, local_gpus
 
-    device, cores = local_device_kind(config.device), available_cores()
+    device = local_device_kind(config.device)
+    cores = available_cores()
     gpus = local_gpus() if device == "cuda" else 0
     unit: Literal["GPU", "CPU"] = "CPU" if device == "cpu" else "GPU"
     return Resources(device, unit, gpus, cpus=cores, node_cpus=cores, concurrent=concurrent, local=True)

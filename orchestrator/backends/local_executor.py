@@ -1,4 +1,4 @@
-"""This machine's cores and GPUs, lent to the preparation of data."""
+"""Runs data preparation tasks in threads or processes on this machine."""
 
 import contextlib
 import os
@@ -17,21 +17,24 @@ from workers.runtime.process import init_child_process
 T = TypeVar("T")
 R = TypeVar("R")
 
-# With fewer, starting processes costs more than the interpreter's lock does.
+# With fewer images, starting processes costs more than the GIL does.
 _MIN_FOR_PROCESSES = 2000
 
 _own_desk = TaskContext()
 
 
 class LocalExecutors:
+    """Makes the executors that prepare images and encode captions on this machine."""
+
     def __init__(self, device: DeviceChoice = "cpu", *, in_process: bool = False) -> None:
-        """`in_process` is for files that only this process sees."""
-        self._device, self._in_process = device, in_process
+        """Set `in_process` if only this process can see the files."""
+        self._device = device
+        self._in_process = in_process
         self._started: TaskExecutor | None = None
 
     @contextlib.contextmanager
     def starting_early(self, count: int) -> Iterator[None]:
-        """Lets the processes import their libraries on the cores that a scan leaves idle."""
+        """Starts the processes during the scan, so that they import their libraries on its idle cores."""
         with contextlib.closing(executor := self.for_images(count)):
             if isinstance(executor, _Processes):
                 executor.start()
@@ -59,7 +62,8 @@ class LocalExecutors:
 class _Threads:
     def __init__(self, size: int, device: str) -> None:
         self.size = size
-        self._desk, self._turns = TaskContext(device), threading.Semaphore(size)
+        self._desk = TaskContext(device)
+        self._turns = threading.Semaphore(size)
 
     def call(self, function: Callable[[T, TaskContext], R], task: T) -> R:
         with self._turns:
@@ -72,7 +76,7 @@ class _Threads:
 
 
 class _Processes:
-    """Each starts when it is first needed. loky's do not run the user's script again, as `multiprocessing`'s would."""
+    """Starts a process per device on first use. Unlike `multiprocessing`, loky does not rerun the user's script."""
 
     def __init__(self, devices: Sequence[str]) -> None:
         from loky import ProcessPoolExecutor
@@ -107,7 +111,8 @@ class _Processes:
             self._free.put(process)
 
     def close(self) -> None:
-        self._closed, processes, self._all = True, self._all, []
+        self._closed = True
+        processes, self._all = self._all, []
         for process in processes:
             with contextlib.suppress(OSError):
                 process.shutdown(kill_workers=True)

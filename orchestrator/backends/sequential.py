@@ -1,4 +1,4 @@
-"""One worker, in a thread of this process. The stages take turns on its device."""
+"""Runs jobs without Ray."""
 
 import atexit
 import contextlib
@@ -33,6 +33,8 @@ class _ThreadLink:
 
 
 class SequentialBackend:
+    """Runs one worker, in a thread of this process. The stages take turns on its device."""
+
     name = "sequential"
 
     def __init__(self, config: Config) -> None:
@@ -49,10 +51,10 @@ class SequentialBackend:
         return None
 
     def check_nodes(self, run_id: str, paths: Sequence[tuple[str, str]]) -> None:
-        """The worker sees what the driver sees."""
+        """Does nothing, since the worker sees what the driver sees."""
 
     def ask_for(self, shapes: Sequence[GroupShape]) -> None:
-        """This machine does not grow."""
+        """Does nothing, since there is no autoscaler."""
 
     def start_group(self, group: int, new: NewGroup) -> None:
         from workers.runtime.devices import release_cpu_threads
@@ -86,7 +88,7 @@ class SequentialBackend:
         self._links[group].jobs.put(None)
 
     def abort(self, group: int) -> None:
-        """A thread cannot be killed, only asked."""
+        """Asks the worker to stop, since a thread cannot be killed."""
         self.dismiss(group)
 
     def messages(self, timeout: float) -> list[Message]:

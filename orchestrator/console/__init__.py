@@ -1,1 +1,1 @@
-"""Output for people: progress, summaries and text that is safe to print."""
+"""Prints progress and summaries for people, as text that is safe for a terminal."""

@@ -1,4 +1,4 @@
-"""Says in words what was found in the data."""
+"""Logs a summary of the dataset, and words the warnings about it."""
 
 from collections.abc import Iterable
 
@@ -15,11 +15,12 @@ from workers.data.unknown_text import MULTILINGUAL_ENCODER, describe_unknown, un
 
 
 def describe_source(summary: Summary) -> None:
-    asides = [f"{summary.test:,} more in a test split"] * bool(summary.test)
-    asides += [f"{summary.uncaptioned:,} without a caption"] * bool(summary.uncaptioned)
-    logger.info(
-        f"Data: {', '.join([counted(summary.examples, 'image'), *asides])}, in {summary.path} ({summary.layout})"
-    )
+    counts = [counted(summary.examples, "image")]
+    if summary.test:
+        counts.append(f"{summary.test:,} more in a test split")
+    if summary.uncaptioned:
+        counts.append(f"{summary.uncaptioned:,} without a caption")
+    logger.info(f"Data: {', '.join(counts)}, in {summary.path} ({summary.layout})")
     for note in summary.notes:
         logger.info(f"  {note}")
     if summary.skipped:

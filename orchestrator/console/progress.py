@@ -1,4 +1,4 @@
-"""Progress: a live table on a terminal, and plain lines anywhere else."""
+"""Shows progress, as a live table on a terminal and as plain lines anywhere else."""
 
 import logging
 import time
@@ -23,6 +23,8 @@ _STYLES = {"running": "green", "failed": "red", "done": "bold", "waiting": "dim"
 
 @dataclass(frozen=True)
 class StageRow:
+    """One stage's line of the progress table."""
+
     name: str
     state: StageState
     step: int
@@ -50,9 +52,11 @@ def seconds_left(row: StageRow, rows: Sequence[StageRow], capacity: int) -> floa
 
 
 class Display:
+    """Shows progress and, while it is open as a context manager, the messages of `schemas.log.logger`."""
+
     def __init__(self, *, quiet: bool = False, stderr: bool = False, live: bool = True) -> None:
         self.lines: list[str] = []
-        """The log: all that was said, also quietly, since its keeper last took some away."""
+        """Every message is kept here, even if `quiet`, until the background reporter moves it to the run's log."""
         self._console = console(quiet=quiet, stderr=stderr, forgiving=True)
         self._errors = self._console if self._console.is_terminal else console(stderr=True, forgiving=True)
         self._live = None
@@ -109,11 +113,12 @@ class Display:
 
     def _count(self, what: str, done: int, total: int) -> None:
         now = time.monotonic()
-        # The pace of the last minutes, since work that an earlier command did goes by in no time.
+        # Only the last minutes count for the rate, since work that an earlier command did is skipped in no time.
         marks = self._marks.setdefault(what, deque([(now, done)], maxlen=_PACE_SECONDS))
         if now - marks[-1][0] >= 1:
             marks.append((now, done))
-        text, (then, before) = f"{what}: {done:,}/{total:,}", marks[0]
+        text = f"{what}: {done:,}/{total:,}"
+        then, before = marks[0]
         if done > before and now > then:
             pace = (done - before) / (now - then)
             text += f"  {pace:,.{0 if pace >= 10 else 2}f} a second  {duration((total - done) / pace)} left"

@@ -1,4 +1,4 @@
-"""Text for terminals and logs. Captions, names and paths are never read as markup or as control codes."""
+"""Formats text for terminals and logs. Captions, names and paths are never read as markup or as control codes."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ def printable(text: str) -> str:
 
 
 class ForgivingStream:
-    """A stream that falls silent once it cannot be written to, as after its terminal has closed or its disk filled."""
+    """Wraps a stream, and drops its output once writing fails, as when its terminal has closed or its disk is full."""
 
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
@@ -44,20 +44,20 @@ class ForgivingStream:
 
 
 def _silence(stream: IO[str]) -> None:
-    """At its descriptor, or Python would fail on what is left in the buffer when it exits."""
+    """Redirects the file descriptor to the null device, or Python would fail on flushing the buffer at exit."""
     with Path(os.devnull).open("w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """A reader such as `head` has seen enough."""
+        """Stops printing, since a reader such as `head` has closed the pipe."""
         self.quiet = True
         _silence(self.file)
 
 
 def console(*, stderr: bool = False, quiet: bool = False, forgiving: bool = False) -> Console:
-    """`forgiving` is for progress and messages, which matter less than the work that they tell of."""
+    """Returns a plain console. `forgiving` ignores write errors, since progress matters less than the work."""
     made = _Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if forgiving:
         made.file = cast(IO[str], ForgivingStream(made.file))
@@ -76,4 +76,4 @@ def duration(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -1,1 +1,1 @@
-"""The driver: the loop that sends jobs to workers and tracks what they report."""
+"""Runs the loop that sends jobs to workers and tracks what they report."""

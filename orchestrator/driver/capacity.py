@@ -1,4 +1,4 @@
-"""Stages that the cluster has no room for: which are refused, which wait, and what they wait for."""
+"""Handles stages that do not fit on the cluster: refuses them, or lets them wait and says what for."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ def describe_need(shape: GroupShape, unit: str) -> str:
 
 
 def describe_supply(pools: Sequence[Pool], shape: GroupShape, resources: Resources) -> str:
-    """What there is, in the respects that matter to the shape."""
+    """Describes what the cluster has of the resources that the shape needs."""
     parts = [counted(sum(pool.slots for pool in pools), resources.unit)]
     if shape.gpu_type and pools:
         types = Counter[str]()
@@ -33,9 +33,10 @@ def describe_supply(pools: Sequence[Pool], shape: GroupShape, resources: Resourc
 
 
 def check_stages_fit(stages: Sequence[Stage], pools: Sequence[Pool], resources: Resources) -> None:
-    room = FreeResources.without_other_jobs(pools)
-    for name, shape in ((stage.name, stage.shape) for stage in stages if not stage.finished):
-        if room.fits(shape) or resources.autoscaling:
+    """Raises `UsageError` if a stage asks for more than a cluster that does not autoscale has."""
+    for stage in stages:
+        name, shape = stage.name, stage.shape
+        if stage.finished or resources.autoscaling or FreeResources.without_other_jobs(pools).fits(shape):
             continue
         supply = describe_supply(pools, shape, resources)
         grows = "" if resources.local else " If the cluster adds nodes on demand, set `cluster.autoscaling: true`."
@@ -51,8 +52,10 @@ def check_stages_fit(stages: Sequence[Stage], pools: Sequence[Pool], resources: 
 
 
 class CapacityMonitor:
+    """Watches the stages that wait for devices, and asks the autoscaler for more nodes."""
+
     def __init__(self, backend: Backend, patience: float) -> None:
-        """`patience` is for nodes that have left a cluster that does not autoscale."""
+        """`timeout` limits the wait for nodes that have left a cluster that does not autoscale."""
         self._backend = backend
         self._patience = patience
         self._missing_since: dict[str, float] = {}
@@ -60,15 +63,16 @@ class CapacityMonitor:
         self.waiting_for: dict[str, str] = {}
 
     def review(self, shapes: Mapping[str, GroupShape], running: Sequence[GroupShape], now: float) -> dict[str, str]:
-        """Says what the stages without a job wait for. Returns those that have waited in vain, with a message."""
+        """Logs what the stages without a job wait for. Returns an error message for each that has timed out."""
         pools, resources = self._backend.pools(), self._backend.resources
         free, whole = FreeResources(pools), FreeResources.without_other_jobs(pools)
         missing = [name for name, shape in shapes.items() if not whole.fits(shape)]
-        # An autoscaler adds no more nodes while those that it has added are there, of use or not.
+        # An autoscaler counts the nodes that failed our checks, so it will not replace them.
         fault = self._backend.node_fault()
         may_grow = resources.autoscaling and not fault
         self._missing_since = {name: self._missing_since.get(name, now) for name in missing if not may_grow}
-        self.waiting_for, given_up = {}, {}
+        self.waiting_for = {}
+        given_up = {}
         for name, shape in shapes.items():
             if free.fits(shape):
                 self._said.pop(name, None)
@@ -96,7 +100,7 @@ class CapacityMonitor:
 
 
 def _next_wish(shapes: list[GroupShape], pools: Sequence[Pool]) -> list[GroupShape]:
-    """Room for one stage more. An autoscaler grants nothing of a request that it cannot grant whole."""
+    """Returns a request that makes one more stage fit. An autoscaler ignores a request that it cannot grant whole."""
     shapes = sorted(shapes, key=lambda shape: shape.slots)
     if missing := [shape for shape in shapes if not FreeResources(pools).fits(shape)]:
         return missing[:1]

@@ -1,4 +1,4 @@
-"""`needs`, as the driver sees it: the versions that a stage's next job takes, and whether they are there."""
+"""Works out which checkpoints of other stages a stage's next job needs, and whether they exist."""
 
 import math
 from collections.abc import Mapping
@@ -15,9 +15,13 @@ _PATIENCE_SECONDS = 120
 
 
 class Dependencies:
+    """Resolves `needs` to the steps of other stages that a job loads, and checks that those are committed."""
+
     def __init__(self, store: RunStore, start: Start, stages: Mapping[str, Stage]) -> None:
-        """`stages` are those that this command trains. Of the others, only the store can tell."""
-        self._store, self._start, self._stages = store, start, stages
+        """`stages` are those that this command trains. The store is polled for the others."""
+        self._store = store
+        self._start = start
+        self._stages = stages
         self._others: dict[str, StageStatus] = {}
         self._polled = -math.inf
         self._idle_since: dict[str, float] = {}
@@ -35,7 +39,7 @@ class Dependencies:
         return self._not_reached(stage)
 
     def is_abandoned(self, name: str, now: float) -> bool:
-        """Whether nobody trains a stage that this command leaves out."""
+        """Returns whether no other command is training a stage that this command leaves out."""
         return now - self._idle_since.get(name, now) > _PATIENCE_SECONDS
 
     def _not_reached(self, stage: Stage) -> dict[str, int]:
@@ -47,7 +51,7 @@ class Dependencies:
         return self._others[name].step if name in self._others else 0
 
     def _end(self, name: str) -> int:
-        """Early stopping may have moved it."""
+        """Returns the stage's last step, which early stopping may have lowered."""
         if name in self._stages:
             return self._stages[name].plan.steps
         known = self._others.get(name)

@@ -1,4 +1,4 @@
-"""The driver's loop: asks the scheduler, sends jobs, and follows what comes back."""
+"""Runs the driver's loop, which asks the scheduler for actions, sends jobs, and handles the workers' events."""
 
 import logging
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from orchestrator import scheduler
 from orchestrator.console.progress import Display, StageRow
 from orchestrator.console.text import counted
 from orchestrator.driver.capacity import CapacityMonitor
-from orchestrator.driver.signals import StopRequest
 from orchestrator.driver.stage_tracker import StageTracker, TrackedStage
 from orchestrator.driver.worker_groups import Report, WorkerGroups
 from orchestrator.scheduler import Evaluate, MakePreview, Resize, StopGroup, Train
@@ -24,6 +23,8 @@ from workers.store.scores import PendingEvaluation
 
 
 class Driver:
+    """Trains the stages of one `train` command until all have finished or failed, or a stop is requested."""
+
     def __init__(
         self,
         store: RunStore,
@@ -54,14 +55,14 @@ class Driver:
         for stage in self._state.stages:
             stage.served_in_round = scheduler.current_round(self._state.stages)
 
-    def run(self, stop_request: StopRequest, on_news: Callable[[], None] = lambda: None) -> None:
-        """`on_news` is called when the store has more to show."""
+    def run(self, stop_request: Callable[[], str | None], on_news: Callable[[], None] = lambda: None) -> None:
+        """`stop_request` returns a reason to stop, if any. `on_news` is called for each new result in the store."""
         with Heartbeats(self._store) as heartbeats:
             while True:
                 self._refresh()
                 if not self._groups.stopping and (reason := stop_request() or self._own_reason_to_stop()):
                     self._groups.request_stop()
-                    again = " Ctrl-C again quits at once." * (reason == "SIGINT")
+                    again = " Ctrl-C again quits at once." if reason == "SIGINT" else ""
                     logger.info(f"Stopping for {reason}: each job saves the step it has reached.{again}")
                 if not self._groups.stopping:
                     self._dispatch()
@@ -78,12 +79,13 @@ class Driver:
     def _refresh(self) -> None:
         self._tracker.refresh(self._groups.now(), self._groups.start_seconds)
         self._state.stages = self._tracker.in_training()
-        self._state.pools, self._state.groups = self._groups.backend.pools(), self._groups.all()
+        self._state.pools = self._groups.backend.pools()
+        self._state.groups = self._groups.all()
 
     def _own_reason_to_stop(self) -> str | None:
         if self._evicted:
             return "the draining of the driver's node"
-        # What keeps one stage from saving will do the same to the others.
+        # If one stage cannot write to the store, the others cannot either.
         failures = (stage.failure for stage in self._stages.values())
         return "the store's failure" if any(failure and failure.kind == "store" for failure in failures) else None
 
@@ -120,7 +122,8 @@ class Driver:
                     needs=self._tracker.dependencies.steps_for(stage),
                 )
                 stage.group = self._groups.assign(place, job, self._start.config.stage(name).watchdog)
-                stage.busy, stage.served_in_round = True, scheduler.current_round(self._state.stages)
+                stage.busy = True
+                stage.served_in_round = scheduler.current_round(self._state.stages)
                 stage.step_at_dispatch = stage.reached
                 self._announce_workers(stage)
             case Evaluate(place, name):
@@ -132,16 +135,16 @@ class Driver:
                 threads = min(stage.plan.threads for stage in self._stages.values())
                 watchdog = max(filter(None, (stage.watchdog for stage in self._start.config.stages)), default=None)
                 preview = PreviewJob(start=self._start, code=self._code, round=round_, threads=threads)
-                group = self._groups.assign(place, preview, watchdog)
-                self._state.previewed_round, self._state.previewing = round_, group
+                self._state.previewing = self._groups.assign(place, preview, watchdog)
+                self._state.previewed_round = round_
             case StopGroup(group):
                 self._groups.dismiss(group)
             case Resize(name, workers):
                 self._stages[name].shape = self._stages[name].shape.of(workers)
 
     def _announce_workers(self, stage: TrackedStage) -> None:
-        before, self._workers[stage.name] = self._workers[stage.name], stage.shape.workers
-        if before != stage.shape.workers:
+        if (before := self._workers[stage.name]) != stage.shape.workers:
+            self._workers[stage.name] = stage.shape.workers
             logger.info(f"'{stage.name}' goes on with {counted(stage.shape.workers, 'GPU')} in place of {before}.")
 
     def _handle(self, report: Report) -> None:
@@ -149,7 +152,8 @@ class Driver:
             case events.Progress():
                 self._stages[event.stage].progress = event
             case events.Resumed():
-                self._stages[event.stage].committed, self._stages[event.stage].progress = event.step, None
+                self._stages[event.stage].committed = event.step
+                self._stages[event.stage].progress = None
             case events.Uploading():
                 self._tracker.uploading(event.stage, event.step, self._groups.now())
             case events.Committed():
@@ -177,7 +181,7 @@ class Driver:
 
     def _lack_of_progress(self, report: Report) -> Failure | None:
         if any(group.id == report.group and group.closing for group in self._groups.all()):
-            return None  # it was told to end
+            return None  # the job was told to stop
         job = report.ended_job
         if isinstance(job, TrainJob):
             stage = self._stages[job.stage]
@@ -207,8 +211,9 @@ class Driver:
             self._job_ended(job, Failure(message=event.error) if event.error else None)
         for stage in self._stages.values():
             if stage.group == group and (stage.busy or stage.uploading is not None):
-                stage.busy, stage.uploading, stage.progress = False, None, None
-                self._tracker.note(self._store.stage(stage.name).latest())
+                stage.busy = False
+                stage.uploading = stage.progress = None
+                self._tracker.adopt_checkpoint(self._store.stage(stage.name).latest())
                 if event.unplaced:
                     logger.warning(f"{stage.name}: {event.error}. Asking again.")
                 elif event.error and isinstance(job, EvaluateJob):
@@ -226,7 +231,8 @@ class Driver:
         return "running" if active else "waiting"
 
     def _news(self, stage: TrackedStage) -> StageNews:
-        state, waiting_for = self._state_of(stage), self._capacity.waiting_for.get(stage.name)
+        state = self._state_of(stage)
+        waiting_for = self._capacity.waiting_for.get(stage.name)
         if awaited := self._state.awaited_by(stage):
             waiting_for = " and ".join(f"'{name}'" for name in awaited) + " to finish"
         elif stage.lacks:

@@ -4,23 +4,22 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from schemas.errors import Stopped
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 
-# Returns why to stop, or None to go on.
-StopRequest = Callable[[], str | None]
-
 STOPPED_EARLY = "Stopped before training began. The same command continues."
 
 
 class _Interrupt(BaseException):
-    """No `except Exception` on its way may take it for a failure of its own."""
+    """It derives from `BaseException`, so that no `except Exception` mistakes it for a failure."""
 
 
 class StopRequests:
+    """Records whether a signal or the time limit has asked the run to stop."""
+
     def __init__(self, deadline: float | None) -> None:
         self._deadline = deadline
         self._signal: str | None = None
@@ -32,7 +31,7 @@ class StopRequests:
 
     @contextlib.contextmanager
     def interrupting(self, message: str = STOPPED_EARLY) -> Iterator[None]:
-        """For work that has nothing to save: a signal ends it at once."""
+        """Raises `Stopped` as soon as a signal arrives. Use it around work that has nothing to save."""
         try:
             self._interrupting = True
             yield
@@ -51,13 +50,13 @@ class StopRequests:
 
 @contextlib.contextmanager
 def stop_requests(deadline: float | None) -> Iterator[StopRequests]:
-    """`deadline` is on the monotonic clock. A second Ctrl-C raises `KeyboardInterrupt`."""
+    """Installs the signal handlers. `deadline` is a monotonic time. A second Ctrl-C raises `KeyboardInterrupt`."""
     requests = StopRequests(deadline)
     on_main_thread = threading.current_thread() is threading.main_thread()
     # `nohup` ignores SIGHUP, so that the run outlasts its terminal.
     numbers = [n for n in _SIGNALS if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
     before = {number: signal.signal(number, requests.receive) for number in numbers} if on_main_thread else {}
-    # A launcher may have passed them on blocked.
+    # The process may have inherited a mask that blocks these signals.
     masks = before and hasattr(signal, "pthread_sigmask")
     blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS) if masks else ()
     try:

@@ -1,4 +1,4 @@
-"""The driver's account of each stage, kept from what the workers report."""
+"""Tracks each stage's checkpoints, evaluations, failures and dependencies, from what the workers report."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,9 +18,9 @@ from workers.checkpoint.metadata import conflict_with, describe_writer
 from workers.store import RunStore
 from workers.store.scores import PendingEvaluation, pending_evaluations
 
-# Races lost in a row, without a version of its own in between, after which a stage is given up.
+# A stage fails after this many commit conflicts with no checkpoint of its own in between.
 _MAX_LOST_RACES = 3
-# Groups lost to a stage's evaluations in a row, after which it trains on without them.
+# After this many evaluations in a row have lost their workers, the stage trains on without evaluation.
 _MAX_LOST_EVALUATIONS = 3
 _MAX_IDLE_JOBS = 5
 _MAX_STEPS_TO_RECOVER = 1000
@@ -30,6 +30,8 @@ _MAX_PAUSE_SECONDS = 300
 
 @dataclass
 class TrackedStage(scheduler.Stage):
+    """The scheduler's view of a stage, together with what only the driver needs."""
+
     highest: int = 0
     resumed_version: int = 0
     progress: Progress | None = None
@@ -44,13 +46,16 @@ class TrackedStage(scheduler.Stage):
     blown_up_since: int | None = None
     step_at_dispatch: int = 0
     idle_jobs: int = 0
-    """Jobs in a row that ended without an error and without a result."""
+    """This many jobs in a row have ended with neither an error nor a result."""
 
 
 class StageTracker:
+    """Updates the stages on each event, and decides when a stage is retried, stopped early or failed."""
+
     def __init__(self, store: RunStore, start: Start, run_plan: RunPlan, highest: Mapping[str, int]) -> None:
-        """`highest` is each stage's highest version number when the command began."""
-        self._store, self._start = store, start
+        """`highest` gives each stage's highest checkpoint number when the command began."""
+        self._store = store
+        self._start = start
         self._kinds = start.config.evaluation.intervals() if start.config.evaluation else {}
         self._throughput = run_plan.throughput
         self.all = {
@@ -68,32 +73,32 @@ class StageTracker:
         return [stage for stage in self.all.values() if stage.failure is None]
 
     def refresh(self, now: float, group_start_seconds: float) -> None:
-        """Brings up to date what the scheduler reads."""
+        """Updates the fields that the scheduler reads."""
         for stage in self.all.values():
             stage.unscored_step = stage.pending_evaluations[0].version.step if stage.pending_evaluations else None
             stage.resting = now < stage.rests_until
             stage.under_way = stage.progress.step if stage.progress and stage.busy else 0
             stage.seconds_per_example = self._throughput.seconds_per_example(stage.name)
-            stage.restart_seconds = group_start_seconds + 2 * stage.upload_seconds  # to the store, and back
+            stage.restart_seconds = group_start_seconds + 2 * stage.upload_seconds  # one upload, one download
         for stage in self.in_training():
             self._review_needs(stage, now)
 
     def _review_needs(self, stage: TrackedStage, now: float) -> None:
-        before, stage.lacks = stage.lacks, self.dependencies.lacking(stage, now)
+        before = stage.lacks
+        stage.lacks = self.dependencies.lacking(stage, now)
         for name, step in stage.lacks.items():
             needs = f"it needs '{name}' at step {step:,}"
             if name in self.all and (failure := self.all[name].failure) and self.all[name].uploading is None:
-                self.fail(
-                    stage.name, Failure(message=f"{needs}, which that has not reached.", kind=_follower_kind(failure))
-                )
+                message = f"{needs}, which that has not reached."
+                self.fail(stage.name, Failure(message=message, kind=_follower_kind(failure)))
             elif self.dependencies.is_abandoned(name, now):
                 message = f"{needs}, and no command is training that. Add --stage {name}."
                 self.fail(stage.name, Failure(message=message, kind="input"))
             elif name not in self.all and name not in before and stage.group is None:
                 logger.info(f"'{stage.name}' waits: {needs}, which is left to another command.")
 
-    def note(self, version: Version | None) -> None:
-        """Of a version that was found in the store. It may have been scored meanwhile."""
+    def adopt_checkpoint(self, version: Version | None) -> None:
+        """Catches up with a checkpoint that was found in the store, and that may have been evaluated already."""
         if version and version.number > (stage := self.all[version.stage]).highest:
             stage.highest, stage.committed = version.number, version.step
             stage.pending_evaluations = self._stored_pending_evaluations(stage.name, version)
@@ -102,19 +107,21 @@ class StageTracker:
                 self._stop_early(early_stop)
 
     def uploading(self, name: str, step: int, now: float) -> None:
-        self.all[name].uploading, self.all[name].upload_began = step, now
+        self.all[name].uploading = step
+        self.all[name].upload_began = now
 
     def committed(self, version: Version, now: float) -> None:
         stage = self.all[version.stage]
         stage.highest, stage.committed = version.number, version.step
-        stage.uploading, stage.upload_seconds = None, now - stage.upload_began
+        stage.uploading = None
+        stage.upload_seconds = now - stage.upload_began
         stage.lost_races = stage.lost_groups = 0
         stage.pending_evaluations += [PendingEvaluation(version, kind) for kind in version.due if stage.evaluated]
         self._throughput.note(version)
         self._check_blow_up(stage, version)
 
     def _check_blow_up(self, stage: TrackedStage, version: Version) -> None:
-        """A spike often passes, so the stage gets a while to recover before its devices are given up."""
+        """Fails a stage whose loss has blown up, but only after a while, since a spike often passes."""
         if (text := describe_blow_up(self._start.config.stage(stage.name), version)) is None:
             stage.blown_up_since = None
         elif stage.blown_up_since is None:
@@ -156,7 +163,9 @@ class StageTracker:
         if stage.lost_evaluations < _MAX_LOST_EVALUATIONS:
             logger.warning(f"{name}: {cause}, during an evaluation. Trying again.")
             return
-        stage.evaluated, stage.pending_evaluations, stage.watch = False, [], None
+        stage.evaluated = False
+        stage.pending_evaluations = []
+        stage.watch = None
         logger.warning(
             f"{name}: {cause}, during {stage.lost_evaluations} evaluations in a row. "
             "It trains on without any, until the next start."
@@ -166,7 +175,7 @@ class StageTracker:
         stage = self.all[name]
         stage.uploading = None
         stage.lost_races += 1
-        self.note(winner)
+        self.adopt_checkpoint(winner)
         cause = f"another writer{f' ({describe_writer(winner)})' if winner else ''} published first"
         if winner and (objection := conflict_with(winner, self._start)):
             self.fail(name, Failure(message=objection))
@@ -179,7 +188,7 @@ class StageTracker:
             logger.warning(f"{name}: {cause}. Continuing from step {stage.committed:,}.")
 
     def check_progress(self, name: str, *, progressed: bool) -> Failure | None:
-        """Returns a failure once a stage's jobs keep ending with nothing done, or they would be sent for ever."""
+        """Returns a failure if the stage's jobs keep ending with nothing done, which could go on for ever."""
         stage = self.all[name]
         stage.idle_jobs = 0 if progressed else stage.idle_jobs + 1
         if stage.idle_jobs < _MAX_IDLE_JOBS:
@@ -191,21 +200,21 @@ class StageTracker:
         )
 
     def lost_group(self, name: str, cause: str, now: float) -> None:
-        stage, retries = self.all[name], self._start.config.stage(name).retries
+        stage = self.all[name]
+        retries = self._start.config.stage(name).retries
         stage.lost_groups += 1
         if stage.finished or stage.failure:
             return
         if stage.lost_groups > retries:
-            times = f", {stage.lost_groups} times in a row" * (stage.lost_groups > 1)
+            times = f", {stage.lost_groups} times in a row" if stage.lost_groups > 1 else ""
             remedy = "If memory ran out, lower `micro_batch_size`; if the machines are at fault, raise `retries`."
             self.fail(name, Failure(message=f"{cause}{times}. {remedy}"))
             return
         pause = pause_before_retry(stage.lost_groups)
         stage.rests_until = now + pause
-        logger.warning(
-            f"{name}: {cause}. Continuing from step {stage.committed:,}{f' in {duration(pause)}' * (pause > 0)} "
-            f"(retry {stage.lost_groups} of {retries})."
-        )
+        when = f" in {duration(pause)}" if pause else ""
+        retry = f"retry {stage.lost_groups} of {retries}"
+        logger.warning(f"{name}: {cause}. Continuing from step {stage.committed:,}{when} ({retry}).")
 
     def fail(self, name: str, failure: Failure) -> None:
         if self.all[name].failure:
@@ -218,9 +227,8 @@ class StageTracker:
     def _fail_followers(self, name: str, failure: Failure) -> None:
         for stage in self.in_training():
             if name in stage.after and not stage.finished and not stage.failure:
-                stage.failure = Failure(
-                    message=f"it comes after '{name}', which did not finish.", kind=_follower_kind(failure)
-                )
+                message = f"it comes after '{name}', which did not finish."
+                stage.failure = Failure(message=message, kind=_follower_kind(failure))
                 self._fail_followers(stage.name, failure)
 
 
@@ -230,5 +238,5 @@ def _follower_kind(cause: Failure) -> FailureKind:
 
 
 def pause_before_retry(retry: int) -> float:
-    """The first retry follows at once, since most losses are single ones."""
+    """Returns the exponential backoff. The first retry is immediate, since most failures do not repeat."""
     return 0 if retry == 1 else min(_FIRST_PAUSE_SECONDS << min(retry - 2, 16), _MAX_PAUSE_SECONDS)

@@ -1,4 +1,4 @@
-"""The driver's groups of workers: starts them, hands them jobs, and follows their lives."""
+"""Starts and stops the driver's worker groups, sends them jobs, and runs the watchdog."""
 
 import contextlib
 import itertools
@@ -20,13 +20,15 @@ _PATIENCE_SECONDS = 60
 _MAX_START_OR_END_SECONDS = 1800
 _MAX_ABORT_SECONDS = 120
 _FAREWELL_SECONDS = 30
-# Ray takes a while to notice a dead node. Beyond that, a group that finds no room counts as lost.
+# Ray is slow to notice a dead node, so this many groups in a row may fail to be placed without using up a retry.
 _EXCUSED_MISSES = 3
 # A longer gap between two polls means that the driver itself was suspended, and its workers with it.
 _MAX_GAP_SECONDS = 60
 
 
 class Report(NamedTuple):
+    """An event from a group, or from the backend if `group` is None, with the job that it ended."""
+
     group: int | None
     event: Event
     ended_job: Job | None = None
@@ -40,10 +42,12 @@ class _Group(Group):
     watchdog: float | None = None
     silence: float = 0
     broken: str | None = None
-    """Why it cannot go on."""
+    """If set, this says why the group cannot continue."""
 
 
 class WorkerGroups:
+    """Tracks every running group. As a context manager, it shuts them down on exit."""
+
     def __init__(self, backend: Backend, clock: Callable[[], float] = time.monotonic) -> None:
         self.backend = backend
         self.now = clock
@@ -53,7 +57,7 @@ class WorkerGroups:
         self._unplaced = 0
         self.stopping = False
         self.start_seconds = 30.0
-        """How long the last group took to start."""
+        """The last group took this long to start."""
 
     def __enter__(self) -> Self:
         return self
@@ -61,7 +65,7 @@ class WorkerGroups:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self._take_leave()
-        elif issubclass(kind, Exception):  # and not a second Ctrl-C, which waits for nothing
+        elif issubclass(kind, Exception):  # a second Ctrl-C does not wait
             with contextlib.suppress(RunError):  # Ray may be what failed
                 self._take_leave()
 
@@ -75,16 +79,18 @@ class WorkerGroups:
     def is_ready(self, group: int | None) -> bool:
         return group in self._groups and self._groups[group].ready
 
-    def start(self, new: NewGroup) -> int:
+    def _start(self, new: NewGroup) -> int:
         group = _Group(next(self._ids), new.shape, new.allocation)
         self.backend.start_group(group.id, new)
         self._groups[group.id] = group
         return group.id
 
     def assign(self, place: int | NewGroup, job: Job, watchdog: float | None = None) -> int:
-        """A group that is still starting gets the job once it is ready."""
-        group = self._groups[self.start(place) if isinstance(place, NewGroup) else place]
-        group.job, group.busy, group.watchdog = job, True, watchdog
+        """Sends the job to a group, or keeps it until the group has started. Returns the group's id."""
+        group = self._groups[self._start(place) if isinstance(place, NewGroup) else place]
+        group.job = job
+        group.busy = True
+        group.watchdog = watchdog
         if group.ready:
             group.silence = 0
             self.backend.send(group.id, job)
@@ -96,16 +102,18 @@ class WorkerGroups:
             self.backend.dismiss(group)
 
     def request_stop(self) -> None:
-        """Every job saves the step that it has reached."""
+        """Stops all groups. Each job first saves the step that it has reached."""
         self.stopping = True
         for group in self._groups.values():
             self.dismiss(group.id)
             if not group.ready:
-                group.job, group.busy = None, False
+                group.job = None
+                group.busy = False
 
     def poll(self) -> list[Report]:
         messages = self.backend.messages(_POLL_SECONDS)
-        gap, self._polled = min(self.now() - self._polled, _MAX_GAP_SECONDS), self.now()
+        gap = min(self.now() - self._polled, _MAX_GAP_SECONDS)
+        self._polled = self.now()
         reports = [report for message in messages if (report := self._follow(*message))]
         heard = {group for group, _ in messages}
         for group in [group for group in self._groups.values() if group.id not in heard]:
@@ -120,7 +128,9 @@ class WorkerGroups:
         if group is None:  # it has ended, and its stages have been read from the store since
             return None
         if isinstance(event, events.GroupReady):
-            group.ready, self.start_seconds, self._unplaced = True, group.silence, 0
+            group.ready = True
+            self.start_seconds = group.silence
+            self._unplaced = 0
             if group.job and not group.closing:
                 self.backend.send(group.id, group.job)
         if group.ready and not isinstance(event, events.Notice | events.Draining):
@@ -134,9 +144,11 @@ class WorkerGroups:
             case events.Draining():
                 self.dismiss(group.id)
             case events.GroupBroken() if group.broken is None:
-                group.broken, group.closing = event.cause, True
+                group.broken = event.cause
+                group.closing = True
             case events.JobEnded():
-                job, group.job, group.busy = group.job, None, False
+                job, group.job = group.job, None
+                group.busy = False
                 group.closing |= event.fatal
                 return Report(number, event, job)
             case events.GroupEnded():
@@ -147,15 +159,16 @@ class WorkerGroups:
         return Report(number, event)
 
     def _watch(self, group: _Group, gap: float) -> Event | None:
-        """The watchdog. A group that owes a report and stays silent is aborted."""
+        """Runs the watchdog, which aborts a group that should be reporting and has been silent for too long."""
         if group.ready and not (group.busy or group.uploads or group.closing):
             return None
-        before, group.silence = group.silence, group.silence + gap
+        before = group.silence
+        group.silence += gap
         if group.broken:
             if group.silence <= _MAX_ABORT_SECONDS:
                 return None
             self.backend.abort(group.id)
-            return events.GroupEnded()  # Ray keeps whatever it still holds from being given out
+            return events.GroupEnded()  # Ray will not reassign devices that the group still holds
 
         limit = group.watchdog if group.ready and (group.busy or group.uploads) else _MAX_START_OR_END_SECONDS
         if limit is not None and before <= limit < group.silence:
@@ -165,14 +178,14 @@ class WorkerGroups:
                 return events.Notice(text=f"The job seems to hang: {cause}. Only Ray can restart it.", warning=True)
             self.backend.abort(group.id)
             group.silence = 0
-            return events.GroupBroken(cause=cause + " (see `watchdog`)" * group.ready)
+            return events.GroupBroken(cause=f"{cause} (see `watchdog`)" if group.ready else cause)
         if not group.ready and before // _PATIENCE_SECONDS < group.silence // _PATIENCE_SECONDS:
             need = counted(group.shape.slots, self.backend.resources.unit)
             return events.Notice(text=f"Still waiting for a group of workers to start on {need}.")
         return None
 
     def _take_leave(self) -> None:
-        """Lets running groups finish tidying the store. Those that are still starting hold nothing."""
+        """Waits for running groups to finish their store maintenance. Groups that are still starting have none."""
         self.request_stop()
         deadline = self.now() + _FAREWELL_SECONDS
         while any(group.ready for group in self._groups.values()) and self.now() < deadline:

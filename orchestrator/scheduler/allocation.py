@@ -1,4 +1,8 @@
-"""`devices: auto`: divides the GPUs so that the stages finish together, and only restarts when that pays."""
+"""Divides the GPUs among the stages with `devices: auto`, and forecasts when each stage will finish.
+
+The aim is that the stages finish together. Resizing a running stage restarts its workers, so it is only done if it
+saves more time than it costs.
+"""
 
 import bisect
 import math
@@ -10,26 +14,27 @@ from orchestrator.scheduler.state import Stage, State
 
 Workers = dict[str, int]
 
-# A stage that ends early hands its GPUs on, so a small imbalance loses nothing, while every restart does.
-# GPUs are only taken from a running stage to bring the end nearer by this share, and by this many restarts.
+# A stage that ends early frees its GPUs for the others, so a small imbalance costs nothing, while a restart does.
+# A running stage only loses GPUs if that saves this fraction of the time left, and the time of this many restarts.
 _MARGIN = 0.15
 _RESTARTS = 10
 
 
 def divide(state: State) -> Workers:
-    """The number of workers for each active stage that leaves it to the scheduler."""
+    """Returns the world size for each active elastic stage. Stages with fixed `devices` are placed first."""
     active = state.active()
     whole = FreeResources(state.pools, (stage.shape for stage in active))
     room = whole.copy()
     fixed = sorted((stage.shape for stage in active if not stage.elastic), key=lambda shape: -shape.workers)
     seated = list(filter(None, map(room.allocate, fixed)))
 
-    sharing, in_turns = list[Stage](), Workers()
+    sharing: list[Stage] = []
+    in_turns: Workers = {}
     for stage in sorted((stage for stage in active if stage.elastic), key=lambda stage: not stage.shape.is_choosy):
         if _fit(room, [*sharing, stage], {other.name: 1 for other in active}):
             sharing.append(stage)
             continue
-        # At the size of the largest stage in its way, a turn leaves no GPU idle and needs no restart.
+        # This stage must take turns. At the size of the largest stage in its way, it can reuse that stage's group.
         pools = {pool.name for pool in state.pools if pool.serves(stage.shape)}
         size = max((new.shape.workers for new in seated if pools & new.allocation.keys()), default=1)
         in_turns[stage.name] = max(min(size, stage.batch_size, whole.most_workers(stage.shape)), 1)
@@ -37,6 +42,7 @@ def divide(state: State) -> Workers:
 
 
 def _share(room: FreeResources, stages: Sequence[Stage], state: State) -> Workers:
+    """Returns a division from scratch if it ends much sooner, and otherwise one that only adds idle GPUs."""
     least = {stage.name: 1 for stage in stages}
     running = {s.name: s.shape.workers for s in stages if (g := state.group_of(s)) and g.shape.suits(s.shape)}
     afresh = _hand_out(room, stages, least)
@@ -53,8 +59,8 @@ def _fit(room: FreeResources, stages: Sequence[Stage], workers: Mapping[str, int
 
 
 def _finish_of(stage: Stage, workers: int, running: Mapping[str, int]) -> float:
-    restarts = running.get(stage.name, workers) != workers
-    return stage.seconds_left(workers) + restarts * stage.restart_seconds
+    restart = 0 if running.get(stage.name, workers) == workers else stage.restart_seconds
+    return stage.seconds_left(workers) + restart
 
 
 def _finish(stages: Sequence[Stage], workers: Mapping[str, int], running: Mapping[str, int]) -> float:
@@ -62,9 +68,9 @@ def _finish(stages: Sequence[Stage], workers: Mapping[str, int], running: Mappin
 
 
 def _hand_out(room: FreeResources, stages: Sequence[Stage], workers: Workers, frozen: Sequence[str] = ()) -> Workers:
-    """Gives more workers to the stage that would finish last, again and again, until none can have more."""
-    growing, gpus = [stage for stage in stages if stage.name not in frozen], room.most_workers(GroupShape(1))
-    while rungs := list(_ladder(growing, workers, gpus)):
+    """Repeatedly adds workers to the stage that would finish last, until no stage can grow."""
+    growing = [stage for stage in stages if stage.name not in frozen]
+    while rungs := list(_ladder(growing, workers, room.most_workers(GroupShape(1)))):
         fitting = bisect.bisect_left(rungs, True, key=lambda rung: not _fit(room, stages, rung[1]))
         workers = rungs[fitting - 1][1] if fitting else workers
         if fitting < len(rungs):
@@ -73,7 +79,7 @@ def _hand_out(room: FreeResources, stages: Sequence[Stage], workers: Workers, fr
 
 
 def _ladder(stages: Sequence[Stage], workers: Workers, gpus: int) -> Iterator[tuple[Stage, Workers]]:
-    """Ever larger divisions, each with the stage that grew: by just enough to shorten its step."""
+    """Yields ever larger divisions, each with the stage that grew, by just enough to reduce its per-GPU batch."""
     while sum(workers.values()) <= gpus and (able := [s for s in stages if workers[s.name] < s.batch_size]):
         last = max(able, key=lambda stage: stage.seconds_left(workers[stage.name]))
         share = math.ceil(last.batch_size / workers[last.name])
@@ -82,7 +88,7 @@ def _ladder(stages: Sequence[Stage], workers: Workers, gpus: int) -> Iterator[tu
 
 
 def _grow_where_it_pays(room: FreeResources, stages: Sequence[Stage], workers: Workers, running: Workers) -> Workers:
-    """Hands out the idle GPUs, and takes none from a running stage."""
+    """Gives idle GPUs to the stages that gain more than their restart costs, and shrinks none."""
     frozen: list[str] = []
     while True:
         grown = _hand_out(room, stages, workers, frozen)
@@ -99,7 +105,7 @@ def _grow_where_it_pays(room: FreeResources, stages: Sequence[Stage], workers: W
 
 @dataclass(frozen=True)
 class Phase:
-    """It ends when a stage finishes."""
+    """A period of a forecast in which the world sizes stay the same. It ends when a stage finishes."""
 
     seconds: float
     workers: dict[str, int]
@@ -108,7 +114,9 @@ class Phase:
 
 
 def forecast(pools: Sequence[Pool], stages: Sequence[Stage]) -> list[Phase]:
-    state, phases = State(pools, [replace(stage) for stage in stages]), list[Phase]()
+    """Simulates the rest of the run on these pools, and returns its phases in order."""
+    state = State(pools, [replace(stage) for stage in stages])
+    phases = []
     while active := state.active():
         workers = {stage.name: stage.shape.workers for stage in active} | divide(state)
         shapes = [stage.shape.of(workers[stage.name]) for stage in active]
@@ -129,5 +137,5 @@ def forecast(pools: Sequence[Pool], stages: Sequence[Stage]) -> list[Phase]:
 
 
 def first_workers(phases: Sequence[Phase]) -> dict[str, int]:
-    """The workers on which each stage begins."""
+    """Returns the world size with which each stage begins."""
     return {name: workers for phase in reversed(phases) for name, workers in phase.workers.items()}

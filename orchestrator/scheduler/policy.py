@@ -1,4 +1,15 @@
-"""Gives out jobs. The stage that is furthest behind in rounds goes first, unless another has waited too long."""
+"""Decides which job runs next, and on which group of workers.
+
+A job trains one stage to the end of its next round. Idle groups and free devices go to these, in order:
+
+1. Resizing. An elastic stage gets the world size that `allocation.py` chooses, and its old group is stopped.
+2. Evaluations, so that they never fall behind training.
+3. The preview, if one is due. The slowest stages pause until it has begun, so that no round goes unseen.
+4. Training. The stage that has done the fewest rounds goes first, unless another has waited too long.
+
+A stage prefers the group that ran its last job, which still holds its weights. If a stage fits nowhere, idle groups of
+other shapes are stopped for it, and no stage behind it may take the devices that they free.
+"""
 
 from collections.abc import Sequence
 
@@ -6,17 +17,18 @@ from orchestrator.scheduler.allocation import divide
 from orchestrator.scheduler.resources import FreeResources, GroupShape, NewGroup
 from orchestrator.scheduler.state import Action, Evaluate, Group, MakePreview, Resize, Stage, State, StopGroup, Train
 
-# Stages that are in step get a job every round. One that is ahead lets the others catch up, but does not starve.
+# A stage that is ahead lets the others catch up, but goes first after this many rounds, so that it never starves.
 _ROUNDS_WITHOUT_A_JOB = 2
 
 
 def current_round(stages: Sequence[Stage]) -> int:
-    """The last round that every stage has completed."""
+    """Returns the last round that every stage has completed."""
     unfinished = [stage.rounds_done for stage in stages if not stage.finished]
     return min(unfinished) if unfinished else max((stage.rounds_done for stage in stages), default=0)
 
 
 def due_preview(state: State) -> int | None:
+    """Returns the round whose preview is due, if any. The run's last round always gets one."""
     if state.preview_every is None:
         return None
     round_ = current_round(state.stages)
@@ -25,13 +37,14 @@ def due_preview(state: State) -> int | None:
 
 
 def schedule(state: State) -> list[Action]:
-    """One decision can allow the next, so apply the actions and ask again until there are none."""
+    """Returns the next actions. One decision can allow another, so apply them and call again until there are none."""
     return _resizes(state) or _jobs(state)
 
 
 def _resizes(state: State) -> list[Action]:
-    division, actions = divide(state), list[Action]()
-    # A finished stage holds its devices until its last scores are in, so a restart for them would only wait.
+    division = divide(state)
+    actions: list[Action] = []
+    # A finished stage holds its devices until its last scores are in, so a resized stage could not use them yet.
     lingers = any(stage.finished and stage.owes_scores for stage in state.stages)
     for stage in state.stages:
         if lingers and state.group_of(stage):
@@ -44,9 +57,11 @@ def _resizes(state: State) -> list[Action]:
 
 
 def _evaluations(state: State, offer: "_Offer", whole: FreeResources) -> list[Evaluate]:
-    """They come first, so that none falls behind. A stage that trains on and has no group gets one as if to train."""
+    """Evaluates stages on their own groups. An unfinished stage without a group queues for one as if to train."""
     actions = []
-    for stage in (stage for stage in state.stages if not stage.busy and not stage.resting):
+    for stage in state.stages:
+        if stage.busy or stage.resting:
+            continue
         if state.can_be_scored(stage):
             place: int | NewGroup | None = offer.take_own(stage)
             if place is None and stage.finished and stage.uploading is None:
@@ -54,12 +69,13 @@ def _evaluations(state: State, offer: "_Offer", whole: FreeResources) -> list[Ev
             if place is not None:
                 actions.append(Evaluate(place, stage.name))
         elif stage.finished and stage.owes_scores and stage.uploading is not None:
-            offer.take_own(stage)  # kept for its last version
+            offer.take_own(stage)  # keeps the group to evaluate the last checkpoint
     return actions
 
 
 def _jobs(state: State) -> list[Action]:
-    offer, whole = _Offer(state), FreeResources(state.pools)
+    offer = _Offer(state)
+    whole = FreeResources(state.pools)
     ready = [stage for stage in state.active() if not stage.busy and not stage.resting and whole.fits(stage.shape)]
     overdue = current_round(state.stages) - _ROUNDS_WITHOUT_A_JOB
     ready.sort(key=lambda stage: (stage.served_in_round is None or stage.served_in_round > overdue, stage.rounds_done))
@@ -69,7 +85,6 @@ def _jobs(state: State) -> list[Action]:
 
     held = [s for s in ready if (s.lacks or state.waits_for_a_score(s)) and not state.can_be_scored(s)]
     if (round_ := due_preview(state)) is not None:
-        # The slowest stages wait until the preview has begun, so that no round goes unseen.
         held += [stage for stage in ready if stage.rounds_done == round_ and stage not in held]
         committed = all(stage.committed >= stage.end_of_round(round_) for stage in state.stages)
         place = offer.take_for_preview(state.stages, held)
@@ -93,16 +108,17 @@ def _jobs(state: State) -> list[Action]:
 
 
 class _Offer:
-    """The groups and the room that this round of decisions has not given away yet."""
+    """Tracks the idle groups and free devices that one call of `schedule` has not assigned yet."""
 
     def __init__(self, state: State) -> None:
         self.idle = [group for group in state.groups if not group.busy and not group.closing]
         self._pools = state.pools
         self._now = FreeResources(state.pools, (stage.shape for stage in state.stages if not stage.finished))
-        self._soon = self._now.copy()  # once the closing groups have gone
+        self._soon = self._now.copy()  # what will be free once the closing groups have ended
         for group in state.groups:
-            for room in (self._now,) if group.closing else (self._now, self._soon):
-                room.occupy(group.shape, group.allocation)
+            self._now.occupy(group.shape, group.allocation)
+            if not group.closing:
+                self._soon.occupy(group.shape, group.allocation)
         self._taken = [group.shape for group in state.groups if group.busy and not group.closing]
         self._previewing = state.previewing
 
@@ -112,7 +128,7 @@ class _Offer:
         return group.id
 
     def _start(self, shape: GroupShape) -> NewGroup | None:
-        # Room that is free now may be promised to a stage that waits for more to join it.
+        # Devices that are free now may be reserved for a stage that waits for more of them.
         new = self._now.allocate(shape) if self._soon.fits(shape) else None
         if new:
             self._soon.occupy(shape, new.allocation)
@@ -129,8 +145,9 @@ class _Offer:
         return place
 
     def take_any(self, stages: Sequence[Stage], held: list[Stage]) -> int | NewGroup | None:
+        """Takes the idle group that training misses least, or a new one if no group is idle or will become so."""
         if not self.idle:
-            # At the shape of a stage, the group can train it afterwards.
+            # A group with the shape of a paused stage can train that stage afterwards.
             shapes = sorted((stage.shape for stage in held), key=lambda shape: shape.slots)
             shapes.append(GroupShape(1, min(stage.shape.slots_each for stage in stages)))
             return None if self._taken else next(filter(None, map(self._start, shapes)), None)
@@ -139,11 +156,12 @@ class _Offer:
         return self._take(min(self.idle, key=lambda group: (group.id in needed, group.id not in paused)))
 
     def take_for(self, stage: Stage, others: list[Stage]) -> int | NewGroup | None:
+        """Takes the stage's own group, or else a spare one, a new one, or that of one of the `others`."""
         suitable = [group for group in self.idle if group.shape.suits(stage.shape)]
         if own := [group for group in suitable if group.id == stage.group]:
             return self._take(own[0])
         if stage.uploading is not None:
-            return None
+            return None  # no other group can load its checkpoint yet
         if spare := [group for group in suitable if all(other.group != group.id for other in others)]:
             return self._take(spare[0])
         if stage.group is not None and stage.group == self._previewing:
@@ -154,10 +172,11 @@ class _Offer:
         return any(shape.suits(stage.shape) for shape in self._taken)
 
     def make_room(self, shape: GroupShape) -> list[Action]:
-        """Keeps room for the shape from the stages behind it in the queue, which would take it again and again."""
+        """Stops idle groups until the shape fits, and reserves the devices so that later stages cannot take them."""
         pools = [pool for pool in self._pools if pool.serves(shape)]
         in_the_way = [group for group in self.idle if any(pool.name in group.allocation for pool in pools)]
-        room, stopped = self._soon.copy(), list[Group]()
+        room = self._soon.copy()
+        stopped = []
         for group in in_the_way:
             if not room.fits(shape):
                 room.vacate(group.shape, group.allocation)
@@ -167,7 +186,7 @@ class _Offer:
             self.idle = [group for group in self.idle if group not in stopped]
             return [StopGroup(group.id) for group in stopped]
 
-        # Busy groups are in the way too, so the idle ones wait for them.
+        # Busy groups are in the way too, so these pools get no new job until those have finished.
         self.idle = [group for group in self.idle if group not in in_the_way]
         for room in (self._now, self._soon):
             room.occupy(GroupShape(1), {pool.name: pool.slots for pool in pools})

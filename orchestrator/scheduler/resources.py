@@ -1,6 +1,6 @@
-"""What workers need, what nodes have, and which workers fit where.
+"""Describes what workers need and what nodes have, and works out which workers fit where.
 
-Capacity is counted in slots: GPUs, or CPU cores without any.
+Capacity is counted in slots. A slot is a GPU, or a CPU core if the run uses no GPUs.
 """
 
 import copy
@@ -8,21 +8,23 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-# How many of a group's workers are in each pool.
+# An allocation maps each pool's name to the number of a group's workers in it.
 Allocation = Mapping[str, int]
 
-SLOTS = ""  # their name among the resources
-ANY_TYPE = "*"  # of a pool that is only imagined
+SLOTS = ""  # the key under which slots are counted among the resources
+ANY_TYPE = "*"  # the GPU type of a hypothetical pool, which `plan` assumes
 _ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
 class GroupShape:
+    """The world size of a worker group, and what each of its workers needs."""
+
     workers: int
     slots_each: int = 1
     gpu_type: str | None = None
     resources: tuple[tuple[str, float], ...] = ()
-    """What else each worker takes."""
+    """These are the custom Ray resources that each worker reserves."""
 
     @property
     def slots(self) -> int:
@@ -40,19 +42,20 @@ class GroupShape:
         return replace(self, workers=workers)
 
     def suits(self, needed: "GroupShape") -> bool:
+        """Returns whether a running group of this shape can take a job that asks for `needed`."""
         return self.slots_each >= needed.slots_each and replace(self, slots_each=needed.slots_each) == needed
 
 
 @dataclass(frozen=True)
 class Pool:
-    """Nodes that are interchangeable for this run. Which of them a worker gets is the backend's choice."""
+    """A set of nodes that are interchangeable for this run. The backend chooses among them."""
 
     name: str
     slots: int
     gpu_type: str | None = None
     resources: Mapping[str, float] = field(default_factory=dict)
     lent: Mapping[str, float] = field(default_factory=dict)
-    """What other jobs hold of its slots and resources."""
+    """Other jobs on the cluster hold this much of the pool's slots and resources."""
 
     @property
     def amounts(self) -> dict[str, float]:
@@ -65,15 +68,17 @@ class Pool:
 
 @dataclass(frozen=True)
 class NewGroup:
+    """A worker group that has yet to be started, and the pools that it will run in."""
+
     shape: GroupShape
     allocation: Allocation
 
 
 class FreeResources:
-    """What is left of some pools while groups are being placed in them."""
+    """Tracks what is still free in some pools while groups are being placed in them."""
 
     def __init__(self, pools: Sequence[Pool], expected: Iterable[GroupShape] = ()) -> None:
-        """Pools that the choosy among the `expected` shapes depend on are given out last."""
+        """Pools that constrained shapes among `expected` depend on are allocated last."""
         self._pools = pools
         self._left = {pool.name: {k: v - pool.lent.get(k, 0) for k, v in pool.amounts.items()} for pool in pools}
         choosy = [shape for shape in expected if shape.is_choosy]
@@ -103,23 +108,24 @@ class FreeResources:
         return self.most_workers(shape) >= shape.workers
 
     def allocate(self, shape: GroupShape) -> NewGroup | None:
-        """Takes room for the shape, in as few pools as it can, or else takes nothing."""
-        vacancies, allocation, missing = self._vacancies(shape), {}, shape.workers
-        if sum(vacancies.values()) < missing:
+        """Reserves resources for the shape in as few pools as possible. Returns None if it does not fit."""
+        vacancies = self._vacancies(shape)
+        if sum(vacancies.values()) < shape.workers:
             return None
 
         def preference(name: str) -> tuple[int, bool, int]:
             too_small = vacancies[name] < shape.workers
             return self._contested[name], too_small, -vacancies[name] if too_small else vacancies[name]
 
+        allocation: dict[str, int] = {}
         for name in sorted(vacancies, key=preference):
-            if count := min(vacancies[name], missing):
-                allocation[name], missing = count, missing - count
+            if count := min(vacancies[name], shape.workers - sum(allocation.values())):
+                allocation[name] = count
         self.occupy(shape, allocation)
         return NewGroup(shape, allocation)
 
     def allocate_all(self, shapes: Iterable[GroupShape]) -> bool:
-        """The choosiest go first. After a failure, the room is of no further use."""
+        """Allocates the shapes, most constrained first. Returns False, partly allocated, if one does not fit."""
         ordered = sorted(shapes, key=lambda shape: sum(pool.slots for pool in self._pools if pool.serves(shape)))
         return all(self.allocate(shape) for shape in ordered)
 

@@ -1,4 +1,4 @@
-"""What the scheduler knows, and what it can decide."""
+"""Defines the state that the scheduler reads, and the actions that it returns."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,47 +10,48 @@ from schemas.records.run import StagePlan
 
 @dataclass(frozen=True)
 class EarlyStopGate:
-    """Early stopping. Waiting for the scores makes it end at the same steps, whatever the timing."""
+    """Makes stages wait for a stage's scores, so that early stopping ends at the same steps whatever the timing."""
 
     every: int
     followers: Sequence[str]
-    """These begin no round beyond one whose score is not in."""
+    """These stages begin no new round until the score of the last one is in."""
     sources: Sequence[str] = ()
-    """The score uses these stages too, so it waits until they have ended the round."""
+    """The score samples from these stages too, so it waits until they have completed the round."""
 
 
 @dataclass
 class Stage:
+    """The scheduler's view of one stage."""
+
     name: str
     plan: StagePlan
     shape: GroupShape
     committed: int = 0
     uploading: int | None = None
-    """The step of a version that is not committed yet. Until it is, only `group` can continue from it."""
+    """A checkpoint of this step is being uploaded. Until it is committed, only `group` can continue from it."""
     under_way: int = 0
-    """The step that its running job last reported."""
+    """The running job last reported this step."""
     group: int | None = None
-    """The group that ran its last job."""
+    """This group ran the stage's last job."""
     busy: bool = False
     resting: bool = False
-    """It is backing off after a failure."""
     after: Sequence[str] = ()
     lacks: Mapping[str, int] = field(default_factory=dict)
-    """The steps of other stages that its next job needs, and that are not committed yet."""
+    """The next job needs checkpoints of other stages at these steps, which are not committed yet."""
     rounds_before: int = 0
-    """The rounds of the stages that it comes after. Its own are counted on from there."""
+    """The stages in `after` take this many rounds, and this stage's rounds are counted on from there."""
     served_in_round: int | None = None
-    """The run's round when it last got a job."""
+    """The run was in this round when the stage last got a job."""
     elastic: bool = False
-    """The scheduler chooses its number of workers."""
+    """If true, the scheduler chooses the world size (`devices: auto`)."""
     batch_size: int = 1
     seconds_per_example: float = 1
-    """On one worker."""
+    """One worker takes this long for one example."""
     restart_seconds: float = 0
-    """What it loses by changing groups."""
+    """Moving to a new group costs this much time."""
     evaluated: bool = False
     unscored_step: int | None = None
-    """That of its oldest committed version that waits for a score."""
+    """The oldest committed checkpoint that has yet to be evaluated is at this step."""
     watch: EarlyStopGate | None = None
 
     @property
@@ -81,7 +82,7 @@ class Stage:
         return self.rounds_before + min(due, self.plan.rounds_done(self.plan.steps))
 
     def seconds_per_step(self, workers: int) -> float:
-        """A step lasts as long as the largest share of the batch."""
+        """Returns the time of a step, which the largest per-GPU batch determines."""
         return math.ceil(self.batch_size / workers) * self.seconds_per_example
 
     def seconds_left(self, workers: int) -> float:
@@ -90,6 +91,8 @@ class Stage:
 
 @dataclass
 class Group:
+    """A group of worker processes, which runs one job at a time."""
+
     id: int
     shape: GroupShape
     allocation: Allocation
@@ -99,20 +102,22 @@ class Group:
 
 @dataclass
 class State:
+    """Everything that the scheduler decides from."""
+
     pools: Sequence[Pool]
     stages: Sequence[Stage]
-    """Those in training, in the config's order."""
+    """These are the stages that have not failed, in the config's order."""
     groups: Sequence[Group] = field(default_factory=list)
     preview_every: int | None = None
     previewed_round: int = 0
     previewing: int | None = None
-    """The group that is making a preview."""
+    """This group is making a preview."""
 
     def awaited_by(self, stage: Stage) -> list[str]:
         return [s.name for s in self.stages if s.name in stage.after and s.committed < s.plan.steps]
 
     def active(self) -> list[Stage]:
-        """The stages that have steps left, and wait for no other."""
+        """Returns the stages that have steps left and wait for no stage in their `after`."""
         return [stage for stage in self.stages if not stage.finished and not self.awaited_by(stage)]
 
     def waits_for_a_score(self, stage: Stage) -> bool:
@@ -134,6 +139,8 @@ class State:
 
 @dataclass(frozen=True)
 class Train:
+    """Trains the stage up to `to_step`, on a running group (given by its id) or on a new one."""
+
     group: int | NewGroup
     stage: str
     to_step: int
@@ -141,25 +148,31 @@ class Train:
 
 @dataclass(frozen=True)
 class Evaluate:
+    """Runs the stage's oldest pending evaluation."""
+
     group: int | NewGroup
     stage: str
 
 
 @dataclass(frozen=True)
 class MakePreview:
+    """Samples the whole cascade at the end of a round."""
+
     group: int | NewGroup
     round: int
 
 
 @dataclass(frozen=True)
 class StopGroup:
-    """A job that the group is running saves the step that it has reached."""
+    """Stops a group. If it is running a job, the job first saves the step that it has reached."""
 
     group: int
 
 
 @dataclass(frozen=True)
 class Resize:
+    """Changes the world size of an elastic stage."""
+
     stage: str
     workers: int
 

@@ -7,13 +7,13 @@ from orchestrator.submit.targets import Submission, Target
 
 
 class Scheduler(Protocol):
-    """A cluster's own scheduler, as far as one run's job goes."""
+    """Manages one run's job on a cluster's own scheduler: Ray Jobs, KubeRay or Slurm."""
 
     def render(self, submission: Submission) -> str:
-        """What `submit` would send, without secrets."""
+        """Returns what `submit` would send, without secrets."""
 
     def active_job(self) -> str | None:
-        """The id of the job, if it is queued or running."""
+        """Returns the id of the job, if it is queued or running."""
 
     def submit(self, submission: Submission) -> str:
         """Returns the new job's id."""

@@ -6,17 +6,15 @@ from collections.abc import Iterator
 
 from schemas.errors import RunError, UsageError
 
-_REMEDIES = {"kubectl": "Install it"}
-
 
 def _check_installed(program: str) -> None:
     if shutil.which(program) is None:
-        remedy = _REMEDIES.get(program, "Run this on the cluster's login node")
+        remedy = "Install it" if program == "kubectl" else "Run this on the cluster's login node"
         raise UsageError(f"There is no `{program}` here. {remedy}, or print the job with `submit --dry-run`.")
 
 
 def output_of(*command: str, text: str = "") -> str:
-    """`text` is its standard input."""
+    """Runs a command without a shell, with `text` as its standard input, and returns its output."""
     _check_installed(command[0])
     done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="surrogateescape")
     if done.returncode:

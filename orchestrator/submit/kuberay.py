@@ -1,4 +1,4 @@
-"""`--via kuberay`: a RayJob, which brings its own cluster, through kubectl."""
+"""Implements `--via kuberay`, which writes a run as a RayJob manifest and manages it through kubectl."""
 
 import json
 import sys
@@ -18,6 +18,8 @@ _POLL_SECONDS = 2
 
 
 class KubeRay:
+    """Manages a run's RayJob, which starts its own Ray cluster on Kubernetes."""
+
     def __init__(self, target: Target) -> None:
         self._name = target.name
         self._kubectl = ["kubectl", *([f"--namespace={target.namespace}"] if target.namespace else [])]
@@ -48,21 +50,17 @@ class KubeRay:
         return self._name
 
     def logs(self, *, follow: bool) -> Iterator[str]:
-        """The pod that submitted the job has its log, and outlives the cluster."""
-        while (status := self._status()) is not None and not self._has_log(status):
+        """Yields the log of the pod that submitted the job, which outlives the cluster."""
+        while (status := self._status()) is not None and not status.get("jobStatus"):
             state = status.get("jobDeploymentStatus") or "not taken up by KubeRay's operator yet"
             if not follow or state in _ENDED:
-                raise RunError(
-                    f"The RayJob {self._name} has no log: it is {state}. {status.get('message', '')}".strip()
-                )
+                reason = status.get("message", "")
+                raise RunError(f"The RayJob {self._name} has no log: it is {state}. {reason}".strip())
             time.sleep(_POLL_SECONDS)
         if status is None:
             raise UsageError(f"There is no RayJob {self._name}. `cascade submit` starts one.")
-        yield from lines_of(*self._kubectl, "logs", f"job/{self._name}", *["--follow"] * follow)
-
-    @staticmethod
-    def _has_log(status: dict[str, Any]) -> bool:
-        return bool(status.get("jobStatus"))
+        options = ["--follow"] if follow else []
+        yield from lines_of(*self._kubectl, "logs", f"job/{self._name}", *options)
 
     def stop(self, job: str) -> None:
         status = self._status() or {}

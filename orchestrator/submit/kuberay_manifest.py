@@ -26,7 +26,6 @@ Manifest = dict[str, Any]
 def rayjob(submission: Submission, name: str) -> Manifest:
     cluster = submission.config.cluster
     _check(submission)
-    head, workers = _head(submission), _workers(submission)
     manifest: Manifest = {
         "apiVersion": "ray.io/v1",
         "kind": "RayJob",
@@ -40,8 +39,8 @@ def rayjob(submission: Submission, name: str) -> Manifest:
             "rayClusterSpec": {
                 "rayVersion": importlib.metadata.version("ray"),
                 "authOptions": {"mode": "token"},
-                "headGroupSpec": head,
-                "workerGroupSpecs": [workers],
+                "headGroupSpec": _head(submission),
+                "workerGroupSpecs": [_workers(submission)],
             },
         },
     }
@@ -54,20 +53,19 @@ def rayjob(submission: Submission, name: str) -> Manifest:
 
 
 def _merged(ours: Any, theirs: Any) -> Any:
-    """Much as kubectl patches: named items of a list are merged by name, and any other list is replaced."""
+    """Merges much as `kubectl patch` does: lists of named items by name, while any other list is replaced."""
     if isinstance(ours, dict) and isinstance(theirs, dict):
         return ours | {key: _merged(ours.get(key), value) for key, value in theirs.items()}
     if isinstance(ours, list) and isinstance(theirs, list) and all(map(_name_of, ours + theirs)):
-        return list(
-            _merged({_name_of(item): item for item in ours}, {_name_of(item): item for item in theirs}).values()
-        )
+        by_name = _merged({_name_of(item): item for item in ours}, {_name_of(item): item for item in theirs})
+        return list(by_name.values())
     return theirs
 
 
 def _name_of(item: Any) -> str:
-    return (
-        str(item.get("mountPath") or item.get("name") or item.get("groupName") or "") if isinstance(item, dict) else ""
-    )
+    if not isinstance(item, dict):
+        return ""
+    return str(item.get("mountPath") or item.get("name") or item.get("groupName") or "")
 
 
 def _check(submission: Submission) -> None:
@@ -89,7 +87,7 @@ def _check(submission: Submission) -> None:
             "The config and the code of its targets exceed the 256 kB that Kubernetes allows an annotation. "
             "Install the code in `cluster.image`, and name it as package.module:Class."
         )
-    if not config.cluster.raw.kuberay:  # which may add groups of workers
+    if not config.cluster.raw.kuberay:  # a raw patch may add groups of workers
         submission.check_room()
 
 
@@ -111,7 +109,7 @@ def _check_store_lasts(store: str, manifest: Manifest) -> None:
 
 def _head(submission: Submission) -> Manifest:
     pod = _pod(submission, {"requests": {"cpu": "2", "memory": "8Gi"}, "limits": {"memory": "8Gi"}})
-    # The config rides in an annotation, which the pod sees as a file. So the RayJob is all that there is to apply.
+    # The config is an annotation, which the pod mounts as a file, so the RayJob is the only object to create.
     source = {"path": _CONFIG_FILE.name, "fieldRef": {"fieldPath": f"metadata.annotations['{_CONFIG_NOTE}']"}}
     pod["volumes"].append({"name": "config", "downwardAPI": {"items": [source]}})
     pod["containers"][0]["volumeMounts"].append({"name": "config", "mountPath": str(_CONFIG_FILE.parent)})
@@ -127,11 +125,12 @@ def _head(submission: Submission) -> Manifest:
 
 
 def _workers(submission: Submission) -> Manifest:
-    cluster, gpus = submission.config.cluster, submission.config.gpus_per_node
+    cluster = submission.config.cluster
+    gpus = submission.config.gpus_per_node
     memory = f"{cluster.memory_per_node or f'{max(32 * gpus, 8)}G'}i"
-    amounts = {"cpu": str(submission.config.cpus_per_node), "memory": memory} | (
-        {"nvidia.com/gpu": str(gpus)} if gpus else {}
-    )
+    amounts = {"cpu": str(submission.config.cpus_per_node), "memory": memory}
+    if gpus:
+        amounts["nvidia.com/gpu"] = str(gpus)
     pod = _pod(submission, {"requests": amounts, "limits": dict(amounts)})
     return {
         "groupName": "workers",
@@ -162,10 +161,5 @@ def _pod(submission: Submission, resources: Manifest) -> Manifest:
         "volumeMounts": [{"name": claims[claim], "mountPath": path} for path, claim in cluster.volumes.items()],
         "lifecycle": {"preStop": {"exec": {"command": ["/bin/sh", "-c", drain]}}},
     }
-    return {
-        "terminationGracePeriodSeconds": seconds,
-        "containers": [container],
-        "volumes": [
-            {"name": volume, "persistentVolumeClaim": {"claimName": claim}} for claim, volume in claims.items()
-        ],
-    }
+    volumes = [{"name": volume, "persistentVolumeClaim": {"claimName": claim}} for claim, volume in claims.items()]
+    return {"terminationGracePeriodSeconds": seconds, "containers": [container], "volumes": volumes}

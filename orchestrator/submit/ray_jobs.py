@@ -1,4 +1,4 @@
-"""`--via ray`: a job on a running cluster, through Ray's Jobs API."""
+"""Implements `--via ray`, which submits a job to a running cluster through Ray's Jobs API."""
 
 import asyncio
 import contextlib
@@ -34,6 +34,8 @@ def dashboard_address(given: str | None) -> str:
 
 
 class RayJobs:
+    """Manages a run's job on a Ray cluster, and ships this package with it."""
+
     def __init__(self, target: Target) -> None:
         self._target = target
         self._address = dashboard_address(target.address)
@@ -90,7 +92,7 @@ class RayJobs:
         return hidden(json.dumps(request, indent=2), secrets_in(config["store"], {})) + "\n"
 
     def _jobs(self) -> list[Any]:
-        """This run's, oldest first."""
+        """Returns this run's jobs, oldest first."""
         with self._calling() as client:
             ours = [job for job in client.list_jobs() if (job.metadata or {}).get("cascade") == self._target.name]
         return sorted((job for job in ours if job.submission_id), key=lambda job: job.start_time)
@@ -104,7 +106,7 @@ class RayJobs:
             for package in SHIPPED_PACKAGES:
                 shutil.copytree(package.__path__[0], folder / package.__name__, ignore=shutil.ignore_patterns("*.pyc"))
             shutil.copyfile(ray_entry.__file__, folder / _ENTRY)
-            # As files, since Ray logs a job's variables and shows them in its dashboard.
+            # These are sent as files, since Ray logs a job's variables and shows them in its dashboard.
             (folder / ray_entry.SECRETS_FILE).write_text(json.dumps(submission.secret_variables()))
             (folder / ray_entry.CONFIG_FILE).write_text(json.dumps(submission.portable_config()))
             request = self._request(submission, name)
@@ -126,7 +128,7 @@ class RayJobs:
                 yield client.get_job_logs(job)
             info = client.get_job_info(job)
         if follow and info.status == "FAILED":
-            # With an exit code, the log has said why.
+            # If there is an exit code, the log has already shown the cause.
             cause = f"exit status {info.driver_exit_code}" if info.driver_exit_code else info.message
             raise RunError(f"The job {job} failed: {cause}")
 

@@ -1,4 +1,4 @@
-"""`--via slurm`: a batch script whose job starts Ray over its allocation."""
+"""Implements `--via slurm`, which submits a batch script that runs `slurm_job.py`."""
 
 import codecs
 import getpass
@@ -30,14 +30,17 @@ def _directive(option: str, value: object) -> str:
 
 
 class Slurm:
+    """Manages a run's batch job through sbatch, squeue and scancel."""
+
     def __init__(self, target: Target) -> None:
         self._target = target
         self._log = target.folder / f"{target.name}.log"
 
     def render(self, submission: Submission) -> str:
-        cluster, gpus = submission.config.cluster, submission.config.gpus_per_node
+        cluster = submission.config.cluster
+        gpus = submission.config.gpus_per_node
         submission.check_room()
-        submission.secret_variables()  # sbatch passes the whole environment on
+        submission.secret_variables()  # only checks that they are set, since sbatch passes the environment on
         overrides = parse_overrides(submission.assignments)
         options = {key: value for key, value in overrides.items() if "storage_options" in f"{key}{value}"}
         if first_secret_key(options) or any(map(secrets_in_urls, submission.assignments)):
@@ -92,7 +95,7 @@ class Slurm:
         return output_of("sbatch", "--parsable", text=self.render(submission)).strip().partition(";")[0]
 
     def logs(self, *, follow: bool) -> Iterator[str]:
-        """One file holds all of a run's allocations."""
+        """Yields the run's log, which is one file for all of its allocations."""
         while not self._log.exists():
             if (job := self.active_job()) is None:
                 raise UsageError(
@@ -110,12 +113,13 @@ class Slurm:
             yield decoder.decode(log.read(), final=True)
 
     def stop(self, job: str) -> None:
-        deadline, asked = time.monotonic() + self._target.time_to_save, False
+        deadline = time.monotonic() + self._target.time_to_save
+        asked = False
         while state := self._states().get(job):
             if state == "RUNNING" and time.monotonic() < deadline:
                 if not asked:
                     output_of("scancel", "--batch", "--signal=USR2", job)
                     asked = True
-            else:  # this includes one that was requeued just now
+            else:  # the job is out of time, pending, or has just been requeued
                 output_of("scancel", "--quiet", job)
             time.sleep(_POLL_SECONDS)

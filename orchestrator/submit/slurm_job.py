@@ -29,7 +29,7 @@ from workers.store.prepared import PreparedStore
 _POLL_SECONDS = 0.1
 _JOIN_SECONDS = 900
 
-# `expiring` is running, with most of its time used. `evicted` and `cancelled` are being ended, by Slurm and by a user.
+# An `expiring` job has used most of its time. Slurm is ending an `evicted` job, and a user a `cancelled` one.
 Fate = Literal["running", "expiring", "evicted", "cancelled", "requeued"]
 
 
@@ -63,7 +63,7 @@ class _Job:
         return "evicted" if reason == ["TimeLimit"] else "cancelled"
 
     def requeue(self, *fates: Fate) -> None:
-        """Only if one of these is its fate. Slurm would also requeue a job that its owner has just cancelled."""
+        """Requeues the job if it is in one of these states. Slurm itself would even requeue a cancelled job."""
         if self._requeued or signal.SIGUSR2 in self.signals:
             return
         try:
@@ -75,7 +75,7 @@ class _Job:
             _say(f"Could not requeue the job ({error}). Unless Slurm does so itself, submit it again.")
 
     def beat_the_countdown(self) -> None:
-        """Once Slurm is ending the job, it may kill this process before the run has saved."""
+        """Requeues as soon as an eviction begins, since Slurm may kill this process before the run has saved."""
         if signal.SIGTERM in self.signals and not self._saw_termination:
             self._saw_termination = True
             self.requeue("evicted")
@@ -94,7 +94,8 @@ def _own_address() -> str:
 
 def _start_nodes(job: _Job, nodes: int, address: str, environment: dict[str, str]) -> None:
     size = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
-    size += [f"--cpus-per-task={cpus}"] if (cpus := os.environ.get("SLURM_CPUS_PER_TASK")) else []
+    if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):
+        size.append(f"--cpus-per-task={cpus}")
     node = [
         sys.executable,
         "-P",
@@ -105,7 +106,8 @@ def _start_nodes(job: _Job, nodes: int, address: str, environment: dict[str, str
         str(os.getpid()),
     ]
     command = ["srun", *size, "--export=ALL", "--kill-on-bad-exit=1", *node]
-    deadline, heard = time.monotonic() + _JOIN_SECONDS, b""
+    deadline = time.monotonic() + _JOIN_SECONDS
+    heard = b""
     with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as srun:
         try:
             while srun.stdout and (ready := heard.count(READY.encode())) < nodes and not job.signals:
@@ -121,9 +123,9 @@ def _start_nodes(job: _Job, nodes: int, address: str, environment: dict[str, str
 
 
 def _let_go_of(srun: int) -> None:
-    """On Slurm's SIGTERM, srun would kill its tasks at once. Without it they go on, until the head ends."""
+    """Kills srun, which would kill its tasks on Slurm's SIGTERM. Without srun, they run until the head ends."""
     with contextlib.suppress(psutil.NoSuchProcess):
-        # First its child, which would end the tasks on seeing srun die.
+        # srun's child goes first, since it would end the tasks on seeing srun die.
         for process in [*psutil.Process(srun).children(), psutil.Process(srun)]:
             process.kill()
 
@@ -151,7 +153,7 @@ def _train(job: _Job, arguments: list[str]) -> int:
 
 
 def _work_saved(arguments: list[str]) -> int | None:
-    """A count that grows with every version and every piece of prepared data. None if it cannot be told."""
+    """Returns a count that grows with every checkpoint and piece of prepared data, or None if it is unreadable."""
     with contextlib.suppress(CascadeError, ValueError):
         settings = [argument.removeprefix("--set=") for argument in arguments if argument.startswith("--set=")]
         config = load_config(arguments[0], parse_overrides(settings))
@@ -162,13 +164,13 @@ def _work_saved(arguments: list[str]) -> int | None:
 
 
 def _is_in_vain(job: _Job, before: int | None, arguments: list[str]) -> bool:
-    """Whether a whole allocation has saved nothing."""
+    """Returns whether a whole allocation has saved nothing."""
     return before is not None and job.fate() == "expiring" and _work_saved(arguments) == before
 
 
 def main() -> None:
     job = _Job()
-    before = _work_saved(sys.argv[1:]) if job.restarts else None  # the first may spend its time on downloads
+    before = _work_saved(sys.argv[1:]) if job.restarts else None  # a first start may only download
     try:
         status = _train(job, sys.argv[1:])
         if status == Stopped.exit_status and signal.SIGUSR1 in job.signals and _is_in_vain(job, before, sys.argv[1:]):
@@ -176,7 +178,7 @@ def main() -> None:
     except (CascadeError, OSError) as error:
         _say(f"Error: {error}")
         status = RunError.exit_status
-    # A failure during an eviction may well be the eviction's doing.
+    # A failure during an eviction was probably caused by it.
     if status == Stopped.exit_status or (signal.SIGTERM in job.signals and status not in (0, UsageError.exit_status)):
         job.requeue("running", "expiring", "evicted")
     sys.exit(status)

@@ -1,4 +1,4 @@
-"""What is submitted, and where to. The place is remembered, so that `logs` and `stop` need only the run."""
+"""Describes what is submitted and where to. The target is saved, so that `logs` and `stop` need only the run."""
 
 import functools
 import math
@@ -24,21 +24,23 @@ _MAX_LABEL = 30  # KubeRay allows a job's name 47 characters
 
 @dataclass(frozen=True)
 class Submission:
+    """A config to be trained on a cluster, with the options of the `submit` command."""
+
     config: Config
     file: Path
     assignments: list[str]
-    """The `--set` options, which `config` already reflects."""
+    """These are the `--set` options, which `config` already reflects."""
     stages: list[str]
 
     def stage_options(self) -> list[str]:
         return [f"--stage={name}" for name in self.stages]
 
     def stop_variables(self) -> dict[str, str]:
-        """Without these, Ray kills a job 3 s after telling it to stop."""
+        """Returns the variables that give a job time to save. By default, Ray kills it 3 s after a stop."""
         return {"RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(self.config.cluster.time_to_save))}
 
     def portable_config(self) -> dict[str, Any]:
-        """With every path resolved, and of the `cluster` block only what training reads."""
+        """Returns the config with its paths resolved, and only those `cluster` keys that training reads."""
         cluster = self.config.cluster.model_dump(include={"secrets", "wait_for_nodes", "autoscaling"})
         shipped = self.code.packed() if self.code.targets else None
         return given_keys(self.config, "json") | {"cluster": cluster, "shipped_code": shipped}
@@ -54,12 +56,12 @@ class Submission:
         return {name: os.environ[name] for name in self.config.cluster.secrets}
 
     def check_room(self) -> None:
-        """For schedulers that make the cluster from the `cluster` block."""
+        """Raises `UsageError` if a stage would not fit on a cluster that is made from the `cluster` block."""
         nodes = self.config.cluster.nodes
         if self.config.device == "cuda" and not self.config.gpus_per_node:
             raise UsageError("cluster.gpus_per_node: is 0, but `device` is cuda. Raise it.")
-        on_gpus = self.config.gpus_per_node > 0
-        each, unit = (self.config.gpus_per_node, "gpus") if on_gpus else (self.config.cpus_per_node, "cpus")
+        each = self.config.gpus_per_node or self.config.cpus_per_node
+        unit = "gpus" if self.config.gpus_per_node else "cpus"
         for stage in self.config.stages:
             if stage.devices != "auto" and stage.devices > nodes * each and stage.name in (self.stages or [stage.name]):
                 raise UsageError(
@@ -69,18 +71,20 @@ class Submission:
 
 
 class Target(Record):
+    """The scheduler and the job that a run was submitted to."""
+
     via: Via
     name: str
-    """The job's name, which is the same for every submission of a run."""
+    """The job has this name at every submission of the run."""
     address: str | None = None
     namespace: str | None = None
     folder: Path
-    """Where a Slurm job runs, and keeps its log."""
+    """A Slurm job runs in this folder, and keeps its log there."""
     time_to_save: float
 
 
 def job_name(store: str, label: str | None) -> str:
-    """Lower-case letters, digits and dashes suit every scheduler."""
+    """Returns a name of lower-case letters, digits and dashes, which every scheduler accepts."""
     store = store.rstrip("/")
     words = re.findall(r"[a-z0-9]+", (label or without_url_secrets(store).rpartition("/")[2]).lower())
     return "-".join(filter(None, ["cascade", "-".join(words)[:_MAX_LABEL].rstrip("-"), digest(store)[:8]]))

@@ -1,4 +1,4 @@
-"""Training on a real Ray of several nodes, which come, go, hang and fail."""
+"""Tests training on a real Ray cluster whose nodes join, leave, hang and fail."""
 
 import contextlib
 import json
@@ -47,21 +47,13 @@ def test_three_stages_have_their_own_gpus_and_survive_the_loss_of_a_node(
     config = changed(config, store=minio.new_store(), storage_options=minio.options, defaults__steps_per_job=5)
     file = write_config(tmp_path / "cascade.yaml", config)
 
-    holds = [
-        orders.hold("base", 8, rank=0),
-        orders.hold("base", 8, rank=1),
-        orders.hold("sr", 8),
-        orders.hold("sr2", 8),
-    ]
+    holds = [orders.hold(name, 8, rank) for name, rank in (("base", 0), ("base", 1), ("sr", 0), ("sr2", 0))]
     process = launch("train", file, env=cluster.client)
     *base, sr, sr2 = workers = [held_worker(hold, process) for hold in holds]
     assert len({(worker["node"], *worker["gpu_ids"]) for worker in workers}) == 4
     assert [len(worker["gpu_ids"]) for worker in workers] == [1] * 4
-    assert ({worker["node"] for worker in base}, sr["node"], sr2["node"]) == (
-        {doomed.id, with_disk.id},
-        old.id,
-        with_disk.id,
-    )
+    assert {worker["node"] for worker in base} == {doomed.id, with_disk.id}
+    assert (sr["node"], sr2["node"]) == (old.id, with_disk.id)
     assert all(address.is_loopback for address in addresses(psutil.Process().children(recursive=True)))
     wait_until(lambda: versions_of(config["store"], "base", minio.options), process)
 

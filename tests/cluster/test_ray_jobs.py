@@ -1,4 +1,4 @@
-"""`submit --via ray`, to a real head whose Python has the dependencies but not this package."""
+"""Tests `submit --via ray` on a real head whose Python has the dependencies but not this package."""
 
 import subprocess
 
@@ -6,15 +6,7 @@ import pytest
 
 from tests.minio import SECRET
 from tests.ray_cluster import RayCluster, held_worker
-from tests.support import (
-    borrowing_environment,
-    cascade,
-    changed,
-    checksums,
-    versions_of,
-    wait_until,
-    write_config,
-)
+from tests.support import borrowing_environment, cascade, changed, checksums, versions_of, wait_until, write_config
 
 
 @pytest.mark.essential
@@ -54,11 +46,8 @@ def test_a_job_is_stopped_with_time_to_save_and_resumed(config, trained, orders,
         assert "missing does not exist" in failed.stdout
 
         jobs = cluster.api("/api/jobs/")
-        assert [job["status"] for job in sorted(jobs, key=lambda job: job["start_time"])] == [
-            "STOPPED",
-            "SUCCEEDED",
-            "FAILED",
-        ]
+        statuses = [job["status"] for job in sorted(jobs, key=lambda job: job["start_time"])]
+        assert statuses == ["STOPPED", "SUCCEEDED", "FAILED"]
         files = [path for path in cluster.head.folder.rglob("*") if path.is_file()]
         assert not any(path.name == "checkpoint.bin" for path in files)
         logs = [path.read_bytes() for path in files if "logs" in path.parts] + [str(jobs).encode()]

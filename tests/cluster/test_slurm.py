@@ -1,4 +1,4 @@
-"""`submit --via slurm`, on a real Slurm of one node."""
+"""Tests `submit --via slurm` on a real Slurm of one node."""
 
 import os
 
@@ -45,7 +45,7 @@ class Job:
         wait_until(reached, pause=0.5)
 
     def interrupt(self, step, how):
-        """Cuts it short in that step, and checks that the step was saved."""
+        """Calls `how` while the job is in that step, and checks that the step was saved."""
         hold, stops = self.orders.hold("base", step), self.log().count("Stopping for")
         if self.slurm.field(self.id, "State") == "PENDING":  # a requeued job would wait for two minutes
             self.slurm.run("scontrol", "update", f"JobId={self.id}", "StartTime=now", check=False)

@@ -1,1 +1,1 @@
-"""The Ray backend, which runs each group of workers on its own devices."""
+"""Runs each group of workers on its own devices, through Ray."""

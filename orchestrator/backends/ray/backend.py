@@ -1,10 +1,9 @@
-"""Groups of workers on Ray, each on its own devices.
+"""Implements the backend interface on Ray.
 
-Ray is imported late throughout, since it reads its network settings when it is first imported.
+Ray is imported inside functions, since it reads its network settings when it is first imported.
 """
 
 import contextlib
-import functools
 import logging
 import tempfile
 import threading
@@ -15,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.backends import local_pool, local_resources
 from orchestrator.backends.ray.connection import already_connected, cluster_connection, embedded_connection
-from orchestrator.backends.ray.node_checks import blind_spot
 from orchestrator.scheduler import GroupShape, NewGroup, Pool
 from schemas.config.run import Config
 from schemas.errors import RunError, UsageError
@@ -31,6 +29,8 @@ _SURVEY_SECONDS = 1
 
 
 class RayBackend:
+    """Runs worker groups on a Ray cluster, or on an embedded Ray that it starts on this machine."""
+
     name = "ray"
 
     def __init__(self, config: Config, address: str | None) -> None:
@@ -55,9 +55,8 @@ class RayBackend:
             self.close()
             raise
         credentials: dict[str, str] = credential_variables(also=config.cluster.secrets) if self._cluster else {}
-        self._worker_config = WorkerConfig.of(config, self.resources.device).model_copy(
-            update={"credentials": credentials}
-        )
+        worker_config = WorkerConfig.of(config, self.resources.device)
+        self._worker_config = worker_config.model_copy(update={"credentials": credentials})
 
     def _join(self, config: Config, address: str | None) -> None:
         if address and not self._borrowed:
@@ -69,7 +68,8 @@ class RayBackend:
         self._folder = Path(self._open.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
 
     def _stay_local(self, config: Config) -> None:
-        self.resources, gpu_type = local_resources(config, concurrent=True), None
+        self.resources = local_resources(config, concurrent=True)
+        gpu_type = None
         if self.resources.gpus and any(stage.gpu_type for stage in config.stages):
             self._own_folder()  # only a running Ray can say what it calls these GPUs
             from orchestrator.backends.ray.cluster import living_nodes
@@ -78,7 +78,7 @@ class RayBackend:
         self._local_pool = local_pool(config, self.resources, gpu_type)
 
     def _own_folder(self) -> Path:
-        """Starts the embedded Ray on first use, so that a refused run starts none."""
+        """Returns Ray's working folder. It starts the embedded Ray on first use, so a refused run starts none."""
         if self._folder is None:
             self._folder = self._open.enter_context(embedded_connection(self.resources.cpus, self.resources.gpus))
         return self._folder
@@ -90,11 +90,11 @@ class RayBackend:
         from orchestrator.backends.ray.broker import MessageBroker
 
         logging.getLogger("ray.train").setLevel(logging.CRITICAL)
-        # Beside the driver, so that no other node's loss can take it away.
+        # The broker runs on the driver's node, so that it survives the loss of any other.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         actor = ray.remote(num_cpus=0, max_concurrency=100_000, scheduling_strategy=here)(MessageBroker)
         self._broker = actor.remote()
-        self._call("set_workplace", self._worker_config)
+        self._call("set_worker_config", self._worker_config)
         self._open.callback(ray.kill, self._broker)
 
     def pools(self) -> Sequence[Pool]:
@@ -105,16 +105,14 @@ class RayBackend:
 
     def check_nodes(self, run_id: str, paths: Sequence[tuple[str, str]]) -> None:
         if self._cluster:
-            needs_cuda = self.resources.device == "cuda"
-            self._cluster.check_nodes(
-                functools.partial(blind_spot, self._worker_config, run_id, paths, needs_cuda=needs_cuda)
-            )
+            self._cluster.check_nodes(self._worker_config, run_id, paths)
 
     def ask_for(self, shapes: Sequence[GroupShape]) -> None:
         self._wish = shapes
 
     def start_group(self, group: int, new: NewGroup) -> None:
-        folder, workers = self._own_folder(), new.shape.workers
+        folder = self._own_folder()
+        workers = new.shape.workers
         if self._broker is None:
             self._begin()
         from orchestrator.backends.ray.worker_group import GroupSpec, run_group
@@ -122,7 +120,7 @@ class RayBackend:
         if self._cluster:
             spec = GroupSpec(group, workers, self._cluster.bundle(new.shape), self._cluster.labels(new), self._broker)
         else:
-            # On a private Ray the scheduler alone divides the cores, and may run more workers than cores.
+            # On the embedded Ray the scheduler alone divides the cores, and may run more workers than cores.
             each = {"GPU": 1.0} if self.resources.gpus else {"CPU": 0.01}
             spec = GroupSpec(group, workers, each, None, self._broker, folder / f"group-{group}", Path.cwd())
         self._sizes[group] = workers
@@ -161,11 +159,12 @@ class RayBackend:
             with _while_connected():
                 messages += [(None, notice) for notice in self._cluster.data_plan()] + self._drains(self._cluster)
                 self._cluster.ask_for(self._wish)
-            # A large cluster takes longer to survey, which must not crowd out the jobs.
+            # A large cluster takes longer to poll, which must not crowd out the jobs.
             self._next_survey = began + max(_SURVEY_SECONDS, 10 * (time.monotonic() - began))
         return messages
 
     def _drains(self, cluster: "Cluster") -> list[Message]:
+        """Returns a `Draining` event, once, for each group on a draining node. None stands for the driver."""
         import ray
 
         hit: dict[int | None, str] = {None: ray.get_runtime_context().get_node_id()}
@@ -201,6 +200,6 @@ def _while_connected() -> Iterator[None]:
         yield
     except ray.exceptions.RayError as error:
         raise RunError(
-            f"The connection to Ray was lost ({type(error).__name__}). Every published version is safe, "
+            f"The connection to Ray was lost ({type(error).__name__}). Every saved checkpoint is safe, "
             "and the same command continues."
         ) from None

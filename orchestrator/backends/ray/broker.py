@@ -1,4 +1,4 @@
-"""The actor through which the driver and its Ray workers talk, and a worker's end of that."""
+"""Carries jobs from the driver to its Ray workers, and their events back."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from schemas.jobs import Job, WorkerConfig
 
 @dataclass
 class _Line:
-    """All that concerns one group."""
+    """What the broker keeps for one group."""
 
     jobs: defaultdict[int, asyncio.Queue[Job | None]] = field(default_factory=lambda: defaultdict(asyncio.Queue))
     workers: list[Any] = field(default_factory=list)
@@ -27,6 +27,8 @@ class _Line:
 
 
 class MessageBroker:
+    """The Ray actor that holds a queue of jobs for each rank, and one queue of events for the driver."""
+
     def __init__(self) -> None:
         self._lines: defaultdict[int, _Line] = defaultdict(_Line)
         self._messages: asyncio.Queue[Message] = asyncio.Queue()
@@ -35,7 +37,7 @@ class MessageBroker:
         self._worker_config = worker_config
 
     async def arrive(self, group: int, worker: Any, node: str) -> WorkerConfig:
-        """The workplace holds credentials, so it travels here and not in a trainer's config, which Ray logs."""
+        """Registers a worker and returns its config. That holds credentials, and Ray would log a trainer's config."""
         self._lines[group].workers.append(worker)
         self._lines[group].nodes.add(node)
         if self._lines[group].aborted:
@@ -49,7 +51,7 @@ class MessageBroker:
         return await self._lines[group].leader
 
     async def send(self, group: int, workers: int, job: Job | None) -> None:
-        """None dismisses the group."""
+        """Queues the job for every rank. None tells the group to stop."""
         for rank in range(workers):
             self._lines[group].jobs[rank].put_nowait(job)
         if job is None:
@@ -67,13 +69,13 @@ class MessageBroker:
             ray.kill(worker)
 
     async def groups_on(self, nodes: Collection[str]) -> dict[int, str]:
-        """Each with one of those nodes that it has a worker on."""
+        """Maps each group that has a worker on one of these nodes to that node."""
         return {group: node for group, line in self._lines.items() for node in line.nodes if node in nodes}
 
     async def emit(self, group: int, event: Event) -> None:
         self._messages.put_nowait((group, event))
         if isinstance(event, GroupEnded) and (line := self._lines.pop(group, None)):
-            # Ends the calls that its workers left waiting.
+            # This ends the calls that the group's workers left waiting.
             line.dismissed.set()
             for jobs in line.jobs.values():
                 jobs.put_nowait(None)
@@ -89,7 +91,7 @@ class MessageBroker:
 
 
 class ActorLink:
-    """Every rank waits here for its jobs, rather than in a collective that would time out."""
+    """A worker's connection to the broker. Ranks wait here for jobs, since a collective would time out."""
 
     def __init__(self, broker: Any, group: int, rank: int) -> None:
         self._broker = broker

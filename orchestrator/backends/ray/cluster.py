@@ -1,4 +1,4 @@
-"""What a Ray cluster has to offer this run, kept up to date as nodes join, drain and leave."""
+"""Finds out what a Ray cluster's nodes offer and whether they can run this job, as they join, drain and leave."""
 
 import functools
 import time
@@ -12,22 +12,25 @@ from ray.autoscaler.sdk import request_resources
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.backends import Resources
-from orchestrator.backends.ray import node_checks as ray_probes
+from orchestrator.backends.ray.node_checks import Growth, blind_spot, gpu_problem, growth, has_cuda
 from orchestrator.scheduler import GroupShape, NewGroup, Pool
 from orchestrator.scheduler.resources import SLOTS
 from schemas.config.run import Config, DeviceKind
 from schemas.errors import UsageError
 from schemas.events import Notice
+from schemas.jobs import WorkerConfig
 
 _PROBE_SECONDS = 180
 _RECHECK_SECONDS = 60
-# Ray's figures lag, so only what other jobs seem to hold in this many surveys in a row counts.
+# Ray's figures lag, so resources only count as held by other jobs after this many polls in a row.
 _STEADY_SURVEYS = 3
 _TYPE_RESOURCE = "accelerator_type:"
 
 
 @dataclass(frozen=True)
 class Node:
+    """A machine of the cluster, with the resources that Ray lists for it."""
+
     id: str
     host: str
     resources: dict[str, float]
@@ -59,7 +62,7 @@ def _call(question: Callable[[], Any]) -> Any:
 
 
 def _answer(node: Node, asked: Any) -> Any:
-    """None if the node has left meanwhile."""
+    """Returns the result of a task on the node, or None if the node has left meanwhile."""
     try:
         return ray.get(asked, timeout=_PROBE_SECONDS)
     except ray.exceptions.RayError as error:
@@ -77,7 +80,7 @@ def ask_all(nodes: Sequence[Node], question: Callable[[], Any]) -> list[Any]:
 
 
 def refuse_unusable_gpus(nodes: Sequence[Node]) -> None:
-    for node, problem in zip(nodes, ask_all(nodes, ray_probes.gpu_problem), strict=True):
+    for node, problem in zip(nodes, ask_all(nodes, gpu_problem), strict=True):
         if problem:
             raise UsageError(f"device: the node {node.host} has a GPU, but {problem}. To use CPUs, set `device: cpu`.")
 
@@ -87,7 +90,7 @@ def cluster_resources(config: Config) -> Resources:
     with_gpus = [node for node in nodes if node.resources.get("GPU")]
     if config.device != "cpu":
         refuse_unusable_gpus(with_gpus)
-    asked = [_ask(node, ray_probes.has_cuda) for node in with_gpus]
+    asked = [_ask(node, has_cuda) for node in with_gpus]
     growth = _growth(config, nodes)
     real = any(_answer(*pair) for pair in zip(with_gpus, asked, strict=True))
     device = _device(config, nodes, growth, real=real)
@@ -98,7 +101,7 @@ def cluster_resources(config: Config) -> Resources:
     return Resources(
         device,
         unit="GPU" if on_gpus else "CPU",
-        gpus=sum(int(node.resources["GPU"]) for node in with_gpus) * on_gpus,
+        gpus=sum(int(node.resources["GPU"]) for node in with_gpus) if on_gpus else 0,
         cpus=sum(cpus),
         node_cpus=max(cpus, default=0),
         concurrent=True,
@@ -107,16 +110,16 @@ def cluster_resources(config: Config) -> Resources:
     )
 
 
-def _growth(config: Config, nodes: Sequence[Node]) -> ray_probes.Growth | None:
+def _growth(config: Config, nodes: Sequence[Node]) -> Growth | None:
     head = next((node for node in nodes if "node:__internal_head__" in node.resources), None)
     if config.cluster.autoscaling is False or head is None:
         return None
-    question = functools.partial(ray_probes.growth, ray.get_runtime_context().gcs_address)
-    found: ray_probes.Growth | None = _answer(head, _ask(head, question))
+    question = functools.partial(growth, ray.get_runtime_context().gcs_address)
+    found: Growth | None = _answer(head, _ask(head, question))
     return found or ("unknown" if config.cluster.autoscaling is True else None)
 
 
-def _device(config: Config, nodes: Sequence[Node], growth: ray_probes.Growth | None, *, real: bool) -> DeviceKind:
+def _device(config: Config, nodes: Sequence[Node], growth: Growth | None, *, real: bool) -> DeviceKind:
     gpus, cpus = (sum(int(node.resources.get(kind, 0)) for node in nodes) for kind in ("GPU", "CPU"))
     may_come = not gpus and growth in ("gpus", "unknown")
     if config.device == "auto" and may_come and growth == "unknown":
@@ -136,6 +139,8 @@ def _device(config: Config, nodes: Sequence[Node], growth: ray_probes.Growth | N
 
 
 class Cluster:
+    """Groups the usable nodes into the scheduler's pools, and turns allocations into Ray's placement options."""
+
     def __init__(self, config: Config, resources: Resources) -> None:
         self._unit = resources.unit
         self._wanted = sorted({name for stage in config.stages for name in stage.resources})
@@ -144,13 +149,14 @@ class Cluster:
         self._sound: set[str] = set()
         self._next_check: dict[str, float] = {}
         self.faults: dict[str, str] = {}
-        """What is wrong with the nodes that are left out."""
+        """This maps the id of each node that is left out to what is wrong with it."""
         self._held_by_others: deque[Counter[tuple[str, str]]] = deque(maxlen=_STEADY_SURVEYS)
         self._asked_for_nodes = False
         self.data_plan()
 
-    def check_nodes(self, check: Callable[[], tuple[str, str] | None]) -> None:
-        """Refuses the run if a node fails. Nodes that join later are checked too, and left out if they fail."""
+    def check_nodes(self, worker_config: WorkerConfig, run_id: str, paths: Sequence[tuple[str, str]]) -> None:
+        """Raises `UsageError` if a node fails its check. Nodes that join later are left out if they fail it."""
+        check = functools.partial(blind_spot, worker_config, run_id, paths, needs_cuda=worker_config.device == "cuda")
         nodes = [node for members in self._members.values() for node in members]
         for node, fault in zip(nodes, ask_all(nodes, check), strict=True):
             if fault:
@@ -159,6 +165,7 @@ class Cluster:
         self._check = check
 
     def data_plan(self) -> list[Notice]:
+        """Reads the nodes from Ray again and rebuilds the pools. Returns notices about nodes that have joined."""
         nodes, draining = living_nodes(), ray._private.state.state.get_draining_nodes()
         self.draining = {node.id: node.host for node in nodes if node.id in draining}
         candidates = [node for node in nodes if node.resources.get(self._unit, 0) >= 1]
@@ -177,6 +184,7 @@ class Cluster:
         return notices
 
     def _vet(self, node: Node) -> Notice | None:
+        """Checks a new node without blocking, and returns a notice when the result is new."""
         if self._check is None or node.id in self._sound or time.monotonic() < self._next_check.get(node.id, 0):
             return None
         if node.id not in self._checking:
@@ -192,7 +200,8 @@ class Cluster:
         if not problem:
             self._sound.add(node.id)
             return Notice(text=f"The node {node.host} has joined.")
-        self.faults[node.id], self._next_check[node.id] = problem, time.monotonic() + _RECHECK_SECONDS
+        self.faults[node.id] = problem
+        self._next_check[node.id] = time.monotonic() + _RECHECK_SECONDS
         return None if known else Notice(text=f"{problem} Until then, it is left out.", warning=True)
 
     def _measure_other_jobs(self, nodes: Sequence[Node]) -> Counter[tuple[str, str]]:
@@ -208,15 +217,15 @@ class Cluster:
         return +held
 
     def _pool(self, name: str, nodes: Sequence[Node]) -> Pool:
-        def lent(resource: str) -> float:
-            return sum(min(held[node.id, resource] for held in self._held_by_others) for node in nodes)
+        def held(resource: str) -> float:
+            return sum(min(poll[node.id, resource] for poll in self._held_by_others) for node in nodes)
 
         extras = {key: nodes[0].resources[key] for key in self._wanted if key in nodes[0].resources}
         slots = sum(int(node.resources[self._unit]) for node in nodes)
-        return Pool(name, slots, nodes[0].gpu_type, extras, {SLOTS: lent(self._unit)} | {k: lent(k) for k in extras})
+        return Pool(name, slots, nodes[0].gpu_type, extras, {SLOTS: held(self._unit)} | {k: held(k) for k in extras})
 
     def bundle(self, shape: GroupShape) -> dict[str, float]:
-        """What Ray reserves for one worker."""
+        """Returns the resources that Ray reserves for one worker."""
         resources = dict(shape.resources)
         return resources | {self._unit: max(shape.slots_each, resources.get(self._unit, 0))}
 
@@ -229,7 +238,7 @@ class Cluster:
         ]
 
     def ask_for(self, shapes: Sequence[GroupShape]) -> None:
-        """To be repeated, since Ray Train overwrites the cluster's one request now and then."""
+        """Sends the request to the autoscaler. Call it regularly, since Ray Train overwrites the cluster's request."""
         if shapes or self._asked_for_nodes:
             bundles = [
                 self.bundle(shape) | ({_TYPE_RESOURCE + shape.gpu_type: 0.001} if shape.gpu_type else {})

@@ -1,4 +1,4 @@
-"""This process's connection to a Ray: an embedded one, a cluster's, or one that the caller has made."""
+"""Connects this process to an embedded Ray or to a cluster, unless the caller has connected it already."""
 
 import contextlib
 import logging
@@ -24,7 +24,7 @@ SHIPPED_PACKAGES = (orchestrator, workers, schemas)
 _TRAIN_SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one process less to start for each group
-    # The scheduler only starts a group that has room. If Ray finds none, the cluster has changed: decide anew.
+    # The scheduler only starts groups that fit. If Ray cannot place one, the cluster has changed, so schedule again.
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
@@ -83,7 +83,7 @@ def _connection(address: str, runtime_env: dict[str, Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def embedded_connection(cpus: int, gpus: int) -> Iterator[Path]:
-    """Yields a folder that this Ray's workers share, and that ends with it."""
+    """Starts an embedded Ray, and yields a folder that its workers share and that is deleted when it ends."""
     with (
         contextlib.closing(EmbeddedRay(cpus, gpus)) as host,
         _environment(CLIENT_ENVIRONMENT | _TRAIN_SETTINGS),
@@ -101,7 +101,7 @@ def embedded_connection(cpus: int, gpus: int) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def cluster_connection(address: str) -> Iterator[None]:
-    """Ships this package, so that the workers run the driver's own code."""
+    """Connects to a cluster and ships this package to it, so that the workers run the driver's own code."""
     _check_reachable(address)
     packages = [package.__path__[0] for package in SHIPPED_PACKAGES]
     # Ray Train's clean-up would otherwise look for the cluster itself, and fail where a machine has several.
@@ -123,7 +123,7 @@ def cluster_connection(address: str) -> Iterator[None]:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would retry for minutes."""
+    """Raises `UsageError` if nothing answers at the address. Ray itself would retry for minutes."""
     if address == "auto":
         return
     remedy = (

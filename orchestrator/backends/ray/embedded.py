@@ -1,4 +1,4 @@
-"""Ray nodes that this process hosts: behind a token, silent towards the outside, and on loopback if they can be."""
+"""Starts Ray nodes that need a token, report nothing to the outside, and listen only on loopback if they can."""
 
 import json
 import os
@@ -35,7 +35,7 @@ LOOPBACK_ENVIRONMENT = CLIENT_ENVIRONMENT | {
     "GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
     "NCCL_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
 }
-# Nobody reads a private Ray's dashboard, and what feeds it takes cores from the workers.
+# Nobody reads an embedded Ray's dashboard, and collecting its metrics takes cores from the workers.
 _UNWATCHED = {
     "RAY_enable_metrics_collection": "0",
     "RAY_event_stats": "0",
@@ -47,7 +47,7 @@ _UNWATCHED = {
 
 
 class HostedRay:
-    """Starts in the background, and ends with `close` or with this process, however that ends."""
+    """A Ray node that starts in the background, and ends with `close` or with this process, however that ends."""
 
     def __init__(self) -> None:
         if os.name != "posix":
@@ -93,7 +93,7 @@ class HostedRay:
 
 
 class EmbeddedRay(HostedRay):
-    """A head node. With an `ip`, other machines can join it there."""
+    """A head node. If `ip` is given, other machines can join it at that address."""
 
     def __init__(self, cpus: int, gpus: int, ip: str | None = None) -> None:
         super().__init__()
@@ -103,7 +103,7 @@ class EmbeddedRay(HostedRay):
         self._launch({"head": options}, settings | self._private_home())
 
     def address(self) -> str:
-        """Waits for it to start."""
+        """Waits for Ray to start, and returns its address."""
         reply = self._reply()
         if not reply or reply.startswith("!"):
             raise RunError(
@@ -113,7 +113,7 @@ class EmbeddedRay(HostedRay):
 
 
 class JoinedNode(HostedRay):
-    """A node of another process's head. `options` are for `ray start`, and `prefix` is a command to run it under."""
+    """A node that joins another head. `options` go to `ray start`, and `prefix` is a command to run it under."""
 
     def __init__(
         self, address: str, options: Sequence[str], environment: Mapping[str, str], prefix: Sequence[str] = ()

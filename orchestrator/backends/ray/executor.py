@@ -1,4 +1,4 @@
-"""A Ray cluster's cores and GPUs, lent to the preparation of data. Ray runs a task again if its node is lost."""
+"""Runs data preparation tasks on a Ray cluster. Ray runs a task again if its node is lost."""
 
 import contextlib
 import functools
@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import ray
 
-from orchestrator.backends.ray import node_checks as ray_probes
 from orchestrator.backends.ray.cluster import Node, ask_all, living_nodes, refuse_unusable_gpus
+from orchestrator.backends.ray.node_checks import blind_spot, has_cuda
 from schemas.config.run import DeviceChoice
 from schemas.errors import CascadeError, RunError, Stopped, UsageError
 from schemas.jobs import WorkerConfig
@@ -20,25 +20,25 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _RETRIES = 5
-# A call loads the encoder anew, since an idle worker would hold its memory.
-_MIN_CAPTIONS, _MAX_CAPTIONS = 4096, 65_536
+# Each task loads the encoder again, since an idle worker would hold its memory, so a task takes many captions.
+_MIN_CAPTIONS = 4096
+_MAX_CAPTIONS = 65_536
 
 
 class RayExecutors:
+    """Makes the executors that prepare images and encode captions on the cluster's nodes."""
+
     def __init__(
-        self,
-        worker_config: WorkerConfig,
-        run_id: str | None,
-        paths: list[tuple[str, str]],
-        device: DeviceChoice,
+        self, worker_config: WorkerConfig, run_id: str | None, paths: list[tuple[str, str]], device: DeviceChoice
     ) -> None:
-        """Leaves out the nodes that do not see the `paths`, or the place for prepared data."""
+        """Leaves out the nodes that cannot see the `paths` or the folder for prepared data."""
         self._device = device
         nodes = [node for node in living_nodes() if node.resources.get("CPU", 0) >= 1]
-        check = functools.partial(ray_probes.blind_spot, worker_config, run_id, paths, needs_cuda=False)
+        check = functools.partial(blind_spot, worker_config, run_id, paths, needs_cuda=False)
         faults = {node.id: (node, fault) for node, fault in zip(nodes, ask_all(nodes, check), strict=True) if fault}
         self._nodes = [node for node in nodes if node.id not in faults]
-        for node, (key, problem) in list(faults.values())[:1]:
+        if faults:
+            node, (key, problem) = next(iter(faults.values()))
             if not self._nodes:
                 raise UsageError(f"{key}: the node {node.host} {problem}.")
             logger.warning(
@@ -55,15 +55,16 @@ class RayExecutors:
     def for_text(self, count: int) -> tuple[TaskExecutor, int]:
         listed = [node for node in self._nodes if node.resources.get("GPU") and self._device in ("auto", "cuda")]
         refuse_unusable_gpus(listed)
-        real = [node for node, has in zip(listed, ask_all(listed, ray_probes.has_cuda), strict=True) if has]
+        real = [node for node, has in zip(listed, ask_all(listed, has_cuda), strict=True) if has]
         if real:
-            size, device = sum(int(node.resources["GPU"]) for node in real), "cuda"
+            size = sum(int(node.resources["GPU"]) for node in real)
             options = {"num_gpus": 1, "num_cpus": 0, **(_among(real) if self._where or real != listed else {})}
-        else:  # one encoder a node, on all of its cores
+        else:  # each node runs one encoder, on all of its cores
             cores = min((int(node.resources["CPU"]) for node in self._nodes), default=1)
-            size, device, options = max(len(self._nodes), 1), "cpu", {"num_cpus": cores, **self._where}
+            size = max(len(self._nodes), 1)
+            options = {"num_cpus": cores, **self._where}
         per_call = min(max(count // (4 * size), _MIN_CAPTIONS), _MAX_CAPTIONS)
-        return _Tasks(size, device, options | {"max_calls": 1}), per_call
+        return _Tasks(size, "cuda" if real else "cpu", options | {"max_calls": 1}), per_call
 
 
 def _among(nodes: list[Node]) -> dict[str, Any]:
@@ -76,7 +77,8 @@ def _run(function: Callable[[T, TaskContext], R], task: T, device: str) -> R:
 
 class _Tasks:
     def __init__(self, size: int, device: str, options: dict[str, Any]) -> None:
-        self.size, self._device = size, device
+        self.size = size
+        self._device = device
         self._remote = ray.remote(max_retries=_RETRIES, **options)(_run)
         self._running: set[Any] = set()
         self._changed = threading.Condition()
@@ -105,7 +107,7 @@ class _Tasks:
                 self._changed.notify_all()
 
     def close(self) -> None:
-        """Waits for the threads, since one that calls Ray after the connection has ended crashes the process."""
+        """Waits for the calling threads, since a call to Ray after the connection has ended crashes the process."""
         with self._changed:
             self._closed = True
             self._changed.wait_for(lambda: not self._running, timeout=30)

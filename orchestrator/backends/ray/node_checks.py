@@ -1,4 +1,4 @@
-"""Questions that the driver puts to a node, each of which runs there as a Ray task."""
+"""Holds the checks that the driver runs on a node as Ray tasks."""
 
 import contextlib
 import os
@@ -55,20 +55,18 @@ def _growth_in(config: str) -> Growth:
 def blind_spot(
     worker_config: WorkerConfig, run_id: str | None, paths: Sequence[tuple[str, str]], *, needs_cuda: bool
 ) -> tuple[str, str] | None:
-    """The config key of something that this node lacks, and what is wrong with it."""
+    """Returns the config key and the problem if this node cannot use the store, the `paths` or its GPUs."""
     adopt_credentials(worker_config.credentials)
+    remedy = "Use an object store, or a folder that all mount"
     try:
         store = RunStore.at(worker_config.store, worker_config.storage_options)
         if run_id and store.run_id() != run_id:
-            return "store", f"does not see the run at {store.location}. Use an object store, or a folder that all mount"
+            return "store", f"does not see the run at {store.location}. {remedy}"
     except CascadeError as error:
         return "store", f"cannot use the store. {str(error).removeprefix('store: ').rstrip('.')}"
     try:
         if worker_config.prepared and not PreparedStore.of(worker_config).is_marked():
-            return (
-                "data.prepared",
-                f"does not see {worker_config.prepared}. Use an object store, or a folder that all mount",
-            )
+            return "data.prepared", f"does not see {worker_config.prepared}. {remedy}"
     except CascadeError as error:
         return "data.prepared", f"cannot use it. {str(error).removeprefix('data.prepared: ').rstrip('.')}"
     for key, path in paths:

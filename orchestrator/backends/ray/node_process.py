@@ -1,7 +1,8 @@
-"""Hosts a Ray node for as long as standard input stays open. Run as a script, in its own session.
+"""Hosts a Ray node for as long as standard input stays open.
 
-The driver holds the other end of that pipe, so Ray ends however the driver does, even by SIGKILL. And
-signals sent to the driver's process group miss the workers, which are left the time to save.
+The driver holds the other end of that pipe, so Ray ends however the driver does, even by SIGKILL. The script has its
+own session, so signals to the driver's process group miss the workers, which then have time to save. It imports nothing
+of this package, which may not be on its path and would slow its start.
 """
 
 import contextlib
@@ -52,7 +53,7 @@ def _ray_start(options: list[str], folder: Path, replies: int) -> None:
 
 
 def _end_session(folder: Path) -> None:
-    """Kills what this process started, which is exactly the rest of its session."""
+    """Kills every other process of this session, which is exactly what this script started, and exits."""
 
     def others() -> list[psutil.Process]:
         found = []
@@ -72,7 +73,7 @@ def _end_session(folder: Path) -> None:
 
 
 def main(folder: Path, task: dict[str, Any]) -> None:
-    # Slurm and systemd signal every process of a job. Ray's inherit this mask, and so outlast the saving.
+    # Slurm and systemd signal every process of a job. Ray's processes inherit this mask, and live to save.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2])
     replies = os.dup(1)
     os.dup2(2, 1)

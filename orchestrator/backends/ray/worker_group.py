@@ -1,4 +1,4 @@
-"""A group of workers as one `TorchTrainer`, whose train function takes jobs until told to stop."""
+"""Runs a worker group as one `TorchTrainer`, whose train function takes jobs until it is told to stop."""
 
 import contextlib
 import uuid
@@ -16,22 +16,24 @@ from workers.runtime.process import claim_process, gc_paused
 
 @dataclass(frozen=True)
 class GroupSpec:
+    """Everything that Ray and the workers need to start one group."""
+
     id: int
     workers: int
     resources_each: dict[str, float]
     labels: list[dict[str, str]] | None
-    """For each worker, the nodes that it may run on."""
+    """These select the nodes that each worker may run on."""
     broker: Any
     rendezvous: Path | None = None
-    """On one machine, the ranks meet in this file, so that nothing more listens."""
+    """On one machine, the ranks rendezvous through this file, so that no further port is opened."""
     directory: Path | None = None
-    """On one machine, the user's own, where relative paths to caches and credentials start."""
+    """On one machine, workers change to the user's directory, so that relative paths work."""
 
 
 def _without_rendezvous() -> BackendConfig:
-    """Ray's own listens on every interface, and a hang in it is out of the watchdog's reach.
+    """Turns off Ray's rendezvous, which listens on every interface and can hang unseen by the watchdog.
 
-    Local classes travel by value, so Ray's controller need import neither torch nor this package.
+    Local classes are pickled by value, so Ray's controller need import neither torch nor this package.
     """
 
     class NoRendezvous(Backend):  # type: ignore[misc]
@@ -44,7 +46,7 @@ def _without_rendezvous() -> BackendConfig:
 
 
 def run_group(spec: GroupSpec, folder: Path) -> GroupEnded:
-    """Returns when the group has ended. `folder` is for Ray Train's own notes."""
+    """Runs the group, and returns when it has ended. Ray Train keeps its own files in `folder`."""
     from ray.train.torch import TorchTrainer
 
     try:

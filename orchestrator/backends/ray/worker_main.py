@@ -1,4 +1,4 @@
-"""The train function of a Ray worker: joins its team, and serves."""
+"""Holds the train function of a Ray worker, which joins its process group and then runs jobs."""
 
 import logging
 import os
@@ -20,13 +20,15 @@ from workers.distributed.process_group import ProcessGroup
 from workers.runtime.failures import machine_fault
 from workers.worker import serve
 
-# The other ranks wait in a collective while the leader waits for an upload. Hangs are the watchdog's to find.
+# The other ranks wait in a collective while rank 0 waits for an upload. The watchdog detects real hangs.
 _COLLECTIVE_PATIENCE = timedelta(days=1)
 
 
 def work(spec: GroupSpec) -> None:
-    context, process = ray.train.get_context(), ray.get_runtime_context()
-    rank, node = context.get_world_rank(), process.get_node_id()
+    context = ray.train.get_context()
+    process = ray.get_runtime_context()
+    rank = context.get_world_rank()
+    node = process.get_node_id()
     worker_config = ray.get(spec.broker.arrive.remote(spec.id, process.current_actor, node))
     if spec.directory:
         os.chdir(spec.directory)
@@ -47,11 +49,10 @@ def work(spec: GroupSpec) -> None:
             timeout=_COLLECTIVE_PATIENCE,
             device_id=process_group.device if on_gpus else None,
         )
-        # For accelerate, which finds the process group in place and so never calls the address.
+        # accelerate reads these. It finds the process group initialised, and so never connects to the address.
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(spec.workers), MASTER_ADDR="127.0.0.1")
-        os.environ.update(
-            LOCAL_RANK=str(context.get_local_rank()), LOCAL_WORLD_SIZE=str(context.get_local_world_size())
-        )
+        os.environ["LOCAL_RANK"] = str(context.get_local_rank())
+        os.environ["LOCAL_WORLD_SIZE"] = str(context.get_local_world_size())
     link = ActorLink(spec.broker, spec.id, rank)
 
     def forward(record: logging.LogRecord) -> None:
@@ -67,7 +68,7 @@ def work(spec: GroupSpec) -> None:
 
 
 def _use_the_nodes_interface() -> None:
-    """gloo would go by the host name, which Debian and Ubuntu resolve to loopback."""
+    """Points gloo at the node's address. It would use the host name, which Debian and Ubuntu resolve to loopback."""
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.address == ray.util.get_node_ip_address() for address in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

@@ -1,4 +1,4 @@
-"""The real driver and scheduler, on clusters and over times that only a simulation can give."""
+"""Tests the real driver and scheduler on simulated clusters, which can be large and run for days."""
 
 import itertools
 import random
@@ -17,7 +17,7 @@ def stage(name, **settings):
 
 
 def cluster_of(gpus, names="ab", **options):
-    """A stage takes an hour on 8 GPUs."""
+    """Returns a cluster on which a stage takes an hour on 8 GPUs."""
     return SimulatedCluster(nodes_of(gpus, size=4), dict.fromkeys(names, 8 * HOUR / 20_000 / 240), **options)
 
 
@@ -193,9 +193,10 @@ def test_with_random_failures_no_gpu_is_given_out_twice_and_the_run_ends(seed):
         elif kind == "hang" and group:
             group.hung = True
         elif kind in ("lose", "drain") and not node.draining:
+            notice = rng.uniform(0, 60)
             if kind == "drain":
                 cluster.drain(node)
-            cluster.after(rng.uniform(0, 60) * (kind == "drain"), lambda: cluster.remove(node))
+            cluster.after(notice if kind == "drain" else 0, lambda: cluster.remove(node))
             cluster.after(rng.uniform(60, 400), lambda: cluster.nodes.append(Node(node.gpus, node.gpu_type)))
         cluster.after(rng.uniform(400, 1200), mishap)
 

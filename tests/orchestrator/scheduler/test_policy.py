@@ -42,10 +42,8 @@ def group(number, shape, **state):
 
 
 def test_stages_that_fit_start_together():
-    assert schedule(State(slots(3), [stage("a", TWO), stage("b")])) == [
-        Train(new(TWO), "a", 10),
-        Train(new(ONE), "b", 10),
-    ]
+    stages = [stage("a", TWO), stage("b")]
+    assert schedule(State(slots(3), stages)) == [Train(new(TWO), "a", 10), Train(new(ONE), "b", 10)]
 
 
 def test_the_stage_furthest_behind_gets_the_only_group():
@@ -97,10 +95,8 @@ def test_a_resource_limits_the_workers_on_its_node_and_other_jobs_take_their_par
     pools = [Pool("a", 4, resources={"disk": 1}), Pool("b", 4, resources={"disk": 0.3}, lent={"": 2}), Pool("c", 4)]
     assert FreeResources(pools).most_workers(GroupShape(1, resources=(("disk", 0.5),))) == 2
     assert FreeResources(pools).most_workers(GroupShape(1, resources=(("disk", 0.1),))) == 4 + 2
-    assert (FreeResources(pools).most_workers(ONE), FreeResources.without_other_jobs(pools).most_workers(ONE)) == (
-        10,
-        12,
-    )
+    assert FreeResources(pools).most_workers(ONE) == 10
+    assert FreeResources.without_other_jobs(pools).most_workers(ONE) == 12
 
 
 def test_a_stage_without_room_anywhere_holds_up_no_other():

@@ -1,4 +1,4 @@
-"""What `submit` would send. tests/cluster sends it."""
+"""Tests what `submit` would send. The tests in tests/cluster really send it."""
 
 import importlib.util
 import json
@@ -64,7 +64,7 @@ def dry_run(tmp_path, monkeypatch):
 
 
 def strict(schema):
-    """As Kubernetes validates: a field that the schema does not name is an error."""
+    """Returns the schema as Kubernetes applies it, where a field that it does not name is an error."""
     if isinstance(schema, list):
         return [strict(item) for item in schema]
     if not isinstance(schema, dict):
