@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.backends import local_pool, local_resources
+from orchestrator.backends.ray import private_api
 from orchestrator.backends.ray.connection import already_connected, cluster_connection, embedded_connection
 from orchestrator.scheduler import GroupShape, NewGroup, Pool
 from schemas.config.run import Config
@@ -185,9 +186,7 @@ class RayBackend:
         while not self._borrowed and time.monotonic() < deadline:
             if not (running := [thread for thread in self._threads if thread.is_alive()]):
                 break
-            from orchestrator.backends.ray.worker_group import abort_groups
-
-            abort_groups()
+            private_api.abort_trainers()
             running[0].join(0.2)
         self._open.close()
 

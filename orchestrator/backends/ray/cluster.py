@@ -12,7 +12,9 @@ from ray.autoscaler.sdk import request_resources
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.backends import Resources
-from orchestrator.backends.ray.node_checks import Growth, blind_spot, gpu_problem, growth, has_cuda
+from orchestrator.backends.ray import private_api
+from orchestrator.backends.ray.node_checks import blind_spot, gpu_problem, has_cuda
+from orchestrator.backends.ray.private_api import Growth
 from orchestrator.scheduler import GroupShape, NewGroup, Pool
 from orchestrator.scheduler.resources import SLOTS
 from schemas.config.run import Config, DeviceKind
@@ -111,10 +113,10 @@ def cluster_resources(config: Config) -> Resources:
 
 
 def _growth(config: Config, nodes: Sequence[Node]) -> Growth | None:
-    head = next((node for node in nodes if "node:__internal_head__" in node.resources), None)
+    head = next((node for node in nodes if private_api.is_head(node.resources)), None)
     if config.cluster.autoscaling is False or head is None:
         return None
-    question = functools.partial(growth, ray.get_runtime_context().gcs_address)
+    question = functools.partial(private_api.autoscaler_growth, ray.get_runtime_context().gcs_address)
     found: Growth | None = _answer(head, _ask(head, question))
     return found or ("unknown" if config.cluster.autoscaling is True else None)
 
@@ -166,7 +168,8 @@ class Cluster:
 
     def data_plan(self) -> list[Notice]:
         """Reads the nodes from Ray again and rebuilds the pools. Returns notices about nodes that have joined."""
-        nodes, draining = living_nodes(), ray._private.state.state.get_draining_nodes()
+        nodes = living_nodes()
+        draining = private_api.draining_nodes()
         self.draining = {node.id: node.host for node in nodes if node.id in draining}
         candidates = [node for node in nodes if node.resources.get(self._unit, 0) >= 1]
         notices = [notice for node in candidates if (notice := self._vet(node))]
@@ -205,15 +208,11 @@ class Cluster:
         return None if known else Notice(text=f"{problem} Until then, it is left out.", warning=True)
 
     def _measure_other_jobs(self, nodes: Sequence[Node]) -> Counter[tuple[str, str]]:
-        free, job = ray._private.state.available_resources_per_node(), ray.get_runtime_context().get_job_id()
+        free = private_api.resources_free_of_other_jobs()
         held = Counter[tuple[str, str]]()
         for node in (node for node in nodes if node.id in free):
             for name in {self._unit, *self._wanted}:
                 held[node.id, name] = node.resources.get(name, 0) - free[node.id].get(name, 0)
-        for number, group in ray.util.placement_group_table().items():
-            if number.endswith(job) and group["state"] != "REMOVED":  # an id ends in that of its job
-                for index, bundle in group["bundles"].items():
-                    held.subtract({(group["bundles_to_node_id"][index], name): bundle[name] for name in bundle})
         return +held
 
     def _pool(self, name: str, nodes: Sequence[Node]) -> Pool:

@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 import orchestrator
 import schemas
 import workers
+from orchestrator.backends.ray import private_api
 from orchestrator.backends.ray.embedded import CLIENT_ENVIRONMENT, EmbeddedRay
 from schemas.errors import UsageError
 
@@ -72,27 +73,20 @@ def _connection(address: str, runtime_env: dict[str, Any]) -> Iterator[None]:
 
     with _undisturbed():
         ray.init(address, runtime_env=runtime_env, log_to_driver=False, logging_level=logging.CRITICAL)
-    # Ray prints its own account of a dead worker whatever `log_to_driver` says. The driver gives ours.
-    printer, ray._private.worker.print_to_stdstream = ray._private.worker.print_to_stdstream, lambda *_, **__: None
-    try:
-        yield
-    finally:
-        ray.shutdown()
-        ray._private.worker.print_to_stdstream = printer
+    with private_api.worker_errors_hidden():  # the driver reports them in its own words
+        try:
+            yield
+        finally:
+            ray.shutdown()
 
 
 @contextlib.contextmanager
 def embedded_connection(cpus: int, gpus: int) -> Iterator[Path]:
     """Starts an embedded Ray, and yields a folder that its workers share and that is deleted when it ends."""
-    with (
-        contextlib.closing(EmbeddedRay(cpus, gpus)) as host,
-        _environment(CLIENT_ENVIRONMENT | _TRAIN_SETTINGS),
-    ):
-        import ray.train.torch  # while Ray starts
+    with contextlib.closing(EmbeddedRay(cpus, gpus)) as host, _environment(CLIENT_ENVIRONMENT | _TRAIN_SETTINGS):
+        import ray.train.torch  # noqa: F401 - this slow import runs while Ray starts
 
-        # Ray reads both when it is imported, which the caller may have done long before.
-        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-        ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+        private_api.configure_for_loopback()
         address = host.address()
         variables = host.worker_environment | _TRAIN_SETTINGS | {"RAY_ADDRESS": address}
         with _connection(address, {"env_vars": variables}):
@@ -106,10 +100,7 @@ def cluster_connection(address: str) -> Iterator[None]:
     packages = [package.__path__[0] for package in SHIPPED_PACKAGES]
     # Ray Train's clean-up would otherwise look for the cluster itself, and fail where a machine has several.
     variables = _TRAIN_SETTINGS | ({} if address == "auto" else {"RAY_ADDRESS": address})
-    with (
-        _environment({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"} | _TRAIN_SETTINGS),
-        contextlib.ExitStack() as stack,
-    ):
+    with _environment({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"} | _TRAIN_SETTINGS), contextlib.ExitStack() as stack:
         import ray
 
         try:

@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from orchestrator.backends.ray import private_api
 from schemas.errors import RunError, UsageError
 
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -98,7 +99,7 @@ class EmbeddedRay(HostedRay):
     def __init__(self, cpus: int, gpus: int, ip: str | None = None) -> None:
         super().__init__()
         self.worker_environment = {"HOME": str(Path.home()), "TMPDIR": tempfile.gettempdir()}
-        options = {"num_cpus": cpus, "num_gpus": gpus} | ({"_node_ip_address": ip} if ip else {})
+        options = {"num_cpus": cpus, "num_gpus": gpus} | (private_api.listen_on(ip) if ip else {})
         settings = PRIVATE_ENVIRONMENT if ip else LOOPBACK_ENVIRONMENT | _UNWATCHED
         self._launch({"head": options}, settings | self._private_home())
 

@@ -1,22 +1,13 @@
 """Holds the checks that the driver runs on a node as Ray tasks."""
 
-import contextlib
-import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
-
-import psutil
-import yaml
 
 from schemas.errors import CascadeError
 from schemas.jobs import WorkerConfig
 from workers.io.credentials import adopt_credentials
 from workers.store import RunStore
 from workers.store.prepared import PreparedStore
-
-# What an autoscaler can add, as far as its head node can tell.
-Growth = Literal["gpus", "cpus", "unknown"]
 
 
 def has_cuda() -> bool:
@@ -29,27 +20,6 @@ def gpu_problem() -> str | None:
     from workers.runtime import devices
 
     return devices.gpu_problem()
-
-
-def growth(gcs_address: str) -> Growth | None:
-    """None without an autoscaler. Ray has no call for this, so it is read off the head's processes."""
-    port = gcs_address.rpartition(":")[2]
-    for process in psutil.process_iter(["cmdline"]):
-        words = process.info["cmdline"] or []
-        options = dict(word.split("=", 1) for word in words if word.startswith("--") and "=" in word)
-        if any(word.endswith("monitor.py") and "autoscaler" in word for word in words) and (
-            options.get("--gcs-address", "").endswith(f":{port}")
-        ):
-            return _growth_in(options["--autoscaling-config"]) if "--autoscaling-config" in options else None
-    # KubeRay turns Ray's monitor off when it runs the autoscaler in a container of its own.
-    return "unknown" if "RAY_CLUSTER_NAME" in os.environ and "KUBERNETES_SERVICE_HOST" in os.environ else None
-
-
-def _growth_in(config: str) -> Growth:
-    with contextlib.suppress(OSError, yaml.YAMLError, KeyError, TypeError, AttributeError):
-        kinds = yaml.safe_load(Path(config).expanduser().read_text())["available_node_types"].values()
-        return "gpus" if any(kind["resources"].get("GPU") for kind in kinds) else "cpus"
-    return "unknown"
 
 
 def blind_spot(

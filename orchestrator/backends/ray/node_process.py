@@ -19,13 +19,7 @@ from typing import Any
 import psutil
 
 _OBJECT_STORE_BYTES = 128 * 2**20  # only jobs and events pass through it
-# The setting that keeps Ray on loopback also makes `ray start` refuse to join a head, which works all the same.
-_RAY_COMMAND = """
-import types
-from ray.scripts import scripts
-scripts.ray_constants = types.SimpleNamespace(**vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
-scripts.main()
-"""
+_RAY_COMMAND = Path(__file__).with_name("private_api.py")
 
 
 def _start_head(options: dict[str, Any], replies: int) -> None:
@@ -48,7 +42,7 @@ def _ray_start(options: list[str], folder: Path, replies: int) -> None:
     # Any free ports will do, and others may be running Ray on this machine.
     ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
     own = [f"--object-store-memory={_OBJECT_STORE_BYTES}", f"--temp-dir={folder}", *ports]
-    command = [sys.executable, "-P", "-c", _RAY_COMMAND, "start", "--block", *own, *options]
+    command = [sys.executable, "-P", str(_RAY_COMMAND), "start", "--block", *own, *options]
     os.write(replies, f"! {subprocess.run(command, stdin=subprocess.DEVNULL).returncode}\n".encode())
 
 

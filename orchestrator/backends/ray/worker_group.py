@@ -1,15 +1,14 @@
 """Runs a worker group as one `TorchTrainer`, whose train function takes jobs until it is told to stop."""
 
-import contextlib
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
 
+from orchestrator.backends.ray import private_api
 from schemas.events import GroupEnded
 from workers.runtime.process import claim_process, gc_paused
 
@@ -67,27 +66,9 @@ def run_group(spec: GroupSpec, folder: Path) -> GroupEnded:
             ),
         ).fit()
     except Exception as error:
-        return _explain(error)
+        cause, unplaced = private_api.why_fit_failed(error)
+        return GroupEnded(error=cause, unplaced=unplaced)
     return GroupEnded()
-
-
-def _explain(error: Exception) -> GroupEnded:
-    failures = list(getattr(error, "worker_failures", {}).values()) or [getattr(error, "controller_failure", error)]
-    kinds = {type(failure).__name__ for failure in failures}
-    if "WorkerGroupStartupTimeoutError" in kinds:
-        return GroupEnded(error="Ray did not find its workers free devices in time", unplaced=True)
-    if "WorkerHealthCheckFailedError" in kinds or "PreemptionError" in kinds:
-        return GroupEnded(error="a worker process died (it was killed, ran out of memory, or lost its machine)")
-    return GroupEnded(error=str(failures[0]).strip())
-
-
-def abort_groups() -> None:
-    """Ends every `fit` of this driver, for which Ray Train has no public call, by killing its controller."""
-    core = ray._private.worker.global_worker.core_worker
-    for actor in ray._private.state.actors(job_id=core.get_current_job_id()).values():
-        if actor["ActorClassName"] == "TrainController" and actor["State"] != "DEAD":
-            with contextlib.suppress(ValueError):  # it has ended meanwhile
-                core.kill_actor(ray.ActorID.from_hex(actor["ActorID"]), True)
 
 
 def _work(spec: GroupSpec) -> None:
