@@ -69,13 +69,14 @@ class Screen:
 
     def __init__(self, clock):
         self.lines = []
+        self.time_left = dict
         self._clock = clock
 
     def log(self, record):
         self.lines.append((self._clock(), record.getMessage()))
 
-    def show(self, *_):
-        pass
+    def show(self, *arguments):
+        self.time_left = arguments[-1]
 
     published = show
 

@@ -3,8 +3,8 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 from rich.live import Live
@@ -20,6 +20,9 @@ _LOG_SECONDS = 30
 _PACE_SECONDS = 120
 _STYLES = {"running": "green", "failed": "red", "done": "bold", "waiting": "dim", "stopped": "yellow"}
 
+# It returns the seconds left for each stage, and is only called when they are about to be shown.
+TimeLeft = Callable[[], Mapping[str, float]]
+
 
 @dataclass(frozen=True)
 class StageRow:
@@ -30,25 +33,8 @@ class StageRow:
     step: int
     plan: StagePlan
     batch_size: int
-    slots: int
     loss: float | None
     seconds_per_step: float | None
-
-
-def seconds_left(row: StageRow, rows: Sequence[StageRow], capacity: int) -> float | None:
-    """Includes the turns that other stages will take on the same devices in the meantime."""
-    if row.seconds_per_step is None or row.state == "failed" or row.step >= row.plan.steps:
-        return None
-    last_round = row.plan.rounds_done(row.plan.steps)
-    active = [other for other in rows if other.state not in ("failed", "done")]
-    own = (row.plan.steps - row.step) * row.seconds_per_step
-    if sum(other.slots for other in active) <= capacity:
-        return own
-    shared = sum(
-        max(other.plan.end_of_round(last_round) - other.step, 0) * (other.seconds_per_step or 0) * other.slots
-        for other in active
-    )
-    return max(own, shared / max(capacity, row.slots))  # its own nodes may be draining
 
 
 class Display:
@@ -62,8 +48,6 @@ class Display:
         self._live = None
         if self._console.is_interactive and live and not quiet:
             self._live = Live("", console=self._console, refresh_per_second=2)
-        self._rows: Sequence[StageRow] = ()
-        self._capacity = 1
         self._marks: dict[str, deque[tuple[float, int]]] = {}
         self._last_warning = ""
         self._logged = time.monotonic()
@@ -133,38 +117,38 @@ class Display:
         if self._live:
             self._live.update("")
 
-    def show(self, rows: Sequence[StageRow], capacity: int) -> None:
-        self._rows, self._capacity = rows, capacity
+    def show(self, rows: Sequence[StageRow], time_left: TimeLeft) -> None:
         if self._live:
-            self._live.update(self._table())
+            self._live.update(self._table(rows, time_left()))
         elif self._time_to_log():
             for row in rows:
                 if row.state == "running":
-                    self.say(self._line(row, row.step, row.loss))
+                    self.say(_line(row, time_left()))
 
-    def published(self, version: Version, row: StageRow) -> None:
+    def published(self, version: Version, row: StageRow, time_left: TimeLeft) -> None:
         self._last_warning = ""
-        line = f"{self._line(row, version.step, version.loss)}  saved version {version.number}"
-        (self.record if self._live else self.say)(line)
+        line = _line(replace(row, step=version.step, loss=version.loss), time_left())
+        (self.record if self._live else self.say)(f"{line}  saved version {version.number}")
 
-    def _figures(self, row: StageRow, step: int, loss: float | None) -> list[str]:
-        left = seconds_left(row, self._rows, self._capacity)
-        return [
-            f"step {step:,}/{row.plan.steps:,}",
-            "" if loss is None else f"loss {loss:.4f}",
-            f"{row.batch_size / row.seconds_per_step:,.1f} images/s" if row.seconds_per_step else "",
-            "" if left is None else f"{duration(left)} left",
-        ]
-
-    def _line(self, row: StageRow, step: int, loss: float | None) -> str:
-        return "  ".join(filter(None, [row.name, *self._figures(row, step, loss)]))
-
-    def _table(self) -> Table:
+    def _table(self, rows: Sequence[StageRow], left: Mapping[str, float]) -> Table:
         table = Table.grid(padding=(0, 2))
-        for row in self._rows:
+        for row in rows:
             bar = ProgressBar(row.plan.steps, row.step, width=max(min(self._console.width - 76, 30), 4))
             state = self._console.render_str(row.state, style=_STYLES[row.state])
-            table.add_row(row.name, state, bar, *self._figures(row, row.step, row.loss))
+            table.add_row(row.name, state, bar, *_figures(row, left))
         for column in table.columns:
             column.no_wrap = True
         return table
+
+
+def _figures(row: StageRow, left: Mapping[str, float]) -> list[str]:
+    return [
+        f"step {row.step:,}/{row.plan.steps:,}",
+        "" if row.loss is None else f"loss {row.loss:.4f}",
+        f"{row.batch_size / row.seconds_per_step:,.1f} images/s" if row.seconds_per_step else "",
+        f"{duration(left[row.name])} left" if row.seconds_per_step and row.name in left else "",
+    ]
+
+
+def _line(row: StageRow, left: Mapping[str, float]) -> str:
+    return "  ".join(filter(None, [row.name, *_figures(row, left)]))

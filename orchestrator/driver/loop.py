@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from orchestrator import scheduler
 from orchestrator.console.progress import Display, StageRow
@@ -10,6 +11,7 @@ from orchestrator.driver.capacity import CapacityMonitor
 from orchestrator.driver.stage_tracker import StageTracker, TrackedStage
 from orchestrator.driver.worker_groups import Report, WorkerGroups
 from orchestrator.scheduler import Evaluate, MakePreview, Resize, StopGroup, Train
+from orchestrator.scheduler.allocation import time_left
 from orchestrator.startup.placement import previewed_round
 from orchestrator.status.heartbeat import Heartbeats, StageNews
 from schemas import events
@@ -68,7 +70,7 @@ class Driver:
                     self._dispatch()
                 stages = self._stages.values()
                 heartbeats.update({stage.name: self._news(stage) for stage in stages})
-                self._display.show([self._row(s) for s in stages], sum(pool.slots for pool in self._state.pools))
+                self._display.show([self._row(stage) for stage in stages], self._time_left)
                 if self._at_rest():
                     return
                 for report in self._groups.poll():
@@ -158,7 +160,7 @@ class Driver:
                 self._tracker.uploading(event.stage, event.step, self._groups.now())
             case events.Committed():
                 self._tracker.committed(event.version, self._groups.now())
-                self._display.published(event.version, self._row(self._stages[event.version.stage]))
+                self._display.published(event.version, self._row(self._stages[event.version.stage]), self._time_left)
             case events.CommitLost():
                 self._tracker.commit_lost(event.stage, event.winner)
             case events.StageFailed():
@@ -241,6 +243,17 @@ class Driver:
             waiting_for = "the score that decides on early stopping"
         return StageNews(state, stage.failure, waiting_for if state == "waiting" else None)
 
+    def _time_left(self) -> dict[str, float]:
+        """Forecasts from the step and the speed that each job last reported, which are newer than its checkpoint."""
+        stages = []
+        for stage in self._tracker.in_training():
+            row = self._row(stage)
+            current = replace(stage, committed=row.step, uploading=None, under_way=0)
+            if row.seconds_per_step:
+                current.seconds_per_example *= row.seconds_per_step / stage.seconds_per_step(self._workers[stage.name])
+            stages.append(current)
+        return time_left(self._state.pools, stages)
+
     def _row(self, stage: TrackedStage) -> StageRow:
         progress = stage.progress
         return StageRow(
@@ -249,7 +262,6 @@ class Driver:
             step=max(progress.step if progress and stage.busy else 0, stage.reached),
             plan=stage.plan,
             batch_size=self._start.config.stage(stage.name).batch_size,
-            slots=stage.shape.slots,
             loss=progress.loss if progress else None,
             seconds_per_step=progress.seconds_per_step if progress else None,
         )

@@ -5,6 +5,7 @@ saves more time than it costs.
 """
 
 import bisect
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -125,7 +126,8 @@ def forecast(pools: Sequence[Pool], stages: Sequence[Stage]) -> list[Phase]:
         if in_turns:  # a round lasts as long as all of its jobs
             jobs = {stage.name: float(stage.plan.steps_per_job) for stage in active}
             slot_seconds = [jobs[s.name] * pace[s.name] * shape.slots for s, shape in zip(active, shapes, strict=True)]
-            capacity = max(sum(pool.slots for pool in pools), 1)
+            # A stage whose nodes have left is assumed to get them back.
+            capacity = max(sum(pool.slots for pool in pools), *(shape.slots for shape in shapes))
             round_seconds = max(sum(slot_seconds) / capacity, *(jobs[name] * pace[name] for name in jobs))
             pace = {name: round_seconds / steps for name, steps in jobs.items()}
 
@@ -134,6 +136,13 @@ def forecast(pools: Sequence[Pool], stages: Sequence[Stage]) -> list[Phase]:
             stage.committed = min(stage.committed + round(seconds / pace[stage.name]), stage.plan.steps)
         phases.append(Phase(seconds, workers, in_turns, [stage.name for stage in active if stage.finished]))
     return phases
+
+
+def time_left(pools: Sequence[Pool], stages: Sequence[Stage]) -> dict[str, float]:
+    """Returns the seconds until each unfinished stage ends, including the turns that other stages take meanwhile."""
+    phases = forecast(pools, stages)
+    ends = itertools.accumulate(phase.seconds for phase in phases)
+    return {name: end for phase, end in zip(phases, ends, strict=True) for name in phase.finishing}
 
 
 def first_workers(phases: Sequence[Phase]) -> dict[str, int]:

@@ -68,6 +68,14 @@ def test_stages_of_unequal_sizes_take_turns_and_keep_pace():
     assert set(steps.values()) == {20_000}
 
 
+@pytest.mark.parametrize("devices", [4, 8, "auto"])
+def test_the_time_left_that_is_shown_comes_true(devices):
+    cluster, shown = cluster_of(8), {}
+    cluster.after(HOUR / 2, lambda: shown.update(cluster.screen.time_left()))
+    cluster.train([stage("a", devices=devices), stage("b", devices=devices, steps=10_000)])
+    assert shown == pytest.approx({name: finished_at(cluster, name) - HOUR / 2 for name in "ab"}, rel=0.25)
+
+
 def test_a_stage_that_comes_after_another_starves_no_third():
     cluster = cluster_of(4, "abc")
     cluster.train([stage("a", steps=5000, devices=4), stage("b", after="a", devices=4), stage("c", devices=4)])

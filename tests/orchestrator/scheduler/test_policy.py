@@ -20,6 +20,7 @@ from orchestrator.scheduler import (
     due_preview,
     schedule,
 )
+from orchestrator.scheduler.allocation import time_left
 from schemas.records.run import StagePlan
 
 ONE, TWO = GroupShape(1), GroupShape(2)
@@ -123,6 +124,11 @@ def test_idle_gpus_are_taken_only_if_that_repays_the_restart():
 
 def test_a_stage_that_must_take_turns_takes_the_size_of_the_other():
     assert schedule(State(slots(4), [stage("a", GroupShape(4)), elastic("b", 1, 1)])) == [Resize("b", 4)]
+
+
+def test_time_left_includes_other_stages_turns():
+    stages = [stage(name, steps=100, committed=50, seconds_per_example=cost) for name, cost in (("a", 1), ("b", 2))]
+    assert [time_left(slots(count), stages)["a"] for count in (2, 1, 0)] == [50, 150, 150]
 
 
 def test_jobs_measured_in_epochs_end_with_their_epochs():
