@@ -1,20 +1,32 @@
 """Implements `--via kuberay`, which writes a run as a RayJob manifest and manages it through kubectl."""
 
+import importlib.metadata
 import json
+import math
+import shlex
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 from typing import Any
 
 import yaml
 
-from orchestrator.submit.commands import lines_of, output_of
-from orchestrator.submit.kuberay_manifest import CONTAINER, rayjob
+from orchestrator.submit import lines_of, output_of
 from orchestrator.submit.targets import Submission, Target
 from schemas.errors import RunError, UsageError
+from schemas.urls import secrets_in_urls
+from workers.io.credentials import credentials_among, first_secret_key
 
 _ENDED = ("Complete", "Failed", "ValidationFailed")
 _POLL_SECONDS = 2
+_CONTAINER = "ray"
+_CONFIG_FILE = PurePosixPath("/etc/cascade/cascade.json")
+_CONFIG_NOTE = "cascade-config"
+_MAX_NOTE_BYTES = 255_000
+_RESTARTS = 20
+
+Manifest = dict[str, Any]
 
 
 class KubeRay:
@@ -25,7 +37,7 @@ class KubeRay:
         self._kubectl = ["kubectl", *([f"--namespace={target.namespace}"] if target.namespace else [])]
 
     def render(self, submission: Submission) -> str:
-        return yaml.safe_dump(rayjob(submission, self._name), sort_keys=False, width=sys.maxsize)
+        return yaml.safe_dump(_rayjob(submission, self._name), sort_keys=False, width=sys.maxsize)
 
     def _status(self) -> dict[str, Any] | None:
         try:
@@ -70,6 +82,148 @@ class KubeRay:
         # KubeRay counts a stopped job as complete, and does not retry it.
         head = status["rayClusterStatus"]["head"]["podName"]
         stop = ["ray", "job", "stop", "--address=http://127.0.0.1:8265", status["jobId"]]
-        output_of(*self._kubectl, "exec", head, f"--container={CONTAINER}", "--", *stop)
+        output_of(*self._kubectl, "exec", head, f"--container={_CONTAINER}", "--", *stop)
         while self.active_job():
             time.sleep(_POLL_SECONDS)
+
+
+def _rayjob(submission: Submission, name: str) -> Manifest:
+    cluster = submission.config.cluster
+    _check(submission)
+    manifest: Manifest = {
+        "apiVersion": "ray.io/v1",
+        "kind": "RayJob",
+        "metadata": {"name": name} | ({"namespace": cluster.namespace} if cluster.namespace else {}),
+        "spec": {
+            "entrypoint": shlex.join(["cascade", "train", str(_CONFIG_FILE), *submission.stage_options()]),
+            "runtimeEnvYAML": yaml.safe_dump({"env_vars": submission.stop_variables()}),
+            # A job whose head is lost fails. Each retry gets a new cluster, and resumes from the store.
+            "backoffLimit": _RESTARTS,
+            "shutdownAfterJobFinishes": True,
+            "rayClusterSpec": {
+                "rayVersion": importlib.metadata.version("ray"),
+                "authOptions": {"mode": "token"},
+                "headGroupSpec": _head(submission),
+                "workerGroupSpecs": [_workers(submission)],
+            },
+        },
+    }
+    if cluster.raw.pod:  # KubeRay's own pod for submitting would lack what it takes to pull the image
+        submitter = {"restartPolicy": "Never", "containers": [{"name": _CONTAINER, "image": cluster.image}]}
+        manifest = _merged(manifest, {"spec": {"submitterPodTemplate": {"spec": _merged(submitter, cluster.raw.pod)}}})
+    patched: Manifest = _merged(manifest, cluster.raw.kuberay)
+    _check_store_lasts(submission.config.store, patched)
+    return patched
+
+
+def _merged(ours: Any, theirs: Any) -> Any:
+    """Merges much as `kubectl patch` does: lists of named items by name, while any other list is replaced."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours | {key: _merged(ours.get(key), value) for key, value in theirs.items()}
+    if isinstance(ours, list) and isinstance(theirs, list) and all(map(_name_of, ours + theirs)):
+        by_name = _merged({_name_of(item): item for item in ours}, {_name_of(item): item for item in theirs})
+        return list(by_name.values())
+    return theirs
+
+
+def _name_of(item: Any) -> str:
+    if not isinstance(item, dict):
+        return ""
+    return str(item.get("mountPath") or item.get("name") or item.get("groupName") or "")
+
+
+def _check(submission: Submission) -> None:
+    config = submission.config
+    if config.cluster.image is None:
+        raise UsageError(
+            "cluster.image: is missing. Name an image that has this package; deploy/Dockerfile builds one."
+        )
+    options = {"storage_options": config.storage_options, "data.storage_options": config.data.storage_options}
+    keys = [first_secret_key(options), *(f"cluster.env.{name}" for name in credentials_among(config.cluster.env))]
+    if key := "store" if secrets_in_urls(config.store) else next(filter(None, keys), None):
+        raise UsageError(
+            f"{key}: holds a secret, or is not known to be harmless, and anyone who can read the RayJob would see it. "
+            "Put it in a Kubernetes secret, as AWS_SECRET_ACCESS_KEY or FSSPEC_<PROTOCOL>_<OPTION>, and name that in "
+            "`cluster.secrets`."
+        )
+    if len(json.dumps(submission.portable_config())) > _MAX_NOTE_BYTES:
+        raise UsageError(
+            "The config and the code of its targets exceed the 256 kB that Kubernetes allows an annotation. "
+            "Install the code in `cluster.image`, and name it as package.module:Class."
+        )
+    if not config.cluster.raw.kuberay:  # a raw patch may add groups of workers
+        submission.check_room()
+
+
+def _check_store_lasts(store: str, manifest: Manifest) -> None:
+    try:
+        container = manifest["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"][0]
+        mounts = [PurePosixPath(mount["mountPath"]) for mount in container["volumeMounts"]]
+    except (LookupError, TypeError):
+        raise UsageError(
+            "cluster.raw: leaves the head pod without its container, or with a mount that has no `mountPath`. "
+            "Give only what is to be added or changed."
+        ) from None
+    if "://" not in store and not any(PurePosixPath(store).is_relative_to(mount) for mount in mounts):
+        raise UsageError(
+            f"store: {store} would be on a pod's own disk, and vanish with it. "
+            "Use an object store, or a path under one of `cluster.volumes`."
+        )
+
+
+def _head(submission: Submission) -> Manifest:
+    pod = _pod(submission, {"requests": {"cpu": "2", "memory": "8Gi"}, "limits": {"memory": "8Gi"}})
+    # The config is an annotation, which the pod mounts as a file, so the RayJob is the only object to create.
+    source = {"path": _CONFIG_FILE.name, "fieldRef": {"fieldPath": f"metadata.annotations['{_CONFIG_NOTE}']"}}
+    pod["volumes"].append({"name": "config", "downwardAPI": {"items": [source]}})
+    pod["containers"][0]["volumeMounts"].append({"name": "config", "mountPath": str(_CONFIG_FILE.parent)})
+    raw = submission.config.cluster.raw
+    notes = {
+        "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+        _CONFIG_NOTE: json.dumps(submission.portable_config()),
+    }
+    return {
+        "rayStartParams": {"num-cpus": "0", "num-gpus": "0"},
+        "template": {"metadata": {"annotations": notes}, "spec": _merged(_merged(pod, raw.pod), raw.head_pod)},
+    }
+
+
+def _workers(submission: Submission) -> Manifest:
+    cluster = submission.config.cluster
+    gpus = submission.config.gpus_per_node
+    memory = f"{cluster.memory_per_node or f'{max(32 * gpus, 8)}G'}i"
+    amounts = {"cpu": str(submission.config.cpus_per_node), "memory": memory}
+    if gpus:
+        amounts["nvidia.com/gpu"] = str(gpus)
+    pod = _pod(submission, {"requests": amounts, "limits": dict(amounts)})
+    return {
+        "groupName": "workers",
+        "replicas": cluster.nodes,
+        "minReplicas": cluster.nodes,
+        "maxReplicas": cluster.nodes,
+        "rayStartParams": {},
+        "template": {"spec": _merged(_merged(pod, cluster.raw.pod), cluster.raw.worker_pod)},
+    }
+
+
+def _pod(submission: Submission, resources: Manifest) -> Manifest:
+    cluster = submission.config.cluster
+    seconds = math.ceil(cluster.time_to_save)
+    # An eviction becomes a drain, on which the run saves. Ray ends a drained node as soon as it is idle.
+    drain = (
+        "ray drain-node --reason=DRAIN_NODE_REASON_PREEMPTION --reason-message=evicted "
+        f"--deadline-remaining-seconds={seconds} && sleep {seconds}"
+    )
+    claims = {claim: f"volume-{number}" for number, claim in enumerate(dict.fromkeys(cluster.volumes.values()))}
+    container = {
+        "name": _CONTAINER,
+        "image": cluster.image,
+        "resources": resources,
+        # Kubernetes would expand $(NAME).
+        "env": [{"name": key, "value": value.replace("$", "$$")} for key, value in cluster.env.items()],
+        "envFrom": [{"secretRef": {"name": secret}} for secret in cluster.secrets],
+        "volumeMounts": [{"name": claims[claim], "mountPath": path} for path, claim in cluster.volumes.items()],
+        "lifecycle": {"preStop": {"exec": {"command": ["/bin/sh", "-c", drain]}}},
+    }
+    volumes = [{"name": volume, "persistentVolumeClaim": {"claimName": claim}} for claim, volume in claims.items()]
+    return {"terminationGracePeriodSeconds": seconds, "containers": [container], "volumes": volumes}

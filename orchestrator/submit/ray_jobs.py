@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.backends.ray.connection import SHIPPED_PACKAGES
-from orchestrator.submit import ray_entry
 from orchestrator.submit.targets import Submission, Target
 from schemas.config.run import merged
 from schemas.errors import RunError, UsageError
@@ -23,6 +22,24 @@ from schemas.urls import HIDDEN
 from workers.io.credentials import hidden, secrets_in
 
 _ENTRY = "cascade_job.py"
+_CONFIG_FILE = "cascade.json"
+_SECRETS_FILE = "secrets.json"
+# This script is the job's entry point. It is sent beside the packages, the config and the secrets.
+_ENTRY_SCRIPT = f"""\
+import json, os, pathlib, runpy, sys
+
+if __name__ == "__main__":
+    folder = pathlib.Path(__file__).parent
+    os.environ.update(json.loads((folder / "{_SECRETS_FILE}").read_text()))
+    sys.argv[1:1] = ["train", str(folder / "{_CONFIG_FILE}")]
+    try:
+        runpy.run_module("orchestrator", run_name="__main__")
+    except ModuleNotFoundError as error:
+        sys.exit(
+            f"Error: the cluster's Python, {{sys.executable}}, lacks `{{error.name}}`. Install cascade-trainer's "
+            "dependencies on every node, and start Ray with that Python first on the PATH."
+        )
+"""
 
 
 def dashboard_address(given: str | None) -> str:
@@ -85,8 +102,8 @@ class RayJobs:
         config["shipped_code"] = [module.path for module in submission.code.modules.values()]
         files = {f"{package.__name__}/": "this package's code" for package in SHIPPED_PACKAGES} | {
             _ENTRY: "the entry point",
-            ray_entry.SECRETS_FILE: dict.fromkeys(submission.secret_variables(), HIDDEN),
-            ray_entry.CONFIG_FILE: _without_secrets(config) | {"data": _without_secrets(config.get("data", {}))},
+            _SECRETS_FILE: dict.fromkeys(submission.secret_variables(), HIDDEN),
+            _CONFIG_FILE: _without_secrets(config) | {"data": _without_secrets(config.get("data", {}))},
         }
         request = {"address": self._address} | self._request(submission, "(the files below)") | {"files": files}
         return hidden(json.dumps(request, indent=2), secrets_in(config["store"], {})) + "\n"
@@ -105,10 +122,10 @@ class RayJobs:
             folder = Path(name)
             for package in SHIPPED_PACKAGES:
                 shutil.copytree(package.__path__[0], folder / package.__name__, ignore=shutil.ignore_patterns("*.pyc"))
-            shutil.copyfile(ray_entry.__file__, folder / _ENTRY)
+            (folder / _ENTRY).write_text(_ENTRY_SCRIPT)
             # These are sent as files, since Ray logs a job's variables and shows them in its dashboard.
-            (folder / ray_entry.SECRETS_FILE).write_text(json.dumps(submission.secret_variables()))
-            (folder / ray_entry.CONFIG_FILE).write_text(json.dumps(submission.portable_config()))
+            (folder / _SECRETS_FILE).write_text(json.dumps(submission.secret_variables()))
+            (folder / _CONFIG_FILE).write_text(json.dumps(submission.portable_config()))
             request = self._request(submission, name)
             with self._calling() as client:
                 job = f"{self._target.name}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}"

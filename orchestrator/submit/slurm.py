@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from orchestrator.submit.commands import output_of
+from orchestrator.submit import output_of
 from orchestrator.submit.targets import Submission, Target
 from schemas.config.loading import parse_overrides
 from schemas.errors import UsageError

@@ -1,6 +1,7 @@
-"""The process of a Slurm batch job: starts Ray over the allocation, trains, and requeues the job if it was cut short.
+"""Runs a Slurm batch job: starts Ray over the allocation, trains, and requeues the job if it was cut short.
 
-Its arguments are those of `cascade train`.
+Its arguments are those of `cascade train`. The job has srun start this module again on every machine, with `--node`,
+the head's address, and the batch job's host and process id.
 """
 
 import contextlib
@@ -17,10 +18,9 @@ from typing import Literal
 import psutil
 
 from orchestrator.api.run import open_store
-from orchestrator.backends.ray.embedded import LOOPBACK_ENVIRONMENT, PRIVATE_ENVIRONMENT, EmbeddedRay
+from orchestrator.backends.ray.embedded import LOOPBACK_ENVIRONMENT, PRIVATE_ENVIRONMENT, EmbeddedRay, JoinedNode
 from orchestrator.console.text import counted
-from orchestrator.submit.commands import output_of
-from orchestrator.submit.slurm_node import READY
+from orchestrator.submit import output_of
 from schemas.config.loading import load_config, parse_overrides
 from schemas.errors import CascadeError, RunError, Stopped, UsageError
 from schemas.jobs import WorkerConfig
@@ -28,6 +28,9 @@ from workers.store.prepared import PreparedStore
 
 _POLL_SECONDS = 0.1
 _JOIN_SECONDS = 900
+_NODE_POLL_SECONDS = 1
+_MAX_NODE_RESTARTS = 5
+_READY = "Ray node ready"
 
 # An `expiring` job has used most of its time. Slurm is ending an `evicted` job, and a user a `cancelled` one.
 Fate = Literal["running", "expiring", "evicted", "cancelled", "requeued"]
@@ -96,21 +99,13 @@ def _start_nodes(job: _Job, nodes: int, address: str, environment: dict[str, str
     size = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
     if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):
         size.append(f"--cpus-per-task={cpus}")
-    node = [
-        sys.executable,
-        "-P",
-        "-m",
-        "orchestrator.submit.slurm_node",
-        address,
-        socket.gethostname(),
-        str(os.getpid()),
-    ]
-    command = ["srun", *size, "--export=ALL", "--kill-on-bad-exit=1", *node]
+    node = [sys.executable, "-P", "-m", "orchestrator.submit.slurm_job", "--node", address, socket.gethostname()]
+    command = ["srun", *size, "--export=ALL", "--kill-on-bad-exit=1", *node, str(os.getpid())]
     deadline = time.monotonic() + _JOIN_SECONDS
     heard = b""
     with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as srun:
         try:
-            while srun.stdout and (ready := heard.count(READY.encode())) < nodes and not job.signals:
+            while srun.stdout and (ready := heard.count(_READY.encode())) < nodes and not job.signals:
                 if srun.poll() is not None or time.monotonic() > deadline:
                     raise RunError(
                         f"Ray started on only {ready} of {nodes} nodes. Check that they can reach {address}."
@@ -184,5 +179,42 @@ def main() -> None:
     sys.exit(status)
 
 
+def _head_has_ended(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host, int(port)), timeout=10).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
+
+
+def _run_node(address: str, batch_host: str, batch_pid: int) -> None:
+    """Runs a Ray node on this machine for as long as the head at `address` lives."""
+
+    def warn_the_batch_job(*_: object) -> None:
+        # With a grace time, pre-emption signals a job's steps and not its batch script.
+        if socket.gethostname() == batch_host:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(batch_pid, signal.SIGUSR1)
+
+    signal.signal(signal.SIGTERM, warn_the_batch_job)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # `scancel --full` sends them here too
+        signal.signal(number, lambda *_: None)
+    cpus = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ["SLURM_CPUS_ON_NODE"]
+    options = [f"--num-cpus={cpus}", f"--num-gpus={os.environ.get('SLURM_GPUS_ON_NODE', 0)}"]
+    for restarts in range(_MAX_NODE_RESTARTS + 1):
+        with contextlib.closing(JoinedNode(address, options, {})) as node:
+            node.wait_until_joined()
+            if restarts == 0:  # later on, nobody is listening
+                print(_READY, flush=True)
+            while not node.has_ended() and not _head_has_ended(address):
+                time.sleep(_NODE_POLL_SECONDS)
+        if _head_has_ended(address):
+            return
+
+
 if __name__ == "__main__":
-    main()
+    if sys.argv[1] == "--node":
+        _run_node(sys.argv[2], sys.argv[3], int(sys.argv[4]))
+    else:
+        main()
