@@ -44,11 +44,11 @@ class Work:
     job: object
     from_step: int
     began: float
-    pace: float
+    step_seconds: float
     to_step: int = 0
 
     def step_at(self, now):
-        return self.from_step + max(int((now - self.began) / self.pace), 0)
+        return self.from_step + max(int((now - self.began) / self.step_seconds), 0)
 
 
 @dataclass(eq=False)
@@ -56,7 +56,7 @@ class SimulatedGroup:
     id: int
     workers: int
     ready: bool = False
-    dismissed: bool = False
+    stopped: bool = False
     hung: bool = False
     work: Work | None = None
     holds: tuple = ()
@@ -64,7 +64,7 @@ class SimulatedGroup:
     uploads_until: float = 0
 
 
-class Screen:
+class FakeDisplay:
     """Stands in for the display."""
 
     def __init__(self, clock):
@@ -86,20 +86,20 @@ class SimulatedCluster:
 
     name = "simulated"
 
-    def __init__(self, nodes, costs, *, start=60, transfer=20, wobble=0.03, seed=0, autoscaling=False):
+    def __init__(self, nodes, costs, *, start=60, transfer=20, jitter=0.03, seed=0, autoscaling=False):
         self.nodes = list(nodes)
         self.now = 0.0
         self.rng = random.Random(seed)
-        self._costs, self._start, self._transfer, self._wobble = costs, start, transfer, wobble
+        self._costs, self._start, self._transfer, self._jitter = costs, start, transfer, jitter
         gpus = sum(node.gpus for node in nodes)
         self.resources = Resources("cuda", "GPU", gpus, 8 * gpus, 64, True, local=False, autoscaling=autoscaling)
         self.groups = {}
         self.versions, self.evaluations, self.starts = [], [], []
-        self.wish = ()
+        self.requested = ()
         self.fault = None
         self._agenda, self._outbox = [], []
         self._order = itertools.count()
-        self.screen = Screen(lambda: self.now)
+        self.display = FakeDisplay(lambda: self.now)
 
     def train(self, stages, days=30, **settings):
         """Trains the stages to the end, and returns the driver's `TrackedStage` for each."""
@@ -114,8 +114,8 @@ class SimulatedCluster:
         tracker = StageTracker(store, start, run_plan, dict.fromkeys(names, 0))
         capacity = CapacityMonitor(self, config.cluster.wait_for_nodes)
         self._deadline = days * 86400
-        with WorkerGroups(self, clock=lambda: self.now) as groups, log_to(self.screen.log):
-            Driver(store, start, Code(), tracker, groups, capacity, self.screen).run(lambda: None)
+        with WorkerGroups(self, clock=lambda: self.now) as groups, log_to(self.display.log):
+            Driver(store, start, Code(), tracker, groups, capacity, self.display).run(lambda: None)
             self.finished = self.now
         return tracker.all
 
@@ -127,7 +127,7 @@ class SimulatedCluster:
         return max((version.step for version in self.versions if version.stage == stage), default=0)
 
     def said(self, text):
-        return [when for when, line in self.screen.lines if text in line]
+        return [when for when, line in self.display.lines if text in line]
 
     # These methods inject faults.
 
@@ -156,8 +156,8 @@ class SimulatedCluster:
     def node_fault(self):
         return self.fault
 
-    def ask_for(self, shapes):
-        self.wish = shapes
+    def request_nodes(self, shapes):
+        self.requested = shapes
 
     def start_group(self, number, new):
         self.groups[number] = group = SimulatedGroup(number, new.shape.workers)
@@ -187,17 +187,17 @@ class SimulatedCluster:
         }
         assert all(self.step_of(other) == early_stops.get(other, job.start.plans[other].steps) for other in stage.after)
         at_hand = group.holds and group.holds[0] == job.stage and group.holds[1] >= step
-        pace = self._costs[job.stage] * math.ceil(stage.batch_size / group.workers)
-        pace *= self.rng.uniform(1 - self._wobble, 1 + self._wobble)
+        step_seconds = self._costs[job.stage] * math.ceil(stage.batch_size / group.workers)
+        step_seconds *= self.rng.uniform(1 - self._jitter, 1 + self._jitter)
         if at_hand:
-            group.work = Work(job, group.holds[1], self.now, pace)
+            group.work = Work(job, group.holds[1], self.now, step_seconds)
         else:
-            group.work = Work(job, step, self.now + self._transfer, pace)
-        self._end_at(group, min(job.to_step, group.work.from_step + math.ceil(stage.save_every / pace)))
+            group.work = Work(job, step, self.now + self._transfer, step_seconds)
+        self._end_at(group, min(job.to_step, group.work.from_step + math.ceil(stage.save_every / step_seconds)))
 
-    def dismiss(self, number):
+    def stop_group(self, number):
         if group := self.groups.get(number):
-            group.dismissed = True
+            group.stopped = True
             if group.work and isinstance(group.work.job, TrainJob):
                 self._end_at(group, min(group.work.to_step, group.work.step_at(self.now) + 1))
             self._leave_if_done(group)
@@ -215,7 +215,9 @@ class SimulatedCluster:
                 action()
         for group in self.groups.values():
             if (work := group.work) and not group.hung and (step := work.step_at(self.now)) > work.from_step:
-                self._emit(group, events.Progress(stage=work.job.stage, step=step, loss=1, seconds_per_step=work.pace))
+                self._emit(
+                    group, events.Progress(stage=work.job.stage, step=step, loss=1, seconds_per_step=work.step_seconds)
+                )
         messages, self._outbox = self._outbox, []
         return messages
 
@@ -230,7 +232,7 @@ class SimulatedCluster:
     def _end_at(self, group, step):
         work = group.work
         work.to_step = step
-        end = work.began + (step - work.from_step) * work.pace
+        end = work.began + (step - work.from_step) * work.step_seconds
         # A group uploads one checkpoint at a time.
         self.after(max(end, group.uploads_until) - self.now, lambda: group.work is work and self._publish(group), group)
 
@@ -247,7 +249,7 @@ class SimulatedCluster:
             precision="bf16",
             micro_batch_size=None,
             started=work.began,
-            train_seconds=steps * work.pace,
+            train_seconds=steps * work.step_seconds,
             workers=[WorkerInfo(host="", pid=0, gpu_ids=[])] * group.workers,
         )
 
@@ -282,7 +284,7 @@ class SimulatedCluster:
         return self.evaluations[-1]
 
     def _leave_if_done(self, group):
-        if group.ready and group.dismissed and group.work is None:
+        if group.ready and group.stopped and group.work is None:
             self.after(max(group.uploads_until - self.now, 0) + 2, lambda: self.kill(group, error=None), group)
 
 
@@ -306,5 +308,5 @@ def imagen_like(gpus, hours, seed, batch_size=2048):
         {"name": "sr1024", "image_size": 1024, "crop_size": 256, "model": {"preset": "imagen-1024"}},
     ]
     tracker = cluster.train([stage | {"steps": steps[stage["name"]], "batch_size": batch_size} for stage in stages])
-    assert all(book.committed == steps[name] for name, book in tracker.items())
+    assert all(tracked.committed == steps[name] for name, tracked in tracker.items())
     return cluster.finished / (hours * 3600), len(cluster.starts) - len(stages)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol, get_args
 
 from orchestrator.console.text import counted
-from orchestrator.scheduler import GroupShape, NewGroup, Pool
+from orchestrator.scheduler.resources import GroupShape, NewGroup, Pool
 from schemas.config.run import Config, DeviceKind
 from schemas.errors import UsageError, suggest
 from schemas.events import Message
@@ -59,7 +59,7 @@ class Backend(Protocol):
     def check_nodes(self, run_id: str, paths: Sequence[tuple[str, str]]) -> None:
         """Raises `UsageError` if a node cannot see the run or one of the `paths`, given as (config key, path)."""
 
-    def ask_for(self, shapes: Sequence[GroupShape]) -> None:
+    def request_nodes(self, shapes: Sequence[GroupShape]) -> None:
         """Asks the autoscaler for enough nodes to run groups of these shapes."""
 
     def start_group(self, group: int, new: NewGroup) -> None:
@@ -67,7 +67,7 @@ class Backend(Protocol):
 
     def send(self, group: int, job: Job) -> None: ...
 
-    def dismiss(self, group: int) -> None:
+    def stop_group(self, group: int) -> None:
         """Makes the group save the step that its job has reached, and exit once its uploads are done."""
 
     def abort(self, group: int) -> None:

@@ -20,7 +20,7 @@ R = TypeVar("R")
 # With fewer images, starting processes costs more than the GIL does.
 _MIN_FOR_PROCESSES = 2000
 
-_own_desk = TaskContext()
+_process_context = TaskContext()
 
 
 class LocalExecutors:
@@ -62,17 +62,17 @@ class LocalExecutors:
 class _Threads:
     def __init__(self, size: int, device: str) -> None:
         self.size = size
-        self._desk = TaskContext(device)
-        self._turns = threading.Semaphore(size)
+        self._context = TaskContext(device)
+        self._slots = threading.Semaphore(size)
 
     def call(self, function: Callable[[T, TaskContext], R], task: T) -> R:
-        with self._turns:
-            self._desk.check()
-            return function(task, self._desk)
+        with self._slots:
+            self._context.check()
+            return function(task, self._context)
 
     def close(self) -> None:
-        self._desk.closed = True
-        self._desk.kept.clear()
+        self._context.closed = True
+        self._context.kept.clear()
 
 
 class _Processes:
@@ -85,7 +85,7 @@ class _Processes:
         # loky would take a loaded encoder for a leak, and replace its process.
         settings = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
         self._all = [
-            ProcessPoolExecutor(1, initializer=_settle, initargs=(os.getpid(), d), env=settings) for d in devices
+            ProcessPoolExecutor(1, initializer=_init_process, initargs=(os.getpid(), d), env=settings) for d in devices
         ]
         self._free = queue.LifoQueue[Any]()
         for process in self._all:
@@ -101,7 +101,7 @@ class _Processes:
         try:
             if self._closed:
                 raise Stopped
-            result: R = process.submit(_at_own_desk, function, task).result()
+            result: R = process.submit(_run_in_process, function, task).result()
             return result
         except BrokenExecutor:
             raise RunError(
@@ -118,8 +118,8 @@ class _Processes:
                 process.shutdown(kill_workers=True)
 
 
-def _at_own_desk(function: Callable[[T, TaskContext], R], task: T) -> R:
-    return function(task, _own_desk)
+def _run_in_process(function: Callable[[T, TaskContext], R], task: T) -> R:
+    return function(task, _process_context)
 
 
 def _import_libraries() -> None:
@@ -128,6 +128,6 @@ def _import_libraries() -> None:
     index.IndexWriter().table()  # Arrow imports more on first use
 
 
-def _settle(driver: int, device: str) -> None:
-    _own_desk.device = device
+def _init_process(driver: int, device: str) -> None:
+    _process_context.device = device
     init_child_process(driver)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 
 from orchestrator.backends import local_pool, local_resources
-from orchestrator.scheduler import GroupShape, NewGroup, Pool
+from orchestrator.scheduler.resources import GroupShape, NewGroup, Pool
 from schemas.config.run import Config
 from schemas.events import Event, GroupEnded, Message
 from schemas.jobs import Job, WorkerConfig
@@ -53,7 +53,7 @@ class SequentialBackend:
     def check_nodes(self, run_id: str, paths: Sequence[tuple[str, str]]) -> None:
         """Does nothing, since the worker sees what the driver sees."""
 
-    def ask_for(self, shapes: Sequence[GroupShape]) -> None:
+    def request_nodes(self, shapes: Sequence[GroupShape]) -> None:
         """Does nothing, since there is no autoscaler."""
 
     def start_group(self, group: int, new: NewGroup) -> None:
@@ -83,13 +83,13 @@ class SequentialBackend:
     def send(self, group: int, job: Job) -> None:
         self._links[group].jobs.put(job)
 
-    def dismiss(self, group: int) -> None:
+    def stop_group(self, group: int) -> None:
         self._links[group].stop.set()
         self._links[group].jobs.put(None)
 
     def abort(self, group: int) -> None:
         """Asks the worker to stop, since a thread cannot be killed."""
-        self.dismiss(group)
+        self.stop_group(group)
 
     def messages(self, timeout: float) -> list[Message]:
         messages = []
@@ -101,4 +101,4 @@ class SequentialBackend:
 
     def close(self) -> None:
         for group in self._links:
-            self.dismiss(group)
+            self.stop_group(group)

@@ -17,7 +17,7 @@ from schemas.records.run import StagePlan, StageState, Version
 
 _STAMP = "%Y-%m-%d %H:%M:%S  "
 _LOG_SECONDS = 30
-_PACE_SECONDS = 120
+_RATE_WINDOW_SECONDS = 120
 _STYLES = {"running": "green", "failed": "red", "done": "bold", "waiting": "dim", "stopped": "yellow"}
 
 # It returns the seconds left for each stage, and is only called when they are about to be shown.
@@ -98,14 +98,14 @@ class Display:
     def _count(self, what: str, done: int, total: int) -> None:
         now = time.monotonic()
         # Only the last minutes count for the rate, since work that an earlier command did is skipped in no time.
-        marks = self._marks.setdefault(what, deque([(now, done)], maxlen=_PACE_SECONDS))
+        marks = self._marks.setdefault(what, deque([(now, done)], maxlen=_RATE_WINDOW_SECONDS))
         if now - marks[-1][0] >= 1:
             marks.append((now, done))
         text = f"{what}: {done:,}/{total:,}"
         then, before = marks[0]
         if done > before and now > then:
-            pace = (done - before) / (now - then)
-            text += f"  {pace:,.{0 if pace >= 10 else 2}f} a second  {duration((total - done) / pace)} left"
+            rate = (done - before) / (now - then)
+            text += f"  {rate:,.{0 if rate >= 10 else 2}f} a second  {duration((total - done) / rate)} left"
         if self._live:
             line = Table.grid(padding=(0, 2))
             line.add_row(ProgressBar(total, done, width=20), text)

@@ -18,7 +18,7 @@ def describe_need(shape: GroupShape, unit: str) -> str:
     return counted(shape.slots, unit) + typed + (f", with {others} for each worker" if others else "")
 
 
-def describe_supply(pools: Sequence[Pool], shape: GroupShape, resources: Resources) -> str:
+def describe_available(pools: Sequence[Pool], shape: GroupShape, resources: Resources) -> str:
     """Describes what the cluster has of the resources that the shape needs."""
     parts = [counted(sum(pool.slots for pool in pools), resources.unit)]
     if shape.gpu_type and pools:
@@ -38,15 +38,15 @@ def check_stages_fit(stages: Sequence[Stage], pools: Sequence[Pool], resources: 
         name, shape = stage.name, stage.shape
         if stage.finished or resources.autoscaling or FreeResources.without_other_jobs(pools).fits(shape):
             continue
-        supply = describe_supply(pools, shape, resources)
+        available = describe_available(pools, shape, resources)
         grows = "" if resources.local else " If the cluster adds nodes on demand, set `cluster.autoscaling: true`."
-        if not shape.is_choosy:
+        if not shape.is_constrained:
             raise UsageError(
-                f"stages.{name}.devices: {shape.workers} were asked for, but {supply}. "
+                f"stages.{name}.devices: {shape.workers} were asked for, but {available}. "
                 f"Lower it, or use `devices: auto`.{grows}"
             )
         raise UsageError(
-            f"stages.{name}: asks for {describe_need(shape, resources.unit)}, but {supply}. "
+            f"stages.{name}: asks for {describe_need(shape, resources.unit)}, but {available}. "
             f"Change its `devices`, `gpu_type` or `resources`.{grows}"
         )
 
@@ -54,55 +54,55 @@ def check_stages_fit(stages: Sequence[Stage], pools: Sequence[Pool], resources: 
 class CapacityMonitor:
     """Watches the stages that wait for devices, and asks the autoscaler for more nodes."""
 
-    def __init__(self, backend: Backend, patience: float) -> None:
+    def __init__(self, backend: Backend, timeout: float) -> None:
         """`timeout` limits the wait for nodes that have left a cluster that does not autoscale."""
         self._backend = backend
-        self._patience = patience
+        self._timeout = timeout
         self._missing_since: dict[str, float] = {}
-        self._said: dict[str, tuple[str, float]] = {}
+        self._logged: dict[str, tuple[str, float]] = {}
         self.waiting_for: dict[str, str] = {}
 
-    def review(self, shapes: Mapping[str, GroupShape], running: Sequence[GroupShape], now: float) -> dict[str, str]:
+    def check(self, shapes: Mapping[str, GroupShape], running: Sequence[GroupShape], now: float) -> dict[str, str]:
         """Logs what the stages without a job wait for. Returns an error message for each that has timed out."""
         pools, resources = self._backend.pools(), self._backend.resources
-        free, whole = FreeResources(pools), FreeResources.without_other_jobs(pools)
-        missing = [name for name, shape in shapes.items() if not whole.fits(shape)]
+        free, total = FreeResources(pools), FreeResources.without_other_jobs(pools)
+        missing = [name for name, shape in shapes.items() if not total.fits(shape)]
         # An autoscaler counts the nodes that failed our checks, so it will not replace them.
         fault = self._backend.node_fault()
         may_grow = resources.autoscaling and not fault
         self._missing_since = {name: self._missing_since.get(name, now) for name in missing if not may_grow}
         self.waiting_for = {}
-        given_up = {}
+        timed_out = {}
         for name, shape in shapes.items():
             if free.fits(shape):
-                self._said.pop(name, None)
+                self._logged.pop(name, None)
                 continue
-            need, supply = describe_need(shape, resources.unit), describe_supply(pools, shape, resources)
+            need, available = describe_need(shape, resources.unit), describe_available(pools, shape, resources)
             if name not in missing:
                 self._wait(name, f"{need}, while other jobs hold part of the cluster", now)
             elif may_grow:
-                self._wait(name, f"the autoscaler to add {need}; {supply}", now)
-            elif now - self._missing_since[name] < self._patience:
-                self._wait(name, f"{need}, for up to {duration(self._patience)}; {supply}", now)
+                self._wait(name, f"the autoscaler to add {need}; {available}", now)
+            elif now - self._missing_since[name] < self._timeout:
+                self._wait(name, f"{need}, for up to {duration(self._timeout)}; {available}", now)
             else:
                 remedy = fault or "Add nodes, lower its `devices`, or raise `cluster.wait_for_nodes`."
-                given_up[name] = f"it waited {duration(self._patience)} for {need}, but {supply}. {remedy}"
+                timed_out[name] = f"it waited {duration(self._timeout)} for {need}, but {available}. {remedy}"
         if resources.autoscaling:
-            self._backend.ask_for(_next_wish([*running, *shapes.values()], pools))
-        return given_up
+            self._backend.request_nodes(_next_request([*running, *shapes.values()], pools))
+        return timed_out
 
     def _wait(self, name: str, what: str, now: float) -> None:
         self.waiting_for[name] = what
-        said, when = self._said.get(name, ("", now))
-        if said != what or now - when > _REMINDER_SECONDS:
-            self._said[name] = what, now
+        logged, when = self._logged.get(name, ("", now))
+        if logged != what or now - when > _REMINDER_SECONDS:
+            self._logged[name] = what, now
             logger.info(f"'{name}' waits for {what}.")
 
 
-def _next_wish(shapes: list[GroupShape], pools: Sequence[Pool]) -> list[GroupShape]:
+def _next_request(shapes: list[GroupShape], pools: Sequence[Pool]) -> list[GroupShape]:
     """Returns a request that makes one more stage fit. An autoscaler ignores a request that it cannot grant whole."""
     shapes = sorted(shapes, key=lambda shape: shape.slots)
     if missing := [shape for shape in shapes if not FreeResources(pools).fits(shape)]:
         return missing[:1]
     together = (shapes[:count] for count in range(2, len(shapes) + 1))
-    return next((wish for wish in together if not FreeResources(pools).allocate_all(wish)), [])
+    return next((requested for requested in together if not FreeResources(pools).allocate_all(requested)), [])

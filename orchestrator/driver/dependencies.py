@@ -31,7 +31,7 @@ class Dependencies:
         names = self._start.config.stage(stage.name).needed
         return {name: min(self._start.needed_step(stage.name, round_, name), self._end(name)) for name in names}
 
-    def lacking(self, stage: Stage, now: float) -> dict[str, int]:
+    def missing_needs(self, stage: Stage, now: float) -> dict[str, int]:
         if stage.finished:
             return {}
         if self._not_reached(stage).keys() - self._stages.keys() and now - self._polled >= _POLL_SECONDS:

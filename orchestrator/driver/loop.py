@@ -4,14 +4,14 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from orchestrator import scheduler
 from orchestrator.console.progress import Display, StageRow
 from orchestrator.console.text import counted
 from orchestrator.driver.capacity import CapacityMonitor
 from orchestrator.driver.stage_tracker import StageTracker, TrackedStage
 from orchestrator.driver.worker_groups import Report, WorkerGroups
-from orchestrator.scheduler import Evaluate, MakePreview, Resize, StopGroup, Train
 from orchestrator.scheduler.allocation import time_left
+from orchestrator.scheduler.policy import current_round, due_preview, schedule
+from orchestrator.scheduler.state import Action, Evaluate, MakePreview, Resize, State, StopGroup, Train
 from orchestrator.startup.placement import previewed_round
 from orchestrator.status.heartbeat import Heartbeats, StageNews
 from schemas import events
@@ -47,18 +47,18 @@ class Driver:
         self._display = display
         self._evicted = False
         self._workers = {name: stage.shape.workers for name, stage in tracker.all.items()}
-        draws = len(start.without_samples) < len(start.plans)
-        self._state = scheduler.State(
+        has_samples = len(start.without_samples) < len(start.plans)
+        self._state = State(
             groups.backend.pools(),
             tracker.in_training(),
-            preview_every=start.config.preview.every if start.config.preview and draws else None,
+            preview_every=start.config.preview.every if start.config.preview and has_samples else None,
             previewed_round=previewed_round(store, start, tracker.in_training()),
         )
         for stage in self._state.stages:
-            stage.served_in_round = scheduler.current_round(self._state.stages)
+            stage.last_job_round = current_round(self._state.stages)
 
-    def run(self, stop_request: Callable[[], str | None], on_news: Callable[[], None] = lambda: None) -> None:
-        """`stop_request` returns a reason to stop, if any. `on_news` is called for each new result in the store."""
+    def run(self, stop_request: Callable[[], str | None], on_result: Callable[[], None] = lambda: None) -> None:
+        """`stop_request` returns a reason to stop, if any. `on_result` is called for each new result in the store."""
         with Heartbeats(self._store) as heartbeats:
             while True:
                 self._refresh()
@@ -69,14 +69,14 @@ class Driver:
                 if not self._groups.stopping:
                     self._dispatch()
                 stages = self._stages.values()
-                heartbeats.update({stage.name: self._news(stage) for stage in stages})
+                heartbeats.update({stage.name: self._heartbeat_state(stage) for stage in stages})
                 self._display.show([self._row(stage) for stage in stages], self._time_left)
-                if self._at_rest():
+                if self._is_done():
                     return
                 for report in self._groups.poll():
                     self._handle(report)
                     if isinstance(report.event, events.Committed | events.Evaluated | events.PreviewSaved):
-                        on_news()
+                        on_result()
 
     def _refresh(self) -> None:
         self._tracker.refresh(self._groups.now(), self._groups.start_seconds)
@@ -91,26 +91,26 @@ class Driver:
         failures = (stage.failure for stage in self._stages.values())
         return "the store's failure" if any(failure and failure.kind == "store" for failure in failures) else None
 
-    def _at_rest(self) -> bool:
+    def _is_done(self) -> bool:
         if self._groups.busy or any(stage.uploading is not None for stage in self._stages.values()):
             return False
         finished = all(stage.finished for stage in self._state.stages)
         # With no node left, the last scores wait for the next start.
-        scores_follow = any(stage.owes_scores for stage in self._state.stages) and self._groups.all()
-        preview_follows = scheduler.due_preview(self._state) is not None and self._groups.all()
+        scores_follow = any(stage.has_pending_evaluation for stage in self._state.stages) and self._groups.all()
+        preview_follows = due_preview(self._state) is not None and self._groups.all()
         return self._groups.stopping or (finished and not preview_follows and not scores_follow)
 
     def _dispatch(self) -> None:
-        while actions := scheduler.schedule(self._state):
+        while actions := schedule(self._state):
             for action in actions:
                 self._apply(action)
             self._state.groups = self._groups.all()
         shapes = {stage.name: stage.shape for stage in self._state.active() if not stage.busy}
         running = [stage.shape for stage in self._state.active() if stage.busy]
-        for name, message in self._capacity.review(shapes, running, self._groups.now()).items():
+        for name, message in self._capacity.check(shapes, running, self._groups.now()).items():
             self._tracker.fail(name, Failure(message=message))
 
-    def _apply(self, action: scheduler.Action) -> None:
+    def _apply(self, action: Action) -> None:
         match action:
             case Train(place, name, to_step):
                 stage = self._stages[name]
@@ -125,9 +125,9 @@ class Driver:
                 )
                 stage.group = self._groups.assign(place, job, self._start.config.stage(name).watchdog)
                 stage.busy = True
-                stage.served_in_round = scheduler.current_round(self._state.stages)
+                stage.last_job_round = current_round(self._state.stages)
                 stage.step_at_dispatch = stage.reached
-                self._announce_workers(stage)
+                self._log_resize(stage)
             case Evaluate(place, name):
                 stage = self._stages[name]
                 evaluation = EvaluateJob(start=self._start, code=self._code, **stage.pending_evaluations[0]._asdict())
@@ -140,11 +140,11 @@ class Driver:
                 self._state.previewing = self._groups.assign(place, preview, watchdog)
                 self._state.previewed_round = round_
             case StopGroup(group):
-                self._groups.dismiss(group)
+                self._groups.stop_group(group)
             case Resize(name, workers):
                 self._stages[name].shape = self._stages[name].shape.of(workers)
 
-    def _announce_workers(self, stage: TrackedStage) -> None:
+    def _log_resize(self, stage: TrackedStage) -> None:
         if (before := self._workers[stage.name]) != stage.shape.workers:
             self._workers[stage.name] = stage.shape.workers
             logger.info(f"'{stage.name}' goes on with {counted(stage.shape.workers, 'GPU')} in place of {before}.")
@@ -177,7 +177,7 @@ class Driver:
             case events.PreviewSaved():
                 logger.info(f"Preview of round {event.preview.round}: {event.location}")
             case events.Evaluated():
-                self._tracker.scored(event.evaluation)
+                self._tracker.evaluation_done(event.evaluation)
             case events.Notice():
                 logger.log(logging.WARNING if event.warning else logging.INFO, event.text)
 
@@ -202,7 +202,7 @@ class Driver:
         elif isinstance(job, EvaluateJob):
             self._stages[job.version.stage].busy = False
             if failure:
-                self._tracker.not_scored(PendingEvaluation(job.version, job.kind), failure.message)
+                self._tracker.evaluation_failed(PendingEvaluation(job.version, job.kind), failure.message)
         elif isinstance(job, PreviewJob):
             self._state.previewing = None
             if failure:
@@ -232,14 +232,14 @@ class Driver:
         active = (stage.busy and self._groups.is_ready(stage.group)) or stage.uploading is not None
         return "running" if active else "waiting"
 
-    def _news(self, stage: TrackedStage) -> StageNews:
+    def _heartbeat_state(self, stage: TrackedStage) -> StageNews:
         state = self._state_of(stage)
         waiting_for = self._capacity.waiting_for.get(stage.name)
         if awaited := self._state.awaited_by(stage):
             waiting_for = " and ".join(f"'{name}'" for name in awaited) + " to finish"
-        elif stage.lacks:
-            waiting_for = " and ".join(f"'{name}' to reach step {step:,}" for name, step in stage.lacks.items())
-        elif not stage.finished and self._state.waits_for_a_score(stage):
+        elif stage.missing_needs:
+            waiting_for = " and ".join(f"'{name}' to reach step {step:,}" for name, step in stage.missing_needs.items())
+        elif not stage.finished and self._state.waits_for_evaluation(stage):
             waiting_for = "the score that decides on early stopping"
         return StageNews(state, stage.failure, waiting_for if state == "waiting" else None)
 
@@ -248,7 +248,7 @@ class Driver:
         stages = []
         for stage in self._tracker.in_training():
             row = self._row(stage)
-            current = replace(stage, committed=row.step, uploading=None, under_way=0)
+            current = replace(stage, committed=row.step, uploading=None, reported_step=0)
             if row.seconds_per_step:
                 current.seconds_per_example *= row.seconds_per_step / stage.seconds_per_step(self._workers[stage.name])
             stages.append(current)

@@ -19,13 +19,13 @@ from workers.store import RunStore
 from workers.store.scores import PendingEvaluation, pending_evaluations
 
 # A stage fails after this many commit conflicts with no checkpoint of its own in between.
-_MAX_LOST_RACES = 3
+_MAX_COMMIT_CONFLICTS = 3
 # After this many evaluations in a row have lost their workers, the stage trains on without evaluation.
 _MAX_LOST_EVALUATIONS = 3
 _MAX_IDLE_JOBS = 5
 _MAX_STEPS_TO_RECOVER = 1000
-_FIRST_PAUSE_SECONDS = 5
-_MAX_PAUSE_SECONDS = 300
+_FIRST_BACKOFF_SECONDS = 5
+_MAX_BACKOFF_SECONDS = 300
 
 
 @dataclass
@@ -35,9 +35,9 @@ class TrackedStage(scheduler.Stage):
     highest: int = 0
     resumed_version: int = 0
     progress: Progress | None = None
-    lost_races: int = 0
+    commit_conflicts: int = 0
     lost_groups: int = 0
-    rests_until: float = 0
+    retry_at: float = 0
     upload_began: float = 0
     upload_seconds: float = 0
     failure: Failure | None = None
@@ -75,18 +75,18 @@ class StageTracker:
     def refresh(self, now: float, group_start_seconds: float) -> None:
         """Updates the fields that the scheduler reads."""
         for stage in self.all.values():
-            stage.unscored_step = stage.pending_evaluations[0].version.step if stage.pending_evaluations else None
-            stage.resting = now < stage.rests_until
-            stage.under_way = stage.progress.step if stage.progress and stage.busy else 0
+            stage.unevaluated_step = stage.pending_evaluations[0].version.step if stage.pending_evaluations else None
+            stage.backing_off = now < stage.retry_at
+            stage.reported_step = stage.progress.step if stage.progress and stage.busy else 0
             stage.seconds_per_example = self._throughput.seconds_per_example(stage.name)
             stage.restart_seconds = group_start_seconds + 2 * stage.upload_seconds  # one upload, one download
         for stage in self.in_training():
-            self._review_needs(stage, now)
+            self._check_needs(stage, now)
 
-    def _review_needs(self, stage: TrackedStage, now: float) -> None:
-        before = stage.lacks
-        stage.lacks = self.dependencies.lacking(stage, now)
-        for name, step in stage.lacks.items():
+    def _check_needs(self, stage: TrackedStage, now: float) -> None:
+        before = stage.missing_needs
+        stage.missing_needs = self.dependencies.missing_needs(stage, now)
+        for name, step in stage.missing_needs.items():
             needs = f"it needs '{name}' at step {step:,}"
             if name in self.all and (failure := self.all[name].failure) and self.all[name].uploading is None:
                 message = f"{needs}, which that has not reached."
@@ -115,7 +115,7 @@ class StageTracker:
         stage.highest, stage.committed = version.number, version.step
         stage.uploading = None
         stage.upload_seconds = now - stage.upload_began
-        stage.lost_races = stage.lost_groups = 0
+        stage.commit_conflicts = stage.lost_groups = 0
         stage.pending_evaluations += [PendingEvaluation(version, kind) for kind in version.due if stage.evaluated]
         self._throughput.note(version)
         self._check_blow_up(stage, version)
@@ -132,7 +132,7 @@ class StageTracker:
         if text and stage.finished:
             self._fail_followers(stage.name, Failure(message=text))
 
-    def scored(self, evaluation: Evaluation) -> None:
+    def evaluation_done(self, evaluation: Evaluation) -> None:
         stage = self.all[evaluation.stage]
         stage.lost_evaluations = 0
         stage.pending_evaluations = [
@@ -149,7 +149,7 @@ class StageTracker:
                 stage.plan = stage.plan.ending_at(step)
                 logger.info(f"'{name}' stops early, at step {step:,}: {early_stop.reason}.")
 
-    def not_scored(self, item: PendingEvaluation, cause: str) -> None:
+    def evaluation_failed(self, item: PendingEvaluation, cause: str) -> None:
         stage = self.all[item.version.stage]
         stage.pending_evaluations = [other for other in stage.pending_evaluations if other != item]
         what = "validation" if item.kind == "validation" else "FID or KID"
@@ -174,16 +174,16 @@ class StageTracker:
     def commit_lost(self, name: str, winner: Version | None) -> None:
         stage = self.all[name]
         stage.uploading = None
-        stage.lost_races += 1
+        stage.commit_conflicts += 1
         self.adopt_checkpoint(winner)
         cause = f"another writer{f' ({describe_writer(winner)})' if winner else ''} published first"
-        if winner and (objection := conflict_with(winner, self._start)):
-            self.fail(name, Failure(message=objection))
+        if winner and (conflict := conflict_with(winner, self._start)):
+            self.fail(name, Failure(message=conflict))
         elif stage.finished or stage.failure:
             return
-        elif stage.lost_races >= _MAX_LOST_RACES:
+        elif stage.commit_conflicts >= _MAX_COMMIT_CONFLICTS:
             remedy = "Stop one of the two commands, or give each its own --stage."
-            self.fail(name, Failure(message=f"{cause}, {stage.lost_races} times in a row. {remedy}"))
+            self.fail(name, Failure(message=f"{cause}, {stage.commit_conflicts} times in a row. {remedy}"))
         else:
             logger.warning(f"{name}: {cause}. Continuing from step {stage.committed:,}.")
 
@@ -210,9 +210,9 @@ class StageTracker:
             remedy = "If memory ran out, lower `micro_batch_size`; if the machines are at fault, raise `retries`."
             self.fail(name, Failure(message=f"{cause}{times}. {remedy}"))
             return
-        pause = pause_before_retry(stage.lost_groups)
-        stage.rests_until = now + pause
-        when = f" in {duration(pause)}" if pause else ""
+        backoff = retry_backoff(stage.lost_groups)
+        stage.retry_at = now + backoff
+        when = f" in {duration(backoff)}" if backoff else ""
         retry = f"retry {stage.lost_groups} of {retries}"
         logger.warning(f"{name}: {cause}. Continuing from step {stage.committed:,}{when} ({retry}).")
 
@@ -237,6 +237,6 @@ def _follower_kind(cause: Failure) -> FailureKind:
     return "other" if cause.kind == "diverged" else cause.kind
 
 
-def pause_before_retry(retry: int) -> float:
+def retry_backoff(retry: int) -> float:
     """Returns the exponential backoff. The first retry is immediate, since most failures do not repeat."""
-    return 0 if retry == 1 else min(_FIRST_PAUSE_SECONDS << min(retry - 2, 16), _MAX_PAUSE_SECONDS)
+    return 0 if retry == 1 else min(_FIRST_BACKOFF_SECONDS << min(retry - 2, 16), _MAX_BACKOFF_SECONDS)

@@ -9,19 +9,20 @@ from typing import NamedTuple, Self
 
 from orchestrator.backends import Backend
 from orchestrator.console.text import counted, duration
-from orchestrator.scheduler import Group, NewGroup
+from orchestrator.scheduler.resources import NewGroup
+from orchestrator.scheduler.state import Group
 from schemas import events
 from schemas.errors import RunError
 from schemas.events import Event
 from schemas.jobs import Job
 
 _POLL_SECONDS = 0.2
-_PATIENCE_SECONDS = 60
+_REMINDER_SECONDS = 60
 _MAX_START_OR_END_SECONDS = 1800
 _MAX_ABORT_SECONDS = 120
-_FAREWELL_SECONDS = 30
+_SHUTDOWN_TIMEOUT_SECONDS = 30
 # Ray is slow to notice a dead node, so this many groups in a row may fail to be placed without using up a retry.
-_EXCUSED_MISSES = 3
+_MAX_UNPLACED_GROUPS = 3
 # A longer gap between two polls means that the driver itself was suspended, and its workers with it.
 _MAX_GAP_SECONDS = 60
 
@@ -40,7 +41,7 @@ class _Group(Group):
     ready: bool = False
     uploads: int = 0
     watchdog: float | None = None
-    silence: float = 0
+    silent_seconds: float = 0
     broken: str | None = None
     """If set, this says why the group cannot continue."""
 
@@ -64,10 +65,10 @@ class WorkerGroups:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
-            self._take_leave()
+            self._shut_down()
         elif issubclass(kind, Exception):  # a second Ctrl-C does not wait
             with contextlib.suppress(RunError):  # Ray may be what failed
-                self._take_leave()
+                self._shut_down()
 
     def all(self) -> list[Group]:
         return list(self._groups.values())
@@ -92,20 +93,20 @@ class WorkerGroups:
         group.busy = True
         group.watchdog = watchdog
         if group.ready:
-            group.silence = 0
+            group.silent_seconds = 0
             self.backend.send(group.id, job)
         return group.id
 
-    def dismiss(self, group: int) -> None:
+    def stop_group(self, group: int) -> None:
         if group in self._groups and not self._groups[group].closing:
             self._groups[group].closing = True
-            self.backend.dismiss(group)
+            self.backend.stop_group(group)
 
     def request_stop(self) -> None:
         """Stops all groups. Each job first saves the step that it has reached."""
         self.stopping = True
         for group in self._groups.values():
-            self.dismiss(group.id)
+            self.stop_group(group.id)
             if not group.ready:
                 group.job = None
                 group.busy = False
@@ -114,14 +115,14 @@ class WorkerGroups:
         messages = self.backend.messages(_POLL_SECONDS)
         gap = min(self.now() - self._polled, _MAX_GAP_SECONDS)
         self._polled = self.now()
-        reports = [report for message in messages if (report := self._follow(*message))]
+        reports = [report for message in messages if (report := self._track(*message))]
         heard = {group for group, _ in messages}
         for group in [group for group in self._groups.values() if group.id not in heard]:
-            if (event := self._watch(group, gap)) and (report := self._follow(group.id, event)):
+            if (event := self._check_watchdog(group, gap)) and (report := self._track(group.id, event)):
                 reports.append(report)
         return reports
 
-    def _follow(self, number: int | None, event: Event) -> Report | None:
+    def _track(self, number: int | None, event: Event) -> Report | None:
         if number is None:
             return Report(None, event)
         group = self._groups.get(number)
@@ -129,12 +130,12 @@ class WorkerGroups:
             return None
         if isinstance(event, events.GroupReady):
             group.ready = True
-            self.start_seconds = group.silence
+            self.start_seconds = group.silent_seconds
             self._unplaced = 0
             if group.job and not group.closing:
                 self.backend.send(group.id, group.job)
         if group.ready and not isinstance(event, events.Notice | events.Draining):
-            group.silence = 0
+            group.silent_seconds = 0
 
         match event:
             case events.Uploading():
@@ -142,7 +143,7 @@ class WorkerGroups:
             case events.Committed() | events.CommitLost() | events.StageFailed():
                 group.uploads -= 1
             case events.Draining():
-                self.dismiss(group.id)
+                self.stop_group(group.id)
             case events.GroupBroken() if group.broken is None:
                 group.broken = event.cause
                 group.closing = True
@@ -154,39 +155,39 @@ class WorkerGroups:
             case events.GroupEnded():
                 del self._groups[number]
                 self._unplaced += event.unplaced
-                excused = event.unplaced and self._unplaced <= _EXCUSED_MISSES
+                excused = event.unplaced and self._unplaced <= _MAX_UNPLACED_GROUPS
                 return Report(number, events.GroupEnded(error=group.broken or event.error, unplaced=excused), group.job)
         return Report(number, event)
 
-    def _watch(self, group: _Group, gap: float) -> Event | None:
+    def _check_watchdog(self, group: _Group, gap: float) -> Event | None:
         """Runs the watchdog, which aborts a group that should be reporting and has been silent for too long."""
         if group.ready and not (group.busy or group.uploads or group.closing):
             return None
-        before = group.silence
-        group.silence += gap
+        before = group.silent_seconds
+        group.silent_seconds += gap
         if group.broken:
-            if group.silence <= _MAX_ABORT_SECONDS:
+            if group.silent_seconds <= _MAX_ABORT_SECONDS:
                 return None
             self.backend.abort(group.id)
             return events.GroupEnded()  # Ray will not reassign devices that the group still holds
 
         limit = group.watchdog if group.ready and (group.busy or group.uploads) else _MAX_START_OR_END_SECONDS
-        if limit is not None and before <= limit < group.silence:
+        if limit is not None and before <= limit < group.silent_seconds:
             what = "reported nothing for" if group.ready else "did not start within"
             cause = f"its workers {what} {duration(limit)}"
             if not self.backend.resources.concurrent:
                 return events.Notice(text=f"The job seems to hang: {cause}. Only Ray can restart it.", warning=True)
             self.backend.abort(group.id)
-            group.silence = 0
+            group.silent_seconds = 0
             return events.GroupBroken(cause=f"{cause} (see `watchdog`)" if group.ready else cause)
-        if not group.ready and before // _PATIENCE_SECONDS < group.silence // _PATIENCE_SECONDS:
+        if not group.ready and before // _REMINDER_SECONDS < group.silent_seconds // _REMINDER_SECONDS:
             need = counted(group.shape.slots, self.backend.resources.unit)
             return events.Notice(text=f"Still waiting for a group of workers to start on {need}.")
         return None
 
-    def _take_leave(self) -> None:
+    def _shut_down(self) -> None:
         """Waits for running groups to finish their store maintenance. Groups that are still starting have none."""
         self.request_stop()
-        deadline = self.now() + _FAREWELL_SECONDS
+        deadline = self.now() + _SHUTDOWN_TIMEOUT_SECONDS
         while any(group.ready for group in self._groups.values()) and self.now() < deadline:
             self.poll()

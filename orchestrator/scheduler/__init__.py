@@ -1,40 +1,10 @@
-"""What runs next, and where: a pure function from the state of a run to actions.
+"""Decides what runs next, and where, without reading a clock, a store or a cluster.
 
-`schedule` is that function. Nothing here reads a clock, a store or a cluster.
+Start with `policy.schedule`, a pure function from the `State` of a run to actions. The names here serve to plan a run.
 """
 
-from orchestrator.scheduler.policy import current_round, due_preview, schedule
-from orchestrator.scheduler.resources import Allocation, FreeResources, GroupShape, NewGroup, Pool
-from orchestrator.scheduler.state import (
-    Action,
-    EarlyStopGate,
-    Evaluate,
-    Group,
-    MakePreview,
-    Resize,
-    Stage,
-    State,
-    StopGroup,
-    Train,
-)
+from orchestrator.scheduler.policy import current_round
+from orchestrator.scheduler.resources import FreeResources, GroupShape, Pool
+from orchestrator.scheduler.state import EarlyStopGate, Stage
 
-__all__ = [
-    "Action",
-    "Allocation",
-    "EarlyStopGate",
-    "Evaluate",
-    "FreeResources",
-    "Group",
-    "GroupShape",
-    "MakePreview",
-    "NewGroup",
-    "Pool",
-    "Resize",
-    "Stage",
-    "State",
-    "StopGroup",
-    "Train",
-    "current_round",
-    "due_preview",
-    "schedule",
-]
+__all__ = ["EarlyStopGate", "FreeResources", "GroupShape", "Pool", "Stage", "current_round"]

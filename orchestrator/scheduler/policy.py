@@ -13,12 +13,12 @@ other shapes are stopped for it, and no stage behind it may take the devices tha
 
 from collections.abc import Sequence
 
-from orchestrator.scheduler.allocation import divide
+from orchestrator.scheduler.allocation import divide_gpus
 from orchestrator.scheduler.resources import FreeResources, GroupShape, NewGroup
 from orchestrator.scheduler.state import Action, Evaluate, Group, MakePreview, Resize, Stage, State, StopGroup, Train
 
 # A stage that is ahead lets the others catch up, but goes first after this many rounds, so that it never starves.
-_ROUNDS_WITHOUT_A_JOB = 2
+_MAX_ROUNDS_WITHOUT_JOB = 2
 
 
 def current_round(stages: Sequence[Stage]) -> int:
@@ -38,16 +38,16 @@ def due_preview(state: State) -> int | None:
 
 def schedule(state: State) -> list[Action]:
     """Returns the next actions. One decision can allow another, so apply them and call again until there are none."""
-    return _resizes(state) or _jobs(state)
+    return _resize_actions(state) or _job_actions(state)
 
 
-def _resizes(state: State) -> list[Action]:
-    division = divide(state)
+def _resize_actions(state: State) -> list[Action]:
+    division = divide_gpus(state)
     actions: list[Action] = []
     # A finished stage holds its devices until its last scores are in, so a resized stage could not use them yet.
-    lingers = any(stage.finished and stage.owes_scores for stage in state.stages)
+    devices_held = any(stage.finished and stage.has_pending_evaluation for stage in state.stages)
     for stage in state.stages:
-        if lingers and state.group_of(stage):
+        if devices_held and state.group_of(stage):
             continue
         if (workers := division.get(stage.name, stage.shape.workers)) != stage.shape.workers:
             actions.append(Resize(stage.name, workers))
@@ -56,108 +56,108 @@ def _resizes(state: State) -> list[Action]:
     return list(dict.fromkeys(actions))
 
 
-def _evaluations(state: State, offer: "_Offer", whole: FreeResources) -> list[Evaluate]:
+def _evaluation_actions(state: State, assigner: "_Assigner", total: FreeResources) -> list[Evaluate]:
     """Evaluates stages on their own groups. An unfinished stage without a group queues for one as if to train."""
     actions = []
     for stage in state.stages:
-        if stage.busy or stage.resting:
+        if stage.busy or stage.backing_off:
             continue
-        if state.can_be_scored(stage):
-            place: int | NewGroup | None = offer.take_own(stage)
+        if state.can_be_evaluated(stage):
+            place: int | NewGroup | None = assigner.take_own(stage)
             if place is None and stage.finished and stage.uploading is None:
-                place = offer.take_any(state.stages, [stage] if whole.fits(stage.shape) else [])
+                place = assigner.take_any(state.stages, [stage] if total.fits(stage.shape) else [])
             if place is not None:
                 actions.append(Evaluate(place, stage.name))
-        elif stage.finished and stage.owes_scores and stage.uploading is not None:
-            offer.take_own(stage)  # keeps the group to evaluate the last checkpoint
+        elif stage.finished and stage.has_pending_evaluation and stage.uploading is not None:
+            assigner.take_own(stage)  # keeps the group to evaluate the last checkpoint
     return actions
 
 
-def _jobs(state: State) -> list[Action]:
-    offer = _Offer(state)
-    whole = FreeResources(state.pools)
-    ready = [stage for stage in state.active() if not stage.busy and not stage.resting and whole.fits(stage.shape)]
-    overdue = current_round(state.stages) - _ROUNDS_WITHOUT_A_JOB
-    ready.sort(key=lambda stage: (stage.served_in_round is None or stage.served_in_round > overdue, stage.rounds_done))
-    evaluations = _evaluations(state, offer, whole)
+def _job_actions(state: State) -> list[Action]:
+    assigner = _Assigner(state)
+    total = FreeResources(state.pools)
+    ready = [stage for stage in state.active() if not stage.busy and not stage.backing_off and total.fits(stage.shape)]
+    overdue = current_round(state.stages) - _MAX_ROUNDS_WITHOUT_JOB
+    ready.sort(key=lambda stage: (stage.last_job_round is None or stage.last_job_round > overdue, stage.rounds_done))
+    evaluations = _evaluation_actions(state, assigner, total)
     ready = [stage for stage in ready if all(stage.name != action.stage for action in evaluations)]
     actions = list[Action](evaluations)
 
-    held = [s for s in ready if (s.lacks or state.waits_for_a_score(s)) and not state.can_be_scored(s)]
+    paused = [s for s in ready if (s.missing_needs or state.waits_for_evaluation(s)) and not state.can_be_evaluated(s)]
     if (round_ := due_preview(state)) is not None:
-        held += [stage for stage in ready if stage.rounds_done == round_ and stage not in held]
+        paused += [stage for stage in ready if stage.rounds_done == round_ and stage not in paused]
         committed = all(stage.committed >= stage.end_of_round(round_) for stage in state.stages)
-        place = offer.take_for_preview(state.stages, held)
+        place = assigner.take_for_preview(state.stages, paused)
         if place is not None and committed and state.previewing is None:
             actions.append(MakePreview(place, round_))
 
-    ready = [stage for stage in ready if stage not in held]
+    ready = [stage for stage in ready if stage not in paused]
     for position, stage in enumerate(ready):
-        place = offer.take_for(stage, others=held + ready[position + 1 :])
-        if place is not None and state.can_be_scored(stage):
+        place = assigner.take_for(stage, others=paused + ready[position + 1 :])
+        if place is not None and state.can_be_evaluated(stage):
             actions.append(Evaluate(place, stage.name))
         elif place is not None:
             actions.append(Train(place, stage.name, stage.end_of_round(stage.rounds_done + 1)))
-        elif stage.uploading is None and not offer.will_free_group_for(stage):
-            actions += offer.make_room(stage.shape)
+        elif stage.uploading is None and not assigner.will_free_group_for(stage):
+            actions += assigner.reserve(stage.shape)
         else:
-            held.append(stage)
+            paused.append(stage)
 
-    unwanted = [group for group in offer.idle if not any(group.shape.suits(stage.shape) for stage in held)]
+    unwanted = [group for group in assigner.idle if not any(group.shape.satisfies(stage.shape) for stage in paused)]
     return actions + [StopGroup(group.id) for group in unwanted]
 
 
-class _Offer:
+class _Assigner:
     """Tracks the idle groups and free devices that one call of `schedule` has not assigned yet."""
 
     def __init__(self, state: State) -> None:
         self.idle = [group for group in state.groups if not group.busy and not group.closing]
         self._pools = state.pools
-        self._now = FreeResources(state.pools, (stage.shape for stage in state.stages if not stage.finished))
-        self._soon = self._now.copy()  # what will be free once the closing groups have ended
+        self._free_now = FreeResources(state.pools, (stage.shape for stage in state.stages if not stage.finished))
+        self._free_soon = self._free_now.copy()  # what will be free once the closing groups have ended
         for group in state.groups:
-            self._now.occupy(group.shape, group.allocation)
+            self._free_now.occupy(group.shape, group.allocation)
             if not group.closing:
-                self._soon.occupy(group.shape, group.allocation)
-        self._taken = [group.shape for group in state.groups if group.busy and not group.closing]
+                self._free_soon.occupy(group.shape, group.allocation)
+        self._busy_shapes = [group.shape for group in state.groups if group.busy and not group.closing]
         self._previewing = state.previewing
 
     def _take(self, group: Group) -> int:
         self.idle.remove(group)
-        self._taken.append(group.shape)
+        self._busy_shapes.append(group.shape)
         return group.id
 
     def _start(self, shape: GroupShape) -> NewGroup | None:
         # Devices that are free now may be reserved for a stage that waits for more of them.
-        new = self._now.allocate(shape) if self._soon.fits(shape) else None
+        new = self._free_now.allocate(shape) if self._free_soon.fits(shape) else None
         if new:
-            self._soon.occupy(shape, new.allocation)
-            self._taken.append(shape)
+            self._free_soon.occupy(shape, new.allocation)
+            self._busy_shapes.append(shape)
         return new
 
     def take_own(self, stage: Stage) -> int | None:
         return next((self._take(group) for group in self.idle if group.id == stage.group), None)
 
-    def take_for_preview(self, stages: Sequence[Stage], held: list[Stage]) -> int | NewGroup | None:
-        place = self.take_any(stages, held)
+    def take_for_preview(self, stages: Sequence[Stage], paused: list[Stage]) -> int | NewGroup | None:
+        place = self.take_any(stages, paused)
         if isinstance(place, int) and self._previewing is None:
             self._previewing = place
         return place
 
-    def take_any(self, stages: Sequence[Stage], held: list[Stage]) -> int | NewGroup | None:
+    def take_any(self, stages: Sequence[Stage], paused: list[Stage]) -> int | NewGroup | None:
         """Takes the idle group that training misses least, or a new one if no group is idle or will become so."""
         if not self.idle:
             # A group with the shape of a paused stage can train that stage afterwards.
-            shapes = sorted((stage.shape for stage in held), key=lambda shape: shape.slots)
+            shapes = sorted((stage.shape for stage in paused), key=lambda shape: shape.slots)
             shapes.append(GroupShape(1, min(stage.shape.slots_each for stage in stages)))
-            return None if self._taken else next(filter(None, map(self._start, shapes)), None)
+            return None if self._busy_shapes else next(filter(None, map(self._start, shapes)), None)
         needed = {stage.group for stage in stages if not stage.finished}
-        paused = {stage.group for stage in held}
-        return self._take(min(self.idle, key=lambda group: (group.id in needed, group.id not in paused)))
+        paused_groups = {stage.group for stage in paused}
+        return self._take(min(self.idle, key=lambda group: (group.id in needed, group.id not in paused_groups)))
 
     def take_for(self, stage: Stage, others: list[Stage]) -> int | NewGroup | None:
         """Takes the stage's own group, or else a spare one, a new one, or that of one of the `others`."""
-        suitable = [group for group in self.idle if group.shape.suits(stage.shape)]
+        suitable = [group for group in self.idle if group.shape.satisfies(stage.shape)]
         if own := [group for group in suitable if group.id == stage.group]:
             return self._take(own[0])
         if stage.uploading is not None:
@@ -169,25 +169,25 @@ class _Offer:
         return self._start(stage.shape) or (self._take(suitable[0]) if suitable else None)
 
     def will_free_group_for(self, stage: Stage) -> bool:
-        return any(shape.suits(stage.shape) for shape in self._taken)
+        return any(shape.satisfies(stage.shape) for shape in self._busy_shapes)
 
-    def make_room(self, shape: GroupShape) -> list[Action]:
+    def reserve(self, shape: GroupShape) -> list[Action]:
         """Stops idle groups until the shape fits, and reserves the devices so that later stages cannot take them."""
         pools = [pool for pool in self._pools if pool.serves(shape)]
         in_the_way = [group for group in self.idle if any(pool.name in group.allocation for pool in pools)]
-        room = self._soon.copy()
+        free = self._free_soon.copy()
         stopped = []
         for group in in_the_way:
-            if not room.fits(shape):
-                room.vacate(group.shape, group.allocation)
+            if not free.fits(shape):
+                free.release(group.shape, group.allocation)
                 stopped.append(group)
-        if room.allocate(shape):
-            self._soon = room
+        if free.allocate(shape):
+            self._free_soon = free
             self.idle = [group for group in self.idle if group not in stopped]
             return [StopGroup(group.id) for group in stopped]
 
         # Busy groups are in the way too, so these pools get no new job until those have finished.
         self.idle = [group for group in self.idle if group not in in_the_way]
-        for room in (self._now, self._soon):
-            room.occupy(GroupShape(1), {pool.name: pool.slots for pool in pools})
+        for free in (self._free_now, self._free_soon):
+            free.occupy(GroupShape(1), {pool.name: pool.slots for pool in pools})
         return []

@@ -31,17 +31,17 @@ class GroupShape:
         return self.workers * self.slots_each
 
     @property
-    def each(self) -> dict[str, float]:
+    def per_worker(self) -> dict[str, float]:
         return {SLOTS: self.slots_each, **dict(self.resources)}
 
     @property
-    def is_choosy(self) -> bool:
+    def is_constrained(self) -> bool:
         return bool(self.gpu_type or self.resources)
 
     def of(self, workers: int) -> "GroupShape":
         return replace(self, workers=workers)
 
-    def suits(self, needed: "GroupShape") -> bool:
+    def satisfies(self, needed: "GroupShape") -> bool:
         """Returns whether a running group of this shape can take a job that asks for `needed`."""
         return self.slots_each >= needed.slots_each and replace(self, slots_each=needed.slots_each) == needed
 
@@ -81,8 +81,8 @@ class FreeResources:
         """Pools that constrained shapes among `expected` depend on are allocated last."""
         self._pools = pools
         self._left = {pool.name: {k: v - pool.lent.get(k, 0) for k, v in pool.amounts.items()} for pool in pools}
-        choosy = [shape for shape in expected if shape.is_choosy]
-        self._contested = {pool.name: sum(map(pool.serves, choosy)) for pool in pools}
+        constrained = [shape for shape in expected if shape.is_constrained]
+        self._contested = {pool.name: sum(map(pool.serves, constrained)) for pool in pools}
 
     @classmethod
     def without_other_jobs(cls, pools: Sequence[Pool]) -> "FreeResources":
@@ -93,33 +93,33 @@ class FreeResources:
         other._left = {name: dict(left) for name, left in self._left.items()}
         return other
 
-    def _vacancies(self, shape: GroupShape) -> dict[str, int]:
-        each = shape.each.items()
+    def _capacity_by_pool(self, shape: GroupShape) -> dict[str, int]:
+        per_worker = shape.per_worker.items()
         return {
-            pool.name: max(min(math.floor(self._left[pool.name][k] / need + _ROUNDING) for k, need in each), 0)
+            pool.name: max(min(math.floor(self._left[pool.name][k] / need + _ROUNDING) for k, need in per_worker), 0)
             for pool in self._pools
             if pool.serves(shape)
         }
 
-    def most_workers(self, shape: GroupShape) -> int:
-        return sum(self._vacancies(shape).values())
+    def max_workers(self, shape: GroupShape) -> int:
+        return sum(self._capacity_by_pool(shape).values())
 
     def fits(self, shape: GroupShape) -> bool:
-        return self.most_workers(shape) >= shape.workers
+        return self.max_workers(shape) >= shape.workers
 
     def allocate(self, shape: GroupShape) -> NewGroup | None:
         """Reserves resources for the shape in as few pools as possible. Returns None if it does not fit."""
-        vacancies = self._vacancies(shape)
-        if sum(vacancies.values()) < shape.workers:
+        capacity = self._capacity_by_pool(shape)
+        if sum(capacity.values()) < shape.workers:
             return None
 
         def preference(name: str) -> tuple[int, bool, int]:
-            too_small = vacancies[name] < shape.workers
-            return self._contested[name], too_small, -vacancies[name] if too_small else vacancies[name]
+            too_small = capacity[name] < shape.workers
+            return self._contested[name], too_small, -capacity[name] if too_small else capacity[name]
 
         allocation: dict[str, int] = {}
-        for name in sorted(vacancies, key=preference):
-            if count := min(vacancies[name], shape.workers - sum(allocation.values())):
+        for name in sorted(capacity, key=preference):
+            if count := min(capacity[name], shape.workers - sum(allocation.values())):
                 allocation[name] = count
         self.occupy(shape, allocation)
         return NewGroup(shape, allocation)
@@ -132,9 +132,9 @@ class FreeResources:
     def occupy(self, shape: GroupShape, allocation: Allocation) -> None:
         for name, workers in allocation.items():
             left = self._left.get(name, {})  # the pool may have left the cluster
-            for resource, need in shape.each.items():
+            for resource, need in shape.per_worker.items():
                 if resource in left:
                     left[resource] -= workers * need
 
-    def vacate(self, shape: GroupShape, allocation: Allocation) -> None:
+    def release(self, shape: GroupShape, allocation: Allocation) -> None:
         self.occupy(shape, {name: -workers for name, workers in allocation.items()})

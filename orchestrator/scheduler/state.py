@@ -29,18 +29,18 @@ class Stage:
     committed: int = 0
     uploading: int | None = None
     """A checkpoint of this step is being uploaded. Until it is committed, only `group` can continue from it."""
-    under_way: int = 0
+    reported_step: int = 0
     """The running job last reported this step."""
     group: int | None = None
     """This group ran the stage's last job."""
     busy: bool = False
-    resting: bool = False
+    backing_off: bool = False
     after: Sequence[str] = ()
-    lacks: Mapping[str, int] = field(default_factory=dict)
+    missing_needs: Mapping[str, int] = field(default_factory=dict)
     """The next job needs checkpoints of other stages at these steps, which are not committed yet."""
     rounds_before: int = 0
     """The stages in `after` take this many rounds, and this stage's rounds are counted on from there."""
-    served_in_round: int | None = None
+    last_job_round: int | None = None
     """The run was in this round when the stage last got a job."""
     elastic: bool = False
     """If true, the scheduler chooses the world size (`devices: auto`)."""
@@ -50,7 +50,7 @@ class Stage:
     restart_seconds: float = 0
     """Moving to a new group costs this much time."""
     evaluated: bool = False
-    unscored_step: int | None = None
+    unevaluated_step: int | None = None
     """The oldest committed checkpoint that has yet to be evaluated is at this step."""
     watch: EarlyStopGate | None = None
 
@@ -67,15 +67,15 @@ class Stage:
         return self.rounds_before + self.plan.rounds_done(self.reached)
 
     @property
-    def owes_scores(self) -> bool:
-        return self.unscored_step is not None or (self.evaluated and self.uploading is not None)
+    def has_pending_evaluation(self) -> bool:
+        return self.unevaluated_step is not None or (self.evaluated and self.uploading is not None)
 
     def end_of_round(self, round_: int) -> int:
         return self.plan.end_of_round(max(round_ - self.rounds_before, 0))
 
-    def next_watched_round(self, every: int) -> int | None:
-        if self.unscored_step is not None:
-            return self.rounds_before + self.plan.rounds_done(self.unscored_step)
+    def next_gated_round(self, every: int) -> int | None:
+        if self.unevaluated_step is not None:
+            return self.rounds_before + self.plan.rounds_done(self.unevaluated_step)
         if self.committed >= self.plan.steps:
             return None
         due = (self.plan.rounds_done(self.committed) // every + 1) * every
@@ -86,7 +86,7 @@ class Stage:
         return math.ceil(self.batch_size / workers) * self.seconds_per_example
 
     def seconds_left(self, workers: int) -> float:
-        return max(self.plan.steps - max(self.reached, self.under_way), 0) * self.seconds_per_step(workers)
+        return max(self.plan.steps - max(self.reached, self.reported_step), 0) * self.seconds_per_step(workers)
 
 
 @dataclass
@@ -120,16 +120,16 @@ class State:
         """Returns the stages that have steps left and wait for no stage in their `after`."""
         return [stage for stage in self.stages if not stage.finished and not self.awaited_by(stage)]
 
-    def waits_for_a_score(self, stage: Stage) -> bool:
+    def waits_for_evaluation(self, stage: Stage) -> bool:
         watched = (
-            s.next_watched_round(s.watch.every) for s in self.stages if s.watch and stage.name in s.watch.followers
+            s.next_gated_round(s.watch.every) for s in self.stages if s.watch and stage.name in s.watch.followers
         )
         return any(round_ is not None and stage.rounds_done >= round_ for round_ in watched)
 
-    def can_be_scored(self, stage: Stage) -> bool:
-        if stage.unscored_step is None:
+    def can_be_evaluated(self, stage: Stage) -> bool:
+        if stage.unevaluated_step is None:
             return False
-        round_ = stage.rounds_before + stage.plan.rounds_done(stage.unscored_step)
+        round_ = stage.rounds_before + stage.plan.rounds_done(stage.unevaluated_step)
         sources = (s for s in self.stages if stage.watch and s.name in stage.watch.sources)
         return all(source.committed >= source.end_of_round(round_) for source in sources)
 

@@ -22,9 +22,9 @@ _ENDED = ("Complete", "Failed", "ValidationFailed")
 _POLL_SECONDS = 2
 _CONTAINER = "ray"
 _CONFIG_FILE = PurePosixPath("/etc/cascade/cascade.json")
-_CONFIG_NOTE = "cascade-config"
-_MAX_NOTE_BYTES = 255_000
-_RESTARTS = 20
+_CONFIG_ANNOTATION = "cascade-config"
+_MAX_ANNOTATION_BYTES = 255_000
+_MAX_RESTARTS = 20
 
 Manifest = dict[str, Any]
 
@@ -98,7 +98,7 @@ def _rayjob(submission: Submission, name: str) -> Manifest:
             "entrypoint": shlex.join(["cascade", "train", str(_CONFIG_FILE), *submission.stage_options()]),
             "runtimeEnvYAML": yaml.safe_dump({"env_vars": submission.stop_variables()}),
             # A job whose head is lost fails. Each retry gets a new cluster, and resumes from the store.
-            "backoffLimit": _RESTARTS,
+            "backoffLimit": _MAX_RESTARTS,
             "shutdownAfterJobFinishes": True,
             "rayClusterSpec": {
                 "rayVersion": importlib.metadata.version("ray"),
@@ -146,13 +146,13 @@ def _check(submission: Submission) -> None:
             "Put it in a Kubernetes secret, as AWS_SECRET_ACCESS_KEY or FSSPEC_<PROTOCOL>_<OPTION>, and name that in "
             "`cluster.secrets`."
         )
-    if len(json.dumps(submission.portable_config())) > _MAX_NOTE_BYTES:
+    if len(json.dumps(submission.portable_config())) > _MAX_ANNOTATION_BYTES:
         raise UsageError(
             "The config and the code of its targets exceed the 256 kB that Kubernetes allows an annotation. "
             "Install the code in `cluster.image`, and name it as package.module:Class."
         )
     if not config.cluster.raw.kuberay:  # a raw patch may add groups of workers
-        submission.check_room()
+        submission.check_stages_fit()
 
 
 def _check_store_lasts(store: str, manifest: Manifest) -> None:
@@ -174,17 +174,17 @@ def _check_store_lasts(store: str, manifest: Manifest) -> None:
 def _head(submission: Submission) -> Manifest:
     pod = _pod(submission, {"requests": {"cpu": "2", "memory": "8Gi"}, "limits": {"memory": "8Gi"}})
     # The config is an annotation, which the pod mounts as a file, so the RayJob is the only object to create.
-    source = {"path": _CONFIG_FILE.name, "fieldRef": {"fieldPath": f"metadata.annotations['{_CONFIG_NOTE}']"}}
+    source = {"path": _CONFIG_FILE.name, "fieldRef": {"fieldPath": f"metadata.annotations['{_CONFIG_ANNOTATION}']"}}
     pod["volumes"].append({"name": "config", "downwardAPI": {"items": [source]}})
     pod["containers"][0]["volumeMounts"].append({"name": "config", "mountPath": str(_CONFIG_FILE.parent)})
     raw = submission.config.cluster.raw
-    notes = {
+    annotations = {
         "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
-        _CONFIG_NOTE: json.dumps(submission.portable_config()),
+        _CONFIG_ANNOTATION: json.dumps(submission.portable_config()),
     }
     return {
         "rayStartParams": {"num-cpus": "0", "num-gpus": "0"},
-        "template": {"metadata": {"annotations": notes}, "spec": _merged(_merged(pod, raw.pod), raw.head_pod)},
+        "template": {"metadata": {"annotations": annotations}, "spec": _merged(_merged(pod, raw.pod), raw.head_pod)},
     }
 
 

@@ -39,7 +39,7 @@ class Slurm:
     def render(self, submission: Submission) -> str:
         cluster = submission.config.cluster
         gpus = submission.config.gpus_per_node
-        submission.check_room()
+        submission.check_stages_fit()
         submission.secret_variables()  # only checks that they are set, since sbatch passes the environment on
         overrides = parse_overrides(submission.assignments)
         options = {key: value for key, value in overrides.items() if "storage_options" in f"{key}{value}"}

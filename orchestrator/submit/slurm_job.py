@@ -33,7 +33,7 @@ _MAX_NODE_RESTARTS = 5
 _READY = "Ray node ready"
 
 # An `expiring` job has used most of its time. Slurm is ending an `evicted` job, and a user a `cancelled` one.
-Fate = Literal["running", "expiring", "evicted", "cancelled", "requeued"]
+JobState = Literal["running", "expiring", "evicted", "cancelled", "requeued"]
 
 
 def _say(text: str) -> None:
@@ -51,33 +51,33 @@ class _Job:
         for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
             signal.signal(number, lambda received, _: self.signals.add(received))
 
-    def fate(self) -> Fate:
+    def state(self) -> JobState:
         fields = "--Format=State:30,Reason:200,RestartCnt:30,PreemptTime:30,StartTime:30,EndTime:30"
         os.environ["SLURM_TIME_FORMAT"] = "%s"
         line = output_of("squeue", "--noheader", f"--jobs={self.id}", fields)
-        state, *reason = line.split()[:-4]
+        slurm_state, *reason = line.split()[:-4]
         restarts, preempted, began, ends = (int(text) if text.isdigit() else 0 for text in line.split()[-4:])
         if restarts > self.restarts:
             return "requeued"
         if preempted >= began > 0:
-            return "running" if state == "RUNNING" else "evicted"
-        if state == "RUNNING":
+            return "running" if slurm_state == "RUNNING" else "evicted"
+        if slurm_state == "RUNNING":
             return "expiring" if ends and time.time() > (began + ends) / 2 else "running"
         return "evicted" if reason == ["TimeLimit"] else "cancelled"
 
-    def requeue(self, *fates: Fate) -> None:
+    def requeue(self, *states: JobState) -> None:
         """Requeues the job if it is in one of these states. Slurm itself would even requeue a cancelled job."""
         if self._requeued or signal.SIGUSR2 in self.signals:
             return
         try:
-            if self.fate() in fates:
+            if self.state() in states:
                 _say(f"Requeueing job {self.id}.")
                 self._requeued = True
                 output_of("scontrol", "requeue", self.id)
         except (CascadeError, ValueError) as error:
             _say(f"Could not requeue the job ({error}). Unless Slurm does so itself, submit it again.")
 
-    def beat_the_countdown(self) -> None:
+    def requeue_if_evicted(self) -> None:
         """Requeues as soon as an eviction begins, since Slurm may kill this process before the run has saved."""
         if signal.SIGTERM in self.signals and not self._saw_termination:
             self._saw_termination = True
@@ -114,10 +114,10 @@ def _start_nodes(job: _Job, nodes: int, address: str, environment: dict[str, str
                     heard += os.read(srun.stdout.fileno(), 4096)
         finally:
             if srun.poll() is None:
-                _let_go_of(srun.pid)
+                _detach_tasks(srun.pid)
 
 
-def _let_go_of(srun: int) -> None:
+def _detach_tasks(srun: int) -> None:
     """Kills srun, which would kill its tasks on Slurm's SIGTERM. Without srun, they run until the head ends."""
     with contextlib.suppress(psutil.NoSuchProcess):
         # srun's child goes first, since it would end the tasks on seeing srun die.
@@ -141,7 +141,7 @@ def _train(job: _Job, arguments: list[str]) -> int:
                 if job.signals and not told:
                     told = True
                     driver.terminate()
-                job.beat_the_countdown()
+                job.requeue_if_evicted()
                 time.sleep(_POLL_SECONDS)
     # A driver that is still starting has no handler of its own yet, and nothing to save.
     return Stopped.exit_status if job.signals and abs(driver.returncode) == signal.SIGTERM else driver.returncode
@@ -158,9 +158,9 @@ def _work_saved(arguments: list[str]) -> int | None:
     return None
 
 
-def _is_in_vain(job: _Job, before: int | None, arguments: list[str]) -> bool:
+def _saved_nothing(job: _Job, before: int | None, arguments: list[str]) -> bool:
     """Returns whether a whole allocation has saved nothing."""
-    return before is not None and job.fate() == "expiring" and _work_saved(arguments) == before
+    return before is not None and job.state() == "expiring" and _work_saved(arguments) == before
 
 
 def main() -> None:
@@ -168,7 +168,11 @@ def main() -> None:
     before = _work_saved(sys.argv[1:]) if job.restarts else None  # a first start may only download
     try:
         status = _train(job, sys.argv[1:])
-        if status == Stopped.exit_status and signal.SIGUSR1 in job.signals and _is_in_vain(job, before, sys.argv[1:]):
+        if (
+            status == Stopped.exit_status
+            and signal.SIGUSR1 in job.signals
+            and _saved_nothing(job, before, sys.argv[1:])
+        ):
             raise RunError("The time ran out before a step was saved, and would again. Raise `cluster.time`.")
     except (CascadeError, OSError) as error:
         _say(f"Error: {error}")

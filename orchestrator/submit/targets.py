@@ -55,7 +55,7 @@ class Submission:
                 raise UsageError(f"cluster.secrets: the environment variable {name} is not set here. Export it first.")
         return {name: os.environ[name] for name in self.config.cluster.secrets}
 
-    def check_room(self) -> None:
+    def check_stages_fit(self) -> None:
         """Raises `UsageError` if a stage would not fit on a cluster that is made from the `cluster` block."""
         nodes = self.config.cluster.nodes
         if self.config.device == "cuda" and not self.config.gpus_per_node:
@@ -105,18 +105,18 @@ def new_target(store: str, cluster: ClusterConfig, folder: Path, via: Via | None
     )
 
 
-def _note(store: str) -> Path:
+def _target_file(store: str) -> Path:
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
     return state / "cascade/jobs" / f"{digest(store.rstrip('/'))}.json"
 
 
 def remember(store: str, target: Target) -> None:
-    _note(store).parent.mkdir(parents=True, exist_ok=True)
-    _note(store).write_text(target.model_dump_json())
+    _target_file(store).parent.mkdir(parents=True, exist_ok=True)
+    _target_file(store).write_text(target.model_dump_json())
 
 
 def recall(store: str) -> Target | None:
     try:
-        return Target.model_validate_json(_note(store).read_bytes())
+        return Target.model_validate_json(_target_file(store).read_bytes())
     except (OSError, ValidationError):
         return None

@@ -15,17 +15,16 @@ from orchestrator.backends import Resources
 from orchestrator.backends.ray import private_api
 from orchestrator.backends.ray.node_checks import blind_spot, gpu_problem, has_cuda
 from orchestrator.backends.ray.private_api import Growth
-from orchestrator.scheduler import GroupShape, NewGroup, Pool
-from orchestrator.scheduler.resources import SLOTS
+from orchestrator.scheduler.resources import SLOTS, GroupShape, NewGroup, Pool
 from schemas.config.run import Config, DeviceKind
 from schemas.errors import UsageError
 from schemas.events import Notice
 from schemas.jobs import WorkerConfig
 
-_PROBE_SECONDS = 180
+_CHECK_TIMEOUT_SECONDS = 180
 _RECHECK_SECONDS = 60
 # Ray's figures lag, so resources only count as held by other jobs after this many polls in a row.
-_STEADY_SURVEYS = 3
+_STEADY_POLLS = 3
 _TYPE_RESOURCE = "accelerator_type:"
 
 
@@ -52,21 +51,21 @@ def living_nodes() -> list[Node]:
     ]
 
 
-def _ask(node: Node, question: Callable[[], Any]) -> Any:
+def _start_task(node: Node, function: Callable[[], Any]) -> Any:
     there = NodeAffinitySchedulingStrategy(node.id, soft=False)
     # Ray may hide the GPUs from a task that reserves none.
     environment = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
-    return ray.remote(num_cpus=0, scheduling_strategy=there, runtime_env=environment)(_call).remote(question)
+    return ray.remote(num_cpus=0, scheduling_strategy=there, runtime_env=environment)(_call).remote(function)
 
 
-def _call(question: Callable[[], Any]) -> Any:
-    return question()
+def _call(function: Callable[[], Any]) -> Any:
+    return function()
 
 
-def _answer(node: Node, asked: Any) -> Any:
+def _task_result(node: Node, task: Any) -> Any:
     """Returns the result of a task on the node, or None if the node has left meanwhile."""
     try:
-        return ray.get(asked, timeout=_PROBE_SECONDS)
+        return ray.get(task, timeout=_CHECK_TIMEOUT_SECONDS)
     except ray.exceptions.RayError as error:
         if node not in living_nodes():
             return None
@@ -76,13 +75,13 @@ def _answer(node: Node, asked: Any) -> Any:
         ) from None
 
 
-def ask_all(nodes: Sequence[Node], question: Callable[[], Any]) -> list[Any]:
-    asked = [_ask(node, question) for node in nodes]
-    return [_answer(*pair) for pair in zip(nodes, asked, strict=True)]
+def run_on_nodes(nodes: Sequence[Node], function: Callable[[], Any]) -> list[Any]:
+    task = [_start_task(node, function) for node in nodes]
+    return [_task_result(*pair) for pair in zip(nodes, task, strict=True)]
 
 
 def refuse_unusable_gpus(nodes: Sequence[Node]) -> None:
-    for node, problem in zip(nodes, ask_all(nodes, gpu_problem), strict=True):
+    for node, problem in zip(nodes, run_on_nodes(nodes, gpu_problem), strict=True):
         if problem:
             raise UsageError(f"device: the node {node.host} has a GPU, but {problem}. To use CPUs, set `device: cpu`.")
 
@@ -92,9 +91,9 @@ def cluster_resources(config: Config) -> Resources:
     with_gpus = [node for node in nodes if node.resources.get("GPU")]
     if config.device != "cpu":
         refuse_unusable_gpus(with_gpus)
-    asked = [_ask(node, has_cuda) for node in with_gpus]
+    task = [_start_task(node, has_cuda) for node in with_gpus]
     growth = _growth(config, nodes)
-    real = any(_answer(*pair) for pair in zip(with_gpus, asked, strict=True))
+    real = any(_task_result(*pair) for pair in zip(with_gpus, task, strict=True))
     device = _device(config, nodes, growth, real=real)
 
     # GPUs that Ray lists and torch does not find are logical: workers take them, and compute on the CPU.
@@ -116,23 +115,23 @@ def _growth(config: Config, nodes: Sequence[Node]) -> Growth | None:
     head = next((node for node in nodes if private_api.is_head(node.resources)), None)
     if config.cluster.autoscaling is False or head is None:
         return None
-    question = functools.partial(private_api.autoscaler_growth, ray.get_runtime_context().gcs_address)
-    found: Growth | None = _answer(head, _ask(head, question))
+    function = functools.partial(private_api.autoscaler_growth, ray.get_runtime_context().gcs_address)
+    found: Growth | None = _task_result(head, _start_task(head, function))
     return found or ("unknown" if config.cluster.autoscaling is True else None)
 
 
 def _device(config: Config, nodes: Sequence[Node], growth: Growth | None, *, real: bool) -> DeviceKind:
     gpus, cpus = (sum(int(node.resources.get(kind, 0)) for node in nodes) for kind in ("GPU", "CPU"))
-    may_come = not gpus and growth in ("gpus", "unknown")
-    if config.device == "auto" and may_come and growth == "unknown":
+    gpus_may_come = not gpus and growth in ("gpus", "unknown")
+    if config.device == "auto" and gpus_may_come and growth == "unknown":
         raise UsageError("device: the cluster autoscales and has no GPU yet, so `auto` cannot tell. Set cuda or cpu.")
-    device = config.device if config.device != "auto" else "cuda" if real or may_come else "cpu"
+    device = config.device if config.device != "auto" else "cuda" if real or gpus_may_come else "cpu"
     if device == "cuda" and gpus and not real:
         raise UsageError(
             f"device: 'cuda' was asked for, but torch finds none of the {gpus} GPUs that Ray lists. "
             "Check the nodes' drivers and torch builds."
         )
-    if not {"cuda": real or may_come, "cpu": cpus or gpus or growth, "mps": False}[device]:
+    if not {"cuda": real or gpus_may_come, "cpu": cpus or gpus or growth, "mps": False}[device]:
         raise UsageError(
             f"device: '{device}' is needed, but the cluster has {gpus} GPUs and {cpus} CPUs. "
             "Add nodes, or choose another `device`."
@@ -148,33 +147,33 @@ class Cluster:
         self._wanted = sorted({name for stage in config.stages for name in stage.resources})
         self._check: Callable[[], tuple[str, str] | None] | None = None
         self._checking: dict[str, Any] = {}
-        self._sound: set[str] = set()
+        self._passed: set[str] = set()
         self._next_check: dict[str, float] = {}
         self.faults: dict[str, str] = {}
         """This maps the id of each node that is left out to what is wrong with it."""
-        self._held_by_others: deque[Counter[tuple[str, str]]] = deque(maxlen=_STEADY_SURVEYS)
+        self._recent_usage: deque[Counter[tuple[str, str]]] = deque(maxlen=_STEADY_POLLS)
         self._asked_for_nodes = False
-        self.data_plan()
+        self.refresh()
 
     def check_nodes(self, worker_config: WorkerConfig, run_id: str, paths: Sequence[tuple[str, str]]) -> None:
         """Raises `UsageError` if a node fails its check. Nodes that join later are left out if they fail it."""
         check = functools.partial(blind_spot, worker_config, run_id, paths, needs_cuda=worker_config.device == "cuda")
         nodes = [node for members in self._members.values() for node in members]
-        for node, fault in zip(nodes, ask_all(nodes, check), strict=True):
+        for node, fault in zip(nodes, run_on_nodes(nodes, check), strict=True):
             if fault:
                 raise UsageError(f"{fault[0]}: the node {node.host} {fault[1]}.")
-            self._sound.add(node.id)
+            self._passed.add(node.id)
         self._check = check
 
-    def data_plan(self) -> list[Notice]:
+    def refresh(self) -> list[Notice]:
         """Reads the nodes from Ray again and rebuilds the pools. Returns notices about nodes that have joined."""
         nodes = living_nodes()
         draining = private_api.draining_nodes()
         self.draining = {node.id: node.host for node in nodes if node.id in draining}
         candidates = [node for node in nodes if node.resources.get(self._unit, 0) >= 1]
-        notices = [notice for node in candidates if (notice := self._vet(node))]
+        notices = [notice for node in candidates if (notice := self._check_new_node(node))]
         self.faults = {node.id: self.faults[node.id] for node in candidates if node.id in self.faults}
-        usable = [n for n in candidates if n.id not in draining and (n.id in self._sound or self._check is None)]
+        usable = [n for n in candidates if n.id not in draining and (n.id in self._passed or self._check is None)]
 
         self._members: dict[str, list[Node]] = defaultdict(list)
         for node in usable:
@@ -182,26 +181,26 @@ class Cluster:
             plain = self._unit == "GPU" and not any(name in node.resources for name in self._wanted)
             self._members[f"{node.gpu_type} GPUs" if plain else node.id].append(node)
         self._any_node_will_do = len(self._members) == 1 and usable == candidates
-        self._held_by_others.append(self._measure_other_jobs(usable))
+        self._recent_usage.append(self._measure_other_jobs(usable))
         self.pools = [self._pool(name, members) for name, members in self._members.items()]
         return notices
 
-    def _vet(self, node: Node) -> Notice | None:
+    def _check_new_node(self, node: Node) -> Notice | None:
         """Checks a new node without blocking, and returns a notice when the result is new."""
-        if self._check is None or node.id in self._sound or time.monotonic() < self._next_check.get(node.id, 0):
+        if self._check is None or node.id in self._passed or time.monotonic() < self._next_check.get(node.id, 0):
             return None
         if node.id not in self._checking:
-            self._checking[node.id] = _ask(node, self._check)
+            self._checking[node.id] = _start_task(node, self._check)
         if not ray.wait([self._checking[node.id]], timeout=0)[0]:
             return None
         try:
-            fault = _answer(node, self._checking.pop(node.id))
+            fault = _task_result(node, self._checking.pop(node.id))
             problem = fault and f"The node {node.host} {fault[1]}."
         except UsageError as error:
             problem = str(error)
         known = self.faults.pop(node.id, None)
         if not problem:
-            self._sound.add(node.id)
+            self._passed.add(node.id)
             return Notice(text=f"The node {node.host} has joined.")
         self.faults[node.id] = problem
         self._next_check[node.id] = time.monotonic() + _RECHECK_SECONDS
@@ -217,7 +216,7 @@ class Cluster:
 
     def _pool(self, name: str, nodes: Sequence[Node]) -> Pool:
         def held(resource: str) -> float:
-            return sum(min(poll[node.id, resource] for poll in self._held_by_others) for node in nodes)
+            return sum(min(poll[node.id, resource] for poll in self._recent_usage) for node in nodes)
 
         extras = {key: nodes[0].resources[key] for key in self._wanted if key in nodes[0].resources}
         slots = sum(int(node.resources[self._unit]) for node in nodes)
@@ -236,7 +235,7 @@ class Cluster:
             {"ray.io/node-id": f"in({among[pool]})"} for pool, count in new.allocation.items() for _ in range(count)
         ]
 
-    def ask_for(self, shapes: Sequence[GroupShape]) -> None:
+    def request_nodes(self, shapes: Sequence[GroupShape]) -> None:
         """Sends the request to the autoscaler. Call it regularly, since Ray Train overwrites the cluster's request."""
         if shapes or self._asked_for_nodes:
             bundles = [

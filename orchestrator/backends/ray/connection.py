@@ -51,7 +51,7 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def _isolated_init() -> Iterator[None]:
     """Keeps `ray.init` from taking over SIGTERM, and from putting the user's folders on the workers' path.
 
     A `workers.py` beside the user's config would otherwise be imported in place of ours.
@@ -71,7 +71,7 @@ def _undisturbed() -> Iterator[None]:
 def _connection(address: str, runtime_env: dict[str, Any]) -> Iterator[None]:
     import ray
 
-    with _undisturbed():
+    with _isolated_init():
         ray.init(address, runtime_env=runtime_env, log_to_driver=False, logging_level=logging.CRITICAL)
     with private_api.worker_errors_hidden():  # the driver reports them in its own words
         try:

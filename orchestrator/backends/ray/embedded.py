@@ -37,7 +37,7 @@ LOOPBACK_ENVIRONMENT = CLIENT_ENVIRONMENT | {
     "NCCL_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
 }
 # Nobody reads an embedded Ray's dashboard, and collecting its metrics takes cores from the workers.
-_UNWATCHED = {
+_NO_METRICS = {
     "RAY_enable_metrics_collection": "0",
     "RAY_event_stats": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -100,7 +100,7 @@ class EmbeddedRay(HostedRay):
         super().__init__()
         self.worker_environment = {"HOME": str(Path.home()), "TMPDIR": tempfile.gettempdir()}
         options = {"num_cpus": cpus, "num_gpus": gpus} | (private_api.listen_on(ip) if ip else {})
-        settings = PRIVATE_ENVIRONMENT if ip else LOOPBACK_ENVIRONMENT | _UNWATCHED
+        settings = PRIVATE_ENVIRONMENT if ip else LOOPBACK_ENVIRONMENT | _NO_METRICS
         self._launch({"head": options}, settings | self._private_home())
 
     def address(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import ray
 
-from orchestrator.backends.ray.cluster import Node, ask_all, living_nodes, refuse_unusable_gpus
+from orchestrator.backends.ray.cluster import Node, living_nodes, refuse_unusable_gpus, run_on_nodes
 from orchestrator.backends.ray.node_checks import blind_spot, has_cuda
 from schemas.config.run import DeviceChoice
 from schemas.errors import CascadeError, RunError, Stopped, UsageError
@@ -35,7 +35,9 @@ class RayExecutors:
         self._device = device
         nodes = [node for node in living_nodes() if node.resources.get("CPU", 0) >= 1]
         check = functools.partial(blind_spot, worker_config, run_id, paths, needs_cuda=False)
-        faults = {node.id: (node, fault) for node, fault in zip(nodes, ask_all(nodes, check), strict=True) if fault}
+        faults = {
+            node.id: (node, fault) for node, fault in zip(nodes, run_on_nodes(nodes, check), strict=True) if fault
+        }
         self._nodes = [node for node in nodes if node.id not in faults]
         if faults:
             node, (key, problem) = next(iter(faults.values()))
@@ -55,7 +57,7 @@ class RayExecutors:
     def for_text(self, count: int) -> tuple[TaskExecutor, int]:
         listed = [node for node in self._nodes if node.resources.get("GPU") and self._device in ("auto", "cuda")]
         refuse_unusable_gpus(listed)
-        real = [node for node, has in zip(listed, ask_all(listed, has_cuda), strict=True) if has]
+        real = [node for node, has in zip(listed, run_on_nodes(listed, has_cuda), strict=True) if has]
         if real:
             size = sum(int(node.resources["GPU"]) for node in real)
             options = {"num_gpus": 1, "num_cpus": 0, **(_among(real) if self._where or real != listed else {})}
@@ -88,14 +90,14 @@ class _Tasks:
         with self._changed:
             if self._closed:
                 raise Stopped
-            self._running.add(asked := self._remote.remote(function, task, self._device))
+            self._running.add(future := self._remote.remote(function, task, self._device))
         try:
-            while not ray.wait([asked], timeout=0.5)[0]:
+            while not ray.wait([future], timeout=0.5)[0]:
                 if self._closed:
                     with contextlib.suppress(ray.exceptions.RayError):
-                        ray.cancel(asked, force=True)
+                        ray.cancel(future, force=True)
                     raise Stopped
-            result: R = ray.get(asked)
+            result: R = ray.get(future)
             return result
         except ray.exceptions.RayError as error:
             if isinstance(cause := getattr(error, "cause", None), CascadeError | MemoryError):
@@ -103,7 +105,7 @@ class _Tasks:
             raise RunError(f"Preparing the data failed on the cluster. The same command continues. {error}") from None
         finally:
             with self._changed:
-                self._running.discard(asked)
+                self._running.discard(future)
                 self._changed.notify_all()
 
     def close(self) -> None:

@@ -21,7 +21,7 @@ from workers.runtime.failures import machine_fault
 from workers.worker import serve
 
 # The other ranks wait in a collective while rank 0 waits for an upload. The watchdog detects real hangs.
-_COLLECTIVE_PATIENCE = timedelta(days=1)
+_COLLECTIVE_TIMEOUT = timedelta(days=1)
 
 
 def work(spec: GroupSpec) -> None:
@@ -29,7 +29,7 @@ def work(spec: GroupSpec) -> None:
     process = ray.get_runtime_context()
     rank = context.get_world_rank()
     node = process.get_node_id()
-    worker_config = ray.get(spec.broker.arrive.remote(spec.id, process.current_actor, node))
+    worker_config = ray.get(spec.broker.register.remote(spec.id, process.current_actor, node))
     if spec.directory:
         os.chdir(spec.directory)
     if worker_config.device == "cuda":
@@ -43,10 +43,10 @@ def work(spec: GroupSpec) -> None:
         _use_the_nodes_interface()
         dist.init_process_group(
             "nccl" if on_gpus else "gloo",
-            store=_meeting_place(spec, rank),
+            store=_rendezvous_store(spec, rank),
             rank=rank,
             world_size=spec.workers,
-            timeout=_COLLECTIVE_PATIENCE,
+            timeout=_COLLECTIVE_TIMEOUT,
             device_id=process_group.device if on_gpus else None,
         )
         # accelerate reads these. It finds the process group initialised, and so never connects to the address.
@@ -74,17 +74,17 @@ def _use_the_nodes_interface() -> None:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
 
-def _meeting_place(spec: GroupSpec, rank: int) -> Store:
+def _rendezvous_store(spec: GroupSpec, rank: int) -> Store:
     if spec.rendezvous:
         return FileStore(str(spec.rendezvous), spec.workers)
     if rank:
-        host, port = ray.get(spec.broker.leader.remote(spec.id))
-        return TCPStore(host, port, spec.workers, timeout=_COLLECTIVE_PATIENCE)
+        host, port = ray.get(spec.broker.master_address.remote(spec.id))
+        return TCPStore(host, port, spec.workers, timeout=_COLLECTIVE_TIMEOUT)
     host = ray.util.get_node_ip_address()
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family, backlog=spec.workers)
     port = listener.getsockname()[1]
-    spec.broker.set_leader.remote(spec.id, host, port)
+    spec.broker.set_master_address.remote(spec.id, host, port)
     return TCPStore(
-        host, port, spec.workers, is_master=True, timeout=_COLLECTIVE_PATIENCE, master_listen_fd=listener.detach()
+        host, port, spec.workers, is_master=True, timeout=_COLLECTIVE_TIMEOUT, master_listen_fd=listener.detach()
     )

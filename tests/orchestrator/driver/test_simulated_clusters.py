@@ -33,7 +33,7 @@ def workers_over_time(cluster, name):
 @pytest.mark.parametrize("gpus", [8, 24, 128, 1024])
 def test_a_run_ends_within_5_percent_of_the_lower_bound(gpus):
     ratio, _ = imagen_like(gpus, hours=12, seed=0)
-    assert 0.97 < ratio < 1.05  # speeds wobble by 3%
+    assert 0.97 < ratio < 1.05  # speeds vary by 3%
 
 
 def test_stages_finish_together_although_the_first_guess_is_wrong():
@@ -55,7 +55,7 @@ def test_nodes_that_join_are_used_and_a_lost_one_leaves_the_other_stage_running(
     tracker = cluster.train([stage("a"), stage("b", devices=8)])
     assert [workers_over_time(cluster, name)[:2] for name in "ab"] == [[8, 4], [8]]
     assert [bool(cluster.said(f"{name}: a worker died")) for name in "ab"] == [True, False]
-    assert [book.committed for book in tracker.values()] == [20_000, 20_000]
+    assert [tracked.committed for tracked in tracker.values()] == [20_000, 20_000]
 
 
 def test_stages_of_unequal_sizes_take_turns_and_keep_pace():
@@ -71,7 +71,7 @@ def test_stages_of_unequal_sizes_take_turns_and_keep_pace():
 @pytest.mark.parametrize("devices", [4, 8, "auto"])
 def test_the_time_left_that_is_shown_comes_true(devices):
     cluster, shown = cluster_of(8), {}
-    cluster.after(HOUR / 2, lambda: shown.update(cluster.screen.time_left()))
+    cluster.after(HOUR / 2, lambda: shown.update(cluster.display.time_left()))
     cluster.train([stage("a", devices=devices), stage("b", devices=devices, steps=10_000)])
     assert shown == pytest.approx({name: finished_at(cluster, name) - HOUR / 2 for name in "ab"}, rel=0.25)
 
@@ -129,7 +129,7 @@ def test_the_watchdog_ends_a_hung_group_and_no_other():
     tracker = cluster.train([stage("a", devices=4, watchdog="5m"), stage("b", devices=4, watchdog="5m")])
     assert cluster.said("a: its workers reported nothing for 5m") == [pytest.approx(1300, abs=125)]
     assert len(cluster.starts) == 3
-    assert [book.committed for book in tracker.values()] == [20_000, 20_000]
+    assert [tracked.committed for tracked in tracker.values()] == [20_000, 20_000]
 
 
 def crash_at_each_start(cluster, times):
@@ -155,7 +155,7 @@ def test_retries_back_off_and_run_out_and_the_others_go_on():
     assert tracker["b"].committed == 20_000
 
 
-def test_retries_refill_after_progress():
+def test_the_retry_count_is_reset_by_progress():
     cluster = cluster_of(8)
     crash_at_each_start(cluster, lambda count: 1 if count % 2 else 1500)
     tracker = cluster.train([stage("a", devices=3, retries=2)])
@@ -168,19 +168,19 @@ def test_a_stage_waits_a_while_for_a_lost_node():
         cluster = cluster_of(8)
         cluster.after(1000, lambda: cluster.remove(cluster.nodes[0]))
         cluster.after(1000 + replaced_after, lambda: cluster.nodes.append(Node(4)))
-        book = cluster.train([stage("a", devices=8)])["a"]
+        tracked = cluster.train([stage("a", devices=8)])["a"]
         assert cluster.said("'a' waits for 8 GPUs, for up to 10m 00s; the cluster has 4 GPUs")
-        return book
+        return tracked
 
     assert run(replaced_after=500).committed == 20_000
     assert "it waited 10m 00s for 8 GPUs, but the cluster has 4 GPUs" in run(replaced_after=800).failure.message
 
 
 def test_on_an_autoscaling_cluster_a_stage_waits_as_long_as_it_takes_and_asks_for_nodes():
-    cluster, wishes = cluster_of(4, autoscaling=True), []
-    cluster.after(5 * HOUR, lambda: (wishes.extend(cluster.wish), cluster.nodes.append(Node(8, "H100"))))
+    cluster, requests = cluster_of(4, autoscaling=True), []
+    cluster.after(5 * HOUR, lambda: (requests.extend(cluster.requested), cluster.nodes.append(Node(8, "H100"))))
     tracker = cluster.train([stage("a", devices=8, gpu_type="H100"), stage("b")])
-    assert [(shape.workers, shape.gpu_type) for shape in wishes] == [(8, "H100")]
+    assert [(shape.workers, shape.gpu_type) for shape in requests] == [(8, "H100")]
     assert len(cluster.said("'a' waits for the autoscaler to add 8 GPUs of type H100")) > 10
     assert finished_at(cluster, "b") < 3 * HOUR
     assert tracker["a"].committed == 20_000
@@ -193,7 +193,7 @@ def test_with_random_failures_no_gpu_is_given_out_twice_and_the_run_ends(seed):
     nodes = nodes_of(gpus // 2, 4, gpu_type="A") + nodes_of(gpus // 2, 4, gpu_type="B")
     cluster = SimulatedCluster(nodes, {name: rng.uniform(1, 3) * gpus / 8e4 / 2.048 for name in "abcd"}, seed=seed)
 
-    def mishap():
+    def inject_fault():
         node, group = rng.choice(cluster.nodes), rng.choice([*cluster.groups.values(), None])
         kind = rng.choice(["kill", "hang", "lose", "drain"])
         if kind == "kill" and group:
@@ -206,9 +206,9 @@ def test_with_random_failures_no_gpu_is_given_out_twice_and_the_run_ends(seed):
                 cluster.drain(node)
             cluster.after(notice if kind == "drain" else 0, lambda: cluster.remove(node))
             cluster.after(rng.uniform(60, 400), lambda: cluster.nodes.append(Node(node.gpus, node.gpu_type)))
-        cluster.after(rng.uniform(400, 1200), mishap)
+        cluster.after(rng.uniform(400, 1200), inject_fault)
 
-    cluster.after(100, mishap)
+    cluster.after(100, inject_fault)
     stages = [
         stage(name, batch_size=2048, retries=30, watchdog="5m", gpu_type=rng.choice([None, None, "A", "B"]))
         | {"devices": rng.choice(["auto", "auto", rng.randint(gpus // 4, gpus // 2)])}
@@ -216,12 +216,12 @@ def test_with_random_failures_no_gpu_is_given_out_twice_and_the_run_ends(seed):
     ]
     stages[3]["after"] = rng.choice([[], ["a"], ["a", "c"]])
     tracker = cluster.train(stages, preview=rng.choice([None, {}]), evaluation=rng.choice([None, {}]))
-    assert [(book.failure, book.committed) for book in tracker.values()] == [(None, 20_000)] * 4
+    assert [(tracked.failure, tracked.committed) for tracked in tracker.values()] == [(None, 20_000)] * 4
     assert cluster.said("retry") or cluster.said("drained")
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_every_due_version_is_scored_and_early_stopping_ends_at_the_same_steps_whatever_the_timing(seed):
+def test_every_due_checkpoint_is_evaluated_and_early_stopping_does_not_depend_on_timing(seed):
     rng = random.Random(seed)
     costs = {name: rng.uniform(0.2, 5) / 2000 for name in "abc"}
     cluster = SimulatedCluster(nodes_of(rng.choice([2, 3, 8])), costs, transfer=rng.choice([1, 20, 300]), seed=seed)

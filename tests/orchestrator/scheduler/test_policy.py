@@ -5,22 +5,10 @@ from fractions import Fraction
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.scheduler import (
-    FreeResources,
-    Group,
-    GroupShape,
-    MakePreview,
-    NewGroup,
-    Pool,
-    Resize,
-    Stage,
-    State,
-    StopGroup,
-    Train,
-    due_preview,
-    schedule,
-)
 from orchestrator.scheduler.allocation import time_left
+from orchestrator.scheduler.policy import due_preview, schedule
+from orchestrator.scheduler.resources import FreeResources, GroupShape, NewGroup, Pool
+from orchestrator.scheduler.state import Group, MakePreview, Resize, Stage, State, StopGroup, Train
 from schemas.records.run import StagePlan
 
 ONE, TWO = GroupShape(1), GroupShape(2)
@@ -58,7 +46,7 @@ def test_only_the_uploading_group_continues_before_the_commit():
     assert schedule(State(slots(2), stages, [group(1, ONE, busy=True), group(2, ONE)])) == []
 
 
-def test_a_group_of_the_wrong_size_makes_room():
+def test_an_idle_group_of_the_wrong_size_is_stopped():
     stages = [stage("a", committed=10, group=1), stage("b", TWO)]
     assert schedule(State(slots(2), stages, [group(1, ONE)])) == [StopGroup(1)]
 
@@ -71,7 +59,7 @@ def test_a_preview_waits_for_the_commit_while_a_faster_stage_runs_ahead():
     assert schedule(state) == [MakePreview(2, 1), Train(1, "a", 30)]
 
 
-def test_a_stage_waits_for_its_group_to_finish_a_preview_although_there_is_room_for_another():
+def test_a_stage_waits_for_its_previewing_group_although_another_would_fit():
     stages, groups = [stage("a", committed=10, group=1)], [group(1, ONE, busy=True)]
     assert schedule(State(slots(2), stages, groups, preview_every=1, previewed_round=1, previewing=1)) == []
 
@@ -85,22 +73,22 @@ def test_a_stage_that_comes_after_another_waits_for_its_last_commit_and_then_cou
 
 
 def test_a_stage_that_may_run_anywhere_leaves_the_rare_gpus_to_the_one_that_needs_them():
-    pools, choosy = [Pool("new", 2, "H100"), Pool("old", 2, "V100")], GroupShape(2, gpu_type="h100")
-    assert schedule(State(pools, [stage("a", TWO), stage("b", choosy)])) == [
+    pools, constrained = [Pool("new", 2, "H100"), Pool("old", 2, "V100")], GroupShape(2, gpu_type="h100")
+    assert schedule(State(pools, [stage("a", TWO), stage("b", constrained)])) == [
         Train(NewGroup(TWO, {"old": 2}), "a", 10),
-        Train(NewGroup(choosy, {"new": 2}), "b", 10),
+        Train(NewGroup(constrained, {"new": 2}), "b", 10),
     ]
 
 
 def test_a_resource_limits_the_workers_on_its_node_and_other_jobs_take_their_part():
     pools = [Pool("a", 4, resources={"disk": 1}), Pool("b", 4, resources={"disk": 0.3}, lent={"": 2}), Pool("c", 4)]
-    assert FreeResources(pools).most_workers(GroupShape(1, resources=(("disk", 0.5),))) == 2
-    assert FreeResources(pools).most_workers(GroupShape(1, resources=(("disk", 0.1),))) == 4 + 2
-    assert FreeResources(pools).most_workers(ONE) == 10
-    assert FreeResources.without_other_jobs(pools).most_workers(ONE) == 12
+    assert FreeResources(pools).max_workers(GroupShape(1, resources=(("disk", 0.5),))) == 2
+    assert FreeResources(pools).max_workers(GroupShape(1, resources=(("disk", 0.1),))) == 4 + 2
+    assert FreeResources(pools).max_workers(ONE) == 10
+    assert FreeResources.without_other_jobs(pools).max_workers(ONE) == 12
 
 
-def test_a_stage_without_room_anywhere_holds_up_no_other():
+def test_a_stage_that_fits_nowhere_blocks_no_other():
     stages = [stage("a", GroupShape(3)), stage("b", committed=10)]
     assert schedule(State(slots(2), stages)) == [Train(new(ONE), "b", 20)]
 
@@ -165,7 +153,7 @@ class Simulation:
             self.pending.append(lambda: (setattr(group, "busy", False), setattr(self.state, "previewing", None)))
         else:
             (stage,) = [stage for stage in self.state.stages if stage.name == action.stage]
-            assert group.shape.suits(stage.shape)
+            assert group.shape.satisfies(stage.shape)
             assert not stage.busy
             assert stage.uploading is None or stage.group == group.id
             stage.busy, stage.group = True, group.id
