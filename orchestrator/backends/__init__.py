@@ -45,7 +45,7 @@ class Resources:
 
 
 class Backend(Protocol):
-    """Starts groups of workers, and carries jobs to them and events back."""
+    """Starts groups of workers, and carries jobs to them and events back. The defaults suit a single machine."""
 
     name: str
     resources: Resources
@@ -55,12 +55,15 @@ class Backend(Protocol):
 
     def node_fault(self) -> str | None:
         """Returns why a node that has joined is left out of the pools, if one is."""
+        return None
 
     def check_nodes(self, run_id: str, paths: Sequence[tuple[str, str]]) -> None:
         """Raises `UsageError` if a node cannot see the run or one of the `paths`, given as (config key, path)."""
+        return
 
     def request_nodes(self, shapes: Sequence[GroupShape]) -> None:
         """Asks the autoscaler for enough nodes to run groups of these shapes."""
+        return
 
     def start_group(self, group: int, new: NewGroup) -> None:
         """Starts a group without blocking. A `GroupReady` or `GroupEnded` event follows."""

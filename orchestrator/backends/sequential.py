@@ -7,8 +7,8 @@ import queue
 import threading
 from collections.abc import Sequence
 
-from orchestrator.backends import local_pool, local_resources
-from orchestrator.scheduler.resources import GroupShape, NewGroup, Pool
+from orchestrator.backends import Backend, local_pool, local_resources
+from orchestrator.scheduler.resources import NewGroup, Pool
 from schemas.config.run import Config
 from schemas.events import Event, GroupEnded, Message
 from schemas.jobs import Job, WorkerConfig
@@ -32,7 +32,7 @@ class _ThreadLink:
         return self.stop.is_set()
 
 
-class SequentialBackend:
+class SequentialBackend(Backend):
     """Runs one worker, in a thread of this process. The stages take turns on its device."""
 
     name = "sequential"
@@ -46,15 +46,6 @@ class SequentialBackend:
 
     def pools(self) -> Sequence[Pool]:
         return [self._pool]
-
-    def node_fault(self) -> str | None:
-        return None
-
-    def check_nodes(self, run_id: str, paths: Sequence[tuple[str, str]]) -> None:
-        """Does nothing, since the worker sees what the driver sees."""
-
-    def request_nodes(self, shapes: Sequence[GroupShape]) -> None:
-        """Does nothing, since there is no autoscaler."""
 
     def start_group(self, group: int, new: NewGroup) -> None:
         from workers.runtime.devices import release_cpu_threads

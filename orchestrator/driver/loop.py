@@ -127,7 +127,9 @@ class Driver:
                 stage.busy = True
                 stage.last_job_round = current_round(self._state.stages)
                 stage.step_at_dispatch = stage.reached
-                self._log_resize(stage)
+                if (before := self._workers[name]) != stage.shape.workers:
+                    self._workers[name] = stage.shape.workers
+                    logger.info(f"'{name}' goes on with {counted(stage.shape.workers, 'GPU')} in place of {before}.")
             case Evaluate(place, name):
                 stage = self._stages[name]
                 evaluation = EvaluateJob(start=self._start, code=self._code, **stage.pending_evaluations[0]._asdict())
@@ -144,11 +146,6 @@ class Driver:
             case Resize(name, workers):
                 self._stages[name].shape = self._stages[name].shape.of(workers)
 
-    def _log_resize(self, stage: TrackedStage) -> None:
-        if (before := self._workers[stage.name]) != stage.shape.workers:
-            self._workers[stage.name] = stage.shape.workers
-            logger.info(f"'{stage.name}' goes on with {counted(stage.shape.workers, 'GPU')} in place of {before}.")
-
     def _handle(self, report: Report) -> None:
         match event := report.event:
             case events.Progress():
@@ -157,7 +154,8 @@ class Driver:
                 self._stages[event.stage].committed = event.step
                 self._stages[event.stage].progress = None
             case events.Uploading():
-                self._tracker.uploading(event.stage, event.step, self._groups.now())
+                self._stages[event.stage].uploading = event.step
+                self._stages[event.stage].upload_began = self._groups.now()
             case events.Committed():
                 self._tracker.committed(event.version, self._groups.now())
                 self._display.published(event.version, self._row(self._stages[event.version.stage]), self._time_left)

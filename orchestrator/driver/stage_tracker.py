@@ -106,10 +106,6 @@ class StageTracker:
             for early_stop in stored_early_stops(self._store, self._start.config, latest):
                 self._stop_early(early_stop)
 
-    def uploading(self, name: str, step: int, now: float) -> None:
-        self.all[name].uploading = step
-        self.all[name].upload_began = now
-
     def committed(self, version: Version, now: float) -> None:
         stage = self.all[version.stage]
         stage.highest, stage.committed = version.number, version.step

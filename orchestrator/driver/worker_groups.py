@@ -80,15 +80,14 @@ class WorkerGroups:
     def is_ready(self, group: int | None) -> bool:
         return group in self._groups and self._groups[group].ready
 
-    def _start(self, new: NewGroup) -> int:
-        group = _Group(next(self._ids), new.shape, new.allocation)
-        self.backend.start_group(group.id, new)
-        self._groups[group.id] = group
-        return group.id
-
     def assign(self, place: int | NewGroup, job: Job, watchdog: float | None = None) -> int:
         """Sends the job to a group, or keeps it until the group has started. Returns the group's id."""
-        group = self._groups[self._start(place) if isinstance(place, NewGroup) else place]
+        if isinstance(place, NewGroup):
+            group = _Group(next(self._ids), place.shape, place.allocation)
+            self.backend.start_group(group.id, place)
+            self._groups[group.id] = group
+        else:
+            group = self._groups[place]
         group.job = job
         group.busy = True
         group.watchdog = watchdog

@@ -52,12 +52,8 @@ def _divide_concurrent(free: FreeResources, stages: Sequence[Stage], state: Stat
     grown = _grow_if_faster(free, stages, one_each | running, running)
     finish = _finish_time(stages, grown, running)
     restart = max((stage.restart_seconds for stage in stages if stage.name in running), default=0)
-    return (
-        from_scratch
-        if finish - _finish_time(stages, from_scratch, running)
-        > max(_MIN_SAVED_FRACTION * finish, _MIN_SAVED_RESTARTS * restart)
-        else grown
-    )
+    saved = finish - _finish_time(stages, from_scratch, running)
+    return from_scratch if saved > max(_MIN_SAVED_FRACTION * finish, _MIN_SAVED_RESTARTS * restart) else grown
 
 
 def _all_fit(free: FreeResources, stages: Sequence[Stage], workers: Mapping[str, int]) -> bool:
@@ -131,14 +127,13 @@ def forecast(pools: Sequence[Pool], stages: Sequence[Stage]) -> list[Phase]:
         in_turns = not FreeResources(pools).allocate_all(shapes)
         step_seconds = {stage.name: stage.seconds_per_step(workers[stage.name]) for stage in active}
         if in_turns:  # a round lasts as long as all of its jobs
-            jobs = {stage.name: float(stage.plan.steps_per_job) for stage in active}
-            slot_seconds = [
-                jobs[s.name] * step_seconds[s.name] * shape.slots for s, shape in zip(active, shapes, strict=True)
-            ]
+            job_steps = {stage.name: float(stage.plan.steps_per_job) for stage in active}
+            job_seconds = [steps * step_seconds[name] for name, steps in job_steps.items()]
+            slot_seconds = sum(seconds * shape.slots for seconds, shape in zip(job_seconds, shapes, strict=True))
             # A stage whose nodes have left is assumed to get them back.
             capacity = max(sum(pool.slots for pool in pools), *(shape.slots for shape in shapes))
-            round_seconds = max(sum(slot_seconds) / capacity, *(jobs[name] * step_seconds[name] for name in jobs))
-            step_seconds = {name: round_seconds / steps for name, steps in jobs.items()}
+            round_seconds = max(slot_seconds / capacity, *job_seconds)
+            step_seconds = {name: round_seconds / steps for name, steps in job_steps.items()}
 
         seconds = min((stage.plan.steps - stage.committed) * step_seconds[stage.name] for stage in active)
         for stage in active:

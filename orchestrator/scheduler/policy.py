@@ -78,6 +78,7 @@ def _job_actions(state: State) -> list[Action]:
     total = FreeResources(state.pools)
     ready = [stage for stage in state.active() if not stage.busy and not stage.backing_off and total.fits(stage.shape)]
     overdue = current_round(state.stages) - _MAX_ROUNDS_WITHOUT_JOB
+    # Overdue stages go first, since False sorts before True.
     ready.sort(key=lambda stage: (stage.last_job_round is None or stage.last_job_round > overdue, stage.rounds_done))
     evaluations = _evaluation_actions(state, assigner, total)
     ready = [stage for stage in ready if all(stage.name != action.stage for action in evaluations)]

@@ -171,8 +171,7 @@ class RayBackend:
         hit: dict[int | None, str] = {None: ray.get_runtime_context().get_node_id()}
         if cluster.draining and self._broker is not None:
             hit |= self._call("groups_on", cluster.draining)
-        draining = {group: node for group, node in hit.items() if node in cluster.draining}
-        draining = {group: node for group, node in draining.items() if group not in self._drains_reported}
+        draining = {g: node for g, node in hit.items() if node in cluster.draining and g not in self._drains_reported}
         self._drains_reported |= draining.keys()
         return [(group, Draining(host=cluster.draining[node])) for group, node in draining.items()]
 

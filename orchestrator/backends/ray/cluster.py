@@ -1,8 +1,8 @@
-"""Finds out what a Ray cluster's nodes offer and whether they can run this job, as they join, drain and leave."""
+"""Finds out what a Ray cluster's nodes offer and whether they can serve this run, as they join, drain and leave."""
 
 import functools
 import time
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -76,8 +76,8 @@ def _task_result(node: Node, task: Any) -> Any:
 
 
 def run_on_nodes(nodes: Sequence[Node], function: Callable[[], Any]) -> list[Any]:
-    task = [_start_task(node, function) for node in nodes]
-    return [_task_result(*pair) for pair in zip(nodes, task, strict=True)]
+    tasks = [_start_task(node, function) for node in nodes]
+    return [_task_result(node, task) for node, task in zip(nodes, tasks, strict=True)]
 
 
 def refuse_unusable_gpus(nodes: Sequence[Node]) -> None:
@@ -91,9 +91,8 @@ def cluster_resources(config: Config) -> Resources:
     with_gpus = [node for node in nodes if node.resources.get("GPU")]
     if config.device != "cpu":
         refuse_unusable_gpus(with_gpus)
-    task = [_start_task(node, has_cuda) for node in with_gpus]
     growth = _growth(config, nodes)
-    real = any(_task_result(*pair) for pair in zip(with_gpus, task, strict=True))
+    real = any(run_on_nodes(with_gpus, has_cuda))
     device = _device(config, nodes, growth, real=real)
 
     # GPUs that Ray lists and torch does not find are logical: workers take them, and compute on the CPU.
@@ -116,7 +115,7 @@ def _growth(config: Config, nodes: Sequence[Node]) -> Growth | None:
     if config.cluster.autoscaling is False or head is None:
         return None
     function = functools.partial(private_api.autoscaler_growth, ray.get_runtime_context().gcs_address)
-    found: Growth | None = _task_result(head, _start_task(head, function))
+    found: Growth | None = run_on_nodes([head], function)[0]
     return found or ("unknown" if config.cluster.autoscaling is True else None)
 
 
@@ -151,7 +150,7 @@ class Cluster:
         self._next_check: dict[str, float] = {}
         self.faults: dict[str, str] = {}
         """This maps the id of each node that is left out to what is wrong with it."""
-        self._recent_usage: deque[Counter[tuple[str, str]]] = deque(maxlen=_STEADY_POLLS)
+        self._recent_usage: deque[dict[tuple[str, str], float]] = deque(maxlen=_STEADY_POLLS)
         self._asked_for_nodes = False
         self.refresh()
 
@@ -206,17 +205,14 @@ class Cluster:
         self._next_check[node.id] = time.monotonic() + _RECHECK_SECONDS
         return None if known else Notice(text=f"{problem} Until then, it is left out.", warning=True)
 
-    def _measure_other_jobs(self, nodes: Sequence[Node]) -> Counter[tuple[str, str]]:
+    def _measure_other_jobs(self, nodes: Sequence[Node]) -> dict[tuple[str, str], float]:
         free = private_api.resources_free_of_other_jobs()
-        held = Counter[tuple[str, str]]()
-        for node in (node for node in nodes if node.id in free):
-            for name in {self._unit, *self._wanted}:
-                held[node.id, name] = node.resources.get(name, 0) - free[node.id].get(name, 0)
-        return +held
+        pairs = [(node, name) for node in nodes if node.id in free for name in {self._unit, *self._wanted}]
+        return {(n.id, name): max(n.resources.get(name, 0) - free[n.id].get(name, 0), 0) for n, name in pairs}
 
     def _pool(self, name: str, nodes: Sequence[Node]) -> Pool:
         def held(resource: str) -> float:
-            return sum(min(poll[node.id, resource] for poll in self._recent_usage) for node in nodes)
+            return sum(min(poll.get((node.id, resource), 0) for poll in self._recent_usage) for node in nodes)
 
         extras = {key: nodes[0].resources[key] for key in self._wanted if key in nodes[0].resources}
         slots = sum(int(node.resources[self._unit]) for node in nodes)

@@ -82,9 +82,6 @@ class HostedRay:
                 text=True,
             )
 
-    def _reply(self) -> str:
-        return self._host.stdout.readline().strip() if self._host.stdout else ""
-
     def _log(self) -> str:
         return (self.folder / "host.log").read_text()[-2000:]
 
@@ -105,7 +102,7 @@ class EmbeddedRay(HostedRay):
 
     def address(self) -> str:
         """Waits for Ray to start, and returns its address."""
-        reply = self._reply()
+        reply = self._host.stdout.readline().strip() if self._host.stdout else ""
         if not reply or reply.startswith("!"):
             raise RunError(
                 f"Ray did not start: {reply.lstrip('! ') or self._log()}\n--backend sequential needs no Ray."
