@@ -12,24 +12,24 @@ from schemas.records.scores import Evaluation, Score
 from workers.store import DamagedVersion, RunStore, StageStore
 
 # The first versions are drawn large, and keep more of their curve.
-_DETAILED_VERSIONS = 64
+_DETAILED_CHECKPOINTS = 64
 _POINTS, _LATER_POINTS = 24, 2
 _MAX_PLACES = 8
-_MAX_AWAITED = 4
-_MAX_OWN_METRICS = 12
+_MAX_PENDING_EVALUATIONS = 4
+_MAX_CUSTOM_METRICS = 12
 
 
-class Span(Record):
+class JobSpan(Record):
     started: float
     finished: float
     places: list[str]
 
 
-class Scored(Span):
+class EvaluationSummary(JobSpan):
     scores: list[Score]
 
 
-class Entry(Span):
+class HistoryEntry(JobSpan):
     id: VersionId
     kind: str
     start: int
@@ -43,13 +43,13 @@ class Entry(Span):
     own: dict[str, list[float | None]] = {}
     """A custom stage's metrics, at the points of `curve`."""
     due: list[ScoreKind]
-    scored: dict[ScoreKind, Scored] = {}
+    scored: dict[ScoreKind, EvaluationSummary] = {}
 
     def scores(self) -> list[Score]:
         return [score for kind in self.due if kind in self.scored for score in self.scored[kind].scores]
 
 
-_ENTRIES = TypeAdapter(list[Entry])
+_ENTRIES = TypeAdapter(list[HistoryEntry])
 
 
 def step_metrics(stage: StageStore, version: Version | None) -> list[StepMetrics]:
@@ -61,12 +61,12 @@ def step_metrics(stage: StageStore, version: Version | None) -> list[StepMetrics
 
 class MetricHistory:
     def __init__(self, store: RunStore, name: str) -> None:
-        self.name, self.stage, self._views = name, store.stage(name), store.views
-        self.entries: list[Entry] = []
+        self.name, self.stage, self._files = name, store.stage(name), store.views
+        self.entries: list[HistoryEntry] = []
         """The versions that led to the latest, oldest first."""
         with contextlib.suppress(ValidationError):
-            self.entries = _ENTRIES.validate_json(self._views.note(name, "history") or b"")
-        self.unsaved: list[Entry] = []
+            self.entries = _ENTRIES.validate_json(self._files.read_state(name, "history") or b"")
+        self.unsaved: list[HistoryEntry] = []
         """Those that came, changed or went since `save`."""
 
     def update(self) -> None:
@@ -80,25 +80,25 @@ class MetricHistory:
         self.unsaved += [*self.entries[kept:], *fresh]
         self.entries[kept:] = fresh
 
-        awaited = [place for place in range(kept) if self.entries[place].due][-_MAX_AWAITED:]
+        awaited = [place for place in range(kept) if self.entries[place].due][-_MAX_PENDING_EVALUATIONS:]
         for place in [*awaited, *range(kept, len(self.entries))]:
             entry = self.entries[place]
             found = (self.stage.evaluation(entry.id, kind) for kind in entry.due if kind not in entry.scored)
-            if scored := {evaluation.kind: _scored(evaluation) for evaluation in found if evaluation}:
+            if scored := {evaluation.kind: _summary(evaluation) for evaluation in found if evaluation}:
                 self.entries[place] = entry.model_copy(update={"scored": entry.scored | scored})
                 self.unsaved.append(entry)
 
     def save(self) -> None:
         if self.unsaved:
-            self._views.write_note(self.name, "history", _ENTRIES.dump_json(self.entries, exclude_defaults=True))
+            self._files.write_state(self.name, "history", _ENTRIES.dump_json(self.entries, exclude_defaults=True))
         self.unsaved = []
 
-    def _entry(self, version: Version, place: int) -> Entry:
+    def _entry(self, version: Version, place: int) -> HistoryEntry:
         steps = step_metrics(self.stage, version)
-        size = max(math.ceil(len(steps) / (_POINTS if place < _DETAILED_VERSIONS else _LATER_POINTS)), 1)
+        size = max(math.ceil(len(steps) / (_POINTS if place < _DETAILED_CHECKPOINTS else _LATER_POINTS)), 1)
         parts = [steps[first : first + size] for first in range(0, len(steps), size)]
-        names = list(dict.fromkeys(name for step in steps for name in step.metrics))[:_MAX_OWN_METRICS]
-        return Entry(
+        names = list(dict.fromkeys(name for step in steps for name in step.metrics))[:_MAX_CUSTOM_METRICS]
+        return HistoryEntry(
             **version.model_dump(
                 include={"kind", "start", "from_step", "step", "started", "finished", "train_seconds"}
             ),
@@ -119,8 +119,8 @@ def _mean(values: Sequence[float | None]) -> float | None:
     return float(f"{sum(finite) / len(finite):.5g}") if finite else None
 
 
-def _scored(evaluation: Evaluation) -> Scored:
-    return Scored(
+def _summary(evaluation: Evaluation) -> EvaluationSummary:
+    return EvaluationSummary(
         started=evaluation.started,
         finished=evaluation.finished,
         places=_places(evaluation.workers),

@@ -9,8 +9,8 @@ from typing import Self
 
 from orchestrator.console.progress import Display
 from orchestrator.reporting.history import MetricHistory
-from orchestrator.reporting.html.page import ReportPage
-from orchestrator.reporting.metric_files import MetricFiles
+from orchestrator.reporting.page import ReportPage
+from orchestrator.reporting.trackers import MetricFiles
 from orchestrator.reporting.wandb import WandbRun
 from orchestrator.startup.provenance import secrets_of
 from schemas.config.run import Config
@@ -48,9 +48,9 @@ class Reporter:
 _LOG_SECONDS = 60
 _LOG_PART_LINES = 5000
 # A sequential worker shares this interpreter, so the thread rests this many times as long as it has computed.
-_REST = 50
-_MAX_REST_SECONDS = 300
-_FAREWELL_SECONDS, _HURRIED_FAREWELL_SECONDS = 600, 8
+_SLEEP_FACTOR = 50
+_MAX_SLEEP_SECONDS = 300
+_SHUTDOWN_TIMEOUT, _SHUTDOWN_TIMEOUT_AFTER_ERROR = 600, 8
 
 
 class BackgroundReporter:
@@ -58,7 +58,7 @@ class BackgroundReporter:
         self._config, self._start, self._stages, self._display, self._logs = config, start, stages, display, logs
         self._store = RunStore.at(config.store, config.storage_options)
         self._changed, self._ending = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._keep, daemon=True)
+        self._thread = threading.Thread(target=self._run, daemon=True)
         self._wandb: dict[str, WandbRun] = {}
         self._failing: set[str] = set()
         self._log_part = self._logged_lines = 0
@@ -73,7 +73,7 @@ class BackgroundReporter:
         self._ending.set()
         self._changed.set()
         if kind is None or issubclass(kind, Exception):  # and not a second Ctrl-C
-            self._thread.join(_HURRIED_FAREWELL_SECONDS if kind else _FAREWELL_SECONDS)
+            self._thread.join(_SHUTDOWN_TIMEOUT_AFTER_ERROR if kind else _SHUTDOWN_TIMEOUT)
 
     def note_change(self) -> None:
         self._changed.set()
@@ -83,7 +83,7 @@ class BackgroundReporter:
         return Reporter(self._store, self._start, self._stages)
 
     @muted()  # the driver reports the same damage and outages
-    def _keep(self) -> None:
+    def _run(self) -> None:
         ending, first = False, True
         while not ending:
             changed = self._changed.wait(_LOG_SECONDS)
@@ -94,7 +94,7 @@ class BackgroundReporter:
                 self._attempt("the report and the metrics files", lambda: self._views.refresh())
                 self._attempt("Weights & Biases", self._send_to_wandb)
             # The first time is mostly imports.
-            self._ending.wait(0 if first else min(_REST * (time.thread_time() - began), _MAX_REST_SECONDS))
+            self._ending.wait(0 if first else min(_SLEEP_FACTOR * (time.thread_time() - began), _MAX_SLEEP_SECONDS))
             first = first and not changed
         for run in self._wandb.values():
             with contextlib.suppress(OSError):

@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from orchestrator.reporting.history import MetricHistory
-from orchestrator.reporting.rows import score_rows, step_rows
+from orchestrator.reporting.trackers import score_rows, step_rows
 from schemas.config.run import Config, WandbConfig
 from schemas.errors import UsageError
 from schemas.records.run import Start
@@ -26,7 +26,7 @@ class WandbRun:
     def __init__(self, settings: WandbConfig, store: RunStore, start: Start, history: MetricHistory) -> None:
         import wandb
 
-        self._views, self._chronicle, name = store.views, history, history.name
+        self._files, self._history, name = store.views, history, history.name
         self._run: Any = wandb.init(
             project=settings.project,
             entity=settings.entity,
@@ -47,20 +47,20 @@ class WandbRun:
         if self._run.offline:
             known = {}
             with contextlib.suppress(ValueError):
-                known = json.loads(self._views.note(name, "wandb") or b"")
+                known = json.loads(self._files.read_state(name, "wandb") or b"")
         self._sent = {key: known.get(key) or 0 for key in (_STEP, _SCORED_TIME)}
 
     def update(self) -> None:
         sent = dict(self._sent)
-        for entry in self._chronicle.entries:
-            for row in step_rows(self._chronicle, entry) if entry.step > self._sent[_STEP] else ():
+        for entry in self._history.entries:
+            for row in step_rows(self._history, entry) if entry.step > self._sent[_STEP] else ():
                 if row.step > self._sent[_STEP]:
                     self._log(row.values | {_STEP: row.step})
             for row in score_rows(entry):
                 if row.time > sent[_SCORED_TIME]:
                     self._log(row.values | {_SCORED_STEP: row.step, _SCORED_TIME: row.time})
         if self._sent != sent:
-            self._views.write_note(self._chronicle.name, "wandb", json.dumps(self._sent).encode())
+            self._files.write_state(self._history.name, "wandb", json.dumps(self._sent).encode())
 
     def _log(self, values: dict[str, Any]) -> None:
         self._run.log({key: math.nan if value is None else value for key, value in values.items()})

@@ -8,8 +8,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from orchestrator import load
-from orchestrator.reporting.history import Entry
-from orchestrator.reporting.html.timeline import timeline
+from orchestrator.reporting.history import HistoryEntry
+from orchestrator.reporting.timeline import timeline
 from schemas.records.run import VersionId
 from tests.long_run import write_long_run
 from tests.support import HOSTILE, cascade, make_start
@@ -53,7 +53,7 @@ def test_it_shows_the_run_and_keeps_prompts_as_text(evaluated, visit):
     assert {"Loss", "FID", "KID", "PSNR on real input, dB"} <= set(page.locator("figure h3").all_inner_texts())
     assert "went into training steps" in page.inner_text("#timeline")
 
-    shown = page.locator(".slide:visible")
+    shown = page.locator(".preview:visible")
     assert shown.inner_text().startswith("Round 3")
     page.locator("#round").press("Home")
     page.locator("#round").press("ArrowRight")
@@ -74,21 +74,21 @@ def test_it_stays_small_after_a_thousand_rounds_and_then_reads_only_what_is_new(
     assert file.stat().st_size < 3_000_000
     page = visit(file)
     assert page.locator("*").count() < 2000
-    assert page.locator(".slide:visible").inner_text().startswith("Round 1,000")
+    assert page.locator(".preview:visible").inner_text().startswith("Round 1,000")
 
 
 def test_a_rollback_takes_its_rounds_out(evaluated, tmp_path, visit):
     store = shutil.copytree(evaluated["store"], tmp_path / "run")
     load(store).rollback(step=10)
     assert cascade("report", store).stdout == f"Report: {store / 'report.html'}\n"
-    assert visit(store / "report.html").locator(".slide b").all_text_contents() == ["Round 1"]
+    assert visit(store / "report.html").locator(".preview b").all_text_contents() == ["Round 1"]
 
 
 def test_the_timeline_leaves_out_the_time_between_commands_and_marks_restarts(config):
     def job(start, began, leader):
         times = {"started": began, "finished": began + 30, "train_seconds": 20, "places": ["a GPU 0"], "due": []}
         about = {"id": VersionId(number=1, nonce="0"), "kind": "train", "from_step": 0, "step": 1, "curve": []}
-        return Entry(start=start, leader=leader, **times, **about)
+        return HistoryEntry(start=start, leader=leader, **times, **about)
 
     starts = {number: make_start(config).model_copy(update={"time": time}) for number, time in ((1, 0), (2, 5000))}
     drawn = timeline({"base": [job(1, 0, 7), job(1, 40, 8), job(2, 5000, 9)]}, starts)

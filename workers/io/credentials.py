@@ -19,8 +19,8 @@ _HARMLESS_NAME = re.compile(
     r"|disabled|timeout|retries|max_(attempts|concurrency|pool_connections)|block_?size"
     r"|checksum_(calculation|validation))$"
 )
-_WAYS_TO_LOG_IN = ("google_default", "cloud", "anon", "cache", "browser")  # values of gcsfs's `token`
-_SHORTEST_SECRET = 6  # hiding less would garble ordinary words
+_LOGIN_METHODS = ("google_default", "cloud", "anon", "cache", "browser")  # values of gcsfs's `token`
+_MIN_SECRET_LENGTH = 6  # hiding less would garble ordinary words
 
 
 def credential_variables(also: Collection[str] = ()) -> dict[str, str]:
@@ -39,7 +39,7 @@ def secrets_in(url: str, options: Mapping[str, Any]) -> list[str]:
     found = [*_secret_values(options), *_secret_values(credential_variables()), *secrets_in_urls(url)]
     # A library may quote just the token of `Bearer TOKEN`, or the password of `user:PASSWORD`.
     pieces = {piece for secret in found for piece in (secret, *re.split(r"[\s:;&=]", secret))}
-    return sorted((piece for piece in pieces if len(piece) >= _SHORTEST_SECRET), key=len, reverse=True)
+    return sorted((piece for piece in pieces if len(piece) >= _MIN_SECRET_LENGTH), key=len, reverse=True)
 
 
 def first_secret_key(options: Mapping[str, Any]) -> str | None:
@@ -70,7 +70,7 @@ def _secret_values(options: Mapping[str, Any]) -> Iterator[str]:
             yield from (secret for item in value for secret in _secret_values({name: item}))
         elif _HARMLESS_NAME.search(str(name).lower()):
             yield from secrets_in_urls(str(value))
-        elif not (value is None or isinstance(value, bool) or value in _WAYS_TO_LOG_IN):
+        elif not (value is None or isinstance(value, bool) or value in _LOGIN_METHODS):
             yield str(value)
 
 

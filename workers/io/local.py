@@ -100,7 +100,7 @@ class LocalFiles(Files):
             staged.replace(self._full(path))
         return summary
 
-    def _fetch(self, path: str, spare: Path) -> Path:
+    def _fetch(self, path: str, download_to: Path) -> Path:
         return Path(self._full(path))
 
     def _delete_folder(self, folder: str) -> None:

@@ -17,12 +17,12 @@ BlobWriter = Callable[[Path], object]
 TEMPORARY_PREFIX = ".tmp-"
 # They have no folders, and can ask their servers to create an object only if it is absent.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az"}
-_S3_PART_BYTES, _S3_MOST_PARTS = 8 * 2**20, 10_000
+_S3_PART_BYTES, _S3_MAX_PARTS = 8 * 2**20, 10_000
 
 
 def s3_part_bytes(size: int) -> int:
     """s3fs holds up to twenty parts at once, which at its own 50 MiB take a gigabyte."""
-    return max(_S3_PART_BYTES, -(-size // _S3_MOST_PARTS))
+    return max(_S3_PART_BYTES, -(-size // _S3_MAX_PARTS))
 
 
 def sha256_of(path: Path) -> str:
@@ -38,7 +38,7 @@ def _s3_reply(error: BaseException) -> tuple[str | None, int | None]:
     return response.get("Error", {}).get("Code"), response.get("ResponseMetadata", {}).get("HTTPStatusCode")
 
 
-def _is_taken(error: BaseException) -> bool:
+def _already_exists(error: BaseException) -> bool:
     _, status = _s3_reply(error)
     return isinstance(error, FileExistsError) or status in (HTTPStatus.CONFLICT, HTTPStatus.PRECONDITION_FAILED)
 
@@ -71,8 +71,8 @@ class Files:
         Some S3 servers ignore the condition and some reject it, so this tries to create a file that exists, with
         the bytes that it has.
         """
-        if not self._speaks({"s3"}):
-            return self._speaks(_OBJECT_STORES)
+        if not self._has_protocol({"s3"}):
+            return self._has_protocol(_OBJECT_STORES)
         if (data := self.read(existing)) is None:
             return False
 
@@ -80,14 +80,14 @@ class Files:
             try:
                 self._fs.pipe_file(self._full(existing), data, mode="create")
             except Exception as error:
-                if _is_taken(error) or _is_unsupported(error):
-                    return _is_taken(error)
+                if _already_exists(error) or _is_unsupported(error):
+                    return _already_exists(error)
                 raise
             return False
 
         return self._retry(probe)
 
-    def _speaks(self, protocols: set[str]) -> bool:
+    def _has_protocol(self, protocols: set[str]) -> bool:
         protocol = self._fs.protocol
         return not protocols.isdisjoint([protocol] if isinstance(protocol, str) else protocol)
 
@@ -146,10 +146,10 @@ class Files:
 
     def fetch(self, path: str, scratch: Path) -> tuple[Path, str]:
         """A local file with the contents of `path`, downloaded into `scratch` if need be, and its SHA-256."""
-        spare = scratch / secrets.token_hex(8)
+        download_to = scratch / secrets.token_hex(8)
 
         def attempt() -> tuple[Path, str]:
-            local = self._fetch(path, spare)
+            local = self._fetch(path, download_to)
             return local, sha256_of(local)
 
         return self._retry(attempt)
@@ -179,7 +179,7 @@ class Files:
         return [entry.rpartition("/")[2] for entry in entries if entry != own]
 
     def _make_parent(self, path: str) -> None:
-        if not self._speaks(_OBJECT_STORES):  # they would create a mistyped bucket
+        if not self._has_protocol(_OBJECT_STORES):  # they would create a mistyped bucket
             self._fs.makedirs(self._full(path).rpartition("/")[0], exist_ok=True)
 
     def _write(self, path: str, data: bytes) -> None:
@@ -206,13 +206,13 @@ class Files:
             write(staged)
             self._make_parent(path)
             size = staged.stat().st_size
-            parts = {"chunksize": s3_part_bytes(size)} if self._speaks({"s3"}) else {}
+            parts = {"chunksize": s3_part_bytes(size)} if self._has_protocol({"s3"}) else {}
             self._fs.put_file(str(staged), self._full(path), **parts)
             return size, sha256_of(staged)
 
-    def _fetch(self, path: str, spare: Path) -> Path:
-        self._fs.get_file(self._full(path), str(spare))
-        return spare
+    def _fetch(self, path: str, download_to: Path) -> Path:
+        self._fs.get_file(self._full(path), str(download_to))
+        return download_to
 
     def _delete(self, path: str) -> None:
         self._fs.rm_file(self._full(path))
@@ -221,5 +221,5 @@ class Files:
         for name in self._names(folder):  # not `rm`, which would read brackets in the path as a pattern
             with contextlib.suppress(FileNotFoundError):
                 self._delete(f"{folder}/{name}")
-        if not self._speaks(_OBJECT_STORES):
+        if not self._has_protocol(_OBJECT_STORES):
             self._fs.rmdir(self._full(folder))

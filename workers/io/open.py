@@ -18,17 +18,17 @@ from workers.io.retry import STORE, Retrier, Subject
 _NO_LOGIN_IN_THE_URL = ("s3", "s3a", "gs", "gcs")
 
 
-def open_files(url: str, options: Mapping[str, Any], patience: float, subject: Subject = STORE) -> Files:
+def open_files(url: str, options: Mapping[str, Any], timeout: float, subject: Subject = STORE) -> Files:
     if "://" not in url:
         root = Path(url).absolute().as_posix()
-        return LocalFiles(LocalFileSystem(), root, Retrier(root, patience, [], subject))
+        return LocalFiles(LocalFileSystem(), root, Retrier(root, timeout, [], subject))
     # A cached listing would hide what other writers have published.
-    fs, root, retry = open_file_system(url, {**options, "use_listings_cache": False}, patience, subject)
+    fs, root, retry = open_file_system(url, {**options, "use_listings_cache": False}, timeout, subject)
     return (LocalFiles if isinstance(fs, LocalFileSystem) else Files)(fs, root, retry)
 
 
 def open_file_system(
-    url: str, options: Mapping[str, Any], patience: float, subject: Subject
+    url: str, options: Mapping[str, Any], timeout: float, subject: Subject
 ) -> tuple[Any, str, Retrier]:
     protocol, secrets = url.partition("://")[0], []
     if protocol in _NO_LOGIN_IN_THE_URL and "@" in url and secrets_in_urls(url):
@@ -46,4 +46,4 @@ def open_file_system(
             f"{subject.key}: cannot open a {protocol}:// URL ({hidden(str(error), secrets)}). "
             f"Check the URL and `{subject.options}`."
         ) from None
-    return fs, root, Retrier(fs.unstrip_protocol(root), patience, secrets, subject)
+    return fs, root, Retrier(fs.unstrip_protocol(root), timeout, secrets, subject)

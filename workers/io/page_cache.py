@@ -12,11 +12,11 @@ from filelock import FileLock
 
 from schemas.errors import UsageError
 
-_MAX_BY_DEFAULT = 200 * 10**9
+_MAX_DEFAULT_BYTES = 200 * 10**9
 _LEFT_AFTER_EVICTION = 0.85
 _SUFFIX = ".page"
 # The user's folder may hold files that have our names.
-_OWN_FOLDER = "cascade-cache"
+_SUBFOLDER = "cascade-cache"
 
 
 def _default_folder() -> Path:
@@ -31,13 +31,13 @@ class PageCache:
     """Safe for many processes, any of which may be killed. Readers check what they get, so nothing is flushed."""
 
     def __init__(self, folder: str | None, limit: int | None) -> None:
-        self._folder = Path(folder).expanduser() / _OWN_FOLDER if folder else _default_folder()
+        self._folder = Path(folder).expanduser() / _SUBFOLDER if folder else _default_folder()
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             self._lock = FileLock(self._folder / "lock")
             with self._lock:
                 free = shutil.disk_usage(self._folder).free + self._used()
-                self.limit = limit or min(free // 4, _MAX_BY_DEFAULT)
+                self.limit = limit or min(free // 4, _MAX_DEFAULT_BYTES)
                 self._reserve(0)
         except OSError as error:
             raise UsageError(

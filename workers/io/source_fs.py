@@ -58,7 +58,7 @@ class Volume:
     def open(self, path: str, size: int) -> IO[bytes]:
         return Path(path).open("rb")
 
-    def local_copy(self, path: str, spare: Path) -> Path:
+    def local_copy(self, path: str, download_to: Path) -> Path:
         return Path(path)
 
 
@@ -74,7 +74,7 @@ def _local_stat(path: str) -> Stat:
     )
 
 
-class _Remote(Volume):
+class _RemoteVolume(Volume):
     """A lasting fault is a `StoreError`, which no reader takes for a damaged file."""
 
     def __init__(self, url: str, fs: Any, retry: Any) -> None:
@@ -102,11 +102,11 @@ class _Remote(Volume):
         return data[start : start + size] if len(data) > size else data  # some web servers ignore ranges
 
     def open(self, path: str, size: int) -> IO[bytes]:
-        return io.BufferedReader(_Ranges(self, path, size), _READ_AHEAD)
+        return io.BufferedReader(_RangeReader(self, path, size), _READ_AHEAD)
 
-    def local_copy(self, path: str, spare: Path) -> Path:
-        self._retry(lambda: self._fs.get_file(path, str(spare)))
-        return spare
+    def local_copy(self, path: str, download_to: Path) -> Path:
+        self._retry(lambda: self._fs.get_file(path, str(download_to)))
+        return download_to
 
 
 def _remote_stat(info: dict[str, Any]) -> Stat:
@@ -115,7 +115,7 @@ def _remote_stat(info: dict[str, Any]) -> Stat:
     return Stat(info["name"], info["type"] == "directory", size, str(version))
 
 
-class _Ranges(io.RawIOBase):
+class _RangeReader(io.RawIOBase):
     def __init__(self, volume: Volume, path: str, size: int) -> None:
         self._volume, self._path, self._size, self._position = volume, path, size, 0
 
@@ -145,4 +145,4 @@ def open_volume(url: str, worker_config: WorkerConfig) -> tuple[Volume, str]:
     fresh = {"skip_instance_cache": True} if keeps_listings else {"use_listings_cache": False}
     options = worker_config.data_options_for(url) | fresh
     fs, path, retry = open_file_system(url, options, worker_config.retry_for, DATA_SOURCE)
-    return Volume() if isinstance(fs, LocalFileSystem) else _Remote(url, fs, retry), path
+    return Volume() if isinstance(fs, LocalFileSystem) else _RemoteVolume(url, fs, retry), path

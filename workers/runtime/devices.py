@@ -14,7 +14,7 @@ from schemas.config.run import DeviceChoice, DeviceKind
 from schemas.errors import UsageError
 
 _OMP_PAUSE_SOFT = 1
-_DRIVER_SECONDS = 30
+_NVIDIA_SMI_TIMEOUT = 30
 _OLDER_BUILD = "CUDA 13 builds need driver 580 and a GPU from Turing on, and the CUDA 12.6 build serves older ones"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -68,7 +68,7 @@ def _gpu_without_kernels() -> str | None:
 
 def _driver_lists_gpus() -> bool:
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=_DRIVER_SECONDS).stdout
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=_NVIDIA_SMI_TIMEOUT).stdout
         return listed.startswith(b"GPU ") or b"version mismatch" in listed
     return False
 

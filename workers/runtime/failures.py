@@ -30,7 +30,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)
 
 
-def _is_from_the_compiler(error: BaseException) -> bool:
+def _is_compile_error(error: BaseException) -> bool:
     # By name, as torch keeps these classes private.
     return any(kind.__name__ in ("BackendCompilerFailed", "TritonMissing") for kind in type(error).__mro__)
 
@@ -53,7 +53,7 @@ def describe_failure(error: BaseException, job: Job | None = None) -> Failure:
             message="it ran out of memory. Set `micro_batch_size` to `auto` or lower it, which leaves the batch "
             "as it is, or set `gradient_checkpointing: true`."
         )
-    if _is_from_the_compiler(error):
+    if _is_compile_error(error):
         cause = str(error).strip().partition("\n\n")[0][:500]
         return Failure(
             message=f"torch could not compile its model ({cause}). That takes a C++ compiler on a CPU, and Triton "

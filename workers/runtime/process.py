@@ -34,7 +34,7 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(parameter, value)
 
 
-_MODULES_OF_A_LARGE_LIBRARY = 100
+_MIN_MODULES_TO_FREEZE = 100
 
 
 @contextlib.contextmanager
@@ -46,7 +46,7 @@ def gc_paused() -> Iterator[None]:
         yield
     finally:
         # In a caller's own program, freezing would also keep its objects from ever being collected.
-        if process_is_ours() and len(sys.modules) - modules >= _MODULES_OF_A_LARGE_LIBRARY:
+        if process_is_ours() and len(sys.modules) - modules >= _MIN_MODULES_TO_FREEZE:
             gc.freeze()
         if was_enabled:
             gc.enable()
@@ -57,10 +57,10 @@ def init_child_process(parent: int) -> None:
     for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP"):  # a terminal or Slurm sends them to all
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
 
 
-def _end_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     import psutil
 
     with contextlib.suppress(psutil.Error):

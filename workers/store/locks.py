@@ -22,10 +22,10 @@ from schemas.log import logger
 from schemas.records.run import Record
 from workers.io.object_store import Files
 
-_BEAT_SECONDS = 5
+_HEARTBEAT_SECONDS = 5
 _STALE_SECONDS = 60
 _POLL_SECONDS = 0.5
-_ATTEMPTS = 5
+_MAX_ATTEMPTS = 5
 
 
 class Locked(RunError):
@@ -57,16 +57,16 @@ class WriterLock:
     def __init__(self, files: Files, name: str, writer: str) -> None:
         self._files, self._name, self._writer = files, name, writer
         self._released = threading.Event()
-        self._beating = threading.Thread(target=self._beat, daemon=True)
+        self._heartbeat_thread = threading.Thread(target=self._send_heartbeats, daemon=True)
 
     def __enter__(self) -> Self:
         claim = _Claim(host=socket.gethostname(), pid=os.getpid(), process_began=psutil.Process().create_time())
-        for _ in range(_ATTEMPTS):
+        for _ in range(_MAX_ATTEMPTS):
             for other in self._others():
                 self._refuse_if_alive(other)
             self._files.write(_claim_path(self._name, self._writer), claim.model_dump_json().encode())
             if not self._others():
-                self._beating.start()
+                self._heartbeat_thread.start()
                 return self
             self._delete(self._writer)
             time.sleep(random.SystemRandom().uniform(0, 4 * _POLL_SECONDS))  # so that one of the two comes first
@@ -74,7 +74,7 @@ class WriterLock:
 
     def __exit__(self, *_: object) -> None:
         self._released.set()
-        self._beating.join(_BEAT_SECONDS)
+        self._heartbeat_thread.join(_HEARTBEAT_SECONDS)
         with contextlib.suppress(StoreError):  # the next command finds it dead
             self._delete(self._writer)
 
@@ -82,37 +82,37 @@ class WriterLock:
         names = self._files.names(f"locks/{self._name}")
         return [name.removesuffix(".json") for name in names if name.endswith(".json") and self._writer not in name]
 
-    def _beat_path(self, writer: str) -> str:
+    def _heartbeat_path(self, writer: str) -> str:
         """A file of its own, since rewriting the claim could bring back one that was deleted."""
         return f"locks/{self._name}/{writer}.beat"
 
-    def _beat(self) -> None:
-        while not self._released.wait(_BEAT_SECONDS):
+    def _send_heartbeats(self) -> None:
+        while not self._released.wait(_HEARTBEAT_SECONDS):
             with contextlib.suppress(OSError, StoreError):
-                self._files.write(self._beat_path(self._writer), secrets.token_bytes(8).hex().encode())
+                self._files.write(self._heartbeat_path(self._writer), secrets.token_bytes(8).hex().encode())
 
     def _delete(self, writer: str) -> None:
         self._files.delete(_claim_path(self._name, writer))
-        self._files.delete(self._beat_path(writer))
+        self._files.delete(self._heartbeat_path(writer))
 
     def _refuse_if_alive(self, other: str) -> None:
         try:
             claim = _Claim.model_validate_json(self._files.read(_claim_path(self._name, other)) or b"")
         except ValidationError:
             claim = None
-        if claim and (_runs_here(claim) if claim.host == socket.gethostname() else self._still_beats(other, claim)):
+        if claim and (_runs_here(claim) if claim.host == socket.gethostname() else self._has_heartbeat(other, claim)):
             raise self._refusal(claim)
         self._delete(other)
 
-    def _still_beats(self, other: str, claim: _Claim) -> bool:
+    def _has_heartbeat(self, other: str, claim: _Claim) -> bool:
         """Watches for a change, as the clocks of two machines may differ."""
         logger.warning(
             f"A command on {claim.host} has been writing here. Waiting up to {_STALE_SECONDS} s for a sign of it."
         )
-        beat, deadline = self._files.read(self._beat_path(other)), time.monotonic() + _STALE_SECONDS
+        beat, deadline = self._files.read(self._heartbeat_path(other)), time.monotonic() + _STALE_SECONDS
         while time.monotonic() < deadline and holds_lock(self._files, self._name, other):
             time.sleep(_POLL_SECONDS)
-            if self._files.read(self._beat_path(other)) not in (beat, None):
+            if self._files.read(self._heartbeat_path(other)) not in (beat, None):
                 return True
         return False
 

@@ -30,7 +30,7 @@ def still_needed(store: RunStore, start: Start, name: str) -> Callable[[Version]
     @functools.cache
     def spans() -> list[range]:
         dependents = (stage.name for stage in start.config.stages if name in stage.needed)
-        return [span for dependent in dependents for span in _spans(store, start, dependent, name)]
+        return [span for dependent in dependents for span in _needed_steps(store, start, dependent, name)]
 
     def is_needed(version: Version) -> bool:
         if version.kind == "import":  # it stands in for every earlier step
@@ -41,7 +41,7 @@ def still_needed(store: RunStore, start: Start, name: str) -> Callable[[Version]
     return is_needed
 
 
-def _spans(store: RunStore, start: Start, dependent: str, name: str) -> Iterator[range]:
+def _needed_steps(store: RunStore, start: Start, dependent: str, name: str) -> Iterator[range]:
     plan, stage = start.plans[dependent], store.stage(dependent)
     latest, keep = stage.latest(), start.config.stage(dependent).keep
     done = plan.rounds_done(latest.step) if latest else 0

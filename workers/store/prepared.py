@@ -23,7 +23,7 @@ class DamagedData(RunError):
     pass
 
 
-class _Noted(Record):
+class _LatestDataset(Record):
     dataset: Hex
 
 
@@ -104,11 +104,11 @@ class PreparedStore:
 
     def latest(self, key: str) -> Dataset | None:
         """The data set last noted under a key. Only a hint: no result depends on it."""
-        noted = self._record(f"data/latest/{key}.json", _Noted)
-        return self.dataset(noted.dataset) if noted else None
+        latest = self._record(f"data/latest/{key}.json", _LatestDataset)
+        return self.dataset(latest.dataset) if latest else None
 
     def note_latest(self, key: str, dataset: Dataset) -> None:
-        self._files.write(f"data/latest/{key}.json", _Noted(dataset=dataset.id).model_dump_json().encode())
+        self._files.write(f"data/latest/{key}.json", _LatestDataset(dataset=dataset.id).model_dump_json().encode())
 
     def prompt_embeddings(self, key: str) -> bytes | None:
         return self._files.read(f"data/prompts/{key}.safetensors")

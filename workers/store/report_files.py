@@ -21,22 +21,22 @@ class ReportFiles:
     def write_log(self, start: int, part: int, text: bytes) -> None:
         self._files.write(f"starts/{start:04d}{f'.{part + 1}' * (part > 0)}.log", text)
 
-    def note(self, stage: str, name: str) -> bytes | None:
+    def read_state(self, stage: str, name: str) -> bytes | None:
         """What a view remembers, to spare reading the whole history again."""
         return self._files.read(f"views/{stage}/{name}.json")
 
-    def write_note(self, stage: str, name: str, data: bytes) -> None:
+    def write_state(self, stage: str, name: str, data: bytes) -> None:
         self._files.write(f"views/{stage}/{name}.json", data)
 
-    def write_metrics(self, stage: str, chapter: int, steps: bytes, scores: bytes) -> None:
-        for path, lines in zip(_metrics_paths(stage, chapter), (steps, scores), strict=True):
+    def write_metrics(self, stage: str, chunk: int, steps: bytes, scores: bytes) -> None:
+        for path, lines in zip(_metrics_paths(stage, chunk), (steps, scores), strict=True):
             self._files.write(path, lines)
 
-    def write_events(self, stage: str, chapter: int, steps: bytes, scores: bytes) -> None:
-        for path, events in zip(_events_paths(stage, chapter), (steps, scores), strict=True):
+    def write_events(self, stage: str, chunk: int, steps: bytes, scores: bytes) -> None:
+        for path, events in zip(_events_paths(stage, chunk), (steps, scores), strict=True):
             self._files.grow(path, events)
 
-    def chapters(self, stage: str) -> list[set[int]]:
+    def chunks(self, stage: str) -> list[set[int]]:
         """For each of a chapter's four files, the chapters that have it."""
         found = []
         for path in [*_metrics_paths(stage, 0), *_events_paths(stage, 0)]:
@@ -45,15 +45,15 @@ class ReportFiles:
             found.append({int(match[1]) for match in matches if match})
         return found
 
-    def delete_chapter(self, stage: str, chapter: int) -> None:
-        for path in reversed([*_metrics_paths(stage, chapter), *_events_paths(stage, chapter)]):
+    def delete_chunk(self, stage: str, chunk: int) -> None:
+        for path in reversed([*_metrics_paths(stage, chunk), *_events_paths(stage, chunk)]):
             self._files.delete(path)
 
 
-def _metrics_paths(stage: str, chapter: int) -> list[str]:
-    return [f"metrics/{stage}/{kind}-{chapter:09d}.jsonl" for kind in ("steps", "scores")]
+def _metrics_paths(stage: str, chunk: int) -> list[str]:
+    return [f"metrics/{stage}/{kind}-{chunk:09d}.jsonl" for kind in ("steps", "scores")]
 
 
-def _events_paths(stage: str, chapter: int) -> list[str]:
+def _events_paths(stage: str, chunk: int) -> list[str]:
     """Scores arrive later than steps, and TensorBoard follows one growing file in a folder."""
-    return [f"tensorboard/{folder}/events.out.tfevents.{chapter:09d}" for folder in (stage, f"{stage}/scores")]
+    return [f"tensorboard/{folder}/events.out.tfevents.{chunk:09d}" for folder in (stage, f"{stage}/scores")]

@@ -25,11 +25,11 @@ def is_milestone(version: Version, keep: KeepConfig) -> bool:
     return bool(keep.every and version.round and version.round % keep.every == 0)
 
 
-def recent_versions(stage: StageStore, newest: Version, keep: KeepConfig) -> list[Version]:
+def recent_checkpoints(stage: StageStore, newest: Version, keep: KeepConfig) -> list[Version]:
     return list(itertools.islice(stage.lineage(newest), None if keep.last == "all" else max(keep.last, 2)))
 
 
-def _by_nobody(_: Version) -> bool:
+def _never_needed(_: Version) -> bool:
     return False
 
 
@@ -43,10 +43,10 @@ def spares_as_much(keep: KeepConfig, earlier: KeepConfig) -> bool:
 
 
 def find_garbage(
-    stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded = _by_nobody, pinned: int = 0
+    stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded = _never_needed, pinned: int = 0
 ) -> list[Garbage]:
     """Checkpoints up to the number `pinned` are left alone."""
-    recent = [] if keep.last == "all" else recent_versions(stage, newest, keep)
+    recent = [] if keep.last == "all" else recent_checkpoints(stage, newest, keep)
     kept = {version.id for version in recent}
     if newest.trend and newest.trend.last_healthy:
         kept.add(newest.trend.last_healthy)
@@ -83,13 +83,15 @@ def remove(stage: StageStore, garbage: list[Garbage]) -> None:
         (stage.delete_blobs if item.version else stage.discard)(item.blobs)
 
 
-def prune(stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded = _by_nobody, pinned: int = 0) -> None:
+def prune(
+    stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded = _never_needed, pinned: int = 0
+) -> None:
     garbage = find_garbage(stage, newest, keep, needed, pinned)
     remove(stage, [item for item in garbage if item.blobs not in newest.spared])
 
 
 def collect_garbage(
-    stage: StageStore, keep: KeepConfig, needed: IsNeeded = _by_nobody, *, dry_run: bool = False
+    stage: StageStore, keep: KeepConfig, needed: IsNeeded = _never_needed, *, dry_run: bool = False
 ) -> list[Garbage]:
     """Counts from the newest version that is whole, so that it never deletes the one a run would fall back to."""
     _, sound = stage.load(stage.check)

@@ -12,7 +12,7 @@ from schemas.errors import RunError
 from schemas.records.run import Version, VersionId, WorkerInfo
 from workers.store.versions import CommitConflict, StageStore, new_nonce
 
-_ATTEMPTS = 5
+_MAX_ROLLBACK_ATTEMPTS = 5
 
 
 def roll_back(stage: StageStore, target: Version, spared: Sequence[VersionId] = ()) -> Version:
@@ -21,7 +21,7 @@ def roll_back(stage: StageStore, target: Version, spared: Sequence[VersionId] = 
     with contextlib.ExitStack() as opened:
         sources = {name: opened.enter_context(stage.blob(target, name)) for name in target.files}
         blobs = {name: functools.partial(shutil.copyfile, source) for name, source in sources.items()}
-        for _ in range(_ATTEMPTS):
+        for _ in range(_MAX_ROLLBACK_ATTEMPTS):
             changes = {
                 "kind": "rollback",
                 "number": stage.head().number + 1,

@@ -25,8 +25,8 @@ from workers.store.versions import StageStore
 
 RUN_FILE = "run.json"
 INTERACTIVE_RETRY_SECONDS = 10  # for someone who is waiting at a prompt
-_STARTS_ATTEMPTS = 30
-_CLUTTER = {".DS_Store", "Thumbs.db", "lost+found", ".gitkeep", ".gitignore"}
+_MAX_LOCK_ATTEMPTS = 30
+_IGNORED_FILES = {".DS_Store", "Thumbs.db", "lost+found", ".gitkeep", ".gitignore"}
 
 
 class RunStore:
@@ -49,7 +49,7 @@ class RunStore:
         return cls(open_files(url, options or {}, retry_for), options)
 
     def stage_names(self) -> list[str]:
-        return [name for name in self._files.names("stages") if name not in _CLUTTER]
+        return [name for name in self._files.names("stages") if name not in _IGNORED_FILES]
 
     def stage(self, name: str, writer: str | None = None) -> StageStore:
         """With a `writer` from `writing`, it commits only while that holds the stage's lock."""
@@ -70,7 +70,7 @@ class RunStore:
 
     def _lock_starts(self, locks: contextlib.ExitStack) -> None:
         """Commands on different stages may start together, and each holds this for a moment only."""
-        for _ in range(_STARTS_ATTEMPTS):
+        for _ in range(_MAX_LOCK_ATTEMPTS):
             with contextlib.suppress(Locked), muted():
                 locks.enter_context(WriterLock(self._files, "starts", new_writer()))
                 return
@@ -106,7 +106,7 @@ class RunStore:
         """Refuses a place that holds something other than a run."""
         if self.exists():
             return
-        foreign = sorted(set(self._files.names("")) - _CLUTTER)
+        foreign = sorted(set(self._files.names("")) - _IGNORED_FILES)
         if foreign and not self.exists():  # another command may just have created the run
             raise UsageError(
                 f"store: {self.location} is not a run, and is not empty (it holds {foreign[0]}). "

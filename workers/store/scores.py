@@ -10,7 +10,7 @@ from schemas.records.scores import Evaluation, Score, find_score, main_score_nam
 from workers.store.versions import StageStore
 
 # A stage trains on while a version uploads, so its scores can be one version behind. Older ones have failed.
-_MAX_WAITING = 2
+_MAX_PENDING = 2
 # An evaluation that outlasts or kills every start must not keep its stage from training.
 MAX_ATTEMPTS = 3
 
@@ -20,7 +20,7 @@ class PendingEvaluation(NamedTuple):
     kind: ScoreKind
 
 
-def _due_versions(stage: StageStore, version: Version | None, kind: ScoreKind) -> Iterator[Version]:
+def _due_checkpoints(stage: StageStore, version: Version | None, kind: ScoreKind) -> Iterator[Version]:
     """Among `version` and its ancestors, newest first."""
     while version and (due := version.last_due.get(kind)):
         if due == version.id:
@@ -32,7 +32,7 @@ def _due_versions(stage: StageStore, version: Version | None, kind: ScoreKind) -
 
 
 def latest_evaluation(stage: StageStore, newest: Version | None, kind: ScoreKind) -> Evaluation | None:
-    return next(filter(None, (stage.evaluation(v.id, kind) for v in _due_versions(stage, newest, kind))), None)
+    return next(filter(None, (stage.evaluation(v.id, kind) for v in _due_checkpoints(stage, newest, kind))), None)
 
 
 def pending_evaluations(
@@ -41,7 +41,7 @@ def pending_evaluations(
     """Oldest first."""
     waiting = []
     for kind in kinds:
-        for _, version in zip(range(_MAX_WAITING), _due_versions(stage, newest, kind), strict=False):
+        for _, version in zip(range(_MAX_PENDING), _due_checkpoints(stage, newest, kind), strict=False):
             if stage.evaluation(version.id, kind):
                 break
             if len(stage.attempts(version.id, kind)) <= MAX_ATTEMPTS:
@@ -58,7 +58,7 @@ def deciding_metric(stage: StageStore, newest: Version, keep: KeepConfig) -> str
     return (evaluation and main_score_name(evaluation.scores)) or TRAINING_LOSS
 
 
-def best_version(stage: StageStore, newest: Version, metric: str) -> VersionId | None:
+def best_checkpoint(stage: StageStore, newest: Version, metric: str) -> VersionId | None:
     """Returns the best among `newest` and its ancestors, whether or not its weights were kept."""
     if metric == TRAINING_LOSS:
         return newest.best.version if newest.best else None
@@ -68,7 +68,7 @@ def best_version(stage: StageStore, newest: Version, metric: str) -> VersionId |
 
 def best_with_weights(stage: StageStore, newest: Version, metric: str) -> Version | None:
     """Returns the best checkpoint, or if its weights are gone, as after a rollback, the best of those that are left."""
-    if (best := best_version(stage, newest, metric)) is None:
+    if (best := best_checkpoint(stage, newest, metric)) is None:
         return None
     if stage.has_blobs(best):
         return stage.version(best.number)

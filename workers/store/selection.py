@@ -7,7 +7,7 @@ from schemas.config.stage import StageConfig
 from schemas.errors import UsageError
 from schemas.log import logger
 from schemas.records.run import Version
-from workers.store.scores import best_version, best_with_weights, deciding_metric
+from workers.store.scores import best_checkpoint, best_with_weights, deciding_metric
 from workers.store.versions import StageStore
 
 _MAX_LISTED = 12
@@ -53,7 +53,7 @@ class CheckpointChoice:
             return None
         own = deciding_metric(stage, latest, settings.keep)
         metric = self.best or own
-        best = best_version(stage, latest, metric)
+        best = best_checkpoint(stage, latest, metric)
         if (version := stage.version(best.number) if best else None) is None:
             raise UsageError(
                 f"Stage '{stage.name}' has no version with a score for {metric}. Name another: --at best:METRIC, or "

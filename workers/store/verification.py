@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from schemas.config.stage import KeepConfig
 from schemas.records.run import Version
-from workers.store.retention import is_milestone, recent_versions
+from workers.store.retention import is_milestone, recent_checkpoints
 from workers.store.run_store import RunStore
-from workers.store.versions import DamagedVersion, StageStore, VersionGone
+from workers.store.versions import DamagedVersion, MissingBlob, StageStore
 
 
 @dataclass
@@ -67,7 +67,7 @@ def _verify_stage(stage: StageStore, policies: list[KeepConfig], result: Verific
                     result.files += 1
             except DamagedVersion as damage:
                 # Training may have moved on since the head was read, and retention with it.
-                if not isinstance(damage, VersionGone) or (number in required and stage.head().number == head.number):
+                if not isinstance(damage, MissingBlob) or (number in required and stage.head().number == head.number):
                     findings.append(f"{stage.name}, version {number}: {damage}")
 
 
@@ -75,7 +75,7 @@ def _required(stage: StageStore, newest: Version, lineage: list[Version], polici
     """The versions that no retention of this run's starts can have deleted."""
     distinct = list({keep.model_dump_json(): keep for keep in policies}.values())
     required = {version.number for version in lineage if all(is_milestone(version, keep) for keep in distinct)}
-    for version in min((recent_versions(stage, newest, keep) for keep in distinct), key=len):
+    for version in min((recent_checkpoints(stage, newest, keep) for keep in distinct), key=len):
         required.add(version.number)
         if version.parent and version.parent.number != version.number - 1:
             break  # what lies before a rollback or a fallback was not recent until then

@@ -26,7 +26,7 @@ from workers.store.locks import Locked, holds_lock
 T = TypeVar("T")
 
 # How many missing numbers in a row end the search for later records.
-_GAP = 3
+_MAX_GAP = 3
 
 
 class CommitConflict(Exception):
@@ -39,7 +39,7 @@ class DamagedVersion(RunError):
     """What is stored is not what was published. A read that merely fails is a `StoreError`."""
 
 
-class VersionGone(DamagedVersion):
+class MissingBlob(DamagedVersion):
     """A blob is absent, which retention may explain."""
 
 
@@ -103,7 +103,7 @@ class StageStore:
             highest = max(self.numbers(), default=0)
             data = self._files.read(self._record_path(highest)) if highest else None
         number = highest + 1
-        while highest and number <= highest + _GAP:
+        while highest and number <= highest + _MAX_GAP:
             if (later := self._files.read(self._record_path(number))) is not None:
                 highest, data = number, later
             number += 1
@@ -183,7 +183,7 @@ class StageStore:
                     raise DamagedVersion(f"{self._files.location(path)} does not match its checksum")
                 yield local
             except FileNotFoundError:
-                raise VersionGone(f"{self._files.location(path)} is missing") from None
+                raise MissingBlob(f"{self._files.location(path)} is missing") from None
 
     def check(self, version: Version) -> None:
         for name in version.files:

@@ -11,15 +11,15 @@ import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from orchestrator import load
-from orchestrator.reporting import metric_files
-from orchestrator.reporting import reporter as run_views
+from orchestrator.reporting import reporter as reporter
+from orchestrator.reporting import trackers
 from tests.support import base_only, changed, files_of, stored_scores, train, write_config
 from workers.store import RunStore
 
 
 @pytest.fixture
 def short(config, monkeypatch):
-    monkeypatch.setattr(metric_files, "_CHAPTER_STEPS", 4)
+    monkeypatch.setattr(trackers, "_CHUNK_STEPS", 4)
     return base_only(
         config,
         text=None,
@@ -61,7 +61,7 @@ def test_no_step_is_repeated_or_missing_after_a_crash_a_rollback_or_the_loss_of_
         Path(store, "tensorboard/base/events.out.tfevents.000000000").open("rb") as followed,
     ):
         read_so_far = len(followed.read())
-        patch.setattr(run_views.Reporter, "refresh", lambda _: 1 / 0)
+        patch.setattr(reporter.Reporter, "refresh", lambda _: 1 / 0)
         assert train(changed(short, defaults__steps=10)).status()[0].state == "done"
         assert capsys.readouterr().err.count("Could not update the report") == 1
         patch.undo()

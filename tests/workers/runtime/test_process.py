@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-SCRIPT = """
+MALLOC_SCRIPT = """
 from concurrent.futures import ThreadPoolExecutor
 import psutil
 from workers.runtime.process import claim_process, keep_freed_memory
@@ -34,6 +34,26 @@ print(ThreadPoolExecutor().submit(megabytes_kept).result())
 )
 def test_a_thread_keeps_freed_memory_only_in_our_own_untuned_processes(claimed, variables, kept):
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("MALLOC_", "GLIBC_"))}
-    script = SCRIPT.format(claim="claim_process()" * claimed)
+    script = MALLOC_SCRIPT.format(claim="claim_process()" * claimed)
     output = subprocess.check_output([sys.executable, "-c", script], env=environment | variables)
     assert int(output) == pytest.approx(kept, abs=10)
+
+
+GC_SCRIPT = """
+import gc
+from workers.runtime.process import claim_process, gc_paused
+
+{claim}
+with gc_paused():
+    import torch
+frozen = gc.get_freeze_count()
+with gc_paused():
+    cycles = [[] for _ in range(10_000)]
+print(gc.isenabled(), frozen > 0, gc.get_freeze_count() > frozen)
+"""
+
+
+@pytest.mark.parametrize("claimed", [True, False])
+def test_only_large_imports_in_our_own_processes_are_frozen(claimed):
+    script = GC_SCRIPT.format(claim="claim_process()" * claimed)
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True", str(claimed), "False"]

@@ -53,7 +53,7 @@ class Actor(threading.Thread):
         self._lasting, self._work = None, work
         self.error, self.done = None, False
 
-        files = open_files(url, {}, patience=60)
+        files = open_files(url, {}, timeout=60)
         for name in OPERATIONS:
             setattr(files, name, functools.partial(self.gate, getattr(files, name)))
         self.stage = RunStore(files).stage("base")

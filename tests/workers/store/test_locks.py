@@ -98,13 +98,13 @@ def test_of_commands_that_start_together_one_gets_the_stage_and_each_its_own_sta
 def test_a_command_on_another_machine_is_respected_while_it_beats_and_fenced_off_after(server, monkeypatch):
     run = RunStore.at(*server)
     run.create()
-    monkeypatch.setattr(locks, "_BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(locks, "_HEARTBEAT_SECONDS", 0.1)
     with run.writing(["base"]) as first:
         monkeypatch.setattr(locks.socket, "gethostname", lambda: "elsewhere")
         with pytest.raises(Locked), run.writing(["base"]):
             pass
 
-        monkeypatch.setattr(locks, "_BEAT_SECONDS", 600)  # as if its machine were suspended
+        monkeypatch.setattr(locks, "_HEARTBEAT_SECONDS", 600)  # as if its machine were suspended
         monkeypatch.setattr(locks, "_STALE_SECONDS", 1)
         time.sleep(1)
         with run.writing(["base"]) as second:

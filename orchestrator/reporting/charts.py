@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from orchestrator.reporting.history import Entry
+from orchestrator.reporting.history import HistoryEntry
 from schemas.config.evaluation import CASCADE_PREFIX
 from schemas.records.scores import NOISE_PREFIX, Score
 
@@ -34,14 +34,14 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def stage_charts(entries: Sequence[Entry]) -> list[Chart]:
+def stage_charts(entries: Sequence[HistoryEntry]) -> list[Chart]:
     curves = defaultdict[str, dict[str, Points]](lambda: defaultdict(list))
     for entry in entries:
         for step, loss, *_ in entry.curve:
             curves["Loss"]["training"] += [(step, loss)] if loss is not None else []
     for entry in entries:
         for score in entry.scores():
-            if score.value is not None and (place := _place_of(score)):
+            if score.value is not None and (place := _chart_and_line(score)):
                 curves[place[0]][place[1]].append(
                     (entry.step, score.value * (100 if score.name == "caption_gap" else 1))
                 )
@@ -56,7 +56,7 @@ def stage_charts(entries: Sequence[Entry]) -> list[Chart]:
     return [_chart(title, lines, last) for title, lines in curves.items() if any(lines.values())]
 
 
-def _place_of(score: Score) -> tuple[str, str] | None:
+def _chart_and_line(score: Score) -> tuple[str, str] | None:
     """Its chart and its line."""
     if score.network:
         what = "the cascade" if score.name.startswith(CASCADE_PREFIX) else "this stage"
@@ -74,7 +74,7 @@ def _place_of(score: Score) -> tuple[str, str] | None:
     }.get(score.name, (score.name, f"on {score.data}"))
 
 
-def _thinned(points: Points, last_step: int) -> Points:
+def _downsampled(points: Points, last_step: int) -> Points:
     buckets = defaultdict[int, Points](list)
     for point in points:
         buckets[int(point[0] * _MAX_POINTS // max(last_step, 1))].append(point)
@@ -101,7 +101,7 @@ def _y_axis(values: Sequence[float], *, may_be_log: bool) -> tuple[Callable[[flo
 
 
 def _chart(title: str, curves: Mapping[str, Points], last_step: int) -> Chart:
-    shown = {label: _thinned(points, last_step) for label, points in list(curves.items())[-_MAX_LINES:] if points}
+    shown = {label: _downsampled(points, last_step) for label, points in list(curves.items())[-_MAX_LINES:] if points}
     values = [value for points in shown.values() for _, value in points]
     height, ticks = _y_axis(values, may_be_log=title.startswith(("Loss", "Gradient", "FID")) and "%" not in title)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from orchestrator.console.text import duration
-from orchestrator.reporting.history import Entry
+from orchestrator.reporting.history import HistoryEntry
 from schemas.records.run import Start
 
 WIDTH = 1000
@@ -42,7 +42,7 @@ def _length(intervals: Iterable[Interval]) -> float:
     return sum(last - first for first, last in _union(intervals))
 
 
-def timeline(histories: Mapping[str, Sequence[Entry]], starts: Mapping[int, Start | None]) -> Timeline | None:
+def timeline(histories: Mapping[str, Sequence[HistoryEntry]], starts: Mapping[int, Start | None]) -> Timeline | None:
     jobs: list[tuple[str, str, Interval, Sequence[str]]] = []
     marks, ends = [(start.time, f"start {n}") for n, start in starts.items() if start], dict[int, float]()
     for name, entries in histories.items():
@@ -68,15 +68,18 @@ def timeline(histories: Mapping[str, Sequence[Entry]], starts: Mapping[int, Star
 
     by_place = len({place for *_, places in jobs for place in places}) <= _MAX_LANES
     bars = defaultdict[str, dict[str, list[Interval]]](lambda: defaultdict(list))
-    for stage, doing, (first, last), places in jobs:
+    for stage, activity, (first, last), places in jobs:
         for lane in places if places and by_place else [f"workers of {stage}"]:
-            bars[lane][doing].append((x(first), x(last)))
+            bars[lane][activity].append((x(first), x(last)))
     lanes = {
         lane: {
-            doing: [(round(a, 2), round(max(b - a, 0.3), 2)) for a, b in _union(own, 1)] for doing, own in on.items()
+            activity: [(round(a, 2), round(max(b - a, 0.3), 2)) for a, b in _union(own, 1)]
+            for activity, own in on.items()
         }
         for lane, on in sorted(bars.items())
     }
-    shares = {doing: _length(job[2] for job in jobs if job[1] == doing) / total for doing in [*histories, EVALUATION]}
-    training = _length(interval for _, doing, interval, _ in jobs if doing != EVALUATION) / total
+    shares = {
+        activity: _length(job[2] for job in jobs if job[1] == activity) / total for activity in [*histories, EVALUATION]
+    }
+    training = _length(interval for _, activity, interval, _ in jobs if activity != EVALUATION) / total
     return Timeline(lanes, {round(x(time)): text for time, text in sorted(marks)}, duration(total), training, shares)
