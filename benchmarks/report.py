@@ -26,10 +26,11 @@ def timed(what: str, action: Callable[[], object]) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         store = write_long_run(folder, tiny_config(folder, "data"), rounds=1000, steps_per_job=100)
-        views, file = Reporter(store, store.current_start()), Path(store.views.report_location)
-        timed("The page, from the records alone", views.page)
-        timed("The page again, as each round does", views.page)
-        print(f"Size: {file.write_bytes(views.page()) / 1e6:.1f} MB")
+        reporter = Reporter(store, store.current_start())
+        file = Path(store.views.report_location)
+        timed("The page, from the records alone", reporter.page)
+        timed("The page again, as each round does", reporter.page)
+        print(f"Size: {file.write_bytes(reporter.page()) / 1e6:.1f} MB")
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE).new_page()
         timed("Opening it in Chromium", lambda: page.goto(file.as_uri()))
 

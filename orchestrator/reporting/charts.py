@@ -36,22 +36,21 @@ class Chart:
 
 def stage_charts(entries: Sequence[HistoryEntry]) -> list[Chart]:
     curves = defaultdict[str, dict[str, Points]](lambda: defaultdict(list))
-    for entry in entries:
-        for step, loss, *_ in entry.curve:
-            curves["Loss"]["training"] += [(step, loss)] if loss is not None else []
+    points = [point for entry in entries for point in entry.curve]
+    # Charts are shown in the order in which they are added here.
+    if points:
+        curves["Loss"]["training"] = [(step, loss) for step, loss, _, _ in points if loss is not None]
     for entry in entries:
         for score in entry.scores():
             if score.value is not None and (place := _chart_and_line(score)):
-                curves[place[0]][place[1]].append(
-                    (entry.step, score.value * (100 if score.name == "caption_gap" else 1))
-                )
+                scale = 100 if score.name == "caption_gap" else 1
+                curves[place[0]][place[1]].append((entry.step, score.value * scale))
     for entry in entries:
         for name, values in entry.own.items():
-            points = zip(entry.curve, values, strict=True)
-            curves[name]["training"] += [(point[0], value) for point, value in points if value is not None]
-    for step, _, norm, lr in (point for entry in entries for point in entry.curve):
-        curves["Gradient norm"]["mean"] += [(step, norm)] if norm is not None else []
-        curves["Learning rate"]["rate"].append((step, lr))
+            pairs = zip(entry.curve, values, strict=True)
+            curves[name]["training"] += [(point[0], value) for point, value in pairs if value is not None]
+    curves["Gradient norm"]["mean"] += [(step, norm) for step, _, norm, _ in points if norm is not None]
+    curves["Learning rate"]["rate"] += [(step, lr) for step, _, _, lr in points]
     last = entries[-1].step if entries else 0
     return [_chart(title, lines, last) for title, lines in curves.items() if any(lines.values())]
 
@@ -60,8 +59,8 @@ def _chart_and_line(score: Score) -> tuple[str, str] | None:
     """Its chart and its line."""
     if score.network:
         what = "the cascade" if score.name.startswith(CASCADE_PREFIX) else "this stage"
-        behind = f"{score.count:,} samples against {score.data}, {score.network}"
-        return score.name.removeprefix(CASCADE_PREFIX).upper(), f"{what}: {behind}"
+        details = f"{score.count:,} samples against {score.data}, {score.network}"
+        return score.name.removeprefix(CASCADE_PREFIX).upper(), f"{what}: {details}"
     if score.name.startswith(NOISE_PREFIX):
         return f"Loss by timestep, on {score.data}", score.name.removeprefix(NOISE_PREFIX)
     return {

@@ -61,7 +61,9 @@ def step_metrics(stage: StageStore, version: Version | None) -> list[StepMetrics
 
 class MetricHistory:
     def __init__(self, store: RunStore, name: str) -> None:
-        self.name, self.stage, self._files = name, store.stage(name), store.views
+        self.name = name
+        self.stage = store.stage(name)
+        self._files = store.views
         self.entries: list[HistoryEntry] = []
         """The versions that led to the latest, oldest first."""
         with contextlib.suppress(ValidationError):
@@ -70,22 +72,24 @@ class MetricHistory:
         """Those that came, changed or went since `save`."""
 
     def update(self) -> None:
-        places, new, kept = {entry.id: place for place, entry in enumerate(self.entries)}, [], 0
+        indexes = {entry.id: index for index, entry in enumerate(self.entries)}
+        new = []
+        kept = 0
         for version in self.stage.lineage():
-            if version.id in places:
-                kept = places[version.id] + 1
+            if version.id in indexes:
+                kept = indexes[version.id] + 1
                 break
             new.append(version)
-        fresh = [self._entry(version, kept + place) for place, version in enumerate(reversed(new))]
+        fresh = [self._entry(version, kept + index) for index, version in enumerate(reversed(new))]
         self.unsaved += [*self.entries[kept:], *fresh]
         self.entries[kept:] = fresh
 
-        awaited = [place for place in range(kept) if self.entries[place].due][-_MAX_PENDING_EVALUATIONS:]
-        for place in [*awaited, *range(kept, len(self.entries))]:
-            entry = self.entries[place]
+        pending = [index for index in range(kept) if self.entries[index].due][-_MAX_PENDING_EVALUATIONS:]
+        for index in [*pending, *range(kept, len(self.entries))]:
+            entry = self.entries[index]
             found = (self.stage.evaluation(entry.id, kind) for kind in entry.due if kind not in entry.scored)
             if scored := {evaluation.kind: _summary(evaluation) for evaluation in found if evaluation}:
-                self.entries[place] = entry.model_copy(update={"scored": entry.scored | scored})
+                self.entries[index] = entry.model_copy(update={"scored": entry.scored | scored})
                 self.unsaved.append(entry)
 
     def save(self) -> None:
@@ -93,9 +97,9 @@ class MetricHistory:
             self._files.write_state(self.name, "history", _ENTRIES.dump_json(self.entries, exclude_defaults=True))
         self.unsaved = []
 
-    def _entry(self, version: Version, place: int) -> HistoryEntry:
+    def _entry(self, version: Version, index: int) -> HistoryEntry:
         steps = step_metrics(self.stage, version)
-        size = max(math.ceil(len(steps) / (_POINTS if place < _DETAILED_CHECKPOINTS else _LATER_POINTS)), 1)
+        size = max(math.ceil(len(steps) / (_POINTS if index < _DETAILED_CHECKPOINTS else _LATER_POINTS)), 1)
         parts = [steps[first : first + size] for first in range(0, len(steps), size)]
         names = list(dict.fromkeys(name for step in steps for name in step.metrics))[:_MAX_CUSTOM_METRICS]
         return HistoryEntry(

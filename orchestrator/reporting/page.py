@@ -57,9 +57,8 @@ class PreviewGallery:
             rounds.pop()
         # A power of two, so that the choice changes little from round to round.
         stride = 1 << (len(rounds) // _MAX_PREVIEWS_BETWEEN).bit_length()
-        chosen = sorted(
-            {*rounds[:_PREVIEWS_AT_EACH_END], *rounds[stride - 1 :: stride], *rounds[-_PREVIEWS_AT_EACH_END:]}
-        )
+        ends = [*rounds[:_PREVIEWS_AT_EACH_END], *rounds[-_PREVIEWS_AT_EACH_END:]]
+        chosen = sorted({*ends, *rounds[stride - 1 :: stride]})
         names = filter(None, map(name_of, chosen))
         self._images = {name: self._images.get(name) or self._encode(name) for name in names}
         return list(filter(None, self._images.values()))
@@ -70,7 +69,8 @@ class PreviewGallery:
         except (OSError, Image.DecompressionBombError):
             return None
         picture.thumbnail(_MAX_SIZE)
-        width, record = picture.width, self._records[name]
+        width = picture.width
+        record = self._records[name]
         while True:
             for quality in (85, 60):
                 picture.save(file := io.BytesIO(), "WEBP", quality=quality, method=2)
@@ -98,7 +98,9 @@ def _template() -> jinja2.Template:
 
 class ReportPage:
     def __init__(self, store: RunStore, start: Start, histories: Mapping[str, MetricHistory]) -> None:
-        self._store, self._start, self._histories = store, start, histories
+        self._store = store
+        self._start = start
+        self._histories = histories
         self._previews = PreviewGallery(store)
         self._stored_start = functools.cache(store.start)
 

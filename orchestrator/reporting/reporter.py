@@ -20,13 +20,21 @@ from schemas.records.run import Start
 from workers.io.credentials import hidden
 from workers.store import RunStore
 
+_LOG_SECONDS = 60
+_LOG_PART_LINES = 5000
+# A sequential worker shares this interpreter, so the thread rests this many times as long as it has computed.
+_SLEEP_FACTOR = 50
+_MAX_SLEEP_SECONDS = 300
+_SHUTDOWN_TIMEOUT = 600
+_SHUTDOWN_TIMEOUT_AFTER_ERROR = 8
+
 
 class Reporter:
     def __init__(self, store: RunStore, start: Start, own: Collection[str] | None = None) -> None:
         """Another command may keep the files of the stages that are not its `own`."""
-        self._views = store.views
+        self._files = store.views
         self.histories = {stage.name: MetricHistory(store, stage.name) for stage in start.config.stages}
-        self._files = {n: MetricFiles(store.views, c) for n, c in self.histories.items() if own is None or n in own}
+        self._metrics = {n: MetricFiles(self._files, h) for n, h in self.histories.items() if own is None or n in own}
         self._page = ReportPage(store, start, self.histories)
         self._written: bytes | None = None
 
@@ -37,27 +45,22 @@ class Reporter:
 
     def refresh(self) -> None:
         """Writes nothing if nothing has changed."""
-        if (page := self.page()) != (self._written or self._views.report()):
-            self._views.write_report(page)
+        if (page := self.page()) != (self._written or self._files.report()):
+            self._files.write_report(page)
         self._written = page
-        for name, files in self._files.items():
+        for name, files in self._metrics.items():
             files.update()
             self.histories[name].save()  # last, so that what a kill interrupts is done again
 
 
-_LOG_SECONDS = 60
-_LOG_PART_LINES = 5000
-# A sequential worker shares this interpreter, so the thread rests this many times as long as it has computed.
-_SLEEP_FACTOR = 50
-_MAX_SLEEP_SECONDS = 300
-_SHUTDOWN_TIMEOUT, _SHUTDOWN_TIMEOUT_AFTER_ERROR = 600, 8
-
-
 class BackgroundReporter:
     def __init__(self, config: Config, start: Start, stages: Sequence[str], display: Display, *, logs: bool) -> None:
-        self._config, self._start, self._stages, self._display, self._logs = config, start, stages, display, logs
+        self._config, self._start, self._stages = config, start, stages
+        self._display = display
+        self._logs = logs
         self._store = RunStore.at(config.store, config.storage_options)
-        self._changed, self._ending = threading.Event(), threading.Event()
+        self._changed = threading.Event()
+        self._ending = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._wandb: dict[str, WandbRun] = {}
         self._failing: set[str] = set()
@@ -79,19 +82,21 @@ class BackgroundReporter:
         self._changed.set()
 
     @functools.cached_property
-    def _views(self) -> Reporter:
+    def _reporter(self) -> Reporter:
         return Reporter(self._store, self._start, self._stages)
 
     @muted()  # the driver reports the same damage and outages
     def _run(self) -> None:
-        ending, first = False, True
+        ending = False
+        first = True
         while not ending:
             changed = self._changed.wait(_LOG_SECONDS)
             self._changed.clear()
-            ending, began = self._ending.is_set(), time.thread_time()
+            ending = self._ending.is_set()
+            began = time.thread_time()
             self._attempt("the log", self._write_log)
             if changed or ending:
-                self._attempt("the report and the metrics files", lambda: self._views.refresh())
+                self._attempt("the report and the metrics files", lambda: self._reporter.refresh())
                 self._attempt("Weights & Biases", self._send_to_wandb)
             # The first time is mostly imports.
             self._ending.wait(0 if first else min(_SLEEP_FACTOR * (time.thread_time() - began), _MAX_SLEEP_SECONDS))
@@ -110,9 +115,12 @@ class BackgroundReporter:
             self._failing.add(what)
 
     def _send_to_wandb(self) -> None:
-        for name in self._stages if self._config.wandb else ():
-            if name not in self._wandb and self._config.wandb:
-                self._wandb[name] = WandbRun(self._config.wandb, self._store, self._start, self._views.histories[name])
+        if self._config.wandb is None:
+            return
+        for name in self._stages:
+            if name not in self._wandb:
+                history = self._reporter.histories[name]
+                self._wandb[name] = WandbRun(self._config.wandb, self._store, self._start, history)
             self._wandb[name].update()
 
     def _write_log(self) -> None:

@@ -42,9 +42,14 @@ def _length(intervals: Iterable[Interval]) -> float:
     return sum(last - first for first, last in _union(intervals))
 
 
+def _bars(intervals: Iterable[Interval]) -> list[Interval]:
+    return [(round(left, 2), round(max(right - left, 0.3), 2)) for left, right in _union(intervals, gap=1)]
+
+
 def timeline(histories: Mapping[str, Sequence[HistoryEntry]], starts: Mapping[int, Start | None]) -> Timeline | None:
     jobs: list[tuple[str, str, Interval, Sequence[str]]] = []
-    marks, ends = [(start.time, f"start {n}") for n, start in starts.items() if start], dict[int, float]()
+    marks = [(start.time, f"start {n}") for n, start in starts.items() if start]
+    ends: dict[int, float] = {}
     for name, entries in histories.items():
         trained = [entry for entry in entries if entry.kind == "train"]
         for entry in trained:
@@ -71,15 +76,7 @@ def timeline(histories: Mapping[str, Sequence[HistoryEntry]], starts: Mapping[in
     for stage, activity, (first, last), places in jobs:
         for lane in places if places and by_place else [f"workers of {stage}"]:
             bars[lane][activity].append((x(first), x(last)))
-    lanes = {
-        lane: {
-            activity: [(round(a, 2), round(max(b - a, 0.3), 2)) for a, b in _union(own, 1)]
-            for activity, own in on.items()
-        }
-        for lane, on in sorted(bars.items())
-    }
-    shares = {
-        activity: _length(job[2] for job in jobs if job[1] == activity) / total for activity in [*histories, EVALUATION]
-    }
+    lanes = {lane: {activity: _bars(own) for activity, own in on.items()} for lane, on in sorted(bars.items())}
+    shares = {name: _length(job[2] for job in jobs if job[1] == name) / total for name in [*histories, EVALUATION]}
     training = _length(interval for _, activity, interval, _ in jobs if activity != EVALUATION) / total
     return Timeline(lanes, {round(x(time)): text for time, text in sorted(marks)}, duration(total), training, shares)

@@ -23,11 +23,11 @@ class Row(NamedTuple):
 def step_rows(history: MetricHistory, entry: HistoryEntry) -> list[Row]:
     """Their times are spread evenly over the job."""
     steps = step_metrics(history.stage, history.stage.version(entry.id.number))
-    pace = entry.train_seconds / max(len(steps), 1)
+    seconds_per_step = entry.train_seconds / max(len(steps), 1)
     return [
         Row(
             s.step,
-            entry.finished - (entry.step - s.step) * pace,
+            entry.finished - (entry.step - s.step) * seconds_per_step,
             {"loss": s.loss, "grad_norm": s.grad_norm, "lr": s.lr} | {f"train/{k}": v for k, v in s.metrics.items()},
         )
         for s in steps
@@ -55,12 +55,14 @@ def _chunk(entry: HistoryEntry) -> int:
 
 class MetricFiles:
     def __init__(self, files: ReportFiles, history: MetricHistory) -> None:
-        self._files, self._history = files, history
+        self._files = files
+        self._history = history
         self._encoded: dict[VersionId, tuple[bytes, bytes]] = {}
         self._checked = False
 
     def update(self) -> None:
-        name, chunks = self._history.name, defaultdict[int, list[HistoryEntry]](list)
+        name = self._history.name
+        chunks = defaultdict[int, list[HistoryEntry]](list)
         for entry in self._history.entries:
             chunks[_chunk(entry)].append(entry)
         stale = {_chunk(entry) for entry in self._history.unsaved}
@@ -84,7 +86,8 @@ class MetricFiles:
         )
         self._files.write_metrics(name, chunk, lines, _lines(scores))
         scored = _events(row for entry in entries for row in score_rows(entry))
-        self._files.write_events(name, chunk, _events(None) + events, _events(None) + scored)
+        header = _events([], header=True)
+        self._files.write_events(name, chunk, header + events, header + scored)
 
     def _encode(self, entry: HistoryEntry) -> tuple[bytes, bytes]:
         rows = step_rows(self._history, entry)
@@ -95,16 +98,16 @@ def _lines(rows: Iterable[object]) -> bytes:
     return "".join(f"{json.dumps(row)}\n" for row in rows).encode()
 
 
-def _events(rows: Iterable[Row] | None) -> bytes:
+def _events(rows: Iterable[Row], *, header: bool = False) -> bytes:
     """None gives the beginning of a file."""
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 
     file = io.BytesIO()
     writer = RecordWriter(file)
-    if rows is None:
+    if header:
         writer.write(Event(file_version="brain.Event:2").SerializeToString())
-    for row in rows or ():
+    for row in rows:
         event = Event(wall_time=row.time, step=row.step)
         for tag, value in row.values.items():
             event.summary.value.add(tag=tag, simple_value=math.nan if value is None else value)

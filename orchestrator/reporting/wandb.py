@@ -26,7 +26,9 @@ class WandbRun:
     def __init__(self, settings: WandbConfig, store: RunStore, start: Start, history: MetricHistory) -> None:
         import wandb
 
-        self._files, self._history, name = store.views, history, history.name
+        self._files = store.views
+        self._history = history
+        name = history.name
         self._run: Any = wandb.init(
             project=settings.project,
             entity=settings.entity,
@@ -53,9 +55,10 @@ class WandbRun:
     def update(self) -> None:
         sent = dict(self._sent)
         for entry in self._history.entries:
-            for row in step_rows(self._history, entry) if entry.step > self._sent[_STEP] else ():
-                if row.step > self._sent[_STEP]:
-                    self._log(row.values | {_STEP: row.step})
+            if entry.step > self._sent[_STEP]:
+                for row in step_rows(self._history, entry):
+                    if row.step > self._sent[_STEP]:
+                        self._log(row.values | {_STEP: row.step})
             for row in score_rows(entry):
                 if row.time > sent[_SCORED_TIME]:
                     self._log(row.values | {_SCORED_STEP: row.step, _SCORED_TIME: row.time})

@@ -20,7 +20,7 @@ class Bounds(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.min is None and self.max is None and self.one_of is None:
-            raise ValueError("bounds nothing. Give `min`, `max` or `one_of`.")
+            raise ValueError("sets no bound. Give `min`, `max` or `one_of`.")
         if self.min is not None and self.max is not None and self.min > self.max:
             raise KeyProblem("min", f"is above max ({self.max:g}). Swap them.")
         return self

@@ -87,7 +87,7 @@ class Source(Section):
         try:
             "".encode(codec_of(label)[0].codec_info.name)  # `base64` is a codec too, but not of text
         except (LookupError, ValueError):
-            raise ValueError("is no known encoding. Give one such as gbk, shift_jis or windows-1252.") from None
+            raise ValueError("is not a known encoding. Give one such as gbk, shift_jis or windows-1252.") from None
         return label
 
     @field_validator("value_range", mode="wrap")

@@ -67,6 +67,10 @@ class EvaluationConfig(Section):
         validation: dict[ScoreKind, int] = {"validation": self.validation_every or self.every}
         return validation | ({"quality": self.every} if self.metrics else {})
 
+    def is_due(self, kind: ScoreKind, round_: int) -> bool:
+        """Returns whether the round ends an interval. A stage's last round is evaluated even if it does not."""
+        return round_ % self.intervals().get(kind, 1) == 0
+
 
 class EarlyStopping(Section):
     metric: Metric = "validation_loss"

@@ -26,7 +26,7 @@ def given_keys(section: Section, mode: Literal["python", "json"] = "python") -> 
     """Dumps a section without its defaults, so that a stored run can still put its own in their place."""
     dump = section.model_dump(mode=mode)
     for key in list(dump):
-        value, field = getattr(section, key), type(section).model_fields[key]
+        value = getattr(section, key)
         is_given = key in section.model_fields_set
         if isinstance(value, Section):
             dump[key] = given_keys(value, mode)
@@ -34,9 +34,10 @@ def given_keys(section: Section, mode: Literal["python", "json"] = "python") -> 
                 dump[key]["kind"] = value.kind  # type: ignore[attr-defined]
             is_given = is_given or bool(dump[key])
         elif isinstance(value, list) and value and isinstance(value[0], Section):
-            dump[key], is_given = [given_keys(item, mode) for item in value], True
+            dump[key] = [given_keys(item, mode) for item in value]
+            is_given = True
         elif isinstance(value, list | dict) and key not in section.derived:
-            is_given = is_given or value != field.default  # it may have been changed in place
+            is_given = is_given or value != type(section).model_fields[key].default  # it may be changed in place
         if not is_given:
             del dump[key]
     return dump
@@ -94,12 +95,7 @@ def _as_utf8(path: Any) -> Any:
 
 
 # A path or URL that is written into the run.
-RecordedPath = Annotated[
-    str,
-    Field(min_length=1),
-    BeforeValidator(_as_utf8),
-    AfterValidator(_holds_no_secret),
-]
+RecordedPath = Annotated[str, Field(min_length=1), BeforeValidator(_as_utf8), AfterValidator(_holds_no_secret)]
 
 
 def _parse_size(value: Any) -> int:
@@ -118,7 +114,8 @@ def parse_duration(value: Any) -> Any:
     """Seconds, from a number of them, from `1h30m`, or from `01:30:00`."""
     if not isinstance(value, str):
         return _refuse_booleans(value)
-    text, number = value.replace(" ", "").lower(), r"\d+(?:\.\d+)?"
+    text = value.replace(" ", "").lower()
+    number = r"\d+(?:\.\d+)?"
     if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text):
         text = "{}h{}m{}s".format(*clock.groups())
     if re.fullmatch(number, text):

@@ -27,6 +27,10 @@ CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
+_MAX_BYTES = 2**20
+_MAX_DEPTH = 32
+_MAX_VALUES = 100_000
+_TOO_DEEP = f"it nests deeper than the limit of {_MAX_DEPTH} levels, or an alias contains itself"
 # PyYAML lets the errors of a tagged value's conversion through, as for `!!bool x`.
 _PARSE_ERRORS = (yaml.YAMLError, ValueError, RecursionError, LookupError, AttributeError, TypeError)
 
@@ -38,7 +42,7 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         raw = given_keys(source)
     elif isinstance(source, Mapping):
         try:
-            check_extent(dict(source))
+            _check_size(dict(source))
         except ValueError as error:
             raise UsageError(f"The config is refused: {error}.") from None
         raw = copy.deepcopy(dict(source))
@@ -80,8 +84,10 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
 
 def stores_named_in(folder: Path) -> set[str]:
     """Returns the `store` of every config in the folder, also of one that is not valid yet."""
+    if not folder.is_dir():
+        return set()
     stores = set()
-    for path in folder.iterdir() if folder.is_dir() else ():
+    for path in folder.iterdir():
         with contextlib.suppress(UsageError):
             is_config = path.suffix.lower() in CONFIG_SUFFIXES and path.is_file()
             if is_config and isinstance(store := _read(path).get("store"), str):
@@ -100,25 +106,20 @@ def _located_target(target: str, folder: Path) -> str:
 
 
 def _locate_source(source: Source, folder: Path) -> None:
-    def located(path: str) -> str:
-        # A file keeps its own name: in the Hub's cache, it is a link to a name without an ending.
-        real = locate(path, folder)
-        return (
-            f"{locate(str(Path(path).parent), folder)}{os.sep}{Path(path).name}"
-            if _is_linked_file(path, folder)
-            else real
-        )
-
     if source.path:
-        source.path = located(source.path)
-    # One that is not beside the config is looked for within the data.
-    if source.images and os.path.lexists(images := located(source.images)):
+        source.path = _locate_data(source.path, folder)
+    # If `images` is not beside the config, it is looked for within the data.
+    if source.images and os.path.lexists(images := _locate_data(source.images, folder)):
         source.images = images
 
 
-def _is_linked_file(path: str, folder: Path) -> bool:
+def _locate_data(path: str, folder: Path) -> str:
+    """Like `locate`, but a linked file keeps its name: in the Hub's cache, its target has no extension."""
+    real = locate(path, folder)
     given = folder / os.path.expanduser(path)  # noqa: PTH111
-    return os.path.islink(given) and os.path.isfile(given)  # noqa: PTH113, PTH114 (pathlib raises on a long name)
+    if os.path.islink(given) and os.path.isfile(given):  # noqa: PTH113, PTH114 (pathlib raises on a long name)
+        return f"{locate(str(Path(path).parent), folder)}{os.sep}{Path(path).name}"
+    return real
 
 
 def locate(path: str, folder: Path) -> str:
@@ -152,7 +153,7 @@ class _Loader(yaml.SafeLoader):
     """Safe YAML that refuses repeated keys, and reads numbers as YAML 1.2 does."""
 
     def construct_document(self, node: yaml.Node) -> Any:
-        check_extent(node)
+        _check_size(node)
         return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -189,12 +190,12 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _read(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            contents = file.read(MAX_BYTES + 1)
+            contents = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(
             f"Cannot read the config file {path}: {error.strerror}. `cascade init DATA` writes one."
         ) from None
-    if len(contents) > MAX_BYTES:
+    if len(contents) > _MAX_BYTES:
         raise UsageError(f"{path} is larger than the limit of 1 MiB for a config. Give the config file, not the data.")
     try:
         text = decode_text(contents)
@@ -210,7 +211,7 @@ def _read(path: Path) -> dict[str, Any]:
             raw = _false_as_null(tomllib.loads(text))
         else:
             raw = yaml.load(text, _Loader)
-        check_extent(raw)
+        _check_size(raw)
     except _PARSE_ERRORS as error:
         raise UsageError(f"Cannot parse {path}: {_problem(error)}. Correct the file.") from None
     if not isinstance(raw, dict):
@@ -220,7 +221,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _problem(error: Exception) -> str:
     if isinstance(error, RecursionError):
-        return TOO_DEEP
+        return _TOO_DEEP
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         problem = str(error.problem)
         if "'\\t'" in problem:
@@ -291,13 +292,6 @@ def _stage_of(raw: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
     raise UsageError(f"--set {key}: there is no stage '{name}'. {suggest(name, stages)}")
 
 
-MAX_BYTES = 2**20
-_MAX_DEPTH = 32
-_MAX_VALUES = 100_000
-
-TOO_DEEP = f"it nests deeper than the limit of {_MAX_DEPTH} levels, or an alias contains itself"
-
-
 def _children(value: Any) -> Iterable[Any]:
     if isinstance(value, yaml.MappingNode):
         return [node for pair in value.value for node in pair]
@@ -308,13 +302,14 @@ def _children(value: Any) -> Iterable[Any]:
     return value if isinstance(value, list | tuple) else ()
 
 
-def check_extent(root: Any) -> None:
+def _check_size(root: Any) -> None:
     """For values, or for YAML nodes before their aliases are expanded. Raises `ValueError`."""
-    pending, seen = [(root, 0)], 0
+    pending = [(root, 0)]
+    seen = 0
     while pending:
         value, depth = pending.pop()
         if depth > _MAX_DEPTH:
-            raise ValueError(TOO_DEEP)
+            raise ValueError(_TOO_DEEP)
         if (seen := seen + 1) + len(pending) > _MAX_VALUES:
             raise ValueError(f"it holds more than the limit of {_MAX_VALUES:,} values, counting what aliases repeat")
         pending += [(child, depth + 1) for child in _children(value)]

@@ -91,7 +91,8 @@ def _all_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 
 def _unknown_key(location: Location) -> str:
-    key, (_, section) = str(location[-1]), _walk(location)
+    key = str(location[-1])
+    _, section = _walk(location)
     known = [*section.model_fields, *(["defaults"] if section is Config else [])]
     meant = {"learning_rate": "lr", "grad_clip": "clip", "gpus": "devices"}.get(key, key)
     if meant not in known and not difflib.get_close_matches(key, known, cutoff=0.8):

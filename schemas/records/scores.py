@@ -1,8 +1,9 @@
 """What an evaluation stores."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from schemas.config.evaluation import ScoreKind
+from schemas.config.evaluation import EarlyStopping, ScoreKind
 from schemas.records.run import Record, VersionId, WorkerInfo
 
 NOISE_PREFIX = "loss_at_"
@@ -59,17 +60,17 @@ class Score(Figure):
         old = before.standing if before and before.basis == self.basis else None
         if self.value is None:
             return self.model_copy(update={"standing": old and old.model_copy(update={"waited": old.waited + counts})})
-        standing = Standing(best=version, best_step=step, best_value=self.value, mark=self.value, waited=0)
-        gain: dict[str, float | None] = {"gain_step": step, "gain_value": self.value, "since_gain": 0}
+        fields: dict[str, Any] = {"best": version, "best_step": step, "best_value": self.value}
+        fields |= {"mark": self.value, "waited": 0, "gain_step": step, "gain_value": self.value}
         if old:
             sign = 1 if higher_is_better else -1
-            if old.gain_value is not None and sign * (self.value - old.gain_value) <= CLEAR_GAIN * abs(old.gain_value):
-                gain = {"gain_step": old.gain_step, "gain_value": old.gain_value, "since_gain": old.since_gain + 1}
             if sign * (self.value - old.best_value) <= 0:
-                standing = old.model_copy(update={"mark": self.value, "waited": 0})
+                fields.update(best=old.best, best_step=old.best_step, best_value=old.best_value)
             if sign * (self.value - old.mark) <= min_delta or not counts:
-                standing = standing.model_copy(update={"mark": old.mark, "waited": old.waited + counts})
-        return self.model_copy(update={"standing": standing.model_copy(update=gain)})
+                fields.update(mark=old.mark, waited=old.waited + counts)
+            if old.gain_value is not None and sign * (self.value - old.gain_value) <= CLEAR_GAIN * abs(old.gain_value):
+                fields.update(gain_step=old.gain_step, gain_value=old.gain_value, since_gain=old.since_gain + 1)
+        return self.model_copy(update={"standing": Standing(**fields)})
 
 
 def find_score(scores: Iterable[Score], metric: str) -> Score | None:
@@ -96,3 +97,8 @@ class Evaluation(Record):
     started: float
     finished: float
     workers: list[WorkerInfo]
+
+    def out_of_patience(self, stopping: EarlyStopping) -> Standing | None:
+        """Returns the standing of the early-stopping metric if its patience has run out, and otherwise None."""
+        score = find_score(self.scores, stopping.metric)
+        return score.standing if score and score.standing and score.standing.waited >= stopping.patience else None

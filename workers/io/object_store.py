@@ -6,12 +6,15 @@ import secrets
 from collections.abc import Callable
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from schemas.urls import without_url_secrets
 from workers.io.retry import Retrier
 from workers.io.scratch import scratch_folder
 
+R = TypeVar("R", bound=BaseModel)
 BlobWriter = Callable[[Path], object]
 
 TEMPORARY_PREFIX = ".tmp-"
@@ -97,6 +100,12 @@ class Files:
         except FileNotFoundError:
             return None
 
+    def read_record(self, path: str, kind: type[R]) -> R | None:
+        """Returns the JSON file as a `kind`, or None if it is absent or damaged."""
+        with contextlib.suppress(ValidationError, NotADirectoryError):
+            return kind.model_validate_json(self.read(path) or b"")
+        return None
+
     def read_range(self, path: str, start: int, end: int) -> bytes | None:
         try:
             return self._retry(lambda: self._read_range(path, start, end))
@@ -135,6 +144,17 @@ class Files:
             return True
 
         return self._retry(attempt)
+
+    def add_record(self, path: str, record: R, *, replace: bool = False) -> R:
+        """Stores the record and returns it. Without `replace`, a readable one that exists stays and is returned."""
+        data = record.model_dump_json().encode()
+        if not replace:
+            if self.create(path, data):
+                return record
+            if first := self.read_record(path, type(record)):
+                return first
+        self.write(path, data)
+        return record
 
     def put(self, path: str, write: BlobWriter) -> tuple[int, str]:
         """Stores what `write` saves to a local path, and returns its size and SHA-256."""

@@ -30,12 +30,13 @@ def open_files(url: str, options: Mapping[str, Any], timeout: float, subject: Su
 def open_file_system(
     url: str, options: Mapping[str, Any], timeout: float, subject: Subject
 ) -> tuple[Any, str, Retrier]:
-    protocol, secrets = url.partition("://")[0], []
+    protocol = url.partition("://")[0]
     if protocol in _NO_LOGIN_IN_THE_URL and "@" in url and secrets_in_urls(url):
         raise UsageError(
             f"{subject.key}: {protocol}:// takes no keys in its URL. "
             f"Give them in `{subject.options}` or the environment."
         )
+    secrets = []
     try:
         secrets = secrets_in(url, options)
         fs, root = fsspec.url_to_fs(url, **options)

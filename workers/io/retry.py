@@ -34,7 +34,7 @@ class Subject(NamedTuple):
     reassurance: str = ""
 
 
-STORE = Subject("store", "The store", "storage_options", " Earlier versions are intact.")
+STORE = Subject("store", "The store", "storage_options", " Earlier checkpoints are intact.")
 DATA_SOURCE = Subject("data.path", "The data source", "data.storage_options")
 PREPARED_PLACE = Subject("data.prepared", "The place for prepared data", "data.storage_options")
 
@@ -65,7 +65,8 @@ class Retrier:
 
     def __call__(self, operation: Callable[[], T]) -> T:
         # Once an outage has outlasted the patience, the clean-up after it does not wait all over again.
-        timeout, self._gave_up = 0 if self._gave_up else self._timeout, False
+        timeout = 0 if self._gave_up else self._timeout
+        self._gave_up = False
         try:
             # tenacity is kept off the usual path: its reference cycles hold on to the callers' tensors.
             try:

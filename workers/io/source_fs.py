@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from stat import S_ISDIR, S_ISREG
 from typing import IO, Any, NamedTuple
 
 from fsspec.implementations.local import LocalFileSystem
@@ -12,7 +13,7 @@ from fsspec.utils import glob_translate
 
 from schemas.jobs import WorkerConfig
 from workers.io.open import open_file_system
-from workers.io.retry import DATA_SOURCE
+from workers.io.retry import DATA_SOURCE, Retrier
 
 _READ_AHEAD = 2**20
 # What the file systems call a file's version, the most exact first.
@@ -67,17 +68,15 @@ def _local_stat(path: str) -> Stat:
         stat = os.stat(path)  # noqa: PTH116
     except OSError:  # a link that leads nowhere
         return Stat(path, False, -1, "")
-    kind = stat.st_mode & 0o170000
-    # The second time also tells of `chmod`, and of another file put in its place.
-    return Stat(
-        path, kind == 0o040000, stat.st_size if kind == 0o100000 else -1, f"{stat.st_mtime_ns}:{stat.st_ctime_ns}"
-    )
+    size = stat.st_size if S_ISREG(stat.st_mode) else -1
+    # The ctime also changes with `chmod`, and when another file is put in its place.
+    return Stat(path, S_ISDIR(stat.st_mode), size, f"{stat.st_mtime_ns}:{stat.st_ctime_ns}")
 
 
 class _RemoteVolume(Volume):
     """A lasting fault is a `StoreError`, which no reader takes for a damaged file."""
 
-    def __init__(self, url: str, fs: Any, retry: Any) -> None:
+    def __init__(self, url: str, fs: Any, retry: Retrier) -> None:
         self.url, self._fs, self._retry = url, fs, retry
 
     def stat(self, path: str) -> Stat | None:
@@ -91,7 +90,8 @@ class _RemoteVolume(Volume):
     def children(self, folder: str, wanted: Callable[[str], bool]) -> Iterator[Stat]:
         for info in self._retry(lambda: self._fs.ls(folder, detail=True)):
             stat = _remote_stat(info)
-            if stat.path.rstrip("/") != folder.rstrip("/") and "?" not in stat.path * ("://" in stat.path):
+            is_query = "://" in stat.path and "?" in stat.path  # such as a link that sorts a web server's index
+            if stat.path.rstrip("/") != folder.rstrip("/") and not is_query:
                 yield stat if stat.is_folder or stat.size >= 0 else self.stat(stat.path) or stat
 
     def real(self, folder: str) -> str:
@@ -117,7 +117,8 @@ def _remote_stat(info: dict[str, Any]) -> Stat:
 
 class _RangeReader(io.RawIOBase):
     def __init__(self, volume: Volume, path: str, size: int) -> None:
-        self._volume, self._path, self._size, self._position = volume, path, size, 0
+        self._volume, self._path, self._size = volume, path, size
+        self._position = 0
 
     def readable(self) -> bool:
         return True

@@ -30,7 +30,7 @@ def gpu_memory() -> int:
 
 def gpu_problem() -> str | None:
     """Returns why torch cannot compute on this machine's NVIDIA GPUs, with the remedy. None if it can, or has none."""
-    with warnings.catch_warnings(record=True) as said:  # torch gives its reason as a warning, and only once
+    with warnings.catch_warnings(record=True) as caught:  # torch gives its reason as a warning, and only once
         warnings.simplefilter("always")
         available = torch.cuda.is_available()
     build = f"torch {torch.__version__}"
@@ -38,7 +38,7 @@ def gpu_problem() -> str | None:
         if (name := _gpu_without_kernels()) is None:
             return None
         return f"{build} has no kernels for the {name}. Install a build that has: {_OLDER_BUILD}"
-    reason = next((str(warning.message) for warning in said if "CUDA" in str(warning.message)), None)
+    reason = next((str(warning.message) for warning in caught if "CUDA" in str(warning.message)), None)
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # hidden on purpose
         return None
     if not (torch.cuda.device_count() or _driver_lists_gpus() or (reason and "too old" in reason)):
@@ -56,7 +56,9 @@ def _gpu_without_kernels() -> str | None:
         (kind, divmod(int(number), 10))
         for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
     ]
-    for number in range(torch.cuda.device_count() if built else 0):
+    if not built:
+        return None
+    for number in range(torch.cuda.device_count()):
         capability = torch.cuda.get_device_capability(number)
         # Machine code runs within its major version, and PTX on anything later.
         if not any(
@@ -136,10 +138,8 @@ def kernels(*, deterministic: bool, tf32: bool = False) -> Iterator[None]:
     products = matmul.fp32_precision
     if tf32 := tf32 and products != "tf32":
         matmul.allow_tf32 = True  # after setting only the newer `fp32_precision`, reading this one raises
-    was_deterministic, benchmarked = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.backends.cudnn.benchmark,
-    )
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    benchmarked = torch.backends.cudnn.benchmark
     if deterministic:
         torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.benchmark = not deterministic

@@ -14,16 +14,13 @@ from collections.abc import Iterator
 # mallopt's parameters. A thread's heaps are of 64 MiB, and only a pad as large keeps an empty one.
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 _KEEP_FREED_MEMORY = {_M_TRIM_THRESHOLD: -1, _M_TOP_PAD: 64 * 2**20, _M_MMAP_MAX: 0}
+_MIN_MODULES_TO_FREEZE = 100  # only a large library imports this many
 _is_ours = False
 
 
 def claim_process() -> None:
     global _is_ours
     _is_ours = True
-
-
-def process_is_ours() -> bool:
-    return _is_ours
 
 
 def keep_freed_memory() -> None:
@@ -34,19 +31,17 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(parameter, value)
 
 
-_MIN_MODULES_TO_FREEZE = 100
-
-
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
     """For imports. Later collections skip them too, which would each stop training for a fifth of a second."""
-    was_enabled, modules = gc.isenabled(), len(sys.modules)
+    was_enabled = gc.isenabled()
+    modules = len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
         # In a caller's own program, freezing would also keep its objects from ever being collected.
-        if process_is_ours() and len(sys.modules) - modules >= _MIN_MODULES_TO_FREEZE:
+        if _is_ours and len(sys.modules) - modules >= _MIN_MODULES_TO_FREEZE:
             gc.freeze()
         if was_enabled:
             gc.enable()

@@ -15,7 +15,6 @@ import time
 from typing import Self
 
 import psutil
-from pydantic import ValidationError
 
 from schemas.errors import RunError, StoreError
 from schemas.log import logger
@@ -47,15 +46,13 @@ def holds_lock(files: Files, name: str, writer: str) -> bool:
     return files.read(_claim_path(name, writer)) is not None
 
 
-def new_writer() -> str:
-    return secrets.token_hex(8)
-
-
 class WriterLock:
     """Held within `with`. Entering raises `Locked`, and may wait a minute to see whether another machine is alive."""
 
     def __init__(self, files: Files, name: str, writer: str) -> None:
-        self._files, self._name, self._writer = files, name, writer
+        self._files = files
+        self._name = name
+        self._writer = writer
         self._released = threading.Event()
         self._heartbeat_thread = threading.Thread(target=self._send_heartbeats, daemon=True)
 
@@ -89,17 +86,14 @@ class WriterLock:
     def _send_heartbeats(self) -> None:
         while not self._released.wait(_HEARTBEAT_SECONDS):
             with contextlib.suppress(OSError, StoreError):
-                self._files.write(self._heartbeat_path(self._writer), secrets.token_bytes(8).hex().encode())
+                self._files.write(self._heartbeat_path(self._writer), secrets.token_hex(8).encode())
 
     def _delete(self, writer: str) -> None:
         self._files.delete(_claim_path(self._name, writer))
         self._files.delete(self._heartbeat_path(writer))
 
     def _refuse_if_alive(self, other: str) -> None:
-        try:
-            claim = _Claim.model_validate_json(self._files.read(_claim_path(self._name, other)) or b"")
-        except ValidationError:
-            claim = None
+        claim = self._files.read_record(_claim_path(self._name, other), _Claim)
         if claim and (_runs_here(claim) if claim.host == socket.gethostname() else self._has_heartbeat(other, claim)):
             raise self._refusal(claim)
         self._delete(other)
@@ -107,9 +101,10 @@ class WriterLock:
     def _has_heartbeat(self, other: str, claim: _Claim) -> bool:
         """Watches for a change, as the clocks of two machines may differ."""
         logger.warning(
-            f"A command on {claim.host} has been writing here. Waiting up to {_STALE_SECONDS} s for a sign of it."
+            f"A command on {claim.host} has been writing here. Waiting up to {_STALE_SECONDS} s to see if it is alive."
         )
-        beat, deadline = self._files.read(self._heartbeat_path(other)), time.monotonic() + _STALE_SECONDS
+        beat = self._files.read(self._heartbeat_path(other))
+        deadline = time.monotonic() + _STALE_SECONDS
         while time.monotonic() < deadline and holds_lock(self._files, self._name, other):
             time.sleep(_POLL_SECONDS)
             if self._files.read(self._heartbeat_path(other)) not in (beat, None):

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 
 from schemas.config.evaluation import kind_of_score
 from schemas.records.run import Start, Version
-from schemas.records.scores import find_score
 from workers.store.run_store import RunStore
 from workers.store.scores import best_to_keep, latest_evaluation
 from workers.store.versions import StageStore
@@ -35,22 +34,23 @@ def still_needed(store: RunStore, start: Start, name: str) -> Callable[[Version]
     def is_needed(version: Version) -> bool:
         if version.kind == "import":  # it stands in for every earlier step
             return any(span.start <= version.step for span in spans())
-        saved_on_the_way = version.kind == "train" and version.round is None
-        return not saved_on_the_way and any(version.step in span for span in spans())
+        saved_mid_job = version.kind == "train" and version.round is None
+        return not saved_mid_job and any(version.step in span for span in spans())
 
     return is_needed
 
 
 def _needed_steps(store: RunStore, start: Start, dependent: str, name: str) -> Iterator[range]:
-    plan, stage = start.plans[dependent], store.stage(dependent)
-    latest, keep = stage.latest(), start.config.stage(dependent).keep
+    plan = start.plans[dependent]
+    stage = store.stage(dependent)
+    latest = stage.latest()
     done = plan.rounds_done(latest.step) if latest else 0
     last = done if latest and _stopped_early(store, start, latest) else plan.rounds_done(plan.steps)
     first, final = (start.needed_step(dependent, round_, name) for round_ in (max(done - _ROUNDS_BACK, 0) + 1, last))
     # What its latest job was really given may lie beyond: an import, or the nearest version that was kept.
     given = latest.needs[name].step if latest and name in latest.needs else final
     yield range(min(first, given), max(final, given) + 1)
-    best = best_to_keep(stage, latest, keep) if latest else None
+    best = best_to_keep(stage, latest, start.config.stage(dependent).keep) if latest else None
     if best and name in best.needs:
         yield range(best.needs[name].step, best.needs[name].step + 1)
 
@@ -60,5 +60,4 @@ def _stopped_early(store: RunStore, start: Start, latest: Version) -> bool:
     if stopping is None:
         return False
     evaluation = latest_evaluation(store.stage(latest.stage), latest, kind_of_score(stopping.metric))
-    score = find_score(evaluation.scores, stopping.metric) if evaluation else None
-    return bool(score and score.standing and score.standing.waited >= stopping.patience)
+    return bool(evaluation and evaluation.out_of_patience(stopping))

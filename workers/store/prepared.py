@@ -1,9 +1,8 @@
 """Prepared data, in a run or in a place that runs share: shards named by their contents, and records of them."""
 
+import contextlib
 import hashlib
 from typing import TypeVar
-
-from pydantic import ValidationError
 
 from schemas.errors import RunError, UsageError
 from schemas.jobs import WorkerConfig
@@ -54,7 +53,9 @@ class PreparedStore:
             ) from None
 
     def is_marked(self) -> bool:
-        return self._read(PREPARED_MARKER) is not None
+        with contextlib.suppress(NotADirectoryError):
+            return self._files.read(PREPARED_MARKER) is not None
+        return False
 
     def add_shard(self, data: bytes, rows: int) -> Shard:
         shard = Shard(sha256=hashlib.sha256(data).hexdigest(), rows=rows, size=len(data))
@@ -82,19 +83,19 @@ class PreparedStore:
 
     def result(self, key: str, kind: type[R]) -> R | None:
         """What an earlier task with the same inputs made."""
-        return self._record(f"data/results/{key}.json", kind)
+        return self._files.read_record(f"data/results/{key}.json", kind)
 
     def add_result(self, key: str, result: R, *, replace: bool) -> R:
-        return self._add_record(f"data/results/{key}.json", result, replace=replace)
+        return self._files.add_record(f"data/results/{key}.json", result, replace=replace)
 
     def count_results(self) -> int:
         return len(self._files.names("data/results"))
 
     def dataset(self, dataset_id: str) -> Dataset | None:
-        return self._record(f"data/sets/{dataset_id}.json", Dataset)
+        return self._files.read_record(f"data/sets/{dataset_id}.json", Dataset)
 
     def commit(self, dataset: Dataset, *, replace: bool) -> Dataset:
-        return self._add_record(f"data/sets/{dataset.id}.json", dataset, replace=replace)
+        return self._files.add_record(f"data/sets/{dataset.id}.json", dataset, replace=replace)
 
     def adopt(self, dataset: Dataset, place: "PreparedStore") -> None:
         """Copies from a shared place what previews and samples need, so that a run opens without it."""
@@ -104,11 +105,11 @@ class PreparedStore:
 
     def latest(self, key: str) -> Dataset | None:
         """The data set last noted under a key. Only a hint: no result depends on it."""
-        latest = self._record(f"data/latest/{key}.json", _LatestDataset)
+        latest = self._files.read_record(f"data/latest/{key}.json", _LatestDataset)
         return self.dataset(latest.dataset) if latest else None
 
     def note_latest(self, key: str, dataset: Dataset) -> None:
-        self._files.write(f"data/latest/{key}.json", _LatestDataset(dataset=dataset.id).model_dump_json().encode())
+        self._files.add_record(f"data/latest/{key}.json", _LatestDataset(dataset=dataset.id), replace=True)
 
     def prompt_embeddings(self, key: str) -> bytes | None:
         return self._files.read(f"data/prompts/{key}.safetensors")
@@ -121,28 +122,6 @@ class PreparedStore:
 
     def add_features(self, key: str, data: bytes) -> None:
         self._files.write(f"data/features/{key}.safetensors", data)
-
-    def _read(self, path: str) -> bytes | None:
-        try:
-            return self._files.read(path)
-        except NotADirectoryError:
-            return None
-
-    def _record(self, path: str, kind: type[R]) -> R | None:
-        try:
-            return kind.model_validate_json(self._read(path) or b"")
-        except ValidationError:
-            return None
-
-    def _add_record(self, path: str, record: R, *, replace: bool) -> R:
-        """The first one stays and is returned, so that two commands preparing at once train on the same bytes."""
-        data = record.model_dump_json().encode()
-        if not replace and self._files.create(path, data):
-            return record
-        if not replace and (first := self._record(path, type(record))):
-            return first
-        self._files.write(path, data)
-        return record
 
 
 def _shard_path(shard: Shard) -> str:

@@ -19,7 +19,8 @@ class ReportFiles:
         self._files.write(REPORT_FILE, page)
 
     def write_log(self, start: int, part: int, text: bytes) -> None:
-        self._files.write(f"starts/{start:04d}{f'.{part + 1}' * (part > 0)}.log", text)
+        suffix = f".{part + 1}" if part else ""
+        self._files.write(f"starts/{start:04d}{suffix}.log", text)
 
     def read_state(self, stage: str, name: str) -> bytes | None:
         """What a view remembers, to spare reading the whole history again."""

@@ -29,10 +29,6 @@ def recent_checkpoints(stage: StageStore, newest: Version, keep: KeepConfig) -> 
     return list(itertools.islice(stage.lineage(newest), None if keep.last == "all" else max(keep.last, 2)))
 
 
-def _never_needed(_: Version) -> bool:
-    return False
-
-
 def spares_as_much(keep: KeepConfig, earlier: KeepConfig) -> bool:
     """Whether `keep` spares every checkpoint that the earlier settings do."""
     if keep.last == "all":
@@ -43,7 +39,7 @@ def spares_as_much(keep: KeepConfig, earlier: KeepConfig) -> bool:
 
 
 def find_garbage(
-    stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded = _never_needed, pinned: int = 0
+    stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded | None = None, pinned: int = 0
 ) -> list[Garbage]:
     """Checkpoints up to the number `pinned` are left alone."""
     recent = [] if keep.last == "all" else recent_checkpoints(stage, newest, keep)
@@ -54,7 +50,7 @@ def find_garbage(
     undoable = [range(v.parent.number, v.number) for v in recent if v.kind == "rollback" and v.parent]
 
     @functools.cache
-    def scored_or_to_be() -> list[VersionId | None]:
+    def best_or_pending() -> list[VersionId | None]:
         # In this order: a version that gets its score in between is then found as the best.
         waiting = [item.version.id for item in pending_evaluations(stage, newest, newest.last_due)]
         best = best_to_keep(stage, newest, keep)
@@ -71,8 +67,8 @@ def find_garbage(
             keep.last == "all"
             or is_milestone(version, keep)
             or any(version.number in numbers for numbers in undoable)
-            or blobs in scored_or_to_be()
-            or needed(version)
+            or blobs in best_or_pending()
+            or (needed and needed(version))
         ):
             garbage.append(Garbage(blobs, version))
     return garbage
@@ -80,18 +76,21 @@ def find_garbage(
 
 def remove(stage: StageStore, garbage: list[Garbage]) -> None:
     for item in garbage:
-        (stage.delete_blobs if item.version else stage.discard)(item.blobs)
+        if item.version:
+            stage.delete_blobs(item.blobs)
+        else:
+            stage.discard(item.blobs)
 
 
 def prune(
-    stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded = _never_needed, pinned: int = 0
+    stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded | None = None, pinned: int = 0
 ) -> None:
     garbage = find_garbage(stage, newest, keep, needed, pinned)
     remove(stage, [item for item in garbage if item.blobs not in newest.spared])
 
 
 def collect_garbage(
-    stage: StageStore, keep: KeepConfig, needed: IsNeeded = _never_needed, *, dry_run: bool = False
+    stage: StageStore, keep: KeepConfig, needed: IsNeeded | None = None, *, dry_run: bool = False
 ) -> list[Garbage]:
     """Counts from the newest version that is whole, so that it never deletes the one a run would fall back to."""
     _, sound = stage.load(stage.check)

@@ -37,4 +37,4 @@ def roll_back(stage: StageStore, target: Version, spared: Sequence[VersionId] = 
             }
             with contextlib.suppress(CommitConflict):
                 return stage.publish(target.model_copy(update=changes), blobs)
-    raise RunError(f"Stage '{stage.name}' keeps getting new versions. Stop its training, and roll back then.")
+    raise RunError(f"Stage '{stage.name}' keeps getting new checkpoints. Stop its training, and then roll back.")

@@ -18,15 +18,20 @@ from schemas.log import logger, muted
 from schemas.records.run import STORE_FORMAT, Preview, RunRecord, Start
 from workers.io.object_store import Files
 from workers.io.open import open_files
-from workers.store.locks import Locked, WriterLock, new_writer
+from workers.store.locks import Locked, WriterLock
 from workers.store.prepared import PreparedStore
 from workers.store.report_files import ReportFiles
-from workers.store.versions import StageStore
+from workers.store.versions import StageStore, new_nonce
 
 RUN_FILE = "run.json"
 INTERACTIVE_RETRY_SECONDS = 10  # for someone who is waiting at a prompt
 _MAX_LOCK_ATTEMPTS = 30
 _IGNORED_FILES = {".DS_Store", "Thumbs.db", "lost+found", ".gitkeep", ".gitignore"}
+
+
+def first_contact_timeout(retry_for: float) -> float:
+    """Returns how long to retry a URL that has never answered, which is more likely mistyped than down."""
+    return min(retry_for, INTERACTIVE_RETRY_SECONDS)
 
 
 class RunStore:
@@ -40,11 +45,7 @@ class RunStore:
 
     @classmethod
     def at(
-        cls,
-        url: str,
-        options: Mapping[str, Any] | None = None,
-        *,
-        retry_for: float = INTERACTIVE_RETRY_SECONDS,
+        cls, url: str, options: Mapping[str, Any] | None = None, *, retry_for: float = INTERACTIVE_RETRY_SECONDS
     ) -> "RunStore":
         return cls(open_files(url, options or {}, retry_for), options)
 
@@ -61,7 +62,7 @@ class RunStore:
     @contextlib.contextmanager
     def writing(self, stages: Iterable[str]) -> Iterator[str | None]:
         """Where commits cannot fence, locks these stages against other commands, and yields the lock holder's id."""
-        writer = None if self.can_fence() else new_writer()
+        writer = None if self.can_fence() else new_nonce()
         with contextlib.ExitStack() as locks:
             if writer:
                 for name in sorted(stages):
@@ -72,10 +73,10 @@ class RunStore:
         """Commands on different stages may start together, and each holds this for a moment only."""
         for _ in range(_MAX_LOCK_ATTEMPTS):
             with contextlib.suppress(Locked), muted():
-                locks.enter_context(WriterLock(self._files, "starts", new_writer()))
+                locks.enter_context(WriterLock(self._files, "starts", new_nonce()))
                 return
             time.sleep(1)
-        locks.enter_context(WriterLock(self._files, "starts", new_writer()))
+        locks.enter_context(WriterLock(self._files, "starts", new_nonce()))
 
     def exists(self) -> bool:
         """Whether there is a run here. Raises if there is one that this release cannot read."""
@@ -126,8 +127,9 @@ class RunStore:
 
     def remove_leftovers(self, *, dry_run: bool) -> int:
         leftovers = self._files.leftovers()
-        for path in [] if dry_run else leftovers:
-            self._files.delete(path)
+        if not dry_run:
+            for path in leftovers:
+                self._files.delete(path)
         return len(leftovers)
 
     def start_numbers(self) -> list[int]:
@@ -210,10 +212,7 @@ class RunStore:
         return self._files.read(f"previews/{name}.png")
 
     def preview(self, name: str = "latest") -> Preview | None:
-        try:
-            return Preview.model_validate_json(self._files.read(f"previews/{name}.json") or b"")
-        except ValidationError:
-            return None
+        return self._files.read_record(f"previews/{name}.json", Preview)
 
 
 def _start_path(number: int) -> str:

@@ -1,5 +1,6 @@
 """Which of a stage's versions are scored, and which still wait for it. Found without reading the whole history."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -41,7 +42,7 @@ def pending_evaluations(
     """Oldest first."""
     waiting = []
     for kind in kinds:
-        for _, version in zip(range(_MAX_PENDING), _due_checkpoints(stage, newest, kind), strict=False):
+        for version in itertools.islice(_due_checkpoints(stage, newest, kind), _MAX_PENDING):
             if stage.evaluation(version.id, kind):
                 break
             if len(stage.attempts(version.id, kind)) <= MAX_ATTEMPTS:
@@ -77,8 +78,9 @@ def best_with_weights(stage: StageStore, newest: Version, metric: str) -> Versio
     candidates = [version for version in kept if version.step <= newest.step]
     if metric == TRAINING_LOSS:
         return min((v for v in candidates if v.round and v.loss is not None), key=lambda v: v.loss or 0, default=None)
-    latest, gaps = _latest_score(stage, newest, metric), []
+    latest = _latest_score(stage, newest, metric)
     assert latest and latest.standing
+    gaps = []
     for version in candidates:
         evaluation = stage.evaluation(version.id, kind_of_score(metric))
         score = find_score(evaluation.scores, metric) if evaluation else None

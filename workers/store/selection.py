@@ -30,7 +30,7 @@ class CheckpointChoice:
 
     def versions(self, stage: StageStore, settings: StageConfig) -> list[Version]:
         """Newest first. Empty stands for the latest that is whole."""
-        last = self.version or self._named(stage, settings)
+        last = self.version or self._by_step_or_score(stage, settings)
         if self.average == 1:
             return [last] if last else []
         with_blobs = stage.with_blobs()
@@ -44,7 +44,7 @@ class CheckpointChoice:
             )
         return found
 
-    def _named(self, stage: StageStore, settings: StageConfig) -> Version | None:
+    def _by_step_or_score(self, stage: StageStore, settings: StageConfig) -> Version | None:
         if self.step is not None:
             if version := kept_at_step(stage, self.step):
                 return version
@@ -59,7 +59,9 @@ class CheckpointChoice:
                 f"Stage '{stage.name}' has no version with a score for {metric}. Name another: --at best:METRIC, or "
                 "for one stage --at STAGE=best:METRIC. `cascade status` lists the scores."
             )
-        if kept := version if stage.has_blobs(version.id) else kept_at_step(stage, version.step):
+        if stage.has_blobs(version.id):
+            return version
+        if kept := kept_at_step(stage, version.step):
             return kept
         lost = f"Stage '{stage.name}' was best by {metric} at step {version.step:,}, whose weights were not kept"
         if metric == own and (kept := best_with_weights(stage, latest, metric)):

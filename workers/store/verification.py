@@ -30,7 +30,8 @@ def verify_run(store: RunStore) -> Verification:
         if start := store.start(number):
             starts.append(start)
         else:
-            (result.problems if number == max(numbers) else result.notes).append(f"start {number} cannot be read")
+            findings = result.problems if number == max(numbers) else result.notes
+            findings.append(f"start {number} cannot be read")
     configured = {stage.name for start in starts for stage in start.config.stages}
     for name in sorted({*store.stage_names(), *configured}):
         policies = [stage.keep for start in starts for stage in start.config.stages if stage.name == name]
@@ -61,7 +62,9 @@ def _verify_stage(stage: StageStore, policies: list[KeepConfig], result: Verific
                 raise DamagedVersion("some of its steps' metrics are missing")
         except DamagedVersion as damage:
             findings.append(f"{stage.name}, version {number}: {damage}")
-        for name in version.files if version.id in with_blobs or number in required else ():
+        if version.id not in with_blobs and number not in required:
+            continue
+        for name in version.files:
             try:
                 with stage.blob(version, name):
                     result.files += 1

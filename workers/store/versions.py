@@ -25,13 +25,13 @@ from workers.store.locks import Locked, holds_lock
 
 T = TypeVar("T")
 
-# How many missing numbers in a row end the search for later records.
+# The search for later records ends after this many missing numbers in a row.
 _MAX_GAP = 3
 
 
 class CommitConflict(Exception):
     def __init__(self, number: int, winner: Version | None) -> None:
-        super().__init__(f"another writer published version {number} first")
+        super().__init__(f"another writer committed checkpoint {number} first")
         self.winner = winner
 
 
@@ -81,6 +81,9 @@ class StageStore:
     def _evaluation_path(self, version: VersionId, kind: ScoreKind, suffix: str = "json") -> str:
         return f"{self._folder}/evals/{version.number:08d}-{version.nonce}/{kind}.{suffix}"
 
+    def _read_record(self, number: int) -> bytes | None:
+        return self._files.read(self._record_path(number)) if number else None
+
     def _parse(self, number: int, data: bytes | None) -> Version | None:
         try:
             version = Version.model_validate_json(data or b"")
@@ -90,21 +93,21 @@ class StageStore:
 
     def version(self, number: int) -> Version | None:
         """None if the record is absent or damaged."""
-        return self._parse(number, self._files.read(self._record_path(number)))
+        return self._parse(number, self._read_record(number))
 
     def numbers(self) -> list[int]:
         names = self._files.names(f"{self._folder}/versions")
         return [int(name[:8]) for name in names if re.fullmatch(r"\d{8}\.json", name)]
 
     def head(self) -> Head:
-        hint = self._hint()
-        highest, data = hint, self._files.read(self._record_path(hint)) if hint else None
-        if data is None:
+        hint = highest = self._hint()
+        data = self._read_record(hint)
+        if data is None:  # the hint is absent or wrong
             highest = max(self.numbers(), default=0)
-            data = self._files.read(self._record_path(highest)) if highest else None
+            data = self._read_record(highest)
         number = highest + 1
-        while highest and number <= highest + _MAX_GAP:
-            if (later := self._files.read(self._record_path(number))) is not None:
+        while highest and number <= highest + _MAX_GAP:  # the hint may lag behind the log
+            if (later := self._read_record(number)) is not None:
                 highest, data = number, later
             number += 1
 
@@ -141,6 +144,7 @@ class StageStore:
 
     def publish(self, draft: Version, blobs: Mapping[str, BlobWriter], metrics: Sequence[StepMetrics] = ()) -> Version:
         """Commits `draft` with its blobs, or raises `CommitConflict` and leaves nothing behind."""
+        # 1. Upload. The nonce keeps these paths apart from those of any other writer.
         files = {}
         try:
             for name, write in blobs.items():
@@ -150,22 +154,23 @@ class StageStore:
             lines = "".join(f"{step.model_dump_json(exclude_defaults=True)}\n" for step in metrics)
             self._files.write(self._metrics_path(draft.id), lines.encode())
             if self._writer and not holds_lock(self._files, self._folder, self._writer):
-                raise Locked("another command has taken it over, since this one seemed dead. Let that one go on.")
+                raise Locked("another command has taken over its lock, as this one seemed dead. Let that one continue.")
         except Exception as error:
-            with contextlib.suppress(StoreError):  # retention gets whatever is left
+            with contextlib.suppress(StoreError):  # retention deletes whatever is left
                 self.discard(draft.id)
-                # A winner's clean-up may have removed the folder that was being written.
+                # The cause may be a conflict: the winner's clean-up deletes the folder that is being written.
                 if winner := self.version(draft.number):
                     raise CommitConflict(draft.number, winner) from error
             raise
 
         version = draft.model_copy(update={"files": files}).sealed()
-        # Should this raise, the record may yet appear, so the blobs must stay.
+        # 2. Commit. If `create` raises, the record may still appear, so the blobs must stay.
         if not self._files.create(self._record_path(version.number), version.model_dump_json(indent=1).encode()):
             with contextlib.suppress(StoreError):
                 self.discard(draft.id)
             raise CommitConflict(version.number, self.version(version.number))
-        with contextlib.suppress(StoreError):  # the version is committed, and `head` copes with a stale hint
+        # 3. Update the hint. A failure is harmless, because `head` copes with a stale hint.
+        with contextlib.suppress(StoreError):
             self._files.write(f"{self._folder}/latest.json", json.dumps({"number": version.number}).encode())
         return version
 
@@ -177,7 +182,7 @@ class StageStore:
         with self._files.scratch() as scratch:
             try:
                 local, sha256 = self._files.fetch(path, scratch)
-                if sha256 != stored.sha256:  # once more, in case it was the transfer that went wrong
+                if sha256 != stored.sha256:  # the transfer may have gone wrong
                     local, sha256 = self._files.fetch(path, scratch)
                 if sha256 != stored.sha256:
                     raise DamagedVersion(f"{self._files.location(path)} does not match its checksum")
@@ -193,14 +198,16 @@ class StageStore:
     def load(self, read: Callable[[Version], T]) -> tuple[Head, Loaded[T] | None]:
         """Calls `read` on the newest undamaged version, and warns of any that it had to pass over."""
         head = self.head()
-        problem, version = head.problem, head.version
-        ancestors = self.lineage(version) if version else iter(())
+        problem = head.problem
+        ancestors = self.lineage(head.version) if head.version else iter(())
         while version := next(ancestors, None):
             try:
                 value = read(version)
             except DamagedVersion as damage:
-                if (newer := self.head()).number != head.number and newer.version:  # overtaken by retention
-                    head, problem, ancestors = newer, newer.problem, self.lineage(newer.version)
+                if (newer := self.head()).number != head.number and newer.version:
+                    # Training has moved on, and retention has deleted these blobs. That is not damage.
+                    head, problem = newer, newer.problem
+                    ancestors = self.lineage(newer.version)
                 else:
                     problem = problem or f"version {version.number} is damaged: {damage}"
                 continue
@@ -210,7 +217,7 @@ class StageStore:
                 )
             return head, Loaded(version, value)
 
-        # Losing a stage's only version costs one job. Any more is not given up without a word from the user.
+        # Losing a stage's only checkpoint costs one job. Only the user may decide to give up more than that.
         if head.number > 1:
             raise DamagedVersion(
                 f"In stage '{self.name}', {problem}, and no earlier version is whole. Restore its files from a "
@@ -228,20 +235,10 @@ class StageStore:
         raise DamagedVersion(f"{self._files.location(self._metrics_path(version.id))} is missing or damaged")
 
     def evaluation(self, version: VersionId, kind: ScoreKind) -> Evaluation | None:
-        """None if it is absent or damaged."""
-        try:
-            return Evaluation.model_validate_json(self._files.read(self._evaluation_path(version, kind)) or b"")
-        except ValidationError:
-            return None
+        return self._files.read_record(self._evaluation_path(version, kind), Evaluation)
 
     def add_evaluation(self, evaluation: Evaluation) -> Evaluation:
-        """The first one stays, and is returned."""
-        path, data = self._evaluation_path(evaluation.version, evaluation.kind), evaluation.model_dump_json().encode()
-        if not self._files.create(path, data):
-            if first := self.evaluation(evaluation.version, evaluation.kind):
-                return first
-            self._files.write(path, data)
-        return evaluation
+        return self._files.add_record(self._evaluation_path(evaluation.version, evaluation.kind), evaluation)
 
     def attempts(self, version: VersionId, kind: ScoreKind) -> set[bytes]:
         """The starts that have begun this evaluation."""
@@ -271,7 +268,4 @@ class StageStore:
         self._files.write(f"{self._folder}/heartbeat.json", heartbeat.model_dump_json().encode())
 
     def heartbeat(self) -> Heartbeat | None:
-        try:
-            return Heartbeat.model_validate_json(self._files.read(f"{self._folder}/heartbeat.json") or b"")
-        except ValidationError:
-            return None
+        return self._files.read_record(f"{self._folder}/heartbeat.json", Heartbeat)

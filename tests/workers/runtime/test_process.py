@@ -34,7 +34,7 @@ print(ThreadPoolExecutor().submit(megabytes_kept).result())
 )
 def test_a_thread_keeps_freed_memory_only_in_our_own_untuned_processes(claimed, variables, kept):
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("MALLOC_", "GLIBC_"))}
-    script = MALLOC_SCRIPT.format(claim="claim_process()" * claimed)
+    script = MALLOC_SCRIPT.format(claim="claim_process()" if claimed else "")
     output = subprocess.check_output([sys.executable, "-c", script], env=environment | variables)
     assert int(output) == pytest.approx(kept, abs=10)
 
@@ -55,5 +55,5 @@ print(gc.isenabled(), frozen > 0, gc.get_freeze_count() > frozen)
 
 @pytest.mark.parametrize("claimed", [True, False])
 def test_only_large_imports_in_our_own_processes_are_frozen(claimed):
-    script = GC_SCRIPT.format(claim="claim_process()" * claimed)
+    script = GC_SCRIPT.format(claim="claim_process()" if claimed else "")
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True", str(claimed), "False"]

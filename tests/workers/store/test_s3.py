@@ -93,12 +93,15 @@ def test_a_lasting_outage_stops_the_run_with_earlier_versions_intact(minio, prox
     url, commits = minio.new_store(), []
 
     def down_from_the_second_commit(request):
-        commits.extend([request] * is_commit(request))
+        if is_commit(request):
+            commits.append(request)
         return len(commits) > 1
 
     proxy.drops_request = down_from_the_second_commit
     config = base_only(config, store=url, defaults__steps_per_job=5)
-    with pytest.raises(RunError, match=r"saved at step 5: The store .* did not answer .*Earlier versions are intact"):
+    with pytest.raises(
+        RunError, match=r"saved at step 5: The store .* did not answer .*Earlier checkpoints are intact"
+    ):
         train(changed(config, storage_options=proxy.options, retry_for=1))
     assert load(url, storage_options=minio.options).verify().ok
     train(changed(config, storage_options=minio.options))
