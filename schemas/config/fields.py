@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter
 
@@ -41,6 +41,15 @@ def given_keys(section: Section, mode: Literal["python", "json"] = "python") -> 
         if not is_given:
             del dump[key]
     return dump
+
+
+def nested_types(*annotations: Any) -> list[Any]:
+    """Returns the annotations and all types within them, such as the members of a union and the items of a list."""
+    return [part for annotation in annotations for part in (annotation, *nested_types(*get_args(annotation)))]
+
+
+def sections_in(*annotations: Any) -> list[type[BaseModel]]:
+    return [part for part in nested_types(*annotations) if isinstance(part, type) and issubclass(part, BaseModel)]
 
 
 class KeyProblem(ValueError):

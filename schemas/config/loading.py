@@ -6,17 +6,18 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, get_args, get_origin
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from schemas.config.code import LiveTarget
 from schemas.config.data import Source
 from schemas.config.evaluation import INCEPTION
-from schemas.config.fields import NAME_REMEDY, given_keys
+from schemas.config.fields import NAME_REMEDY, given_keys, nested_types, sections_in
 from schemas.config.messages import explain
 from schemas.config.run import Config
 from schemas.config.stage import ALTERNATIVES
@@ -208,7 +209,8 @@ def _read(path: Path) -> dict[str, Any]:
         if path.suffix.lower() == ".json":
             raw = json.loads(text, object_pairs_hook=_unique_keys)
         elif path.suffix.lower() == ".toml":
-            raw = _false_as_null(tomllib.loads(text))
+            raw = tomllib.loads(text)
+            _false_to_null(raw, [Config])
         else:
             raw = yaml.load(text, _Loader)
         _check_size(raw)
@@ -232,36 +234,23 @@ def _problem(error: Exception) -> str:
     return str(error).partition("\n")[0] or "a value does not suit its tag"
 
 
-def _false_as_null(value: Any) -> Any:
-    """TOML has no null, so `false` turns off what `null` does elsewhere."""
-    nullable = (
-        "text",
-        "preview",
-        "evaluation",
-        "early_stopping",
-        "wandb",
-        "ema",
-        "upsamples",
-        "clip",
-        "min_snr_gamma",
-        "crop_size",
-        "micro_batch_size",
-        "save_every",
-        "init_from",
-        "best",
-        "watchdog",
-        "gpu_type",
-        "encoder",
-        "min_size",
-        "dataset",
-    )
-    if isinstance(value, dict):
-        own = ("options", "unet", "validation") if "target" in value else ("options", "unet")  # the user's arguments
-        return {
-            key: item if key in own else None if item is False and key in nullable else _false_as_null(item)
-            for key, item in value.items()
-        }
-    return [_false_as_null(item) for item in value] if isinstance(value, list) else value
+def _false_to_null(table: dict[str, Any], sections: Sequence[type[BaseModel]]) -> None:
+    """TOML has no null, so this replaces `false` by None for each key that takes null and takes no boolean.
+
+    `sections` are the classes that the table may be. It has none if it holds the user's own arguments.
+    """
+    for key, value in table.items():
+        name = "stages" if key == "defaults" else key
+        annotations = [section.model_fields[name].annotation for section in sections if name in section.model_fields]
+        choices = [choice for annotation in annotations for choice in (annotation, *get_args(annotation))]
+        if value is False and NoneType in choices and bool not in choices:
+            table[key] = None
+        children = value if isinstance(value, list) else [value]
+        if isinstance(value, dict) and dict in map(get_origin, nested_types(*annotations)):  # sections by name
+            children = [value, *value.values()]
+        for child in children:
+            if isinstance(child, dict):
+                _false_to_null(child, sections_in(*annotations))
 
 
 def _override(raw: dict[str, Any], key: str, value: Any) -> None:

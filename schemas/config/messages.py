@@ -4,13 +4,13 @@ import difflib
 import re
 import reprlib
 from collections.abc import Iterator, Sequence
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from schemas.config.data import ListedSource, StageData
-from schemas.config.fields import KeyProblem
+from schemas.config.fields import KeyProblem, sections_in
 from schemas.config.models import MODELS
 from schemas.config.run import Config
 from schemas.errors import suggest
@@ -28,13 +28,6 @@ def explain(error: ValidationError, raw: dict[str, Any]) -> str:
     return "\n".join(f"{key}: {_sentence(alternatives)}" for key, alternatives in by_key.items())
 
 
-def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield annotation
-    for argument in get_args(annotation):
-        yield from _sections(argument)
-
-
 def _walk(location: Location) -> tuple[list[str | int], type[BaseModel]]:
     """The location without the labels that pydantic gives a union's members, and the last key's section."""
     path: list[str | int] = []
@@ -50,7 +43,7 @@ def _walk(location: Location) -> tuple[list[str | int], type[BaseModel]]:
         elif section is not None:
             path.append(part)
             owner, field = section, section.model_fields.get(part)
-            section = next(_sections(field.annotation), None) if field else None
+            section = next(iter(sections_in(field.annotation)), None) if field else None
     return path, owner
 
 
@@ -84,7 +77,7 @@ def _key(location: Location, raw: dict[str, Any]) -> str:
 def _all_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + name
-        for inner in _sections(field.annotation):
+        for inner in sections_in(field.annotation):
             if inner in (ListedSource, StageData):  # they repeat the keys of `data`
                 continue
             yield from _all_keys(inner, "defaults." if name == "stages" else f"{prefix}{name}.")
@@ -119,7 +112,7 @@ def _sentence(alternatives: list[ErrorDetails]) -> str:
         case "string_type":
             return f"should be text, not {given}. Put it in quotes."
         case "model_type" | "dict_type":
-            inner = next(_sections(_annotation(first["loc"])), None)
+            inner = next(iter(sections_in(_annotation(first["loc"]))), None)
             keys = f" ({', '.join(list(inner.model_fields)[:3])}, ...)" if inner else ""
             return f"should be a section with keys{keys}, not {given}."
     wanted = dict.fromkeys(re.sub(r"^\w+ should |, .*(pars|got|not ).*$", "", d["msg"]) for d in alternatives)

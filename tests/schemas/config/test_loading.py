@@ -67,6 +67,43 @@ def test_a_bad_way_to_read_data_is_named(tmp_path, key, value):
         load_config(tmp_path / "c.yaml", {f"data.{key}": value})
 
 
+TOML = """
+store = "run"
+preview = false
+storage_options = {anon = false, text = false}
+evaluation.validation_every = false
+cluster = {autoscaling = false, time = false, raw.pod.dataset = false}
+data = {path = "a", min_size = 8, flip = false, validation.images = {path = "b", min_size = false}}
+defaults = {image_size = 8, steps = 1, optimizer.clip = false}
+[[stages]]
+name = "base"
+steps = false
+epochs = 2
+model = {preset = false, dims = [8, 8], attention = [false, true]}
+data.validation = {path = "c", min_size = false}
+curriculum = [{where.max = {min = false, one_of = [false]}}]
+[[stages]]
+name = "imagen"
+model = {kind = "imagen-pytorch", unet.clip = false, options.ema = false}
+dataset = {target = "own:Rows", options.text = false, validation.near.min_size = false}
+"""
+
+
+def test_false_in_toml_is_null_only_for_keys_that_take_null_and_no_boolean(tmp_path):
+    config = loaded(tmp_path, TOML, "c.toml")
+    base, imagen = config.stages
+    bounds = base.curriculum[0].where["max"]
+    nulls = [config.preview, config.evaluation.validation_every, config.cluster.time, base.steps, base.optimizer.clip]
+    nulls += [config.data.validation["images"].min_size, base.data.validation["validation"].min_size]
+    assert {*nulls, base.model.preset, bounds.min} == {None}
+    assert {config.cluster.autoscaling, config.data.flip, base.model.attention[0], *bounds.one_of} == {False}
+    arguments = [config.storage_options, config.cluster.raw.pod, imagen.model.unet, imagen.model.options]
+    arguments += [imagen.dataset.options, imagen.dataset.validation["near"]]
+    assert [set(given.values()) for given in arguments] == [{False}] * 6
+    with pytest.raises(UsageError, match="seed: should be a number, not false"):
+        loaded(tmp_path, "seed = false" + TOML, "c.toml")
+
+
 def laughs(first, link):
     return f"a0: &a0 {first}\n" + "".join(
         f"a{n}: &a{n} {link.format(', '.join([f'*a{n - 1}'] * 9))}\n" for n in range(1, 12)
