@@ -1,4 +1,4 @@
-"""The report after 1,000 rounds of 100 steps of two stages: its size, and the time to write and to open it.
+"""Measures the report of two stages after 1,000 rounds: its size, and the time to write and to open it.
 
 python -m benchmarks.report
 """

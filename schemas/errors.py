@@ -1,4 +1,4 @@
-"""Errors meant for people. Each message names the cause and the remedy."""
+"""Defines the errors that users see. Each message names the cause and the remedy."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from schemas.urls import without_url_secrets
 
 
 class CascadeError(Exception):
-    """Base of every expected failure; the command prints it without a traceback."""
+    """The base class of every expected failure. The command line prints these without a traceback."""
 
     exit_status = 1
 
@@ -40,7 +40,7 @@ class Stopped(CascadeError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or else lists them all."""
+    """Returns a sentence that offers the nearest choice, or else lists them all."""
     choices = list(choices)
     if near := difflib.get_close_matches(word, choices, n=1, cutoff=0.7):
         return f"Did you mean '{near[0]}'?"
@@ -48,6 +48,6 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def some(names: Iterable[str], most: int = 3) -> str:
-    """Lists the first few, and counts the rest."""
+    """Lists the first few names, and counts the rest."""
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

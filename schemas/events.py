@@ -1,15 +1,19 @@
-"""What workers and backends tell the driver."""
+"""Defines the events that workers and backends send to the driver."""
 
 from schemas.records.run import FailureKind, Preview, Record, Version
 from schemas.records.scores import Evaluation
 
 
 class Notice(Record):
+    """A worker has logged a message for the user."""
+
     text: str
     warning: bool = False
 
 
 class Progress(Record):
+    """A training job has reached `step`."""
+
     stage: str
     step: int
     loss: float | None
@@ -17,7 +21,7 @@ class Progress(Record):
 
 
 class Working(Record):
-    """A sign of life for the watchdog, from a job that has no steps to report."""
+    """A job that has no steps to report tells the watchdog that it is alive."""
 
 
 class Uploading(Record):
@@ -28,6 +32,8 @@ class Uploading(Record):
 
 
 class Committed(Record):
+    """A checkpoint has been committed to the store."""
+
     version: Version
 
 
@@ -39,37 +45,45 @@ class Resumed(Record):
 
 
 class CommitLost(Record):
-    """Another writer took the version's number first, and the work was dropped."""
+    """Another writer took the checkpoint's number first, so the work was dropped."""
 
     stage: str
     winner: Version | None
 
 
 class Failure(Record):
+    """Describes why a job failed."""
+
     message: str
     kind: FailureKind = "other"
 
 
 class StageFailed(Record):
+    """A stage cannot continue."""
+
     stage: str
     failure: Failure
 
 
 class PreviewSaved(Record):
+    """A preview has been saved at `location`."""
+
     preview: Preview
     location: str
 
 
 class Evaluated(Record):
+    """A checkpoint's scores have been stored."""
+
     evaluation: Evaluation
 
 
 class JobEnded(Record):
-    """The group is free again. A training job's upload may still be in flight."""
+    """The worker group is free again. A training job's upload may still be in flight."""
 
     failure: Failure | None = None
     fatal: bool = False
-    """The failure also ends the group."""
+    """If this is true, the failure also ends the group."""
 
 
 class GroupReady(Record):
@@ -83,7 +97,7 @@ class GroupBroken(Record):
 
 
 class Draining(Record):
-    """A node is about to be taken away: one of the group's, or without a group, the driver's own."""
+    """A node is about to be removed. It is one of the group's or, if there is no group, the driver's own."""
 
     host: str
 
@@ -93,7 +107,7 @@ class GroupEnded(Record):
 
     error: str | None = None
     unplaced: bool = False
-    """It never began, since the cluster gave its devices to another job."""
+    """If this is true, the group never started, since the cluster gave its devices to another job."""
 
 
 Event = (
@@ -114,5 +128,5 @@ Event = (
     | GroupEnded
 )
 
-# An event, and the group that it comes from.
+# A message pairs the id of a worker group with an event from it.
 Message = tuple[int | None, Event]

@@ -1,4 +1,4 @@
-"""Turns the bytes of a user's file into text: by its byte-order mark, or else in the encoding that is given."""
+"""Decodes a user's text file by its byte-order mark, or else in the given encoding."""
 
 import codecs
 import io
@@ -8,7 +8,7 @@ from typing import IO
 
 import webencodings
 
-# Only a run that 0.1.0 stored is given this value. It was trained on files of both encodings, and goes on with them.
+# Only runs stored by 0.1.0 get this value. That release read files in both encodings, so those runs still do.
 ENCODING_OF_FIRST_RELEASE = "utf-8+windows-1252"
 
 # UTF-16 without a mark is often valid UTF-8, in which every other character is a control code.
@@ -16,6 +16,8 @@ _NOT_TEXT = re.compile(r"\x00[^\x00]|[\x01-\x06\x0e].[\x01-\x06\x0e]")
 
 
 class WrongEncoding(ValueError):
+    """A file's bytes are not text in the expected encoding."""
+
     def __init__(self, line: int, encoding: str, *, has_control_codes: bool = False) -> None:
         why = " text, as it holds NUL or other control codes" if has_control_codes else ""
         super().__init__(f"line {line} is not {encoding.upper()}{why}")
@@ -37,7 +39,7 @@ def codec_of(label: str) -> tuple[webencodings.Encoding, str]:
 
 
 def decode_text(data: bytes, encoding: str = "utf-8") -> str:
-    """Raises `WrongEncoding` where the bytes are not text."""
+    """Returns the text. Raises `WrongEncoding` if the bytes are not text in this encoding."""
     try:
         text: str = webencodings.decode(data, *codec_of(encoding))[0]
     except UnicodeDecodeError as error:
@@ -48,7 +50,7 @@ def decode_text(data: bytes, encoding: str = "utf-8") -> str:
 
 
 def decode_lines(file: IO[bytes], encoding: str, max_length: int) -> Iterator[str]:
-    """Does the same for a large file. A line ends in \\n, or is cut at `max_length`."""
+    """Decodes a large file line by line. A line ends in \\n, or is cut at `max_length`."""
     codec, errors = codec_of(encoding)
     _, codec = webencodings.decode(file.read(3), codec, "ignore")
     file.seek(0)

@@ -8,7 +8,7 @@ import re
 
 HIDDEN = "***"
 
-# A user who logs in another way, Azure's container, or a repository on the Hub before its revision.
+# In these protocols, the name before an @ is a user, an Azure container, or a Hub repository before its revision.
 _NAME_BEFORE_AT = {"sftp", "ssh", "ftp", "smb", "hdfs", "webhdfs", "abfs", "abfss", "az", "wasb", "wasbs", "hf"}
 # An S3 secret can hold a slash, so after a colon that starts no port, all up to the @ counts.
 _USER = re.compile(r"\b([A-Za-z][\w+.-]*)://([^\s/@:]*:(?!\d*(?:[/\s]|$))[^\s]*|[^\s/]+)@")

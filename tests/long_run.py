@@ -1,4 +1,4 @@
-"""The records of a long run, without its weights or the time that it would take."""
+"""Writes the records of a long run, without its weights or the time that it would take."""
 
 import io
 
@@ -13,7 +13,7 @@ from workers.store import RunStore
 
 
 def write_long_run(url, config, rounds, steps_per_job):
-    """Its previews are noise, which compresses worst."""
+    """Returns the run's store. Its previews are noise, which compresses worst."""
     store, rng, picture = RunStore.at(url), np.random.default_rng(0), io.BytesIO()
     Image.fromarray(rng.integers(0, 256, (300, 500, 3), np.uint8)).save(picture, "PNG")
     store.create()

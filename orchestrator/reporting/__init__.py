@@ -1,1 +1,1 @@
-"""Keeps the metrics files, the trackers, the report and the log in step with a run."""
+"""Keeps the report, the metrics files, the experiment trackers and the log up to date with a run."""

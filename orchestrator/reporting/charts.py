@@ -1,4 +1,4 @@
-"""The report's curves, laid out for SVG. Each has a bounded number of points, however long the run."""
+"""Lays out the report's curves for SVG. Each has a bounded number of points, however long the run is."""
 
 import math
 from collections import defaultdict
@@ -20,6 +20,8 @@ Points = list[tuple[float, float]]
 
 @dataclass(frozen=True)
 class Line:
+    """One curve in SVG coordinates, with its last value for the legend."""
+
     label: str
     last: str
     points: str
@@ -28,6 +30,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
+    """One figure. Each tick is a coordinate and a label."""
+
     title: str
     lines: list[Line]
     x_ticks: list[tuple[float, str]]
@@ -56,7 +60,7 @@ def stage_charts(entries: Sequence[HistoryEntry]) -> list[Chart]:
 
 
 def _chart_and_line(score: Score) -> tuple[str, str] | None:
-    """Its chart and its line."""
+    """Returns the title of the score's chart and the label of its line, or None if it is not drawn."""
     if score.network:
         what = "the cascade" if score.name.startswith(CASCADE_PREFIX) else "this stage"
         details = f"{score.count:,} samples against {score.data}, {score.network}"

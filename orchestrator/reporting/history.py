@@ -1,4 +1,4 @@
-"""A stage's history in brief. It is kept up to date by reading only what is new."""
+"""Summarizes each stage's checkpoints and scores for the report and the trackers."""
 
 import contextlib
 import math
@@ -11,7 +11,7 @@ from schemas.records.run import Record, StepMetrics, Version, VersionId, WorkerI
 from schemas.records.scores import Evaluation, Score
 from workers.store import DamagedVersion, RunStore, StageStore
 
-# The first versions are drawn large, and keep more of their curve.
+# The first checkpoints are drawn large while the run is short, so they keep more points of their curve.
 _DETAILED_CHECKPOINTS = 64
 _POINTS, _LATER_POINTS = 24, 2
 _MAX_PLACES = 8
@@ -20,16 +20,22 @@ _MAX_CUSTOM_METRICS = 12
 
 
 class JobSpan(Record):
+    """Says when a job ran, and on which GPUs or hosts."""
+
     started: float
     finished: float
     places: list[str]
 
 
 class EvaluationSummary(JobSpan):
+    """Holds the scores of one evaluation job."""
+
     scores: list[Score]
 
 
 class HistoryEntry(JobSpan):
+    """Summarizes one checkpoint, the job that trained it, and its evaluations."""
+
     id: VersionId
     kind: str
     start: int
@@ -37,11 +43,11 @@ class HistoryEntry(JobSpan):
     step: int
     train_seconds: float
     leader: int
-    """Its process id, which changes when the workers are started again."""
+    """This is the process id of rank 0, which changes when the workers are restarted."""
     curve: list[tuple[int, float | None, float | None, float]]
-    """Step, loss, gradient norm and learning rate, each the mean since the point before."""
+    """Each point is (step, loss, gradient norm, learning rate). Loss and norm are means since the point before."""
     own: dict[str, list[float | None]] = {}
-    """A custom stage's metrics, at the points of `curve`."""
+    """These are a custom stage's metrics, at the points of `curve`."""
     due: list[ScoreKind]
     scored: dict[ScoreKind, EvaluationSummary] = {}
 
@@ -53,23 +59,24 @@ _ENTRIES = TypeAdapter(list[HistoryEntry])
 
 
 def step_metrics(stage: StageStore, version: Version | None) -> list[StepMetrics]:
-    """`verify` reports those that are damaged."""
+    """Returns the checkpoint's step metrics, or none if they are damaged, which `verify` reports."""
     with contextlib.suppress(DamagedVersion):
         return stage.metrics(version) if version else []
     return []
 
 
 class MetricHistory:
+    """Holds an entry for each checkpoint in a stage's lineage, oldest first. `update` reads only what is new."""
+
     def __init__(self, store: RunStore, name: str) -> None:
         self.name = name
         self.stage = store.stage(name)
         self._files = store.views
         self.entries: list[HistoryEntry] = []
-        """The versions that led to the latest, oldest first."""
         with contextlib.suppress(ValidationError):
             self.entries = _ENTRIES.validate_json(self._files.read_state(name, "history") or b"")
         self.unsaved: list[HistoryEntry] = []
-        """Those that came, changed or went since `save`."""
+        """These entries were added, changed or removed since `save`."""
 
     def update(self) -> None:
         indexes = {entry.id: index for index, entry in enumerate(self.entries)}
@@ -133,7 +140,7 @@ def _summary(evaluation: Evaluation) -> EvaluationSummary:
 
 
 def _places(workers: Sequence[WorkerInfo]) -> list[str]:
-    """Its GPUs, or the machines of a larger group, or else nothing."""
+    """Returns the workers' GPUs, or their hosts if those are too many, or nothing if the hosts are too many as well."""
     gpus = sorted({f"{worker.host} GPU {gpu}" for worker in workers for gpu in worker.gpu_ids})
     hosts = sorted({worker.host for worker in workers}) if gpus else []
     return next((places for places in (gpus, hosts) if len(places) <= _MAX_PLACES), [])

@@ -1,4 +1,4 @@
-"""The previews that the report's slider goes through: a bounded number, each of a bounded size."""
+"""Renders `report.html`, a page that needs no other file. The same state of a run gives the same bytes."""
 
 import base64
 import functools
@@ -29,20 +29,23 @@ _MAX_SIZE = (1200, 1600)
 
 @dataclass(frozen=True)
 class PreviewImage:
+    """A preview as the page embeds it. `picture` is a data URL."""
+
     record: Preview
     width: int
     picture: str
-    """A data URL."""
 
 
 class PreviewGallery:
+    """Chooses and compresses the previews for the report's slider, bounding both their number and their size."""
+
     def __init__(self, store: RunStore) -> None:
         self._store = store
         self._records: dict[str, Preview | None] = {}
         self._images: dict[str, PreviewImage | None] = {}
 
     def current(self, lineages: Mapping[str, Collection[VersionId]]) -> list[PreviewImage]:
-        """Without those of versions that a rollback has left behind."""
+        """Returns the previews to show, without those of checkpoints that a rollback has left behind."""
         by_round = self._store.preview_names()
 
         def name_of(round_: int) -> str | None:
@@ -55,7 +58,7 @@ class PreviewGallery:
         rounds = sorted(by_round)
         while rounds and name_of(rounds[-1]) is None:
             rounds.pop()
-        # A power of two, so that the choice changes little from round to round.
+        # The stride is a power of two, so that the choice changes little from round to round.
         stride = 1 << (len(rounds) // _MAX_PREVIEWS_BETWEEN).bit_length()
         ends = [*rounds[:_PREVIEWS_AT_EACH_END], *rounds[-_PREVIEWS_AT_EACH_END:]]
         chosen = sorted({*ends, *rounds[stride - 1 :: stride]})
@@ -97,6 +100,8 @@ def _template() -> jinja2.Template:
 
 
 class ReportPage:
+    """Fills the page's template from a run's status, histories, previews and starts."""
+
     def __init__(self, store: RunStore, start: Start, histories: Mapping[str, MetricHistory]) -> None:
         self._store = store
         self._start = start
@@ -114,7 +119,7 @@ class ReportPage:
         histories = {name: history.entries for name, history in self._histories.items()}
         starts = {number: self._stored_start(number) for number in self._store.start_numbers()}
         readable = [start for start in starts.values() if start]
-        # Restarts without a change are the first to go.
+        # If there are too many starts, those without a change are dropped first.
         listed = sorted(readable, key=lambda start: (start is readable[-1], bool(start.changes), start.number))
         page = _template().render(
             name=self._store.name,

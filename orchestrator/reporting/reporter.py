@@ -1,4 +1,4 @@
-"""All views of a run."""
+"""Refreshes a run's report, metrics files, trackers and log, on request or in a background thread."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ from workers.store import RunStore
 
 _LOG_SECONDS = 60
 _LOG_PART_LINES = 5000
-# A sequential worker shares this interpreter, so the thread rests this many times as long as it has computed.
+# A sequential worker shares this interpreter, so the thread sleeps this many times as long as it has computed.
 _SLEEP_FACTOR = 50
 _MAX_SLEEP_SECONDS = 300
 _SHUTDOWN_TIMEOUT = 600
@@ -30,8 +30,9 @@ _SHUTDOWN_TIMEOUT_AFTER_ERROR = 8
 
 
 class Reporter:
+    """Writes the report, and the metrics files of the `own` stages, as other commands may train the others."""
+
     def __init__(self, store: RunStore, start: Start, own: Collection[str] | None = None) -> None:
-        """Another command may keep the files of the stages that are not its `own`."""
         self._files = store.views
         self.histories = {stage.name: MetricHistory(store, stage.name) for stage in start.config.stages}
         self._metrics = {n: MetricFiles(self._files, h) for n, h in self.histories.items() if own is None or n in own}
@@ -44,16 +45,18 @@ class Reporter:
         return self._page.render()
 
     def refresh(self) -> None:
-        """Writes nothing if nothing has changed."""
+        """Writes the files that have changed."""
         if (page := self.page()) != (self._written or self._files.report()):
             self._files.write_report(page)
         self._written = page
         for name, files in self._metrics.items():
             files.update()
-            self.histories[name].save()  # last, so that what a kill interrupts is done again
+            self.histories[name].save()  # this comes last, so that work that a kill interrupts is redone
 
 
 class BackgroundReporter:
+    """Runs a `Reporter`, W&B and the log in a thread during training. A failure there only causes a warning."""
+
     def __init__(self, config: Config, start: Start, stages: Sequence[str], display: Display, *, logs: bool) -> None:
         self._config, self._start, self._stages = config, start, stages
         self._display = display
@@ -75,7 +78,7 @@ class BackgroundReporter:
             self._display.record(str(error))
         self._ending.set()
         self._changed.set()
-        if kind is None or issubclass(kind, Exception):  # and not a second Ctrl-C
+        if kind is None or issubclass(kind, Exception):  # a second Ctrl-C does not wait
             self._thread.join(_SHUTDOWN_TIMEOUT_AFTER_ERROR if kind else _SHUTDOWN_TIMEOUT)
 
     def note_change(self) -> None:
@@ -98,7 +101,7 @@ class BackgroundReporter:
             if changed or ending:
                 self._attempt("the report and the metrics files", lambda: self._reporter.refresh())
                 self._attempt("Weights & Biases", self._send_to_wandb)
-            # The first time is mostly imports.
+            # The first refresh is mostly imports, so no sleep follows it.
             self._ending.wait(0 if first else min(_SLEEP_FACTOR * (time.thread_time() - began), _MAX_SLEEP_SECONDS))
             first = first and not changed
         for run in self._wandb.values():

@@ -1,4 +1,4 @@
-"""Which job ran where and when, and how much of the time went into training steps."""
+"""Lays out which job ran where and when, and computes how much of the time went into training steps."""
 
 import bisect
 import itertools
@@ -12,19 +12,21 @@ from schemas.records.run import Start
 
 WIDTH = 1000
 _MAX_LANES = 32
-EVALUATION = ""  # in place of a stage's name
+EVALUATION = ""  # stands in place of a stage's name
 
 Interval = tuple[float, float]
 
 
 @dataclass(frozen=True)
 class Timeline:
+    """The report's timeline, in SVG coordinates from 0 to `WIDTH`."""
+
     lanes: dict[str, dict[str, list[Interval]]]
-    """For each place and stage, the left ends and widths of its bars."""
+    """This holds the left end and width of each bar, by GPU or host and then by stage."""
     marks: dict[int, str]
     total: str
     training_share: float
-    """Of the time in which a command ran, that in which some stage took steps."""
+    """This is the share of the commands' running time in which some stage took steps."""
     shares: dict[str, float]
 
 

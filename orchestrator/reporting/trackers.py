@@ -1,4 +1,8 @@
-"""A version's metrics as rows, from which every tracker's files are made."""
+"""Writes a stage's metrics as JSON Lines and TensorBoard events, and sends them to Weights & Biases.
+
+The files are made from the committed checkpoints, in chunks that are written whole. So each step appears in them
+exactly once, whatever was killed or rolled back.
+"""
 
 import io
 import json
@@ -15,13 +19,15 @@ from workers.store.report_files import ReportFiles
 
 
 class Row(NamedTuple):
+    """The values that are logged for one step."""
+
     step: int
     time: float
     values: dict[str, Any]
 
 
 def step_rows(history: MetricHistory, entry: HistoryEntry) -> list[Row]:
-    """Their times are spread evenly over the job."""
+    """Returns a row for each step of the entry. Their times are spread evenly over the job."""
     steps = step_metrics(history.stage, history.stage.version(entry.id.number))
     seconds_per_step = entry.train_seconds / max(len(steps), 1)
     return [
@@ -35,7 +41,7 @@ def step_rows(history: MetricHistory, entry: HistoryEntry) -> list[Row]:
 
 
 def score_rows(entry: HistoryEntry) -> list[Row]:
-    """One for each kind of evaluation."""
+    """Returns a row for each kind of evaluation of the entry."""
     found = (entry.scored[kind] for kind in entry.due if kind in entry.scored)
     return [Row(entry.step, scored.finished, {_tag(s): s.value for s in scored.scores}) for scored in found]
 
@@ -54,6 +60,8 @@ def _chunk(entry: HistoryEntry) -> int:
 
 
 class MetricFiles:
+    """Rewrites the chunks of a stage's JSON Lines and TensorBoard files that have changed or are missing."""
+
     def __init__(self, files: ReportFiles, history: MetricHistory) -> None:
         self._files = files
         self._history = history
@@ -99,7 +107,7 @@ def _lines(rows: Iterable[object]) -> bytes:
 
 
 def _events(rows: Iterable[Row], *, header: bool = False) -> bytes:
-    """None gives the beginning of a file."""
+    """Encodes rows as TensorBoard events. With `header`, they follow the record that begins a file."""
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 

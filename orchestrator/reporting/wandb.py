@@ -1,4 +1,4 @@
-"""A stage's metrics in Weights & Biases, as a run of its own that every start continues."""
+"""Sends a stage's metrics to Weights & Biases."""
 
 import contextlib
 import importlib.util
@@ -23,6 +23,8 @@ def check_installed(config: Config) -> None:
 
 
 class WandbRun:
+    """Logs one stage to a W&B run of its own, which every start continues."""
+
     def __init__(self, settings: WandbConfig, store: RunStore, start: Start, history: MetricHistory) -> None:
         import wandb
 
@@ -44,7 +46,7 @@ class WandbRun:
         self._run.define_metric("*", step_metric=_SCORED_STEP, step_sync=False)
         for metric in ("loss", "grad_norm", "lr"):
             self._run.define_metric(metric, step_metric=_STEP)
-        # A server knows what has reached it. Offline, the store remembers what was handed over.
+        # Online, the server knows what it has received. Offline, the store records what was logged.
         known: Any = self._run.summary
         if self._run.offline:
             known = {}

@@ -1,4 +1,4 @@
-"""The config's `cluster` block: what `submit` asks for, and how training treats a cluster."""
+"""Defines the config's `cluster` section: what `submit` asks for, and how training treats a cluster."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -17,7 +17,7 @@ def _one_line(text: str) -> str:
 
 
 def _number_as_text(value: Any) -> Any:
-    """Whole numbers only: 1.10 would come out as 1.1."""
+    """Converts only whole numbers, since 1.10 would come out as 1.1."""
     return str(value) if isinstance(value, int) and not isinstance(value, bool) else value
 
 
@@ -32,16 +32,18 @@ Line = Annotated[Text, AfterValidator(_one_line)]
 
 
 class RawAdditions(Section):
+    """Settings that are passed as they are to Slurm, Kubernetes or Ray."""
+
     slurm: Annotated[list[Line], one_or_many] = []
-    """More options for sbatch, such as `--qos=high`."""
+    """These are more options for sbatch, such as `--qos=high`."""
     kuberay: dict[str, Any] = {}
-    """Merged into the RayJob."""
+    """This is merged into the RayJob."""
     pod: dict[str, Any] = {}
-    """Merged into the spec of every pod of a RayJob."""
+    """This is merged into the spec of every pod of a RayJob."""
     head_pod: dict[str, Any] = {}
     worker_pod: dict[str, Any] = {}
     ray: dict[str, Any] = {}
-    """Merged into the Ray job's `runtime_env`."""
+    """This is merged into the Ray job's `runtime_env`."""
 
     @field_validator("slurm")
     @classmethod
@@ -53,36 +55,38 @@ class RawAdditions(Section):
 
 
 class ClusterConfig(Section):
+    """The `cluster` section of a config."""
+
     via: Via | None = None
-    """The default of `--via`."""
+    """This is the default of `--via`."""
     name: Line | None = None
-    """What the job is called. By default, the store's last folder."""
+    """This names the job. The default is the last folder of the store."""
     address: Line | None = None
-    """The dashboard of a Ray cluster, as in http://127.0.0.1:8265."""
+    """This is the dashboard of a Ray cluster, as in http://127.0.0.1:8265."""
     nodes: Count = 1
     gpus_per_node: Natural | None = None
-    """By default 1, or none with `device: cpu`."""
+    """The default is 1, or 0 with `device: cpu`."""
     cpus_per_node: Count | None = None
     memory_per_node: Annotated[Text, AfterValidator(_memory)] | None = None
     gpu_type: Line | None = None
-    """Slurm's name for the GPUs."""
+    """This is Slurm's name for the GPUs."""
     partition: Line | None = None
     account: Line | None = None
     time: Seconds | None = None
-    """The length of one Slurm allocation. The run is requeued until it is done."""
+    """This is the length of one Slurm allocation. The run is requeued until it is done."""
     setup: Annotated[list[str], one_or_many] = []
-    """Shell lines that a Slurm job runs first, such as `module load cuda`."""
+    """A Slurm job first runs these shell lines, such as `module load cuda`."""
     image: Line | None = None
     namespace: Line | None = None
     volumes: dict[Line, Line] = {}
-    """Kubernetes volume claims, by the path at which every pod mounts them."""
+    """This maps the path at which every pod mounts a Kubernetes volume claim to that claim."""
     secrets: Annotated[list[Line], one_or_many] = []
-    """Kubernetes secrets that become the pods' environment; elsewhere, environment variables to pass on."""
+    """These Kubernetes secrets become the pods' environment. Elsewhere, they name variables to pass on."""
     env: dict[str, Text] = {}
     time_to_save: Seconds = 300
-    """How long a job gets between being told to stop and being killed."""
+    """A job gets this long between being told to stop and being killed."""
     wait_for_nodes: Seconds = 600
-    """How long a stage waits for nodes that have left, on a cluster that does not autoscale."""
+    """On a cluster that does not autoscale, a stage waits this long for nodes that have left."""
     autoscaling: bool | Literal["auto"] = "auto"
     raw: RawAdditions = RawAdditions()
 

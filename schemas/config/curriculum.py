@@ -1,4 +1,4 @@
-"""A stage's curriculum: which examples it draws from, in each part of its training."""
+"""Defines a stage's curriculum, which says which examples it draws from in each phase of its training."""
 
 import itertools
 import math
@@ -12,9 +12,10 @@ from schemas.config.fields import KeyProblem, Natural, NonNegative, Section
 
 
 class Bounds(Section):
+    """The values of a column that a phase accepts. `min` and `max` are both included."""
+
     min: float | None = None
     max: float | None = None
-    """Both are included."""
     one_of: Annotated[list[bool | int | float | str], Field(min_length=1)] | None = None
 
     @model_validator(mode="after")
@@ -26,7 +27,7 @@ class Bounds(Section):
         return self
 
     def admit(self, value: Any) -> bool:
-        """A table may hold its numbers and flags as text."""
+        """Returns whether the value is within the bounds. A table may hold its numbers and booleans as text."""
         number = as_number(value)
         if self.one_of is not None and not any(_is_same(choice, value, number) for choice in self.one_of):
             return False
@@ -34,7 +35,7 @@ class Bounds(Section):
 
 
 def as_number(value: Any) -> float:
-    """NaN, which no bound admits, if it is none."""
+    """Returns the value as a float, or NaN, which no bound admits, if it is not a number."""
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError):
@@ -48,11 +49,13 @@ def _is_same(choice: bool | float | str, value: Any, number: float) -> bool:
 
 
 class Phase(Section):
+    """A part of training that draws only from the examples that match `where`."""
+
     from_step: Natural | None = None
-    """It begins once this many steps are done."""
+    """The phase begins once this many steps are done."""
     from_epoch: NonNegative | None = None
     where: dict[str, Bounds] = {}
-    """By column. Without any, all examples."""
+    """This gives bounds by column. Without any, the phase draws from all examples."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -79,7 +82,7 @@ Curriculum = Annotated[list[Phase], AfterValidator(_in_order)]
 
 
 def phase_at(phases: Sequence[Phase], step: int, cursor: int, examples: int) -> int | None:
-    """That of the step after `step`, which begins at `cursor`. None before the first phase."""
+    """Returns the phase of the step after `step`, which begins at `cursor`, or None before the first phase."""
     begun = [
         number
         for number, phase in enumerate(phases)

@@ -1,4 +1,4 @@
-"""The config of a run's data, and what it comes to for each stage."""
+"""Defines the config's `data` sections, and resolves them to the sources of each stage."""
 
 import contextlib
 import os
@@ -39,47 +39,47 @@ ValueRange = tuple[FiniteFloat, FiniteFloat] | Literal["per_image"]
 Name = Annotated[str, Field(min_length=1)]
 
 VALIDATION = "validation"
-# They differ between the machines that work on one run, or are secret, so the run does not record them.
+# These keys differ between the machines that work on one run, or are secret, so the run does not record them.
 UNRECORDED_KEYS = {"cache", "cache_size", "storage_options"}
 _NOT_INHERITED = {"path", "images", "weight"}
 
 
 class Source(Section):
-    """Where examples come from, and how they are read."""
+    """Says where examples come from, and how they are read."""
 
     path: RecordedPath | None = None
-    """A folder, an archive, a table or a glob, here or at an fsspec URL."""
+    """This is a folder, an archive, a table or a glob, either local or at an fsspec URL."""
     layout: Layout = "auto"
     images: RecordedPath | None = None
-    """The folder or zip that a table's paths start at."""
+    """A table's paths are relative to this folder or zip file."""
     image_column: Name | None = None
     caption_column: Annotated[list[Name], one_or_many] | None = None
     """Several columns give alternative captions."""
     embeddings: Name | None = None
-    """The column, or the ending of the file beside each image, that holds ready text embeddings."""
+    """This names the column, or the extension of the file beside each image, with precomputed text embeddings."""
     captions: Literal["auto", "folders", "filenames"] = "auto"
     caption_lines: Literal["ask", CaptionLines] = "ask"
-    """What a caption file of several lines means. `ask` refuses such a file."""
+    """This says what a caption file of several lines means. `ask` refuses such a file."""
     encoding: str = "utf-8"
-    """Of the caption files and tables that have no byte-order mark."""
+    """Caption files and tables without a byte-order mark are read in this encoding."""
     keep_uncaptioned: bool = False
-    """Train on images that lack a caption, with the empty caption, instead of skipping them."""
+    """If this is true, images without a caption get the empty caption instead of being skipped."""
     allow_outside: bool = False
-    """Follow a table's paths out of the data's folder."""
+    """If this is true, a table's paths may lead out of the data's folder."""
     background: tuple[Byte, Byte, Byte] = (255, 255, 255)
-    """The colour behind transparent pixels."""
+    """This colour shows through transparent pixels."""
     value_range: ValueRange | None = None
-    """The values of black and white in images of more than 8 bits. `per_image` takes each one's lowest and highest."""
+    """This gives black and white in images of more than 8 bits. `per_image` takes each image's lowest and highest."""
     split_by: Literal["content", "path"] = "content"
-    """What decides whether an image falls into the share that is held out."""
+    """This decides whether an image falls into the share that is held out."""
     max_unusable: Share = 0.5
     """Training is refused when a greater share of the images is skipped."""
     min_size: Count | None = None
-    """Leave out images whose shorter side is below this."""
+    """Images whose shorter side is below this are left out."""
     flip: bool = False
-    """Mirror half of the images from left to right."""
+    """If this is true, half of the images are mirrored from left to right."""
     weight: Positive | None = None
-    """In a list of sources, its part of the examples drawn."""
+    """In a list of sources, each is drawn from in proportion to its weight."""
 
     @field_validator("encoding")
     @classmethod
@@ -100,7 +100,7 @@ class Source(Section):
         raise ValueError("should be the values of black and of white, such as [0, 4095], or `per_image`.")
 
     def under(self, outer: "Source") -> "Source":
-        """With the keys that it leaves out taken from the section around it."""
+        """Returns a copy that takes the keys that it leaves out from the enclosing section, `outer`."""
         inherited = Source.model_fields.keys() - (_NOT_INHERITED if self.path else set())
         own = self.model_fields_set & Source.model_fields.keys() - (set() if self.path else {"path"})
         return Source(**{key: getattr(outer, key) for key in inherited} | {key: getattr(self, key) for key in own})
@@ -120,6 +120,8 @@ class _Partial(Source):
 
 
 class ListedSource(_Partial):
+    """An entry of `sources` or `validation`, which needs its own `path`."""
+
     @model_validator(mode="after")
     def _has_path(self) -> Self:
         if self.path is None:
@@ -128,7 +130,7 @@ class ListedSource(_Partial):
 
 
 def _named_sets(value: Any) -> Any:
-    """One source needs no name."""
+    """Gives a single validation source the default name."""
     is_path = isinstance(value, os.PathLike) or (isinstance(value, str) and value.strip("0123456789.,% ") != "")
     return {VALIDATION: value} if is_path or (isinstance(value, dict) and "path" in value) else value
 
@@ -142,9 +144,9 @@ Validation = Annotated[
 
 class _Mixture(Source):
     sources: list[ListedSource] = []
-    """Instead of `path`. Each takes the keys that it leaves out from here."""
+    """This replaces `path`. Each entry takes the keys that it leaves out from this section."""
     validation: Validation = 0.02
-    """The share of images held out of training, or a source of its own, or several by name."""
+    """This is the share of images held out of training, or a separate source, or several by name."""
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
@@ -167,14 +169,16 @@ class StageData(_Mixture, _Partial):
 
 
 class DataConfig(_Mixture):
+    """The top-level `data` section of a config."""
+
     channels: Literal[1, 3] = 3
     prepared: RecordedPath | None = None
-    """A place for prepared data that several runs share. By default they go into the store."""
+    """Several runs can share their prepared data in this place. By default, the data go into the store."""
     cache: str | None = None
-    """The folder in which each node keeps what it has fetched of remote prepared data."""
+    """Each node caches remote prepared data in this folder."""
     cache_size: Size | Literal["auto"] = "auto"
     storage_options: dict[str, Any] = Field(default={}, repr=False)
-    """For the data's URLs, where the store's do not suit."""
+    """These apply to the data's URLs, if the store's options do not suit them."""
 
     @field_validator("cache")
     @classmethod
@@ -186,11 +190,10 @@ class DataConfig(_Mixture):
 
 @dataclass(frozen=True)
 class StageSources:
-    """The data of one stage, with every key filled in."""
+    """The data of one stage, with every key filled in. `share` of the training sources is held out."""
 
     training: list[Source]
     share: float
-    """Held out of the training sources."""
     validation: dict[str, Source]
 
 
@@ -205,6 +208,6 @@ def stage_sources(run: DataConfig, stage: StageData | None) -> StageSources:
     if not isinstance(validation, dict):
         return StageSources(training, validation, {})
     outer = stage.under(run)
-    if "validation" not in stage.model_fields_set:  # the run's sets are not read as the stage's own source is
+    if "validation" not in stage.model_fields_set:  # the run's sets take only `min_size` from the stage
         outer = Source(min_size=outer.min_size).under(run)
     return StageSources(training, 0, {name: source.under(outer) for name, source in validation.items()})

@@ -1,4 +1,4 @@
-"""The config of what is measured, and of what follows from it."""
+"""Defines the config's `evaluation` and `early_stopping` sections, and the names of the metrics."""
 
 from collections.abc import Iterable
 from typing import Annotated, Literal, get_args
@@ -8,7 +8,7 @@ from pydantic import Field
 from schemas.config.fields import Count, Natural, NonNegative, RecordedPath, Section, one_or_many
 from schemas.errors import suggest
 
-# Each is a job of its own, so that a failure of one loses nothing of the other.
+# Each kind is a job of its own, so that a failure of one loses nothing of the other.
 ScoreKind = Literal["validation", "quality"]
 QualityMetric = Literal["fid", "kid"]
 
@@ -16,7 +16,7 @@ TRAINING_SET = "train"
 INCEPTION = "inception"
 CASCADE_PREFIX = "cascade_"
 
-# The scores by which the versions of any stage can be ranked. A custom stage adds its `goals`.
+# The checkpoints of any stage can be ranked by these scores. A custom stage adds its `goals`.
 RANKED: dict[str, ScoreKind] = {
     "validation_loss": "validation",
     "caption_gap": "validation",
@@ -28,7 +28,7 @@ TRAINING_LOSS = "loss"
 
 
 def metric_name(metric: str) -> str:
-    """A metric is a score's name, such as `psnr`, or that with a validation set's: `psnr/birds`."""
+    """Returns the score's name from a metric such as `psnr`, or `psnr/birds` with a validation set."""
     return metric.partition("/")[0]
 
 
@@ -47,21 +47,23 @@ Metric = Annotated[str, Field(min_length=1)]
 
 
 class EvaluationConfig(Section):
+    """Says what is measured during training, and how often."""
+
     every: Count = 1
-    """A stage's rounds between evaluations. Its last round always has one."""
+    """A stage is evaluated once in this many rounds, and always in its last round."""
     validation_every: Count | None = None
-    """The same for validation alone, which costs far less than `metrics`."""
+    """This replaces `every` for validation, which costs far less than `metrics`."""
     validation_examples: Count = 512
-    """Drawn from each set. A smaller set is drawn again, at other noise levels."""
+    """This many are drawn from each set. A smaller set is drawn again, at other noise levels."""
     psnr_images: Natural = 8
     metrics: Annotated[list[QualityMetric], one_or_many] = []
     samples: Annotated[Count, Field(ge=2)] = 2000
     network: RecordedPath = "facebook/dinov2-small"
-    """`inception` or a file of its weights, or a transformers vision model: a Hub name or a folder."""
+    """This is `inception`, a file of its weights, or the Hub name or folder of a transformers vision model."""
     reference: str = TRAINING_SET
-    """The real images that samples are compared with: `train`, or a validation set."""
+    """Samples are compared with these real images: `train`, or a validation set."""
     reference_samples: Annotated[Count, Field(ge=2)] | None = None
-    """By default, five times `samples`."""
+    """The default is five times `samples`."""
 
     def intervals(self) -> dict[ScoreKind, int]:
         validation: dict[ScoreKind, int] = {"validation": self.validation_every or self.every}
@@ -73,9 +75,11 @@ class EvaluationConfig(Section):
 
 
 class EarlyStopping(Section):
+    """Stops a stage, or the whole run, once a metric no longer improves."""
+
     metric: Metric = "validation_loss"
     patience: Count = 5
-    """Evaluations in a row without improvement."""
+    """Training stops after this many evaluations in a row without improvement."""
     min_delta: NonNegative = 0.0
     """A smaller gain is no improvement."""
     stops: Literal["stage", "run"] = "stage"

@@ -1,4 +1,4 @@
-"""The base class and the number types that config sections share."""
+"""Defines the base class of config sections, and the field types that they share."""
 
 import os
 import re
@@ -10,10 +10,12 @@ from schemas.urls import secrets_in_urls
 
 
 class Section(BaseModel):
+    """The base class of every config section. It refuses unknown keys and non-finite numbers."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     derived: ClassVar[tuple[str, ...]] = ()
-    """The lists whose defaults follow from other keys."""
+    """This names the lists whose defaults follow from other keys."""
 
     def with_defaults(self, **values: Any) -> Self:
         """Returns a copy with these values, which still count as left out."""
@@ -53,7 +55,7 @@ def sections_in(*annotations: Any) -> list[type[BaseModel]]:
 
 
 class KeyProblem(ValueError):
-    """Raised by a section's validator to blame one key, given relative to that section."""
+    """A section's validator raises this to blame one key, which is given relative to that section."""
 
     def __init__(self, key: str, message: str) -> None:
         super().__init__(message)
@@ -76,7 +78,7 @@ Share = Annotated[float, Field(ge=0, le=1), _number]
 ShareBelowOne = Annotated[float, Field(ge=0, lt=1), _number]
 Byte = Annotated[int, Field(ge=0, le=255), _number]
 
-# For a list of texts, of which a single one needs no brackets.
+# This lets a single string stand for a list of one.
 one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
@@ -93,7 +95,7 @@ NAME_REMEDY = "Rename its folder or, if the locale is not one of UTF-8, set PYTH
 
 
 def _as_utf8(path: Any) -> Any:
-    """Python stands in for the bytes of a name that it cannot decode with surrogates, which no record can hold."""
+    """Refuses a path with surrogates, which stand in for undecodable bytes, since no record can hold them."""
     path = os.fspath(path) if isinstance(path, os.PathLike) else path
     try:
         if isinstance(path, str):
@@ -103,7 +105,7 @@ def _as_utf8(path: Any) -> Any:
     return path
 
 
-# A path or URL that is written into the run.
+# This is a path or URL that is written into the run.
 RecordedPath = Annotated[str, Field(min_length=1), BeforeValidator(_as_utf8), AfterValidator(_holds_no_secret)]
 
 
@@ -120,7 +122,7 @@ _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def parse_duration(value: Any) -> Any:
-    """Seconds, from a number of them, from `1h30m`, or from `01:30:00`."""
+    """Returns seconds, given a number of seconds, or text such as `1h30m` or `01:30:00`."""
     if not isinstance(value, str):
         return _refuse_booleans(value)
     text = value.replace(" ", "").lower()

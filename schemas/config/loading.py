@@ -37,7 +37,7 @@ _PARSE_ERRORS = (yaml.YAMLError, ValueError, RecursionError, LookupError, Attrib
 
 
 def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
-    """Relative paths are relative to the config file, or to the working directory without one."""
+    """Returns the validated config. Paths are relative to the config file, or without one to the working directory."""
     folder = Path.cwd()
     if isinstance(source, Config):
         raw = given_keys(source)
@@ -97,7 +97,7 @@ def stores_named_in(folder: Path) -> set[str]:
 
 
 def _located_target(target: str, folder: Path) -> str:
-    """A module that lies beside the config is named by its file, as the command's path does not lead there."""
+    """Names a module that lies beside the config by its file, since that folder is not on `sys.path`."""
     place, _, name = target.rpartition(":")
     if isinstance(target, LiveTarget):
         return target
@@ -124,7 +124,7 @@ def _locate_data(path: str, folder: Path) -> str:
 
 
 def locate(path: str, folder: Path) -> str:
-    """An absolute path, since workers run in other directories. URLs stay as they are."""
+    """Returns an absolute path, since workers run in other directories. URLs stay as they are."""
     if "\0" in path:
         raise UsageError(f"{path!r} is not a valid path. Remove its NUL character.")
     path = re.sub(r"^(file|local)://", "", path)
@@ -151,7 +151,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 class _Loader(yaml.SafeLoader):
-    """Safe YAML that refuses repeated keys, and reads numbers as YAML 1.2 does."""
+    """Loads YAML safely, refuses repeated keys, and reads numbers as YAML 1.2 does."""
 
     def construct_document(self, node: yaml.Node) -> Any:
         _check_size(node)
@@ -292,7 +292,7 @@ def _children(value: Any) -> Iterable[Any]:
 
 
 def _check_size(root: Any) -> None:
-    """For values, or for YAML nodes before their aliases are expanded. Raises `ValueError`."""
+    """Raises `ValueError` if a value, or a YAML node with its aliases expanded, is too deep or too large."""
     pending = [(root, 0)]
     seen = 0
     while pending:

@@ -1,4 +1,4 @@
-"""Turns pydantic's findings into sentences that name the key as the user wrote it."""
+"""Turns pydantic's validation errors into sentences that name the key as the user wrote it."""
 
 import difflib
 import re
@@ -29,7 +29,7 @@ def explain(error: ValidationError, raw: dict[str, Any]) -> str:
 
 
 def _walk(location: Location) -> tuple[list[str | int], type[BaseModel]]:
-    """The location without the labels that pydantic gives a union's members, and the last key's section."""
+    """Returns the location without pydantic's labels for a union's members, and the section of its last key."""
     path: list[str | int] = []
     owner: type[BaseModel] = Config
     section: type[BaseModel] | None = Config
@@ -97,7 +97,7 @@ def _unknown_key(location: Location) -> str:
 
 
 def _sentence(alternatives: list[ErrorDetails]) -> str:
-    """One sentence for a key. A value that fits no member of a union has a finding for each."""
+    """Returns one sentence for a key. A value that fits no member of a union has an error for each member."""
     first = alternatives[0]
     given = "this" if "storage_options" in first["loc"] else reprlib.repr(first["input"])
     match first["type"]:

@@ -1,4 +1,4 @@
-"""What an evaluation stores."""
+"""Defines the records that an evaluation stores, and how a score is ranked against earlier ones."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,39 +11,43 @@ CLEAR_GAIN = 0.005
 
 
 class Standing(Record):
-    """A score among those of its version's ancestors, so that the newest alone tells the best and the patience."""
+    """Ranks a score among those of its checkpoint's ancestors, so the newest score alone tells the best so far."""
 
     best: VersionId
     best_step: int
     best_value: float
     mark: float
-    """The value of the last improvement that counted."""
+    """This is the value at the last improvement that counted for early stopping."""
     waited: int
-    """Evaluations since then."""
+    """This counts the evaluations since then, and is compared with `patience`."""
     gain_step: int | None = None
     gain_value: float | None = None
-    """The last score that was better by `CLEAR_GAIN` than the one recorded here before it."""
+    """This is the last score that beat the previous `gain_value` by the share `CLEAR_GAIN`."""
     since_gain: int = 0
-    """Evaluations since that one."""
+    """This counts the evaluations since `gain_step`."""
 
 
 class Figure(Record):
+    """A measured value, and what it was measured on."""
+
     name: str
     data: str
-    """The validation set, or `train`."""
+    """This names the validation set, or is `train`."""
     value: float | None
-    """Null if it was not finite."""
+    """This is None if the value was not finite."""
     count: int
-    """The examples or samples behind it."""
+    """This is the number of examples or samples behind the value."""
     error: float | None = None
-    """The standard error."""
+    """This is the standard error."""
     network: str | None = None
     reference_count: int | None = None
 
 
 class Score(Figure):
+    """A measured value that can be ranked against those of other checkpoints."""
+
     basis: str = ""
-    """A digest of the data and settings behind it. Only scores of one basis are compared."""
+    """This is a digest of the data and settings behind the value. Only scores with the same basis are compared."""
     standing: Standing | None = None
 
     def ranked(
@@ -56,7 +60,7 @@ class Score(Figure):
         counts: bool = True,
         higher_is_better: bool = False,
     ) -> "Score":
-        """One that does not count can be the best, but leaves the patience as it is."""
+        """Returns a copy with its `standing`. Unless it `counts`, it can be the best but does not affect patience."""
         old = before.standing if before and before.basis == self.basis else None
         if self.value is None:
             return self.model_copy(update={"standing": old and old.model_copy(update={"waited": old.waited + counts})})
@@ -74,7 +78,7 @@ class Score(Figure):
 
 
 def find_score(scores: Iterable[Score], metric: str) -> Score | None:
-    """Without a set's name, it is the first set's."""
+    """Returns the score for `name` or `name/set`. Without a set's name, it is that of the first set."""
     name, _, data = metric.partition("/")
     return next((score for score in scores if score.name == name and data in ("", score.data)), None)
 
@@ -86,13 +90,15 @@ def main_score_name(scores: Iterable[Score]) -> str | None:
 
 
 class Evaluation(Record):
+    """The scores of one checkpoint from one evaluation job."""
+
     stage: str
     version: VersionId
     step: int
     kind: ScoreKind
     scores: list[Score]
     inputs: dict[str, VersionId] = {}
-    """The versions of the stages before it that the cascade's scores used."""
+    """These are the checkpoints of the earlier stages that the cascade's scores used."""
     start: int
     started: float
     finished: float

@@ -1,4 +1,4 @@
-"""The report, in a real browser."""
+"""Tests the report in a real browser."""
 
 import os
 import shutil

@@ -1,1 +1,1 @@
-"""File operations on local folders and object stores, with retries. Only this package imports fsspec."""
+"""Provides file operations on local folders and object stores, with retries. Only this package imports fsspec."""

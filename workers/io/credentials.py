@@ -1,4 +1,4 @@
-"""Credentials for stores: which variables hold them, and keeping them out of messages."""
+"""Finds the options and environment variables that hold credentials, and keeps their values out of messages."""
 
 import os
 import re
@@ -7,12 +7,12 @@ from typing import Any
 
 from schemas.urls import HIDDEN, secrets_in_urls, without_url_secrets
 
-# Values only. Variables that name files or profiles, such as AWS_PROFILE, belong to their machine.
+# Variables that name files or profiles, such as AWS_PROFILE, are left out: they apply only to their own machine.
 _VARIABLE = re.compile(
     r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|(DEFAULT_)?REGION|ENDPOINT_URL(_S3)?|EC2_METADATA_DISABLED)"
     r"|AZURE_STORAGE_\w+|AZURE_(TENANT_ID|CLIENT_ID|CLIENT_SECRET)|GOOGLE_CLOUD_PROJECT|FSSPEC_[A-Z0-9]+_\w+|HF_TOKEN"
 )
-# The options and variables that are known to hold no secret, by how their names end. Any other value is taken for one.
+# Options and variables whose names end like this hold no secret. Any other value is treated as a secret.
 _HARMLESS_NAME = re.compile(
     r"(^|[_.])(endpoint(_url)?(_s3)?|region(_name)?|profile|project|account_(name|host)|(tenant|client)_id|host|port"
     r"|username|anon|verify|use_ssl|acl|addressing_style|signature_version|mode|consistency|revision|cache_type"
@@ -28,7 +28,7 @@ def credential_variables(also: Collection[str] = ()) -> dict[str, str]:
 
 
 def adopt_credentials(variables: Mapping[str, str]) -> None:
-    # This machine's token would not belong to that key.
+    # This machine's session token would not match the adopted key.
     if "AWS_ACCESS_KEY_ID" in variables and "AWS_SESSION_TOKEN" not in variables:
         os.environ.pop("AWS_SESSION_TOKEN", None)
     os.environ.update(variables)
@@ -54,7 +54,7 @@ def first_secret_key(options: Mapping[str, Any]) -> str | None:
 
 
 def credentials_among(variables: Mapping[str, str]) -> list[str]:
-    """Returns those of a store's variables that hold a secret, and any whose URL does."""
+    """Returns the names of the variables that hold a store's secret, or a URL with a secret."""
     return [
         name
         for name, value in variables.items()

@@ -1,4 +1,4 @@
-"""The store's file operations in a local or shared folder, where fsspec's own are neither atomic nor flushed."""
+"""Implements the store's file operations for a local or shared folder, where fsspec's are not atomic or flushed."""
 
 import contextlib
 import errno
@@ -16,6 +16,8 @@ _ABANDONED_SECONDS = 24 * 3600
 
 
 class LocalFiles(Files):
+    """Writes each file under a temporary name, flushes it to disk, and then renames or hard-links it into place."""
+
     is_local = True
 
     def location(self, path: str = "") -> str:
@@ -30,7 +32,7 @@ class LocalFiles(Files):
         return self._retry(probe)
 
     def scratch(self) -> contextlib.AbstractContextManager[Path]:
-        return contextlib.nullcontext(Path())  # files are read where they lie
+        return contextlib.nullcontext(Path())  # files are read in place
 
     def grow(self, path: str, data: bytes) -> None:
         def in_place(offset: int) -> None:
@@ -54,7 +56,7 @@ class LocalFiles(Files):
 
     @contextlib.contextmanager
     def _staged(self, path: str) -> Iterator[Path]:
-        """A temporary name beside `path`, gone afterwards."""
+        """Yields a temporary path beside `path`, and removes it afterwards."""
         folder = Path(self._full(path)).parent
         _make_folders(folder)
         staged = folder / f"{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
@@ -86,7 +88,7 @@ class LocalFiles(Files):
             if not _linked(staged, final):
                 if final.exists():
                     raise FileExistsError(final)
-                staged.rename(final)  # whole, but no fence: see `can_fence`
+                staged.rename(final)  # two writers may both succeed here: see `can_fence`
 
     def _put(self, path: str, write: BlobWriter) -> tuple[int, str]:
         with self._staged(path) as staged:
@@ -94,7 +96,7 @@ class LocalFiles(Files):
             mode = staged.stat().st_mode
             write(staged)
             with contextlib.suppress(PermissionError):  # some mounts have no modes
-                staged.chmod(mode)  # safetensors makes its files private, which would lock out a team
+                staged.chmod(mode)  # safetensors makes its files private, which would lock out other users
             _sync(staged)
             summary = staged.stat().st_size, sha256_of(staged)
             staged.replace(self._full(path))
@@ -108,7 +110,7 @@ class LocalFiles(Files):
 
 
 def _linked(source: Path, link: Path) -> bool:
-    """False where the file system has no hard links."""
+    """Creates the hard link. Returns False if the file system has no hard links."""
     try:
         os.link(source, link)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The few file operations that a run needs, on an object store. Each is whole or absent, and is retried."""
+"""Implements the store's file operations on fsspec, with retries and scratch folders. No write is ever partial."""
 
 import contextlib
 import hashlib
@@ -18,13 +18,13 @@ R = TypeVar("R", bound=BaseModel)
 BlobWriter = Callable[[Path], object]
 
 TEMPORARY_PREFIX = ".tmp-"
-# They have no folders, and can ask their servers to create an object only if it is absent.
+# These protocols have no folders, and can ask their servers to create an object only if it is absent.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az"}
 _S3_PART_BYTES, _S3_MAX_PARTS = 8 * 2**20, 10_000
 
 
 def s3_part_bytes(size: int) -> int:
-    """s3fs holds up to twenty parts at once, which at its own 50 MiB take a gigabyte."""
+    """Returns the size of an upload's parts. s3fs holds up to 20 in memory, a gigabyte at its default of 50 MiB."""
     return max(_S3_PART_BYTES, -(-size // _S3_MAX_PARTS))
 
 
@@ -52,7 +52,7 @@ def _is_unsupported(error: BaseException) -> bool:
 
 
 class Files:
-    """Files under one root. Paths are relative, with forward slashes. A lasting fault is a `StoreError`."""
+    """Accesses the files under one root, by relative paths with forward slashes. Lasting faults raise `StoreError`."""
 
     is_local = False
 
@@ -65,14 +65,14 @@ class Files:
         return f"{self._root}/{path}" if path else self._root
 
     def location(self, path: str = "") -> str:
-        """The path as people would type it. It never holds credentials."""
+        """Returns the path or URL as a user would type it, without any credentials."""
         return without_url_secrets(str(self._fs.unstrip_protocol(self._full(path))))
 
     def can_fence(self, existing: str) -> bool:
-        """Whether `create` is sure to have one winner among simultaneous writers.
+        """Returns whether `create` is atomic, so that exactly one of several concurrent writers succeeds.
 
-        Some S3 servers ignore the condition and some reject it, so this tries to create a file that exists, with
-        the bytes that it has.
+        Some S3 servers ignore the condition and some reject it. To find out, this tries to create the file `existing`
+        again, with the same bytes.
         """
         if not self._has_protocol({"s3"}):
             return self._has_protocol(_OBJECT_STORES)
@@ -123,13 +123,13 @@ class Files:
         self._retry(lambda: self._write(path, data))
 
     def grow(self, path: str, data: bytes) -> None:
-        """Like `write`, for a file that a reader follows, and whose new contents usually begin with the old."""
+        """Writes a file that a reader follows, and whose new contents usually begin with the old."""
         self.write(path, data)
 
     def create(self, path: str, data: bytes) -> bool:
-        """Writes the file if it is absent, and says whether it now holds `data`.
+        """Writes the file if it is absent, and returns whether it then holds `data`.
 
-        Callers make `data` unique to them: that tells a lost reply from a lost race.
+        Callers make `data` unique, which distinguishes a lost reply from another writer's success.
         """
 
         def attempt() -> bool:
@@ -161,11 +161,11 @@ class Files:
         return self._retry(lambda: self._put(path, write))
 
     def scratch(self) -> contextlib.AbstractContextManager[Path]:
-        """A place for `fetch` to download to."""
+        """Returns a context manager with a folder for `fetch` to download to."""
         return scratch_folder()
 
     def fetch(self, path: str, scratch: Path) -> tuple[Path, str]:
-        """A local file with the contents of `path`, downloaded into `scratch` if need be, and its SHA-256."""
+        """Returns a local file with the contents of `path`, downloaded to `scratch` if need be, and its SHA-256."""
         download_to = scratch / secrets.token_hex(8)
 
         def attempt() -> tuple[Path, str]:
@@ -179,12 +179,12 @@ class Files:
             self._retry(lambda: self._delete(path))
 
     def delete_folder(self, folder: str) -> None:
-        """For a folder of files alone."""
+        """Deletes a folder that has no subfolders."""
         with contextlib.suppress(FileNotFoundError):
             self._retry(lambda: self._delete_folder(folder))
 
     def leftovers(self) -> list[str]:
-        """Temporary files that killed writers have long since abandoned."""
+        """Returns the temporary files that killed writers abandoned long ago."""
         return []
 
     def _read(self, path: str) -> bytes:
@@ -199,7 +199,7 @@ class Files:
         return [entry.rpartition("/")[2] for entry in entries if entry != own]
 
     def _make_parent(self, path: str) -> None:
-        if not self._has_protocol(_OBJECT_STORES):  # they would create a mistyped bucket
+        if not self._has_protocol(_OBJECT_STORES):  # there, `makedirs` would create a mistyped bucket
             self._fs.makedirs(self._full(path).rpartition("/")[0], exist_ok=True)
 
     def _write(self, path: str, data: bytes) -> None:
@@ -208,7 +208,7 @@ class Files:
 
     def _create(self, path: str, data: bytes) -> None:
         self._make_parent(path)
-        # For a server that ignores the condition, or rejects it. `WriterLock` leaves it only one writer.
+        # This check is for servers that ignore or reject the condition. There, `WriterLock` allows only one writer.
         with contextlib.suppress(FileNotFoundError):
             self._read(path)
             raise FileExistsError(path)

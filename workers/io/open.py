@@ -1,4 +1,4 @@
-"""From a path or URL to its files."""
+"""Opens a path or URL with fsspec. `timeout` is the number of seconds for which a failed operation is retried."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What the workers of one node have fetched of remote prepared data, within a bound on the disk that it takes."""
+"""Caches pages of remote prepared data on a node's disk, within a size limit."""
 
 import contextlib
 import getpass
@@ -28,7 +28,7 @@ def _default_folder() -> Path:
 
 
 class PageCache:
-    """Safe for many processes, any of which may be killed. Readers check what they get, so nothing is flushed."""
+    """An LRU cache that processes share, and any may be killed. Readers check what they get, so nothing is flushed."""
 
     def __init__(self, folder: str | None, limit: int | None) -> None:
         self._folder = Path(folder).expanduser() / _SUBFOLDER if folder else _default_folder()
@@ -58,7 +58,7 @@ class PageCache:
         return data
 
     def add(self, key: str, page: bytes) -> None:
-        """Does nothing if there is no room."""
+        """Stores the page, or does nothing if there is no room for it."""
         if len(page) > self.limit:
             return
         with contextlib.suppress(OSError):
@@ -70,7 +70,7 @@ class PageCache:
                 staged.replace(self._path(key))
 
     def _used(self) -> int:
-        """Counted ahead of each write, so a kill can only leave it too high."""
+        """Returns the bytes in use. They are counted before each write, so a kill can only leave the count too high."""
         try:
             return int((self._folder / "used").read_text())
         except (OSError, ValueError):

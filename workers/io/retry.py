@@ -1,4 +1,4 @@
-"""Tells a store's passing errors from its lasting ones, retries the first and explains the second."""
+"""Retries a file system's transient errors, and explains its permanent ones."""
 
 import errno
 import re
@@ -14,9 +14,9 @@ from workers.io.credentials import hidden
 
 T = TypeVar("T")
 
-# Answers, not faults.
+# These are valid answers, which callers handle.
 _EXPECTED_ERRORS = (FileNotFoundError, FileExistsError, NotADirectoryError)
-# Not any "quota exceeded": GCS says that of request rates, which pass.
+# A bare "quota exceeded" does not count: GCS also says that of rate limits, which are transient.
 _FULL = re.compile(
     r"No space left|(disk|bucket) quota exceeded|minimum free drive threshold|StorageFull", re.IGNORECASE
 )
@@ -26,7 +26,7 @@ _WARNING_INTERVAL_SECONDS = 60
 
 
 class Subject(NamedTuple):
-    """What a file system holds, for messages."""
+    """Names what a file system holds, and its config keys, for error messages."""
 
     key: str
     noun: str
@@ -48,13 +48,15 @@ def _is_denied(error: BaseException) -> bool:
 
 
 def _is_transient(error: BaseException) -> bool:
-    """The cloud libraries' network errors share no base class, so whatever is not known to last is retried."""
+    """The cloud libraries' network errors share no base class, so any error not known to be permanent counts."""
     if not isinstance(error, Exception) or isinstance(error, (*_EXPECTED_ERRORS, StoreError, ValueError, TypeError)):
         return False
     return not (_is_full(error) or _is_denied(error) or getattr(error, "errno", None) in _PERMANENT_ERRNOS)
 
 
 class Retrier:
+    """Calls an operation, retries it with backoff for up to `timeout` seconds, and then raises `StoreError`."""
+
     def __init__(self, location: str, timeout: float, secrets: list[str], subject: Subject = STORE) -> None:
         self._subject = subject
         self._location = location
@@ -64,7 +66,7 @@ class Retrier:
         self._gave_up = False
 
     def __call__(self, operation: Callable[[], T]) -> T:
-        # Once an outage has outlasted the patience, the clean-up after it does not wait all over again.
+        # Once an outage has outlasted the timeout, the clean-up after it does not wait all over again.
         timeout = 0 if self._gave_up else self._timeout
         self._gave_up = False
         try:

@@ -1,4 +1,4 @@
-"""Read-only access to the folder or file system that holds a user's data."""
+"""Gives read-only access to the folder or remote file system that holds a user's data."""
 
 import io
 import os
@@ -16,18 +16,18 @@ from workers.io.open import open_file_system
 from workers.io.retry import DATA_SOURCE, Retrier
 
 _READ_AHEAD = 2**20
-# What the file systems call a file's version, the most exact first.
+# File systems report a file's revision under one of these keys. The most exact come first.
 _VERSION_KEYS = ["ETag", "etag", "blob_id", "md5Hash", "crc32c", "CRC", "mtime", "LastModified", "last_modified"]
 _VERSION_KEYS += ["Last-Modified", "updated", "modify", "created"]
 
 
 class Stat(NamedTuple):
+    """Describes a file or folder. `size` is negative if it is unknown, and `stamp` changes when the file does."""
+
     path: str
     is_folder: bool
     size: int
-    """Negative if it cannot be told."""
     stamp: str
-    """Changes when the file does."""
 
 
 def glob_pattern(glob: str) -> re.Pattern[str]:
@@ -35,7 +35,7 @@ def glob_pattern(glob: str) -> re.Pattern[str]:
 
 
 class Volume:
-    """This machine's files."""
+    """Reads this machine's files. `open_volume` returns a subclass for a remote file system."""
 
     url = ""
 
@@ -43,7 +43,7 @@ class Volume:
         return _local_stat(path) if os.path.lexists(path) else None
 
     def children(self, folder: str, wanted: Callable[[str], bool]) -> Iterator[Stat]:
-        """May leave out the files whose names are not `wanted`, which spares their `stat`."""
+        """Yields a folder's entries. It may skip files whose names are not `wanted`, which saves their `stat`."""
         with os.scandir(folder) as entries:
             yield from (_local_stat(f"{folder}/{e.name}") for e in entries if wanted(e.name) or e.is_dir())
 
@@ -74,7 +74,7 @@ def _local_stat(path: str) -> Stat:
 
 
 class _RemoteVolume(Volume):
-    """A lasting fault is a `StoreError`, which no reader takes for a damaged file."""
+    """Reads through fsspec. A lasting fault raises `StoreError`, which no reader mistakes for a damaged file."""
 
     def __init__(self, url: str, fs: Any, retry: Retrier) -> None:
         self.url, self._fs, self._retry = url, fs, retry
@@ -138,7 +138,7 @@ class _RangeReader(io.RawIOBase):
 
 
 def open_volume(url: str, worker_config: WorkerConfig) -> tuple[Volume, str]:
-    """Also returns the URL's path there."""
+    """Returns the volume of a URL, and the URL's path within that volume."""
     if "://" not in url:
         return Volume(), Path(url).as_posix()
     # A listing kept from an earlier call would hide new files. The Hub and archives cannot do without theirs.

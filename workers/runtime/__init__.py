@@ -1,1 +1,1 @@
-"""Process-wide concerns: devices, random number generators and failures."""
+"""Manages process-wide state: devices, random number generators and failures."""

@@ -1,4 +1,4 @@
-"""What this machine computes with, and the process-wide torch settings of a job."""
+"""Chooses the device and the precision, and applies a job's process-wide torch settings."""
 
 import contextlib
 import ctypes
@@ -24,12 +24,12 @@ def local_gpus() -> int:
 
 
 def gpu_memory() -> int:
-    """Of the smallest GPU here."""
+    """Returns the memory of this machine's smallest GPU, in bytes."""
     return int(min(torch.cuda.get_device_properties(number).total_memory for number in range(local_gpus())))
 
 
 def gpu_problem() -> str | None:
-    """Returns why torch cannot compute on this machine's NVIDIA GPUs, with the remedy. None if it can, or has none."""
+    """Returns why torch cannot use this machine's NVIDIA GPUs, with the remedy, or None if it can or there are none."""
     with warnings.catch_warnings(record=True) as caught:  # torch gives its reason as a warning, and only once
         warnings.simplefilter("always")
         available = torch.cuda.is_available()
@@ -113,7 +113,7 @@ def autocast(precision: str, device: torch.device) -> contextlib.AbstractContext
 
 @contextlib.contextmanager
 def cpu_threads(count: int) -> Iterator[None]:
-    """The number of threads changes the order of sums, and with it the last bits of every result."""
+    """Sets torch's thread count for a while. It changes the order of sums, and so the last bits of every result."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -133,10 +133,10 @@ def release_cpu_threads() -> None:
 
 @contextlib.contextmanager
 def kernels(*, deterministic: bool, tf32: bool = False) -> Iterator[None]:
-    """The fastest kernels, or else reproducible ones. torch has TF32 on for convolutions, and `tf32` adds products."""
+    """Selects the fastest or the deterministic kernels. `tf32` enables TF32 for matmuls; convolutions use it anyway."""
     matmul = torch.backends.cuda.matmul
-    products = matmul.fp32_precision
-    if tf32 := tf32 and products != "tf32":
+    matmul_precision = matmul.fp32_precision
+    if tf32 := tf32 and matmul_precision != "tf32":
         matmul.allow_tf32 = True  # after setting only the newer `fp32_precision`, reading this one raises
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     benchmarked = torch.backends.cudnn.benchmark
@@ -150,5 +150,5 @@ def kernels(*, deterministic: bool, tf32: bool = False) -> Iterator[None]:
             torch.use_deterministic_algorithms(was_deterministic)
         if tf32:
             matmul.allow_tf32 = False
-            matmul.fp32_precision = products
+            matmul.fp32_precision = matmul_precision
         torch.backends.cudnn.benchmark = benchmarked

@@ -1,4 +1,4 @@
-"""Says why a job failed, as briefly as its cause allows."""
+"""Classifies a job's exceptions, and turns them into short messages for the user."""
 
 import traceback
 
@@ -14,7 +14,7 @@ class CollectiveError(Exception):
 
 
 def machine_fault(error: BaseException) -> str | None:
-    """What went wrong, if new workers stand a chance of doing better."""
+    """Returns what went wrong if restarting the workers may help, and otherwise None."""
     detail = str(error).strip().partition("\n")[0][:300]
     if isinstance(error, CollectiveError):
         return f"a worker process died, or the others lost contact with it ({detail})"
@@ -31,7 +31,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def _is_compile_error(error: BaseException) -> bool:
-    # By name, as torch keeps these classes private.
+    # The names are compared, as torch keeps these classes private.
     return any(kind.__name__ in ("BackendCompilerFailed", "TritonMissing") for kind in type(error).__mro__)
 
 

@@ -1,4 +1,4 @@
-"""The generators that ordinary model code draws from without naming any: torch's, NumPy's and Python's."""
+"""Seeds and restores the global random number generators of torch, NumPy and Python, which model code draws from."""
 
 import contextlib
 import random
@@ -11,7 +11,7 @@ HOST = torch.device("cpu")
 
 
 def seed_global_rng(seed: int, device: torch.device = HOST) -> None:
-    """For torch, the same as `torch.manual_seed`, which is slow and would touch every GPU."""
+    """Seeds all three. It avoids `torch.manual_seed`, which has the same effect but is slow and touches every GPU."""
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
@@ -21,7 +21,7 @@ def seed_global_rng(seed: int, device: torch.device = HOST) -> None:
 
 @contextlib.contextmanager
 def fork_global_rng(device: torch.device = HOST) -> Iterator[None]:
-    """The caller's own streams go on afterwards as if nothing had been drawn."""
+    """Restores all three generators on exit, as if nothing had been drawn."""
     numpy_state, python_state = np.random.get_state(), random.getstate()
     devices = [torch.cuda.current_device()] if device.type == "cuda" else []
     try:

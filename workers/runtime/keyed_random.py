@@ -1,7 +1,7 @@
-"""Randomness as a pure function of a key, so that resuming needs no saved generator.
+"""Derives random numbers from a key alone, so that resuming needs no saved generator state.
 
-A key is such as (seed, stage name, position in training, purpose). Nothing here depends on a
-library's random stream, which may change between its releases.
+A typical key is (seed, stage name, position in training, purpose). Nothing here depends on a library's random stream,
+which may change between its releases.
 """
 
 import hashlib
@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 
 def derive(*key: int | str) -> int:
-    """63 random bits."""
+    """Returns 63 random bits."""
     return int.from_bytes(hashlib.blake2b(json.dumps(key).encode(), digest_size=8).digest()) >> 1
 
 
 def uniform(*key: int | str) -> float:
-    """A number in [0, 1)."""
+    """Returns a number in [0, 1)."""
     return (derive(*key) >> 10) / 2**53
 
 

@@ -1,4 +1,4 @@
-"""Process-wide settings that cannot be undone, and so are made only in the command and in Ray's workers."""
+"""Applies process-wide settings that cannot be undone, and so only in processes that cascade owns."""
 
 import contextlib
 import ctypes
@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-# mallopt's parameters. A thread's heaps are of 64 MiB, and only a pad as large keeps an empty one.
+# These are mallopt's parameters. A thread's heaps are 64 MiB each, and only a pad that large keeps an empty one.
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 _KEEP_FREED_MEMORY = {_M_TRIM_THRESHOLD: -1, _M_TOP_PAD: 64 * 2**20, _M_MMAP_MAX: 0}
 _MIN_MODULES_TO_FREEZE = 100  # only a large library imports this many
@@ -19,12 +19,13 @@ _is_ours = False
 
 
 def claim_process() -> None:
+    """Allows such settings in this process. The command line and Ray's workers call it, but not the Python API."""
     global _is_ours
     _is_ours = True
 
 
 def keep_freed_memory() -> None:
-    """glibc gives large tensors back to the kernel, so that every CPU step pays for its pages again."""
+    """Stops glibc from returning large tensors' memory to the kernel, which costs every CPU step its page faults."""
     tuned = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.environ.get("GLIBC_TUNABLES", "")
     if _is_ours and not tuned and platform.libc_ver()[0] == "glibc":
         for parameter, value in _KEEP_FREED_MEMORY.items():
@@ -33,7 +34,7 @@ def keep_freed_memory() -> None:
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
-    """For imports. Later collections skip them too, which would each stop training for a fifth of a second."""
+    """Pauses garbage collection during imports, and freezes their objects, which would add 0.2 s to collections."""
     was_enabled = gc.isenabled()
     modules = len(sys.modules)
     gc.disable()
@@ -48,7 +49,7 @@ def gc_paused() -> Iterator[None]:
 
 
 def init_child_process(parent: int) -> None:
-    """Leaves signals to the parent, and ends with it, however that ends."""
+    """Leaves signals to the parent process, and exits when the parent ends for any reason."""
     for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP"):  # a terminal or Slurm sends them to all
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)

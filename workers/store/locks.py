@@ -1,8 +1,8 @@
-"""One writer at a time, on a store that cannot create a file only if it is absent.
+"""Locks out other writers on a store that cannot atomically create a file only if it is absent.
 
-Each command writes a claim of its own, and then lists the others'. Of two that do so at once, at least one sees the
-other, and withdraws. A dead command's claim is deleted by the next, and a writer looks for its own before each
-commit, so one that was only taken for dead commits nothing more.
+Each command writes its own claim, and then lists the other claims. Of two commands that do so concurrently, at least
+one sees the other and withdraws. The next command deletes a dead command's claim. A writer checks its own claim before
+each commit, so one that was wrongly taken for dead commits nothing more.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ class _Claim(Record):
     host: str
     pid: int
     process_began: float
-    """Tells the process from a later one with its id."""
+    """This distinguishes the process from a later one with the same id."""
 
 
 def _claim_path(name: str, writer: str) -> str:
@@ -47,7 +47,7 @@ def holds_lock(files: Files, name: str, writer: str) -> bool:
 
 
 class WriterLock:
-    """Held within `with`. Entering raises `Locked`, and may wait a minute to see whether another machine is alive."""
+    """Holds the lock within `with`. Entering may wait a minute for another host's heartbeat, and may raise `Locked`."""
 
     def __init__(self, files: Files, name: str, writer: str) -> None:
         self._files = files
@@ -72,7 +72,7 @@ class WriterLock:
     def __exit__(self, *_: object) -> None:
         self._released.set()
         self._heartbeat_thread.join(_HEARTBEAT_SECONDS)
-        with contextlib.suppress(StoreError):  # the next command finds it dead
+        with contextlib.suppress(StoreError):  # the next command deletes a claim that is left
             self._delete(self._writer)
 
     def _others(self) -> list[str]:
@@ -80,7 +80,7 @@ class WriterLock:
         return [name.removesuffix(".json") for name in names if name.endswith(".json") and self._writer not in name]
 
     def _heartbeat_path(self, writer: str) -> str:
-        """A file of its own, since rewriting the claim could bring back one that was deleted."""
+        """The heartbeat has its own file, since rewriting the claim could bring back one that was deleted."""
         return f"locks/{self._name}/{writer}.beat"
 
     def _send_heartbeats(self) -> None:
@@ -99,7 +99,7 @@ class WriterLock:
         self._delete(other)
 
     def _has_heartbeat(self, other: str, claim: _Claim) -> bool:
-        """Watches for a change, as the clocks of two machines may differ."""
+        """Waits for the heartbeat to change instead of reading a time, as two machines' clocks may differ."""
         logger.warning(
             f"A command on {claim.host} has been writing here. Waiting up to {_STALE_SECONDS} s to see if it is alive."
         )
@@ -122,7 +122,7 @@ class WriterLock:
 def _runs_here(claim: _Claim) -> bool:
     try:
         process = psutil.Process(claim.pid)
-        # The reported time moves a little when the clock is set.
+        # The reported start time moves a little when the clock is set.
         return abs(process.create_time() - claim.process_began) < 2 and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False

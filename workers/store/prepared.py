@@ -1,4 +1,4 @@
-"""Prepared data, in a run or in a place that runs share: shards named by their contents, and records of them."""
+"""Stores prepared data, in a run or in a place that runs share. Shards are named by the hash of their contents."""
 
 import contextlib
 import hashlib
@@ -19,7 +19,7 @@ _FOLDERS = {"sets", "shards", "results", "latest", "prompts", "features", ".DS_S
 
 
 class DamagedData(RunError):
-    pass
+    """A shard of prepared data is missing or altered."""
 
 
 class _LatestDataset(Record):
@@ -27,6 +27,8 @@ class _LatestDataset(Record):
 
 
 class PreparedStore:
+    """Reads and writes `data/`. The first record under a key stays, so concurrent commands train on the same bytes."""
+
     def __init__(self, files: Files) -> None:
         self._files = files
         self.location = files.location("data")
@@ -39,7 +41,7 @@ class PreparedStore:
         return cls(open_files(worker_config.store, worker_config.storage_options, worker_config.retry_for))
 
     def mark(self) -> None:
-        """Keeps a shared place from being read as part of the data that it lies in."""
+        """Marks a shared place, so that it is not read as part of the source folder that it lies in."""
         try:
             if not self.is_marked() and (foreign := set(self._files.names("data")) - _FOLDERS):
                 raise UsageError(
@@ -69,7 +71,7 @@ class PreparedStore:
         return data
 
     def read_range(self, shard: Shard, start: int, end: int) -> bytes:
-        """Not checked here."""
+        """Returns a range of the shard's bytes. Only their length is checked here."""
         data = self._files.read_range(_shard_path(shard), start, end)
         if data is None or len(data) != end - start:
             raise self.damage(shard)
@@ -82,7 +84,7 @@ class PreparedStore:
         )
 
     def result(self, key: str, kind: type[R]) -> R | None:
-        """What an earlier task with the same inputs made."""
+        """Returns the result of an earlier task with the same inputs, if there is one."""
         return self._files.read_record(f"data/results/{key}.json", kind)
 
     def add_result(self, key: str, result: R, *, replace: bool) -> R:
@@ -104,9 +106,9 @@ class PreparedStore:
         self.commit(dataset, replace=True)
 
     def latest(self, key: str) -> Dataset | None:
-        """The data set last noted under a key. Only a hint: no result depends on it."""
-        latest = self._files.read_record(f"data/latest/{key}.json", _LatestDataset)
-        return self.dataset(latest.dataset) if latest else None
+        """Returns the dataset last recorded under the key. It is only a hint, on which no result depends."""
+        hint = self._files.read_record(f"data/latest/{key}.json", _LatestDataset)
+        return self.dataset(hint.dataset) if hint else None
 
     def note_latest(self, key: str, dataset: Dataset) -> None:
         self._files.add_record(f"data/latest/{key}.json", _LatestDataset(dataset=dataset.id), replace=True)

@@ -1,4 +1,4 @@
-"""The files that show a run to people and to other tools. All but the logs can be rebuilt from its records."""
+"""Stores the report, the metrics files and the logs. All but the logs can be rebuilt from the run's records."""
 
 import re
 
@@ -8,6 +8,8 @@ REPORT_FILE = "report.html"
 
 
 class ReportFiles:
+    """Reads and writes those files. Metrics are split into chunks, each named by its first step."""
+
     def __init__(self, files: Files) -> None:
         self._files = files
         self.report_location = files.location(REPORT_FILE)
@@ -23,7 +25,7 @@ class ReportFiles:
         self._files.write(f"starts/{start:04d}{suffix}.log", text)
 
     def read_state(self, stage: str, name: str) -> bytes | None:
-        """What a view remembers, to spare reading the whole history again."""
+        """Returns what a reporter has cached, so that it need not read the whole history again."""
         return self._files.read(f"views/{stage}/{name}.json")
 
     def write_state(self, stage: str, name: str, data: bytes) -> None:
@@ -38,7 +40,7 @@ class ReportFiles:
             self._files.grow(path, events)
 
     def chunks(self, stage: str) -> list[set[int]]:
-        """For each of a chapter's four files, the chapters that have it."""
+        """Returns, for each of the four files that make up a chunk, the chunks for which it exists."""
         found = []
         for path in [*_metrics_paths(stage, 0), *_events_paths(stage, 0)]:
             folder, _, name = path.rpartition("/")
@@ -56,5 +58,5 @@ def _metrics_paths(stage: str, chunk: int) -> list[str]:
 
 
 def _events_paths(stage: str, chunk: int) -> list[str]:
-    """Scores arrive later than steps, and TensorBoard follows one growing file in a folder."""
+    """Scores get their own folder: they arrive later than steps, and TensorBoard follows one file in each folder."""
     return [f"tensorboard/{folder}/events.out.tfevents.{chunk:09d}" for folder in (stage, f"{stage}/scores")]

@@ -1,4 +1,7 @@
-"""Which of a stage's blobs may go. Decided from the store alone, so any process may do it at any time."""
+"""Decides which checkpoints keep their blobs, by the `keep` settings and by what other stages need.
+
+It decides from the store alone, so any process may apply it at any time.
+"""
 
 import functools
 import itertools
@@ -11,14 +14,16 @@ from workers.store.scores import best_to_keep, pending_evaluations
 from workers.store.versions import StageStore
 
 IsNeeded = Callable[[Version], bool]
-"""By another stage."""
+"""It returns whether another stage needs the checkpoint."""
 
 
 @dataclass(frozen=True)
 class Garbage:
+    """A folder of blobs that may be deleted."""
+
     blobs: VersionId
     version: Version | None
-    """None if they were never committed."""
+    """This is None if the blobs were never committed."""
 
 
 def is_milestone(version: Version, keep: KeepConfig) -> bool:
@@ -41,17 +46,17 @@ def spares_as_much(keep: KeepConfig, earlier: KeepConfig) -> bool:
 def find_garbage(
     stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded | None = None, pinned: int = 0
 ) -> list[Garbage]:
-    """Checkpoints up to the number `pinned` are left alone."""
+    """Returns the blobs that may be deleted. Checkpoints up to the number `pinned` are left alone."""
     recent = [] if keep.last == "all" else recent_checkpoints(stage, newest, keep)
     kept = {version.id for version in recent}
     if newest.trend and newest.trend.last_healthy:
         kept.add(newest.trend.last_healthy)
-    # A rollback can be undone for as long as it is among the recent versions itself.
+    # A rollback can be undone for as long as it is among the recent checkpoints itself.
     undoable = [range(v.parent.number, v.number) for v in recent if v.kind == "rollback" and v.parent]
 
     @functools.cache
     def best_or_pending() -> list[VersionId | None]:
-        # In this order: a version that gets its score in between is then found as the best.
+        # The order matters: a checkpoint that is scored between the two reads is then found as the best.
         waiting = [item.version.id for item in pending_evaluations(stage, newest, newest.last_due)]
         best = best_to_keep(stage, newest, keep)
         return [*waiting, best.id if best else None]
@@ -85,6 +90,7 @@ def remove(stage: StageStore, garbage: list[Garbage]) -> None:
 def prune(
     stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded | None = None, pinned: int = 0
 ) -> None:
+    """Deletes the garbage during training, except for the checkpoints that only `cascade gc` may delete."""
     garbage = find_garbage(stage, newest, keep, needed, pinned)
     remove(stage, [item for item in garbage if item.blobs not in newest.spared])
 
@@ -92,7 +98,7 @@ def prune(
 def collect_garbage(
     stage: StageStore, keep: KeepConfig, needed: IsNeeded | None = None, *, dry_run: bool = False
 ) -> list[Garbage]:
-    """Counts from the newest version that is whole, so that it never deletes the one a run would fall back to."""
+    """Deletes all garbage. It counts from the newest undamaged checkpoint, so a run can still fall back to that."""
     _, sound = stage.load(stage.check)
     garbage = find_garbage(stage, sound.version, keep, needed) if sound else []
     if not dry_run:

@@ -1,4 +1,4 @@
-"""Makes an earlier version the latest, by publishing a copy of it."""
+"""Makes an earlier checkpoint the latest, by committing a copy of it."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ _MAX_ROLLBACK_ATTEMPTS = 5
 
 
 def roll_back(stage: StageStore, target: Version, spared: Sequence[VersionId] = ()) -> Version:
-    """`spared` are checkpoints that it leaves behind, and that training must not delete."""
+    """Commits a copy of `target` as the latest checkpoint. Training will not delete the `spared` checkpoints."""
     started = time.time()
     with contextlib.ExitStack() as opened:
         sources = {name: opened.enter_context(stage.blob(target, name)) for name in target.files}

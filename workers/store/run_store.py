@@ -1,4 +1,4 @@
-"""One run: its identity, its starts and its previews, and the way to its stages and data."""
+"""Opens a run's store, which holds its id, starts and previews, and leads to its checkpoints, data and report."""
 
 import contextlib
 import json
@@ -35,6 +35,8 @@ def first_contact_timeout(retry_for: float) -> float:
 
 
 class RunStore:
+    """The files of one run. Each invocation of `train` adds a numbered `Start`, and the newest defines the cascade."""
+
     def __init__(self, files: Files, options: Mapping[str, Any] | None = None) -> None:
         self.options = dict(options or {})
         self._files = files
@@ -53,7 +55,7 @@ class RunStore:
         return [name for name in self._files.names("stages") if name not in _IGNORED_FILES]
 
     def stage(self, name: str, writer: str | None = None) -> StageStore:
-        """With a `writer` from `writing`, it commits only while that holds the stage's lock."""
+        """Returns a stage's store. Given a `writer` from `writing`, it commits only while that holds the lock."""
         return StageStore(self._files, name, writer)
 
     def can_fence(self) -> bool:
@@ -61,7 +63,7 @@ class RunStore:
 
     @contextlib.contextmanager
     def writing(self, stages: Iterable[str]) -> Iterator[str | None]:
-        """Where commits cannot fence, locks these stages against other commands, and yields the lock holder's id."""
+        """Locks these stages if the store has no conditional writes. Yields the lock holder's id, or else None."""
         writer = None if self.can_fence() else new_nonce()
         with contextlib.ExitStack() as locks:
             if writer:
@@ -70,7 +72,7 @@ class RunStore:
             yield writer
 
     def _lock_starts(self, locks: contextlib.ExitStack) -> None:
-        """Commands on different stages may start together, and each holds this for a moment only."""
+        """Waits for the lock, since commands for different stages may start together and hold it only briefly."""
         for _ in range(_MAX_LOCK_ATTEMPTS):
             with contextlib.suppress(Locked), muted():
                 locks.enter_context(WriterLock(self._files, "starts", new_nonce()))
@@ -79,7 +81,7 @@ class RunStore:
         locks.enter_context(WriterLock(self._files, "starts", new_nonce()))
 
     def exists(self) -> bool:
-        """Whether there is a run here. Raises if there is one that this release cannot read."""
+        """Returns whether there is a run here. Raises `UsageError` if this release cannot read it."""
         return self.run_id() is not None
 
     def run_id(self) -> str | None:
@@ -104,7 +106,7 @@ class RunStore:
         return run.id
 
     def check_usable(self) -> None:
-        """Refuses a place that holds something other than a run."""
+        """Raises `UsageError` if this place holds something other than a run."""
         if self.exists():
             return
         foreign = sorted(set(self._files.names("")) - _IGNORED_FILES)
@@ -140,7 +142,7 @@ class RunStore:
         return sorted(int(name[:-5]) for name in names if re.fullmatch(r"\d+\.json", name))
 
     def start(self, number: int) -> Start | None:
-        """None if it is absent or damaged."""
+        """Returns the start with this number, or None if it is absent or damaged."""
         try:
             record = json.loads(self._files.read(_start_path(number)) or b"")
             return Start.model_validate(migrate_start(record), extra="ignore") if isinstance(record, dict) else None
@@ -157,7 +159,7 @@ class RunStore:
         return None
 
     def current_start(self) -> Start:
-        """The start that defines the cascade, for those who need one."""
+        """Returns the latest start. Raises `UsageError` if there is none."""
         start = self.latest_start()
         if start is None:
             raise UsageError(f"Nothing has been trained in {self.location} yet. Run `cascade train` first.")
@@ -190,7 +192,7 @@ class RunStore:
                     return start
 
     def add_preview(self, preview: Preview, png: bytes) -> str:
-        """Saves a preview under the versions that it shows, and as the latest. Returns its location."""
+        """Saves a preview under the numbers of its checkpoints, and also as the latest. Returns its location."""
         versions = ".".join(str(version.number) for version in preview.versions.values())
         name = f"previews/round-{preview.round:05d}-v{versions}"
         record = preview.model_dump_json(indent=1).encode()
@@ -201,7 +203,7 @@ class RunStore:
         return self._files.location(f"{name}.png")
 
     def preview_names(self) -> dict[int, list[str]]:
-        """For each round. It can have several, after a rollback."""
+        """Returns the names of the previews by round. After a rollback, a round can have several."""
         names: dict[int, list[str]] = {}
         for file in reversed(self._files.names("previews")):
             if match := re.fullmatch(r"(round-(\d+)-v[\d.]+)\.json", file):

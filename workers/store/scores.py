@@ -1,4 +1,4 @@
-"""Which of a stage's versions are scored, and which still wait for it. Found without reading the whole history."""
+"""Finds a stage's latest scores, pending evaluations and best checkpoint, without reading its whole history."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -10,19 +10,21 @@ from schemas.records.run import Version, VersionId
 from schemas.records.scores import Evaluation, Score, find_score, main_score_name
 from workers.store.versions import StageStore
 
-# A stage trains on while a version uploads, so its scores can be one version behind. Older ones have failed.
+# Training continues while a checkpoint uploads, so scores can lag by one checkpoint. Older missing ones have failed.
 _MAX_PENDING = 2
 # An evaluation that outlasts or kills every start must not keep its stage from training.
 MAX_ATTEMPTS = 3
 
 
 class PendingEvaluation(NamedTuple):
+    """An evaluation that is due for a checkpoint and has not been stored yet."""
+
     version: Version
     kind: ScoreKind
 
 
 def _due_checkpoints(stage: StageStore, version: Version | None, kind: ScoreKind) -> Iterator[Version]:
-    """Among `version` and its ancestors, newest first."""
+    """Yields `version` and its ancestors, newest first, if they were due for this kind of evaluation."""
     while version and (due := version.last_due.get(kind)):
         if due == version.id:
             yield version
@@ -39,7 +41,7 @@ def latest_evaluation(stage: StageStore, newest: Version | None, kind: ScoreKind
 def pending_evaluations(
     stage: StageStore, newest: Version | None, kinds: Iterable[ScoreKind]
 ) -> list[PendingEvaluation]:
-    """Oldest first."""
+    """Returns the evaluations that are due and can still be run, oldest first."""
     waiting = []
     for kind in kinds:
         for version in itertools.islice(_due_checkpoints(stage, newest, kind), _MAX_PENDING):
@@ -85,7 +87,7 @@ def best_with_weights(stage: StageStore, newest: Version, metric: str) -> Versio
         evaluation = stage.evaluation(version.id, kind_of_score(metric))
         score = find_score(evaluation.scores, metric) if evaluation else None
         if score and score.value is not None and score.basis == latest.basis:
-            # Only a custom stage's code knows which way is better. The nearest to the best is so either way.
+            # Only a custom stage's code knows if higher is better, but the nearest to the best wins either way.
             gaps.append((abs(score.value - latest.standing.best_value), version))
     return min(gaps, key=lambda pair: pair[0])[1] if gaps else None
 

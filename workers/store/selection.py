@@ -1,4 +1,4 @@
-"""Which of a stage's stored weights are meant."""
+"""Resolves a choice such as `--at best` or `--average 3` to stored checkpoints."""
 
 import itertools
 from dataclasses import dataclass
@@ -15,26 +15,26 @@ _MAX_LISTED = 12
 
 @dataclass(frozen=True)
 class CheckpointChoice:
-    """By default, the EMA weights of the latest version that is whole."""
+    """Says which weights to load. The default is the EMA weights of the latest undamaged checkpoint."""
 
     version: Version | None = None
     step: int | None = None
     best: str | None = None
-    """A metric, or empty for the stage's own."""
+    """This names a metric. An empty string stands for the stage's own metric."""
     raw: bool = False
     average: int = 1
-    """Over this many versions, which end with the chosen one."""
+    """The weights are averaged over this many checkpoints, ending with the chosen one."""
 
     def blob(self, version: Version) -> str:
         return "weights" if self.raw else version.sampling_blob
 
     def versions(self, stage: StageStore, settings: StageConfig) -> list[Version]:
-        """Newest first. Empty stands for the latest that is whole."""
+        """Returns the chosen checkpoints, newest first. An empty list stands for the latest undamaged one."""
         last = self.version or self._by_step_or_score(stage, settings)
         if self.average == 1:
             return [last] if last else []
         with_blobs = stage.with_blobs()
-        # A rollback and the version that it copies count once.
+        # A rollback and the checkpoint that it copies count once.
         steps = (next(same) for _, same in itertools.groupby(stage.lineage(last), lambda version: version.step))
         found = list(itertools.takewhile(lambda v: v.id in with_blobs, itertools.islice(steps, self.average)))
         if len(found) < self.average:

@@ -1,4 +1,4 @@
-"""Checks the starts and versions of a run against its checksums and its records."""
+"""Checks a run's starts and checkpoints against their records and checksums."""
 
 from dataclasses import dataclass, field
 
@@ -11,9 +11,11 @@ from workers.store.versions import DamagedVersion, MissingBlob, StageStore
 
 @dataclass
 class Verification:
+    """The findings of `cascade verify`, and the numbers of checkpoints and files that it checked."""
+
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    """Damage that training has already left behind."""
+    """These describe damage to files that training no longer depends on."""
     versions: int = 0
     files: int = 0
 
@@ -75,7 +77,7 @@ def _verify_stage(stage: StageStore, policies: list[KeepConfig], result: Verific
 
 
 def _required(stage: StageStore, newest: Version, lineage: list[Version], policies: list[KeepConfig]) -> set[int]:
-    """The versions that no retention of this run's starts can have deleted."""
+    """Returns the numbers of the checkpoints that the `keep` settings of all starts have spared."""
     distinct = list({keep.model_dump_json(): keep for keep in policies}.values())
     required = {version.number for version in lineage if all(is_milestone(version, keep) for keep in distinct)}
     for version in min((recent_checkpoints(stage, newest, keep) for keep in distinct), key=len):

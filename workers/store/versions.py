@@ -1,7 +1,15 @@
-"""The versions of one stage, and the protocol that commits them.
+"""Stores one stage's checkpoints in a commit log, so that each is complete or absent and none is overwritten.
 
-Blobs go under a fresh nonce first. Creating the next-numbered record, if it is absent, is both the
-commit and the fence against other writers; where that is not atomic, see `locks`. Records are never changed or deleted.
+A checkpoint is a folder of blobs (safetensors files) and a numbered record, a `Version`, with their checksums and the
+id of its parent. `StageStore.publish` saves one in three steps, and may be killed at any point:
+
+1. It uploads the blobs and the step metrics under a random nonce. No reader looks at them yet.
+2. It creates the record with the next number, only if that file is absent. This is the commit. Of several writers,
+   one succeeds and the others get a `CommitConflict`. Where a store cannot do this atomically, see `locks`.
+3. It updates `latest.json`, a hint that saves readers from listing the log.
+
+Records are never changed or deleted, so no number is used twice, and a rollback is a new checkpoint too. Retention
+deletes only blobs. `StageStore.load` falls back from a damaged checkpoint to its parent.
 """
 
 import contextlib
@@ -30,30 +38,37 @@ _MAX_GAP = 3
 
 
 class CommitConflict(Exception):
+    """Another writer committed this number first. `winner` is its record, if that can be read."""
+
     def __init__(self, number: int, winner: Version | None) -> None:
         super().__init__(f"another writer committed checkpoint {number} first")
         self.winner = winner
 
 
 class DamagedVersion(RunError):
-    """What is stored is not what was published. A read that merely fails is a `StoreError`."""
+    """The stored files differ from what was committed. A read that merely fails raises `StoreError` instead."""
 
 
 class MissingBlob(DamagedVersion):
-    """A blob is absent, which retention may explain."""
+    """A blob is absent, possibly because retention has deleted it."""
 
 
 @dataclass(frozen=True)
 class Head:
+    """The end of a stage's commit log."""
+
     number: int
-    """The highest number that is taken, or 0."""
+    """This is the highest number that is taken, or 0. The next checkpoint gets the one after it."""
     version: Version | None
-    """The newest version whose record can be read."""
+    """This is the newest record that can be read."""
     problem: str | None = None
+    """This describes the damage if the last record is missing or unreadable."""
 
 
 @dataclass(frozen=True)
 class Loaded(Generic[T]):
+    """A checkpoint's record, and the value that was read from its blobs."""
+
     version: Version
     value: T
 
@@ -63,6 +78,8 @@ def new_nonce() -> str:
 
 
 class StageStore:
+    """Reads and writes one stage's files. Given a `writer`, it commits only while that writer holds the lock."""
+
     def __init__(self, files: Files, stage: str, writer: str | None = None) -> None:
         self.name = stage
         self._writer = writer
@@ -92,7 +109,7 @@ class StageStore:
         return version if version.number == number and version.is_sealed else None
 
     def version(self, number: int) -> Version | None:
-        """None if the record is absent or damaged."""
+        """Returns the record with this number, or None if it is absent or damaged."""
         return self._parse(number, self._read_record(number))
 
     def numbers(self) -> list[int]:
@@ -100,6 +117,7 @@ class StageStore:
         return [int(name[:8]) for name in names if re.fullmatch(r"\d{8}\.json", name)]
 
     def head(self) -> Head:
+        """Finds the end of the log. With a good hint, that takes a few reads and no listing."""
         hint = highest = self._hint()
         data = self._read_record(hint)
         if data is None:  # the hint is absent or wrong
@@ -129,21 +147,24 @@ class StageStore:
         return self.head().version
 
     def lineage(self, version: Version | None = None) -> Iterator[Version]:
-        """`version`, by default the latest, and then its ancestors."""
+        """Yields `version`, by default the latest checkpoint, and then its ancestors."""
         version = version or self.latest()
         while version:
             yield version
             version = self.parent_of(version)
 
     def parent_of(self, version: Version) -> Version | None:
-        """A lost record is stepped over."""
+        """Returns the parent's record or, if that is lost, the nearest readable one before it."""
         if version.parent is None or version.parent.number >= version.number:
             return None
         parent = self.version(version.parent.number)
         return parent if parent and parent.id == version.parent else self._readable_below(version.parent.number)
 
     def publish(self, draft: Version, blobs: Mapping[str, BlobWriter], metrics: Sequence[StepMetrics] = ()) -> Version:
-        """Commits `draft` with its blobs, or raises `CommitConflict` and leaves nothing behind."""
+        """Commits `draft` and returns its record, or raises `CommitConflict` and leaves nothing behind.
+
+        `blobs` maps each name, such as `weights`, to a function that saves that blob to a local path.
+        """
         # 1. Upload. The nonce keeps these paths apart from those of any other writer.
         files = {}
         try:
@@ -176,7 +197,7 @@ class StageStore:
 
     @contextlib.contextmanager
     def blob(self, version: Version, name: str) -> Iterator[Path]:
-        """A local file with the blob's contents, after checking them against the record."""
+        """Yields a local file with the blob's contents. Raises `DamagedVersion` if it is missing or altered."""
         stored = version.files[name]
         path = f"{self._blob_folder(version.id)}/{stored.file}"
         with self._files.scratch() as scratch:
@@ -191,12 +212,13 @@ class StageStore:
                 raise MissingBlob(f"{self._files.location(path)} is missing") from None
 
     def check(self, version: Version) -> None:
+        """Raises `DamagedVersion` unless every blob matches its checksum."""
         for name in version.files:
             with self.blob(version, name):
                 pass
 
     def load(self, read: Callable[[Version], T]) -> tuple[Head, Loaded[T] | None]:
-        """Calls `read` on the newest undamaged version, and warns of any that it had to pass over."""
+        """Calls `read` on the newest undamaged checkpoint, and warns if it had to skip a newer one."""
         head = self.head()
         problem = head.problem
         ancestors = self.lineage(head.version) if head.version else iter(())
@@ -238,19 +260,21 @@ class StageStore:
         return self._files.read_record(self._evaluation_path(version, kind), Evaluation)
 
     def add_evaluation(self, evaluation: Evaluation) -> Evaluation:
+        """Stores the evaluation and returns it. If one is stored already, that one stays and is returned."""
         return self._files.add_record(self._evaluation_path(evaluation.version, evaluation.kind), evaluation)
 
     def attempts(self, version: VersionId, kind: ScoreKind) -> set[bytes]:
-        """The starts that have begun this evaluation."""
+        """Returns the numbers of the starts that have begun this evaluation."""
         return set((self._files.read(self._evaluation_path(version, kind, "log")) or b"").split())
 
     def note_attempt(self, version: VersionId, kind: ScoreKind, start: int) -> int:
+        """Records that this start has begun the evaluation, and returns how many starts have."""
         starts = self.attempts(version, kind) | {b"%d" % start}
         self._files.write(self._evaluation_path(version, kind, "log"), b"\n".join(sorted(starts)))
         return len(starts)
 
     def with_blobs(self) -> list[VersionId]:
-        """Every blob folder, committed or not."""
+        """Returns the id of every blob folder, whether or not it was committed."""
         matches = (re.fullmatch(r"(\d{8})-([0-9a-f]+)", name) for name in self._files.names(f"{self._folder}/blobs"))
         return [VersionId(number=int(match[1]), nonce=match[2]) for match in matches if match]
 

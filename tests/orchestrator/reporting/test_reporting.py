@@ -1,4 +1,4 @@
-"""The metrics files, the trackers, and what a start records."""
+"""Tests the metrics files, the trackers, and what a start records."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Config files as editors save them, and files that are no configs at all."""
+"""Tests loading config files as editors save them, and files that are not configs at all."""
 
 import json
 import tempfile

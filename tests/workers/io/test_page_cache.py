@@ -11,7 +11,7 @@ def taken(folder):
     return sum(path.stat().st_size for path in folder.rglob("*.page"))
 
 
-def test_workers_that_share_it_stay_within_one_bound(tmp_path):
+def test_workers_that_share_it_stay_within_one_limit(tmp_path):
     def fill(worker):
         cache, most = PageCache(str(tmp_path), 1000), 0
         for number in range(50):
@@ -34,7 +34,7 @@ def test_what_was_read_last_stays(tmp_path):
     assert [key for key in ["0", "1", "9", "new"] if cache.read(key, 0, 1)] == ["0", "9", "new"]
 
 
-def test_a_lower_bound_holds_at_once_and_no_page_breaks_it(tmp_path):
+def test_a_lower_limit_holds_immediately_and_no_page_breaks_it(tmp_path):
     PageCache(str(tmp_path), 1000).add("a", bytes(900))
     PageCache(str(tmp_path), 100).add("b", bytes(101))
     assert taken(tmp_path) == 0

@@ -1,4 +1,4 @@
-"""Machines with a GPU that torch cannot use. torch's answers and nvidia-smi are stand-ins."""
+"""Tests torch's settings, and machines with a GPU that torch cannot use. torch and nvidia-smi are mocked."""
 
 import os
 import warnings

@@ -18,7 +18,7 @@ def stage(request, tmp_path):
     return RunStore.at(str(tmp_path) if request.param == "folder" else f"memory:/{tmp_path}").stage("base")
 
 
-def test_the_latest_version_and_its_ancestors_read_back(stage):
+def test_the_latest_checkpoint_and_its_ancestors_read_back(stage):
     assert stage.latest() is None
     versions = publish_many(stage, 3)
     assert list(stage.lineage()) == versions[::-1]
@@ -61,7 +61,7 @@ def test_every_race_between_processes_has_one_winner(tmp_path):
     assert len(list((tmp_path / "stages/base/blobs").iterdir())) == 25
 
 
-def test_a_failed_blob_leaves_the_version_absent(stage):
+def test_a_failed_blob_leaves_the_checkpoint_absent(stage):
     first = publish(stage, None)
 
     def fail(path):

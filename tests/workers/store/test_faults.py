@@ -1,6 +1,6 @@
-"""Writers, readers, rollbacks and gc, interleaved one file operation at a time, with a fault at any of them.
+"""Interleaves writers, readers, rollbacks and gc one file operation at a time, with a fault at any operation.
 
-Each is the store's real code in a thread of its own, which waits at a gate before every operation.
+Each runs the store's real code in its own thread, which waits at a gate before every operation.
 """
 
 import collections
@@ -35,7 +35,7 @@ from workers.store.versions import new_nonce
 # A fault here may be retried, but it must never be reported as damage.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*did not answer")
 OPERATIONS = ["_read", "_names", "_write", "_create", "_put", "_fetch", "_delete"]
-FAULTS = ["crash before", "crash after", "passing error", "lost reply", "disk full", "outage", "outage after"]
+FAULTS = ["crash before", "crash after", "transient error", "lost reply", "disk full", "outage", "outage after"]
 KINDS = ["writer", "reader", "rollback", "gc"]
 BLOBS = ["weights", "optimizer"]
 IN_MEMORY = Path("/dev/shm")  # thousands of stores are made, and a disk would take minutes
@@ -99,7 +99,7 @@ def gated_sync(path):
 
 
 class World:
-    """A version's blobs hold the chain of writers that led to it, so any mixing shows."""
+    """Holds a store and its actors. A checkpoint's blobs name the writers that led to it, so any mixing shows."""
 
     def __init__(self, kind):
         self._folder = tempfile.mkdtemp(dir=IN_MEMORY if IN_MEMORY.is_dir() else None)
@@ -114,7 +114,7 @@ class World:
             self.writer(self.observer)
 
     def _scratch(self):
-        """Cheaper than the real one, which takes a lock."""
+        """Returns a scratch folder that is cheaper than the real one, which takes a lock."""
         folder = Path(self._folder, str(threading.get_ident()))
         folder.mkdir(exist_ok=True)
         return folder
@@ -178,7 +178,7 @@ class World:
         records = {number: self.observer.version(number) for number in self.observer.numbers()}
         assert list(records) == list(range(1, len(records) + 1)), "a number was skipped"
         assert all(records.values()), "a record is partial"
-        assert all(records.get(number) == version for number, version in self.seen.items()), "a version was lost"
+        assert all(records.get(number) == version for number, version in self.seen.items()), "a checkpoint was lost"
         self.seen = records
         latest = self.reader(self.observer)
         assert latest == records[len(records)]
@@ -218,7 +218,7 @@ class StoreUnderFaults(RuleBasedStateMachine):
                 actor.advance(order)
 
     @invariant()
-    def no_version_is_lost_partial_or_mixed(self):
+    def no_checkpoint_is_lost_partial_or_mixed(self):
         self.world.check()
 
     def teardown(self):
@@ -253,7 +253,7 @@ def test_every_fault_at_every_operation(store, kind):
                 while not actor.done:
                     actor.advance()
                 world.check()
-                if fault in ("passing error", "lost reply"):  # these must cost nothing
+                if fault in ("transient error", "lost reply"):  # these must cost nothing
                     assert len(world.seen) == before + (kind in ("writer", "rollback"))
                 world.writer(world.observer)
                 world.check()

@@ -1,4 +1,4 @@
-"""S3 servers without conditional writes: a real MinIO, behind a proxy that hides the condition or rejects it."""
+"""Tests S3 servers without conditional writes: a real MinIO, behind a proxy that hides or rejects the condition."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ REJECTION = b"HTTP/1.1 501 Not Implemented\r\nConnection: close\r\nContent-Lengt
 
 @pytest.fixture(params=["ignores", "rejects"])
 def server(request, minio):
-    """A store's URL and options. The requests are unsigned, so that the proxy may change them."""
+    """Yields a store's URL and options. The requests are unsigned, so that the proxy may change them."""
     url = minio.new_store()
     bucket = url.split("/")[2]
     everything = {"Effect": "Allow", "Principal": "*", "Action": "s3:*"}
@@ -45,7 +45,9 @@ def test_a_server_that_keeps_the_condition_needs_no_lock(minio):
         assert (first, second, run.run_id()) == (None, None, run_id)
 
 
-def test_a_second_command_is_refused_and_a_killed_one_is_followed_at_once(server, config, trained, tmp_path, launch):
+def test_a_second_command_is_refused_and_a_killed_one_is_followed_immediately(
+    server, config, trained, tmp_path, launch
+):
     url, options = server
     config = base_only(config, store=url, storage_options=options, defaults__steps_per_job=5)
     orders = tmp_path / "orders"
@@ -95,7 +97,7 @@ def test_of_commands_that_start_together_one_gets_the_stage_and_each_its_own_sta
     assert (sorted(numbers), len(list(filter(None, writers)))) == ([1, 2, 3], 1)
 
 
-def test_a_command_on_another_machine_is_respected_while_it_beats_and_fenced_off_after(server, monkeypatch):
+def test_a_command_on_another_machine_is_respected_while_its_heartbeat_lasts_and_fenced_off_after(server, monkeypatch):
     run = RunStore.at(*server)
     run.create()
     monkeypatch.setattr(locks, "_HEARTBEAT_SECONDS", 0.1)

@@ -53,7 +53,7 @@ def test_what_a_rollback_left_stays_while_the_rollback_is_recent(stage, tmp_path
         version = publish(stage, version)
 
 
-def test_gc_counts_from_the_newest_version_that_is_whole(stage, tmp_path):
+def test_gc_counts_from_the_newest_checkpoint_that_is_undamaged(stage, tmp_path):
     publish_many(stage, 6)
     for number in (5, 6):
         damage(blob_file(tmp_path, number))

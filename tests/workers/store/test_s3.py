@@ -1,4 +1,4 @@
-"""Against a real MinIO, through a proxy that loses requests and replies."""
+"""Tests the store on a real MinIO, through a proxy that loses requests and replies."""
 
 import itertools
 import os
@@ -89,7 +89,7 @@ def test_a_run_trains_through_a_flaky_network_to_the_same_weights_and_stores_no_
     assert "Retrying" in capsys.readouterr().err
 
 
-def test_a_lasting_outage_stops_the_run_with_earlier_versions_intact(minio, proxy, config, trained):
+def test_a_lasting_outage_stops_the_run_with_earlier_checkpoints_intact(minio, proxy, config, trained):
     url, commits = minio.new_store(), []
 
     def down_from_the_second_commit(request):
