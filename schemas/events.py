@@ -4,14 +4,18 @@ from schemas.records.run import FailureKind, Preview, Record, Version
 from schemas.records.scores import Evaluation
 
 
-class Notice(Record):
+class Event(Record):
+    """The base class of all events."""
+
+
+class Notice(Event):
     """A worker has logged a message for the user."""
 
     text: str
     warning: bool = False
 
 
-class Progress(Record):
+class Progress(Event):
     """A training job has reached `step`."""
 
     stage: str
@@ -20,31 +24,31 @@ class Progress(Record):
     seconds_per_step: float
 
 
-class Working(Record):
+class Working(Event):
     """A job that has no steps to report tells the watchdog that it is alive."""
 
 
-class Uploading(Record):
+class Uploading(Event):
     """A job has reached `step`. `Committed`, `CommitLost` or `StageFailed` follows."""
 
     stage: str
     step: int
 
 
-class Committed(Record):
+class Committed(Event):
     """A checkpoint has been committed to the store."""
 
     version: Version
 
 
-class Resumed(Record):
+class Resumed(Event):
     """A job has read the stage from the store. After damage, `step` is lower than the driver knew."""
 
     stage: str
     step: int
 
 
-class CommitLost(Record):
+class CommitLost(Event):
     """Another writer took the checkpoint's number first, so the work was dropped."""
 
     stage: str
@@ -58,27 +62,27 @@ class Failure(Record):
     kind: FailureKind = "other"
 
 
-class StageFailed(Record):
+class StageFailed(Event):
     """A stage cannot continue."""
 
     stage: str
     failure: Failure
 
 
-class PreviewSaved(Record):
+class PreviewSaved(Event):
     """A preview has been saved at `location`."""
 
     preview: Preview
     location: str
 
 
-class Evaluated(Record):
+class Evaluated(Event):
     """A checkpoint's scores have been stored."""
 
     evaluation: Evaluation
 
 
-class JobEnded(Record):
+class JobEnded(Event):
     """The worker group is free again. A training job's upload may still be in flight."""
 
     failure: Failure | None = None
@@ -86,47 +90,29 @@ class JobEnded(Record):
     """If this is true, the failure also ends the group."""
 
 
-class GroupReady(Record):
+class GroupReady(Event):
     """All of the group's workers have started."""
 
 
-class GroupBroken(Record):
+class GroupBroken(Event):
     """The group cannot go on, through no fault of its job. `GroupEnded` follows."""
 
     cause: str
 
 
-class Draining(Record):
+class Draining(Event):
     """A node is about to be removed. It is one of the group's or, if there is no group, the driver's own."""
 
     host: str
 
 
-class GroupEnded(Record):
+class GroupEnded(Event):
     """The group's workers are gone, and so is anything that they had not committed."""
 
     error: str | None = None
     unplaced: bool = False
     """If this is true, the group never started, since the cluster gave its devices to another job."""
 
-
-Event = (
-    Notice
-    | Progress
-    | Working
-    | Uploading
-    | Committed
-    | Resumed
-    | CommitLost
-    | StageFailed
-    | PreviewSaved
-    | Evaluated
-    | JobEnded
-    | GroupReady
-    | GroupBroken
-    | Draining
-    | GroupEnded
-)
 
 # A message pairs the id of a worker group with an event from it.
 Message = tuple[int | None, Event]

@@ -13,17 +13,15 @@ from schemas.records.run import Version, VersionId
 from workers.store.scores import best_to_keep, pending_evaluations
 from workers.store.versions import StageStore
 
-IsNeeded = Callable[[Version], bool]
-"""It returns whether another stage needs the checkpoint."""
+IsNeeded = Callable[[Version], bool]  # tells whether another stage needs the checkpoint
 
 
 @dataclass(frozen=True)
 class Garbage:
-    """A folder of blobs that may be deleted."""
+    """A folder of blobs that may be deleted. `version` is None if they were never committed."""
 
     blobs: VersionId
     version: Version | None
-    """This is None if the blobs were never committed."""
 
 
 def is_milestone(version: Version, keep: KeepConfig) -> bool:

@@ -55,14 +55,12 @@ class MissingBlob(DamagedVersion):
 
 @dataclass(frozen=True)
 class Head:
-    """The end of a stage's commit log."""
+    """The end of a stage's commit log. `version` is the newest readable record, and `problem` any damage after it."""
 
     number: int
     """This is the highest number that is taken, or 0. The next checkpoint gets the one after it."""
     version: Version | None
-    """This is the newest record that can be read."""
     problem: str | None = None
-    """This describes the damage if the last record is missing or unreadable."""
 
 
 @dataclass(frozen=True)

@@ -85,11 +85,13 @@ class Actor(threading.Thread):
             self._lasting = StoreError("the retries have run out")
         raise self._lasting or OSError(errno.ENOSPC if fault == "disk full" else errno.EIO, fault)
 
-    def advance(self, fault=None):
-        self._orders.put(fault)
-        self.done = self._reports.get()
-        if self.error:
-            raise self.error
+    def advance(self, operations=1, fault=None):
+        for _ in range(operations):
+            if not self.done:
+                self._orders.put(fault)
+                self.done = self._reports.get()
+            if self.error:
+                raise self.error
 
 
 def gated_sync(path):
@@ -122,7 +124,7 @@ class World:
     def close(self):
         for actor in self.actors:
             while not actor.done:
-                actor.advance("crash before")
+                actor.advance(fault="crash before")
         for patch in self._patches:
             patch.stop()
         shutil.rmtree(self._folder)
@@ -204,18 +206,14 @@ class StoreUnderFaults(RuleBasedStateMachine):
     @precondition(running)
     @rule(choice=st.integers(0, 11), operations=st.integers(1, 30))
     def proceed(self, choice, operations):
-        actor = self.running()[choice % len(self.running())]
-        for _ in range(operations):
-            if not actor.done:
-                actor.advance()
+        self.running()[choice % len(self.running())].advance(operations)
 
     @precondition(running)
     @rule(choice=st.integers(0, 11), operations=st.integers(0, 30), fault=st.sampled_from(FAULTS))
     def proceed_to_a_fault(self, choice, operations, fault):
         actor = self.running()[choice % len(self.running())]
-        for order in [*[None] * operations, fault]:
-            if not actor.done:
-                actor.advance(order)
+        actor.advance(operations)
+        actor.advance(fault=fault)
 
     @invariant()
     def no_checkpoint_is_lost_partial_or_mixed(self):
@@ -243,12 +241,10 @@ def test_every_fault_at_every_operation(store, kind):
                         world.writer(world.observer)
                 world.check()
                 before, actor = len(world.seen), world.spawn(kind)
-                for _ in range(operations):
-                    if not actor.done:
-                        actor.advance()
+                actor.advance(operations)
                 if actor.done:
                     break
-                actor.advance(fault)
+                actor.advance(fault=fault)
                 faults[fault] += 1
                 while not actor.done:
                     actor.advance()

@@ -64,8 +64,7 @@ def test_gc_counts_from_the_newest_checkpoint_that_is_undamaged(stage, tmp_path)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_a_reader_that_retention_overtakes_moves_on_without_a_warning(tmp_path):
-    stage = RunStore.at(str(tmp_path)).stage("base")
+def test_a_reader_that_retention_overtakes_moves_on_without_a_warning(stage):
     publish(stage, None)
 
     def slow_read(version):
