@@ -246,8 +246,8 @@ def _false_to_null(table: dict[str, Any], sections: Sequence[type[BaseModel]]) -
         if value is False and NoneType in choices and bool not in choices:
             table[key] = None
         children = value if isinstance(value, list) else [value]
-        if isinstance(value, dict) and dict in map(get_origin, nested_types(*annotations)):  # sections by name
-            children = [value, *value.values()]
+        if isinstance(value, dict) and any(get_origin(part) is dict for part in nested_types(*annotations)):
+            children = [value, *value.values()]  # it may hold sections by name
         for child in children:
             if isinstance(child, dict):
                 _false_to_null(child, sections_in(*annotations))
