@@ -9,6 +9,7 @@ import pytest
 
 from orchestrator import RunError, UsageError, load
 from schemas.errors import StoreError
+from schemas.log import log_to
 from tests.minio import SECRET
 from tests.proxy import Proxy
 from tests.support import base_only, changed, checksums, draft_after, train, versions_of
@@ -35,7 +36,7 @@ def is_commit(request):
 
 def test_a_large_blob_goes_in_small_parts_and_never_in_too_many(minio, tmp_path):
     url, data = minio.new_store(), os.urandom(20 * 2**20)
-    files = open_files(url, minio.options, 1, print)
+    files = open_files(url, minio.options, 1)
     _, digest = files.put("blob", lambda path: path.write_bytes(data))
     assert minio.fs.info(f"{url}/blob")["ETag"].strip('"').endswith("-3")
     assert files.fetch("blob", tmp_path)[1] == digest
@@ -132,7 +133,7 @@ def test_retries_back_off_and_never_show_a_secret(monkeypatch):
     def fail():
         raise ConnectionError("with hunter22") if len(pauses) < 4 else PermissionError("for hunter22")
 
-    with pytest.raises(StoreError) as caught:
-        Retrier("s3://b/run", 60, ["hunter22"], said.append)(fail)
+    with log_to(lambda record: said.append(record.getMessage())), pytest.raises(StoreError) as caught:
+        Retrier("s3://b/run", 60, ["hunter22"])(fail)
     assert pauses == [0.1, 0.2, 0.4, 0.8]
     assert ["***" in text and "hunter22" not in text for text in (*said, str(caught.value))] == [True, True]
