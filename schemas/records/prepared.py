@@ -1,13 +1,11 @@
-"""The records of prepared data.
+"""Defines the stored records that describe prepared data.
 
-A source is prepared in pieces of some hundred examples. The pieces of one source make a part, and a data set is the
-parts that a config needs, with the examples that each stage takes from them.
+A source is prepared in pieces of a few hundred examples. The pieces of one source form a part. A dataset consists of
+the parts that a config needs, and of the examples that each stage selects from them.
 """
 
 from collections.abc import Iterator
-from typing import Any, Literal
-
-from pydantic import model_validator
+from typing import Literal
 
 from schemas.records.run import EmbeddingMode, Hex, Record
 
@@ -15,40 +13,43 @@ Split = Literal["", "train", "validation", "test"]
 
 
 class Skipped(Record):
+    """An example that cannot be used, and the reason why."""
+
     source: str
     reason: str
 
 
 class SkipCount(Record):
+    """The number of examples that were skipped for one reason, and the name of the first of them."""
+
     reason: str
     count: int
     example: str
 
 
 class Shard(Record):
-    """An Arrow file, named by its contents."""
+    """An Arrow file that is named by the hash of its contents."""
 
     sha256: Hex
     rows: int
-    size: int = 0
+    size: int
 
 
 class CellShard(Shard):
-    """A shard of one binary column, whose cells can be read by their places in the file."""
+    """A shard with one binary column, whose cells can be read by their byte offsets in the file."""
 
     offsets_at: int
     cells_at: int
     cell_size: int | None
-    """If all have the same, which spares reading the offsets."""
+    """This is set if all cells have the same size, so that the offsets need not be read."""
 
 
 class TextTable(Record):
-    """Distinct captions, and their embeddings in the same order."""
+    """Distinct captions and their embeddings, in the same order. Neither is stored if workers compute embeddings."""
 
     encoder: Hex
     captions: Shard | None
     embeddings: list[CellShard]
-    """Neither is stored if workers compute the embeddings."""
     truncated: int
 
     def shards(self) -> Iterator[Shard]:
@@ -56,71 +57,71 @@ class TextTable(Record):
 
 
 class Piece(Record):
-    """Row i of each image table belongs to row i of the index."""
+    """Up to a few thousand prepared examples. Row i of each image table belongs to row i of the index."""
 
     first: str
     last: str
-    """The span of names that it covers, by which a later preparation finds pixels to reuse."""
+    """`first` and `last` bound the names of its files, so that a later preparation can find pixels to reuse."""
     index: Shard
     images: dict[int, list[CellShard]]
     wanted_from: dict[int, int]
-    """At each size, an image whose shorter side is below this has an empty cell."""
+    """At each size, an image whose shorter side is below this value has an empty cell."""
     own_embeddings: list[CellShard] = []
     skipped: Shard | None = None
     test_contents: list[int] = []
-    """A hash of the pixels of each image in a test split."""
+    """Each image in a test split is recorded by a hash of its pixels."""
     text: TextTable | None = None
-    """Its captions that are not among the data set's common ones."""
+    """The table leaves out the captions that are in `Dataset.common_text`."""
 
     def shards(self) -> Iterator[Shard]:
         yield from filter(None, [self.index, self.skipped, *self.own_embeddings])
         yield from (shard for shards in self.images.values() for shard in shards)
-        yield from self.text.shards() if self.text else ()
+        if self.text:
+            yield from self.text.shards()
 
 
 class Pieces(Record):
-    """What became of one unit of work."""
+    """The result of one unit of work. `decoded` counts the images that no earlier piece could supply."""
 
     pieces: list[Piece]
     decoded: int
-    """How many of its images were not found in an earlier piece."""
 
     def shards(self) -> Iterator[Shard]:
         return (shard for piece in self.pieces for shard in piece.shards())
 
 
 class UnknownText(Record):
-    """The characters of captions that the encoder's tokenizer does not know."""
+    """Statistics on the characters in captions that the encoder's tokenizer does not know."""
 
     share: float
-    """Of an example's captions, on average."""
+    """This is the fraction of a caption's characters that are unknown, averaged over the examples."""
     captions: int
-    """How many lose any."""
+    """This many captions have an unknown character. The worst is `example`, which loses the characters in `lost`."""
     example: str
     lost: str
-    """What the example loses."""
 
 
 class Summary(Record):
-    """What was found in a source."""
+    """A summary of what was found in one source."""
 
     path: str
     layout: str
     notes: list[str]
     examples: int
     test: int
-    """In a test split, which is neither trained nor validated on."""
+    """This many images are in a test split, which is used for neither training nor validation."""
     uncaptioned: int
-    """Kept without a caption."""
+    """This many examples were kept although they have no caption."""
     skipped: list[SkipCount]
     unknown_text: UnknownText | None = None
 
 
 class Part(Summary):
+    """One prepared source. The `pieces` table holds each piece's number of examples and its record."""
+
     pieces: Shard
-    """Each piece's number of examples, and its record."""
     contents: dict[str, Hex]
-    """A digest of its examples, and one of its pixels at each size."""
+    """There is one digest of the captions, and one of the pixels at each size."""
 
 
 class Selection(Record):
@@ -132,48 +133,39 @@ class Selection(Record):
     enlarged: int
     too_small: int
     copies: int = 0
-    """Not trained on, since the same picture is held out."""
+    """This many examples are left out of training because the same image is held out."""
 
 
 class Dataset(Record):
-    """The manifest, which is written last."""
+    """The manifest of a prepared dataset, which is written after everything that it refers to."""
 
     id: Hex
     parts: list[Part] = []
     training: dict[str, list[Selection]] = {}
     held_out: dict[str, dict[str, list[Selection]]] = {}
-    """For each stage, its validation sets by name."""
+    """Each stage's validation sets are listed by name."""
     embedding_mode: EmbeddingMode | None = None
     embedding_bytes: int = 0
-    """What the embeddings of the captions take, or would take."""
+    """The caption embeddings take this many bytes, or would if they were cached."""
     common_text: list[TextTable] = []
-    """The empty caption, and those that many pieces share."""
+    """These tables hold the empty caption and the captions that many pieces share."""
     captions: int
     truncated_captions: int
     example_captions: list[str]
     example_embeddings: list[CellShard] = []
-    """Those of `example_captions`, in a run without an encoder."""
-    other_shards: list[Shard] = []
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_parts(cls, raw: Any) -> Any:
-        """A manifest may list whole tables instead of parts. Those are verified, and training prepares anew."""
-        if isinstance(raw, dict) and "index" in raw:
-            tables = [raw["index"], raw.get("embeddings", []), *raw.get("images", {}).values()]
-            return raw | {"other_shards": [shard for table in tables for shard in table]}
-        return raw
+    """A run without an encoder stores the embeddings of `example_captions` here."""
 
     def examples(self) -> dict[str, int]:
-        """How many each stage trains on."""
+        """Returns the number of training examples of each stage."""
         return {stage: sum(chosen.count for chosen in selections) for stage, selections in self.training.items()}
 
     def own_shards(self) -> Iterator[Shard]:
-        """Without those of the pieces."""
+        """Yields the shards that the manifest refers to directly, and not through a piece."""
         held_out = [selections for sets in self.held_out.values() for selections in sets.values()]
         yield from {chosen.mask for selections in [*self.training.values(), *held_out] for chosen in selections}
         yield from (shard for table in self.common_text for shard in table.shards())
-        yield from [*(part.pieces for part in self.parts), *self.example_embeddings, *self.other_shards]
+        yield from (part.pieces for part in self.parts)
+        yield from self.example_embeddings
 
     def has_examples_of(self, other: "Dataset", stage: str) -> bool:
         ours, theirs = self.training[stage], other.training[stage]
