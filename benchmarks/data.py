@@ -1,4 +1,4 @@
-"""Prepares and trains on 20,000 and on 200,000 images, beside Pillow alone.
+"""Measures preparation and training on 20,000 and on 200,000 images, and compares preparation with plain Pillow.
 
 python -m benchmarks.data [--counts 20000 200000] [--repeats 3 1] [--sizes 64]
 """
@@ -31,7 +31,7 @@ _CLASSES = 100
 
 
 def photo(rng: np.random.Generator) -> bytes:
-    """500 x 375, with detail at every scale, so that it weighs what such a photograph does."""
+    """Returns a 500 x 375 JPEG with detail at every scale, so that its file is as large as a photograph's."""
     pixels = np.zeros((375, 500, 3))
     for cells, strength in ((4, 60), (16, 30), (64, 15), (256, 8)):
         coarse = Image.fromarray(rng.integers(0, 256, (cells, cells, 3), dtype=np.uint8))
@@ -42,7 +42,7 @@ def photo(rng: np.random.Generator) -> bytes:
 
 
 def write_data(folder: Path, count: int, originals: list[Path]) -> None:
-    """Sorted by class. Images and captions are hard links, so that both sizes are read from the page cache."""
+    """Writes a dataset sorted by class. Its files are hard links, so that even a large one fits the page cache."""
     for number, choice in enumerate(np.random.default_rng(count).integers(0, len(originals), count)):
         path = folder / f"class-{number * _CLASSES // count:03d}/{number:07d}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,7 +57,7 @@ def _decode(task: tuple[Path, list[int]]) -> None:
 
 
 def pillow_alone(folder: Path, sizes: list[int]) -> float:
-    """With its processes started and its files listed, reading no caption and writing nothing."""
+    """Times decoding and resizing alone, without starting processes, listing files, reading captions or writing."""
     tasks = [(path, sizes) for path in folder.rglob("*.jpg")]
     with multiprocessing.Pool(available_cores()) as pool:
         began = time.monotonic()
@@ -68,8 +68,9 @@ def pillow_alone(folder: Path, sizes: list[int]) -> float:
 def measured(
     *arguments: object, env: dict[str, str] | None = None, watch: Path | None = None
 ) -> tuple[float, int, int]:
-    """The command's seconds, the peak of its processes' summed memory, and the peak size of a folder."""
-    began, memory, disk = time.monotonic(), 0, 0
+    """Runs a command, and returns its seconds, the peak memory of all its processes, and the peak size of `watch`."""
+    began = time.monotonic()
+    memory = disk = 0
     process = psutil.Popen([COMMAND, *map(str, arguments)], stdout=subprocess.DEVNULL, env=os.environ | (env or {}))
     while True:
         with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
@@ -87,7 +88,8 @@ def config_for(root: Path, data: Path, sizes: list[int]) -> dict[str, object]:
 
 
 def preparation(root: Path, data: Path, sizes: list[int], repeats: int) -> tuple[float, float, int, float]:
-    config, runs = write_config(root / "prepare.yaml", config_for(root, data, sizes)), []
+    config = write_config(root / "prepare.yaml", config_for(root, data, sizes))
+    runs = []
     for _ in range(repeats):
         shutil.rmtree(root / "run", ignore_errors=True)
         runs.append((pillow_alone(data, sizes), *measured("prepare", config)[:2]))
@@ -98,8 +100,10 @@ def preparation(root: Path, data: Path, sizes: list[int], repeats: int) -> tuple
 
 
 def training(root: Path, data: Path, minio: Minio, steps: int) -> str:
-    """An upsampler on small crops: the fastest consumer of 64 px images that two cores can be."""
-    store, cache, model = minio.new_store(), root / "cache", {"dims": [8, 16], "attention": [False, False]}
+    """Trains an upsampler on small crops, which is the fastest way for two cores to consume 64 px images."""
+    store = minio.new_store()
+    cache = root / "cache"
+    model = {"dims": [8, 16], "attention": [False, False]}
     stages = [{"name": "base", "image_size": 16}, {"name": "sr", "image_size": 64, "crop_size": 16}]
     config = config_for(root, data, []) | {
         "store": store,
@@ -116,17 +120,14 @@ def training(root: Path, data: Path, minio: Minio, steps: int) -> str:
     _, memory, disk = measured("train", file, "--stage=sr", env=minio.environment, watch=cache / "cascade-cache")
     versions = list(RunStore.at(store, minio.options).stage("sr").lineage())
     seconds, waited = sum(v.train_seconds for v in versions), sum(v.data_seconds or 0 for v in versions)
-    cells = [
-        f"{size / 1e6:,.0f} MB",
-        f"{disk / 1e6:,.0f} MB",
-        f"{32 * steps / seconds:,.0f}",
-        f"{waited / seconds:.2%}",
-    ]
-    return " | ".join([*cells, f"{memory / 1e6:,.0f} MB", f"{loader_alone(file, minio):,.0f}"])
+    return (
+        f"{size / 1e6:,.0f} MB | {disk / 1e6:,.0f} MB | {32 * steps / seconds:,.0f} | {waited / seconds:.2%} | "
+        f"{memory / 1e6:,.0f} MB | {loader_alone(file, minio):,.0f}"
+    )
 
 
 def loader_alone(config: Path, minio: Minio, seconds: float = 20) -> float:
-    """Examples a second, with nothing to train."""
+    """Returns the examples per second that the loader delivers when nothing is trained."""
     import torch
 
     from workers.data.loader import MicroBatches
@@ -135,8 +136,9 @@ def loader_alone(config: Path, minio: Minio, seconds: float = 20) -> float:
     loaded = load_config(config, {"storage_options": minio.options, "retry_for": 1})
     start = RunStore.at(loaded.store, minio.options).current_start()
     with contextlib.closing(LoaderCache(WorkerConfig.of(loaded), torch.device("cpu"), print)) as loader_cache:
-        loader, began, cursor = loader_cache.loader(start, "sr"), time.monotonic(), start.plans["sr"].steps * 32
-        first = cursor
+        loader = loader_cache.loader(start, "sr")
+        first = cursor = start.plans["sr"].steps * 32
+        began = time.monotonic()
         while time.monotonic() - began < seconds:
             loader.step(lambda ahead, at=cursor: MicroBatches((range(at + 32 * ahead, at + 32 * (ahead + 1)),)))
             cursor += 32
@@ -151,7 +153,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1500, help="0 leaves out the training")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        root, rng = Path(name), np.random.default_rng(0)
+        root = Path(name)
+        rng = np.random.default_rng(0)
         originals = [root / f"{number}.jpg" for number in range(_DISTINCT)]
         print(f"A JPEG has {statistics.mean(path.write_bytes(photo(rng)) for path in originals) / 1e3:.0f} kB.\n")
         for path in originals:

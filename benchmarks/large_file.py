@@ -1,4 +1,4 @@
-"""Publishes and reloads one blob of over 5 GB, in a folder and on MinIO, and reports the extra memory.
+"""Saves and reloads a checkpoint file of over 5 GB, in a folder and on MinIO, and reports the extra memory used.
 
 python -m benchmarks.large_file
 """
@@ -25,13 +25,15 @@ _TENSOR_BYTES = 10**8
 
 @contextlib.contextmanager
 def measured(label: str) -> Iterator[None]:
-    """Counts the process's own memory, and not mapped files, which the kernel can drop at will."""
+    """Prints the time and extra memory that a block takes. Mapped files, which the kernel can drop, do not count."""
 
     def used() -> int:
         memory = psutil.Process().memory_info()
         return int(memory.rss - memory.shared)
 
-    readings, done, began = [used()], threading.Event(), time.monotonic()
+    readings = [used()]
+    done = threading.Event()
+    began = time.monotonic()
 
     def watch() -> None:
         while not done.wait(0.01):
@@ -57,7 +59,8 @@ def main() -> None:
     for kind in arguments.store or ("folder", "MinIO"):
         with tempfile.TemporaryDirectory() as name, Minio(Path(name)) as minio:
             store = RunStore.at(f"{name}/run") if kind == "folder" else RunStore.at(minio.new_store(), minio.options)
-            stage, snapshot = store.stage("base"), {"weights": Tensors({str(n): tensor(n) for n in range(count)})}
+            stage = store.stage("base")
+            snapshot = {"weights": Tensors({str(n): tensor(n) for n in range(count)})}
             with measured(f"{kind}, publishing {count * _TENSOR_BYTES / 1e9:.1f} GB"):
                 version = stage.publish(draft_after(None, "aa"), writers(snapshot))
             del snapshot

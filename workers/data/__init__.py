@@ -1,1 +1,1 @@
-"""From a user's files to prepared shards, and from those to the batch for a step."""
+"""Turns a user's files into prepared shards, and those shards into the batch for each step."""

@@ -1,4 +1,4 @@
-"""Turns the text of a caption file, or the value of a table's cell, into captions."""
+"""Extracts captions from caption files and table cells, and detects captions that are really instructions."""
 
 import ast
 import contextlib
@@ -14,10 +14,10 @@ from workers.data.limits import Unusable
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _SAVED_LIST = re.compile(rf"\[(?:(?:{_QUOTED})[,\s]*+)++\]")
-# A class, which may be a word, and four or more coordinates.
+# A bounding box is a class, which may be a word, followed by four or more coordinates.
 _BOX = re.compile(r"([^\s,]++[\s,]++)?([-+]?\.?\d[\d.e-]*+([\s,]++|$)){4,}([^\s,]++([\s,]++\d)?)?")
 _QUIZ_ANSWER = re.compile(r"(yes|no|\d+|[a-e])\.?", re.IGNORECASE)
-# CUB and Oxford Flowers keep ten captions a file there, in lower case.
+# CUB and Oxford Flowers keep ten lower-case captions per file in such a folder.
 _FOLDER_OF_ALTERNATIVES = re.compile(r"(^|/)text(_c10)?/")
 
 
@@ -26,7 +26,7 @@ class SeveralLines(UsageError):
 
 
 def normal_text(text: str) -> str:
-    """One spelling, however the system that wrote it composes accents."""
+    """Returns the text in Unicode NFC, since operating systems compose accents differently."""
     return text if text.isascii() else unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode())
 
 
@@ -36,7 +36,7 @@ def tidy(captions: Iterable[str]) -> list[str]:
 
 
 def captions_in_file(text: str, name: str, meaning: str) -> list[str]:
-    """`meaning` is that of several lines, as `data.caption_lines` gives it."""
+    """Returns the captions in a caption file. `meaning` is the value of `data.caption_lines`."""
     lines = tidy(re.split(r"[\r\n]", text))
     if lines and all(map(_BOX.fullmatch, lines)):
         raise Unusable("only rows of numbers, such as YOLO's boxes, and no caption")
@@ -54,23 +54,25 @@ def captions_in_file(text: str, name: str, meaning: str) -> list[str]:
 
 
 def captions_in_cell(value: Any, encoding: str) -> list[str] | None:
-    """Returns None for a value that is not text."""
+    """Returns the captions in a table cell, or None if its value is not text."""
     if isinstance(value, str) and _SAVED_LIST.fullmatch(value):  # as pandas writes a list or an array
         with contextlib.suppress(ValueError, SyntaxError):
             value = [ast.literal_eval(quoted) for quoted in re.findall(_QUOTED, value)]
-    items, texts = value if isinstance(value, list) else [value], []
+    items = value if isinstance(value, list) else [value]
     if any(map(_speaker, items)):  # LLaVA and ShareGPT: the first answer describes the image
         answer: Any = next((item for item in items if _speaker(item) in ("gpt", "assistant", "model")), {})
         said = answer.get("value") or answer.get("content")
         items = [part.get("text") for part in said if isinstance(part, dict)] if isinstance(said, list) else [said]
         items = [item for item in items if not _QUIZ_ANSWER.fullmatch(str(item).strip())]
+    texts = []
     for item in items:
-        if isinstance(item, dict) and isinstance(item.get("raw"), str):  # Karpathy's, beside its tokens
+        if isinstance(item, dict) and isinstance(item.get("raw"), str):  # Karpathy's splits keep the text there
             texts.append(item["raw"])
         elif isinstance(item, bytes):
             texts.append(decode_text(item, encoding))
         elif isinstance(item, str | int | float) and not isinstance(item, bool):
-            texts += [] if isinstance(item, float) and math.isnan(item) else [str(item)]
+            if not (isinstance(item, float) and math.isnan(item)):
+                texts.append(str(item))
         elif item is not None:
             return None
     return tidy(texts)

@@ -1,4 +1,4 @@
-"""Turns a decoded image into the 8-bit sRGB values that a person sees."""
+"""Converts a decoded image to 8-bit sRGB."""
 
 import functools
 import io
@@ -14,7 +14,7 @@ from workers.data.limits import Unusable
 _SIXTEEN_BIT_WHITE = 65535
 # Cameras and scanners put up to 14 bits into a 16-bit file, without saying so.
 _FOURTEEN_BIT_WHITE = 16383
-# Resampling rings a little beyond black and white.
+# Resampling overshoots black and white a little.
 _FLOAT_OVERSHOOT = 0.1
 _MAX_CLIPPED = 0.8
 
@@ -28,7 +28,7 @@ def is_deep(image: Image.Image) -> bool:
 
 
 def flattened(image: Image.Image, channels: int, source: Source, name: str) -> Image.Image:
-    """Returns the image in sRGB and the run's channels, with 8 bits each and no transparency."""
+    """Returns the image as 8-bit sRGB or greyscale, with transparent areas filled with `data.background`."""
     profile = image.info.get("icc_profile")
     try:
         if is_deep(image):
@@ -44,7 +44,7 @@ def flattened(image: Image.Image, channels: int, source: Source, name: str) -> I
 
 
 def eight_bit(values: NDArray[np.generic], value_range: ValueRange | None, name: str) -> NDArray[np.uint8]:
-    """Scales values of more than 8 bits, which Pillow's own conversion would clip."""
+    """Scales values of more than 8 bits to 8 bits. Pillow's own conversion would clip them."""
     finite = values[np.isfinite(values)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
     if value_range == "per_image":
@@ -72,13 +72,14 @@ def _white_of(dtype: np.dtype[np.generic], low: float, high: float, name: str) -
 
 
 def _grey_of(image: Image.Image, value_range: ValueRange | None, name: str) -> Image.Image:
-    values, clear = np.asarray(image), image.info.get("transparency")
-    is_clear = values == clear if isinstance(clear, int) else None
-    if is_clear is not None:
-        values = np.where(is_clear, 0, values)
+    values = np.asarray(image)
+    transparent_value = image.info.get("transparency")
+    transparent = values == transparent_value if isinstance(transparent_value, int) else None
+    if transparent is not None:
+        values = np.where(transparent, 0, values)
     grey = Image.fromarray(eight_bit(values, image.info.get("declared_range", value_range), name))
-    if is_clear is not None:
-        grey.putalpha(Image.fromarray(~is_clear))
+    if transparent is not None:
+        grey.putalpha(Image.fromarray(~transparent))
     return grey
 
 
@@ -94,12 +95,12 @@ def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
 
 @functools.lru_cache(64)
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None if the profile changes nothing, or is damaged or of another mode, which viewers ignore too."""
+    """Returns None if the profile changes nothing, or if viewers ignore it too: it is damaged or of another mode."""
     try:
         transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
     except ImageCms.PyCMSError:
         return None
-    # Most profiles are some maker's sRGB, and applying one takes longer than decoding the image.
+    # Most profiles are a vendor's version of sRGB, and applying one takes longer than decoding the image.
     levels = np.arange(0, 256, 17, dtype=np.uint8)
     probe = Image.fromarray(np.stack(np.meshgrid(levels, levels, levels), -1).reshape(1, -1, 3)).convert(mode)
     change = np.abs(np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB")))

@@ -1,4 +1,4 @@
-"""Which examples each phase of a curriculum admits. Needs no torch."""
+"""Finds the examples that each phase of a curriculum trains on, without importing torch."""
 
 import contextlib
 import itertools
@@ -21,13 +21,13 @@ _MAX_SHOWN = 5
 
 
 class _Admitted(Record):
-    """For each source, a bit for each example that the stage trains on, compressed."""
+    """The stored result of a phase's filter: a compressed bit mask over the training examples of each source."""
 
     masks: list[str]
 
 
 class PhaseFilter:
-    """Applies a phase's bounds, and remembers enough of what it saw to say why nothing passed."""
+    """Applies a phase's bounds, and records enough of the values it sees to explain an empty result."""
 
     def __init__(self, stage: StageConfig, phase: int) -> None:
         self._key = f"stages.{stage.name}.curriculum[{phase}].where"
@@ -58,8 +58,10 @@ class PhaseFilter:
     def refuse_if_empty(self) -> None:
         if self._passed:
             return
-        for name in (name for name in self._where if name not in self._columns):
-            raise UsageError(f"{self._key}.{name}: no example has this column. {suggest(name, sorted(self._columns))}")
+        for name in self._where:
+            if name not in self._columns:
+                remedy = suggest(name, sorted(self._columns))
+                raise UsageError(f"{self._key}.{name}: no example has this column. {remedy}")
         seen = [
             f"{name} runs from {low:g} to {high:g}" if low <= high else f"{name} has {', '.join(sorted(values))}"
             for (name, (low, high)), values in zip(self._ranges.items(), self._values.values(), strict=True)
@@ -68,8 +70,9 @@ class PhaseFilter:
 
 
 def prepared_rows(data: PreparedData, stage: StageConfig, phase: int) -> list[NDArray[np.intp]]:
-    """For each source. The result is kept with the data, so that only the driver reads every example's columns."""
-    selections, where = data.dataset.training[stage.name], stage.curriculum[phase].where
+    """Returns a phase's rows in each source. The result is stored, so that only the driver reads all columns."""
+    selections = data.dataset.training[stage.name]
+    where = stage.curriculum[phase].where
     rows = [data.part(chosen.part).rows(chosen) for chosen in selections]
     if not where:
         return rows
@@ -80,7 +83,8 @@ def prepared_rows(data: PreparedData, stage: StageConfig, phase: int) -> list[ND
             bits = (np.frombuffer(zlib.decompress(b64decode(mask)), np.uint8) for mask in kept.masks)
             return [own[np.unpackbits(b, count=len(own)).astype(bool)] for own, b in zip(rows, bits, strict=True)]
 
-    sieve, masks = PhaseFilter(stage, phase), []
+    sieve = PhaseFilter(stage, phase)
+    masks = []
     for chosen, own in zip(selections, rows, strict=True):
         part = data.part(chosen.part)
         masks.append(sieve.mask(itertools.compress(part.all_columns(), np.bincount(own, minlength=part.count))))

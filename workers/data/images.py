@@ -1,4 +1,4 @@
-"""Decodes an image file into the picture that a person sees in it."""
+"""Decodes image files to upright 8-bit sRGB, hashes their pixels, and crops them."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from schemas.config.data import Source
 from workers.data.colours import eight_bit, flattened, is_deep
 from workers.data.limits import MAX_PIXELS, Unusable
 
-# Leaves out the formats that Pillow reads by running another program.
+# The formats that Pillow reads by running another program are left out.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM")
 _TOO_LARGE = f"more than the limit of {MAX_PIXELS:,} pixels"
 
@@ -26,7 +26,7 @@ _MAX_COLOURS_OF_A_DRAWING = 64
 
 
 class _Extra(NamedTuple):
-    """A format that Pillow reads through a plugin. In lower case, its name is that of the extra which installs it."""
+    """A format that Pillow reads through a plugin. The pip extra that installs it has its name in lower case."""
 
     format: str
     module: str
@@ -45,9 +45,10 @@ NEEDS_AN_EXTRA = {extra.reason for extra in _EXTRAS}
 
 
 class Picture(NamedTuple):
+    """An image and a hash of its pixels. The hash is the same for any lossless copy and for any config."""
+
     image: Image.Image
     content: int
-    """A hash of its pixels, which is the same for any lossless copy and depends on no key of the config."""
 
 
 def missing_extras() -> list[str]:
@@ -60,13 +61,13 @@ def looks_like_image(start: bytes) -> bool:
 
 
 def read_image(data: bytes, channels: int, source: Source, name: str) -> Picture:
-    """Raises `Unusable` for a file that cannot be decoded, and `UnclearRange` if `source` must say more."""
+    """Decodes a file. Raises `Unusable` if it cannot, and `UnclearRange` if `data.value_range` is needed."""
     image, low_bytes = _decoded(data)
     content = _content_of(image)
     if low_bytes:
         values = (np.asarray(image, np.uint16) << 8 | np.asarray(low_bytes))[..., :3]
-        colours, alpha = eight_bit(values, source.value_range, name), np.asarray(image)[..., 3:]
-        image.paste(Image.fromarray(np.dstack([colours, alpha])))
+        colours = eight_bit(values, source.value_range, name)
+        image.paste(Image.fromarray(np.dstack([colours, np.asarray(image)[..., 3:]])))
     return Picture(flattened(image, channels, source, name), content)
 
 
@@ -75,7 +76,7 @@ def content_of(data: bytes) -> int:
 
 
 def _decoded(data: bytes) -> tuple[Image.Image, Image.Image | None]:
-    """Returns the upright image, and for 16-bit colour its low bytes."""
+    """Returns the upright image and, if it has 16-bit colour, a second image with the low bytes."""
     formats = _formats_for(data)
     with _as_unusable(data):
         image: Any = Image.open(io.BytesIO(data), formats=formats)
@@ -101,7 +102,7 @@ def _formats_for(data: bytes) -> tuple[str, ...]:
 @functools.cache
 def _register(extra: _Extra) -> None:
     plugin = importlib.import_module(extra.module)
-    if extra.format == "HEIF":  # the other registers itself
+    if extra.format == "HEIF":  # the JPEG XL plugin registers itself
         plugin.register_heif_opener()
 
 
@@ -110,14 +111,17 @@ def _as_unusable(data: bytes) -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:
+        if not data:
+            raise Unusable("empty file") from None
+        if looks_like_image(data):
+            raise Unusable("truncated or damaged") from None
         is_page = data[:512].lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype html", b"<html"))
-        reason = "truncated or damaged" if looks_like_image(data) else "a web page, " * is_page + "not an image"
-        raise Unusable(reason if data else "empty file") from None
+        raise Unusable("a web page, not an image" if is_page else "not an image") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise Unusable(_TOO_LARGE) from None
     except MemoryError:
         raise
-    except Exception:  # decoders raise all kinds on damaged files
+    except Exception:  # decoders raise all kinds of exceptions on damaged files
         raise Unusable("truncated or damaged") from None
 
 
@@ -125,7 +129,7 @@ def _declared_range(image: Any) -> tuple[int, int] | None:
     if image.format == "TIFF" and image.tag_v2.get(ExifTags.Base.BitsPerSample) == (12,):
         return 0, 4095
     if image.format == "PPM" and image.mode == "I" and image.tile[0].codec_name != "raw":
-        return 0, 65535  # Pillow stretches the maximum in its header to that
+        return 0, 65535  # Pillow scales the maximum in the file's header to this
     return None
 
 
@@ -138,7 +142,7 @@ def _is_sixteen_bit_colour(image: Any) -> bool:
 
 
 def _low_bytes(data: bytes) -> Image.Image:
-    """Of 16-bit colour, Pillow keeps only the high bytes. Told the opposite byte order, it keeps the low ones."""
+    """Reads 16-bit colour in the opposite byte order, so that Pillow keeps the low bytes instead of the high."""
     image = Image.open(io.BytesIO(data), formats=_FORMATS)
     mode = _raw_mode(image.tile[0])
     swapped = mode[:-1] + ("L" if mode.endswith("B") else "B")
@@ -160,7 +164,7 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def _content_of(image: Image.Image) -> int:
-    """Hashing all pixels would slow preparation. A grid of them tells photographs apart, but not drawings."""
+    """Hashes a grid of pixels, which is fast and tells photographs apart. Drawings need all pixels hashed."""
     pixels = image
     if not is_deep(image) and image.mode != "LAB":
         grid = (min(image.width, _GRID), min(image.height, _GRID))
@@ -172,7 +176,7 @@ def _content_of(image: Image.Image) -> int:
 
 
 def square(image: Image.Image, size: int) -> Image.Image:
-    """The central square, resized."""
+    """Crops the central square and resizes it."""
     side = min(image.size)
     left, top = (image.width - side) / 2, (image.height - side) / 2
     # As in Pillow's `thumbnail`: whole pixels are averaged first, down to no less than twice the size.

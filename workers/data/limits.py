@@ -1,12 +1,11 @@
-"""Bounds on what is read, far above real use, so that a damaged or hostile file is refused at once."""
+"""Sets limits far above real use on what is read, so that a damaged or hostile file is refused early."""
 
-MAX_PIXELS = 178_956_970  # Pillow's own
+MAX_PIXELS = 178_956_970  # the same as Pillow's limit
 MAX_CAPTION_CHARACTERS = 32_768
 MAX_IMAGE_BYTES = 2**29
 MAX_SIDECAR_BYTES = 2**22
 MAX_LINE_CHARACTERS = 2**24
-MAX_MEMBER_BYTES = 2**31
-"""Of any archive member, and of a JSON file, which is read whole."""
+MAX_MEMBER_BYTES = 2**31  # also limits a JSON file, which is read whole
 MAX_BRACE_NAMES = 1_000_000
 
 SEE_ENCODING = "(see `data.encoding`)"

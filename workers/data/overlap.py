@@ -1,9 +1,9 @@
-"""Tells whether two prepared data sets have images in common, wherever they lie and whatever their files are called."""
+"""Detects whether two prepared datasets share images, whatever their paths and file names."""
 
 import hashlib
 from collections.abc import Iterator
 
-from schemas.records.prepared import Dataset, Piece
+from schemas.records.prepared import Dataset
 from workers.data.prepared_data import pieces_of
 from workers.data.shards import ShardReader
 from workers.runtime.keyed_random import permutation
@@ -25,13 +25,14 @@ class StageImages:
         self._sizes = set.intersection(*(set(piece.images) for piece in self._pieces))
 
     def overlap(self, other: "StageImages") -> bool:
-        """Whether a fair share of the smaller set is also in the larger one."""
+        """Returns whether a substantial share of the smaller set is also in the larger one."""
         if not (sizes := self._sizes & other._sizes):
-            return True  # nothing can be compared, and so nothing refused
+            return True  # without a common size, nothing can be compared or refused
         size = min(sizes)
         if self._shards(size) & other._shards(size):  # a shard is named by its contents
             return True
-        ours, theirs = list(self._fingerprints(size)), list(other._fingerprints(size))
+        ours = list(self._fingerprints(size))
+        theirs = list(other._fingerprints(size))
         known = {mark for marks in ours for mark in marks}
         shared = sum(not known.isdisjoint(marks) for marks in theirs)
         if_contained = len(ours) * len(theirs) / max(self._count, other._count)
@@ -41,10 +42,10 @@ class StageImages:
         return {shard.sha256 for piece in self._pieces for shard in piece.images[size] if shard.rows > 1}
 
     def _fingerprints(self, size: int) -> Iterator[tuple[str, str]]:
-        """Yields an image's pixels, which outlast a move, and its file's stamp, which outlasts another `background`."""
+        """Yields each image's pixel hash, which survives a move, and file stamp, which survives a new background."""
         count = 0
         for number in permutation(len(self._pieces), "overlap", self._count):
-            piece: Piece = self._pieces[number]
+            piece = self._pieces[number]
             stamps = self._reader.table(piece.index)["stamp"].to_pylist()
             cells = (cell for shard in piece.images[size] for cell in self._reader.cells(shard))
             for stamp, cell in zip(stamps, cells, strict=True):

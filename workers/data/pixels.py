@@ -1,4 +1,4 @@
-"""How a prepared image is kept: raw while it is small, and compressed without loss when it is large."""
+"""Encodes prepared images: small ones are stored raw, and large ones are compressed without loss."""
 
 import numpy as np
 import pyarrow as pa
@@ -6,12 +6,11 @@ from numpy.typing import NDArray
 
 LARGEST_RAW_SIZE = 128
 
-Pixels = NDArray[np.uint8]
-"""Height, width, channel."""
+Pixels = NDArray[np.uint8]  # [H, W, C]
 
 
 def encode_pixels(pixels: Pixels) -> bytes:
-    """Differences from green and from the row above, under zstd: as small as PNG, and several times as fast."""
+    """Compresses a large image's differences from green and from the row above: as small as PNG, and much faster."""
     if len(pixels) <= LARGEST_RAW_SIZE:
         return pixels.tobytes()
     planes = pixels.transpose(2, 0, 1).copy()

@@ -1,4 +1,4 @@
-"""Text embeddings that the data bring with them."""
+"""Reads the text embeddings that a dataset provides in place of captions."""
 
 import io
 import warnings
@@ -15,7 +15,7 @@ _UNREADABLE = "its embeddings are not an array of numbers, a .npy file or a .saf
 
 
 def fitted_embeddings(value: Any, encoder: Encoder, where: str) -> tuple[NDArray[np.float16], bool]:
-    """Alternative, token, channel. Also says whether tokens were cut."""
+    """Returns the embeddings as `[alternatives, max_tokens, dim]`, and whether any tokens were truncated."""
     array = _array(value)
     if not 1 <= array.ndim <= 3 or not array.size:
         raise Unusable(_UNREADABLE)
@@ -44,7 +44,7 @@ def _array(value: Any) -> NDArray[np.float32]:
     try:
         with warnings.catch_warnings(action="ignore"):
             return np.asarray(_from_file(value) if isinstance(value, bytes) else value, np.float32)
-    except Exception:  # what numpy and safetensors raise on a damaged file shares no base
+    except Exception:  # the errors that numpy and safetensors raise share no base class
         raise Unusable(_UNREADABLE) from None
 
 

@@ -1,4 +1,4 @@
-"""Random access to the examples of a prepared data set, wherever it lies."""
+"""Gives random access to the examples of a prepared dataset, local or remote, and verifies its shards."""
 
 import functools
 import json
@@ -21,6 +21,7 @@ _PIECES_AT_HAND = 1024
 _EMBEDDINGS_AT_HAND = 128
 _EMBEDDING_PAGE_BYTES = 2**20
 _FACTS = ["columns", "width", "height", "captions"]
+_TEXT_COLUMNS = ["captions", "first_embedding", "embeddings"]
 
 
 def pieces_of(part: Part, reader: ShardReader) -> list[Piece]:
@@ -28,20 +29,20 @@ def pieces_of(part: Part, reader: ShardReader) -> list[Piece]:
 
 
 def _embedding(reader: ShardReader, shards: Sequence[CellShard], row: int, *, alone: bool = False) -> bytes:
-    """`alone` fetches none of its neighbours."""
+    """Reads one embedding. Unless `alone` is set, its neighbours are fetched into the cache too."""
     page_rows = 1 if alone else power_of_two_within(_EMBEDDING_PAGE_BYTES / (shards[0].cell_size or 1))
     return reader.cell(shards, row, page_rows)
 
 
 def _columns(line: dict[str, Any]) -> dict[str, Any]:
-    """The source's own, and those that every example has."""
+    """Returns the source's own columns, plus the width, height and caption length that every example has."""
     words = max((len(caption.split()) for caption in line["captions"]), default=0)
     known = {"width": line["width"], "height": line["height"], "caption_words": words}
     return known | dict(json.loads(line["columns"] or "{}"))
 
 
 class PreparedPart:
-    """A row counts through all of the part's pieces."""
+    """Reads the examples of one prepared source. Rows are numbered consecutively across its pieces."""
 
     def __init__(self, part: Part, reader: ShardReader) -> None:
         self._reader = reader
@@ -49,13 +50,11 @@ class PreparedPart:
         self._records = table["record"]
         self._counts = np.array(table["rows"].to_pylist(), np.int64)
         self._ends = np.cumsum(self._counts)
-        at_hand = functools.lru_cache(_PIECES_AT_HAND)
-        self._piece = at_hand(lambda number: Piece.model_validate_json(self._records[number].as_py()))
-        self._text = at_hand(
-            lambda n: reader.table(self._piece(n).index).select(["captions", "first_embedding", "embeddings"])
-        )
-        self._encoded = at_hand(self._encoded_captions)
-        self._facts = at_hand(lambda n: reader.table(self._piece(n).index).select(_FACTS))
+        cached = functools.lru_cache(_PIECES_AT_HAND)
+        self._piece = cached(lambda number: Piece.model_validate_json(self._records[number].as_py()))
+        self._text = cached(lambda number: reader.table(self._piece(number).index).select(_TEXT_COLUMNS))
+        self._encoded = cached(self._encoded_captions)
+        self._facts = cached(lambda number: reader.table(self._piece(number).index).select(_FACTS))
         self.count = int(self._counts.sum())
 
     def _locate(self, row: int) -> tuple[int, int]:
@@ -67,12 +66,12 @@ class PreparedPart:
         return np.flatnonzero(np.unpackbits(bits))
 
     def block_sizes(self, rows: NDArray[np.intp], block_rows: int) -> NDArray[np.int64]:
-        """How many of these rows each block holds. No block spans two pieces."""
+        """Returns how many of these rows each block holds. No block spans two pieces."""
         starts = [np.arange(end - count, end, block_rows) for end, count in zip(self._ends, self._counts, strict=True)]
         return np.diff(rows.searchsorted(np.concatenate(starts)), append=len(rows))
 
     def example(self, row: int) -> dict[str, Any]:
-        """Its line of the index, with the source's other columns under `columns`."""
+        """Returns the example's row of the index, with the source's other columns under `columns`."""
         number, offset = self._locate(row)
         (line,) = self._reader.table(self._piece(number).index).slice(offset, 1).to_pylist()
         return dict(line, columns=json.loads(line["columns"] or "{}"))
@@ -106,16 +105,20 @@ class PreparedPart:
         return self._reader.table(text.captions)["caption"], text.embeddings
 
     def embedding(self, row: int, prompt: str, *, alone: bool) -> bytes:
-        """For a caption of this row that is not a common one."""
+        """Returns the embedding of one of this row's captions, which must not be in `Dataset.common_text`."""
         captions, shards = self._encoded(self._locate(row)[0])
         return _embedding(self._reader, shards, captions.index(prompt).as_py(), alone=alone)
 
 
 class PreparedData:
+    """An open prepared dataset. Reads from a remote store go through a cache on the local disk."""
+
     def __init__(
         self, store: PreparedStore, dataset: Dataset, worker_config: WorkerConfig, *, may_write: bool = False
     ) -> None:
-        self.store, self.dataset, self.may_write = store, dataset, may_write
+        self.store = store
+        self.dataset = dataset
+        self.may_write = may_write
         self.cache = None if store.is_local else PageCache(worker_config.cache, worker_config.cache_size)
         self._reader = reader = ShardReader(store, self.cache)
         self.part = functools.cache(lambda number: PreparedPart(dataset.parts[number], reader))

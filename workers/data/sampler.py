@@ -1,8 +1,8 @@
-"""Which example stands at a position in training. Stored runs resume by this, so it must never change.
+"""Maps each position in training to an example. Stored runs resume by this order, so it must never change.
 
-A small data set is permuted anew each epoch. A large one must be read in runs of neighbours: its blocks are
-permuted, the result is cut into lanes, and the lanes take turns. Neighbouring positions so come from unrelated
-places in the data, while only one block of each lane is needed at a time.
+A small dataset is shuffled fully each epoch. A large one must be read in blocks of neighbouring rows, so its blocks
+are shuffled, the result is cut into lanes, and the lanes take turns. Consecutive positions therefore come from
+unrelated places in the data, while only one block of each lane is needed at a time.
 """
 
 import functools
@@ -20,7 +20,7 @@ _MAX_PERMUTED_WHOLE = 8192
 _BLOCKS_IN_USE = 1 / 24
 _MAX_BLOCK_ROWS = 64
 _MAX_BLOCK_BYTES = 2**21
-# Divisible by the usual numbers of workers, each of which then reads lanes of its own.
+# These are divisible by the usual world sizes, so that each rank reads its own lanes.
 _LANES = (48, 96, 192, 384, 768)
 
 
@@ -34,19 +34,19 @@ def lanes_for(count: int, rows: int) -> int:
 
 
 def examples_in_use(count: int, image_bytes: int) -> int:
-    """How many a cache must hold for none to be fetched twice in an epoch."""
+    """Returns how many examples a cache must hold so that none is fetched twice in an epoch."""
     rows = block_rows(count, image_bytes)
     return count if count <= _MAX_PERMUTED_WHOLE else lanes_for(count, rows) * rows
 
 
 class Order:
-    """An endless stream of epochs, each a permutation of `range(count)`."""
+    """An endless sequence of epochs, each a permutation of `range(count)`. A full block has `rows` examples."""
 
     def __init__(self, block_sizes: NDArray[np.int64], rows: int, *key: int | str) -> None:
-        """`rows` is the size of a full block."""
         self._sizes = block_sizes[block_sizes > 0]
         self._starts = np.cumsum(self._sizes) - self._sizes
-        self.count, self._key = int(self._sizes.sum()), key
+        self.count = int(self._sizes.sum())
+        self._key = key
         self._lanes = lanes_for(self.count, rows)
         self._whole = functools.lru_cache(2)(lambda epoch: permutation(self.count, *key, epoch))
         self._blocks = functools.lru_cache(2)(self._permuted_blocks)
@@ -72,14 +72,14 @@ class Order:
 
 
 class Mixture:
-    """Interleaves endless streams, each within a few examples of its share at any moment."""
+    """Interleaves endless streams by weight. Each stream always stays within a few examples of its exact share."""
 
     def __init__(self, weights: Sequence[float]) -> None:
         exact = [Fraction(str(weight)) for weight in weights]
         self._shares = [(weight / sum(exact[number:])).as_integer_ratio() for number, weight in enumerate(exact)]
 
     def __getitem__(self, position: int) -> tuple[int, int]:
-        """The stream, and the position in it."""
+        """Returns the number of the stream that this position draws from, and the position within that stream."""
         for stream, (numerator, denominator) in enumerate(self._shares[:-1]):
             taken = position * numerator // denominator
             if (position + 1) * numerator // denominator > taken:

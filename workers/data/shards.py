@@ -1,4 +1,7 @@
-"""Arrow shards: small tables that are read whole, and columns of cells that are read a range at a time."""
+"""Writes and reads Arrow shards: small tables that are read whole, and columns of cells that are read by range.
+
+A cell holds one embedding or one image. Small images are stored raw, and large ones are compressed without loss.
+"""
 
 import hashlib
 import itertools
@@ -24,7 +27,8 @@ def power_of_two_within(count: float) -> int:
 
 
 def _file_of(table: pa.Table, compression: str | None) -> pa.Buffer:
-    sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
+    sink = pa.BufferOutputStream()
+    options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
     with pa.ipc.new_file(sink, table.schema, options=options) as writer:
         writer.write_table(table)
     return sink.getvalue()
@@ -39,7 +43,7 @@ def _table_in(data: bytes) -> pa.Table:
 
 
 class CellWriter:
-    """Each cell ends in a checksum, since no reader sees the whole file."""
+    """Writes binary cells to shards. Each cell ends in a checksum, since readers do not fetch the whole file."""
 
     def __init__(self, store: PreparedStore, largest_cell: int) -> None:
         self._store = store
@@ -58,11 +62,12 @@ class CellWriter:
         return self._shards
 
     def _flush(self) -> None:
-        sizes, joined, self._cells = [len(cell) for cell in self._cells], b"".join(self._cells), []
+        cells, self._cells = self._cells, []
+        sizes = [len(cell) for cell in cells]
         offsets = np.array([0, *itertools.accumulate(sizes)], "<i8")
-        column = pa.Array.from_buffers(
-            pa.large_binary(), len(sizes), [None, pa.py_buffer(offsets), pa.py_buffer(joined)]
-        )
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(cells))]
+        del cells  # a shard can be large, and is copied twice more below
+        column = pa.Array.from_buffers(pa.large_binary(), len(sizes), buffers)
         file = _file_of(pa.Table.from_arrays([column], ["data"]), None)
         _, offsets_there, cells_there = pa.ipc.open_file(file).get_batch(0).column(0).buffers()
         self._shards.append(
@@ -76,10 +81,11 @@ class CellWriter:
 
 
 class ShardReader:
-    """Checks all that it reads. With a cache, it fetches a page of neighbouring cells at a time."""
+    """Reads shards and verifies their checksums. With a cache, it fetches a page of neighbouring cells at a time."""
 
     def __init__(self, store: PreparedStore, cache: PageCache | None = None) -> None:
-        self._store, self._cache = store, cache
+        self._store = store
+        self._cache = cache
         self._fetching = weakref.WeakValueDictionary[str, threading.Semaphore]()
         self._lock = threading.Lock()
 
@@ -96,7 +102,8 @@ class ShardReader:
 
     def cell(self, shards: Sequence[CellShard], row: int, page_rows: int) -> bytes:
         number, row = divmod(row, shards[0].rows)
-        shard, first = shards[number], row - row % page_rows
+        shard = shards[number]
+        first = row - row % page_rows
         for fresh in (False, True):  # the damage may lie in the cache alone
             places = self._places(shard, (first, min(first + page_rows, shard.rows), row, row + 1), fresh=fresh)
             page_start, page_end, start, end = places
@@ -117,7 +124,8 @@ class ShardReader:
     def _bytes(self, shard: Shard, page: tuple[int, int], span: tuple[int, int], *, fresh: bool) -> bytes:
         if self._cache is None:
             return self._store.read_range(shard, *span)
-        key, start, size = f"{shard.sha256}:{page}", span[0] - page[0], span[1] - span[0]
+        key = f"{shard.sha256}:{page}"
+        start, size = span[0] - page[0], span[1] - span[0]
         with self._lock:
             turn = self._fetching.setdefault(key, threading.Semaphore())
         with turn:

@@ -1,4 +1,4 @@
-"""Counts the text that an encoder's tokenizer does not know, and refuses captions that lose much."""
+"""Counts the characters that an encoder's tokenizer does not know, and refuses captions that lose too many."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +12,7 @@ MULTILINGUAL_ENCODER = "google/mt5-small"
 
 
 class UnknownTextCounter:
-    """Loads the tokenizer only when it meets a caption that is not ASCII."""
+    """Counts unknown characters in captions. The tokenizer is loaded only when a caption is not ASCII."""
 
     def __init__(self, encoder: Encoder | None) -> None:
         self._encoder = encoder if encoder and encoder.source else None
@@ -28,7 +28,7 @@ class UnknownTextCounter:
         return Tokenizer(self._encoder).lost_characters
 
     def add(self, examples: Iterable[Sequence[str]]) -> None:
-        """Takes the captions of each example."""
+        """Counts some examples, each given as the list of its captions."""
         captioned = [captions for captions in examples if captions]
         self._examples += len(captioned)
         doubtful = list(dict.fromkeys(text for captions in captioned for text in captions if not text.isascii()))

@@ -1,7 +1,6 @@
-"""Checks prepared data against their checksums."""
+"""Verifies prepared data against their checksums."""
 
 import contextlib
-import itertools
 
 from schemas.records.prepared import Shard
 from schemas.records.run import NO_DATASET
@@ -23,7 +22,7 @@ def verify_data(store: PreparedStore, dataset_id: str, result: Verification) -> 
     for part in dataset.parts:
         with contextlib.suppress(DamagedData):  # reported below
             pieces = pieces_of(part, ShardReader(store))
-            shards |= {shard.sha256: shard for shard in itertools.chain.from_iterable(p.shards() for p in pieces)}
+            shards |= {shard.sha256: shard for piece in pieces for shard in piece.shards()}
 
     def problem(shard: Shard) -> str | None:
         try:
@@ -32,6 +31,6 @@ def verify_data(store: PreparedStore, dataset_id: str, result: Verification) -> 
             return str(damage)
         return None
 
-    problems = list(filter(None, in_order(problem, shards.values(), 1, lambda: None)))
+    problems = list(filter(None, in_order(problem, shards.values())))
     result.problems += problems
     result.files += len(shards) - len(problems)

@@ -1,4 +1,4 @@
-"""One small data set in every layout, and short ways to read and prepare data."""
+"""Provides one small dataset in every layout, and helpers that read and prepare data."""
 
 import csv
 import io
@@ -36,7 +36,7 @@ def encoded(image, kind="PNG", **options):
 
 
 def png(number=0, size=8):
-    """Its colour tells its number."""
+    """Returns an image whose colour encodes its number."""
     return encoded(Image.new("RGB", (size, size), (number % 256, number // 256, 200)))
 
 
@@ -50,7 +50,7 @@ def as_bytes(contents):
 
 
 def folder_of(root, files):
-    """None stands for an image."""
+    """Writes files into a folder. A value of None stands for an image."""
     root.mkdir(parents=True, exist_ok=True)
     for name, contents in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -109,16 +109,15 @@ def sidecars(suffix="txt"):
 
 
 def captioned(captions):
-    """An image beside each caption file."""
+    """Returns caption files with an image beside each."""
     files = {f"{stem}.txt": text for stem, text in captions.items()}
     return files | {f"{stem}.png": png(number) for number, stem in enumerate(captions)}
 
 
 def webdataset(sidecar):
-    samples = [
-        {f"{NAMES[n]}.png": png(n)} | {f"{NAMES[n]}.{k}": v for k, v in sidecar(c).items()}
-        for n, c in enumerate(CAPTIONS)
-    ]
+    samples = []
+    for number, (name, caption) in enumerate(zip(NAMES, CAPTIONS, strict=True)):
+        samples.append({f"{name}.{end}": data for end, data in ({"png": png(number)} | sidecar(caption)).items()})
     return {f"0000{n}.tar": tar_of(samples[2 * n] | samples[2 * n + 1]) for n in range(3)}
 
 
@@ -133,8 +132,11 @@ def coco(numbers=range(6)):
 
 
 _URLS = parquet_of({"url": f"https://example.com/{name}", "caption": "x", "key": name} for name in NAMES)
+_KOHYA = rows("k", "v")
+_WITH_LISTS = embedded(lambda data, text: {"image": {"bytes": data, "path": "x"}, "captions": [text]})
+_DOWNLOADED = embedded(lambda data, text: {"url": "https://x", "jpg": data, "caption": text, "status": "success"})
 
-# A name, then the layout to be detected and the files.
+# Each name maps to the layout that must be detected, and the files.
 LAYOUTS = {
     "txt": ("sidecar", images() | sidecars()),
     "caption": ("sidecar", images() | sidecars("caption")),
@@ -149,10 +151,7 @@ LAYOUTS = {
         "kohya",
         images("img/") | {"meta.json": json.dumps({r["k"]: {"caption": r["v"]} for r in rows("k", "v", "/gone/img/")})},
     ),
-    "kohya keys": (
-        "kohya",
-        images() | {"m.json": json.dumps({r["k"][:3]: {"caption": r["v"]} for r in rows("k", "v")})},
-    ),
+    "kohya keys": ("kohya", images() | {"m.json": json.dumps({r["k"][:3]: {"caption": r["v"]} for r in _KOHYA})}),
     "kohya jsonl": ("kohya", images() | {"meta.jsonl": jsonl(*rows("image_path", "caption", "/gone/set/"))}),
     "coco": (
         "coco",
@@ -163,14 +162,7 @@ LAYOUTS = {
         "parquet",
         {"data/train-0.parquet": parquet_of(embedded(lambda b, c: {"image": {"bytes": b, "path": None}, "text": c}))},
     ),
-    "parquet of lists": (
-        "parquet",
-        {
-            "a.parquet": parquet_of(
-                embedded(lambda b, c: {"image": {"bytes": b, "path": "x"}, "captions": [c]}), row_group_size=2
-            )
-        },
-    ),
+    "parquet of lists": ("parquet", {"a.parquet": parquet_of(_WITH_LISTS, row_group_size=2)}),
     "webdataset": ("webdataset", webdataset(lambda caption: {"txt": caption, "json": "{}"})),
     "webdataset json": ("webdataset", webdataset(lambda c: {"json": json.dumps({"caption": c}), "seg.png": png(99)})),
     "img2dataset tars": (
@@ -178,14 +170,7 @@ LAYOUTS = {
         webdataset(lambda caption: {"txt": caption})
         | {f"0000{n}{end}": data for n in range(3) for end, data in ((".parquet", _URLS), ("_stats.json", "{}"))},
     ),
-    "img2dataset parquet": (
-        "parquet",
-        {
-            "00000.parquet": parquet_of(
-                embedded(lambda b, c: {"url": "https://x", "jpg": b, "caption": c, "status": "success"})
-            )
-        },
-    ),
+    "img2dataset parquet": ("parquet", {"00000.parquet": parquet_of(_DOWNLOADED)}),
     "img2dataset files": (
         "sidecar",
         images("00000/") | {f"00000/{n}": c for n, c in sidecars().items()} | {"00000.parquet": _URLS},
@@ -195,7 +180,7 @@ EXPECTED = [(number, [caption]) for number, caption in enumerate(CAPTIONS)]
 
 
 def read(path, captioned=True, text=None, **keys):
-    """Everything in a source, without an encoder or a store."""
+    """Reads everything in a source, without an encoder or a store."""
     stages = [{"name": "base", "image_size": 8, "steps": 1, "model": {"dims": [8]}}]
     text = text or ({} if captioned else None)
     config = load_config({"store": "unused", "data": {"path": str(path)} | keys, "text": text, "stages": stages})
@@ -204,15 +189,14 @@ def read(path, captioned=True, text=None, **keys):
         (scan,) = data_plan.scans
         found = [item for unit in scan.units() for item in decode_unit(data_plan.recipe(0), unit, TaskContext())]
     decoded = [item for item in found if isinstance(item, Decoded)]
+    coloured = [item for item in decoded if item.image.mode == "RGB"]
     return SimpleNamespace(
         layout=scan.layout,
         notes=" ".join(scan.notes),
         decoded=decoded,
         examples={item.example.source: item.example for item in decoded},
         captions={item.example.source: list(item.example.captions) for item in decoded},
-        pairs=sorted(
-            (number_of(item.image), list(item.example.captions)) for item in decoded if item.image.mode == "RGB"
-        ),
+        pairs=sorted((number_of(item.image), list(item.example.captions)) for item in coloured),
         skipped={item.source: item.reason for item in found if isinstance(item, Skipped)},
         test=sum(isinstance(item, InTestSplit) for item in found),
     )
@@ -226,13 +210,11 @@ def prepared(config, report=lambda *_: None, repair=False):
         dataset, decoded = prepare(data_plan, LocalExecutors(in_process=True), report, repair=repair)
     start = make_start(config).model_copy(update={"encoder": encoder})
     data = PreparedData(data_plan.store, dataset, data_plan.worker_config)
-    return SimpleNamespace(
-        dataset=dataset,
-        decoded=decoded,
-        data=data,
-        start=start,
-        stream=lambda name="base": ExampleStream(data, start, name),
-    )
+
+    def stream(name="base"):
+        return ExampleStream(data, start, name)
+
+    return SimpleNamespace(dataset=dataset, decoded=decoded, data=data, start=start, stream=stream)
 
 
 def report_on(config, limit=None, dump=None):

@@ -1,4 +1,4 @@
-"""Files that other trainers misread, and the right result for each."""
+"""Tests files that other trainers misread, files far beyond the limits, and names that lead out of the data."""
 
 import unicodedata
 
@@ -62,52 +62,32 @@ def test_exif_orientation_is_applied(tmp_path, kind):
     exif[0x0112] = 6
     lying.paste("white", (0, 0, 16, 16))
     upright = picture(tmp_path, encoded(lying, kind, exif=exif))
-    assert (upright.size, upright.getpixel((8, 4))[0] > 200, upright.getpixel((8, 28))[0] > 200) == (
-        (16, 32),
-        True,
-        False,
-    )
+    assert upright.size == (16, 32)
+    assert upright.getpixel((8, 4))[0] > 200 >= upright.getpixel((8, 28))[0]
 
 
 def test_images_are_cropped_and_not_stretched_and_the_enlarged_are_counted(config, tmp_path):
     wide = Image.new("RGB", (90, 10), "red")
     wide.paste("blue", (30, 0, 60, 10))
     assert square(wide, 4).getcolors() == square(wide.rotate(90, expand=True), 4).getcolors() == [(16, (0, 0, 255))]
-    root = folder_of(
-        tmp_path / "data", {"wide.png": encoded(wide), "small.png": png(size=4), "large.png": png(size=16)}
-    )
-    training = prepared(changed(config, data__path=root, text=None)).dataset.training
+    files = {"wide.png": encoded(wide), "small.png": png(size=4), "large.png": png(size=16)}
+    training = prepared(changed(config, data__path=folder_of(tmp_path / "data", files), text=None)).dataset.training
     assert [training[stage][0].enlarged for stage in ("base", "sr")] == [1, 2]
 
 
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        *[
-            ("a.JPG", "JPEG"),
-            ("a.jpeg", "JPEG"),
-            ("a.webp", "WEBP"),
-            ("a.bmp", "BMP"),
-            ("a.tif", "TIFF"),
-            ("a.gif", "GIF"),
-        ],
-        *[("a.jpg", "PNG"), ("a.png", "WEBP"), ("a.jpg_large", "JPEG"), ("a", "PNG")],
-    ],
-)
+WELL_NAMED = {"a.JPG": "JPEG", "a.jpeg": "JPEG", "a.webp": "WEBP", "a.bmp": "BMP", "a.tif": "TIFF", "a.gif": "GIF"}
+MISNAMED = {"a.jpg": "PNG", "a.png": "WEBP", "a.jpg_large": "JPEG", "a": "PNG"}
+
+
+@pytest.mark.parametrize(("name", "kind"), (WELL_NAMED | MISNAMED).items())
 def test_every_format_is_read_whatever_its_name(tmp_path, name, kind):
     assert picture(tmp_path, encoded(filled("RGB", "white"), kind), name).getpixel((0, 0)) == (255, 255, 255)
 
 
 def test_damaged_files_are_skipped_with_their_reasons(tmp_path):
     jpeg = encoded(Image.effect_noise((64, 64), 50), "JPEG")
-    files = {
-        "a.png": None,
-        "cut.jpg": jpeg[:-500],
-        "stub.jpg": jpeg[:20],
-        "empty.jpg": b"",
-        "page.jpg": "<!DOCTYPE html>",
-    }
-    root = folder_of(tmp_path, files | {"x.psd": "?"})
+    damaged = {"cut.jpg": jpeg[:-500], "stub.jpg": jpeg[:20], "empty.jpg": b"", "page.jpg": "<!DOCTYPE html>"}
+    root = folder_of(tmp_path, damaged | {"a.png": None, "x.psd": "?"})
     (root / "link.png").symlink_to("gone.png")
     found = read(root, captioned=False)
     assert found.skipped == {

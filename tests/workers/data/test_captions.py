@@ -1,4 +1,4 @@
-"""The text that becomes a caption is the text that was meant."""
+"""Tests that captions are read as their authors meant them."""
 
 import json
 import os
@@ -152,15 +152,13 @@ def test_an_instruction_is_not_taken_for_the_caption(config, tmp_path, asked, qu
     config = with_data(config, tmp_path / "d", files)
     with pytest.raises(UsageError, match=rf"data\.caption_column: .*`{answered}`"):
         prepared(config)
-    assert set(prepared(changed(config, data__caption_column=answered)).stream().batch(range(8)).captions) - {""} == {
-        *answers
-    }
+    batch = prepared(changed(config, data__caption_column=answered)).stream().batch(range(8))
+    assert set(batch.captions) - {""} == set(answers)
 
 
 def test_a_prompt_that_drew_the_image_is_its_caption(config, tmp_path):
-    rows = [
-        {"image": f"{n}.png", "prompt": f"a {c} dot", "negative": "too blurry"} for n, c in enumerate(["red", "blue"])
-    ]
+    prompts = ["a red dot", "a blue dot"]
+    rows = [{"image": f"{n}.png", "prompt": prompt, "negative": "too blurry"} for n, prompt in enumerate(prompts)]
     files = {"0.png": png(0), "1.png": png(1), "metadata.jsonl": jsonl(*rows)}
     assert prepared(with_data(config, tmp_path / "d", files)).dataset.captions == 2
 

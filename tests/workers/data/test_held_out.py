@@ -1,4 +1,4 @@
-"""No picture that is held out is trained on, wherever its copies lie."""
+"""Tests that no held-out image is trained on, wherever its copies lie."""
 
 import json
 
@@ -19,7 +19,7 @@ def numbered(numbers, pattern="{}.png"):
 
 
 def split(config, **data):
-    """The numbers of the pictures that are trained on, and of those held out."""
+    """Returns the numbers of the training images and of the held-out images."""
     made = prepared(changed(config, text=None, data={"validation": 0.3} | json.loads(json.dumps(data, default=str))))
 
     def numbers(selections):
@@ -75,12 +75,9 @@ def test_one_sources_share_is_kept_out_of_anothers_train_split(config, tmp_path)
 
 
 def test_a_validation_source_that_holds_everything_is_refused(config, tmp_path):
+    data, validation = folder_of(tmp_path / "a", numbered(range(3))), folder_of(tmp_path / "b", numbered(ALL))
     with pytest.raises(UsageError, match="is a copy of one that is, leaving none to train on"):
-        split(
-            config,
-            path=folder_of(tmp_path / "a", numbered(range(3))),
-            validation=folder_of(tmp_path / "b", numbered(ALL)),
-        )
+        split(config, path=data, validation=validation)
 
 
 def test_the_name_that_holds_out_everything_is_given(config, tmp_path):
@@ -102,8 +99,5 @@ def test_content_tells_sparse_drawings_apart_and_ignores_how_they_are_stored():
 def test_content_is_pinned_since_a_change_would_move_images_across_the_split():
     noise = (np.arange(100 * 150 * 3) ** 2 % 251).astype(np.uint8).reshape(100, 150, 3)
     photo = Image.fromarray(noise)
-    assert [content_of(data) for data in (png(1), encoded(photo), encoded(photo, "JPEG"))] == [
-        5600253709534850624,
-        166516858501159763,
-        4073361918055826380,
-    ]
+    hashes = [content_of(data) for data in (png(1), encoded(photo), encoded(photo, "JPEG"))]
+    assert hashes == [5600253709534850624, 166516858501159763, 4073361918055826380]

@@ -1,4 +1,4 @@
-"""The keys of prepared data, pinned, since a changed key makes every user prepare again."""
+"""Pins the cache keys of prepared data, since a changed key makes every user prepare again."""
 
 from schemas.config.data import Source
 from schemas.config.loading import load_config

@@ -1,4 +1,4 @@
-"""Every layout, in every kind of place, gives the same examples."""
+"""Tests that every layout gives the same examples in every kind of storage."""
 
 import json
 import shutil
@@ -88,18 +88,13 @@ def test_on_a_hub_and_a_web_server(tmp_path, name):
         with pytest.raises(UsageError, match="does not exist"):
             read("hf://datasets/me/other", storage_options=options)
     with serving_folder(root) as address:
-        assert_whole(read(f"{address}/" + "{00000..00002}.tar" * (name == "webdataset")), layout)
+        assert_whole(read(f"{address}/{{00000..00002}}.tar" if name == "webdataset" else f"{address}/"), layout)
 
 
 def test_at_other_urls(tmp_path):
     files = LAYOUTS["txt"][1]
-    fsspec.filesystem("memory").pipe(
-        {
-            f"/{tmp_path.name}/{name}": path.read_bytes()
-            for name in files
-            for path in [folder_of(tmp_path / "f", files) / name]
-        }
-    )
+    for path in folder_of(tmp_path / "f", files).iterdir():
+        fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/{path.name}", path.read_bytes())
     (tmp_path / "a.zip").write_bytes(zip_of({f"in/{name}": contents for name, contents in files.items()}))
     for url in (f"memory://{tmp_path.name}", (tmp_path / "f").as_uri(), f"zip://in::{tmp_path}/a.zip"):
         assert_whole(read(url), "sidecar")
@@ -124,7 +119,7 @@ def test_the_path_may_name_files(tmp_path, name, path):
 
 
 def test_a_linked_file_keeps_its_name(tmp_path):
-    """As in the Hub's cache."""
+    """The Hugging Face cache stores its files in this way."""
     folder_of(tmp_path, {"blobs/9f2c": LAYOUTS["parquet"][1]["data/train-0.parquet"]})
     (tmp_path / "train.parquet").symlink_to("blobs/9f2c")
     assert_whole(read(tmp_path / "train.parquet"), "parquet")
@@ -144,21 +139,17 @@ def test_sidecars_pair_with_their_images(tmp_path):
     files |= {"c.webp": None, "c.webp.TXT": "null", "sub/b.v3.JPG": None, "sub/b.v3.txt": "three"}
     expected = {"a.png": ["one", "two"], "sub/b.v2.JPG": ["007"], "sub/b.v3.JPG": ["three"], "c.webp": ["null"]}
     assert read(folder_of(tmp_path / "f", files), caption_lines="alternatives").captions == expected
-    assert (
-        read(folder_of(tmp_path, {"a.tar": tar_of(files)}) / "a.tar", caption_lines="alternatives").captions == expected
-    )
+    archive = folder_of(tmp_path, {"a.tar": tar_of(files)}) / "a.tar"
+    assert read(archive, caption_lines="alternatives").captions == expected
 
 
 def test_coco_gives_all_captions_and_its_splits(tmp_path):
     train = json.loads(coco(range(3)))
     train["annotations"] += [{"image_id": 10, "caption": f"more {number}"} for number in range(5)]
-    files = {
-        f"{'train' if n < 3 else 'val' if n < 5 else 'test'}2017/{name}.png": png(n) for n, name in enumerate(NAMES)
-    }
-    files |= {
-        "annotations/captions_train2017.json": json.dumps(train),
-        "annotations/captions_val2017.json": coco([3, 4]),
-    }
+    splits = ["train"] * 3 + ["val"] * 2 + ["test"]
+    files = {f"{splits[n]}2017/{name}.png": png(n) for n, name in enumerate(NAMES)}
+    files["annotations/captions_train2017.json"] = json.dumps(train)
+    files["annotations/captions_val2017.json"] = coco([3, 4])
     found = read(folder_of(tmp_path, files))
     assert [example.split for example in found.examples.values()] == ["train"] * 3 + ["validation"] * 2
     assert (len(found.pairs[0][1]), found.test, found.skipped) == (6, 1, {})
@@ -205,9 +196,8 @@ def test_parquet_rows_without_bytes(tmp_path):
     listed[1]["image"] = {"bytes": None, "path": "files/1.png"}
     listed += [{"image": None, "text": "x", "status": "failed_to_download"}]
     listed += [{"image": {"bytes": None, "path": "../secret.png"}, "text": "x"}]
-    folder_of(
-        tmp_path, {"d/a.parquet": parquet_of(listed), "d/files/1.png": png(1), "secret.png": None, "d/b.parquet": "?"}
-    )
+    files = {"d/a.parquet": parquet_of(listed), "d/files/1.png": png(1), "secret.png": None, "d/b.parquet": "?"}
+    folder_of(tmp_path, files)
     found = read(tmp_path / "d")
     assert found.pairs == EXPECTED
     assert found.skipped["a.parquet#6"] == "no image in its row (failed_to_download)"
@@ -364,11 +354,8 @@ def test_a_missing_file_never_gives_its_caption_to_a_namesake(tmp_path):
 
 def test_clutter_runs_and_link_loops_are_left_out(tmp_path):
     own = ["runs/x/previews/latest.png", "out/0.png", "c.contact-sheet.png", "shared/data/x.png"]
-    markers = {
-        "runs/x/run.json": '{"format": 1, "id": "a", "created": 0}',
-        "out/.cascade-samples": "",
-        "shared/.cascade-prepared": "",
-    }
+    markers = dict.fromkeys(["out/.cascade-samples", "shared/.cascade-prepared"], "")
+    markers["runs/x/run.json"] = '{"format": 1, "id": "a", "created": 0}'
     root = folder_of(tmp_path, dict.fromkeys(["a.png", "verbs/run.png", *own]) | markers | {"verbs/run.json": "{}"})
     (root / "loop").symlink_to(root)
     assert list(read(root, captioned=False).examples) == ["a.png", "verbs/run.png"]

@@ -7,11 +7,9 @@ import zlib
 
 import pytest
 
-from orchestrator.api.inspect_data import report_on_data
-from schemas.config.loading import load_config
 from schemas.errors import UsageError
 from tests.support import changed
-from tests.workers.data.support import folder_of, jsonl, png, read, tar_of, zip_of
+from tests.workers.data.support import folder_of, jsonl, png, read, report_on, tar_of, zip_of
 
 GOOD = {"a.png": png(1), "a.txt": "x"}
 
@@ -44,7 +42,7 @@ def test_an_endless_line_is_refused(tmp_path):
 
 
 def claiming_size(archive, size):
-    """The zip, with this as the size of its last member."""
+    """Returns the zip with `size` recorded as the size of its last member."""
     at = archive.rindex(b"PK\x01\x02") + 24
     return archive[:at] + struct.pack("<I", size) + archive[at + 4 :]
 
@@ -72,7 +70,7 @@ def test_member_names_write_nothing_outside(config, tmp_path, pack):
     files = GOOD | {f"{name}.{end}": contents for name in names for end, contents in (("png", None), ("txt", "x"))}
     archive = folder_of(tmp_path / "x/y", {f"d.{pack.__name__[:3]}": pack(files)}) / f"d.{pack.__name__[:3]}"
     dump = tmp_path / "x/y/dump"
-    report = report_on_data(load_config(changed(config, data__path=archive)), dump, None, lambda *_: None)
+    report = report_on(changed(config, data__path=archive), dump=dump)
     assert {path.parent for path in tmp_path.rglob("*") if path.is_file()} == {archive.parent, dump}
     assert (report.dumped, {item.reason for item in report.skipped}) == (2, {"its name leads out of the archive"})
 
@@ -81,10 +79,8 @@ def test_links_in_a_tar_are_followed_only_within_it(tmp_path):
     folder_of(tmp_path, GOOD)
     with tarfile.open(tmp_path / "d.tar", "w") as archive:
         archive.add(tmp_path / "a.png", "a.png")
-        for name, kind, target in (
-            ("hard", tarfile.LNKTYPE, "a.png"),
-            ("soft", tarfile.SYMTYPE, str(tmp_path / "a.png")),
-        ):
+        links = [("hard", tarfile.LNKTYPE, "a.png"), ("soft", tarfile.SYMTYPE, str(tmp_path / "a.png"))]
+        for name, kind, target in links:
             info = tarfile.TarInfo(f"{name}.png")
             info.type, info.linkname = kind, target
             archive.addfile(info)

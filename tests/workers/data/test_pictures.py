@@ -1,4 +1,4 @@
-"""The pictures that become examples, and their pixels, are those that were meant."""
+"""Tests which images become examples, and that their pixels are decoded correctly."""
 
 import io
 import struct
@@ -14,7 +14,7 @@ from PIL import Image, ImageCms
 from schemas.errors import UsageError
 from tests.support import changed
 from tests.workers.data.support import captioned, encoded, folder_of, parquet_of, png, prepared, read, report_on, tar_of
-from workers.data.preparation import sampling
+from workers.data.sources import catalog
 
 RAMP = np.tile(np.linspace(0, 1, 16), (16, 1))
 PROPHOTO = ([(0.7977, 0.2880, 0), (0.1352, 0.7119, 0), (0.0313, 0.0001, 0.8249)], 1.8)
@@ -27,7 +27,7 @@ def pixels(tmp_path, data, **keys):
 
 
 def profile(primaries, gamma):
-    """The least that makes an ICC profile. Without primaries, it is one of grey."""
+    """Returns a minimal ICC profile, which is greyscale if there are no primaries."""
 
     def xyz(values):
         return b"XYZ " + bytes(4) + struct.pack(">3i", *(round(value * 65536) for value in values))
@@ -153,14 +153,11 @@ def test_a_range_spares_files_that_declare_theirs_and_skips_what_it_would_ruin(t
 
 
 @pytest.mark.parametrize(("kind", "ending", "module"), [("HEIF", "HEIC", "pillow_heif"), ("JXL", "jxl", "pillow_jxl")])
-def test_photos_that_need_an_extra_are_counted_and_read_once_it_is_there(
-    config, tmp_path, monkeypatch, kind, ending, module
-):
+def test_photos_are_read_once_their_extra_is_installed(config, tmp_path, monkeypatch, kind, ending, module):
     pillow_heif.register_heif_opener()
     photo = encoded(Image.new("RGB", (16, 16), "red"), kind, **({"lossless": True} if kind == "JXL" else {}))
-    files = captioned({"a": "red"}) | {
-        f"IMG_{n}.{e}": c for n in range(8) for e, c in ((ending, photo), ("txt", "red"))
-    }
+    files = captioned({"a": "red"})
+    files |= {f"IMG_{n}.{end}": data for n in range(8) for end, data in ((ending, photo), ("txt", "red"))}
     config = changed(config, data__path=folder_of(tmp_path / "d", files))
     with monkeypatch.context() as without:
         without.setitem(sys.modules, module, None)
@@ -200,16 +197,15 @@ def test_a_caption_is_not_torn_between_an_image_and_its_mask(tmp_path):
 
 
 def test_pictures_of_masks_are_examples(tmp_path):
-    files = dict.fromkeys(["mask/1.png", "no_mask/1.png", "no/1.png", "gas_mask.png"]) | captioned(
-        {"face": "x", "face_mask": "y"}
-    )
+    files = dict.fromkeys(["mask/1.png", "no_mask/1.png", "no/1.png", "gas_mask.png"])
+    files |= captioned({"face": "x", "face_mask": "y"})
     assert len(read(folder_of(tmp_path, files), captioned=False).examples) == 6
 
 
 @pytest.mark.parametrize("layout", ["sidecars", "table", "foreign paths", "parquet"])
 def test_a_limit_reads_a_part_of_a_large_source_and_misses_no_caption(config, tmp_path, monkeypatch, layout):
-    monkeypatch.setattr(sampling, "_MIN_FILES", 50)
-    monkeypatch.setattr(sampling, "_MIN_ROWS", 10)
+    monkeypatch.setattr(catalog, "_MIN_FILES", 50)
+    monkeypatch.setattr(catalog, "_MIN_ROWS", 10)
     files = captioned(dict.fromkeys(range(600), "a dot"))
     if layout == "parquet":
         files = {"a.parquet": parquet_of({"jpg": png(number), "text": "a dot"} for number in range(600))}

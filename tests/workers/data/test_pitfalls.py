@@ -1,4 +1,4 @@
-"""Data sets as they are downloaded, in which a careless reader trains on the wrong thing."""
+"""Tests datasets as they are downloaded, in which a careless reader would train on the wrong thing."""
 
 import json
 import os
@@ -27,8 +27,7 @@ from tests.workers.data.support import (
     tar_of,
     zip_of,
 )
-from workers.data.sources import archives as shards
-from workers.data.sources import entries
+from workers.data.sources import archives, entries
 
 
 def splits(root, files):
@@ -118,6 +117,9 @@ def test_other_files_neither_stop_the_run_nor_become_captions(tmp_path, stray):
     assert read(folder_of(tmp_path, LAYOUTS["txt"][1] | stray)).pairs == EXPECTED
 
 
+_KARPATHY = [{"filename": f"00{n}.png", "sentences": [{"raw": caption}]} for n, (caption,) in EXPECTED]
+
+
 @pytest.mark.parametrize(
     "files",
     [
@@ -130,15 +132,7 @@ def test_other_files_neither_stop_the_run_nor_become_captions(tmp_path, stray):
         {"images.tar": tar_of(images()), "metadata.tar": tar_of({"captions.csv": table("image", "text")})},
         {f"{n}.tar": tar_of(dict(list(images().items())[n::2])) for n in range(2)}
         | {"captions.txt": table("image", "text")},
-        images("x/")
-        | {
-            "dataset.json": json.dumps(
-                {
-                    "dataset": "x",
-                    "images": [{"filename": f"00{n}.png", "sentences": [{"raw": c}]} for n, (c,) in EXPECTED],
-                }
-            )
-        },
+        images("x/") | {"dataset.json": json.dumps({"dataset": "x", "images": _KARPATHY})},
     ],
 )
 def test_a_table_finds_its_images_in_other_folders_and_archives(tmp_path, files):
@@ -147,17 +141,10 @@ def test_a_table_finds_its_images_in_other_folders_and_archives(tmp_path, files)
 
 
 def test_containers_and_splits_are_no_captions(tmp_path):
-    files = {
-        "dog.zip": zip_of({"1.png": None}),
-        "train/cat/images/2.png": None,
-        "train/train/3.png": None,
-        "train/4.png": None,
-    }
-    found = read(folder_of(tmp_path / "a", files), captions="folders")
-    assert (list(found.captions.values()), found.skipped) == (
-        [["dog"], ["cat"], ["train"]],
-        {"train/4.png": "no caption"},
-    )
+    files = dict.fromkeys(["train/cat/images/2.png", "train/train/3.png", "train/4.png"])
+    found = read(folder_of(tmp_path / "a", files | {"dog.zip": zip_of({"1.png": None})}), captions="folders")
+    assert list(found.captions.values()) == [["dog"], ["cat"], ["train"]]
+    assert found.skipped == {"train/4.png": "no caption"}
     rows = [{"image": {"bytes": png(), "path": "red_fox/1.png"}}, {"image": {"bytes": png(), "path": None}}]
     found = read(folder_of(tmp_path / "b", {"a.parquet": parquet_of(rows)}), captions="folders")
     assert (list(found.captions.values()), list(found.skipped.values())) == ([["red fox"]], ["no caption"])
@@ -184,9 +171,8 @@ def test_lost_shards_count_by_their_number(config, tmp_path):
 
 @pytest.mark.parametrize("path", ["", "a.parquet"])
 def test_a_replaced_image_is_noticed_behind_a_parquet_path_and_an_old_time(config, tmp_path, path):
-    root = folder_of(
-        tmp_path / "d", {"a.parquet": parquet_of([{"image": {"bytes": b, "path": "a.png"}} for b in (None, png(9))])}
-    )
+    rows = [{"image": {"bytes": data, "path": "a.png"}} for data in (None, png(9))]
+    root = folder_of(tmp_path / "d", {"a.parquet": parquet_of(rows)})
     for number in (1, 2):
         os.utime(folder_of(root, {"a.png": png(number)}) / "a.png", (0, 0))
         made = prepared(changed(config, text=None, data__path=root / path))
@@ -198,7 +184,7 @@ def test_a_replaced_image_is_noticed_behind_a_parquet_path_and_an_old_time(confi
 )
 def test_large_tars_are_divided_among_tasks(config, tmp_path, monkeypatch, files):
     monkeypatch.setattr(entries, "_MAX_ENTRIES", 2)
-    monkeypatch.setattr(shards, "_LARGE_TAR", 0)
+    monkeypatch.setattr(archives, "_LARGE_TAR", 0)
     made = prepared(changed(config, text=None, data__path=folder_of(tmp_path / "d", files)))
     assert made.dataset.parts[0].pieces.rows == 3
     assert {number_of(image) for image in made.stream().batch(range(6)).pixels} == set(range(6))
@@ -219,7 +205,7 @@ def test_init_finds_captions_under_another_name(tmp_path):
     ("name", "start"), [("cat.{}.png", ""), ("{}/image.png", "/old/set/"), ("images/{}.png", "C:/x/")]
 )
 def test_the_work_on_a_table_grows_with_its_length_alone(tmp_path, monkeypatch, name, start):
-    """Counted in SQLite's own instructions."""
+    """The work is counted in SQLite instructions, which do not depend on the machine."""
     steps, connect = [], sqlite3.connect
 
     def counting(*arguments, **options):
@@ -231,10 +217,8 @@ def test_the_work_on_a_table_grows_with_its_length_alone(tmp_path, monkeypatch, 
         names = [name.format(number) for number in range(count)]
         listed = delimited(["image", "text"], *([start + name, "x"] for name in names))
         steps.clear()
-        assert (
-            len(read(folder_of(tmp_path / str(count), dict.fromkeys(names, png()) | {"t.csv": listed})).examples)
-            == count
-        )
+        root = folder_of(tmp_path / str(count), dict.fromkeys(names, png()) | {"t.csv": listed})
+        assert len(read(root).examples) == count
         return len(steps)
 
     monkeypatch.setattr(sqlite3, "connect", counting)

@@ -42,7 +42,7 @@ def config(config, folder):
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """The captions that reach the encoder."""
+    """Records the captions that reach the encoder."""
     seen, batches = [], TextEncoder.batches
     monkeypatch.setattr(TextEncoder, "batches", lambda self, prompts: seen.extend(prompts) or batches(self, prompts))
     return seen
@@ -54,9 +54,8 @@ def shards_in(store):
 
 def assert_same_batches(one, other):
     first, second = (made.stream("sr").batch(range(150)) for made in (one, other))
-    assert all(
-        torch.equal(getattr(first, name), getattr(second, name)) for name in ("images", "low_resolution", "text")
-    )
+    for name in ("images", "low_resolution", "text"):
+        assert torch.equal(getattr(first, name), getattr(second, name))
 
 
 def test_only_what_changed_is_done_again_and_the_result_is_that_of_a_fresh_start(config, folder, tmp_path, encoded):
@@ -118,9 +117,8 @@ def test_adding_examples_moves_none_across_the_split(config, tmp_path, kind):
                 f"{name}-{n}.parquet": parquet_of({"jpg": png(k)} for k in half) for n, half in enumerate(halves)
             },
         }
-        made = prepared(
-            changed(config, data__path=folder_of(tmp_path / name, files[kind]), text=None, data__validation=0.25)
-        )
+        root = folder_of(tmp_path / name, files[kind])
+        made = prepared(changed(config, data__path=root, text=None, data__validation=0.25))
         part, (chosen,) = made.data.part(0), made.dataset.held_out["base"]["validation"]
         return {number_of(part.pixels(row, 8, 3, 1)) for row in part.rows(chosen)}
 
@@ -204,12 +202,9 @@ def test_a_run_keeps_its_choice_of_embeddings(config, tmp_path):
 
 def test_a_run_without_an_encoder_previews_and_samples(config, tmp_path):
     rows = [{"jpg": png(n), "text": f"row {n}", "clip": [[float(n)] * 4]} for n in range(6)]
-    config = changed(
-        config, data__path=folder_of(tmp_path / "own", {"a.parquet": parquet_of(rows)}), data__embeddings="clip"
-    )
-    run = train(
-        changed(config, text={"encoder": None, "dim": 4, "max_tokens": 1}, preview={"count": 4}, defaults__steps=2)
-    )
+    root = folder_of(tmp_path / "own", {"a.parquet": parquet_of(rows)})
+    config = changed(config, data__path=root, data__embeddings="clip", preview={"count": 4}, defaults__steps=2)
+    run = train(changed(config, text={"encoder": None, "dim": 4, "max_tokens": 1}))
     assert RunStore.at(config["store"]).preview().prompts == ["row 0", "row 1", "row 3", "row 4"]
     first, second = (run.sample(embeddings=[[value] * 4])[0] for value in (1, 500))
     assert first.tobytes() != second.tobytes()
@@ -230,12 +225,11 @@ def test_data_ten_times_the_cache_train_from_s3_to_the_same_weights(config, mini
 
 
 def test_a_damaged_cache_is_fetched_again(config, minio, tmp_path):
-    config = changed(
-        config, data__prepared=minio.new_store(), storage_options=minio.options, data__cache=tmp_path / "cache"
-    )
+    cache = tmp_path / "cache"
+    config = changed(config, data__prepared=minio.new_store(), storage_options=minio.options, data__cache=cache)
     first = prepared(config)
     first.stream("sr").batch(range(150))
-    for number, page in enumerate((tmp_path / "cache").rglob("*.page")):
+    for number, page in enumerate(cache.rglob("*.page")):
         page.write_bytes(bytes(page.stat().st_size // (1 + number % 2)))
     assert_same_batches(prepared(config), prepared(changed(config, data__prepared=None)))
 

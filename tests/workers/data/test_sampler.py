@@ -8,6 +8,7 @@ from workers.distributed.process_group import ProcessGroup
 from workers.runtime.keyed_random import derive, permutation
 
 IMAGE_BYTES = 64 * 64 * 3
+BLOCK_COUNTS = st.integers(1, 300) | st.integers(1100, 1600)
 
 
 def order_of(count, seed=0):
@@ -16,19 +17,14 @@ def order_of(count, seed=0):
 
 
 def test_the_random_streams_never_change():
-    """Stored runs would no longer resume to the same weights."""
+    """If they changed, stored runs would no longer resume to the same weights."""
     assert derive(0, "base", 0) == 5888638132621198523
     assert permutation(6, 0, "base", 0).tolist() == [2, 1, 3, 0, 5, 4]
     assert [order_of(20_000)[0][position] for position in (0, 1, 48, 10**9)] == [2948, 5884, 7922, 15530]
 
 
 @settings(max_examples=30)
-@given(
-    st.integers(1, 300) | st.integers(1100, 1600),
-    st.sampled_from([1, 16, 32]),
-    st.integers(0, 2**40),
-    st.integers(0, 10**6),
-)
+@given(BLOCK_COUNTS, st.sampled_from([1, 16, 32]), st.integers(0, 2**40), st.integers(0, 10**6))
 def test_every_epoch_is_a_permutation(blocks, rows, seed, epoch):
     sizes = np.random.default_rng(seed).integers(0, rows + 1, blocks)  # held-out rows leave blocks short or empty
     sizes[0] = 1
@@ -56,11 +52,8 @@ def test_data_sorted_by_class_mix_as_under_a_full_shuffle(count):
     def mixing(rows):
         classes = np.array(rows[: 125 * 64]).reshape(-1, 64) * 10 // count
         counts = np.array([np.bincount(batch, minlength=10) for batch in classes])
-        return (
-            (counts > 0).sum(axis=1).mean(),
-            np.abs(counts / 64 - 0.1).sum(axis=1).mean(),
-            (np.diff(classes) == 0).mean(),
-        )
+        present = (counts > 0).sum(axis=1).mean()
+        return present, np.abs(counts / 64 - 0.1).sum(axis=1).mean(), (np.diff(classes) == 0).mean()
 
     order, _ = order_of(count)
     present, imbalance, repeats = mixing([order[position] for position in range(8000)])

@@ -1,4 +1,4 @@
-"""Tables as people and spreadsheets save them."""
+"""Tests tables as people and spreadsheets save them."""
 
 import json
 import tempfile
@@ -109,9 +109,8 @@ def test_a_table_that_could_be_misread_is_refused(tmp_path, contents, message):
         captions(tmp_path, contents)
 
 
-texts = st.text(
-    st.characters(exclude_categories=["Cs", "Cc"]) | st.sampled_from(",;\t|\"' \n"), min_size=1, max_size=20
-)
+characters = st.characters(exclude_categories=["Cs", "Cc"]) | st.sampled_from(",;\t|\"' \n")
+texts = st.text(characters, min_size=1, max_size=20)
 
 
 @given(
@@ -159,7 +158,8 @@ values = st.recursive(
     st.sampled_from(["captions.csv", "metadata.jsonl", "captions.json"]), words | st.binary(max_size=40), st.booleans()
 )
 def test_any_text_gives_a_result_or_a_clear_error(name, contents, with_header):
-    result_or_clear_error(IMAGES | {name: b"image,caption\n" * with_header + as_bytes(contents)})
+    header = b"image,caption\n" if with_header else b""
+    result_or_clear_error(IMAGES | {name: header + as_bytes(contents)})
 
 
 @settings(max_examples=200)

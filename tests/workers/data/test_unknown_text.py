@@ -1,4 +1,4 @@
-"""Captions and prompts that the encoder cannot read. These use the real t5-small, as its vocabulary is the subject."""
+"""Tests text that the encoder cannot read. The real t5-small is used, since its vocabulary is the subject."""
 
 import pytest
 
@@ -37,18 +37,16 @@ def test_what_t5_small_loses_is_counted_and_refused(caption, lost):
 
 def test_what_t5_small_reads_is_not_refused():
     encoder = resolve_encoder(TextConfig())
-    assert (
-        unknown_text_in(["Un café à côté", "Ein großer Bär", "a photo of <sks> {dog}", "a “red” dot"], encoder) is None
-    )
+    readable = ["Un café à côté", "Ein großer Bär", "a photo of <sks> {dog}", "a “red” dot"]
+    assert unknown_text_in(readable, encoder) is None
     unknown = unknown_text_in(["a red dot"] * 9 + ["a cat on a sofa 🐈"], encoder)
     assert (unknown.captions, unknown.lost) == (1, "🐈")
     check_readable(unknown, TextConfig(), "data")
 
 
 def test_training_is_refused_until_the_loss_is_accepted(config, tmp_path):
-    config = changed(
-        config, data__path=folder_of(tmp_path / "d", CHINESE), data__prepared=tmp_path / "p", defaults__steps=1
-    )
+    root = folder_of(tmp_path / "d", CHINESE)
+    config = changed(config, data__path=root, data__prepared=tmp_path / "p", defaults__steps=1)
     with pytest.raises(UsageError, match=r"cannot read 100\.0% .*google/mt5-small.*text\.max_unknown"):
         train(config)
     assert "Training would be refused. text.encoder" in report_on(config).warnings[-1]
@@ -67,20 +65,17 @@ def test_an_mt5_that_knows_the_script_trains_and_tells_the_captions_apart(config
     T5Tokenizer(vocab=vocabulary, extra_ids=0).save_pretrained(tmp_path / "mt5")
     shape = MT5Config(vocab_size=len(vocabulary), d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
     MT5EncoderModel(shape).save_pretrained(tmp_path / "mt5")
-    config = changed(
-        config, data__path=folder_of(tmp_path / "d", CHINESE), text__encoder=tmp_path / "mt5", defaults__steps=1
-    )
+    root = folder_of(tmp_path / "d", CHINESE)
+    config = changed(config, data__path=root, text__encoder=tmp_path / "mt5", defaults__steps=1)
     assert len(train(config).sample("红色的方块")) == 1
-    red, blue = TextEncoder(resolve_encoder(load_config(config).text), torch.device("cpu")).encode(
-        ["红色的方块", "蓝色的方块"]
-    )
+    encoder = TextEncoder(resolve_encoder(load_config(config).text), torch.device("cpu"))
+    red, blue = encoder.encode(["红色的方块", "蓝色的方块"])
     assert not torch.equal(red, blue)
 
 
 def test_a_data_set_of_ones_own_is_checked_too(config, tmp_path):
-    (tmp_path / "own.py").write_text(
-        "import torch\ndef pairs():\n    return [(torch.zeros(3, 8, 8), '红色')] * 4\n", "utf-8"
-    )
+    code = "import torch\ndef pairs():\n    return [(torch.zeros(3, 8, 8), '红色')] * 4\n"
+    (tmp_path / "own.py").write_text(code, "utf-8")
     with pytest.raises(UsageError, match=r"cannot read 100\.0% .* stages\.base\.dataset"):
         train(changed(config, defaults__dataset=f"{tmp_path}/own.py:pairs"))
 

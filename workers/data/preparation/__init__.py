@@ -1,1 +1,1 @@
-"""Turns examples into shards, in tasks that any process can run, and that are harmless to repeat."""
+"""Turns examples into shards, in tasks that any process can run and that are safe to repeat."""

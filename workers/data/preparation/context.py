@@ -1,4 +1,4 @@
-"""What the steps of one preparation share."""
+"""Holds what the steps of a preparation share, and finds the results of earlier preparations to reuse."""
 
 from dataclasses import dataclass
 from typing import TypeVar
@@ -13,18 +13,21 @@ Result = TypeVar("Result", Pieces, TextTable)
 
 @dataclass(frozen=True)
 class PreparationContext:
+    """What all steps of one preparation need. With `repair`, stored results are verified before they are reused."""
+
     worker_config: WorkerConfig
     store: PreparedStore
     executors: ExecutorFactory
     report: Report
     repair: bool
-    """Whether earlier results are read and checked before they are trusted."""
 
     def result(self, key: str, kind: type[Result]) -> Result | None:
+        """Returns the stored result of an earlier task, or None if the task must be run."""
         found = self.store.result(key, kind)
-        try:
-            for shard in found.shards() if found and self.repair else ():
-                self.store.read_shard(shard)
-        except DamagedData:
-            return None
+        if found and self.repair:
+            try:
+                for shard in found.shards():
+                    self.store.read_shard(shard)
+            except DamagedData:
+                return None
         return found

@@ -1,4 +1,4 @@
-"""What preparation asks of whoever lends it processes, and how it keeps them busy."""
+"""Defines the executors that run preparation tasks, and an ordered parallel map that keeps them busy."""
 
 import collections
 import concurrent.futures
@@ -15,7 +15,7 @@ _MIN_THREADS, _MAX_THREADS = 8, 1024
 
 
 class TaskContext:
-    """What a helper keeps from task to task."""
+    """The state that an executor's process keeps between tasks, such as a loaded text encoder."""
 
     def __init__(self, device: str = "cpu") -> None:
         self.device = device
@@ -23,37 +23,43 @@ class TaskContext:
         self.closed = False
 
     def check(self) -> None:
-        """Lets a task in a thread end early, as nothing can kill it."""
+        """Raises `Stopped` once the executor is closed, since a task that runs in a thread cannot be killed."""
         if self.closed:
             raise Stopped
 
 
 class TaskExecutor(Protocol):
+    """Runs up to `size` tasks concurrently."""
+
     size: int
-    """How many tasks they take at once."""
 
     def call(self, function: Callable[[T, TaskContext], R], task: T) -> R:
-        """Waits for the result. Called from many threads."""
+        """Runs a task and waits for its result. Many threads call this concurrently."""
 
     def close(self) -> None:
-        """Ends the tasks that still run."""
+        """Stops the tasks that are still running."""
 
 
 class ExecutorFactory(Protocol):
+    """Creates an executor that suits the number of images or captions to prepare."""
+
     def for_images(self, count: int) -> TaskExecutor: ...
 
     def for_text(self, count: int) -> tuple[TaskExecutor, int]:
-        """Also says how many captions make one call worth its cost."""
+        """Returns an executor, and the number of captions that make one call worth its overhead."""
 
 
-# Called with what is being prepared, the count done and the total. It may raise, to give up.
+# It is called with what is being prepared, the count done and the total. It may raise to stop the preparation.
 Report = Callable[[str, int, int], None]
 
 
-def in_order(work: Callable[[T], R], items: Iterable[T], at_once: int, tick: Callable[[], None]) -> Iterator[R]:
-    """Like `map`, in threads, taking only a few items ahead. `tick` is called at least every half second."""
-    threads = min(max(2 * at_once, _MIN_THREADS), _MAX_THREADS)
-    pool, pending = concurrent.futures.ThreadPoolExecutor(threads), collections.deque[concurrent.futures.Future[R]]()
+def in_order(
+    work: Callable[[T], R], items: Iterable[T], concurrency: int = 1, tick: Callable[[], None] = lambda: None
+) -> Iterator[R]:
+    """Works like `map` in threads, reading only a few items ahead. It calls `tick` at least every half second."""
+    threads = min(max(2 * concurrency, _MIN_THREADS), _MAX_THREADS)
+    pool = concurrent.futures.ThreadPoolExecutor(threads)
+    pending = collections.deque[concurrent.futures.Future[R]]()
 
     def first() -> R:
         while True:

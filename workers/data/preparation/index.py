@@ -1,13 +1,10 @@
-"""The index of a piece: a line for each example, with all that is known of it but its pixels."""
+"""Builds the index of a piece, which has a row for each example with everything but its pixels."""
 
 import json
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
-from schemas.records.prepared import Skipped
-from workers.data.images import Picture
 from workers.data.sources.examples import Example
 from workers.runtime.keyed_random import uniform
 
@@ -29,21 +26,9 @@ INDEX = pa.schema(
 )
 
 
-class ImageFacts(NamedTuple):
-    content: int
-    width: int
-    height: int
-
-    @classmethod
-    def of(cls, picture: Picture) -> "ImageFacts":
-        return cls(picture.content, *picture.image.size)
-
-    @property
-    def shorter_side(self) -> int:
-        return min(self.width, self.height)
-
-
 class IndexWriter:
+    """Builds the index of a piece, which has a row for each example with everything but its pixels."""
+
     def __init__(self) -> None:
         self._lines: list[tuple[Any, ...]] = []
         self._embeddings = 0
@@ -51,18 +36,15 @@ class IndexWriter:
     def __len__(self) -> int:
         return len(self._lines)
 
-    def add(self, example: Example, facts: ImageFacts, embeddings: int, *, truncated: bool, stamp: str = "") -> None:
+    def add(
+        self, example: Example, content: int, size: tuple[int, int], embeddings: int, truncated: bool, stamp: str = ""
+    ) -> None:
         columns = json.dumps(example.columns) if example.columns else ""
         about = (example.source, example.captions, columns, example.split, uniform("validation", example.identity))
-        self._lines.append((*about, *facts, self._embeddings, embeddings, truncated, stamp))
+        self._lines.append((*about, content, *size, self._embeddings, embeddings, truncated, stamp))
         self._embeddings += embeddings
 
     def table(self) -> pa.Table:
         columns = list(zip(*self._lines, strict=True)) or [()] * len(INDEX)
-        return pa.Table.from_arrays(
-            [pa.array(c, field.type) for c, field in zip(columns, INDEX, strict=True)], schema=INDEX
-        )
-
-
-def skipped_table(skipped: Sequence[Skipped]) -> pa.Table:
-    return pa.Table.from_pylist([item.model_dump() for item in skipped])
+        arrays = [pa.array(column, field.type) for column, field in zip(columns, INDEX, strict=True)]
+        return pa.Table.from_arrays(arrays, schema=INDEX)

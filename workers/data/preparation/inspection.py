@@ -1,4 +1,4 @@
-"""The task behind `cascade data`: reads a unit as preparation would, and stores nothing."""
+"""Runs the task behind `cascade data`, which reads a unit as preparation would but stores nothing."""
 
 import itertools
 import posixpath
@@ -13,7 +13,7 @@ from schemas.records.prepared import Skipped
 from workers.data.images import square
 from workers.data.preparation.executor import TaskContext
 from workers.data.preparation.index import IndexWriter
-from workers.data.preparation.pieces import Decoded, InTestSplit, Recipe, decode_unit
+from workers.data.preparation.pieces import InTestSplit, Recipe, decode_unit
 from workers.data.sources.entries import Unit
 from workers.runtime.keyed_random import uniform
 
@@ -21,6 +21,8 @@ THUMBNAIL = 160
 
 
 class Dump(NamedTuple):
+    """Where and at which size `cascade data --dump` writes images."""
+
     folder: Path
     prefix: str
     size: int
@@ -28,6 +30,8 @@ class Dump(NamedTuple):
 
 
 class InspectionTask(NamedTuple):
+    """The arguments of `inspect_unit`."""
+
     recipe: Recipe
     unit: Unit
     thumbnails: int
@@ -36,45 +40,50 @@ class InspectionTask(NamedTuple):
 
 
 class Thumbnail(NamedTuple):
+    """An image for the contact sheet. Those with the lowest random `draw` are shown, which makes a fair sample."""
+
     draw: float
-    """The lowest are shown, which makes a fair sample."""
     source: str
     captions: list[str]
     image: Image.Image
 
 
 class Inspected(NamedTuple):
+    """What was found in one unit. `dumped` maps rows of the index to the names of their dumped files."""
+
     index: pa.Table
     skipped: list[Skipped]
     test_contents: list[int]
     thumbnails: list[Thumbnail]
     dumped: dict[int, str]
-    """File names by row."""
 
 
 def inspect_unit(task: InspectionTask, task_context: TaskContext) -> Inspected:
-    index, skipped, test, thumbnails, dumped = IndexWriter(), [], [], list[Thumbnail](), {}
+    index = IndexWriter()
+    skipped, test_contents = [], []
+    thumbnails: list[Thumbnail] = []
+    dumped = {}
     for found in itertools.islice(decode_unit(task.recipe, task.unit, task_context), task.limit):
-        if not isinstance(found, Decoded) or found.image is None or found.facts is None:
-            skipped += [found] if isinstance(found, Skipped) else []
-            test += [found.content] if isinstance(found, InTestSplit) else []
-            continue
-        example, image, dump = found.example, found.image, task.dump
-        if dump and min(image.size) >= dump.min_size:
-            stem = posixpath.splitext(posixpath.basename(example.source))[0]
-            dumped[len(index)] = name = (
-                f"{dump.prefix}-{len(index):04d}-{re.sub(r'[^A-Za-z0-9_]+', '-', stem)[:48]}.png"
-            )
-            _bare(square(image, dump.size)).save(dump.folder / name, compress_level=1)
-        draw = uniform("sheet", example.source)
-        if len(thumbnails) < task.thumbnails or draw < thumbnails[-1].draw:
-            thumbnail = Thumbnail(draw, example.source, list(example.captions), _bare(square(image, THUMBNAIL)))
-            thumbnails = sorted([*thumbnails, thumbnail], key=lambda item: item.draw)[: task.thumbnails]
-        index.add(example, found.facts, len(found.embeddings), truncated=found.truncated)
-    return Inspected(index.table(), skipped, test, thumbnails, dumped)
+        if isinstance(found, Skipped):
+            skipped.append(found)
+        elif isinstance(found, InTestSplit):
+            test_contents.append(found.content)
+        elif image := found.image:
+            example = found.example
+            if (dump := task.dump) and min(image.size) >= dump.min_size:
+                stem = re.sub(r"[^A-Za-z0-9_]+", "-", posixpath.splitext(posixpath.basename(example.source))[0])
+                dumped[len(index)] = name = f"{dump.prefix}-{len(index):04d}-{stem[:48]}.png"
+                _bare_square(image, dump.size).save(dump.folder / name, compress_level=1)
+            draw = uniform("sheet", example.source)
+            if len(thumbnails) < task.thumbnails or draw < thumbnails[-1].draw:
+                thumbnail = Thumbnail(draw, example.source, list(example.captions), _bare_square(image, THUMBNAIL))
+                thumbnails = sorted([*thumbnails, thumbnail], key=lambda item: item.draw)[: task.thumbnails]
+            index.add(example, found.content, image.size, len(found.embeddings), found.truncated)
+    return Inspected(index.table(), skipped, test_contents, thumbnails, dumped)
 
 
-def _bare(image: Image.Image) -> Image.Image:
-    """A colour profile would make a viewer show something else than the model sees."""
+def _bare_square(image: Image.Image, size: int) -> Image.Image:
+    """Crops an image and drops its colour profile, with which a viewer would not show what the model sees."""
+    image = square(image, size)
     image.info.clear()
     return image

@@ -1,4 +1,4 @@
-"""Notices captions that are the instruction which a vision model was given, and not its answer."""
+"""Detects captions that are the instruction that a vision model was given, and not its answer."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -16,12 +16,12 @@ _INSTRUCTION = re.compile(
 
 
 def is_prose(value: object) -> bool:
-    """Whether a cell holds several words."""
+    """Returns whether a cell holds several words."""
     return isinstance(value, str) and bool(_PROSE.match(value))
 
 
 def check_not_instructions(examples: Sequence[tuple[Sequence[str], Mapping[str, Any]]], source: Source) -> None:
-    """Takes the captions and the other columns of some examples, and asks where a column looks more like a caption."""
+    """Raises if another column looks more like the caption. Each example is its captions and its other columns."""
     captioned = [(captions[0], columns) for captions, columns in examples if captions]
     if source.caption_column or source.embeddings or source.captions != "auto" or not captioned:
         return

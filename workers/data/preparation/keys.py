@@ -1,7 +1,7 @@
-"""The text that the keys of prepared data are digests of.
+"""Writes the text that is hashed into the cache keys of prepared data.
 
-It is written out here, so that renaming a class or a field changes no key. A changed key makes users prepare again,
-and strands a run whose source is gone. So add a new field only where it differs from how data were read without it.
+The text is spelled out here, so that renaming a class or a field changes no key. A changed key makes users prepare
+again, and strands a run whose source is gone. So include a new field only when it differs from the earlier behaviour.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +15,7 @@ from workers.data.sources.files import File, Member
 
 # Raise this only when prepared data can no longer be trained on.
 PREPARATION = 2
-# Raise this when the same files are read differently. A run keeps the data set that it has, until its files change.
+# Raise this when the same files are read differently. A run keeps its dataset until its files change.
 READING = 3
 
 
@@ -41,7 +41,7 @@ def describe_source(source: Source) -> dict[str, Any]:
 
 
 def describe_needs(needs: DataRequirements) -> list[Any]:
-    """Returns all that the manifest depends on, beside the files and the encoder."""
+    """Returns everything that the manifest depends on, apart from the files and the encoder."""
     parts = [[describe_source(need.source), need.for_validation, sorted(need.sizes.items())] for need in needs.parts]
     training = {stage: _sequence(uses, map(_use, uses)) for stage, uses in needs.training.items()}
     validation = {

@@ -1,4 +1,4 @@
-"""The task that turns one unit of a source into pieces."""
+"""Runs the task that turns one unit of a source into pieces: shards of pixels and embeddings, and their index."""
 
 import contextlib
 import functools
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from PIL import Image
 
 from schemas.errors import UsageError
@@ -18,8 +19,9 @@ from workers.data.limits import Unusable
 from workers.data.pixels import encode_pixels
 from workers.data.precomputed_embeddings import fitted_embeddings
 from workers.data.preparation.executor import TaskContext
-from workers.data.preparation.index import ImageFacts, IndexWriter, skipped_table
+from workers.data.preparation.index import IndexWriter
 from workers.data.preparation.keys import READING, describe_source, describe_unit
+from workers.data.preparation.text import embedding_bytes
 from workers.data.shards import CellWriter, ShardReader, write_table
 from workers.data.sources.entries import Unit
 from workers.data.sources.examples import Example, Rules, UnitReader
@@ -32,7 +34,7 @@ _MAX_ROWS = 2048
 
 @dataclass(frozen=True)
 class Recipe:
-    """How every unit of a source is prepared."""
+    """The settings with which every unit of a source is prepared."""
 
     worker_config: WorkerConfig
     rules: Rules
@@ -40,7 +42,7 @@ class Recipe:
     channels: int
     encoder: Encoder | None
     lone_archive: str = ""
-    """The path of an archive whose name the names of its members leave out."""
+    """If the source is a single archive, this is its path, which the names of its members leave out."""
 
     @functools.cached_property
     def pixels_key(self) -> str:
@@ -50,36 +52,39 @@ class Recipe:
         return digest([READING, place, self.channels, source.background, source.value_range])[:12]
 
     def key(self, unit: Unit) -> str:
-        rules, own = self.rules, self.rules.source.embeddings and self.encoder
+        rules = self.rules
         source = describe_source(rules.source)
         source = {key: value for key, value in source.items() if key not in ("path", "max_unusable", "split_by")}
         reading: list[Any] = [source, rules.captioned, rules.splits, rules.train_classes]
-        reading += ["only test"] * rules.only_test
+        if rules.only_test:
+            reading.append("only test")
+        own = rules.source.embeddings and self.encoder
         shape = own and [bool(own.source), own.dim, own.max_tokens]
         return digest([self.pixels_key, reading, sorted(self.sizes.items()), shape, describe_unit(unit)])
 
 
 class PieceTask(NamedTuple):
+    """The arguments of `prepare_unit`. `previous` lists earlier pieces that may hold some of the unit's images."""
+
     recipe: Recipe
     unit: Unit
     donors: Sequence[Piece]
-    """Earlier pieces that may hold some of its images."""
 
 
 class Decoded(NamedTuple):
+    """An example with its decoded image and that image's hash, unless the caller did not want the image."""
+
     example: Example
-    image: Image.Image | None
-    facts: ImageFacts | None
-    """Both are None if the image was not wanted."""
     embeddings: Sequence[Any]
     truncated: bool
+    image: Image.Image | None = None
+    content: int = -1
 
 
 class InTestSplit(NamedTuple):
-    """An image that is only decoded so that no copy of it is trained on."""
+    """A test image's hash, which keeps its copies out of training. It is -1 if the image was not decoded."""
 
     content: int
-    """Negative if it was not decoded."""
 
 
 def decode_unit(
@@ -110,11 +115,11 @@ def _decoded(example: Example, recipe: Recipe, *, wanted: bool) -> Decoded | Ski
         if example.embeddings is not None and recipe.encoder:
             embeddings, truncated = fitted_embeddings(example.embeddings, recipe.encoder, example.source)
         if not wanted:
-            return Decoded(example, None, None, embeddings, truncated)
+            return Decoded(example, embeddings, truncated)
         picture = read_image(example.image or b"", recipe.channels, recipe.rules.source, example.source)
     except Unusable as error:
         return Skipped(source=example.source, reason=str(error))
-    return Decoded(example, picture.image, ImageFacts.of(picture), embeddings, truncated)
+    return Decoded(example, embeddings, truncated, picture.image, picture.content)
 
 
 def prepare_unit(task: PieceTask, task_context: TaskContext) -> Pieces:
@@ -127,21 +132,25 @@ def prepare_unit(task: PieceTask, task_context: TaskContext) -> Pieces:
 
 
 def _prepare(task: PieceTask, store: PreparedStore, donors: "_Donors", task_context: TaskContext) -> Pieces:
-    recipe, pieces, decoded = task.recipe, [], 0
+    recipe = task.recipe
+    pieces = []
+    decoded = 0
     writer = _PieceWriter(store, recipe)
-    for found in decode_unit(recipe, task.unit, task_context, donors.lack):
-        if not isinstance(found, Decoded):
-            writer.leave_out(found)
-            continue
-        if len(writer.index) == _MAX_ROWS:
-            pieces.append(writer.finish(task.unit))
-            writer = _PieceWriter(store, recipe)
-        if found.image is None or found.facts is None:
-            writer.add(found, *donors.take(found.example.stamp))
+    for found in decode_unit(recipe, task.unit, task_context, donors.lacks):
+        if isinstance(found, Skipped):
+            writer.skipped.append(found.model_dump())
+        elif isinstance(found, InTestSplit):
+            writer.test_contents.append(found.content)
         else:
-            cells = {size: cell_of(found.image, size, least) for size, least in recipe.sizes.items()}
-            writer.add(found, found.facts, cells)
-            decoded += 1
+            if len(writer.index) == _MAX_ROWS:
+                pieces.append(writer.finish(task.unit))
+                writer = _PieceWriter(store, recipe)
+            if found.image is None:
+                writer.add(found, *donors.take(found.example.stamp))
+            else:
+                cells = {size: cell_of(found.image, size, least) for size, least in recipe.sizes.items()}
+                writer.add(found, found.content, found.image.size, cells)
+                decoded += 1
     return Pieces(pieces=[*pieces, writer.finish(task.unit)], decoded=decoded)
 
 
@@ -153,26 +162,19 @@ def cell_of(image: Image.Image, size: int, least: int) -> bytes:
 
 class _PieceWriter:
     def __init__(self, store: PreparedStore, recipe: Recipe) -> None:
-        self._store, self._recipe = store, recipe
+        self._store = store
+        self._recipe = recipe
         self.index = IndexWriter()
         self._images = {size: CellWriter(store, size * size * recipe.channels) for size in recipe.sizes}
-        self._embeddings = CellWriter(
-            store, 2 * recipe.encoder.dim * recipe.encoder.max_tokens if recipe.encoder else 1
-        )
-        self._skipped: list[Skipped] = []
-        self._test: list[int] = []
+        self._embeddings = CellWriter(store, embedding_bytes(recipe.encoder) if recipe.encoder else 1)
+        self.skipped: list[dict[str, str]] = []
+        self.test_contents: list[int] = []
 
-    def leave_out(self, found: Skipped | InTestSplit) -> None:
-        if isinstance(found, Skipped):
-            self._skipped.append(found)
-        else:
-            self._test.append(found.content)
-
-    def add(self, found: Decoded, facts: ImageFacts, cells: dict[int, bytes]) -> None:
+    def add(self, found: Decoded, content: int, original_size: tuple[int, int], cells: dict[int, bytes]) -> None:
         stamp = f"{self._recipe.pixels_key}:{found.example.stamp}"
-        self.index.add(found.example, facts, len(found.embeddings), truncated=found.truncated, stamp=stamp)
-        for side, cell in cells.items():
-            self._images[side].add(cell)
+        self.index.add(found.example, content, original_size, len(found.embeddings), found.truncated, stamp)
+        for size, cell in cells.items():
+            self._images[size].add(cell)
         for embedding in found.embeddings:
             self._embeddings.add(embedding.tobytes())
 
@@ -184,34 +186,36 @@ class _PieceWriter:
             images={size: writer.finish() for size, writer in self._images.items()},
             wanted_from=self._recipe.sizes,
             own_embeddings=self._embeddings.finish(),
-            skipped=write_table(self._store, skipped_table(self._skipped)) if self._skipped else None,
-            test_contents=self._test,
+            skipped=write_table(self._store, pa.Table.from_pylist(self.skipped)) if self.skipped else None,
+            test_contents=self.test_contents,
         )
 
 
 class _Donors:
-    """The pixels of unchanged images, which are copied instead of decoded again."""
+    """Finds unchanged images in earlier pieces, so that their pixels are copied instead of decoded again."""
 
     def __init__(self, pieces: Sequence[Piece], recipe: Recipe, store: PreparedStore) -> None:
-        reader, self._sizes, prefix = ShardReader(store), recipe.sizes, f"{recipe.pixels_key}:"
+        reader = ShardReader(store)
+        prefix = f"{recipe.pixels_key}:"
+        self._sizes = recipe.sizes
         self._cells: Callable[[CellShard], list[bytes]] = functools.lru_cache(2 * len(recipe.sizes))(reader.cells)
-        self._places: dict[str, tuple[Piece, int, ImageFacts]] = {}
+        self._places: dict[str, tuple[Piece, int, int, tuple[int, int]]] = {}
         for piece in (piece for piece in pieces if piece.images.keys() >= recipe.sizes.keys()):
             for row, line in enumerate(reader.table(piece.index).drop_columns(["captions", "columns"]).to_pylist()):
                 if not line["stamp"].startswith(prefix):
                     break
-                facts = ImageFacts(line["content"], line["width"], line["height"])
-                side = facts.shorter_side
+                side = min(original_size := (line["width"], line["height"]))
                 if all(piece.wanted_from[size] <= side or least > side for size, least in self._sizes.items()):
-                    self._places[line["stamp"].removeprefix(prefix)] = (piece, row, facts)
+                    self._places[line["stamp"].removeprefix(prefix)] = (piece, row, line["content"], original_size)
 
-    def lack(self, stamp: str) -> bool:
+    def lacks(self, stamp: str) -> bool:
         return stamp not in self._places
 
-    def take(self, stamp: str) -> tuple[ImageFacts, dict[int, bytes]]:
-        piece, row, facts = self._places[stamp]
+    def take(self, stamp: str) -> tuple[int, tuple[int, int], dict[int, bytes]]:
+        """Returns an image's hash, its original width and height, and its cell at each size."""
+        piece, row, content, original_size = self._places[stamp]
         cells = {}
-        for side, least in self._sizes.items():
-            number, offset = divmod(row, piece.images[side][0].rows)
-            cells[side] = self._cells(piece.images[side][number])[offset] if facts.shorter_side >= least else b""
-        return facts, cells
+        for size, least in self._sizes.items():
+            number, offset = divmod(row, piece.images[size][0].rows)
+            cells[size] = self._cells(piece.images[size][number])[offset] if min(original_size) >= least else b""
+        return content, original_size, cells

@@ -1,4 +1,4 @@
-"""A look at a config's sources, which tells whether they are prepared, and what preparing them takes."""
+"""Examines a config's sources to find whether they are already prepared, and what preparing them takes."""
 
 import contextlib
 import functools
@@ -25,7 +25,10 @@ from workers.store.run_store import INTERACTIVE_RETRY_SECONDS
 
 
 class DataPlan(contextlib.ExitStack):
-    """Writes nothing, and does each step only when it is asked for."""
+    """Lists and scans a config's sources lazily, and writes nothing.
+
+    `reading` applies to the training sources only. With a `limit`, only a sample of a large source is listed.
+    """
 
     def __init__(
         self,
@@ -36,16 +39,21 @@ class DataPlan(contextlib.ExitStack):
         reading: Reading = "splits",
         limit: int | None = None,
     ) -> None:
-        """`reading` is that of the training sources. With a `limit`, a large source is only sampled."""
         super().__init__()
-        self.config, self.worker_config, self.encoder = config, worker_config, encoder
+        self.config = config
+        self.worker_config = worker_config
+        self.encoder = encoder
         self.needs = DataRequirements(config)
-        self._reading, self._limit = reading, limit
-        outline = describe_needs(self.needs) + [reading] * (reading != "splits")
+        self._reading = reading
+        self._limit = limit
+        outline = describe_needs(self.needs)
+        if reading != "splits":
+            outline.append(reading)
         self.key = digest([outline, encoder and encoder.identity])
         asked = config.text.embeddings if config.text else "auto"
-        # The two differ in their last bits, so a run keeps its first choice.
-        self._mode = asked if asked != "auto" else previous.embedding_mode if previous and previous.encoder else None
+        # Cached and computed embeddings differ in their last bits, so a run keeps its first choice.
+        recorded = previous.embedding_mode if previous and previous.encoder else None
+        self._mode = recorded if asked == "auto" else asked
 
     @functools.cached_property
     def store(self) -> PreparedStore:
@@ -74,14 +82,15 @@ class DataPlan(contextlib.ExitStack):
 
     @property
     def is_partial(self) -> bool:
-        """Whether `limit` has left out files or rows."""
+        """This is true if `limit` has left out files or rows."""
         catalogs = [listing.catalog for listing in self.listings]
         is_sampled = any(isinstance(catalog, SampledCatalog) and catalog.share < 1 for catalog in catalogs)
         return is_sampled or any(found.listing.has_unread_rows for found in self.scans)
 
     def recipe(self, part: int) -> Recipe:
-        sizes, listing = self.needs.parts[part].sizes, self.listings[part]
-        lone = (listing.source.path or "") * listing.lone_archive
+        listing = self.listings[part]
+        sizes = self.needs.parts[part].sizes
+        lone = (listing.source.path or "") if listing.lone_archive else ""
         return Recipe(self.worker_config, self.scans[part].rules, sizes, self.needs.channels, self.encoder, lone)
 
     @functools.cached_property
@@ -93,12 +102,12 @@ class DataPlan(contextlib.ExitStack):
         return stamps
 
     def dataset_id(self, mode: EmbeddingMode | None, *, lacks_extras: bool = False) -> str:
-        """Changes whenever preparing again could give something else."""
+        """Returns an id that changes whenever preparing again could give a different result."""
         return digest([self.key, self._files, mode, *([missing_extras()] if lacks_extras else [])])
 
     @functools.cached_property
     def prepared(self) -> Dataset | None:
-        """What is there of the sources as they are now, or as they last were if they are out of sight."""
+        """This is the prepared dataset of the current files, or the latest one if the sources cannot be reached."""
         if not self.needs.parts:
             return Dataset(id=NO_DATASET, captions=0, truncated_captions=0, example_captions=[])
         try:
@@ -118,14 +127,14 @@ class DataPlan(contextlib.ExitStack):
         return dataset.embedding_mode == self.mode_for(dataset.embedding_bytes)
 
     def check_sources(self) -> None:
-        """Refuses what can be seen to fail without reading any image."""
+        """Raises the errors that can be found without reading any image."""
         for found in self.scans:
             found.check_usable(found.examples, found.skipped)
 
     def examples(self) -> dict[str, int]:
-        """How many each stage trains on: a guess, until the data are prepared."""
+        """Returns the number of training examples of each stage, which is an estimate until the data are prepared."""
         if self.prepared:
-            for part in self.prepared.parts:  # another run may have prepared them, and accepted more
+            for part in self.prepared.parts:  # another run may have had a higher `text.max_unknown`
                 check_readable(part.unknown_text, self.config.text, part.path)
             return self.prepared.examples()
         self.check_sources()
@@ -142,5 +151,5 @@ class DataPlan(contextlib.ExitStack):
         return sum(listing.catalog.mark() for listing in self.listings)
 
     def local_paths(self) -> list[str]:
-        """The folders of this machine that preparation reads."""
+        """Returns the folders on this machine that preparation reads."""
         return [listing.root for listing in self.listings if not listing.volume.url]

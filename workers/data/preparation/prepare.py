@@ -1,4 +1,4 @@
-"""Prepares a config's data. Every task records its result, so a second attempt does only what is left."""
+"""Prepares a config's data. Every task stores its result, so a second attempt does only what is left."""
 
 import contextlib
 import itertools
@@ -32,9 +32,10 @@ _PIECES_LOOKED_AT = 8
 
 
 class Outcome(NamedTuple):
+    """The prepared dataset, and the number of images that had to be decoded because they could not be reused."""
+
     dataset: Dataset
     decoded: int
-    """The other images were found prepared."""
 
 
 def prepare(
@@ -45,24 +46,25 @@ def prepare(
     repair: bool = False,
     most_units: int | None = None,
 ) -> Outcome:
-    """`most_units` takes only the start of each source, and is for a place that is thrown away."""
-    return _Preparation(
-        data_plan, PreparationContext(data_plan.worker_config, data_plan.store, executors, report, repair), most_units
-    ).run()
+    """Prepares all sources. `most_units` reads only the start of each, and is meant for a temporary store."""
+    context = PreparationContext(data_plan.worker_config, data_plan.store, executors, report, repair)
+    return _Preparation(data_plan, context, most_units).run()
 
 
 class _Preparation:
     def __init__(self, data_plan: DataPlan, shop: PreparationContext, most_units: int | None) -> None:
         self._most_units = most_units
-        self._data_plan, self._shop, self._store = data_plan, shop, shop.store
+        self._data_plan = data_plan
+        self._shop = shop
+        self._store = shop.store
         self._reader = ShardReader(shop.store)
         self._total = sum(scan.splits.total() + total_of(scan.skipped) for scan in data_plan.scans)
         self._done = self._decoded = 0
         self._lacks_extras = False
-        self._contents: list[str] = []
 
     def run(self) -> Outcome:
-        data_plan, needs, encoder = self._data_plan, self._data_plan.needs, self._data_plan.encoder
+        data_plan = self._data_plan
+        needs, encoder = data_plan.needs, data_plan.encoder
         with contextlib.closing(self._shop.executors.for_images(self._total)) as executor:
             parts = [self._images(number, executor) for number in range(len(needs.parts))]
         splits = {stage: StageSplit(stage, needs, [part.tally for part in parts]) for stage in needs.training}
@@ -77,7 +79,7 @@ class _Preparation:
         example_captions, example_embeddings = self._examples(parts[first.use.part], first.mask)
         dataset = Dataset(
             id=data_plan.dataset_id(mode, lacks_extras=self._lacks_extras),
-            parts=[self._part(*pair) for pair in zip(parts, self._contents, strict=True)],
+            parts=list(map(self._part, parts)),
             training={stage: list(map(self._selection, split.training)) for stage, split in splits.items()},
             held_out={
                 stage: {name: list(map(self._selection, choices)) for name, choices in split.held_out.items()}
@@ -97,13 +99,13 @@ class _Preparation:
         return Outcome(dataset, self._decoded)
 
     def _images(self, number: int, executor: TaskExecutor) -> PartInWork:
-        scan, recipe, shop = self._data_plan.scans[number], self._data_plan.recipe(number), self._shop
-        part = PartInWork(
-            SourceStatistics(scan, self._data_plan.encoder), Earlier(self._store, scan.rules.source.path), []
-        )
+        data_plan, shop = self._data_plan, self._shop
+        scan, recipe = data_plan.scans[number], data_plan.recipe(number)
+        part = PartInWork(SourceStatistics(scan, data_plan.encoder), Earlier(self._store, scan.rules.source.path))
 
         def work(unit: Unit) -> tuple[int, list[tuple[Piece, pa.Table, list[tuple[str, str]]]]]:
-            key, decoded = recipe.key(unit), 0
+            key = recipe.key(unit)
+            decoded = 0
             if (made := shop.result(key, Pieces)) is None:
                 task = PieceTask(recipe, scan.loaded(unit), part.earlier.between(unit.first, unit.last))
                 made = executor.call(prepare_unit, task)
@@ -117,16 +119,16 @@ class _Preparation:
         def tick() -> None:
             shop.report("images", self._done, max(self._total, self._done))
 
-        # Units that carry their files weigh on this process.
-        contents, at_once = "", min(executor.size, _MAX_CARRIED) if scan.listing.reader.has_copies else executor.size
+        # A unit that carries the contents of its files takes memory in this process.
+        at_once = min(executor.size, _MAX_CARRIED) if scan.listing.reader.has_copies else executor.size
         for decoded, pieces in in_order(work, itertools.islice(scan.units(), self._most_units), at_once, tick):
             self._decoded += decoded
             for piece, index, skipped in pieces:
                 part.pieces.append(piece)
                 part.tally.add(index, skipped, piece.test_contents)
                 self._done += index.num_rows + len(skipped) + len(piece.test_contents)
-                contents = digest([contents, index["captions"].to_pylist()]) if index.num_rows else contents
-        self._contents.append(contents)
+                if index.num_rows:
+                    part.captions_digest = digest([part.captions_digest, index["captions"].to_pylist()])
         summary = part.tally.summary()
         if scan.rules.only_test and not summary.examples:
             raise UsageError(f"{summary.path} has no usable test split. Give the test set's own path with --data.")
@@ -137,10 +139,11 @@ class _Preparation:
     def _skipped(self, piece: Piece) -> list[tuple[str, str]]:
         return list(zip(*self._reader.table(piece.skipped).to_pydict().values(), strict=True)) if piece.skipped else []
 
-    def _part(self, part: PartInWork, captions: str) -> Part:
+    def _part(self, part: PartInWork) -> Part:
         pieces = part.pieces
         table = pa.table({"rows": [p.index.rows for p in pieces], "record": [p.model_dump_json() for p in pieces]})
-        contents = {"captions": digest([captions, [shard.sha256 for p in pieces for shard in p.own_embeddings]])}
+        embeddings = [shard.sha256 for piece in pieces for shard in piece.own_embeddings]
+        contents = {"captions": digest([part.captions_digest, embeddings])}
         for size in pieces[0].images:
             contents[str(size)] = digest([shard.sha256 for piece in pieces for shard in piece.images[size]])
         return Part(**dict(part.tally.summary()), pieces=write_table(self._store, table), contents=contents)
@@ -156,27 +159,26 @@ class _Preparation:
         )
 
     def _examples(self, part: PartInWork, mask: Mask) -> tuple[list[str], list[CellShard]]:
-        """A few training captions for previews, and without an encoder their embeddings."""
+        """Returns a few training captions for previews and, if the run has no encoder, their embeddings."""
         encoder = self._data_plan.encoder
         if encoder is None:
             return [], []
         ends = np.cumsum([piece.index.rows for piece in part.pieces])
         places: dict[str, tuple[Piece, int]] = {}
-        for number in _spread(
-            list(dict.fromkeys(ends.searchsorted(np.flatnonzero(mask)[::16], "right"))), _PIECES_LOOKED_AT
-        ):
+        with_examples = list(dict.fromkeys(ends.searchsorted(np.flatnonzero(mask)[::16], "right")))
+        for number in _spread(with_examples, _PIECES_LOOKED_AT):
             piece = part.pieces[number]
             lines = self._reader.table(piece.index).filter(mask[ends[number] - piece.index.rows : ends[number]])
             for line in lines.to_pylist():
-                labels = (
-                    line["captions"]
-                    if encoder.source
-                    else (line["captions"] or [line["source"]])[: min(line["embeddings"], 1)]
-                )
+                labels = line["captions"]
+                if not encoder.source:
+                    labels = (labels or [line["source"]])[:1] if line["embeddings"] else []
                 places |= dict.fromkeys(labels, (piece, line["first_embedding"]))
         captions = _spread(sorted(places), _EXAMPLE_CAPTIONS)
+        if encoder.source:
+            return captions, []
         writer = CellWriter(self._store, 1)
-        for piece, row in () if encoder.source else map(places.__getitem__, captions):
+        for piece, row in (places[caption] for caption in captions):
             writer.add(self._reader.cell(piece.own_embeddings, row, 1))
         return captions, writer.finish()
 

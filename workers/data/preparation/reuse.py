@@ -4,7 +4,7 @@ import bisect
 import contextlib
 from collections.abc import Sequence
 
-from schemas.records.prepared import Dataset, Piece, TextTable
+from schemas.records.prepared import Piece, TextTable
 from schemas.records.run import digest
 from workers.data.prepared_data import pieces_of
 from workers.data.shards import ShardReader
@@ -16,11 +16,13 @@ def source_key(path: str | None) -> str:
 
 
 class Earlier:
+    """The latest preparation of a source, from which unchanged images and captions are copied."""
+
     def __init__(self, store: PreparedStore, path: str | None) -> None:
-        dataset: Dataset | None = store.latest(source_key(path))
+        dataset = store.latest(source_key(path))
         self.common_text: Sequence[TextTable] = dataset.common_text if dataset else []
         self._pieces: list[Piece] = []
-        if part := next((part for part in (dataset.parts if dataset else ()) if part.path == path), None):
+        if dataset and (part := next((part for part in dataset.parts if part.path == path), None)):
             with contextlib.suppress(DamagedData):
                 pieces = (piece for piece in pieces_of(part, ShardReader(store)) if piece.index.rows)
                 self._pieces = sorted(pieces, key=lambda piece: piece.last)

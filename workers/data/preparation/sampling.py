@@ -13,16 +13,20 @@ _OF_EXAMPLES = {*IMAGE_SUFFIXES, *TEXT_SUFFIXES, "json", "cls"}
 
 
 class SampledCatalog(Catalog):
-    """A hash of the name up to its first dot decides, so an image stays with its caption file and its table's row."""
+    """A catalog that keeps only a sample of a large source, for a quick look at it.
+
+    Files are sampled by a hash of their name up to the first dot, so an image stays with its caption file and its row.
+    """
 
     def __init__(self, examples: int) -> None:
         super().__init__()
-        self._files, self._rows = max(_MIN_FILES, 5 * examples), max(_MIN_ROWS, 5 * examples)
+        self._files = max(_MIN_FILES, 5 * examples)
+        self.max_rows = self._rows = max(_MIN_ROWS, 5 * examples)
+        self.share = 1.0
         self._kept = Counter[str]()
+        # Other suffixes are sampled only once they have many files, since a few such files may be tables.
         self._thinned = {"", *IMAGE_SUFFIXES}
-        """Other kinds of file join these once there are many. A few may be tables."""
         self._db.create_function("draw", 1, _draw)
-        self.share, self.max_rows = 1.0, self._rows
 
     def add(self, file: File, *, chosen: bool = True) -> int:
         if not self.would_list(file.name):

@@ -1,4 +1,4 @@
-"""Chooses the examples that a stage trains on and those that it holds out, so that no picture is among both."""
+"""Chooses a stage's training and validation examples, so that no image is in both sets."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,14 +15,13 @@ Mask = NDArray[np.bool_]
 
 
 class Choice(NamedTuple):
-    """Some of the examples of one source."""
+    """The examples selected from one source. `copies` were left out because the same image is held out."""
 
     use: Use
     mask: Mask
     enlarged: int
     too_small: int
     copies: int
-    """Left out of training, since the same picture is held out."""
 
     @property
     def total(self) -> int:
@@ -30,10 +29,11 @@ class Choice(NamedTuple):
 
 
 class StageSplit:
-    """`training` has a choice for each of the stage's sources, and `held_out` has those of each validation set."""
+    """A stage's split. `training` has a selection for each source, and `held_out` has those of each validation set."""
 
     def __init__(self, stage: str, needs: DataRequirements, tallies: Sequence[SourceStatistics]) -> None:
-        self._stage, self._tallies = stage, tallies
+        self._stage = stage
+        self._tallies = tallies
         drawn = [(use, tallies[use.part].held_out(use.share)) for use in needs.training[stage]]
         named = {name: (use, tallies[use.part].held_out(1)) for name, use in needs.validation[stage].items()}
 
@@ -58,8 +58,10 @@ class StageSplit:
         return Choice(use, mask, int((mask & (sides < use.size)).sum()), int(among.sum() - mask.sum()), copies)
 
     def check(self) -> None:
-        """Refuses a source that leaves nothing to train on."""
-        for choice in (choice for choice in self.training if not choice.total):
+        """Raises if a source leaves nothing to train on."""
+        for choice in self.training:
+            if choice.total:
+                continue
             tally = self._tallies[choice.use.part]
             path, facts = tally.scan.rules.source.path, tally.facts
             if choice.too_small:

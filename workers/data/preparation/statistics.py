@@ -1,4 +1,4 @@
-"""Sums up a source's indexes: its splits, its sizes and its captions."""
+"""Summarises the splits, image sizes and captions of a source from the indexes of its pieces."""
 
 import array
 import functools
@@ -27,10 +27,11 @@ def distinct_prompts(index: pa.Table, encoder: Encoder | None) -> list[str]:
 
 
 class SourceStatistics:
-    """Keeps some thirty bytes an example."""
+    """Accumulates the statistics of one source, in about thirty bytes of memory per example."""
 
     def __init__(self, scan: Scan, encoder: Encoder | None) -> None:
-        self.scan, self._encoder = scan, encoder
+        self.scan = scan
+        self._encoder = encoder
         self._facts = [np.empty(0, _FACTS)]
         self._skips = Skips()
         self._unknown_text = UnknownTextCounter(None if scan.rules.source.embeddings else encoder)
@@ -38,17 +39,20 @@ class SourceStatistics:
         self.test_contents = array.array("q")
         self.truncated_embeddings = 0
         self.caption_hashes = [np.empty(0, np.int64)]
-        """Of each piece's distinct captions. They only mean something in this process."""
+        """Each array holds Python's hashes of one piece's distinct captions, which are valid only in this process."""
 
     def add(self, index: pa.Table, skipped: Iterable[tuple[str, str]], test_contents: list[int]) -> None:
-        facts, splits = np.empty(index.num_rows, _FACTS), np.array(index["split"].to_pylist(), object)
+        facts = np.empty(index.num_rows, _FACTS)
+        splits = np.array(index["split"].to_pylist(), object)
         facts["content"], facts["side"] = index["content"].to_numpy(), np.minimum(index["width"], index["height"])
         by_path = self.scan.rules.source.split_by == "path"
         facts["draw"] = index["draw"].to_numpy() if by_path else (facts["content"] >> 10) / 2**53
         captions = index["captions"].to_pylist()
         if self.scan.rules.captioned:
             if not any(map(len, self._facts)):
-                self._check_first_examples(index)
+                first = index.slice(0, _EXAMPLES_CHECKED).to_pylist()
+                examples = [(line["captions"], json.loads(line["columns"] or "{}")) for line in first]
+                check_not_instructions(examples, self.scan.rules.source)
             self._unknown_text.add(captions)
         facts["validation"], facts["train"] = splits == "validation", splits == "train"
         self._facts.append(facts)
@@ -59,11 +63,6 @@ class SourceStatistics:
         self.test_contents.extend(test_contents)
         for item in skipped:
             self._skips.add(*item)
-
-    def _check_first_examples(self, index: pa.Table) -> None:
-        first = index.slice(0, _EXAMPLES_CHECKED).to_pylist()
-        examples = [(line["captions"], json.loads(line["columns"] or "{}")) for line in first]
-        check_not_instructions(examples, self.scan.rules.source)
 
     @functools.cached_property
     def facts(self) -> NDArray[np.void]:
@@ -77,13 +76,13 @@ class SourceStatistics:
             notes=self.scan.notes,
             examples=len(self.facts),
             test=len(self.test_contents),
-            uncaptioned=self._uncaptioned * self.scan.rules.captioned,
+            uncaptioned=self._uncaptioned if self.scan.rules.captioned else 0,
             skipped=self._skips.counts(),
             unknown_text=self._unknown_text.total(),
         )
 
     def held_out(self, share: float) -> NDArray[np.bool_]:
-        """The source's own validation split stands in for the share of its own training split."""
+        """Returns the validation mask. If the source has a validation split, none of its train split is held out."""
         own: NDArray[np.bool_] = self.facts["validation"]
         drawn: NDArray[np.bool_] = (self.facts["draw"] < share) & ~(self.facts["train"] & own.any())
         return own | drawn

@@ -1,4 +1,4 @@
-"""The task that encodes captions."""
+"""Decides which captions are stored with which piece, and runs the tasks that encode them."""
 
 import contextlib
 from collections.abc import Sequence
@@ -25,15 +25,18 @@ def embedding_bytes(encoder: Encoder) -> int:
 
 
 class Texts(NamedTuple):
+    """The captions of one text table. `previous` lists earlier tables that may hold some of their embeddings."""
+
     captions: list[str]
     donors: Sequence[TextTable]
-    """Earlier tables that may hold some of them."""
 
     def key(self, encoder: Encoder, mode: EmbeddingMode) -> str:
         return digest([encoder_key(encoder), mode, self.captions])
 
 
 class TextTask(NamedTuple):
+    """The arguments of `encode_texts`."""
+
     worker_config: WorkerConfig
     encoder: Encoder
     mode: EmbeddingMode
@@ -42,14 +45,12 @@ class TextTask(NamedTuple):
 
 
 def encode_texts(task: TextTask, task_context: TaskContext) -> list[TextTable]:
-    """Records each table as it goes, since a task may hold hours of work."""
+    """Encodes captions and stores each table as soon as it is done, since a task may hold hours of work."""
     adopt_credentials(task.worker_config.credentials)
     store = PreparedStore.of(task.worker_config)
+    tables = ((texts, _table(texts, task, store, task_context)) for texts in task.texts)
     return [
-        store.add_result(
-            texts.key(task.encoder, task.mode), _table(texts, task, store, task_context), replace=task.replace
-        )
-        for texts in task.texts
+        store.add_result(texts.key(task.encoder, task.mode), table, replace=task.replace) for texts, table in tables
     ]
 
 
@@ -61,7 +62,8 @@ def _table(texts: Texts, task: TextTask, store: PreparedStore, task_context: Tas
     if "encoder" not in task_context.kept:
         task_context.kept["encoder"] = TextEncoder(task.encoder, torch.device(task_context.device))
     model: TextEncoder = task_context.kept["encoder"]
-    key, truncated = encoder_key(task.encoder), sum(model.are_truncated(texts.captions))
+    key = encoder_key(task.encoder)
+    truncated = sum(model.are_truncated(texts.captions))
     if task.mode == "computed":
         return TextTable(encoder=key, captions=None, embeddings=[], truncated=truncated)
 
@@ -77,13 +79,14 @@ def _table(texts: Texts, task: TextTask, store: PreparedStore, task_context: Tas
 
 
 def _donated(texts: Texts, key: str, reader: ShardReader) -> dict[str, bytes]:
-    wanted, known = set(texts.captions), dict[str, bytes]()
-    for donor in texts.donors:
+    wanted = set(texts.captions)
+    known: dict[str, bytes] = {}
+    for table in texts.donors:
+        if table.encoder != key or not table.captions:
+            continue
         with contextlib.suppress(DamagedData):
-            captions = (
-                reader.table(donor.captions)["caption"].to_pylist() if donor.encoder == key and donor.captions else []
-            )
+            captions = reader.table(table.captions)["caption"].to_pylist()
             if not wanted.isdisjoint(captions):
-                cells = (cell for shard in donor.embeddings for cell in reader.cells(shard))
+                cells = (cell for shard in table.embeddings for cell in reader.cells(shard))
                 known |= {caption: cell for caption, cell in zip(captions, cells, strict=True) if caption in wanted}
     return known

@@ -1,4 +1,4 @@
-"""Archives and parquet files: which are opened like folders, and which are units of work of their own."""
+"""Decides which archives and parquet files are opened like folders, and which are units of work of their own."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,35 +18,37 @@ from workers.data.sources.reader import Reader
 from workers.data.sources.skips import NoCaptions
 from workers.data.sources.tables import TABLE_LAYOUTS, looks_meant, may_be_table
 
-_FEW_TARS, _LARGE_TAR = 4, 2**30
+_FEW_TARS = 4
+_LARGE_TAR = 2**30
 _UNIT_ROWS = 1024
 _UNIT_BYTES = 2**27
 
 
 @dataclass
 class Shards:
+    """The archives and parquet files of a source. The members of the `opened` archives are in the catalog."""
+
     opened: set[str] = field(default_factory=set)
-    """The archives whose members are in the catalog."""
     tars: list[Unit] = field(default_factory=list)
     parquet: list[Unit] = field(default_factory=list)
-    parquet_tables: list[File] = field(default_factory=list)
-    """Those without images."""
-    files: int = 0
-    """How many tars and parquet files of images there are."""
+    parquet_tables: list[File] = field(default_factory=list)  # parquet files without images
+    files: int = 0  # the number of tars, and of parquet files with images
     notes: list[str] = field(default_factory=list)
 
 
 def find_shards(listing: Listing, rules: Rules) -> Shards:
-    catalog, found = listing.catalog, Shards()
+    catalog = listing.catalog
+    found = Shards()
     has_loose = not IMAGE_SUFFIXES.isdisjoint(catalog.suffixes())
-    # Beside a named table, an archive may hold its images. Beside named images, it is not meant.
+    # An archive beside a table that `data.path` names may hold its images. One beside named images is ignored.
     named_images = listing.named_files and not IMAGE_SUFFIXES.isdisjoint(catalog.suffixes(chosen=True))
     archives = list(catalog.files(ARCHIVE_SUFFIXES, chosen=named_images))
     tars = [file for file in archives if file.suffix in TAR_SUFFIXES]
-    # A few large tars would keep as few cores busy.
+    # Streaming a few large tars would keep only as many cores busy.
     are_few_and_large = len(tars) <= _FEW_TARS and any(tar.size > _LARGE_TAR for tar in tars)
     if len(tars) > 1 and not are_few_and_large and (streamed := _as_webdataset(tars, listing, rules, found.notes)):
-        found.tars, archives = streamed, [file for file in archives if file.suffix == "zip"]
+        found.tars = streamed
+        archives = [file for file in archives if file.suffix == "zip"]
 
     chosen = set(catalog.files(ARCHIVE_SUFFIXES, chosen=True))
     if has_loose and archives:
@@ -57,11 +59,11 @@ def find_shards(listing: Listing, rules: Rules) -> Shards:
         else:
             found.notes.append(f"Left out {archive.name}, whose images are there unpacked.")
 
-    beside_tars = {key_of(tar.name) for tar in tars}  # img2dataset's, which only repeat what the tars hold
+    beside_tars = {key_of(tar.name) for tar in tars}  # img2dataset writes a redundant parquet file beside each tar
     found.files = len(tars)
     named_parquet = listing.named_files and "parquet" in catalog.suffixes(chosen=True)
     parquets = [f for f in catalog.files(["parquet"], chosen=named_parquet) if key_of(f.name) not in beside_tars]
-    beside = listing.fingerprint * has_loose
+    beside = listing.fingerprint if has_loose else ""
     with ThreadPoolExecutor(16) as pool:
         for file, units in zip(parquets, pool.map(lambda f: _parquet_units(f, listing, rules), parquets), strict=True):
             found.files += units is not None
@@ -75,8 +77,11 @@ def find_shards(listing: Listing, rules: Rules) -> Shards:
 
 
 def _open_like_a_folder(archive: File, listing: Listing, *, chosen: bool) -> bool:
-    """False if its images are in the catalog already, as loose files."""
-    catalog, mark, skipped, images, unpacked = listing.catalog, listing.catalog.mark(), [], 0, 0
+    """Adds an archive's members to the catalog. Returns False instead if its images are there as loose files."""
+    catalog = listing.catalog
+    mark = catalog.mark()
+    skipped = []
+    images = unpacked = 0
     prefix = "" if listing.lone_archive and not archive.name.startswith("../") else f"{archive.name}/"
     for member in listing.reader.members(archive, prefix):
         if isinstance(member, Skipped):
@@ -87,7 +92,8 @@ def _open_like_a_folder(archive: File, listing: Listing, *, chosen: bool) -> boo
             catalog.add(member, chosen=chosen)
             if member.suffix in IMAGE_SUFFIXES:
                 twins = catalog.ending_in(member.name.removeprefix(prefix))
-                images, unpacked = images + 1, unpacked + any(catalog.file(n).size == member.size for n, _ in twins)
+                images += 1
+                unpacked += any(catalog.file(number).size == member.size for number, _ in twins)
     if unpacked == images > 0:
         catalog.drop_since(mark)
         return False
@@ -102,7 +108,7 @@ def _open_like_a_folder(archive: File, listing: Listing, *, chosen: bool) -> boo
 
 
 def _as_webdataset(tars: list[File], listing: Listing, rules: Rules, notes: list[str]) -> list[Unit]:
-    """Nothing if tables go with them, which takes a list of all of their members."""
+    """Returns a unit for each tar, or no units if there are caption tables, which need all members to be listed."""
     if rules.source.layout in TABLE_LAYOUTS:
         return []
 
@@ -127,15 +133,14 @@ def _as_webdataset(tars: list[File], listing: Listing, rules: Rules, notes: list
     if other := next((file for file in members if file.suffix in IMAGE_SUFFIXES and file not in taken), None):
         notes.append(f"Left out masks and further images, such as {other.name} (see `data.image_column`).")
     density = len(entries) / max(tar.size, 1)
-    # Their spans are those of their members' names.
+    # All names of a tar's members sort between these two bounds, since "0" follows "/".
     return [Unit(f"{t.name}/", f"{t.name}0", max(round(density * t.size), 1), shard=t) for t in tars]
 
 
 def _parquet_units(file: File, listing: Listing, rules: Rules) -> list[Unit] | Skipped | None:
     try:
         with open_parquet(file, listing.reader) as opened:
-            column = image_column(opened.schema_arrow, rules.source, file)
-            if column is None:
+            if image_column(opened.schema_arrow, rules.source, file) is None:
                 return None
             _check_columns(file, [column_name(name) for name in opened.schema_arrow.names], rules)
             groups = [opened.metadata.row_group(number) for number in range(opened.num_row_groups)]
@@ -145,7 +150,8 @@ def _parquet_units(file: File, listing: Listing, rules: Rules) -> list[Unit] | S
 
 
 def _check_columns(file: File, names: list[str], rules: Rules) -> None:
-    source, listed = rules.source, some((f"`{name}`" for name in names), 8)
+    source = rules.source
+    listed = some((f"`{name}`" for name in names), 8)
     if source.embeddings and (wanted := column_name(source.embeddings)) not in names:
         raise UsageError(f"data.embeddings: {file.name} has no column `{wanted}`. {suggest(wanted, names)}")
     if rules.needs_caption_files and not source.embeddings and not caption_columns(names, source):
@@ -161,8 +167,11 @@ def _in_units(file: File, groups: list[Any]) -> Iterator[Unit]:
     first = rows = size = 0
     for number, group in enumerate(groups):
         numbers.append(number)
-        rows, size = rows + group.num_rows, size + group.total_byte_size
+        rows += group.num_rows
+        size += group.total_byte_size
         if rows >= _UNIT_ROWS or size >= _UNIT_BYTES or number == len(groups) - 1:
             span = (f"{file.name}\1{row:012d}" for row in (first, first + rows - 1))
             yield Unit(next(span), next(span), rows, shard=file, row_groups=numbers, first_row=first)
-            numbers, first, rows, size = [], first + rows, 0, 0
+            first += rows
+            numbers = []
+            rows = size = 0

@@ -1,4 +1,4 @@
-"""The files of a source and what tables say of them, kept on disk, since there may be many millions."""
+"""Keeps a source's files and their table rows in a temporary SQLite database, since there may be millions."""
 
 import hashlib
 import itertools
@@ -25,29 +25,29 @@ _TABLES = """
 
 
 class Claim(NamedTuple):
-    """What one row of a table says of an image."""
+    """What one row of a table says about an image. `split` is the split that the table's name implies."""
 
     table: str
     layout: str
     captions: list[str]
     columns: dict[str, Any]
     split: Split
-    """What the table's name says."""
     embeddings: Any = None
-    caption_file: File | None = None
-    """One that lies in a folder of such files, which stands for the table."""
+    caption_file: File | None = None  # set if the "table" is a folder of caption files
 
 
 class Listed(NamedTuple):
+    """A file with its annotations. `chosen` says whether `data.path` names it, or it only lies beside one that is."""
+
     file: File
     chosen: bool
-    """Whether `data.path` names it, and not only something beside it."""
     claims: list[Claim]
 
 
 class Catalog:
-    max_rows: int | None = None
-    """Of each table, where only a part of the source is wanted."""
+    """An on-disk index of the files in one source."""
+
+    max_rows: int | None = None  # how many rows to read from each table, if only a sample is wanted
 
     def __init__(self) -> None:
         # Without a name, SQLite deletes it however the process ends.
@@ -63,7 +63,7 @@ class Catalog:
         return self._db.execute("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid or 0
 
     def would_list(self, path: str) -> bool:
-        """Whether a file of that name is here if it exists."""
+        """Returns whether a file with this name would be in the catalog if it existed."""
         return True
 
     def mark(self) -> int:
@@ -92,7 +92,7 @@ class Catalog:
         return (_file(file) for (file,) in self._db.execute(query, (*suffixes, chosen, most)))
 
     def unaccompanied(self, suffixes: Collection[str], images: Collection[str]) -> list[File]:
-        """Those that share their key with no image."""
+        """Returns the files with these suffixes that share their key with no image."""
         query = f"""SELECT file FROM files WHERE suffix IN ({_marks(suffixes)})
             AND key NOT IN (SELECT key FROM files WHERE suffix IN ({_marks(images)})) ORDER BY name"""
         return [_file(file) for (file,) in self._db.execute(query, (*suffixes, *images))]
@@ -109,7 +109,7 @@ class Catalog:
         return bool(self.ending_in(stem.lstrip("/"), whole=stem.startswith("/")))
 
     def index_names(self) -> None:
-        """Lets `ending_in` find the files so far. Names are kept backwards, as an index finds beginnings."""
+        """Indexes the files added so far for `ending_in`. Names are reversed, since an index only finds prefixes."""
 
         def endings(number: int, name: str, suffix: str) -> Iterator[tuple[int, bool, str]]:
             yield number, False, _backwards(name)
@@ -123,7 +123,7 @@ class Catalog:
         self._indexed = self.mark()
 
     def ending_in(self, path: str, below: str = "", *, whole: bool = False) -> list[tuple[int, str]]:
-        """The ids and names of some files whose names end so, in any case, or else do but for an image's ending."""
+        """Returns up to 50 ids and names that end in `path`, in any case. If none do, image suffixes are ignored."""
         start = _backwards(path)
         found = self._db.execute(
             "SELECT id, name, bare FROM endings JOIN files USING (id) "
@@ -149,7 +149,7 @@ class Catalog:
         self._db.execute("INSERT INTO claims VALUES (?, ?)", (file, pickle.dumps(claim)))
 
     def groups(self) -> Iterator[list[Listed]]:
-        """The files that share a key, key after key."""
+        """Yields the groups of files that share a key, in the order of their keys."""
         rows = self._db.execute(
             "SELECT key, id, chosen, files.file, claim FROM files LEFT JOIN claims ON claims.file = id "
             "ORDER BY key, name, id, claims.rowid"

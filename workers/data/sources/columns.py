@@ -1,4 +1,4 @@
-"""Finds the captions among a row's columns, whichever kind of table or file the row comes from."""
+"""Finds the captions among a row's columns, whatever kind of table or file the row comes from."""
 
 import math
 import re
@@ -15,7 +15,7 @@ Row = dict[str, Any]
 IMAGE_COLUMNS = ["file_name", "filename", "image", "image_path", "path", "file", "file_path", "filepath", "img"]
 IMAGE_COLUMNS += ["image_name", "image_file", "image_file_name", "img_path", "images", "jpg", "jpeg", "png", "webp"]
 CAPTION_COLUMNS = ("text", "caption", "captions", "prompt")
-# Taken only where none of those is there.
+# These are used only if none of the usual caption columns is present.
 RARER_CAPTION_COLUMNS = ["txt", "texts", "prompts", "description", "alt_text", "sentence", "sentences", "comment"]
 RARER_CAPTION_COLUMNS += ["conversations", "conversation", "messages"]
 KNOWN_COLUMNS = {*IMAGE_COLUMNS, *CAPTION_COLUMNS, *RARER_CAPTION_COLUMNS, "url", "image_url", "img_url", "photo_url"}
@@ -25,13 +25,13 @@ _MAX_VALUES_KEPT = 256
 
 
 class Cell(str):
-    """Text that may be a number. It stays as it was written if it is a caption or a path."""
+    """Text from a table that may be a number. It stays as it was written if it is a caption or a path."""
 
     __slots__ = ()
 
 
 class SemicolonCell(Cell):
-    """Spreadsheets use semicolons where the comma is the decimal mark."""
+    """A cell from a table with semicolons, which spreadsheets write where the comma is the decimal mark."""
 
     __slots__ = ()
 
@@ -48,7 +48,7 @@ def caption_columns(names: Iterable[str], source: Source) -> list[str]:
 
 
 def take_captions(row: Row, source: Source, where: str, *, needed: bool) -> list[str]:
-    """Removes them from the row. Unless they are `needed`, doubtful ones are passed over."""
+    """Removes the captions from a row and returns them. Ambiguous ones raise only if captions are `needed`."""
     try:
         found = {name: captions_in_cell(row.pop(name), source.encoding) for name in caption_columns(row, source)}
     except WrongEncoding:
@@ -63,15 +63,14 @@ def take_captions(row: Row, source: Source, where: str, *, needed: bool) -> list
     filled = {name: texts for name, texts in found.items() if texts}
     if needed and not source.caption_column and len({tuple(texts) for texts in filled.values()}) > 1:
         raise UsageError(
-            f"data.caption_column: in {where}, the captions in {' and '.join(f'`{name}`' for name in filled)} "
-            "differ. "
+            f"data.caption_column: in {where}, the captions in {' and '.join(f'`{name}`' for name in filled)} differ. "
             f"Name one, or use them all with `caption_column: [{', '.join(filled)}]`."
         )
     return list(dict.fromkeys(text for texts in filled.values() for text in texts))
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """As JSON can hold it. Binary values and long lists, which are data of another kind, become None."""
+    """Converts a value for JSON. Binary values and long lists, which are not metadata, become None."""
     if isinstance(value, Cell):
         text = value.replace(",", ".") if isinstance(value, SemicolonCell) else value
         if number := _NUMBER.fullmatch(text.strip()):

@@ -1,4 +1,4 @@
-"""The units of work that a source is divided into."""
+"""Pairs each image file with its sidecar files, and groups the resulting entries into units of work."""
 
 import hashlib
 import posixpath
@@ -14,7 +14,7 @@ _MIN_BYTES, _USUAL_BYTES = 2**24, 2**26
 
 
 class Entry(NamedTuple):
-    """An image that is a file of its own, with what is known before any file is read."""
+    """An image file, with everything that is known about it before any file is read."""
 
     image: File
     identity: str
@@ -26,23 +26,18 @@ class Entry(NamedTuple):
 
 
 class Unit(NamedTuple):
-    """What one task reads. It holds the stamps of all of its files, so it changes whenever they do."""
+    """The input of one task. It holds the stamps of all of its files, so its key changes whenever they do."""
 
-    first: str
+    first: str  # `first` and `last` bound its names, in the order in which the source is read
     last: str
-    """Its span, in the order in which the source is read."""
-    rows: int
-    """How many examples it holds. For a tar, a guess."""
+    rows: int  # the number of examples, which is an estimate for a tar
     entries: Sequence[Entry] = ()
     skipped: Sequence[tuple[str, str]] = ()
-    shard: File | None = None
-    """A tar or a parquet file."""
+    shard: File | None = None  # a tar or a parquet file
     row_groups: Sequence[int] = ()
     first_row: int = 0
-    beside: str = ""
-    """Stands for the loose images that a parquet file may point to."""
-    carried: Mapping[File, bytes] = {}
-    """The contents of its files that only the driver can reach quickly."""
+    beside: str = ""  # a fingerprint of the loose images that a parquet file may point to
+    carried: Mapping[File, bytes] = {}  # the contents of the files that only the driver can read quickly
 
     def files(self) -> Iterator[File]:
         for entry in self.entries:
@@ -50,29 +45,27 @@ class Unit(NamedTuple):
 
 
 def entry_for(image: File, sidecars: Sequence[File], archives: Collection[str], patterns: Patterns) -> Entry:
-    """Its identity leaves out the archive's name, which changes when data are packed anew."""
-    folder, identity = posixpath.dirname(image.name), image.name
+    """Returns an image's entry. Its identity omits the archive's name, which changes when data are repacked."""
+    identity = image.name
     if image.member:
         ends = (end for end, character in enumerate(image.name) if character == "/")
         identity = next((image.name[end + 1 :] for end in ends if image.name[:end] in archives), identity)
-    return Entry(image, identity, split_of(folder, patterns), sidecars)
+    return Entry(image, identity, split_of(posixpath.dirname(image.name), patterns), sidecars)
 
 
 def in_units(entries: Iterable[Entry]) -> Iterator[Unit]:
-    """Names decide where a unit ends, so that a new file changes only the unit that it falls into."""
+    """Groups entries into units. Name hashes decide where a unit ends, so a new file changes only its own unit."""
     gathered: list[Entry] = []
-    size, may_end = 0, False
+    size = 0
     for entry in entries:
-        if may_end:
-            yield _unit(gathered)
-            gathered, size = [], 0
         gathered.append(entry)
         size += entry.image.size
         draw = int.from_bytes(hashlib.blake2b(entry.identity.encode(), digest_size=4).digest()) / 2**32
         is_enough = len(gathered) >= _MIN_ENTRIES or size >= _MIN_BYTES
-        may_end = len(gathered) >= _MAX_ENTRIES or (
-            is_enough and draw < 1 / _USUAL_ENTRIES + entry.image.size / _USUAL_BYTES
-        )
+        is_boundary = draw < 1 / _USUAL_ENTRIES + entry.image.size / _USUAL_BYTES
+        if len(gathered) >= _MAX_ENTRIES or (is_enough and is_boundary):
+            yield _unit(gathered)
+            gathered, size = [], 0
     if gathered:
         yield _unit(gathered)
 

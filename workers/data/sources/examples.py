@@ -31,16 +31,15 @@ _REMOTE_READ_CONCURRENCY = 16
 
 @dataclass(frozen=True)
 class Rules:
+    """The settings with which the examples of one source are read."""
+
     source: Source
-    captioned: bool
-    """Whether the run needs captions."""
-    splits: bool = True
-    """Whether names such as `val` and `test` count."""
+    captioned: bool  # whether the run needs captions
+    splits: bool = True  # whether names such as `val` and `test` select a split
     root: str = ""
     patterns: Patterns = ()
     train_classes: tuple[str, ...] = ()
-    only_test: bool = False
-    """Reads the test split as if it were all there is, and leaves out the rest in its place."""
+    only_test: bool = False  # reads only the test split, and treats the other examples as the test split instead
 
     @property
     def needs_caption_files(self) -> bool:
@@ -48,23 +47,26 @@ class Rules:
 
 
 class Example(NamedTuple):
+    """One example as it was read from its source, before its image is decoded."""
+
     source: str
-    identity: str
-    """Decides whether it is held out with `split_by: path`."""
-    stamp: str
-    """Changes when its image does."""
+    identity: str  # decides whether it is held out with `split_by: path`
+    stamp: str  # changes when its image does
     split: Split
-    image: bytes | None = None
-    """None if it was not wanted."""
+    image: bytes | None = None  # None if the caller did not want it
     captions: Sequence[str] = ()
     columns: Row = {}
     embeddings: Any = None
 
 
 class UnitReader:
+    """Reads the examples of a unit. An image file is read only if `wants_image` accepts its stamp."""
+
     def __init__(self, rules: Rules, reader: Reader, wants_image: Callable[[str], bool] = lambda _: True) -> None:
-        """`wants_image` is asked with an example's stamp."""
-        self._rules, self._source, self._reader, self._wants_image = rules, rules.source, reader, wants_image
+        self._rules = rules
+        self._source = rules.source
+        self._reader = reader
+        self._wants_image = wants_image
 
     def examples(self, unit: Unit) -> Iterator[Example | Skipped]:
         yield from (Skipped(source=source, reason=reason) for source, reason in unit.skipped)
@@ -99,7 +101,8 @@ class UnitReader:
     def _with_sidecars(self, example: Example, entry: Entry) -> Example | Skipped:
         lines: dict[str, list[str]] = {}
         row: Row = {}
-        embeddings, problem = entry.embeddings, None
+        embeddings = entry.embeddings
+        problem = None
         for file in entry.sidecars:
             try:
                 if is_embedding(file, self._source):
@@ -130,18 +133,19 @@ class UnitReader:
         in_json = take_captions(row, self._source, f"the JSON of {entry.image.name}", needed=needed) if row else []
         if problem and needed and not in_json:
             return problem
-        captions, columns = entry.captions or written or in_json, other_columns(row) | entry.columns
-        return example._replace(captions=captions, columns=columns, embeddings=embeddings)
+        columns = other_columns(row) | entry.columns
+        return example._replace(captions=entry.captions or written or in_json, columns=columns, embeddings=embeddings)
 
     def _meaning_of_lines(self, entry: Entry, file: File) -> str:
-        """Nobody is asked about a file whose captions are not trained on."""
+        """Returns `data.caption_lines`, but never "ask" for a file whose captions are not trained on."""
         source = self._source
         is_named = not source.caption_column or caption_columns([column_name(ending_of(file))], source)
         is_used = self._rules.needs_caption_files and is_named and not (entry.captions or source.embeddings)
         return source.caption_lines if is_used or source.caption_lines != "ask" else "whole"
 
     def _completed(self, example: Example, name: str) -> Example:
-        source, rules, captions = self._source, self._rules, example.captions
+        source, rules = self._source, self._rules
+        captions = example.captions
         if source.captions != "auto":
             captions = caption_from_name(name, source.captions, rules.train_classes)
         split = (split_in_column(example.columns.get("split")) or example.split) if rules.splits else ""
@@ -173,14 +177,15 @@ class UnitReader:
         path = normal_path(path) if isinstance(path, str) else ""
         label = f"{file.name}#{number}" + (f"/{path}" if path else "")
         embeddings = row.pop(column_name(self._source.embeddings), None) if self._source.embeddings else None
-        where, needed = f"{file.name}, row {number}", self._rules.needs_caption_files
-        captions = take_captions(row, self._source, where, needed=needed)
+        captions = take_captions(
+            row, self._source, f"{file.name}, row {number}", needed=self._rules.needs_caption_files
+        )
         try:
             if data is None and path:
                 data = self._reader.read(self._pointed_to(file, path), MAX_IMAGE_BYTES)
             if not isinstance(data, bytes):
                 raise Unusable("no image in its row" + (f" ({row['status']})" if row.get("status") else ""))
-            # Rows have no lasting names: files are numbered anew when rows are added.
+            # A row is identified by its image, since parquet files are renumbered when rows are added.
             contents = hashlib.sha256(data).hexdigest()[:32]
             split = split_of(file.name, self._rules.patterns)
             example = Example(label, contents, contents, split, data, captions, other_columns(row), embeddings)
@@ -192,7 +197,8 @@ class UnitReader:
         if file.member:
             raise Unusable("its row has only a path; unpack the archive")
         volume = self._reader.volume(file.volume)
-        root, folder = self._rules.root.rstrip("/") + "/", posixpath.dirname(file.path)
+        root = self._rules.root.rstrip("/") + "/"
+        folder = posixpath.dirname(file.path)
         starts = [folder, f"{folder}/images", root, f"{root}images"]
         if self._source.images:
             starts.insert(0, posixpath.join(root, self._source.images))
@@ -211,7 +217,9 @@ def _json_row(text: str) -> Row:
         parsed = parse_json(text)
     except (ValueError, RecursionError):
         raise Unusable("not valid JSON") from None
-    return as_row(parsed) if isinstance(parsed, dict) else {"caption": parsed} if isinstance(parsed, str) else {}
+    if isinstance(parsed, str):
+        return {"caption": parsed}
+    return as_row(parsed) if isinstance(parsed, dict) else {}
 
 
 def tar_entries(tar: File, members: Sequence[File | Skipped], rules: Rules) -> Iterator[Entry | Skipped]:
@@ -225,7 +233,8 @@ def tar_entries(tar: File, members: Sequence[File | Skipped], rules: Rules) -> I
         images = [file for file in group if file.suffix in IMAGE_SUFFIXES]
         if sidecars and not images:  # a file of another kind may be the image, which decoding will tell
             images = [file for file in group if file not in sidecars][:1]
-            yield from [] if images else [Skipped(source=key, reason="no image in its sample")]
+            if not images:
+                yield Skipped(source=key, reason="no image in its sample")
         for image, own in pair_in_tar(images, sidecars, rules.source):
             if own or not is_mask(image.name, stems.__contains__):
                 yield entry_for(image, own, [tar.name], rules.patterns)

@@ -1,4 +1,4 @@
-"""A file of a source, which may lie in an archive, and what its name says of it."""
+"""Describes the files of a source, which may be members of an archive, and classifies them by name."""
 
 from typing import NamedTuple
 
@@ -17,15 +17,17 @@ TAR_SUFFIXES = {"tar", "tgz", "tar.gz", "tar.bz2", "tar.xz"}
 ARCHIVE_SUFFIXES = {"zip", *TAR_SUFFIXES}
 
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
-# Kept beside data, and changed while a run goes on.
+# Such files are often kept beside data, and change while a run trains.
 _UNRELATED = {"yaml", "yml", "toml", "py", "ipynb", "sh", "md", "log", "out", "err"}
 
-# How a member is stored, beside the methods of zip.
+# These values of `Member.method` extend the compression methods of zip.
 IN_TAR = -1
 IN_COMPRESSED_TAR = -2
 
 
 class Member(NamedTuple):
+    """Where and how a file is stored in its archive."""
+
     method: int
     offset: int
     archive_size: int
@@ -34,11 +36,11 @@ class Member(NamedTuple):
 
 
 class File(NamedTuple):
-    name: str
-    """Within the source, with forward slashes and composed accents."""
+    """A file of a source. Its `stamp` changes whenever its contents do."""
+
+    name: str  # relative to the source, with forward slashes and composed accents
     volume: str
-    path: str
-    """On the volume. For a member, that of its archive."""
+    path: str  # its path on the volume, or its archive's path if it is a member
     size: int
     stamp: str
     member: Member | None = None
@@ -53,7 +55,7 @@ class File(NamedTuple):
 
 
 def file_name(name: str) -> str:
-    """The same in every locale. A byte that is not UTF-8 is written as an escape, which begins with `NOT_UTF8`."""
+    """Returns a name that is the same in every locale. Bytes that are not UTF-8 become `NOT_UTF8` escapes."""
     return normal_text(name.encode(errors="surrogateescape").decode(errors="surrogateescape"))
 
 
@@ -66,7 +68,7 @@ def suffix_of(name: str) -> str:
 
 
 def key_of(name: str) -> str:
-    """Up to the first dot of the file's own name, which an image shares with the files that belong to it."""
+    """Returns the path up to the first dot of the file name. An image shares this key with its sidecar files."""
     folder, slash, own = name.rpartition("/")
     return folder + slash + own.partition(".")[0].lower()
 

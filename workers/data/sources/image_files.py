@@ -1,4 +1,4 @@
-"""The images that are files of their own, with their sidecars and what tables say of them."""
+"""Builds the entries of individual image files from their sidecar files and table annotations."""
 
 import re
 from collections import Counter
@@ -21,11 +21,11 @@ from workers.data.sources.tables import TABLE_LAYOUTS
 
 @dataclass
 class Loose:
+    """Statistics on a source's individual image files, as opposed to those streamed from shards."""
+
     splits: Counter[Split] = field(default_factory=Counter)
-    layouts: Counter[str] = field(default_factory=Counter)
-    """How many images each layout gives captions."""
-    passed_over: Counter[str] = field(default_factory=Counter)
-    """The endings of a sample's further images."""
+    layouts: Counter[str] = field(default_factory=Counter)  # how many images get captions from each layout
+    passed_over: Counter[str] = field(default_factory=Counter)  # the endings of the extra images in samples
     uncaptioned: int = 0
     masks: list[str] = field(default_factory=list)
     in_tars: int = 0
@@ -33,7 +33,7 @@ class Loose:
 
 
 def named_tables(listing: Listing) -> list[File]:
-    """Those that `data.path` names without any image, which then say which images there are."""
+    """Returns the tables that `data.path` names, if it names nothing else. They then decide which images are used."""
     chosen = listing.catalog.suffixes(chosen=True).keys()
     if not listing.named_files or not chosen <= {"parquet", "txt", *TABLE_SUFFIXES}:
         return []
@@ -43,7 +43,8 @@ def named_tables(listing: Listing) -> list[File]:
 def loose_entries(
     listing: Listing, rules: Rules, shards: Shards, suffixes: set[str], loose: Loose, skips: Skips
 ) -> Iterator[Entry]:
-    source, only_listed = rules.source, bool(named_tables(listing))
+    source = rules.source
+    only_listed = bool(named_tables(listing))
     inside = f"{listing.images}/" if listing.images else ""
     must_have_caption = rules.needs_caption_files and not source.keep_uncaptioned and not source.embeddings
 

@@ -1,4 +1,4 @@
-"""Lists the files that `data.path` names, and those beside them that they may need."""
+"""Lists the files that `data.path` names, and the files beside them that may be needed too."""
 
 import itertools
 import math
@@ -42,25 +42,23 @@ _WILDCARD = re.compile(r"[*?[]")
 
 
 class SourceMissing(UsageError):
-    pass
+    """A source does not exist or is empty."""
 
 
 @dataclass
 class Listing:
+    """The listed files of one source, and the means to read them."""
+
     source: Source
     reader: Reader
     catalog: Catalog
     volume: Volume
-    root: str
-    """The data's folder on the volume, which names start at."""
-    named_files: bool
-    """Whether the path names files, and not their folder."""
+    root: str  # the folder on the volume that file names are relative to
+    named_files: bool  # whether `data.path` names files instead of their folder
     lone_archive: bool
-    images: str | None = None
-    """Where `data.images` is, as part of a name."""
+    images: str | None = None  # `data.images` as a prefix of file names
     patterns: Patterns = ()
-    fingerprint: str = ""
-    """Changes when any listed file does."""
+    fingerprint: str = ""  # changes when any listed file does
     has_unread_rows: bool = False
 
     def location(self, name: str) -> str:
@@ -87,7 +85,7 @@ def list_source(source: Source, reader: Reader, catalog: Catalog) -> Listing:
             _list_matches(listing, patterns)
     if source.images:
         listing.images = _list_images(listing, source.images)
-    if not catalog.mark():  # as a mount point is without its mount
+    if not catalog.mark():  # it may be a mount point whose volume is not mounted
         raise SourceMissing(f"data.path: {source.path} holds no images. It is empty. Give a folder of images.")
     listing.fingerprint = catalog.fingerprint()
     return listing
@@ -104,7 +102,7 @@ def _expanded(path: str, source: Source) -> list[str]:
     if not re.search(r"[*?[{]", path):
         raise _missing(source, "does not exist")
     try:
-        # The library writes out each range at once, so they are counted first.
+        # The library expands each range eagerly, so the ranges are counted first.
         ranges = [abs(int(last) - int(first)) + 1 for first, last in re.findall(r"\{(-?\d+)\.\.(-?\d+)", path)]
         if math.prod(ranges) <= MAX_BRACE_NAMES:
             patterns = list(itertools.islice(braceexpand(path, escape=False), MAX_BRACE_NAMES + 1))
@@ -121,7 +119,7 @@ def _name_in(root: str, path: str) -> str:
 
 
 def _list_named(listing: Listing, paths: list[str]) -> None:
-    """Without listing their folder if they need nothing from it: a web server may not be able to."""
+    """Lists the given files. Their folder is listed only if they need it, since a web server may not allow that."""
     volume, catalog = listing.volume, listing.catalog
     with ThreadPoolExecutor(16) as pool:
         stats = list(pool.map(volume.stat, paths))
@@ -139,7 +137,8 @@ def _list_named(listing: Listing, paths: list[str]) -> None:
 
 
 def _list_matches(listing: Listing, patterns: list[str]) -> None:
-    volume, catalog, names = listing.volume, listing.catalog, [_name_in(listing.root, p) for p in patterns]
+    volume, catalog = listing.volume, listing.catalog
+    names = [_name_in(listing.root, pattern) for pattern in patterns]
     literal = {name for name in names if not _WILDCARD.search(name)}
     try:
         globs = [glob_pattern(name) for name in names if name not in literal]
@@ -147,7 +146,7 @@ def _list_matches(listing: Listing, patterns: list[str]) -> None:
         raise _missing(listing.source, "is not a valid glob") from None
 
     def matches(name: str) -> bool:
-        """A folder that matches brings all of its files."""
+        """Returns whether the file or any folder above it matches."""
         is_match = name in literal or any(glob.match(name) for glob in globs)
         return is_match or ("/" in name and matches(posixpath.dirname(name)))
 
@@ -188,7 +187,8 @@ def _list_images(listing: Listing, images: str) -> str:
     if (inside := _within(listing, images)) is not None:
         return inside
     volume, path = listing.reader.volume_at(images)
-    stat, name = volume.stat(path.rstrip("/")), "../" + file_name(posixpath.basename(path.rstrip("/")))
+    stat = volume.stat(path.rstrip("/"))
+    name = "../" + file_name(posixpath.basename(path.rstrip("/")))
     if stat is None:
         raise SourceMissing(f"data.images: {images} does not exist. Give the folder or archive of the images.")
     if stat.is_folder:
@@ -213,13 +213,15 @@ def _walk(
     chosen: Callable[[str], bool | None] = lambda _: True,
     depth: int | None = None,
 ) -> None:
-    """`chosen` gives None for a file to leave out."""
+    """Adds the files below `root` to the catalog, except those for which `chosen` returns None."""
     pending: list[tuple[str, str, frozenset[str]]] = [(root, prefix, frozenset())]
     while pending:
         folder, start, above = pending.pop()
-        real, mark, inner = volume.real(folder), catalog.mark(), []
-        if real in above:  # a link back up
+        real = volume.real(folder)
+        if real in above:  # a symlink to a parent folder
             continue
+        mark = catalog.mark()
+        inner = []
         is_output = False
         try:
             for stat in volume.children(folder, catalog.would_list):
@@ -234,7 +236,7 @@ def _walk(
                     catalog.add(File(start + own, volume.url, stat.path, stat.size, stat.stamp), chosen=wanted)
         except OSError as error:
             raise UsageError(f"data.path: cannot list {folder}: {error.strerror or error}. Make it readable.") from None
-        # A run or its samples kept inside the data would feed it its own pictures.
+        # A run or its samples that are kept inside the data folder must not become training data.
         if above and is_output:
             catalog.drop_since(mark)
         elif depth is None or len(above) < depth:

@@ -18,7 +18,9 @@ _SPLIT_LIST = re.compile(r"(^|[/._])test(images|_split|_list)?\.txt$", re.IGNORE
 
 
 def notes_on(listing: Listing, tables: list[TableRead], unknown: Counter[str], loose: Loose) -> list[str]:
-    notes = [f"Captions from {names}."] if (names := some(table.name for table in tables if table.captioned)) else []
+    notes = []
+    if names := some(table.name for table in tables if table.captioned):
+        notes.append(f"Captions from {names}.")
     notes += [f"{table.name} {table.remark}." for table in tables if table.remark and looks_meant(table.name)][:5]
     if unknown:
         kinds = (f"{count:,} {'.' + end if end else 'without an ending'}" for end, count in unknown.most_common())
@@ -27,8 +29,8 @@ def notes_on(listing: Listing, tables: list[TableRead], unknown: Counter[str], l
         notes.append(f"Masks are no examples: left out {len(loose.masks):,}, such as {loose.masks[0]}.")
     if tables and (name := next(listing.catalog.names_with(NOT_UTF8), None)):
         notes.append(f"No table can list a name that is not UTF-8, such as {name}. Rename it.")
-    lists = (name for name in listing.catalog.names_with("test%.txt") if _SPLIT_LIST.search(name))
-    notes += [f"{name} is not read. Name splits in folders or a `split` column." for name in itertools.islice(lists, 1)]
+    if name := next(filter(_SPLIT_LIST.search, listing.catalog.names_with("test%.txt")), None):
+        notes.append(f"{name} is not read. Name splits in folders or a `split` column.")
     if loose.passed_over:
         notes.append(f"Each sample gives one image. Ignored: {some(loose.passed_over)} (see `data.image_column`).")
     if loose.repeats:
@@ -44,7 +46,9 @@ def no_images(listing: Listing, tables: list[TableRead], skipped: list[SkipCount
             "img2dataset, and point `data.path` at its output."
         )
     names = [file.name for file in listing.catalog.files(listing.catalog.suffixes(), most=4)]
-    seen = f"It holds {', '.join(names[:3])}{' and more' * (len(names) > 3)}" if names else "It is empty"
+    seen = f"It holds {', '.join(names[:3])}" if names else "It is empty"
+    if len(names) > 3:
+        seen += " and more"
     if remarks := [f"{table.name} {table.remark}" for table in tables if table.remark]:
         seen = f"{'; '.join(remarks[:3])}. If the images lie elsewhere, set `data.images`"
     elif skipped:
@@ -74,7 +78,8 @@ def no_captions(listing: Listing, tables: list[TableRead], unknown: Counter[str]
     seen = [f"{table.name} {table.remark}" for table in tables if table.remark]
     others = catalog.files({*unknown, *TEXT_SUFFIXES, *TABLE_SUFFIXES} - {""}, most=1000)
     near = [file.name for file in others if _may_hold_captions(file) and file.name not in {t.name for t in tables}]
-    seen += [f"Found {some(near)}, which gave no image a caption"] * bool(near)
+    if near:
+        seen.append(f"Found {some(near)}, which gave no image a caption")
     return NoCaptions(
         f"data.path: no image in {source.path} has a caption. {''.join(f'{text}. ' for text in seen[:4])}"
         f"Put x.txt beside x.png or list them in {METADATA_FILE} or captions.csv; or set `data.captions` to "

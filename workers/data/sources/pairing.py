@@ -19,7 +19,7 @@ _ONETRAINER_MASK = re.compile(r"-(mask|cond)label\d*$")
 
 
 def ending_of(file: File) -> str:
-    """What follows the key, such as `seg.png`."""
+    """Returns the part of the name after the first dot, such as `seg.png`."""
     return posixpath.basename(file.name).partition(".")[2].lower()
 
 
@@ -32,10 +32,12 @@ def sidecars_among(files: Iterable[File], source: Source) -> list[File]:
 
 
 def pair_by_name(images: Sequence[File], sidecars: Sequence[File], source: Source) -> Pairs:
-    """x.txt or x.png.txt belongs to x.png, and to X.png if there is no x.png."""
+    """Pairs x.txt and x.png.txt with x.png, or with X.png if there is no x.png."""
     pairs: Pairs = [(image, []) for image in images]
+    if not sidecars:
+        return pairs
     owners: defaultdict[tuple[bool, str], list[list[File]]] = defaultdict(list)
-    for image, own in pairs if sidecars else ():
+    for image, own in pairs:
         for stem in (image.name, image.name.rpartition(".")[0]):
             owners[True, stem].append(own)
             owners[False, stem.lower()].append(own)
@@ -48,7 +50,7 @@ def pair_by_name(images: Sequence[File], sidecars: Sequence[File], source: Sourc
 
 
 def pair_in_tar(images: Sequence[File], sidecars: Sequence[File], source: Source) -> Pairs:
-    """The files of one key are one example, as in WebDataset, unless each image has its own."""
+    """Treats the files of one key as one example, as WebDataset does, unless each image has its own sidecars."""
     if len(images) == 1:
         return [(images[0], list(sidecars))]
     pairs = pair_by_name(images, sidecars, source)
@@ -66,14 +68,13 @@ def pair_in_tar(images: Sequence[File], sidecars: Sequence[File], source: Source
 
 
 def is_mask(name: str, has_image: Callable[[str], bool]) -> bool:
-    """`has_image` gets a path without its suffix: whole if it begins with /, or else its end."""
+    """Returns whether this is another image's mask. `has_image` gets a stem: whole if it starts with /, or its end."""
     stem = "/" + name.rpartition(".")[0].lower()
     owners = [_MASK_IN_NAME.sub("", stem)]
     if match := _MASK_FOLDER.fullmatch(owners[0]):
         before, rest = match.groups()
-        # x.jpg above masks/, train/x.jpg beside train_masks/, and images/x.jpg wherever that folder lies.
-        owners += [before[:-1] + rest] * (before.endswith("/") or stem != owners[0])
-        owners += [
-            before.rpartition("/")[2] + folder + rest for folder in ("images", "image", "imgs", "img", "jpegimages")
-        ]
+        if before.endswith("/") or stem != owners[0]:  # x.jpg above masks/, or train/x.jpg beside train_masks/
+            owners.append(before[:-1] + rest)
+        prefix = before.rpartition("/")[2]  # images/x.jpg, wherever that folder lies
+        owners += [prefix + folder + rest for folder in ("images", "image", "imgs", "img", "jpegimages")]
     return bool(_ONETRAINER_MASK.search(stem)) or any(has_image(owner) for owner in owners if owner != stem)

@@ -1,4 +1,4 @@
-"""Parquet files: which of their columns holds the images, and their rows."""
+"""Reads the rows of parquet files, and finds the column that holds their images."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -40,7 +40,7 @@ def _binary_columns(schema: Any) -> list[str]:
 
 
 def stands_alone(file: File, reader: Reader) -> bool:
-    """Whether it needs no file beside it: it holds all of its images, or is damaged."""
+    """Returns whether a parquet file needs no other files, because it holds all of its images or is damaged."""
     try:
         with open_parquet(file, reader) as opened:
             groups = map(opened.metadata.row_group, range(opened.num_row_groups))
@@ -52,7 +52,7 @@ def stands_alone(file: File, reader: Reader) -> bool:
 
 
 def image_column(schema: Any, source: Source, file: File) -> str | None:
-    """None if it holds no images, but perhaps their paths."""
+    """Returns the column that holds image bytes, or None if the file has at most the paths of images."""
     names = [column_name(field.name) for field in schema]
     binary = [name for name in _binary_columns(schema) if name != column_name(source.embeddings)]
     if source.image_column:

@@ -42,7 +42,7 @@ _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, l
 
 
 class Reader(contextlib.ExitStack):
-    """What is wrong with a file is `Unusable`. What is wrong with the way to it is raised as it is."""
+    """Reads files and archive members. A bad file raises `Unusable`, while errors of the storage pass through."""
 
     def __init__(self, worker_config: WorkerConfig, carried: Mapping[File, bytes] | None = None) -> None:
         super().__init__()
@@ -70,7 +70,8 @@ class Reader(contextlib.ExitStack):
         with _as_unusable():
             if file.member is None or file.in_tar:
                 return volume.read(path, file.member.offset if file.member else 0, file.size)
-            start, packed = file.member.offset, min(file.member.packed_size, 2 * most)
+            start = file.member.offset
+            packed = min(file.member.packed_size, 2 * most)
             rest = max(file.member.archive_size - start, 0)
             data = volume.read(path, start, min(_ZIP_HEADER.size + _ZIP_NAME_ROOM + packed, rest))
             if (skip := _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack_from(data))) + packed > len(data):
@@ -94,7 +95,7 @@ class Reader(contextlib.ExitStack):
                     yield tarfile.ExFileObject(archive, info)
 
     def members(self, archive: File, prefix: str, *, download: bool = False) -> Iterator[File | Skipped]:
-        """`download` suits a caller that will read all of them."""
+        """Yields the members of an archive. `download` fetches a remote one first, for a caller that reads them all."""
         if download and archive.volume:
             self._copies[archive.volume, archive.path] = self._local_copy(archive)
         found = self._zip_members(archive) if archive.suffix == "zip" else self._tar_members(archive)
@@ -123,13 +124,13 @@ class Reader(contextlib.ExitStack):
         return bool(self._copies)
 
     def to_carry(self, files: Iterable[File]) -> dict[File, bytes]:
-        """Those in a compressed tar, which another reader would have to inflate from its start."""
+        """Reads the files that are in a compressed tar, which another process would have to inflate from its start."""
         packed = (file for file in files if file.member and file.member.method == IN_COMPRESSED_TAR)
         return {file: self.read(file, file.size) for file in packed if file.size <= MAX_IMAGE_BYTES}
 
     def _place(self, file: File) -> tuple[Volume, str]:
         if file.member and file.member.method == IN_COMPRESSED_TAR:
-            with self._lock, contextlib.suppress(Unusable):  # what lies before the damage is there
+            with self._lock, contextlib.suppress(Unusable):  # the members before any damage are still copied
                 if (file.volume, file.path) not in self._copies:
                     list(self._tar_members(file._replace(size=file.member.archive_size, member=None)))
         copy = self._copies.get((file.volume, file.path))
@@ -176,7 +177,8 @@ class Reader(contextlib.ExitStack):
                 tar = stack.enter_context(tarfile.open(fileobj=stream, mode="r|"))
             else:
                 tar = stack.enter_context(tarfile.open(fileobj=opened, mode="r:"))
-            method, places = IN_COMPRESSED_TAR if inflate else IN_TAR, dict[str, tuple[int, int]]()
+            method = IN_COMPRESSED_TAR if inflate else IN_TAR
+            places: dict[str, tuple[int, int]] = {}
             while info := tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]
                 if inflate and info.size > MAX_MEMBER_BYTES:
@@ -190,7 +192,7 @@ class Reader(contextlib.ExitStack):
                     yield info.name, place[1], f"{archive.stamp}:{place[0]}", Member(method, place[0], archive.size)
                 elif not info.isdir():
                     yield info.name, 0, "", "a link, or not a regular file"
-            # tarfile takes a cut between two members for the end.
+            # tarfile mistakes a truncation between two members for the end of the archive.
             volume, path = self._place(archive)
             if volume.read(path, tar.offset, tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise Unusable(DAMAGED_ARCHIVE)
@@ -207,7 +209,7 @@ class _Copying:
 
 
 def _unzipping(archive: IO[bytes], offset: int, file: File, member: Member) -> IO[bytes]:
-    """Spares each task the zip's directory, which may list millions of files."""
+    """Opens a zip member by its offset, so that no task reads the directory, which may list millions of files."""
     archive.seek(offset)
     archive.seek(sum(_ZIP_HEADER.unpack(archive.read(_ZIP_HEADER.size))), io.SEEK_CUR)
     info = zipfile.ZipInfo()

@@ -1,4 +1,4 @@
-"""Detects a source's layout, and divides it into units of work."""
+"""Detects a source's layout, divides it into units of work, and explains what it found or could not find."""
 
 import contextlib
 import itertools
@@ -29,20 +29,20 @@ _KNOWN = {"parquet", "cls", *IMAGE_SUFFIXES, *TEXT_SUFFIXES, *TABLE_SUFFIXES, *A
 _SKIPPED_IN_A_UNIT = 10_000
 _MAX_ENDINGS_TRIED = 20
 
-# By its splits, as one set whatever its names say, or its test split alone.
+# A source is read by its splits, as one set whatever its names say, or as its test split alone.
 Reading = Literal["splits", "whole", "test"]
 
 
 @dataclass(frozen=True)
 class Scan:
+    """A source's layout and units of work. Its counts are those known before any image is read."""
+
     listing: Listing
     rules: Rules
     layout: str
     notes: list[str]
     splits: Counter[Split]
-    """How many examples each has, before any is read."""
     skipped: list[SkipCount]
-    """Those known so far."""
     shards: list[Unit]
     shard_files: int
 
@@ -53,7 +53,7 @@ class Scan:
             yield Unit("", "", 0, skipped=several)
 
     def loaded(self, unit: Unit) -> Unit:
-        """Ready for a task."""
+        """Returns the unit with the contents of those files that a task could not read quickly itself."""
         return unit._replace(carried=self.listing.reader.to_carry(unit.files()))
 
     def check_usable(self, usable: int, skipped: Sequence[SkipCount]) -> None:
@@ -86,10 +86,12 @@ def scan(listing: Listing, *, captioned: bool, reading: Reading = "splits") -> S
         for unit in in_units(loose_entries(listing, rules, shards, suffixes, loose, skips)):
             listing.catalog.add_unit(unit)
 
-    layout, notes = _choose(listing, rules, packed, loose), list(shards.notes)
-    units, splits = packed.get(layout, []), loose.splits
-    if units:
-        notes += [f"Left out {loose.splits.total():,} loose images beside the shards."] * bool(loose.splits)
+    layout = _choose(listing, rules, packed, loose)
+    notes = list(shards.notes)
+    splits = loose.splits
+    if units := packed.get(layout, []):
+        if loose.splits:
+            notes.append(f"Left out {loose.splits.total():,} loose images beside the shards.")
         splits, skips = Counter(), Skips()
         for unit in units:
             splits[split_of(unit.shard.name if unit.shard else "", rules.patterns)] += unit.rows
@@ -97,17 +99,18 @@ def scan(listing: Listing, *, captioned: bool, reading: Reading = "splits") -> S
         skips.add(*item)
     if not splits and not loose.uncaptioned:
         raise no_images(listing, tables, skips.counts())
-    if not units and rules.needs_caption_files and not loose.layouts:
-        raise no_captions(listing, tables, unknown)
-
     if not units:
+        if rules.needs_caption_files and not loose.layouts:
+            raise no_captions(listing, tables, unknown)
         notes += notes_on(listing, tables, unknown, loose)
     notes += [f"{name} is read as a split. For a class, put `_` before it." for name in doubtful if name not in classes]
     is_all_held_out = not (splits[""] or splits["train"])
     if reading == "test":  # a column may name the split, so the count is only known once it is read
-        rules, splits = replace(rules, only_test=True), Counter({"": splits["test"] or splits.total()})
-    elif reading == "whole" or (is_all_held_out and listing.named_files):  # whoever names a file means it
-        rules, splits = replace(rules, splits=False), Counter({"": splits.total()})
+        rules = replace(rules, only_test=True)
+        splits = Counter({"": splits["test"] or splits.total()})
+    elif reading == "whole" or (is_all_held_out and listing.named_files):  # a file that the user names is wanted
+        rules = replace(rules, splits=False)
+        splits = Counter({"": splits.total()})
     elif is_all_held_out and splits and not loose.uncaptioned:
         raise all_held_out(listing, tables)
     layout = layout if source.captions == "auto" else source.captions
@@ -117,7 +120,7 @@ def scan(listing: Listing, *, captioned: bool, reading: Reading = "splits") -> S
 
 
 def _images_folder(listing: Listing, images: str) -> str:
-    """It may lie below the folder that an archive puts around everything."""
+    """Finds the folder that `data.images` names, which may lie below an archive's top-level folder."""
     pattern = re.compile(rf"(^|.*?/){re.escape(images)}(?=/)")
     matches = (pattern.match(file.name) for file in listing.catalog.files(IMAGE_SUFFIXES))
     if match := next(filter(None, matches), None):
@@ -131,14 +134,16 @@ def _images_folder(listing: Listing, images: str) -> str:
 
 
 def _image_suffixes(listing: Listing) -> tuple[set[str], Counter[str]]:
-    """With the unusual endings that images have here. Also counts the files that are not understood."""
-    counts, suffixes = listing.catalog.suffixes(), set(IMAGE_SUFFIXES)
-    unknown = Counter({suffix: count for suffix, count in counts.items() if suffix not in _KNOWN})
+    """Returns the image suffixes, with any unusual ones in this source, and counts the files of unknown kinds."""
+    suffixes = set(IMAGE_SUFFIXES)
+    unknown = Counter({suffix: count for suffix, count in listing.catalog.suffixes().items() if suffix not in _KNOWN})
     for suffix, _ in unknown.most_common(_MAX_ENDINGS_TRIED):
         for file in list(listing.catalog.files([suffix], most=5)):
             with contextlib.suppress(Unusable), listing.reader.open(file) as opened:
-                if is_embedding(file, listing.source) or looks_like_image(opened.read(16)):
-                    suffixes |= set() if is_embedding(file, listing.source) else {suffix}
+                if is_embedding(file, listing.source):
+                    unknown.pop(suffix, None)
+                elif looks_like_image(opened.read(16)):
+                    suffixes.add(suffix)
                     unknown.pop(suffix, None)
     return suffixes, unknown
 
@@ -180,7 +185,7 @@ def _choose(listing: Listing, rules: Rules, packed: dict[str, list[Unit]], loose
 
 
 def _try_first_examples(found: Scan) -> None:
-    """Raises what is ambiguous in their columns now, before anything is written."""
+    """Reads a few examples, so that ambiguous columns raise an error before anything is written."""
     unit = next(found.units(), None)
     if unit and (unit.entries or unit.row_groups):
         reader = UnitReader(found.rules, found.listing.reader, wants_image=lambda _: False)

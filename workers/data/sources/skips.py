@@ -16,15 +16,16 @@ _MAX_REASONS = 100
 
 
 class NoCaptions(UsageError):
-    """A text run whose data have no captions at all."""
+    """A run needs captions and its data have none. `near_miss` is set if some file seems meant to hold them."""
 
     def __init__(self, message: str, *, near_miss: bool = False) -> None:
         super().__init__(message)
         self.near_miss = near_miss
-        """Whether some file looks as if it was meant to hold them."""
 
 
 class Skips:
+    """Counts skipped examples by reason, and remembers the first example of each reason."""
+
     def __init__(self) -> None:
         self._counts = Counter[str]()
         self._first: dict[str, str] = {}
@@ -48,7 +49,7 @@ def describe_skipped(skipped: Sequence[SkipCount]) -> str:
 
 
 def check_shards(source: Source, files: int, skipped: Sequence[SkipCount]) -> None:
-    """Nobody can count the images of a lost shard, so the shards are counted."""
+    """Raises if too many shards are lost. Shards are counted because the images of a lost one cannot be."""
     lost = [item for item in skipped if item.reason in (MISSING_SHARD, DAMAGED_ARCHIVE, DAMAGED_PARQUET)]
     total = files + total_of([item for item in lost if item.reason == MISSING_SHARD])
     if total > 1 and min(total_of(lost), total) > source.max_unusable * total:
@@ -59,7 +60,7 @@ def check_shards(source: Source, files: int, skipped: Sequence[SkipCount]) -> No
 
 
 def check_encoding(source: Source, skipped: Sequence[SkipCount]) -> None:
-    """However few fail, they are the captions with accents or in another script, and a model would lack just those."""
+    """Raises if any caption file cannot be decoded, since the model would lack just the non-ASCII captions."""
     if (undecoded := [item for item in skipped if item.reason.endswith(SEE_ENCODING)]) and source.max_unusable < 1:
         raise UsageError(
             f"data.encoding: cannot read {total_of(undecoded):,} of the caption files in {source.path}. In "
@@ -75,7 +76,7 @@ def check_usable(source: Source, usable: int, skipped: Sequence[SkipCount]) -> N
         return
     if not unusable:
         raise UsageError(f"data.path: there are no images to use in {source.path}. Give a folder of images.")
-    remedy = "Repair them" + ", or raise `data.max_unusable`" * bool(usable)
+    remedy = "Repair them, or raise `data.max_unusable`" if usable else "Repair them"
     if any(item.reason.endswith(NO_CAPTION) for item in skipped):
         remedy = "Add captions, set `data.keep_uncaptioned: true`, or raise `data.max_unusable`"
         if not usable:

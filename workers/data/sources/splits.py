@@ -1,4 +1,4 @@
-"""Tells from names which split an example is in, and which class."""
+"""Infers an example's split and class from the names of its file and folders."""
 
 import functools
 import posixpath
@@ -10,20 +10,20 @@ from schemas.records.prepared import Split
 from workers.data.captions import tidy
 from workers.data.sources.files import ARCHIVE_SUFFIXES, NOT_UTF8, TABLE_SUFFIXES, suffix_of
 
-# The names of a source's training folders and files with that word left out, such as `seg_*` for seg_train.
+# These are the names of a source's training folders and files without that word, such as `seg_*` for seg_train.
 Patterns = tuple[str, ...]
 
 _WORDS: dict[str, Split] = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _WORDS |= dict.fromkeys(["validation", "val", "valid", "dev"], "validation")
 _WORD = re.compile(rf"(?<![a-z])({'|'.join(_WORDS)})(?![a-z])")
-# A whole name, since a class may be called "test tube".
+# The whole name must match, since a class may be called "test tube".
 _FOLDER = re.compile(rf"({'|'.join(_WORDS)})[-_ ]?(\d*|set|split|data|images?|imgs)")
 _ONLY_IN_COLUMNS: dict[str, Split] = {"restval": "train", "eval": "validation", "holdout": "validation"}
 _FILES_OF_SPLITS = {"parquet", *TABLE_SUFFIXES, *ARCHIVE_SUFFIXES}
 
 
 def strictest(splits: Iterable[Split]) -> Split:
-    """What any name holds out is never trained on."""
+    """Returns test before validation before train, so that an example that any name holds out is never trained on."""
     named = set(splits)
     return next((split for split in ("test", "validation", "train") if split in named), "")
 
@@ -40,7 +40,7 @@ def training_patterns(names: Iterable[str]) -> Patterns:
 
 @functools.lru_cache(1024)
 def split_of(path: str, patterns: Patterns = ()) -> Split:
-    """Of a folder, or of a table or shard such as captions_val2017.json or data/test-00000-of-00002.parquet."""
+    """Returns the split that a folder or a file such as captions_val2017.json or test-00000.parquet names."""
     return strictest(_split_of_part(part, patterns) for part in path.lower().split("/"))
 
 
@@ -77,7 +77,7 @@ def caption_from_name(name: str, kind: str, train_classes: Collection[str]) -> l
 
 
 def splits_beside_classes(images: Iterable[str]) -> list[str]:
-    """Returns the folders that are named like a split, and hold images as the classes beside them do."""
+    """Returns the folders that are named like a split, but hold images as the class folders beside them do."""
     paths = {tuple(_folders_of(name)) for name in images} - {()}
     of_classes = {path[:-1] for path in paths if not split_of(path[-1])}
     return sorted("/".join(path) for path in paths - of_classes if path[:-1] in of_classes and split_of(path[-1]))

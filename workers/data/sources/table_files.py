@@ -1,4 +1,4 @@
-"""The rows of CSV, TSV, JSON and JSON Lines files, as programs and spreadsheets save them."""
+"""Parses the rows of CSV, TSV, JSON and JSON Lines files, as programs and spreadsheets save them."""
 
 import collections
 import csv
@@ -15,7 +15,7 @@ from workers.data.limits import MAX_LINE_CHARACTERS, MAX_MEMBER_BYTES, too_large
 from workers.data.sources.columns import KNOWN_COLUMNS, Cell, Row, SemicolonCell, caption_columns, column_name
 from workers.data.sources.files import IMAGE_SUFFIXES, suffix_of
 
-# A row, and where it stands in its file.
+# Each row comes with its location in the file, for error messages.
 Rows = Iterator[tuple[str, Row]]
 
 _DELIMITERS = (",", "\t", ";", "|")
@@ -26,7 +26,7 @@ _CAPTION_NUMBER = re.compile(r"^([^\t,;|]+\.\w+)#\d+(?=[\t,;|])")
 
 
 class BadTable(Exception):
-    """The message goes on from the table's name, and ends with a remedy."""
+    """A table cannot be parsed. The message follows the table's name in the final error, and ends with a remedy."""
 
 
 def _lines_of(file: IO[bytes], source: Source) -> Iterator[str]:
@@ -37,7 +37,7 @@ def _lines_of(file: IO[bytes], source: Source) -> Iterator[str]:
 
 
 def parse_json(text: str) -> Any:
-    """Numbers stay as they were written, since a caption is text."""
+    """Parses JSON but keeps numbers as they were written, since a number may be a caption."""
     return json.loads(text, parse_int=Cell, parse_float=Cell, strict=False)
 
 
@@ -58,7 +58,7 @@ def json_lines_rows(file: IO[bytes], source: Source) -> Rows:
 
 
 def json_rows(file: IO[bytes], size: int, source: Source) -> tuple[str | None, Rows]:
-    """Also names the layout, if the file's shape tells it."""
+    """Returns the layout, if the file's structure reveals it, and the rows."""
     if size > MAX_MEMBER_BYTES:
         raise BadTable(f"it is {too_large(MAX_MEMBER_BYTES)}. Convert it to JSON Lines")
     data = file.read(size)
@@ -104,7 +104,8 @@ def delimited_rows(file: IO[bytes], source: Source, names_an_image: Callable[[st
     lines = (_CAPTION_NUMBER.sub(r"\1", line) if "#" in line else line for line in _lines_of(file, source))
     head = list(itertools.islice(lines, _LINES_BEFORE_HEADER))
     delimiter, skipped, names = _header(head, source)
-    used, kind = len(names), SemicolonCell if delimiter == ";" else Cell
+    used = len(names)
+    kind = SemicolonCell if delimiter == ";" else Cell
     ends_in_caption = bool(caption_columns(names[-1:], source))
     if repeated := next((name for name in names if name and names.count(name) > 1), None):
         raise BadTable(f"two columns are named `{repeated}`. Rename one")
@@ -122,7 +123,7 @@ def delimited_rows(file: IO[bytes], source: Source, names_an_image: Callable[[st
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    """Of one line. Where its quotes enclose no cell, they are part of the text."""
+    """Splits one line into cells. Quotes that do not enclose a cell are kept as text."""
     line = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line.rstrip("\n"))
     try:
         return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True), [])
@@ -133,7 +134,8 @@ def _cells(line: str, delimiter: str) -> list[str]:
 def _header(head: list[str], source: Source) -> tuple[str, int, list[str]]:
     """Returns the delimiter, the lines before the first row, and the columns. A title may stand above the header."""
     known = KNOWN_COLUMNS | set(map(column_name, [source.image_column or "image", *(source.caption_column or ())]))
-    best_known, best_width, best = 0, 0, (",", len(head), list[str]())
+    best_known = best_width = 0
+    best = (",", len(head), list[str]())
     for number, line in enumerate(head):
         splits = {delimiter: _cells(line, delimiter) for delimiter in _DELIMITERS}
         for delimiter, cells in splits.items():
@@ -150,14 +152,15 @@ def _header(head: list[str], source: Source) -> tuple[str, int, list[str]]:
             score = (len(known.intersection(names)), sum(map(bool, names)))
             is_lone_column = score[0] and number + 1 < len(head) and delimiter not in head[number + 1]
             if (len(names) > 1 or is_lone_column) and score > (best_known, best_width):
-                (best_known, best_width), best = score, (delimiter, number + 1, names)
+                best_known, best_width = score
+                best = (delimiter, number + 1, names)
         if best_known > 1:
             break
     return best
 
 
 def _check_headerless(rows: list[list[str]], delimiter: str) -> None:
-    """Only an image and its caption can be told apart without names."""
+    """Raises if a table without a header has more than an image and a caption, which need names to tell apart."""
     filled = [[cell for cell in row if cell.strip()] for row in rows]
     widths = {len(row) for row in filled if row}
     has_numbers = all(re.fullmatch(r"[-\d. ]+", row[1]) for row in filled if len(row) > 1)
@@ -168,8 +171,9 @@ def _check_headerless(rows: list[list[str]], delimiter: str) -> None:
 def _records(
     lines: Iterator[str], delimiter: str, number: int, names_an_image: Callable[[str], bool]
 ) -> Iterator[tuple[int, str, list[str]]]:
-    """Yields each row's line number, text and cells. `number` lines came before."""
-    taken, unread = list[str](), collections.deque[str]()
+    """Yields each row's line number, text and cells. `number` is the count of lines that came before."""
+    taken: list[str] = []
+    unread = collections.deque[str]()
 
     def next_line() -> str:
         taken.append(unread.popleft() if unread else next(lines))
@@ -183,7 +187,7 @@ def _records(
             return
         except csv.Error:
             cells = None
-        # A stray quote takes the rows after it into its cell, up to the next one.
+        # A stray quote pulls the following rows into its cell, up to the next quote.
         inner = (part for cell in cells or () if "\n" in cell for part in re.split(f"[\n{delimiter}]", cell))
         if cells is None or (len(taken) > 1 and any(map(names_an_image, inner))):
             if len(taken) > 1 and delimiter != "\t":  # many programs write tabs without any quoting

@@ -25,20 +25,23 @@ def normal_path(text: str) -> str:
 
 
 class TablePaths:
-    """Paths start at the table. Where none does, their ends are looked for below it."""
+    """Resolves paths relative to their table. If none resolves that way, files are matched by the end of the path."""
 
     def __init__(self, table: File, listing: Listing, paths: Iterable[str]) -> None:
-        self._table, self._listing, self._catalog = table, listing, listing.catalog
+        self._table = table
+        self._listing = listing
+        self._catalog = listing.catalog
         self._split = split_of(table.name, listing.patterns)
         self._folder = below = posixpath.dirname(table.name)
         self._starts = [below, posixpath.join(below, "images")]
         if listing.images is not None:
-            below, self._starts = listing.images, [listing.images, below]
+            self._starts = [listing.images, below]
+            below = listing.images
         elif below and not self._catalog.has_images_in(below):  # such as COCO's annotations/
             below = ""
         self._below = f"{below}/" if below else ""
         self._direct = False
-        # How many leading folders are another machine's. All rows share it, so a missing file is not mistaken.
+        # This counts leading folders from another machine. All rows share it, so a missing file matches no namesake.
         self._to_drop: dict[str, int] = {}
         for path in filter(None, map(normal_path, paths)):
             if not _ABSOLUTE.match(path) and (self._direct or self._from_start(path)):
@@ -49,7 +52,7 @@ class TablePaths:
                 self._to_drop[_kind(path)] = dropped
 
     def find(self, text: str) -> int:
-        """The file's id in the catalog."""
+        """Returns the file's id in the catalog, or raises `Unusable`."""
         path = normal_path(text)
         found = self._absolute(path) if _ABSOLUTE.match(path) else self._relative(path)
         if found is None:
@@ -74,7 +77,9 @@ class TablePaths:
             return found
         found = self._by_end(path)
         there = None if _URL.match(path) else self._listing.reader.volume("").stat(path)
-        if there and not (found and self._catalog.file(found).size == there.size):  # no mere copy of one inside
+        if there and not (
+            found and self._catalog.file(found).size == there.size
+        ):  # it is not just a copy of a listed file
             return self._outside(path, local=True)
         if found is None and _URL.match(path):
             raise Unusable("it is a URL, which img2dataset can download")
@@ -104,7 +109,7 @@ class TablePaths:
 
     def _ending_in(self, parts: list[str]) -> list[tuple[int, str]]:
         found = self._catalog.ending_in("/".join(parts), self._below)
-        # A name in test.csv is not a picture in train/.
+        # A name in test.csv does not refer to an image in train/.
         clashes = ({"train", "validation"}, {"train", "test"})
         return [(number, name) for number, name in found if {self._split, self._split_of(name)} not in clashes]
 
@@ -112,13 +117,14 @@ class TablePaths:
         return split_of(posixpath.dirname(name), self._listing.patterns)
 
     def _least_to_drop(self, path: str, known: int | None) -> int | None:
-        """None unless it is fewer than `known`."""
-        parts, least = _parts(path), None
+        """Returns the fewest leading folders to drop for a match, or None unless that is fewer than `known`."""
+        parts = _parts(path)
+        fewest = None
         for dropped in reversed(range(len(parts) if known is None else min(known, len(parts)))):
             if not self._ending_in(parts[dropped:]):
                 break
-            least = dropped
-        return least
+            fewest = dropped
+        return fewest
 
     def _by_end(self, path: str) -> int | None:
         dropped = self._to_drop.get(_kind(path))
@@ -153,5 +159,5 @@ def _parts(path: str) -> list[str]:
 
 
 def _kind(path: str) -> str:
-    """Paths of one kind begin alike."""
+    """Returns the top folder of an absolute path, which groups the paths that share a prefix."""
     return "/".join(_parts(path)[:-1][:1]) if _ABSOLUTE.match(path) else _RELATIVE

@@ -1,4 +1,4 @@
-"""Reads a source's caption tables, and notes in its catalog what they say of each image."""
+"""Reads a source's caption tables, and records their rows in the catalog as annotations of the images."""
 
 import contextlib
 import functools
@@ -25,24 +25,24 @@ from workers.data.sources.table_paths import TablePaths, normal_path
 TABLE_LAYOUTS = ("imagefolder", "table", "kohya", "coco")
 
 _FIRST_ROWS = 100
-# COCO's other annotations, img2dataset's statistics, and Flickr8k's captions without their inflections.
+# These match COCO's other annotations, img2dataset's statistics, and Flickr8k's lemmatised captions.
 _NOT_CAPTIONS = re.compile(r"((instances|person_keypoints|panoptic|stuff|image_info)_.*|.*_stats)\.json|.*\.lemma\..*")
 _TEXT_TABLE = re.compile(r"(^|[._-])(captions|metadata|tokens?)\.txt$")
 
 
 @dataclass(frozen=True)
 class TableRead:
+    """The result of reading one table."""
+
     name: str
-    layout: str = ""
-    """Empty if it gave nothing."""
+    layout: str = ""  # empty if no row led to an image
     captioned: bool = False
-    remark: str = ""
-    """What keeps it from giving captions."""
+    remark: str = ""  # why it gave no captions
     lists_urls: bool = False
 
 
 def looks_meant(name: str) -> bool:
-    """Whether a file's name says that it holds captions."""
+    """Returns whether a file's name suggests that it holds captions."""
     return bool(re.search(r"meta|caption|annotation|prompt", posixpath.basename(name).lower()))
 
 
@@ -52,7 +52,7 @@ def may_be_table(file: File) -> bool:
 
 
 def read_table(file: File, listing: Listing, *, named: bool, needed: bool) -> TableRead:
-    """`needed` says whether captions are. A file that is `named`, or looks meant, must then be readable."""
+    """Reads a table. Raises if it is unreadable and the user `named` it, or it seems to hold `needed` captions."""
     listing.catalog.index_names()
     reading = _Reading(file, listing, needed)
     try:
@@ -89,11 +89,14 @@ def _open(file: File, listing: Listing) -> Iterator[tuple[str | None, Rows]]:
 
 
 def read_caption_folders(listing: Listing, image_suffixes: set[str]) -> list[TableRead]:
-    """Gives text/a/x.txt to images/a/x.jpg. Each folder without images is read like a table of such paths."""
-    catalog, folders, read = listing.catalog, dict[str, list[File]](), []
-    files, counts = catalog.unaccompanied(TEXT_SUFFIXES, image_suffixes), catalog.suffixes()
+    """Pairs text/a/x.txt with images/a/x.jpg, by reading each folder without images like a table of such paths."""
+    catalog = listing.catalog
+    files = catalog.unaccompanied(TEXT_SUFFIXES, image_suffixes)
+    counts = catalog.suffixes()
     if listing.source.layout not in ("auto", "sidecar") or not 0 < len(files) == sum(counts[s] for s in TEXT_SUFFIXES):
-        return []  # unless there are some, and no image has one beside it
+        return []  # this layout needs text files, none of which lies beside its image
+    folders: dict[str, list[File]] = {}
+    results = {}
     catalog.index_names()
     for parent, inside in itertools.groupby(files, key=lambda file: posixpath.dirname(file.name)):
         ancestors = itertools.accumulate(parent.split("/"), posixpath.join)
@@ -101,13 +104,12 @@ def read_caption_folders(listing: Listing, image_suffixes: set[str]) -> list[Tab
             folders.setdefault(top, []).extend(inside)
     for top, texts in folders.items():
         stems = [file.name.removeprefix(f"{top}/").rpartition(".")[0] for file in texts]
-        paths, found = TablePaths(texts[0]._replace(name=top), listing, stems), False
+        paths = TablePaths(texts[0]._replace(name=top), listing, stems)
         for file, stem in zip(texts, stems, strict=True):
             with contextlib.suppress(Unusable):
                 catalog.claim(paths.find(stem), Claim(f"{top}/", "sidecar", [], {}, "", caption_file=file))
-                found = True
-        read += [TableRead(f"{top}/", "sidecar", captioned=True)] if found else []
-    return read
+                results[top] = TableRead(f"{top}/", "sidecar", captioned=True)
+    return list(results.values())
 
 
 def _names_an_image(listing: Listing, text: str) -> bool:
@@ -117,11 +119,15 @@ def _names_an_image(listing: Listing, text: str) -> bool:
 
 class _Reading:
     def __init__(self, file: File, listing: Listing, needed: bool) -> None:
-        self._file, self._listing, self._source, self._needed = file, listing, listing.source, needed
+        self._file = file
+        self._listing = listing
+        self._source = listing.source
+        self._needed = needed
         self.has_begun = False
 
     def read(self, shape: str | None, rows: Rows) -> TableRead:
-        name, head = self._file.name, list(itertools.islice(rows, _FIRST_ROWS))
+        name = self._file.name
+        head = list(itertools.islice(rows, _FIRST_ROWS))
         first = [row for _, row in head]
         columns = list(dict.fromkeys(column for row in first for column in row if column))
         listed = some((f"`{column}`" for column in columns), 8)
@@ -144,8 +150,8 @@ class _Reading:
         found, captioned, missed = self._claim(itertools.chain(head, rows), column, paths, layout)
         if not found:
             self._listing.catalog.unskip(f"listed in {name}, ")
-            why = missed and f"{missed.source}: {missed.reason.partition(', but ')[2]}; see `data.images`"
-            return TableRead(name, remark=f"leads to no image ({why})" if why else "", lists_urls=lists_urls)
+            remark = f"leads to no image ({missed}; see `data.images`)" if missed else ""
+            return TableRead(name, remark=remark, lists_urls=lists_urls)
         lacks = f"has no captions (it has {listed}; see `data.caption_column`)"
         return TableRead(name, layout, captioned, remark=lacks if self._needed and not captioned else "")
 
@@ -163,7 +169,8 @@ class _Reading:
         def mostly(test: Callable[[str], object]) -> list[str]:
             return [c for c in others if 2 * sum(bool(test(path)) for path in paths[c]) > len(paths[c])]
 
-        usual, naming = [c for c in IMAGE_COLUMNS if c in columns], mostly(lambda p: suffix_of(p) in IMAGE_SUFFIXES)
+        usual = [c for c in IMAGE_COLUMNS if c in columns]
+        naming = mostly(lambda path: suffix_of(path) in IMAGE_SUFFIXES)
         # Beside URLs, the names without an ending are img2dataset's keys, and its files have their own captions.
         best = [c for c in usual if c in naming] or naming or usual
         best = best or ([] if has_urls else mostly(self._listing.catalog.ending_in))
@@ -174,9 +181,12 @@ class _Reading:
             raise UsageError(f"data.image_column: {self._file.name} names images in {names}. Name one.")
         return fullest
 
-    def _claim(self, rows: Rows, column: str, paths: TablePaths, layout: str) -> tuple[int, bool, Skipped | None]:
+    def _claim(self, rows: Rows, column: str, paths: TablePaths, layout: str) -> tuple[bool, bool, str]:
+        """Annotates the images. Returns whether any was found, whether any has a caption, and the first failure."""
         name, catalog, source = self._file.name, self._listing.catalog, self._source
-        split, found, captioned, missed = split_of(name, self._listing.patterns), 0, False, None
+        split = split_of(name, self._listing.patterns)
+        found = captioned = False
+        missed = ""
         for where, row in rows:
             text = _path_in(row.pop(column, None))
             if not catalog.would_list(text):
@@ -189,14 +199,15 @@ class _Reading:
                 number = paths.find(text)
             except Unusable as error:
                 item = Skipped(source=normal_path(text)[:1000], reason=f"listed in {name}, but {error}")
-                missed = missed or item
+                missed = missed or f"{item.source}: {error}"
                 catalog.skip(item)
                 continue
             self.has_begun = self._needed
             captions = take_captions(row, source, f"{name}, {where}", needed=self._needed)
             if layout == "kohya" and not source.caption_column and (tags := captions_in_cell(row.get("tags"), "utf-8")):
                 captions = [", ".join([caption, *tags]) for caption in captions] or [", ".join(tags)]
-            found, captioned = found + 1, captioned or bool(captions) or embeddings is not None
+            found = True
+            captioned = captioned or bool(captions) or embeddings is not None
             if isinstance(embeddings, str):  # the path of a file
                 with contextlib.suppress(Unusable):
                     embeddings = catalog.file(paths.find(embeddings))
