@@ -14,8 +14,7 @@ from workers.data.images import missing_extras
 from workers.data.preparation.keys import describe_needs
 from workers.data.preparation.pieces import Recipe
 from workers.data.preparation.requirements import DataRequirements
-from workers.data.preparation.sampling import SampledCatalog
-from workers.data.sources.catalog import Catalog
+from workers.data.sources.catalog import Catalog, SampledCatalog
 from workers.data.sources.listing import Listing, SourceMissing, list_source
 from workers.data.sources.reader import Reader
 from workers.data.sources.scan import Reading, Scan, scan

@@ -11,14 +11,13 @@ from schemas.errors import UsageError
 from schemas.records.prepared import CellShard, Dataset, Part, Piece, Pieces, Selection, TextTable
 from schemas.records.run import digest
 from workers.data.images import NEEDS_AN_EXTRA
-from workers.data.preparation.captions import CaptionPlan, PartInWork
-from workers.data.preparation.context import PreparationContext
+from workers.data.preparation.context import Earlier, PreparationContext, source_key
 from workers.data.preparation.executor import ExecutorFactory, Report, TaskExecutor, in_order
 from workers.data.preparation.pieces import PieceTask, prepare_unit
 from workers.data.preparation.plan import DataPlan
-from workers.data.preparation.reuse import Earlier, source_key
 from workers.data.preparation.selection import Choice, Mask, StageSplit
 from workers.data.preparation.statistics import SourceStatistics
+from workers.data.preparation.text import CaptionPlan, PartInWork
 from workers.data.shards import CellWriter, ShardReader, write_table
 from workers.data.sources.entries import Unit
 from workers.data.sources.skips import total_of

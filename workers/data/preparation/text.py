@@ -1,16 +1,20 @@
 """Decides which captions are stored with which piece, and runs the tasks that encode them."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from schemas.jobs import WorkerConfig
-from schemas.records.prepared import TextTable
+from schemas.records.prepared import Piece, TextTable
 from schemas.records.run import EmbeddingMode, Encoder, digest
-from workers.data.preparation.executor import TaskContext
+from workers.data.preparation.context import Earlier, PreparationContext
+from workers.data.preparation.executor import TaskContext, in_order
 from workers.data.preparation.keys import PREPARATION
+from workers.data.preparation.statistics import SourceStatistics, distinct_prompts
 from workers.data.shards import CellWriter, ShardReader, write_table
 from workers.io.credentials import adopt_credentials
 from workers.store.prepared import DamagedData, PreparedStore
@@ -90,3 +94,88 @@ def _donated(texts: Texts, key: str, reader: ShardReader) -> dict[str, bytes]:
                 cells = (cell for shard in table.embeddings for cell in reader.cells(shard))
                 known |= {caption: cell for caption, cell in zip(captions, cells, strict=True) if caption in wanted}
     return known
+
+
+_MAX_COMMON = 65_536
+_COMMON_IN_A_TABLE = 1024
+
+
+@dataclass
+class PartInWork:
+    """The state of one source while it is being prepared."""
+
+    tally: SourceStatistics
+    earlier: Earlier
+    pieces: list[Piece] = field(default_factory=list)
+    captions_digest: str = ""
+
+
+class CaptionPlan:
+    """Decides where captions are stored: with their piece's images, or only once if many pieces share them."""
+
+    def __init__(self, parts: Sequence[PartInWork], encoder: Encoder) -> None:
+        self._parts = [part for part in parts if not part.tally.scan.rules.source.embeddings]
+        self._encoder = encoder
+        hashes = [array for part in self._parts for array in part.tally.caption_hashes]
+        distinct, pieces = np.unique(np.concatenate([np.empty(0, np.int64), *hashes]), return_counts=True)
+        is_common = pieces > (max(np.sort(pieces)[-_MAX_COMMON - 1], 1) if len(pieces) > _MAX_COMMON else 1)
+        self._common = set(distinct[is_common].tolist())
+        self.distinct = len(distinct)
+        self._rows = len(self._common) + int(pieces[~is_common].sum())
+        self.bytes = self._rows * embedding_bytes(encoder)
+
+    def encode(self, mode: EmbeddingMode, shop: PreparationContext) -> list[TextTable]:
+        """Sets the text table of each piece, and returns the tables of the common captions."""
+        executor, per_call = shop.executors.for_text(self._rows)
+        done = 0
+        common = {""}
+
+        def tick() -> None:
+            shop.report("captions", min(done, self._rows), self._rows)
+
+        def tables_for(bundle: list[Texts]) -> list[tuple[Texts, TextTable | None]]:
+            found = [shop.result(t.key(self._encoder, mode), TextTable) if t.captions else None for t in bundle]
+            if missing := [i for i, texts in enumerate(bundle) if texts.captions and not found[i]]:
+                task = TextTask(shop.worker_config, self._encoder, mode, [bundle[i] for i in missing], shop.repair)
+                for i, table in zip(missing, executor.call(encode_texts, task), strict=True):
+                    found[i] = table
+            return list(zip(bundle, found, strict=True))
+
+        def encoded(groups: Iterable[Texts]) -> Iterator[TextTable | None]:
+            nonlocal done
+            for results in in_order(tables_for, _bundles(groups, per_call), executor.size, tick):
+                for texts, table in results:
+                    done += len(texts.captions)
+                    yield table
+
+        with contextlib.closing(executor):
+            own = iter(list(encoded(self._own_texts(common, shop))))
+            for part in self._parts:
+                part.pieces = [piece.model_copy(update={"text": next(own)}) for piece in part.pieces]
+            ordered = sorted(common)
+            donors = self._parts[0].earlier.common_text if self._parts else []
+            starts = range(0, len(ordered), _COMMON_IN_A_TABLE)
+            return list(filter(None, encoded(Texts(ordered[i : i + _COMMON_IN_A_TABLE], donors) for i in starts)))
+
+    def _own_texts(self, common: set[str], shop: PreparationContext) -> Iterator[Texts]:
+        """Yields each piece's own captions, and adds the common ones to `common`."""
+        reader = ShardReader(shop.store)
+        for part in self._parts:
+            indexes = in_order(lambda piece: reader.table(piece.index), part.pieces)
+            for piece, index in zip(part.pieces, indexes, strict=True):
+                prompts = distinct_prompts(index, self._encoder)
+                common.update(prompt for prompt in prompts if hash(prompt) in self._common)
+                donors = [old.text for old in part.earlier.between(piece.first, piece.last) if old.text]
+                yield Texts([prompt for prompt in prompts if prompt not in common], donors)
+
+
+def _bundles(texts: Iterable[Texts], min_captions: int) -> Iterator[list[Texts]]:
+    bundle: list[Texts] = []
+    count = 0
+    for item in texts:
+        bundle.append(item)
+        if (count := count + len(item.captions)) >= min_captions:
+            yield bundle
+            bundle, count = [], 0
+    if bundle:
+        yield bundle

@@ -4,12 +4,14 @@ import hashlib
 import itertools
 import pickle
 import sqlite3
+import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from schemas.records.prepared import Skipped, Split
-from workers.data.sources.files import IMAGE_SUFFIXES, File, key_of
+from workers.data.captions import normal_text
+from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File, key_of, suffix_of
 
 # The pickles never leave this process's private database.
 _TABLES = """
@@ -189,3 +191,52 @@ def _file(pickled: bytes) -> File:
 
 def _marks(values: Collection[str]) -> str:
     return ", ".join("?" * len(values))
+
+
+_MIN_FILES = 20_000
+_MIN_ROWS = 1000
+_OF_EXAMPLES = {*IMAGE_SUFFIXES, *TEXT_SUFFIXES, "json", "cls"}
+
+
+class SampledCatalog(Catalog):
+    """A catalog that keeps only a sample of a large source, for a quick look at it.
+
+    Files are sampled by a hash of their name up to the first dot, so an image stays with its caption file and its row.
+    """
+
+    def __init__(self, examples: int) -> None:
+        super().__init__()
+        self._files = max(_MIN_FILES, 5 * examples)
+        self.max_rows = self._rows = max(_MIN_ROWS, 5 * examples)
+        self.share = 1.0
+        self._kept = Counter[str]()
+        # Other suffixes are sampled only once they have many files, since a few such files may be tables.
+        self._thinned = {"", *IMAGE_SUFFIXES}
+        self._db.create_function("draw", 1, _draw)
+
+    def add(self, file: File, *, chosen: bool = True) -> int:
+        if not self.would_list(file.name):
+            return 0
+        number = super().add(file, chosen=chosen)
+        if (suffix := file.suffix) in _OF_EXAMPLES:
+            self._kept[suffix] += 1
+            if self._kept[suffix] > self._files:
+                self._thin(suffix)
+        return number
+
+    def would_list(self, path: str) -> bool:
+        return self.share == 1 or suffix_of(path) not in self._thinned or _draw(path) < self.share
+
+    def _thin(self, crowded: str) -> None:
+        if crowded in self._thinned:
+            self.share /= 2
+            self.max_rows = round(self._rows / self.share)
+        self._thinned.add(crowded)
+        for suffix in self._thinned & self._kept.keys():
+            query = "DELETE FROM files WHERE suffix = ? AND draw(name) >= ?"
+            self._kept[suffix] -= self._db.execute(query, (suffix, self.share)).rowcount
+
+
+def _draw(path: str) -> float:
+    own = normal_text(path).replace("\\", "/").rpartition("/")[2]
+    return zlib.crc32(own.partition(".")[0].lower().encode()) / 2**32

@@ -14,9 +14,17 @@ from schemas.text_files import WrongEncoding, decode_text
 from workers.data.captions import captions_in_file
 from workers.data.limits import MAX_CAPTION_CHARACTERS, MAX_IMAGE_BYTES, MAX_SIDECAR_BYTES, SEE_ENCODING, Unusable
 from workers.data.sources.columns import Cell, Row, caption_columns, column_name, other_columns, take_captions
-from workers.data.sources.entries import Entry, Unit, entry_for
+from workers.data.sources.entries import (
+    Entry,
+    Unit,
+    ending_of,
+    entry_for,
+    is_embedding,
+    is_mask,
+    pair_in_tar,
+    sidecars_among,
+)
 from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File, key_of
-from workers.data.sources.pairing import ending_of, is_embedding, is_mask, pair_in_tar, sidecars_among
 from workers.data.sources.parquet import image_column, open_parquet, parquet_rows
 from workers.data.sources.reader import Reader
 from workers.data.sources.splits import Patterns, caption_from_name, split_in_column, split_of

@@ -9,11 +9,19 @@ from schemas.errors import UsageError, some
 from schemas.records.prepared import Split
 from workers.data.sources.archives import Shards
 from workers.data.sources.catalog import Claim, Listed
-from workers.data.sources.entries import Entry, entry_for
+from workers.data.sources.entries import (
+    Entry,
+    ending_of,
+    entry_for,
+    is_embedding,
+    is_mask,
+    pair_by_name,
+    pair_in_tar,
+    sidecars_among,
+)
 from workers.data.sources.examples import NO_CAPTION, Rules
 from workers.data.sources.files import TABLE_SUFFIXES, TEXT_SUFFIXES, File
 from workers.data.sources.listing import Listing
-from workers.data.sources.pairing import ending_of, is_embedding, is_mask, pair_by_name, pair_in_tar, sidecars_among
 from workers.data.sources.skips import Skips
 from workers.data.sources.splits import split_in_column, strictest
 from workers.data.sources.tables import TABLE_LAYOUTS

@@ -8,9 +8,9 @@ from schemas.errors import UsageError, some
 from schemas.records.prepared import Split
 from workers.data.captions import normal_text
 from workers.data.limits import Unusable
+from workers.data.sources.entries import is_mask
 from workers.data.sources.files import File
 from workers.data.sources.listing import Listing
-from workers.data.sources.pairing import is_mask
 from workers.data.sources.splits import split_of
 
 OUTSIDE = "it lies outside the data's folder, which needs `data.allow_outside: true`"
