@@ -25,25 +25,25 @@ class SeveralLines(UsageError):
     """A caption file has several lines, and the config does not say what they mean."""
 
 
-def normal_text(text: str) -> str:
+def normalize_text(text: str) -> str:
     """Returns the text in Unicode NFC, since operating systems compose accents differently."""
     return text if text.isascii() else unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode())
 
 
-def tidy(captions: Iterable[str]) -> list[str]:
-    cleaned = (normal_text(str(caption)).replace("\xa0", " ").strip("\ufeff\0 \t\r\n") for caption in captions)
+def clean_captions(captions: Iterable[str]) -> list[str]:
+    cleaned = (normalize_text(str(caption)).replace("\xa0", " ").strip("\ufeff\0 \t\r\n") for caption in captions)
     return list(dict.fromkeys(re.sub(r"\r\n?", "\n", caption) for caption in cleaned if caption.strip()))
 
 
 def captions_in_file(text: str, name: str, meaning: str) -> list[str]:
     """Returns the captions in a caption file. `meaning` is the value of `data.caption_lines`."""
-    lines = tidy(re.split(r"[\r\n]", text))
+    lines = clean_captions(re.split(r"[\r\n]", text))
     if lines and all(map(_BOX.fullmatch, lines)):
         raise Unusable("only rows of numbers, such as YOLO's boxes, and no caption")
     if len(lines) < 2 or meaning == "alternatives":
         return lines
     if meaning != "ask":
-        return tidy([text]) if meaning == "whole" else lines[:1]
+        return clean_captions([text]) if meaning == "whole" else lines[:1]
     if _FOLDER_OF_ALTERNATIVES.search(name) and all(line.lstrip()[:1].islower() for line in text.strip().splitlines()):
         return lines
     shown = "".join(f"\n    {line[:100]}" for line in lines[:4])
@@ -75,7 +75,7 @@ def captions_in_cell(value: Any, encoding: str) -> list[str] | None:
                 texts.append(str(item))
         elif item is not None:
             return None
-    return tidy(texts)
+    return clean_captions(texts)
 
 
 def _speaker(turn: Any) -> str:

@@ -23,7 +23,7 @@ class UnclearRange(UsageError):
     """An image does not say which of its values are black and white."""
 
 
-def is_deep(image: Image.Image) -> bool:
+def is_high_bit_depth(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 
@@ -31,7 +31,7 @@ def flattened(image: Image.Image, channels: int, source: Source, name: str) -> I
     """Returns the image as 8-bit sRGB or greyscale, with transparent areas filled with `data.background`."""
     profile = image.info.get("icc_profile")
     try:
-        if is_deep(image):
+        if is_high_bit_depth(image):
             image = _grey_of(image, source.value_range, name)
         alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
         image = _in_srgb(image, profile)
@@ -43,7 +43,7 @@ def flattened(image: Image.Image, channels: int, source: Source, name: str) -> I
     return image.convert("L") if channels == 1 else image
 
 
-def eight_bit(values: NDArray[np.generic], value_range: ValueRange | None, name: str) -> NDArray[np.uint8]:
+def to_eight_bit(values: NDArray[np.generic], value_range: ValueRange | None, name: str) -> NDArray[np.uint8]:
     """Scales values of more than 8 bits to 8 bits. Pillow's own conversion would clip them."""
     finite = values[np.isfinite(values)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
@@ -77,7 +77,7 @@ def _grey_of(image: Image.Image, value_range: ValueRange | None, name: str) -> I
     transparent = values == transparent_value if isinstance(transparent_value, int) else None
     if transparent is not None:
         values = np.where(transparent, 0, values)
-    grey = Image.fromarray(eight_bit(values, image.info.get("declared_range", value_range), name))
+    grey = Image.fromarray(to_eight_bit(values, image.info.get("declared_range", value_range), name))
     if transparent is not None:
         grey.putalpha(Image.fromarray(~transparent))
     return grey

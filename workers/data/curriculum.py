@@ -20,7 +20,7 @@ from workers.data.prepared_data import PreparedData
 _MAX_SHOWN = 5
 
 
-class _Admitted(Record):
+class _PhaseMasks(Record):
     """The stored result of a phase's filter: a compressed bit mask over the training examples of each source."""
 
     masks: list[str]
@@ -78,18 +78,18 @@ def prepared_rows(data: PreparedData, stage: StageConfig, phase: int) -> list[ND
         return rows
     sources = [(data.dataset.parts[chosen.part].pieces.sha256, chosen.mask.sha256) for chosen in selections]
     key = digest(["phase", sources, {name: bounds.model_dump() for name, bounds in where.items()}])
-    if kept := data.store.result(key, _Admitted):
+    if kept := data.store.result(key, _PhaseMasks):
         with contextlib.suppress(zlib.error, ValueError):
             bits = (np.frombuffer(zlib.decompress(b64decode(mask)), np.uint8) for mask in kept.masks)
             return [own[np.unpackbits(b, count=len(own)).astype(bool)] for own, b in zip(rows, bits, strict=True)]
 
-    sieve = PhaseFilter(stage, phase)
+    phase_filter = PhaseFilter(stage, phase)
     masks = []
     for chosen, own in zip(selections, rows, strict=True):
         part = data.part(chosen.part)
-        masks.append(sieve.mask(itertools.compress(part.all_columns(), np.bincount(own, minlength=part.count))))
-    sieve.refuse_if_empty()
+        masks.append(phase_filter.mask(itertools.compress(part.all_columns(), np.bincount(own, minlength=part.count))))
+    phase_filter.refuse_if_empty()
     if data.may_write:
         packed = [b64encode(zlib.compress(np.packbits(mask).tobytes())).decode() for mask in masks]
-        data.store.add_result(key, _Admitted(masks=packed), replace=True)
+        data.store.add_result(key, _PhaseMasks(masks=packed), replace=True)
     return [own[mask] for own, mask in zip(rows, masks, strict=True)]

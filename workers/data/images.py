@@ -14,7 +14,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from schemas.config.data import Source
-from workers.data.colours import eight_bit, flattened, is_deep
+from workers.data.colours import flattened, is_high_bit_depth, to_eight_bit
 from workers.data.limits import MAX_PIXELS, Unusable
 
 # The formats that Pillow reads by running another program are left out.
@@ -44,7 +44,7 @@ _EXTRAS = (
 NEEDS_AN_EXTRA = {extra.reason for extra in _EXTRAS}
 
 
-class Picture(NamedTuple):
+class HashedImage(NamedTuple):
     """An image and a hash of its pixels. The hash is the same for any lossless copy and for any config."""
 
     image: Image.Image
@@ -60,19 +60,19 @@ def looks_like_image(start: bytes) -> bool:
     return is_usual or any(extra.signature.match(start) for extra in _EXTRAS)
 
 
-def read_image(data: bytes, channels: int, source: Source, name: str) -> Picture:
+def read_image(data: bytes, channels: int, source: Source, name: str) -> HashedImage:
     """Decodes a file. Raises `Unusable` if it cannot, and `UnclearRange` if `data.value_range` is needed."""
     image, low_bytes = _decoded(data)
-    content = _content_of(image)
+    content = _content_hash(image)
     if low_bytes:
         values = (np.asarray(image, np.uint16) << 8 | np.asarray(low_bytes))[..., :3]
-        colours = eight_bit(values, source.value_range, name)
+        colours = to_eight_bit(values, source.value_range, name)
         image.paste(Image.fromarray(np.dstack([colours, np.asarray(image)[..., 3:]])))
-    return Picture(flattened(image, channels, source, name), content)
+    return HashedImage(flattened(image, channels, source, name), content)
 
 
-def content_of(data: bytes) -> int:
-    return _content_of(_decoded(data)[0])
+def content_hash(data: bytes) -> int:
+    return _content_hash(_decoded(data)[0])
 
 
 def _decoded(data: bytes) -> tuple[Image.Image, Image.Image | None]:
@@ -163,15 +163,15 @@ def _upright(image: Image.Image) -> Image.Image:
     return image
 
 
-def _content_of(image: Image.Image) -> int:
+def _content_hash(image: Image.Image) -> int:
     """Hashes a grid of pixels, which is fast and tells photographs apart. Drawings need all pixels hashed."""
     pixels = image
-    if not is_deep(image) and image.mode != "LAB":
+    if not is_high_bit_depth(image) and image.mode != "LAB":
         grid = (min(image.width, _GRID), min(image.height, _GRID))
         pixels = image.resize(grid, Image.Resampling.NEAREST).convert("RGBA")
         if grid != image.size and pixels.getcolors(_MAX_COLOURS_OF_A_DRAWING):
             pixels = image.convert("RGBA")
-    data = np.asarray(pixels, "<f4").tobytes() if is_deep(pixels) else pixels.tobytes()
+    data = np.asarray(pixels, "<f4").tobytes() if is_high_bit_depth(pixels) else pixels.tobytes()
     return int.from_bytes(hashlib.sha256(b"%d %d " % image.size + data).digest()[:8]) >> 1
 
 

@@ -13,12 +13,12 @@ from schemas.errors import RunError
 from schemas.jobs import WorkerConfig
 from schemas.records.prepared import CellShard, Dataset, Part, Piece, Selection
 from workers.data.pixels import Pixels, decode_pixels
-from workers.data.shards import ShardReader, power_of_two_within
+from workers.data.shards import ShardReader, floor_power_of_two
 from workers.io.page_cache import PageCache
 from workers.store.prepared import PreparedStore
 
-_PIECES_AT_HAND = 1024
-_EMBEDDINGS_AT_HAND = 128
+_MAX_CACHED_PIECES = 1024
+_MAX_CACHED_EMBEDDINGS = 128
 _EMBEDDING_PAGE_BYTES = 2**20
 _FACTS = ["columns", "width", "height", "captions"]
 _TEXT_COLUMNS = ["captions", "first_embedding", "embeddings"]
@@ -30,7 +30,7 @@ def pieces_of(part: Part, reader: ShardReader) -> list[Piece]:
 
 def _embedding(reader: ShardReader, shards: Sequence[CellShard], row: int, *, alone: bool = False) -> bytes:
     """Reads one embedding. Unless `alone` is set, its neighbours are fetched into the cache too."""
-    page_rows = 1 if alone else power_of_two_within(_EMBEDDING_PAGE_BYTES / (shards[0].cell_size or 1))
+    page_rows = 1 if alone else floor_power_of_two(_EMBEDDING_PAGE_BYTES / (shards[0].cell_size or 1))
     return reader.cell(shards, row, page_rows)
 
 
@@ -50,7 +50,7 @@ class PreparedPart:
         self._records = table["record"]
         self._counts = np.array(table["rows"].to_pylist(), np.int64)
         self._ends = np.cumsum(self._counts)
-        cached = functools.lru_cache(_PIECES_AT_HAND)
+        cached = functools.lru_cache(_MAX_CACHED_PIECES)
         self._piece = cached(lambda number: Piece.model_validate_json(self._records[number].as_py()))
         self._text = cached(lambda number: reader.table(self._piece(number).index).select(_TEXT_COLUMNS))
         self._encoded = cached(self._encoded_captions)
@@ -122,7 +122,7 @@ class PreparedData:
         self.cache = None if store.is_local else PageCache(worker_config.cache, worker_config.cache_size)
         self._reader = reader = ShardReader(store, self.cache)
         self.part = functools.cache(lambda number: PreparedPart(dataset.parts[number], reader))
-        self.common_embedding = functools.lru_cache(_EMBEDDINGS_AT_HAND)(self._read_common)
+        self.common_embedding = functools.lru_cache(_MAX_CACHED_EMBEDDINGS)(self._read_common)
 
     @functools.cached_property
     def _common(self) -> dict[str, tuple[list[CellShard], int]]:

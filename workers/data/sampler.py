@@ -13,10 +13,10 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.data.shards import power_of_two_within
+from workers.data.shards import floor_power_of_two
 from workers.runtime.keyed_random import permutation
 
-_MAX_PERMUTED_WHOLE = 8192
+_MAX_FULL_SHUFFLE = 8192
 _BLOCKS_IN_USE = 1 / 24
 _MAX_BLOCK_ROWS = 64
 _MAX_BLOCK_BYTES = 2**21
@@ -25,8 +25,8 @@ _LANES = (48, 96, 192, 384, 768)
 
 
 def block_rows(count: int, image_bytes: int) -> int:
-    for_mixing = math.sqrt(count * _BLOCKS_IN_USE / 6) if count > _MAX_PERMUTED_WHOLE else _MAX_BLOCK_ROWS
-    return power_of_two_within(min(for_mixing, _MAX_BLOCK_ROWS, _MAX_BLOCK_BYTES / image_bytes))
+    for_mixing = math.sqrt(count * _BLOCKS_IN_USE / 6) if count > _MAX_FULL_SHUFFLE else _MAX_BLOCK_ROWS
+    return floor_power_of_two(min(for_mixing, _MAX_BLOCK_ROWS, _MAX_BLOCK_BYTES / image_bytes))
 
 
 def lanes_for(count: int, rows: int) -> int:
@@ -36,7 +36,7 @@ def lanes_for(count: int, rows: int) -> int:
 def examples_in_use(count: int, image_bytes: int) -> int:
     """Returns how many examples a cache must hold so that none is fetched twice in an epoch."""
     rows = block_rows(count, image_bytes)
-    return count if count <= _MAX_PERMUTED_WHOLE else lanes_for(count, rows) * rows
+    return count if count <= _MAX_FULL_SHUFFLE else lanes_for(count, rows) * rows
 
 
 class Order:
@@ -60,7 +60,7 @@ class Order:
 
     def __getitem__(self, position: int) -> int:
         epoch, offset = divmod(position, self.count)
-        if self.count <= _MAX_PERMUTED_WHOLE:
+        if self.count <= _MAX_FULL_SHUFFLE:
             return int(self._whole(epoch)[offset])
         turn, lane = divmod(offset, self._lanes)
         length, longer = divmod(self.count, self._lanes)

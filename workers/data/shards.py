@@ -22,7 +22,7 @@ _SHARD_BYTES = 2**26
 _CHECK = struct.Struct("<I")
 
 
-def power_of_two_within(count: float) -> int:
+def floor_power_of_two(count: float) -> int:
     return 1 << (max(int(count), 1).bit_length() - 1)
 
 
@@ -47,7 +47,7 @@ class CellWriter:
 
     def __init__(self, store: PreparedStore, largest_cell: int) -> None:
         self._store = store
-        self._rows = power_of_two_within(_SHARD_BYTES / largest_cell)
+        self._rows = floor_power_of_two(_SHARD_BYTES / largest_cell)
         self._cells: list[bytes] = []
         self._shards: list[CellShard] = []
 
@@ -62,22 +62,17 @@ class CellWriter:
         return self._shards
 
     def _flush(self) -> None:
-        cells, self._cells = self._cells, []
-        sizes = [len(cell) for cell in cells]
+        sizes = [len(cell) for cell in self._cells]
         offsets = np.array([0, *itertools.accumulate(sizes)], "<i8")
-        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(cells))]
-        del cells  # a shard can be large, and is copied twice more below
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(self._cells))]
+        self._cells = []
         column = pa.Array.from_buffers(pa.large_binary(), len(sizes), buffers)
         file = _file_of(pa.Table.from_arrays([column], ["data"]), None)
         _, offsets_there, cells_there = pa.ipc.open_file(file).get_batch(0).column(0).buffers()
-        self._shards.append(
-            CellShard(
-                **self._store.add_shard(file.to_pybytes(), len(sizes)).model_dump(),
-                offsets_at=offsets_there.address - file.address,
-                cells_at=cells_there.address - file.address,
-                cell_size=sizes[0] if len(set(sizes)) == 1 else None,
-            )
-        )
+        offsets_at, cells_at = offsets_there.address - file.address, cells_there.address - file.address
+        cell_size = sizes[0] if len(set(sizes)) == 1 else None
+        shard = self._store.add_shard(file.to_pybytes(), len(sizes))
+        self._shards.append(CellShard(**dict(shard), offsets_at=offsets_at, cells_at=cells_at, cell_size=cell_size))
 
 
 class ShardReader:

@@ -20,7 +20,7 @@ from schemas.records.prepared import Skipped
 from schemas.records.run import Encoder
 from tests.support import make_start
 from workers.data.preparation.executor import TaskContext
-from workers.data.preparation.pieces import Decoded, InTestSplit, decode_unit
+from workers.data.preparation.pieces import DecodedExample, InTestSplit, decode_unit
 from workers.data.preparation.prepare import prepare
 from workers.data.prepared_data import PreparedData
 from workers.data.streams import ExampleStream
@@ -188,7 +188,7 @@ def read(path, captioned=True, text=None, **keys):
     with open_data_plan(config, resolve_encoder_of(config, None) if text else encoder, None, print) as data_plan:
         (scan,) = data_plan.scans
         found = [item for unit in scan.units() for item in decode_unit(data_plan.recipe(0), unit, TaskContext())]
-    decoded = [item for item in found if isinstance(item, Decoded)]
+    decoded = [item for item in found if isinstance(item, DecodedExample)]
     coloured = [item for item in decoded if item.image.mode == "RGB"]
     return SimpleNamespace(
         layout=scan.layout,

@@ -41,7 +41,7 @@ def test_each_file_that_is_not_utf8_is_named(config, tmp_path):
     assert all(f"{name}.txt: line 1 is not UTF-8" in str(refusal.value) for name in IN_OTHER_ENCODINGS)
 
 
-def test_one_such_file_among_many_refuses_training(config, tmp_path):
+def test_one_undecodable_caption_file_refuses_training(config, tmp_path):
     files = captioned(dict.fromkeys(range(20), "a dot") | {"z": "a dot\ncafé".encode("cp1252")})
     config = with_data(config, tmp_path / "d", files)
     with pytest.raises(UsageError, match=r"data\.encoding: .*z\.txt, line 2 is not UTF-8"):
@@ -50,7 +50,7 @@ def test_one_such_file_among_many_refuses_training(config, tmp_path):
 
 
 @pytest.mark.parametrize(("encoding", "text"), IN_OTHER_ENCODINGS.items())
-def test_a_named_encoding_serves_every_kind_of_file_and_a_mark_overrules_it(tmp_path, encoding, text):
+def test_data_encoding_applies_to_every_file_without_a_byte_order_mark(tmp_path, encoding, text):
     kinds = {
         "a.txt": text,
         "a.json": json.dumps({"caption": text}, ensure_ascii=False),
@@ -88,7 +88,7 @@ SEVERAL_LINES = {
 
 
 @pytest.mark.parametrize("pack", [dict, lambda files: {"0.tar": tar_of(files), "1.tar": tar_of({})}])
-def test_several_lines_are_asked_about(tmp_path, pack):
+def test_a_multi_line_caption_file_needs_caption_lines(tmp_path, pack):
     root = folder_of(tmp_path, pack(captioned(SEVERAL_LINES)))
     question = r"(?s)data\.caption_lines: .*generator\.txt.*Negative prompt.*`alternatives`.*`whole`.*`first`"
     with pytest.raises(UsageError, match=question):
@@ -102,7 +102,7 @@ def test_several_lines_are_asked_about(tmp_path, pack):
     assert sum(map(len, captions("alternatives"))) == 14
 
 
-def test_lines_that_decide_nothing_are_not_asked_about(tmp_path):
+def test_blank_or_unused_lines_do_not_need_caption_lines(tmp_path):
     assert read(folder_of(tmp_path, captioned({"a": "\r\n a bird \r\n\r\n"}))).captions == {"a.png": ["a bird"]}
     folder_of(tmp_path, captioned(SEVERAL_LINES))
     assert len(read(tmp_path, captioned=False).examples) == len(read(tmp_path, captions="filenames").examples) == 5
@@ -118,7 +118,7 @@ def test_lines_that_decide_nothing_are_not_asked_about(tmp_path):
     ],
 )
 @pytest.mark.parametrize("place", ["images", "labels"])
-def test_boxes_are_no_captions(config, tmp_path, boxes, place):
+def test_bounding_boxes_are_not_captions(config, tmp_path, boxes, place):
     files = {"images/a.png": None, f"{place}/a.txt": boxes, "classes.txt": "cat\ndog\nbird\n"}
     config = with_data(config, tmp_path / "d", files)
     with pytest.raises(UsageError, match=r"only rows of numbers.*text: null"):

@@ -9,7 +9,7 @@ from PIL import Image
 from schemas.errors import UsageError
 from tests.support import changed
 from tests.workers.data.support import encoded, folder_of, number_of, parquet_of, png, prepared, report_on, zip_of
-from workers.data.images import content_of
+from workers.data.images import content_hash
 
 ALL = set(range(100))
 
@@ -54,7 +54,7 @@ def test_a_validation_source_of_links_or_copies(config, tmp_path, kind):
     assert split(config, path=root, validation=held) == (set(range(30, 100)), set(range(30)))
 
 
-def test_a_path_that_is_widened_to_its_parent(config, tmp_path):
+def test_widening_the_path_to_its_parent_keeps_the_split(config, tmp_path):
     root = folder_of(tmp_path / "d", numbered(ALL, "cats/{}.png") | numbered(range(100, 150), "dogs/{}.png"))
     before, after = split(config, path=root / "cats"), split(config, path=root, background=[0, 0, 0])
     assert before == (after[0] & ALL, after[1] & ALL)
@@ -80,7 +80,7 @@ def test_a_validation_source_that_holds_everything_is_refused(config, tmp_path):
         split(config, path=data, validation=validation)
 
 
-def test_the_name_that_holds_out_everything_is_given(config, tmp_path):
+def test_the_error_names_the_file_that_holds_out_everything(config, tmp_path):
     root = folder_of(tmp_path / "d", {"a.png": None, "test_captions.csv": "image,caption\na.png,red\n"})
     with pytest.raises(UsageError, match=r"the name test_captions\.csv puts all images"):
         report_on(changed(config, data__path=root))
@@ -92,12 +92,12 @@ def test_content_tells_sparse_drawings_apart_and_ignores_how_they_are_stored():
         image.putpixel((x, 1), (0, 0, 0))
         return image
 
-    assert len({content_of(encoded(drawing(x))) for x in range(8)}) == 8
-    assert len({content_of(encoded(drawing(0).convert(mode))) for mode in ("RGB", "RGBA", "L", "P", "1")}) == 1
+    assert len({content_hash(encoded(drawing(x))) for x in range(8)}) == 8
+    assert len({content_hash(encoded(drawing(0).convert(mode))) for mode in ("RGB", "RGBA", "L", "P", "1")}) == 1
 
 
 def test_content_is_pinned_since_a_change_would_move_images_across_the_split():
     noise = (np.arange(100 * 150 * 3) ** 2 % 251).astype(np.uint8).reshape(100, 150, 3)
     photo = Image.fromarray(noise)
-    hashes = [content_of(data) for data in (png(1), encoded(photo), encoded(photo, "JPEG"))]
+    hashes = [content_hash(data) for data in (png(1), encoded(photo), encoded(photo, "JPEG"))]
     assert hashes == [5600253709534850624, 166516858501159763, 4073361918055826380]

@@ -8,10 +8,10 @@ from schemas.records.run import Encoder
 from workers.data.preparation import keys
 from workers.data.preparation.pieces import Recipe
 from workers.data.preparation.plan import DataPlan
-from workers.data.preparation.text import Texts
+from workers.data.preparation.text import CaptionGroup
 from workers.data.sources.catalog import Catalog
 from workers.data.sources.entries import Entry, Unit
-from workers.data.sources.examples import Rules
+from workers.data.sources.examples import ReadOptions
 from workers.data.sources.files import File, Member
 
 ENCODER = Encoder(source="t5", revision="abc", dim=16, max_tokens=6)
@@ -37,7 +37,7 @@ UNITS = [
 ]
 
 
-def test_the_key_of_a_config_is_that_of_the_first_release_for_its_runs():
+def test_a_run_of_the_first_release_keeps_its_key():
     config = load_config(CONFIG, VALUES_BEFORE_A_KEY_EXISTED)
     found = [DataPlan(config.cascade(), WorkerConfig.of(config), ENCODER, reading=r).key for r in ("splits", "test")]
     assert found == ["aa26fa80a9188c9e792320f733f1180d", "94ac321a90889ba6b2adb16f503e7e40"]
@@ -49,7 +49,7 @@ def test_the_key_of_a_new_config():
 
 
 def test_the_keys_of_units():
-    rules = Rules(Source(path="/data", embeddings="npy"), captioned=True, root="/data")
+    rules = ReadOptions(Source(path="/data", embeddings="npy"), captioned=True, root="/data")
     recipe = Recipe(WorkerConfig.of(load_config(CONFIG)), rules, {64: 0, 256: 9}, 3, ENCODER)
     assert recipe.pixels_key == "24519cbe383f"
     assert [recipe.key(unit) for unit in UNITS] == [
@@ -62,12 +62,12 @@ def test_the_keys_of_units():
 
 
 def test_the_keys_of_captions_and_of_a_listing():
-    assert Texts(["a", "é"], []).key(ENCODER, "cached") == "d377446d8f8bb93c696382ffec0b8194"
+    assert CaptionGroup(["a", "é"], []).key(ENCODER, "cached") == "d377446d8f8bb93c696382ffec0b8194"
     catalog = Catalog()
     catalog.add(LOOSE)
     catalog.add(ZIPPED, chosen=False)
     assert catalog.fingerprint() == "5374a3de10985a184a9b0bb809e8173e8c142dffcfc6e55272798afb01f6e822"
 
 
-def test_every_key_of_a_source_either_counts_or_is_known_not_to():
+def test_describe_source_covers_every_field():
     assert {*keys.describe_source(Source(value_range=(0, 1)))} == set(Source.model_fields)

@@ -236,69 +236,37 @@ def test_images_may_lie_apart_from_their_table(tmp_path):
     assert_whole(read(tmp_path / "text"), "coco")
 
 
-_OTHER = {f"{name}.txt": "another" for name in NAMES}
+_TABLE_AND_SIDECARS = LAYOUTS["metadata.parquet"][1] | {f"{name}.txt": "another" for name in NAMES}
+_SIDECARS_AND_TABLE = LAYOUTS["txt"][1] | {"t.csv": "image,text\n000.png,other"}
+_OTHER_COLUMN = images() | {"t.csv": table("image", "Legende")}
 _TWO_IMAGES = embedded(lambda data, text: {"source": {"bytes": png(99)}, "image": {"bytes": data}, "text": text})
+_TARS = {"0.tar": tar_of({"a.png": None}), "1.tar": tar_of({"a.png": None})}
+_TWO_CAPTIONS = images() | {"t.jsonl": jsonl(*(row | {"text": "other"} for row in rows("image", "caption")))}
+_TWO_PATHS = jsonl(*({"before": "000.png"} | row for row in rows("after", "text")))
+_TWO_ENDINGS = webdataset(lambda caption: {"txt": caption, "jpg": png(99)})
+_TWO_FOLDERS = images("large/") | dict.fromkeys(images("small/")) | {"captions.csv": table("image", "text")}
+_COCO_AND_TABLE = LAYOUTS["coco"][1] | {"t.csv": "image,text\ntrain2017/000.png,other"}
 
 
 @pytest.mark.parametrize(
-    ("files", "message", "keys"),
+    ("files", "message", "key", "value"),
     [
-        (
-            LAYOUTS["metadata.parquet"][1] | _OTHER,
-            "data.layout: .* `imagefolder` or `sidecar`",
-            {"layout": "imagefolder"},
-        ),
-        (
-            LAYOUTS["txt"][1] | {"t.csv": "image,text\n000.png,other"},
-            "data.layout: .*t.csv.*000.txt",
-            {"layout": "sidecar"},
-        ),
-        (
-            LAYOUTS["parquet"][1] | {"0.tar": tar_of({"a.png": None}), "1.tar": tar_of({"a.png": None})},
-            "data.layout: .* `webdataset` .* and `parquet`",
-            {"layout": "parquet"},
-        ),
-        (
-            LAYOUTS["coco"][1] | {"t.csv": "image,text\ntrain2017/000.png,other"},
-            "captions_train2017.json and in t.csv",
-            {"layout": "coco"},
-        ),
-        (
-            images() | {"t.jsonl": jsonl(*(row | {"text": "other"} for row in rows("image", "caption")))},
-            "data.caption_column: .* `text` and `caption`",
-            {"caption_column": "Caption"},
-        ),
-        (
-            images() | {"t.csv": table("image", "Legende")},
-            "`legende`; see `data.caption_column`",
-            {"caption_column": "Legende"},
-        ),
-        (
-            {"a.parquet": parquet_of(_TWO_IMAGES)},
-            "data.image_column: .* `source` and `image`",
-            {"image_column": "image"},
-        ),
-        (
-            images() | {"t.jsonl": jsonl(*({"before": "000.png"} | row for row in rows("after", "text")))},
-            "data.image_column: .* `before` and `after`",
-            {"image_column": "after"},
-        ),
-        (
-            webdataset(lambda caption: {"txt": caption, "jpg": png(99)}),
-            "data.image_column: .* `jpg` and `png`",
-            {"image_column": "png"},
-        ),
-        (
-            images("large/") | dict.fromkeys(images("small/")) | {"captions.csv": table("image", "text")},
-            "data.images: .* large/000.png, small/000.png",
-            {"images": "large"},
-        ),
+        (_TABLE_AND_SIDECARS, "data.layout: .* `imagefolder` or `sidecar`", "layout", "imagefolder"),
+        (_SIDECARS_AND_TABLE, "data.layout: .*t.csv.*000.txt", "layout", "sidecar"),
+        (LAYOUTS["parquet"][1] | _TARS, "data.layout: .* `webdataset` .* and `parquet`", "layout", "parquet"),
+        (_COCO_AND_TABLE, "captions_train2017.json and in t.csv", "layout", "coco"),
+        (_TWO_CAPTIONS, "data.caption_column: .* `text` and `caption`", "caption_column", "Caption"),
+        (_OTHER_COLUMN, "`legende`; see `data.caption_column`", "caption_column", "Legende"),
+        ({"a.parquet": parquet_of(_TWO_IMAGES)}, "data.image_column: .* `source` and `image`", "image_column", "image"),
+        (images() | {"t.jsonl": _TWO_PATHS}, "data.image_column: .* `before` and `after`", "image_column", "after"),
+        (_TWO_ENDINGS, "data.image_column: .* `jpg` and `png`", "image_column", "png"),
+        (_TWO_FOLDERS, "data.images: .* large/000.png, small/000.png", "images", "large"),
     ],
 )
-def test_what_is_ambiguous_names_the_key_that_settles_it(tmp_path, files, message, keys):
+def test_what_is_ambiguous_names_the_key_that_settles_it(tmp_path, files, message, key, value):
     with pytest.raises(UsageError, match=message):
         read(folder_of(tmp_path, files))
-    assert_whole(read(tmp_path, **keys))
+    assert_whole(read(tmp_path, **{key: value}))
 
 
 def test_several_caption_columns_are_alternatives(tmp_path):

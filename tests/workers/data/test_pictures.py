@@ -110,7 +110,7 @@ _PACKED = b"".join((int(a) << 12 | int(b)).to_bytes(3) for a, b in _TWELVE_BITS[
     [tiff(12, 1, _PACKED), deep(RAMP * 65535, "uint16", "PNG"), deep(RAMP, "float32"), colour_png(_TWELVE_BITS * 16)],
     ids=["12-bit TIFF", "16 bits", "floats", "16-bit colour"],
 )
-def test_a_deep_image_whose_range_is_clear_is_scaled(tmp_path, data):
+def test_a_high_bit_depth_image_with_a_clear_range_is_scaled(tmp_path, data):
     assert_ramp(pixels(tmp_path, data))
 
 
@@ -128,7 +128,7 @@ UNCLEAR = {
 
 
 @pytest.mark.parametrize(("data", "value_range"), UNCLEAR.values(), ids=UNCLEAR)
-def test_a_deep_image_whose_range_is_not_clear_is_asked_about(tmp_path, data, value_range):
+def test_a_high_bit_depth_image_with_an_unclear_range_needs_value_range(tmp_path, data, value_range):
     low, high = value_range
     with pytest.raises(UsageError, match=rf"data\.value_range: a\.png has values from {low} to {high}"):
         pixels(tmp_path, data)
@@ -191,7 +191,7 @@ def test_masks_are_left_out_and_counted(tmp_path, image, masks, keys):
     assert (list(found.examples), found.skipped) == ([f"0.tar/{image}", f"1.tar/{image}"], {})
 
 
-def test_a_caption_is_not_torn_between_an_image_and_its_mask(tmp_path):
+def test_a_caption_goes_to_the_image_and_not_to_its_mask(tmp_path):
     files = {"CUB/images/cat/a.jpg": None, "segmentations/cat/a.png": None, "text/cat/a.txt": "a cat"}
     assert read(folder_of(tmp_path, files)).captions == {"CUB/images/cat/a.jpg": ["a cat"]}
 

@@ -64,7 +64,7 @@ def test_held_out_folders_are_known_by_their_names(tmp_path, names, expected):
         ({"train/1.png": None, "test.csv": "image,text\n1.png,x"}, ["train"]),
     ],
 )
-def test_tables_and_archives_name_splits_with_care(tmp_path, files, expected):
+def test_splits_are_inferred_from_table_and_archive_names(tmp_path, files, expected):
     assert splits(tmp_path, files) == expected
 
 
@@ -140,7 +140,7 @@ def test_a_table_finds_its_images_in_other_folders_and_archives(tmp_path, files)
     assert (found.pairs, found.skipped) == (EXPECTED, {})
 
 
-def test_containers_and_splits_are_no_captions(tmp_path):
+def test_archive_endings_and_split_folders_are_not_captions(tmp_path):
     files = dict.fromkeys(["train/cat/images/2.png", "train/train/3.png", "train/4.png"])
     found = read(folder_of(tmp_path / "a", files | {"dog.zip": zip_of({"1.png": None})}), captions="folders")
     assert list(found.captions.values()) == [["dog"], ["cat"], ["train"]]
@@ -150,7 +150,7 @@ def test_containers_and_splits_are_no_captions(tmp_path):
     assert (list(found.captions.values()), list(found.skipped.values())) == ([["red fox"]], ["no caption"])
 
 
-def test_nothing_in_a_tar_goes_unmentioned(tmp_path):
+def test_every_unused_member_of_a_tar_is_reported(tmp_path):
     files = {"1.png": None, "1.seg.png": None, "1.txt": "x", "2.heic": "?", "2.txt": "x", "3.txt": "x"}
     found = read(folder_of(tmp_path, {"a.tar": tar_of(files), "b.tar": tar_of({"1.jpe": None, "1.txt": "x"})}))
     assert found.skipped == {"a.tar/2.heic": "not an image", "a.tar/3": "no image in its sample"}
@@ -163,7 +163,7 @@ def test_an_archive_that_is_half_unpacked_is_refused(tmp_path):
         read(folder_of(tmp_path, {"a.zip": zip_of(images()), "a/000.png": png(0)}), captioned=False)
 
 
-def test_lost_shards_count_by_their_number(config, tmp_path):
+def test_too_many_missing_shards_are_refused(config, tmp_path):
     root = folder_of(tmp_path / "d", {"0.tar": tar_of({f"{n}.png": None for n in range(50)}), "1.tar": tar_of({})})
     with pytest.raises(UsageError, match="18 of the 20 shards"):
         prepared(changed(config, text=None, data__path=root / "{0..19}.tar"))
@@ -204,7 +204,7 @@ def test_init_finds_captions_under_another_name(tmp_path):
 @pytest.mark.parametrize(
     ("name", "start"), [("cat.{}.png", ""), ("{}/image.png", "/old/set/"), ("images/{}.png", "C:/x/")]
 )
-def test_the_work_on_a_table_grows_with_its_length_alone(tmp_path, monkeypatch, name, start):
+def test_reading_a_table_takes_linear_time(tmp_path, monkeypatch, name, start):
     """The work is counted in SQLite instructions, which do not depend on the machine."""
     steps, connect = [], sqlite3.connect
 

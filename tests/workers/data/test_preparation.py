@@ -96,7 +96,7 @@ def test_a_new_shard_is_all_that_is_read(config, tmp_path):
     assert prepared(changed(config, data__path=folder / "*.tar")).decoded == 5
 
 
-def test_files_with_the_same_names_sizes_and_times_are_told_apart_in_a_shared_place(config, tmp_path):
+def test_shared_prepared_data_tell_apart_files_with_the_same_names_sizes_and_times(config, tmp_path):
     seen = []
     for number in (1, 2):
         folder = folder_of(tmp_path / str(number), {"a.png": png(number)})
@@ -127,7 +127,7 @@ def test_adding_examples_moves_none_across_the_split(config, tmp_path, kind):
     assert {number for number in held_out(range(150), "b") if 25 <= number < 125} == before
 
 
-def test_an_interrupted_preparation_goes_on_where_it_was(config, tmp_path):
+def test_an_interrupted_preparation_resumes(config, tmp_path):
     def stop_half_way(what, done, total):
         if done >= 50:
             raise Stopped
@@ -140,7 +140,7 @@ def test_an_interrupted_preparation_goes_on_where_it_was(config, tmp_path):
     assert resumed.dataset == prepared(changed(config, store=tmp_path / "fresh")).dataset
 
 
-def test_two_at_once_agree(config):
+def test_concurrent_preparations_agree(config):
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(prepared, [changed(config, text=None)] * 2)
     assert first.dataset == second.dataset
@@ -170,7 +170,7 @@ def test_altered_pixels_are_refused_until_they_are_repaired(config, size):
     assert len(made.stream("sr").batch(range(100)).pixels) == 100
 
 
-def test_runs_share_a_place_and_need_the_source_no_more(config, folder, tmp_path, capsys):
+def test_runs_share_prepared_data_and_no_longer_need_the_source(config, folder, tmp_path, capsys):
     config = changed(config, data__prepared=tmp_path / "shared", defaults__steps=2, preview={"count": 1})
     orchestrator.prepare(config, overrides={"device": "cuda"}, quiet=True)
     assert not Path(config["store"]).exists()

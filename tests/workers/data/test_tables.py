@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from schemas.errors import UsageError
 from tests.workers.data.support import LAYOUTS, as_bytes, delimited, folder_of, png, read, tar_of, zip_of
-from workers.data.captions import tidy
+from workers.data.captions import clean_captions
 
 ROWS = [["a.png", "a café, by night"], ["b.png", "NA"], ["c.png", "007"], ["d.png", 'a "null"; or not']]
 CLEAN = delimited(["image", "caption"], *ROWS)
@@ -114,7 +114,7 @@ texts = st.text(characters, min_size=1, max_size=20)
 
 
 @given(
-    st.lists(texts.filter(lambda text: tidy([text])), min_size=4, max_size=4),
+    st.lists(texts.filter(lambda text: clean_captions([text])), min_size=4, max_size=4),
     st.sampled_from([",", ";", "\t", "|", "jsonl"]),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
@@ -125,7 +125,7 @@ def test_any_caption_comes_back(said, kind, encoding):
     else:
         name, text = "t.csv", delimited(["image", "text"], *rows, delimiter=kind)
     with tempfile.TemporaryDirectory() as folder:
-        assert captions(Path(folder), text.encode(encoding), name) == {n: tidy([t]) for n, t in rows}
+        assert captions(Path(folder), text.encode(encoding), name) == {n: clean_captions([t]) for n, t in rows}
 
 
 def result_or_clear_error(files):

@@ -73,14 +73,14 @@ def test_an_mt5_that_knows_the_script_trains_and_tells_the_captions_apart(config
     assert not torch.equal(red, blue)
 
 
-def test_a_data_set_of_ones_own_is_checked_too(config, tmp_path):
+def test_a_custom_dataset_is_checked_too(config, tmp_path):
     code = "import torch\ndef pairs():\n    return [(torch.zeros(3, 8, 8), '红色')] * 4\n"
     (tmp_path / "own.py").write_text(code, "utf-8")
     with pytest.raises(UsageError, match=r"cannot read 100\.0% .* stages\.base\.dataset"):
         train(changed(config, defaults__dataset=f"{tmp_path}/own.py:pairs"))
 
 
-def test_a_prompt_is_warned_of(trained):
+def test_a_prompt_with_unknown_characters_gives_a_warning(trained):
     with pytest.warns(UserWarning, match='"a 猫" loses "猫"'):
         orchestrator.load(trained).sample("a 猫")
 

@@ -43,7 +43,7 @@ def source_key(path: str | None) -> str:
     return digest(["source", path])
 
 
-class Earlier:
+class PreviousPreparation:
     """The latest preparation of a source, from which unchanged images and captions are copied."""
 
     def __init__(self, store: PreparedStore, path: str | None) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from schemas.records.prepared import Skipped
 from schemas.records.run import EmbeddingMode
 from workers.data.preparation.executor import TaskContext
-from workers.data.preparation.pieces import Decoded, Recipe, cell_of, decode_unit
+from workers.data.preparation.pieces import DecodedExample, Recipe, decode_unit, image_cell
 from workers.data.preparation.plan import DataPlan
 from workers.data.preparation.text import embedding_bytes
 from workers.data.prepared_data import pieces_of
@@ -45,9 +45,9 @@ def data_disk(data_plan: DataPlan) -> DataDisk:
         counts = [part.examples for part in dataset.parts]
         encoded = dataset.embedding_bytes
     else:
-        guesses = [_guess(data_plan, part) for part in range(len(data_plan.scans))]
-        sizes = [guess[0] for guess in guesses]
-        own, encoded = sum(guess[1] for guess in guesses), sum(guess[2] for guess in guesses)
+        estimates = [_estimate_part(data_plan, part) for part in range(len(data_plan.scans))]
+        sizes = [estimate[0] for estimate in estimates]
+        own, encoded = sum(estimate[1] for estimate in estimates), sum(estimate[2] for estimate in estimates)
         counts = [scan.examples for scan in data_plan.scans]
     mode = data_plan.mode_for(encoded)
     text_each = (own + encoded if mode == "cached" else own) / max(sum(counts), 1)
@@ -61,7 +61,7 @@ def data_disk(data_plan: DataPlan) -> DataDisk:
     return DataDisk(images, own + encoded, mode, round(min(2 * cache, images + text_each * sum(counts))), bool(dataset))
 
 
-def sample_of(scan: Scan, recipe: Recipe, skips: Skips) -> Iterator[Decoded]:
+def sample_of(scan: Scan, recipe: Recipe, skips: Skips) -> Iterator[DecodedExample]:
     """Yields a few dozen examples from all over a source. Each shard costs a download, so only one is read."""
     count = 1 if scan.shards else sum(bool(unit.rows) for unit in scan.units())
     stride = -(-count // _UNITS_SAMPLED) or 1
@@ -73,13 +73,13 @@ def sample_of(scan: Scan, recipe: Recipe, skips: Skips) -> Iterator[Decoded]:
             for item in items:
                 if isinstance(item, Skipped):
                     skips.add(item.source, item.reason)
-                elif isinstance(item, Decoded):
+                elif isinstance(item, DecodedExample):
                     yield item
                     if not (remaining := remaining - 1):
                         break
 
 
-def _guess(data_plan: DataPlan, part: int) -> tuple[dict[int, int], int, int]:
+def _estimate_part(data_plan: DataPlan, part: int) -> tuple[dict[int, int], int, int]:
     """Estimates the bytes of a source's images at each size, of its own embeddings, and of those to be encoded."""
     scan, recipe = data_plan.scans[part], data_plan.recipe(part)
     sizes = dict.fromkeys(recipe.sizes, 0)
@@ -90,8 +90,8 @@ def _guess(data_plan: DataPlan, part: int) -> tuple[dict[int, int], int, int]:
             count += 1
             own += len(item.embeddings)
             prompts.update(normal_prompt(caption, recipe.encoder) for caption in item.example.captions)
-            for size, least in recipe.sizes.items():
-                sizes[size] += len(cell_of(item.image, size, least))
+            for size, min_side in recipe.sizes.items():
+                sizes[size] += len(image_cell(item.image, size, min_side))
     scale = scan.examples / max(count, 1)
     width = embedding_bytes(recipe.encoder) if recipe.encoder else 0
     sizes = {size: round(scale * total) for size, total in sizes.items()}

@@ -9,7 +9,7 @@ from typing import Any
 
 from schemas.config.data import Source
 from schemas.config.stored_defaults import VALUES_BEFORE_A_KEY_EXISTED
-from workers.data.preparation.requirements import DataRequirements, Use
+from workers.data.preparation.requirements import DataRequirements, SourceUse
 from workers.data.sources.entries import Entry, Unit
 from workers.data.sources.files import File, Member
 
@@ -63,7 +63,7 @@ def describe_unit(unit: Unit) -> str:
     return text.replace(repr(url), "''") if url else text
 
 
-def _use(use: Use) -> str:
+def _use(use: SourceUse) -> str:
     return f"Use(part={use.part}, size={use.size}, min_size={use.min_size}, share={use.share!r})"
 
 

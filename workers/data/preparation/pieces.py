@@ -14,7 +14,7 @@ from schemas.errors import UsageError
 from schemas.jobs import WorkerConfig
 from schemas.records.prepared import CellShard, Piece, Pieces, Skipped
 from schemas.records.run import Encoder, digest
-from workers.data.images import content_of, read_image, square
+from workers.data.images import content_hash, read_image, square
 from workers.data.limits import Unusable
 from workers.data.pixels import encode_pixels
 from workers.data.precomputed_embeddings import fitted_embeddings
@@ -24,7 +24,7 @@ from workers.data.preparation.keys import READING, describe_source, describe_uni
 from workers.data.preparation.text import embedding_bytes
 from workers.data.shards import CellWriter, ShardReader, write_table
 from workers.data.sources.entries import Unit
-from workers.data.sources.examples import Example, Rules, UnitReader
+from workers.data.sources.examples import Example, ReadOptions, UnitReader
 from workers.data.sources.reader import Reader
 from workers.io.credentials import adopt_credentials
 from workers.store.prepared import DamagedData, PreparedStore
@@ -37,7 +37,7 @@ class Recipe:
     """The settings with which every unit of a source is prepared."""
 
     worker_config: WorkerConfig
-    rules: Rules
+    rules: ReadOptions
     sizes: dict[int, int]
     channels: int
     encoder: Encoder | None
@@ -68,10 +68,10 @@ class PieceTask(NamedTuple):
 
     recipe: Recipe
     unit: Unit
-    donors: Sequence[Piece]
+    previous: Sequence[Piece]
 
 
-class Decoded(NamedTuple):
+class DecodedExample(NamedTuple):
     """An example with its decoded image and that image's hash, unless the caller did not want the image."""
 
     example: Example
@@ -89,7 +89,7 @@ class InTestSplit(NamedTuple):
 
 def decode_unit(
     recipe: Recipe, unit: Unit, task_context: TaskContext, wants_image: Callable[[str], bool] = lambda _: True
-) -> Generator[Decoded | Skipped | InTestSplit]:
+) -> Generator[DecodedExample | Skipped | InTestSplit]:
     adopt_credentials(recipe.worker_config.credentials)
     try:
         with Reader(recipe.worker_config, unit.carried) as reader:
@@ -103,11 +103,11 @@ def decode_unit(
         ) from None
 
 
-def _decoded(example: Example, recipe: Recipe, *, wanted: bool) -> Decoded | Skipped | InTestSplit:
+def _decoded(example: Example, recipe: Recipe, *, wanted: bool) -> DecodedExample | Skipped | InTestSplit:
     if example.split == "test":
         with contextlib.suppress(Unusable):
             if example.image and not recipe.rules.only_test:
-                return InTestSplit(content_of(example.image))
+                return InTestSplit(content_hash(example.image))
         return InTestSplit(-1)
     embeddings: Any = ()
     truncated = False
@@ -115,11 +115,11 @@ def _decoded(example: Example, recipe: Recipe, *, wanted: bool) -> Decoded | Ski
         if example.embeddings is not None and recipe.encoder:
             embeddings, truncated = fitted_embeddings(example.embeddings, recipe.encoder, example.source)
         if not wanted:
-            return Decoded(example, embeddings, truncated)
+            return DecodedExample(example, embeddings, truncated)
         picture = read_image(example.image or b"", recipe.channels, recipe.rules.source, example.source)
     except Unusable as error:
         return Skipped(source=example.source, reason=str(error))
-    return Decoded(example, embeddings, truncated, picture.image, picture.content)
+    return DecodedExample(example, embeddings, truncated, picture.image, picture.content)
 
 
 def prepare_unit(task: PieceTask, task_context: TaskContext) -> Pieces:
@@ -127,16 +127,16 @@ def prepare_unit(task: PieceTask, task_context: TaskContext) -> Pieces:
     adopt_credentials(recipe.worker_config.credentials)
     store = PreparedStore.of(recipe.worker_config)
     with contextlib.suppress(DamagedData):
-        return _prepare(task, store, _Donors(task.donors, recipe, store), task_context)
-    return _prepare(task, store, _Donors((), recipe, store), task_context)
+        return _prepare(task, store, _ReusablePixels(task.previous, recipe, store), task_context)
+    return _prepare(task, store, _ReusablePixels((), recipe, store), task_context)
 
 
-def _prepare(task: PieceTask, store: PreparedStore, donors: "_Donors", task_context: TaskContext) -> Pieces:
+def _prepare(task: PieceTask, store: PreparedStore, previous: "_ReusablePixels", task_context: TaskContext) -> Pieces:
     recipe = task.recipe
     pieces = []
     decoded = 0
     writer = _PieceWriter(store, recipe)
-    for found in decode_unit(recipe, task.unit, task_context, donors.lacks):
+    for found in decode_unit(recipe, task.unit, task_context, previous.lacks):
         if isinstance(found, Skipped):
             writer.skipped.append(found.model_dump())
         elif isinstance(found, InTestSplit):
@@ -146,16 +146,16 @@ def _prepare(task: PieceTask, store: PreparedStore, donors: "_Donors", task_cont
                 pieces.append(writer.finish(task.unit))
                 writer = _PieceWriter(store, recipe)
             if found.image is None:
-                writer.add(found, *donors.take(found.example.stamp))
+                writer.add(found, *previous.take(found.example.stamp))
             else:
-                cells = {size: cell_of(found.image, size, least) for size, least in recipe.sizes.items()}
+                cells = {size: image_cell(found.image, size, min_side) for size, min_side in recipe.sizes.items()}
                 writer.add(found, found.content, found.image.size, cells)
                 decoded += 1
     return Pieces(pieces=[*pieces, writer.finish(task.unit)], decoded=decoded)
 
 
-def cell_of(image: Image.Image, size: int, least: int) -> bytes:
-    if min(image.size) < least:
+def image_cell(image: Image.Image, size: int, min_side: int) -> bytes:
+    if min(image.size) < min_side:
         return b""
     return encode_pixels(np.frombuffer(square(image, size).tobytes(), np.uint8).reshape(size, size, -1))
 
@@ -170,7 +170,7 @@ class _PieceWriter:
         self.skipped: list[dict[str, str]] = []
         self.test_contents: list[int] = []
 
-    def add(self, found: Decoded, content: int, original_size: tuple[int, int], cells: dict[int, bytes]) -> None:
+    def add(self, found: DecodedExample, content: int, original_size: tuple[int, int], cells: dict[int, bytes]) -> None:
         stamp = f"{self._recipe.pixels_key}:{found.example.stamp}"
         self.index.add(found.example, content, original_size, len(found.embeddings), found.truncated, stamp)
         for size, cell in cells.items():
@@ -191,7 +191,7 @@ class _PieceWriter:
         )
 
 
-class _Donors:
+class _ReusablePixels:
     """Finds unchanged images in earlier pieces, so that their pixels are copied instead of decoded again."""
 
     def __init__(self, pieces: Sequence[Piece], recipe: Recipe, store: PreparedStore) -> None:
@@ -205,7 +205,7 @@ class _Donors:
                 if not line["stamp"].startswith(prefix):
                     break
                 side = min(original_size := (line["width"], line["height"]))
-                if all(piece.wanted_from[size] <= side or least > side for size, least in self._sizes.items()):
+                if all(piece.wanted_from[size] <= side or min_side > side for size, min_side in self._sizes.items()):
                     self._places[line["stamp"].removeprefix(prefix)] = (piece, row, line["content"], original_size)
 
     def lacks(self, stamp: str) -> bool:
@@ -215,7 +215,7 @@ class _Donors:
         """Returns an image's hash, its original width and height, and its cell at each size."""
         piece, row, content, original_size = self._places[stamp]
         cells = {}
-        for size, least in self._sizes.items():
+        for size, min_side in self._sizes.items():
             number, offset = divmod(row, piece.images[size][0].rows)
-            cells[size] = self._cells(piece.images[size][number])[offset] if min(original_size) >= least else b""
+            cells[size] = self._cells(piece.images[size][number])[offset] if min(original_size) >= min_side else b""
         return content, original_size, cells

@@ -66,8 +66,8 @@ class DataPlan(contextlib.ExitStack):
     @functools.cached_property
     def listings(self) -> list[Listing]:
         # A source that has never answered is more likely mistyped than down.
-        patience = min(self.worker_config.retry_for, INTERACTIVE_RETRY_SECONDS)
-        reader = self.enter_context(Reader(self.worker_config.model_copy(update={"retry_for": patience})))
+        timeout = min(self.worker_config.retry_for, INTERACTIVE_RETRY_SECONDS)
+        reader = self.enter_context(Reader(self.worker_config.model_copy(update={"retry_for": timeout})))
         new = (SampledCatalog(self._limit) if self._limit else Catalog() for _ in self.needs.parts)
         catalogs = [self.enter_context(contextlib.closing(catalog)) for catalog in new]
         return [list_source(need.source, reader, c) for need, c in zip(self.needs.parts, catalogs, strict=True)]
@@ -114,15 +114,15 @@ class DataPlan(contextlib.ExitStack):
             ids = [self.dataset_id(mode) for mode in modes]
         except (SourceMissing, StoreError) as error:
             last = self.store.latest(self.key)
-            if last is None or not self._suits(last):
+            if last is None or not self._fits_mode(last):
                 raise
             logger.warning(f"{str(error).partition('. ')[0]}, so the data are taken as they were last prepared.")
             return last
         if missing_extras():
             ids += [self.dataset_id(mode, lacks_extras=True) for mode in modes]
-        return next((dataset for dataset in map(self.store.dataset, ids) if dataset and self._suits(dataset)), None)
+        return next((dataset for dataset in map(self.store.dataset, ids) if dataset and self._fits_mode(dataset)), None)
 
-    def _suits(self, dataset: Dataset) -> bool:
+    def _fits_mode(self, dataset: Dataset) -> bool:
         return dataset.embedding_mode == self.mode_for(dataset.embedding_bytes)
 
     def check_sources(self) -> None:

@@ -11,13 +11,13 @@ from schemas.errors import UsageError
 from schemas.records.prepared import CellShard, Dataset, Part, Piece, Pieces, Selection, TextTable
 from schemas.records.run import digest
 from workers.data.images import NEEDS_AN_EXTRA
-from workers.data.preparation.context import Earlier, PreparationContext, source_key
+from workers.data.preparation.context import PreparationContext, PreviousPreparation, source_key
 from workers.data.preparation.executor import ExecutorFactory, Report, TaskExecutor, in_order
 from workers.data.preparation.pieces import PieceTask, prepare_unit
 from workers.data.preparation.plan import DataPlan
-from workers.data.preparation.selection import Choice, Mask, StageSplit
+from workers.data.preparation.selection import Mask, SelectedExamples, StageSplit
 from workers.data.preparation.statistics import SourceStatistics
-from workers.data.preparation.text import CaptionPlan, PartInWork
+from workers.data.preparation.text import CaptionPlan, PartState
 from workers.data.shards import CellWriter, ShardReader, write_table
 from workers.data.sources.entries import Unit
 from workers.data.sources.skips import total_of
@@ -25,12 +25,12 @@ from workers.data.unknown_text import check_readable
 
 T = TypeVar("T")
 
-_MAX_CARRIED = 16
+_CARRIED_CONCURRENCY = 16
 _EXAMPLE_CAPTIONS = 4
-_PIECES_LOOKED_AT = 8
+_PIECES_SAMPLED = 8
 
 
-class Outcome(NamedTuple):
+class PreparationResult(NamedTuple):
     """The prepared dataset, and the number of images that had to be decoded because they could not be reused."""
 
     dataset: Dataset
@@ -44,35 +44,35 @@ def prepare(
     *,
     repair: bool = False,
     most_units: int | None = None,
-) -> Outcome:
+) -> PreparationResult:
     """Prepares all sources. `most_units` reads only the start of each, and is meant for a temporary store."""
     context = PreparationContext(data_plan.worker_config, data_plan.store, executors, report, repair)
     return _Preparation(data_plan, context, most_units).run()
 
 
 class _Preparation:
-    def __init__(self, data_plan: DataPlan, shop: PreparationContext, most_units: int | None) -> None:
+    def __init__(self, data_plan: DataPlan, context: PreparationContext, most_units: int | None) -> None:
         self._most_units = most_units
         self._data_plan = data_plan
-        self._shop = shop
-        self._store = shop.store
-        self._reader = ShardReader(shop.store)
+        self._context = context
+        self._store = context.store
+        self._reader = ShardReader(context.store)
         self._total = sum(scan.splits.total() + total_of(scan.skipped) for scan in data_plan.scans)
         self._done = self._decoded = 0
         self._lacks_extras = False
 
-    def run(self) -> Outcome:
+    def run(self) -> PreparationResult:
         data_plan = self._data_plan
         needs, encoder = data_plan.needs, data_plan.encoder
-        with contextlib.closing(self._shop.executors.for_images(self._total)) as executor:
+        with contextlib.closing(self._context.executors.for_images(self._total)) as executor:
             parts = [self._images(number, executor) for number in range(len(needs.parts))]
-        splits = {stage: StageSplit(stage, needs, [part.tally for part in parts]) for stage in needs.training}
+        splits = {stage: StageSplit(stage, needs, [part.stats for part in parts]) for stage in needs.training}
         for split in splits.values():
             split.check()
 
         plan = CaptionPlan(parts, encoder) if encoder else None
         mode = data_plan.mode_for(plan.bytes) if plan else None
-        common: list[TextTable] = plan.encode(mode, self._shop) if plan and mode else []
+        common: list[TextTable] = plan.encode(mode, self._context) if plan and mode else []
         tables = [*common, *(piece.text for part in parts for piece in part.pieces if piece.text)]
         first = next(iter(splits.values())).training[0]
         example_captions, example_embeddings = self._examples(parts[first.use.part], first.mask)
@@ -88,47 +88,48 @@ class _Preparation:
             embedding_bytes=plan.bytes if plan else 0,
             common_text=common,
             captions=plan.distinct if plan else 0,
-            truncated_captions=sum(t.truncated for t in tables) + sum(p.tally.truncated_embeddings for p in parts),
+            truncated_captions=sum(t.truncated for t in tables) + sum(p.stats.truncated_embeddings for p in parts),
             example_captions=example_captions,
             example_embeddings=example_embeddings,
         )
-        dataset = self._store.commit(dataset, replace=self._shop.repair)
+        dataset = self._store.commit(dataset, replace=self._context.repair)
         for key in (data_plan.key, *(source_key(part.path) for part in dataset.parts)):
             self._store.note_latest(key, dataset)
-        return Outcome(dataset, self._decoded)
+        return PreparationResult(dataset, self._decoded)
 
-    def _images(self, number: int, executor: TaskExecutor) -> PartInWork:
-        data_plan, shop = self._data_plan, self._shop
+    def _images(self, number: int, executor: TaskExecutor) -> PartState:
+        data_plan, context = self._data_plan, self._context
         scan, recipe = data_plan.scans[number], data_plan.recipe(number)
-        part = PartInWork(SourceStatistics(scan, data_plan.encoder), Earlier(self._store, scan.rules.source.path))
+        previous = PreviousPreparation(self._store, scan.rules.source.path)
+        part = PartState(SourceStatistics(scan, data_plan.encoder), previous)
 
         def work(unit: Unit) -> tuple[int, list[tuple[Piece, pa.Table, list[tuple[str, str]]]]]:
             key = recipe.key(unit)
             decoded = 0
-            if (made := shop.result(key, Pieces)) is None:
-                task = PieceTask(recipe, scan.loaded(unit), part.earlier.between(unit.first, unit.last))
+            if (made := context.result(key, Pieces)) is None:
+                task = PieceTask(recipe, scan.loaded(unit), part.previous.between(unit.first, unit.last))
                 made = executor.call(prepare_unit, task)
                 decoded = made.decoded
                 if any(reason in NEEDS_AN_EXTRA for piece in made.pieces for _, reason in self._skipped(piece)):
                     self._lacks_extras = True  # not recorded, so that it is read again once the extra is installed
                 else:
-                    made = self._store.add_result(key, made, replace=shop.repair)
+                    made = self._store.add_result(key, made, replace=context.repair)
             return decoded, [(piece, self._reader.table(piece.index), self._skipped(piece)) for piece in made.pieces]
 
         def tick() -> None:
-            shop.report("images", self._done, max(self._total, self._done))
+            context.report("images", self._done, max(self._total, self._done))
 
         # A unit that carries the contents of its files takes memory in this process.
-        at_once = min(executor.size, _MAX_CARRIED) if scan.listing.reader.has_copies else executor.size
-        for decoded, pieces in in_order(work, itertools.islice(scan.units(), self._most_units), at_once, tick):
+        concurrency = min(executor.size, _CARRIED_CONCURRENCY) if scan.listing.reader.has_copies else executor.size
+        for decoded, pieces in in_order(work, itertools.islice(scan.units(), self._most_units), concurrency, tick):
             self._decoded += decoded
             for piece, index, skipped in pieces:
                 part.pieces.append(piece)
-                part.tally.add(index, skipped, piece.test_contents)
+                part.stats.add(index, skipped, piece.test_contents)
                 self._done += index.num_rows + len(skipped) + len(piece.test_contents)
                 if index.num_rows:
                     part.captions_digest = digest([part.captions_digest, index["captions"].to_pylist()])
-        summary = part.tally.summary()
+        summary = part.stats.summary()
         if scan.rules.only_test and not summary.examples:
             raise UsageError(f"{summary.path} has no usable test split. Give the test set's own path with --data.")
         scan.check_usable(summary.examples, [] if self._most_units and summary.examples else summary.skipped)
@@ -138,16 +139,16 @@ class _Preparation:
     def _skipped(self, piece: Piece) -> list[tuple[str, str]]:
         return list(zip(*self._reader.table(piece.skipped).to_pydict().values(), strict=True)) if piece.skipped else []
 
-    def _part(self, part: PartInWork) -> Part:
+    def _part(self, part: PartState) -> Part:
         pieces = part.pieces
         table = pa.table({"rows": [p.index.rows for p in pieces], "record": [p.model_dump_json() for p in pieces]})
         embeddings = [shard.sha256 for piece in pieces for shard in piece.own_embeddings]
         contents = {"captions": digest([part.captions_digest, embeddings])}
         for size in pieces[0].images:
             contents[str(size)] = digest([shard.sha256 for piece in pieces for shard in piece.images[size]])
-        return Part(**dict(part.tally.summary()), pieces=write_table(self._store, table), contents=contents)
+        return Part(**dict(part.stats.summary()), pieces=write_table(self._store, table), contents=contents)
 
-    def _selection(self, choice: Choice) -> Selection:
+    def _selection(self, choice: SelectedExamples) -> Selection:
         return Selection(
             part=choice.use.part,
             mask=write_table(self._store, pa.table({"bits": [np.packbits(choice.mask).tobytes()]})),
@@ -157,7 +158,7 @@ class _Preparation:
             copies=choice.copies,
         )
 
-    def _examples(self, part: PartInWork, mask: Mask) -> tuple[list[str], list[CellShard]]:
+    def _examples(self, part: PartState, mask: Mask) -> tuple[list[str], list[CellShard]]:
         """Returns a few training captions for previews and, if the run has no encoder, their embeddings."""
         encoder = self._data_plan.encoder
         if encoder is None:
@@ -165,7 +166,7 @@ class _Preparation:
         ends = np.cumsum([piece.index.rows for piece in part.pieces])
         places: dict[str, tuple[Piece, int]] = {}
         with_examples = list(dict.fromkeys(ends.searchsorted(np.flatnonzero(mask)[::16], "right")))
-        for number in _spread(with_examples, _PIECES_LOOKED_AT):
+        for number in _spread(with_examples, _PIECES_SAMPLED):
             piece = part.pieces[number]
             lines = self._reader.table(piece.index).filter(mask[ends[number] - piece.index.rows : ends[number]])
             for line in lines.to_pylist():

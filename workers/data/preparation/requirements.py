@@ -18,7 +18,7 @@ class SourceRequirement:
 
 
 @dataclass(frozen=True)
-class Use:
+class SourceUse:
     """How one stage uses one source. `share` is the fraction of it that is held out for validation."""
 
     part: int
@@ -33,15 +33,15 @@ class DataRequirements:
     def __init__(self, config: Cascade) -> None:
         self.channels = config.data.channels
         self.parts: list[SourceRequirement] = []
-        self.training: dict[str, list[Use]] = {}
-        self.validation: dict[str, dict[str, Use]] = {}
+        self.training: dict[str, list[SourceUse]] = {}
+        self.validation: dict[str, dict[str, SourceUse]] = {}
         for stage in config.stages_on_data:
             sources_of = config.sources_of(stage.name)
             sizes = [other.image_size for other in config.chain(stage.name)[-2:]]
             self.training[stage.name] = [self._use(source, sizes, sources_of.share) for source in sources_of.training]
             self.validation[stage.name] = {name: self._use(s, sizes, None) for name, s in sources_of.validation.items()}
 
-    def _use(self, source: Source, sizes: list[int], share: float | None) -> Use:
+    def _use(self, source: Source, sizes: list[int], share: float | None) -> SourceUse:
         read = Source(**source.model_dump(exclude={"min_size", "flip", "weight"}))
         wanted = (read.model_dump(), share is None)
         known = [(need.source.model_dump(), need.for_validation) for need in self.parts]
@@ -52,4 +52,4 @@ class DataRequirements:
         min_size = source.min_size or 0
         for size in sizes:
             min_sides[size] = min(min_sides.get(size, min_size), min_size) if size > LARGEST_RAW_SIZE else 0
-        return Use(number, sizes[-1], min_size, share or 0)
+        return SourceUse(number, sizes[-1], min_size, share or 0)

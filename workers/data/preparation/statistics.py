@@ -1,4 +1,4 @@
-"""Summarises the splits, image sizes and captions of a source from the indexes of its pieces."""
+"""Summarises each source from its indexes, and splits its examples so that no image is trained on and held out."""
 
 import array
 import functools

@@ -11,7 +11,7 @@ import pyarrow as pa
 from schemas.jobs import WorkerConfig
 from schemas.records.prepared import Piece, TextTable
 from schemas.records.run import EmbeddingMode, Encoder, digest
-from workers.data.preparation.context import Earlier, PreparationContext
+from workers.data.preparation.context import PreparationContext, PreviousPreparation
 from workers.data.preparation.executor import TaskContext, in_order
 from workers.data.preparation.keys import PREPARATION
 from workers.data.preparation.statistics import SourceStatistics, distinct_prompts
@@ -28,11 +28,11 @@ def embedding_bytes(encoder: Encoder) -> int:
     return 2 * encoder.max_tokens * encoder.dim
 
 
-class Texts(NamedTuple):
+class CaptionGroup(NamedTuple):
     """The captions of one text table. `previous` lists earlier tables that may hold some of their embeddings."""
 
     captions: list[str]
-    donors: Sequence[TextTable]
+    previous: Sequence[TextTable]
 
     def key(self, encoder: Encoder, mode: EmbeddingMode) -> str:
         return digest([encoder_key(encoder), mode, self.captions])
@@ -44,7 +44,7 @@ class TextTask(NamedTuple):
     worker_config: WorkerConfig
     encoder: Encoder
     mode: EmbeddingMode
-    texts: list[Texts]
+    texts: list[CaptionGroup]
     replace: bool
 
 
@@ -52,13 +52,14 @@ def encode_texts(task: TextTask, task_context: TaskContext) -> list[TextTable]:
     """Encodes captions and stores each table as soon as it is done, since a task may hold hours of work."""
     adopt_credentials(task.worker_config.credentials)
     store = PreparedStore.of(task.worker_config)
-    tables = ((texts, _table(texts, task, store, task_context)) for texts in task.texts)
-    return [
-        store.add_result(texts.key(task.encoder, task.mode), table, replace=task.replace) for texts, table in tables
-    ]
+    tables = []
+    for texts in task.texts:
+        table = _table(texts, task, store, task_context)
+        tables.append(store.add_result(texts.key(task.encoder, task.mode), table, replace=task.replace))
+    return tables
 
 
-def _table(texts: Texts, task: TextTask, store: PreparedStore, task_context: TaskContext) -> TextTable:
+def _table(texts: CaptionGroup, task: TextTask, store: PreparedStore, task_context: TaskContext) -> TextTable:
     import torch
 
     from workers.encoders.t5 import TextEncoder
@@ -71,7 +72,7 @@ def _table(texts: Texts, task: TextTask, store: PreparedStore, task_context: Tas
     if task.mode == "computed":
         return TextTable(encoder=key, captions=None, embeddings=[], truncated=truncated)
 
-    known = _donated(texts, key, ShardReader(store))
+    known = _reusable_embeddings(texts, key, ShardReader(store))
     new = [caption for caption in texts.captions if caption not in known]
     fresh = (row.tobytes() for batch in model.batches(new) for row in batch.half().numpy())
     writer = CellWriter(store, embedding_bytes(task.encoder))
@@ -82,10 +83,10 @@ def _table(texts: Texts, task: TextTask, store: PreparedStore, task_context: Tas
     return TextTable(encoder=key, captions=captions, embeddings=writer.finish(), truncated=truncated)
 
 
-def _donated(texts: Texts, key: str, reader: ShardReader) -> dict[str, bytes]:
+def _reusable_embeddings(texts: CaptionGroup, key: str, reader: ShardReader) -> dict[str, bytes]:
     wanted = set(texts.captions)
     known: dict[str, bytes] = {}
-    for table in texts.donors:
+    for table in texts.previous:
         if table.encoder != key or not table.captions:
             continue
         with contextlib.suppress(DamagedData):
@@ -97,15 +98,15 @@ def _donated(texts: Texts, key: str, reader: ShardReader) -> dict[str, bytes]:
 
 
 _MAX_COMMON = 65_536
-_COMMON_IN_A_TABLE = 1024
+_COMMON_PER_TABLE = 1024
 
 
 @dataclass
-class PartInWork:
+class PartState:
     """The state of one source while it is being prepared."""
 
-    tally: SourceStatistics
-    earlier: Earlier
+    stats: SourceStatistics
+    previous: PreviousPreparation
     pieces: list[Piece] = field(default_factory=list)
     captions_digest: str = ""
 
@@ -113,10 +114,10 @@ class PartInWork:
 class CaptionPlan:
     """Decides where captions are stored: with their piece's images, or only once if many pieces share them."""
 
-    def __init__(self, parts: Sequence[PartInWork], encoder: Encoder) -> None:
-        self._parts = [part for part in parts if not part.tally.scan.rules.source.embeddings]
+    def __init__(self, parts: Sequence[PartState], encoder: Encoder) -> None:
+        self._parts = [part for part in parts if not part.stats.scan.rules.source.embeddings]
         self._encoder = encoder
-        hashes = [array for part in self._parts for array in part.tally.caption_hashes]
+        hashes = [array for part in self._parts for array in part.stats.caption_hashes]
         distinct, pieces = np.unique(np.concatenate([np.empty(0, np.int64), *hashes]), return_counts=True)
         is_common = pieces > (max(np.sort(pieces)[-_MAX_COMMON - 1], 1) if len(pieces) > _MAX_COMMON else 1)
         self._common = set(distinct[is_common].tolist())
@@ -124,24 +125,25 @@ class CaptionPlan:
         self._rows = len(self._common) + int(pieces[~is_common].sum())
         self.bytes = self._rows * embedding_bytes(encoder)
 
-    def encode(self, mode: EmbeddingMode, shop: PreparationContext) -> list[TextTable]:
+    def encode(self, mode: EmbeddingMode, context: PreparationContext) -> list[TextTable]:
         """Sets the text table of each piece, and returns the tables of the common captions."""
-        executor, per_call = shop.executors.for_text(self._rows)
+        executor, per_call = context.executors.for_text(self._rows)
         done = 0
         common = {""}
 
         def tick() -> None:
-            shop.report("captions", min(done, self._rows), self._rows)
+            context.report("captions", min(done, self._rows), self._rows)
 
-        def tables_for(bundle: list[Texts]) -> list[tuple[Texts, TextTable | None]]:
-            found = [shop.result(t.key(self._encoder, mode), TextTable) if t.captions else None for t in bundle]
+        def tables_for(bundle: list[CaptionGroup]) -> list[tuple[CaptionGroup, TextTable | None]]:
+            found = [context.result(t.key(self._encoder, mode), TextTable) if t.captions else None for t in bundle]
             if missing := [i for i, texts in enumerate(bundle) if texts.captions and not found[i]]:
-                task = TextTask(shop.worker_config, self._encoder, mode, [bundle[i] for i in missing], shop.repair)
+                groups = [bundle[i] for i in missing]
+                task = TextTask(context.worker_config, self._encoder, mode, groups, context.repair)
                 for i, table in zip(missing, executor.call(encode_texts, task), strict=True):
                     found[i] = table
             return list(zip(bundle, found, strict=True))
 
-        def encoded(groups: Iterable[Texts]) -> Iterator[TextTable | None]:
+        def encoded(groups: Iterable[CaptionGroup]) -> Iterator[TextTable | None]:
             nonlocal done
             for results in in_order(tables_for, _bundles(groups, per_call), executor.size, tick):
                 for texts, table in results:
@@ -149,28 +151,29 @@ class CaptionPlan:
                     yield table
 
         with contextlib.closing(executor):
-            own = iter(list(encoded(self._own_texts(common, shop))))
+            own = iter(list(encoded(self._own_texts(common, context))))
             for part in self._parts:
                 part.pieces = [piece.model_copy(update={"text": next(own)}) for piece in part.pieces]
             ordered = sorted(common)
-            donors = self._parts[0].earlier.common_text if self._parts else []
-            starts = range(0, len(ordered), _COMMON_IN_A_TABLE)
-            return list(filter(None, encoded(Texts(ordered[i : i + _COMMON_IN_A_TABLE], donors) for i in starts)))
+            previous = self._parts[0].previous.common_text if self._parts else []
+            starts = range(0, len(ordered), _COMMON_PER_TABLE)
+            tables = encoded(CaptionGroup(ordered[i : i + _COMMON_PER_TABLE], previous) for i in starts)
+            return list(filter(None, tables))
 
-    def _own_texts(self, common: set[str], shop: PreparationContext) -> Iterator[Texts]:
+    def _own_texts(self, common: set[str], context: PreparationContext) -> Iterator[CaptionGroup]:
         """Yields each piece's own captions, and adds the common ones to `common`."""
-        reader = ShardReader(shop.store)
+        reader = ShardReader(context.store)
         for part in self._parts:
             indexes = in_order(lambda piece: reader.table(piece.index), part.pieces)
             for piece, index in zip(part.pieces, indexes, strict=True):
                 prompts = distinct_prompts(index, self._encoder)
                 common.update(prompt for prompt in prompts if hash(prompt) in self._common)
-                donors = [old.text for old in part.earlier.between(piece.first, piece.last) if old.text]
-                yield Texts([prompt for prompt in prompts if prompt not in common], donors)
+                previous = [old.text for old in part.previous.between(piece.first, piece.last) if old.text]
+                yield CaptionGroup([prompt for prompt in prompts if prompt not in common], previous)
 
 
-def _bundles(texts: Iterable[Texts], min_captions: int) -> Iterator[list[Texts]]:
-    bundle: list[Texts] = []
+def _bundles(texts: Iterable[CaptionGroup], min_captions: int) -> Iterator[list[CaptionGroup]]:
+    bundle: list[CaptionGroup] = []
     count = 0
     for item in texts:
         bundle.append(item)

@@ -10,13 +10,13 @@ from schemas.records.prepared import Skipped
 from workers.data.limits import Unusable
 from workers.data.sources.columns import caption_columns, column_name
 from workers.data.sources.entries import Entry, Unit
-from workers.data.sources.examples import Rules, tar_entries
+from workers.data.sources.examples import ReadOptions, tar_entries
 from workers.data.sources.files import ARCHIVE_SUFFIXES, IMAGE_SUFFIXES, TABLE_SUFFIXES, TAR_SUFFIXES, File, key_of
 from workers.data.sources.listing import Listing
-from workers.data.sources.parquet import image_column, open_parquet, stands_alone
+from workers.data.sources.parquet import image_column, is_self_contained, open_parquet
 from workers.data.sources.reader import Reader
 from workers.data.sources.skips import NoCaptions
-from workers.data.sources.tables import TABLE_LAYOUTS, looks_meant, may_be_table
+from workers.data.sources.tables import TABLE_LAYOUTS, may_be_table, suggests_captions
 
 _FEW_TARS = 4
 _LARGE_TAR = 2**30
@@ -25,7 +25,7 @@ _UNIT_BYTES = 2**27
 
 
 @dataclass
-class Shards:
+class SourceShards:
     """The archives and parquet files of a source. The members of the `opened` archives are in the catalog."""
 
     opened: set[str] = field(default_factory=set)
@@ -36,9 +36,9 @@ class Shards:
     notes: list[str] = field(default_factory=list)
 
 
-def find_shards(listing: Listing, rules: Rules) -> Shards:
+def find_shards(listing: Listing, rules: ReadOptions) -> SourceShards:
     catalog = listing.catalog
-    found = Shards()
+    found = SourceShards()
     has_loose = not IMAGE_SUFFIXES.isdisjoint(catalog.suffixes())
     # An archive beside a table that `data.path` names may hold its images. One beside named images is ignored.
     named_images = listing.named_files and not IMAGE_SUFFIXES.isdisjoint(catalog.suffixes(chosen=True))
@@ -107,7 +107,7 @@ def _open_like_a_folder(archive: File, listing: Listing, *, chosen: bool) -> boo
     return True
 
 
-def _as_webdataset(tars: list[File], listing: Listing, rules: Rules, notes: list[str]) -> list[Unit]:
+def _as_webdataset(tars: list[File], listing: Listing, rules: ReadOptions, notes: list[str]) -> list[Unit]:
     """Returns a unit for each tar, or no units if there are caption tables, which need all members to be listed."""
     if rules.source.layout in TABLE_LAYOUTS:
         return []
@@ -124,10 +124,10 @@ def _as_webdataset(tars: list[File], listing: Listing, rules: Rules, notes: list
             break
     if rules.source.layout == "auto" and not any(entry.sidecars for entry in entries):
         suffixes = {"parquet", "txt", *TABLE_SUFFIXES}
-        inner = [*members, *look_into(min(tars, key=lambda file: (not looks_meant(file.name), file.size)))[0]]
+        inner = [*members, *look_into(min(tars, key=lambda file: (not suggests_captions(file.name), file.size)))[0]]
         outer = listing.catalog.unaccompanied(suffixes, TAR_SUFFIXES)
         tables = (file for file in [*inner, *outer] if file.suffix in suffixes and may_be_table(file))
-        if any(file.suffix != "parquet" or not stands_alone(file, listing.reader) for file in tables):
+        if any(file.suffix != "parquet" or not is_self_contained(file, listing.reader) for file in tables):
             return []
     taken = {entry.image for entry in entries}
     if other := next((file for file in members if file.suffix in IMAGE_SUFFIXES and file not in taken), None):
@@ -137,7 +137,7 @@ def _as_webdataset(tars: list[File], listing: Listing, rules: Rules, notes: list
     return [Unit(f"{t.name}/", f"{t.name}0", max(round(density * t.size), 1), shard=t) for t in tars]
 
 
-def _parquet_units(file: File, listing: Listing, rules: Rules) -> list[Unit] | Skipped | None:
+def _parquet_units(file: File, listing: Listing, rules: ReadOptions) -> list[Unit] | Skipped | None:
     try:
         with open_parquet(file, listing.reader) as opened:
             if image_column(opened.schema_arrow, rules.source, file) is None:
@@ -149,7 +149,7 @@ def _parquet_units(file: File, listing: Listing, rules: Rules) -> list[Unit] | S
     return list(_in_units(file, groups))
 
 
-def _check_columns(file: File, names: list[str], rules: Rules) -> None:
+def _check_columns(file: File, names: list[str], rules: ReadOptions) -> None:
     source = rules.source
     listed = some((f"`{name}`" for name in names), 8)
     if source.embeddings and (wanted := column_name(source.embeddings)) not in names:

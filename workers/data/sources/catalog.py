@@ -10,15 +10,15 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from schemas.records.prepared import Skipped, Split
-from workers.data.captions import normal_text
+from workers.data.captions import normalize_text
 from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File, key_of, suffix_of
 
 # The pickles never leave this process's private database.
 _TABLES = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE files (id INTEGER PRIMARY KEY, name, key, suffix, chosen, size, stamp, file);
-    CREATE TABLE claims (file INTEGER, claim);  -- without the type, a join cannot use the index
-    CREATE INDEX claims_by_file ON claims (file);
+    CREATE TABLE annotations (file INTEGER, annotation);  -- without the type, a join cannot use the index
+    CREATE INDEX annotations_by_file ON annotations (file);
     CREATE TABLE skipped (source, reason, PRIMARY KEY (source, reason)) WITHOUT ROWID;
     CREATE TABLE units (unit);
     CREATE TABLE endings (id, bare, backwards);
@@ -26,7 +26,7 @@ _TABLES = """
 """
 
 
-class Claim(NamedTuple):
+class Annotation(NamedTuple):
     """What one row of a table says about an image. `split` is the split that the table's name implies."""
 
     table: str
@@ -38,12 +38,12 @@ class Claim(NamedTuple):
     caption_file: File | None = None  # set if the "table" is a folder of caption files
 
 
-class Listed(NamedTuple):
+class ListedFile(NamedTuple):
     """A file with its annotations. `chosen` says whether `data.path` names it, or it only lies beside one that is."""
 
     file: File
     chosen: bool
-    claims: list[Claim]
+    annotations: list[Annotation]
 
 
 class Catalog:
@@ -89,9 +89,9 @@ class Catalog:
         query = "SELECT suffix, count() FROM files WHERE chosen >= ? GROUP BY 1"
         return Counter(dict(self._db.execute(query, (chosen,))))
 
-    def files(self, suffixes: Collection[str], *, chosen: bool = False, most: int = -1) -> Iterator[File]:
+    def files(self, suffixes: Collection[str], *, chosen: bool = False, limit: int = -1) -> Iterator[File]:
         query = f"SELECT file FROM files WHERE suffix IN ({_marks(suffixes)}) AND chosen >= ? ORDER BY name LIMIT ?"
-        return (_file(file) for (file,) in self._db.execute(query, (*suffixes, chosen, most)))
+        return (_file(file) for (file,) in self._db.execute(query, (*suffixes, chosen, limit)))
 
     def unaccompanied(self, suffixes: Collection[str], images: Collection[str]) -> list[File]:
         """Returns the files with these suffixes that share their key with no image."""
@@ -147,22 +147,22 @@ class Catalog:
             self.index_names()
         return known[0]
 
-    def claim(self, file: int, claim: Claim) -> None:
-        self._db.execute("INSERT INTO claims VALUES (?, ?)", (file, pickle.dumps(claim)))
+    def annotate(self, file: int, annotation: Annotation) -> None:
+        self._db.execute("INSERT INTO annotations VALUES (?, ?)", (file, pickle.dumps(annotation)))
 
-    def groups(self) -> Iterator[list[Listed]]:
+    def groups(self) -> Iterator[list[ListedFile]]:
         """Yields the groups of files that share a key, in the order of their keys."""
         rows = self._db.execute(
-            "SELECT key, id, chosen, files.file, claim FROM files LEFT JOIN claims ON claims.file = id "
-            "ORDER BY key, name, id, claims.rowid"
+            "SELECT key, id, chosen, files.file, annotation FROM files LEFT JOIN annotations ON annotations.file = id "
+            "ORDER BY key, name, id, annotations.rowid"
         )
         for _, group in itertools.groupby(rows, key=lambda row: row[0]):
-            listed: dict[int, Listed] = {}
-            for _, number, chosen, file, claim in group:
+            listed: dict[int, ListedFile] = {}
+            for _, number, chosen, file, annotation in group:
                 if number not in listed:
-                    listed[number] = Listed(_file(file), chosen, [])
-                if claim:
-                    listed[number].claims.append(pickle.loads(claim))
+                    listed[number] = ListedFile(_file(file), chosen, [])
+                if annotation:
+                    listed[number].annotations.append(pickle.loads(annotation))
             yield list(listed.values())
 
     def skip(self, item: Skipped) -> None:
@@ -195,7 +195,7 @@ def _marks(values: Collection[str]) -> str:
 
 _MIN_FILES = 20_000
 _MIN_ROWS = 1000
-_OF_EXAMPLES = {*IMAGE_SUFFIXES, *TEXT_SUFFIXES, "json", "cls"}
+_EXAMPLE_SUFFIXES = {*IMAGE_SUFFIXES, *TEXT_SUFFIXES, "json", "cls"}
 
 
 class SampledCatalog(Catalog):
@@ -211,32 +211,32 @@ class SampledCatalog(Catalog):
         self.share = 1.0
         self._kept = Counter[str]()
         # Other suffixes are sampled only once they have many files, since a few such files may be tables.
-        self._thinned = {"", *IMAGE_SUFFIXES}
+        self._sampled_suffixes = {"", *IMAGE_SUFFIXES}
         self._db.create_function("draw", 1, _draw)
 
     def add(self, file: File, *, chosen: bool = True) -> int:
         if not self.would_list(file.name):
             return 0
         number = super().add(file, chosen=chosen)
-        if (suffix := file.suffix) in _OF_EXAMPLES:
+        if (suffix := file.suffix) in _EXAMPLE_SUFFIXES:
             self._kept[suffix] += 1
             if self._kept[suffix] > self._files:
-                self._thin(suffix)
+                self._subsample(suffix)
         return number
 
     def would_list(self, path: str) -> bool:
-        return self.share == 1 or suffix_of(path) not in self._thinned or _draw(path) < self.share
+        return self.share == 1 or suffix_of(path) not in self._sampled_suffixes or _draw(path) < self.share
 
-    def _thin(self, crowded: str) -> None:
-        if crowded in self._thinned:
+    def _subsample(self, crowded: str) -> None:
+        if crowded in self._sampled_suffixes:
             self.share /= 2
             self.max_rows = round(self._rows / self.share)
-        self._thinned.add(crowded)
-        for suffix in self._thinned & self._kept.keys():
+        self._sampled_suffixes.add(crowded)
+        for suffix in self._sampled_suffixes & self._kept.keys():
             query = "DELETE FROM files WHERE suffix = ? AND draw(name) >= ?"
             self._kept[suffix] -= self._db.execute(query, (suffix, self.share)).rowcount
 
 
 def _draw(path: str) -> float:
-    own = normal_text(path).replace("\\", "/").rpartition("/")[2]
+    own = normalize_text(path).replace("\\", "/").rpartition("/")[2]
     return zlib.crc32(own.partition(".")[0].lower().encode()) / 2**32

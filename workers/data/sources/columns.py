@@ -8,7 +8,7 @@ from typing import Any
 from schemas.config.data import Source
 from schemas.errors import UsageError
 from schemas.text_files import WrongEncoding
-from workers.data.captions import captions_in_cell, normal_text
+from workers.data.captions import captions_in_cell, normalize_text
 
 Row = dict[str, Any]
 
@@ -37,7 +37,7 @@ class SemicolonCell(Cell):
 
 
 def column_name(name: object) -> str:
-    return re.sub(r"[\s-]+", "_", normal_text(str(name)).strip("\ufeff \t\xa0").lower())
+    return re.sub(r"[\s-]+", "_", normalize_text(str(name)).strip("\ufeff \t\xa0").lower())
 
 
 def caption_columns(names: Iterable[str], source: Source) -> list[str]:
@@ -69,7 +69,7 @@ def take_captions(row: Row, source: Source, where: str, *, needed: bool) -> list
     return list(dict.fromkeys(text for texts in filled.values() for text in texts))
 
 
-def plain(value: Any, depth: int = 0) -> Any:
+def to_json_value(value: Any, depth: int = 0) -> Any:
     """Converts a value for JSON. Binary values and long lists, which are not metadata, become None."""
     if isinstance(value, Cell):
         text = value.replace(",", ".") if isinstance(value, SemicolonCell) else value
@@ -82,11 +82,11 @@ def plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, list | tuple | Mapping) and (len(value) > _MAX_VALUES_KEPT or depth > 4):
         return None
     if isinstance(value, Mapping):
-        return {normal_text(str(key)): plain(item, depth + 1) for key, item in value.items()}
+        return {normalize_text(str(key)): to_json_value(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item, depth + 1) for item in value]
-    return None if isinstance(value, bytes) else normal_text(str(value)).strip() or None
+        return [to_json_value(item, depth + 1) for item in value]
+    return None if isinstance(value, bytes) else normalize_text(str(value)).strip() or None
 
 
 def other_columns(row: Row) -> Row:
-    return {name: kept for name, value in row.items() if name and (kept := plain(value)) is not None}
+    return {name: kept for name, value in row.items() if name and (kept := to_json_value(value)) is not None}

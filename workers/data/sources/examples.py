@@ -14,22 +14,14 @@ from schemas.text_files import WrongEncoding, decode_text
 from workers.data.captions import captions_in_file
 from workers.data.limits import MAX_CAPTION_CHARACTERS, MAX_IMAGE_BYTES, MAX_SIDECAR_BYTES, SEE_ENCODING, Unusable
 from workers.data.sources.columns import Cell, Row, caption_columns, column_name, other_columns, take_captions
-from workers.data.sources.entries import (
-    Entry,
-    Unit,
-    ending_of,
-    entry_for,
-    is_embedding,
-    is_mask,
-    pair_in_tar,
-    sidecars_among,
-)
+from workers.data.sources.entries import Entry, Unit, entry_for
 from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File, key_of
+from workers.data.sources.pairing import ending_of, is_embedding, is_mask, pair_in_tar, sidecars_among
 from workers.data.sources.parquet import image_column, open_parquet, parquet_rows
 from workers.data.sources.reader import Reader
 from workers.data.sources.splits import Patterns, caption_from_name, split_in_column, split_of
 from workers.data.sources.table_files import as_row, parse_json
-from workers.data.sources.table_paths import OUTSIDE, normal_path
+from workers.data.sources.table_paths import OUTSIDE, normalize_path
 
 NO_CAPTION = "no caption"
 NO_EMBEDDINGS = "no embeddings"
@@ -38,7 +30,7 @@ _REMOTE_READ_CONCURRENCY = 16
 
 
 @dataclass(frozen=True)
-class Rules:
+class ReadOptions:
     """The settings with which the examples of one source are read."""
 
     source: Source
@@ -70,7 +62,7 @@ class Example(NamedTuple):
 class UnitReader:
     """Reads the examples of a unit. An image file is read only if `wants_image` accepts its stamp."""
 
-    def __init__(self, rules: Rules, reader: Reader, wants_image: Callable[[str], bool] = lambda _: True) -> None:
+    def __init__(self, rules: ReadOptions, reader: Reader, wants_image: Callable[[str], bool] = lambda _: True) -> None:
         self._rules = rules
         self._source = rules.source
         self._reader = reader
@@ -182,12 +174,11 @@ class UnitReader:
 
     def _from_row(self, file: File, number: int, image: Any, row: Row) -> Example | Skipped:
         data, path = (image.get("bytes"), image.get("path")) if isinstance(image, dict) else (image, None)
-        path = normal_path(path) if isinstance(path, str) else ""
+        path = normalize_path(path) if isinstance(path, str) else ""
         label = f"{file.name}#{number}" + (f"/{path}" if path else "")
         embeddings = row.pop(column_name(self._source.embeddings), None) if self._source.embeddings else None
-        captions = take_captions(
-            row, self._source, f"{file.name}, row {number}", needed=self._rules.needs_caption_files
-        )
+        where = f"{file.name}, row {number}"
+        captions = take_captions(row, self._source, where, needed=self._rules.needs_caption_files)
         try:
             if data is None and path:
                 data = self._reader.read(self._pointed_to(file, path), MAX_IMAGE_BYTES)
@@ -230,7 +221,7 @@ def _json_row(text: str) -> Row:
     return as_row(parsed) if isinstance(parsed, dict) else {}
 
 
-def tar_entries(tar: File, members: Sequence[File | Skipped], rules: Rules) -> Iterator[Entry | Skipped]:
+def tar_entries(tar: File, members: Sequence[File | Skipped], rules: ReadOptions) -> Iterator[Entry | Skipped]:
     yield from (member for member in members if isinstance(member, Skipped))
     files = sorted((m for m in members if isinstance(m, File)), key=lambda file: (key_of(file.name), file.name))
     paths = [f"/{file.name}".rpartition(".")[0].lower() for file in files if file.suffix in IMAGE_SUFFIXES]

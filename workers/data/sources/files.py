@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from workers.data.captions import normal_text
+from workers.data.captions import normalize_text
 
 SAMPLES_MARKER = ".cascade-samples"
 CONTACT_SHEET_ENDING = ".contact-sheet.png"
@@ -56,7 +56,7 @@ class File(NamedTuple):
 
 def file_name(name: str) -> str:
     """Returns a name that is the same in every locale. Bytes that are not UTF-8 become `NOT_UTF8` escapes."""
-    return normal_text(name.encode(errors="surrogateescape").decode(errors="surrogateescape"))
+    return normalize_text(name.encode(errors="surrogateescape").decode(errors="surrogateescape"))
 
 
 def suffix_of(name: str) -> str:

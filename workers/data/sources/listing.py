@@ -28,7 +28,7 @@ from workers.data.sources.files import (
     is_unrelated,
     suffix_of,
 )
-from workers.data.sources.parquet import stands_alone
+from workers.data.sources.parquet import is_self_contained
 from workers.data.sources.reader import Reader
 from workers.data.sources.splits import Patterns
 from workers.io.source_fs import Stat, Volume, glob_pattern
@@ -131,7 +131,7 @@ def _list_named(listing: Listing, paths: list[str]) -> None:
         catalog.skip(Skipped(source=name, reason=MISSING_SHARD))
     for file in files:
         catalog.add(file)
-    if not _stand_alone(files[0], listing):
+    if not _is_self_contained(files[0], listing):
         known = {file.name for file in files}
         _walk(volume, listing.root, "", catalog, chosen=lambda name: None if name in known else False)
 
@@ -157,15 +157,16 @@ def _list_matches(listing: Listing, patterns: list[str]) -> None:
     suffixes = catalog.suffixes(chosen=True)
     if not suffixes:
         raise _missing(listing.source, "matches no file")
-    if suffixes.keys() <= _SHARD_SUFFIXES and _stand_alone(next(catalog.files(suffixes, chosen=True, most=1)), listing):
+    first = next(catalog.files(suffixes, chosen=True, limit=1))
+    if suffixes.keys() <= _SHARD_SUFFIXES and _is_self_contained(first, listing):
         catalog.drop_unchosen()
 
 
-def _stand_alone(file: File, listing: Listing) -> bool:
+def _is_self_contained(file: File, listing: Listing) -> bool:
     images = listing.source.images
     if images and _is_absolute(images) and _within(listing, images) is None:
         return True
-    return file.suffix in ARCHIVE_SUFFIXES or (file.suffix == "parquet" and stands_alone(file, listing.reader))
+    return file.suffix in ARCHIVE_SUFFIXES or (file.suffix == "parquet" and is_self_contained(file, listing.reader))
 
 
 def _is_absolute(path: str) -> bool:

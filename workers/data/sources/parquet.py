@@ -39,7 +39,7 @@ def _binary_columns(schema: Any) -> list[str]:
     return [name for field in schema if _is_binary(field.type) and (name := column_name(field.name)) not in _NOT_IMAGES]
 
 
-def stands_alone(file: File, reader: Reader) -> bool:
+def is_self_contained(file: File, reader: Reader) -> bool:
     """Returns whether a parquet file needs no other files, because it holds all of its images or is damaged."""
     try:
         with open_parquet(file, reader) as opened:

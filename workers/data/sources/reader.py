@@ -59,9 +59,9 @@ class Reader(contextlib.ExitStack):
     def volume(self, url: str) -> Volume:
         return self._volumes.get(url) or self.volume_at(url)[0]
 
-    def read(self, file: File, most: int) -> bytes:
-        if file.size > most:
-            raise Unusable(too_large(most))
+    def read(self, file: File, max_bytes: int) -> bytes:
+        if file.size > max_bytes:
+            raise Unusable(too_large(max_bytes))
         if file.size < 0:
             raise Unusable("a broken link, or not a regular file")
         if self._carried and file in self._carried:
@@ -71,12 +71,12 @@ class Reader(contextlib.ExitStack):
             if file.member is None or file.in_tar:
                 return volume.read(path, file.member.offset if file.member else 0, file.size)
             start = file.member.offset
-            packed = min(file.member.packed_size, 2 * most)
+            packed = min(file.member.packed_size, 2 * max_bytes)
             rest = max(file.member.archive_size - start, 0)
             data = volume.read(path, start, min(_ZIP_HEADER.size + _ZIP_NAME_ROOM + packed, rest))
             if (skip := _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack_from(data))) + packed > len(data):
                 data = volume.read(path, start, min(skip + packed, rest))
-            return _unzipping(io.BytesIO(data), 0, file, file.member).read(file.size)
+            return _open_zip_member(io.BytesIO(data), 0, file, file.member).read(file.size)
 
     @contextlib.contextmanager
     def open(self, file: File) -> Iterator[IO[bytes]]:
@@ -87,7 +87,7 @@ class Reader(contextlib.ExitStack):
             if file.member is None:
                 yield whole
             elif not file.in_tar:
-                yield _unzipping(whole, file.member.offset, file, file.member)
+                yield _open_zip_member(whole, file.member.offset, file, file.member)
             else:
                 info = tarfile.TarInfo()
                 info.offset_data, info.size = file.member.offset, file.size
@@ -140,14 +140,14 @@ class Reader(contextlib.ExitStack):
     def _scratch(self) -> Path:
         return self.enter_context(scratch_folder())
 
-    def _spare(self) -> Path:
+    def _new_scratch_file(self) -> Path:
         path = self._scratch / str(len(list(self._scratch.iterdir())))
         path.touch()
         return path
 
     def _local_copy(self, archive: File) -> Path:
         known = self._copies.get((archive.volume, archive.path))
-        return known or self.volume(archive.volume).local_copy(archive.path, self._spare())
+        return known or self.volume(archive.volume).local_copy(archive.path, self._new_scratch_file())
 
     def _zip_members(self, archive: File) -> Iterator[tuple[str, int, str, Member | str]]:
         with self.open(archive) as opened:
@@ -172,8 +172,8 @@ class Reader(contextlib.ExitStack):
             opened.seek(0)
             inflate = next((kind for magic, kind in _DECOMPRESSORS.items() if start.startswith(magic)), None)
             if inflate:  # it can only be read from its start, so a plain copy is kept
-                self._copies[archive.volume, archive.path] = copy = self._spare()
-                stream: Any = _Copying(inflate(opened), stack.enter_context(copy.open("wb", buffering=0)))
+                self._copies[archive.volume, archive.path] = copy = self._new_scratch_file()
+                stream: Any = _TeeReader(inflate(opened), stack.enter_context(copy.open("wb", buffering=0)))
                 tar = stack.enter_context(tarfile.open(fileobj=stream, mode="r|"))
             else:
                 tar = stack.enter_context(tarfile.open(fileobj=opened, mode="r:"))
@@ -198,7 +198,7 @@ class Reader(contextlib.ExitStack):
                 raise Unusable(DAMAGED_ARCHIVE)
 
 
-class _Copying:
+class _TeeReader:
     def __init__(self, source: IO[bytes], copy: IO[bytes]) -> None:
         self._source, self._copy = source, copy
 
@@ -208,7 +208,7 @@ class _Copying:
         return data
 
 
-def _unzipping(archive: IO[bytes], offset: int, file: File, member: Member) -> IO[bytes]:
+def _open_zip_member(archive: IO[bytes], offset: int, file: File, member: Member) -> IO[bytes]:
     """Opens a zip member by its offset, so that no task reads the directory, which may list millions of files."""
     archive.seek(offset)
     archive.seek(sum(_ZIP_HEADER.unpack(archive.read(_ZIP_HEADER.size))), io.SEEK_CUR)

@@ -13,9 +13,9 @@ from schemas.errors import UsageError, some
 from schemas.records.prepared import SkipCount, Split
 from workers.data.images import looks_like_image
 from workers.data.limits import Unusable
-from workers.data.sources.archives import Shards, find_shards
-from workers.data.sources.entries import Unit, in_units, is_embedding
-from workers.data.sources.examples import Rules, UnitReader
+from workers.data.sources.archives import SourceShards, find_shards
+from workers.data.sources.entries import Unit, in_units
+from workers.data.sources.examples import ReadOptions, UnitReader
 from workers.data.sources.files import (
     ARCHIVE_SUFFIXES,
     IMAGE_SUFFIXES,
@@ -25,21 +25,22 @@ from workers.data.sources.files import (
     TEXT_SUFFIXES,
     File,
 )
-from workers.data.sources.image_files import Loose, loose_entries, named_tables
+from workers.data.sources.image_files import LooseImageStats, loose_entries, named_tables
 from workers.data.sources.listing import Listing
+from workers.data.sources.pairing import is_embedding
 from workers.data.sources.skips import NoCaptions, Skips, check_shards, check_usable, describe_skipped
 from workers.data.sources.splits import split_of, splits_beside_classes, training_patterns
 from workers.data.sources.tables import (
     TABLE_LAYOUTS,
-    TableRead,
-    looks_meant,
+    TableResult,
     may_be_table,
     read_caption_folders,
     read_table,
+    suggests_captions,
 )
 
 _KNOWN = {"parquet", "cls", *IMAGE_SUFFIXES, *TEXT_SUFFIXES, *TABLE_SUFFIXES, *ARCHIVE_SUFFIXES}
-_SKIPPED_IN_A_UNIT = 10_000
+_SKIPPED_PER_UNIT = 10_000
 _MAX_ENDINGS_TRIED = 20
 
 # A source is read by its splits, as one set whatever its names say, or as its test split alone.
@@ -51,7 +52,7 @@ class Scan:
     """A source's layout and units of work. Its counts are those known before any image is read."""
 
     listing: Listing
-    rules: Rules
+    rules: ReadOptions
     layout: str
     notes: list[str]
     splits: Counter[Split]
@@ -62,7 +63,7 @@ class Scan:
     def units(self) -> Iterator[Unit]:
         yield from self.shards or self.listing.catalog.units()
         skipped = self.listing.catalog.skipped()
-        while several := list(itertools.islice(skipped, _SKIPPED_IN_A_UNIT)):
+        while several := list(itertools.islice(skipped, _SKIPPED_PER_UNIT)):
             yield Unit("", "", 0, skipped=several)
 
     def loaded(self, unit: Unit) -> Unit:
@@ -80,7 +81,7 @@ class Scan:
 
 def scan(listing: Listing, *, captioned: bool, reading: Reading = "splits") -> Scan:
     source = listing.source
-    rules = Rules(source, captioned, root=listing.root)
+    rules = ReadOptions(source, captioned, root=listing.root)
     shards = find_shards(listing, rules)
     listing.patterns = training_patterns(listing.catalog.names_with("train"))
     images = listing.catalog.files(IMAGE_SUFFIXES) if source.captions == "folders" else ()
@@ -94,7 +95,7 @@ def scan(listing: Listing, *, captioned: bool, reading: Reading = "splits") -> S
     tables = [] if source.layout in packed else _read_tables(listing, rules, shards, suffixes)
     if rules.needs_caption_files and not packed and not any(table.captioned for table in tables):
         tables += read_caption_folders(listing, suffixes)
-    loose, skips = Loose(), Skips()
+    loose, skips = LooseImageStats(), Skips()
     if source.layout not in packed:
         for unit in in_units(loose_entries(listing, rules, shards, suffixes, loose, skips)):
             listing.catalog.add_unit(unit)
@@ -151,7 +152,7 @@ def _image_suffixes(listing: Listing) -> tuple[set[str], Counter[str]]:
     suffixes = set(IMAGE_SUFFIXES)
     unknown = Counter({suffix: count for suffix, count in listing.catalog.suffixes().items() if suffix not in _KNOWN})
     for suffix, _ in unknown.most_common(_MAX_ENDINGS_TRIED):
-        for file in list(listing.catalog.files([suffix], most=5)):
+        for file in list(listing.catalog.files([suffix], limit=5)):
             with contextlib.suppress(Unusable), listing.reader.open(file) as opened:
                 if is_embedding(file, listing.source):
                     unknown.pop(suffix, None)
@@ -161,7 +162,7 @@ def _image_suffixes(listing: Listing) -> tuple[set[str], Counter[str]]:
     return suffixes, unknown
 
 
-def _read_tables(listing: Listing, rules: Rules, shards: Shards, suffixes: set[str]) -> list[TableRead]:
+def _read_tables(listing: Listing, rules: ReadOptions, shards: SourceShards, suffixes: set[str]) -> list[TableResult]:
     if rules.source.layout not in ("auto", *TABLE_LAYOUTS):
         return []
     catalog = listing.catalog
@@ -174,7 +175,7 @@ def _read_tables(listing: Listing, rules: Rules, shards: Shards, suffixes: set[s
     return [read_table(file, listing, named=bool(named), needed=needed) for file in named or files]
 
 
-def _choose(listing: Listing, rules: Rules, packed: dict[str, list[Unit]], loose: Loose) -> str:
+def _choose(listing: Listing, rules: ReadOptions, packed: dict[str, list[Unit]], loose: LooseImageStats) -> str:
     source = rules.source
     own = loose.layouts.most_common(1)[0][0] if loose.layouts else "images"
     own = next((layout for layout in TABLE_LAYOUTS if layout in loose.layouts), own)
@@ -208,11 +209,11 @@ def _try_first_examples(found: Scan) -> None:
 _SPLIT_LIST = re.compile(r"(^|[/._])test(images|_split|_list)?\.txt$", re.IGNORECASE)
 
 
-def notes_on(listing: Listing, tables: list[TableRead], unknown: Counter[str], loose: Loose) -> list[str]:
+def notes_on(listing: Listing, tables: list[TableResult], unknown: Counter[str], loose: LooseImageStats) -> list[str]:
     notes = []
     if names := some(table.name for table in tables if table.captioned):
         notes.append(f"Captions from {names}.")
-    notes += [f"{table.name} {table.remark}." for table in tables if table.remark and looks_meant(table.name)][:5]
+    notes += [f"{table.name} {table.remark}." for table in tables if table.remark and suggests_captions(table.name)][:5]
     if unknown:
         kinds = (f"{count:,} {'.' + end if end else 'without an ending'}" for end, count in unknown.most_common())
         notes.append(f"Ignored files of other kinds: {some(kinds, 5)}.")
@@ -229,14 +230,14 @@ def notes_on(listing: Listing, tables: list[TableRead], unknown: Counter[str], l
     return notes
 
 
-def no_images(listing: Listing, tables: list[TableRead], skipped: list[SkipCount]) -> UsageError:
+def no_images(listing: Listing, tables: list[TableResult], skipped: list[SkipCount]) -> UsageError:
     where = listing.source.path
     if urls := next((table for table in tables if table.lists_urls), None):
         return UsageError(
             f"data.path: {listing.location(urls.name)} lists URLs, and holds no pixels. Download the images with "
             "img2dataset, and point `data.path` at its output."
         )
-    names = [file.name for file in listing.catalog.files(listing.catalog.suffixes(), most=4)]
+    names = [file.name for file in listing.catalog.files(listing.catalog.suffixes(), limit=4)]
     seen = f"It holds {', '.join(names[:3])}" if names else "It is empty"
     if len(names) > 3:
         seen += " and more"
@@ -247,7 +248,7 @@ def no_images(listing: Listing, tables: list[TableRead], skipped: list[SkipCount
     return UsageError(f"data.path: there are no images in {where}. {seen}. Give a folder, archive or table of images.")
 
 
-def all_held_out(listing: Listing, tables: list[TableRead]) -> UsageError:
+def all_held_out(listing: Listing, tables: list[TableResult]) -> UsageError:
     places = itertools.chain((table.name for table in tables if table.layout), listing.catalog.names_with(""))
     parts = (part for place in places for part in place.split("/"))
     name = next((part for part in parts if split_of(part, listing.patterns) in ("validation", "test")), None)
@@ -258,7 +259,7 @@ def all_held_out(listing: Listing, tables: list[TableRead]) -> UsageError:
     )
 
 
-def no_captions(listing: Listing, tables: list[TableRead], unknown: Counter[str]) -> NoCaptions:
+def no_captions(listing: Listing, tables: list[TableResult], unknown: Counter[str]) -> NoCaptions:
     source, catalog = listing.source, listing.catalog
     if source.embeddings:
         return NoCaptions(
@@ -267,7 +268,7 @@ def no_captions(listing: Listing, tables: list[TableRead], unknown: Counter[str]
             near_miss=True,
         )
     seen = [f"{table.name} {table.remark}" for table in tables if table.remark]
-    others = catalog.files({*unknown, *TEXT_SUFFIXES, *TABLE_SUFFIXES} - {""}, most=1000)
+    others = catalog.files({*unknown, *TEXT_SUFFIXES, *TABLE_SUFFIXES} - {""}, limit=1000)
     near = [file.name for file in others if _may_hold_captions(file) and file.name not in {t.name for t in tables}]
     if near:
         seen.append(f"Found {some(near)}, which gave no image a caption")
@@ -282,4 +283,4 @@ def no_captions(listing: Listing, tables: list[TableRead], unknown: Counter[str]
 def _may_hold_captions(file: File) -> bool:
     own = posixpath.basename(file.name).lower()
     is_text = file.suffix in (*TEXT_SUFFIXES, *TABLE_SUFFIXES, "xlsx", "xls", "ods", "rtf", "docx", "text", "captions")
-    return (is_text or looks_meant(own)) and not own.startswith(("readme", "licen"))
+    return (is_text or suggests_captions(own)) and not own.startswith(("readme", "licen"))

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 
 from schemas.errors import UsageError
 from schemas.records.prepared import Split
-from workers.data.captions import tidy
+from workers.data.captions import clean_captions
 from workers.data.sources.files import ARCHIVE_SUFFIXES, NOT_UTF8, TABLE_SUFFIXES, suffix_of
 
 # These are the names of a source's training folders and files without that word, such as `seg_*` for seg_train.
@@ -73,7 +73,7 @@ def caption_from_name(name: str, kind: str, train_classes: Collection[str]) -> l
         caption = re.sub(r"^\d+_(?=.)", "", caption)
     if NOT_UTF8 in caption:
         raise UsageError(f"data.captions: the name {name} is not UTF-8, so it gives no caption. Rename it.")
-    return tidy([caption.replace("_", " ")])
+    return clean_captions([caption.replace("_", " ")])
 
 
 def splits_beside_classes(images: Iterable[str]) -> list[str]:

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 from schemas.errors import UsageError, some
 from schemas.records.prepared import Split
-from workers.data.captions import normal_text
+from workers.data.captions import normalize_text
 from workers.data.limits import Unusable
-from workers.data.sources.entries import is_mask
 from workers.data.sources.files import File
 from workers.data.sources.listing import Listing
+from workers.data.sources.pairing import is_mask
 from workers.data.sources.splits import split_of
 
 OUTSIDE = "it lies outside the data's folder, which needs `data.allow_outside: true`"
@@ -20,8 +20,8 @@ _RELATIVE = "."
 _URL = re.compile(r"\w\w+://")
 
 
-def normal_path(text: str) -> str:
-    return normal_text(text).strip("\ufeff \t\r\n\xa0").replace("\\", "/").removeprefix("file://")
+def normalize_path(text: str) -> str:
+    return normalize_text(text).strip("\ufeff \t\r\n\xa0").replace("\\", "/").removeprefix("file://")
 
 
 class TablePaths:
@@ -43,7 +43,7 @@ class TablePaths:
         self._direct = False
         # This counts leading folders from another machine. All rows share it, so a missing file matches no namesake.
         self._to_drop: dict[str, int] = {}
-        for path in filter(None, map(normal_path, paths)):
+        for path in filter(None, map(normalize_path, paths)):
             if not _ABSOLUTE.match(path) and (self._direct or self._from_start(path)):
                 self._direct = True
                 if self._to_drop.keys() <= {_RELATIVE}:
@@ -53,7 +53,7 @@ class TablePaths:
 
     def find(self, text: str) -> int:
         """Returns the file's id in the catalog, or raises `Unusable`."""
-        path = normal_path(text)
+        path = normalize_path(text)
         found = self._absolute(path) if _ABSOLUTE.match(path) else self._relative(path)
         if found is None:
             raise Unusable("not found")
@@ -77,9 +77,8 @@ class TablePaths:
             return found
         found = self._by_end(path)
         there = None if _URL.match(path) else self._listing.reader.volume("").stat(path)
-        if there and not (
-            found and self._catalog.file(found).size == there.size
-        ):  # it is not just a copy of a listed file
+        # An outside file with the size of a listed one is taken for a copy of it.
+        if there and not (found and self._catalog.file(found).size == there.size):
             return self._outside(path, local=True)
         if found is None and _URL.match(path):
             raise Unusable("it is a URL, which img2dataset can download")

@@ -13,14 +13,14 @@ from schemas.records.prepared import Skipped
 from schemas.text_files import WrongEncoding
 from workers.data.captions import captions_in_cell
 from workers.data.limits import ENCODING_REMEDY, SEE_ENCODING, Unusable
-from workers.data.sources.catalog import Claim
+from workers.data.sources.catalog import Annotation
 from workers.data.sources.columns import IMAGE_COLUMNS, Row, caption_columns, column_name, other_columns, take_captions
 from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File, suffix_of
 from workers.data.sources.listing import Listing
 from workers.data.sources.parquet import open_parquet, parquet_rows
 from workers.data.sources.splits import split_of
 from workers.data.sources.table_files import BadTable, Rows, delimited_rows, json_lines_rows, json_rows
-from workers.data.sources.table_paths import TablePaths, normal_path
+from workers.data.sources.table_paths import TablePaths, normalize_path
 
 TABLE_LAYOUTS = ("imagefolder", "table", "kohya", "coco")
 
@@ -31,7 +31,7 @@ _TEXT_TABLE = re.compile(r"(^|[._-])(captions|metadata|tokens?)\.txt$")
 
 
 @dataclass(frozen=True)
-class TableRead:
+class TableResult:
     """The result of reading one table."""
 
     name: str
@@ -41,7 +41,7 @@ class TableRead:
     lists_urls: bool = False
 
 
-def looks_meant(name: str) -> bool:
+def suggests_captions(name: str) -> bool:
     """Returns whether a file's name suggests that it holds captions."""
     return bool(re.search(r"meta|caption|annotation|prompt", posixpath.basename(name).lower()))
 
@@ -51,10 +51,10 @@ def may_be_table(file: File) -> bool:
     return not _NOT_CAPTIONS.fullmatch(own) and (file.suffix != "txt" or bool(_TEXT_TABLE.search(own)))
 
 
-def read_table(file: File, listing: Listing, *, named: bool, needed: bool) -> TableRead:
+def read_table(file: File, listing: Listing, *, named: bool, needed: bool) -> TableResult:
     """Reads a table. Raises if it is unreadable and the user `named` it, or it seems to hold `needed` captions."""
     listing.catalog.index_names()
-    reading = _Reading(file, listing, needed)
+    reading = _TableReader(file, listing, needed)
     try:
         with _open(file, listing) as (shape, rows):
             table = reading.read(shape, itertools.islice(rows, listing.catalog.max_rows))
@@ -63,14 +63,14 @@ def read_table(file: File, listing: Listing, *, named: bool, needed: bool) -> Ta
     except WrongEncoding as error:
         with listing.reader.open(file) as opened:
             lists_images = re.search(rf"(?i)\.({'|'.join(IMAGE_SUFFIXES)})\b".encode(), opened.read(2**16))
-        if named or lists_images or (needed and looks_meant(file.name)):
+        if named or lists_images or (needed and suggests_captions(file.name)):
             raise UsageError(f"data.encoding: in {listing.location(file.name)}, {error}. {ENCODING_REMEDY}.") from None
-        return TableRead(file.name, remark=f"cannot be read: {error} {SEE_ENCODING}")
+        return TableResult(file.name, remark=f"cannot be read: {error} {SEE_ENCODING}")
     except (BadTable, Unusable) as error:
         problem = str(error) if isinstance(error, BadTable) else f"{error}. Repair or remove it"
-        if named or reading.has_begun or (needed and looks_meant(file.name)):
+        if named or reading.has_begun or (needed and suggests_captions(file.name)):
             raise UsageError(f"data.path: cannot read {listing.location(file.name)}: {problem}.") from None
-        return TableRead(file.name, remark=f"cannot be read: {problem}")
+        return TableResult(file.name, remark=f"cannot be read: {problem}")
 
 
 @contextlib.contextmanager
@@ -88,7 +88,7 @@ def _open(file: File, listing: Listing) -> Iterator[tuple[str | None, Rows]]:
             yield None, delimited_rows(opened, listing.source, functools.partial(_names_an_image, listing))
 
 
-def read_caption_folders(listing: Listing, image_suffixes: set[str]) -> list[TableRead]:
+def read_caption_folders(listing: Listing, image_suffixes: set[str]) -> list[TableResult]:
     """Pairs text/a/x.txt with images/a/x.jpg, by reading each folder without images like a table of such paths."""
     catalog = listing.catalog
     files = catalog.unaccompanied(TEXT_SUFFIXES, image_suffixes)
@@ -107,17 +107,17 @@ def read_caption_folders(listing: Listing, image_suffixes: set[str]) -> list[Tab
         paths = TablePaths(texts[0]._replace(name=top), listing, stems)
         for file, stem in zip(texts, stems, strict=True):
             with contextlib.suppress(Unusable):
-                catalog.claim(paths.find(stem), Claim(f"{top}/", "sidecar", [], {}, "", caption_file=file))
-                results[top] = TableRead(f"{top}/", "sidecar", captioned=True)
+                catalog.annotate(paths.find(stem), Annotation(f"{top}/", "sidecar", [], {}, "", caption_file=file))
+                results[top] = TableResult(f"{top}/", "sidecar", captioned=True)
     return list(results.values())
 
 
 def _names_an_image(listing: Listing, text: str) -> bool:
-    own = posixpath.basename(normal_path(text))
+    own = posixpath.basename(normalize_path(text))
     return suffix_of(own) in IMAGE_SUFFIXES and bool(listing.catalog.ending_in(own))
 
 
-class _Reading:
+class _TableReader:
     def __init__(self, file: File, listing: Listing, needed: bool) -> None:
         self._file = file
         self._listing = listing
@@ -125,7 +125,7 @@ class _Reading:
         self._needed = needed
         self.has_begun = False
 
-    def read(self, shape: str | None, rows: Rows) -> TableRead:
+    def read(self, shape: str | None, rows: Rows) -> TableResult:
         name = self._file.name
         head = list(itertools.islice(rows, _FIRST_ROWS))
         first = [row for _, row in head]
@@ -134,37 +134,37 @@ class _Reading:
         column = self._image_column(first, columns)
         if column is None:
             if any(_is_url(value) for row in first for value in row.values()):
-                return TableRead(name, remark="lists URLs", lists_urls=True)
+                return TableResult(name, remark="lists URLs", lists_urls=True)
             lacks = f"has no column that names an image (it has {listed}; see `data.image_column`)"
-            return TableRead(name, remark=lacks if columns else "has no rows")
+            return TableResult(name, remark=lacks if columns else "has no rows")
 
         is_metadata = posixpath.basename(name).lower().startswith("metadata.")
         layout = "kohya" if column == "image_path" and self._file.suffix == "jsonl" else "table"
         layout = shape or ("imagefolder" if is_metadata and layout == "table" else layout)
         if self._source.layout not in ("auto", layout):
-            return TableRead(name, remark=f"has the layout `{layout}`")
+            return TableResult(name, remark=f"has the layout `{layout}`")
         lists_urls = all(_is_url(row.get(column)) for row in first)
         with _open(self._file, self._listing) as (_, again):  # seldom read far
             rows_again = (row for _, row in itertools.islice(again, self._listing.catalog.max_rows))
             paths = TablePaths(self._file, self._listing, _texts(rows_again, column))
-        found, captioned, missed = self._claim(itertools.chain(head, rows), column, paths, layout)
+        found, captioned, missed = self._annotate(itertools.chain(head, rows), column, paths, layout)
         if not found:
             self._listing.catalog.unskip(f"listed in {name}, ")
             remark = f"leads to no image ({missed}; see `data.images`)" if missed else ""
-            return TableRead(name, remark=remark, lists_urls=lists_urls)
+            return TableResult(name, remark=remark, lists_urls=lists_urls)
         lacks = f"has no captions (it has {listed}; see `data.caption_column`)"
-        return TableRead(name, layout, captioned, remark=lacks if self._needed and not captioned else "")
+        return TableResult(name, layout, captioned, remark=lacks if self._needed and not captioned else "")
 
     def _image_column(self, first: list[Row], columns: list[str]) -> str | None:
         if self._source.image_column:
             wanted = column_name(self._source.image_column)
-            if wanted not in columns and caption_columns(columns, self._source) and looks_meant(self._file.name):
+            if wanted not in columns and caption_columns(columns, self._source) and suggests_captions(self._file.name):
                 remedy = suggest(wanted, columns)
                 raise UsageError(f"data.image_column: {self._file.name} has no column `{wanted}`. {remedy}")
             return wanted if wanted in columns else None
         has_urls = {column for column in columns if any(map(_is_url, _texts(first, column)))}
         others = [c for c in columns if c not in has_urls and not caption_columns([c], self._source)]
-        paths = {column: list(map(normal_path, _texts(first, column))) for column in columns}
+        paths = {column: list(map(normalize_path, _texts(first, column))) for column in columns}
 
         def mostly(test: Callable[[str], object]) -> list[str]:
             return [c for c in others if 2 * sum(bool(test(path)) for path in paths[c]) > len(paths[c])]
@@ -181,7 +181,7 @@ class _Reading:
             raise UsageError(f"data.image_column: {self._file.name} names images in {names}. Name one.")
         return fullest
 
-    def _claim(self, rows: Rows, column: str, paths: TablePaths, layout: str) -> tuple[bool, bool, str]:
+    def _annotate(self, rows: Rows, column: str, paths: TablePaths, layout: str) -> tuple[bool, bool, str]:
         """Annotates the images. Returns whether any was found, whether any has a caption, and the first failure."""
         name, catalog, source = self._file.name, self._listing.catalog, self._source
         split = split_of(name, self._listing.patterns)
@@ -198,7 +198,7 @@ class _Reading:
                     raise Unusable(f"without one path in `{column}`")
                 number = paths.find(text)
             except Unusable as error:
-                item = Skipped(source=normal_path(text)[:1000], reason=f"listed in {name}, but {error}")
+                item = Skipped(source=normalize_path(text)[:1000], reason=f"listed in {name}, but {error}")
                 missed = missed or f"{item.source}: {error}"
                 catalog.skip(item)
                 continue
@@ -211,7 +211,7 @@ class _Reading:
             if isinstance(embeddings, str):  # the path of a file
                 with contextlib.suppress(Unusable):
                     embeddings = catalog.file(paths.find(embeddings))
-            catalog.claim(number, Claim(name, layout, captions, other_columns(row), split, embeddings))
+            catalog.annotate(number, Annotation(name, layout, captions, other_columns(row), split, embeddings))
         return found, captioned, missed
 
 
