@@ -135,7 +135,7 @@ def loader_alone(config: Path, minio: Minio, seconds: float = 20) -> float:
 
     loaded = load_config(config, {"storage_options": minio.options, "retry_for": 1})
     start = RunStore.at(loaded.store, minio.options).current_start()
-    with contextlib.closing(LoaderCache(WorkerConfig.of(loaded), torch.device("cpu"), print)) as loader_cache:
+    with contextlib.closing(LoaderCache(WorkerConfig.of(loaded), torch.device("cpu"))) as loader_cache:
         loader = loader_cache.loader(start, "sr")
         first = cursor = start.plans["sr"].steps * 32
         began = time.monotonic()

@@ -185,7 +185,7 @@ def read(path, captioned=True, text=None, **keys):
     text = text or ({} if captioned else None)
     config = load_config({"store": "unused", "data": {"path": str(path)} | keys, "text": text, "stages": stages})
     encoder = Encoder(source="t5", revision="0", dim=4, max_tokens=3) if captioned else None
-    with open_data_plan(config, resolve_encoder_of(config, None) if text else encoder, None, print) as data_plan:
+    with open_data_plan(config, resolve_encoder_of(config, None) if text else encoder, None) as data_plan:
         (scan,) = data_plan.scans
         found = [item for unit in scan.units() for item in decode_unit(data_plan.recipe(0), unit, TaskContext())]
     decoded = [item for item in found if isinstance(item, DecodedExample)]
@@ -205,7 +205,7 @@ def read(path, captioned=True, text=None, **keys):
 def prepared(config, report=lambda *_: None, repair=False):
     loaded = load_config(config)
     encoder = resolve_encoder_of(loaded, None)
-    with open_data_plan(loaded, encoder, None, print) as data_plan:
+    with open_data_plan(loaded, encoder, None) as data_plan:
         data_plan.check_sources()
         dataset, decoded = prepare(data_plan, LocalExecutors(in_process=True), report, repair=repair)
     start = make_start(config).model_copy(update={"encoder": encoder})
