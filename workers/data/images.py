@@ -61,7 +61,7 @@ def looks_like_image(start: bytes) -> bool:
 
 
 def read_image(data: bytes, channels: int, source: Source, name: str) -> HashedImage:
-    """Decodes a file. Raises `Unusable` if it cannot, and `UnclearRange` if `data.value_range` is needed."""
+    """Raises `Unusable` for a bad file, and `UnclearRange` if `data.value_range` is needed."""
     image, low_bytes = _decoded(data)
     content = _content_hash(image)
     if low_bytes:

@@ -16,7 +16,7 @@ ENCODING_REMEDY = (
 
 
 class Unusable(Exception):
-    """One example cannot be used. The message is the reason, without the file's name."""
+    """Raised when one example cannot be used. The message is the reason, without the file's name."""
 
 
 def too_large(limit: int) -> str:

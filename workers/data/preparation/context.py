@@ -19,7 +19,7 @@ Result = TypeVar("Result", Pieces, TextTable)
 
 @dataclass(frozen=True)
 class PreparationContext:
-    """What all steps of one preparation need. With `repair`, stored results are verified before they are reused."""
+    """The shared state of one preparation. With `repair`, stored results are verified before they are reused."""
 
     worker_config: WorkerConfig
     store: PreparedStore

@@ -21,7 +21,7 @@ THUMBNAIL = 160
 
 
 class Dump(NamedTuple):
-    """Where and at which size `cascade data --dump` writes images."""
+    """The folder and the size at which `cascade data --dump` writes images."""
 
     folder: Path
     prefix: str
@@ -49,7 +49,7 @@ class Thumbnail(NamedTuple):
 
 
 class Inspected(NamedTuple):
-    """What was found in one unit. `dumped` maps rows of the index to the names of their dumped files."""
+    """The result of inspecting one unit. `dumped` maps rows of the index to the names of their dumped files."""
 
     index: pa.Table
     skipped: list[Skipped]

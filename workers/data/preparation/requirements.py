@@ -19,7 +19,7 @@ class SourceRequirement:
 
 @dataclass(frozen=True)
 class SourceUse:
-    """How one stage uses one source. `share` is the fraction of it that is held out for validation."""
+    """One stage's use of one source. `share` is the fraction of it that is held out for validation."""
 
     part: int
     size: int

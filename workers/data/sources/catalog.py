@@ -27,7 +27,7 @@ _TABLES = """
 
 
 class Annotation(NamedTuple):
-    """What one row of a table says about an image. `split` is the split that the table's name implies."""
+    """A table row that describes an image. `split` is the split that the table's name implies."""
 
     table: str
     layout: str

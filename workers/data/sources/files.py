@@ -26,7 +26,7 @@ IN_COMPRESSED_TAR = -2
 
 
 class Member(NamedTuple):
-    """Where and how a file is stored in its archive."""
+    """The position and compression of a file in its archive."""
 
     method: int
     offset: int

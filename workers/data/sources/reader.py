@@ -42,7 +42,7 @@ _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, l
 
 
 class Reader(contextlib.ExitStack):
-    """Reads files and archive members. A bad file raises `Unusable`, while errors of the storage pass through."""
+    """Reads files and archive members. A bad file raises `Unusable`, while storage errors pass through."""
 
     def __init__(self, worker_config: WorkerConfig, carried: Mapping[File, bytes] | None = None) -> None:
         super().__init__()
