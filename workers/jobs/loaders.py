@@ -15,9 +15,8 @@ from schemas.jobs import StageSpec, WorkerConfig
 from schemas.log import logger
 from schemas.records.run import Encoder, Start
 from workers.data.eval_sets import FixedExamples, own_examples, prepared_examples
-from workers.data.loader import BatchSource, Loader
+from workers.data.loader import READ_CONCURRENCY, BatchSource, DatasetBatchSource, Loader, PreparedBatchSource
 from workers.data.pixels import LARGEST_RAW_SIZE
-from workers.data.prefetch import READ_CONCURRENCY, DatasetBatchSource, PreparedBatchSource
 from workers.data.preparation.text import embedding_bytes
 from workers.data.prepared_data import PreparedData
 from workers.data.streams import ExampleStream
