@@ -35,18 +35,18 @@ def code_of(config: Config) -> Code:
 def gather(plugins: Mapping[str, Plugin]) -> Code:
     code = Code()
     for key, plugin in plugins.items():
-        place, _, name = plugin.target.rpartition(":")
-        files = _Files(code, key)
-        if place.endswith(".py"):
-            place = files.add_file(Path(place))
-        elif place != "__main__":
-            files.add_importable(place)
+        module_name, _, name = plugin.target.rpartition(":")
+        files = _SourceCollector(code, key)
+        if module_name.endswith(".py"):
+            module_name = files.add_file(Path(module_name))
+        elif module_name != "__main__":
+            files.add_importable(module_name)
         elif isinstance(plugin.target, LiveTarget):
-            files.add_neighbours_of_main()
+            files.add_modules_beside_main()
         if isinstance(plugin.target, LiveTarget):
             code.live[key] = plugin.target.value
         else:
-            code.targets[key] = (place, name)
+            code.targets[key] = (module_name, name)
     return code
 
 
@@ -55,7 +55,7 @@ def _is_installed(path: Path) -> bool:
     return in_stdlib or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
-class _Files:
+class _SourceCollector:
     def __init__(self, code: Code, key: str) -> None:
         self._code, self._key = code, f"{key}.target"
 
@@ -65,17 +65,21 @@ class _Files:
             raise UsageError(f"{self._key}: there is no file {file}. Relative paths start at the config file.")
         root = next((folder for folder in file.parents if not (folder / _PACKAGE_FILE).is_file()), file.parent)
         name = ".".join((file.parent if file.name == _PACKAGE_FILE else file.with_suffix("")).relative_to(root).parts)
-        if root == file.parent and not self._is_free(name, file):
+        if root == file.parent and not self._is_name_available(name, file):
             name = f"_target_{digest(str(file))[:12]}"
             self._add(name, file, root)
         else:
             self._add_from(root, name)
         return name
 
-    def _is_free(self, name: str, file: Path) -> bool:
+    def _is_name_available(self, name: str, file: Path) -> bool:
         if name in self._code.modules:
             return self._code.modules[name].path == str(file)
-        if not name.isidentifier() or name in sys.stdlib_module_names or (name in sys.modules and not is_shipped(name)):
+        if (
+            not name.isidentifier()
+            or name in sys.stdlib_module_names
+            or (name in sys.modules and not _is_shipped(name))
+        ):
             return False
         found = PathFinder.find_spec(name)
         return not (found and found.origin and _is_installed(Path(found.origin)))
@@ -93,7 +97,7 @@ class _Files:
         for root in (root for root in roots if not _is_installed(root)):
             self._add_from(root, name)
 
-    def add_neighbours_of_main(self) -> None:
+    def add_modules_beside_main(self) -> None:
         """What a script or a notebook defines travels as a pickle, which only names the modules that it uses."""
         root = Path(getattr(sys.modules["__main__"], "__file__", "notebook")).absolute().parent
         for name, module in list(sys.modules.items()):
@@ -162,10 +166,10 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 _importer = _Importer()
-_switching = threading.RLock()
+_install_lock = threading.RLock()
 
 
-def is_shipped(name: str) -> bool:
+def _is_shipped(name: str) -> bool:
     return getattr(sys.modules.get(name), "__dict__", {}).get("__loader__") is _importer
 
 
@@ -174,7 +178,7 @@ def _install(code: Code) -> None:
     if _importer not in sys.meta_path:
         sys.meta_path.insert(0, _importer)
     if _importer.modules != code.modules:
-        for name in list(filter(is_shipped, _importer.modules)):
+        for name in list(filter(_is_shipped, _importer.modules)):
             del sys.modules[name]
         sys.path[:] = [folder for folder in sys.path if folder not in _importer.folders]
         _importer.modules, _importer.folders = code.modules, [f for f in code.folders if f not in sys.path]
@@ -190,7 +194,7 @@ def create(code: Code, key: str, plugin: Plugin, options: Mapping[str, Any] | No
         )
     arguments = plugin.options | dict(options or {})
     try:
-        with _switching:
+        with _install_lock:
             _install(code)
             target = _target(code, key)
         _check_arguments(target, arguments, key)
@@ -214,14 +218,16 @@ def _target(code: Code, key: str) -> Any:
         if isinstance(code.live[key], bytes):  # from this command's own driver
             code.live[key] = pickle.loads(code.live[key])
         return code.live[key]
-    place, name = code.targets[key]
-    module = importlib.import_module(place)
+    module_name, name = code.targets[key]
+    module = importlib.import_module(module_name)
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:
-        own = [known for known, value in vars(module).items() if getattr(value, "__module__", None) == place]
+        own = [known for known, value in vars(module).items() if getattr(value, "__module__", None) == module_name]
         remedy = suggest(name, own) if own else "Define it there."
-        raise UsageError(f"{key}.target: {getattr(module, '__file__', place)} has no `{name}`. {remedy}") from None
+        raise UsageError(
+            f"{key}.target: {getattr(module, '__file__', module_name)} has no `{name}`. {remedy}"
+        ) from None
 
 
 def _check_arguments(target: Callable[..., Any], arguments: Mapping[str, Any], key: str) -> None:

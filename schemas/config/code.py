@@ -35,8 +35,8 @@ class LiveTarget(str):
 def _as_target(value: Any) -> str:
     if callable(value):
         return LiveTarget.of(value)
-    place, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
-    if not name or not (place.endswith(".py") or re.fullmatch(_DOTTED, place) or isinstance(value, LiveTarget)):
+    module, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
+    if not name or not (module.endswith(".py") or re.fullmatch(_DOTTED, module) or isinstance(value, LiveTarget)):
         raise ValueError(f"{value!r} does not name a class. Write it as file.py:Class or package.module:Class.")
     return value if isinstance(value, LiveTarget) else str(value)
 
@@ -74,7 +74,7 @@ def as_plugin(value: Any) -> Any:
     return {"target": value} if isinstance(value, str) or callable(value) else value
 
 
-target_alone = BeforeValidator(as_plugin)
+target_shorthand = BeforeValidator(as_plugin)
 
 
 class DatasetConfig(Plugin):

@@ -137,11 +137,11 @@ class Cascade(Section):
                 # A custom stage's own metrics are checked once its code is loaded.
                 if not stage.model.runs_user_code and (problem := unknown_metric(metric, others)):
                     raise KeyProblem(f"stages.{stage.name}.{key}", problem)
-                if problem := self._why_unmeasured(stage, metric_name(metric)):
+                if problem := self._why_not_measured(stage, metric_name(metric)):
                     raise KeyProblem(f"stages.{stage.name}.{key}", f"{metric} {problem}, or name another metric.")
         return self
 
-    def _why_unmeasured(self, stage: StageConfig, name: str) -> str | None:
+    def _why_not_measured(self, stage: StageConfig, name: str) -> str | None:
         if self.evaluation is None:
             return "is not measured with `evaluation: null`. Remove that"
         if kind_of_score(name) == "quality" and not stage.has_image_batches:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from schemas.config.code import DatasetConfig, Plugin, target_alone
+from schemas.config.code import DatasetConfig, Plugin, target_shorthand
 from schemas.config.curriculum import Curriculum
 from schemas.config.data import StageData
 from schemas.config.evaluation import TRAINING_LOSS, EarlyStopping, Metric
@@ -70,7 +70,7 @@ class OptimizerConfig(Section):
         if self.milestones and self.schedule != "step":
             raise KeyProblem("milestones", "has no effect on this schedule. Set `schedule: step`, or remove it.")
         if "lr" in self.model_fields_set:  # otherwise its stage knows the rate
-            self.check_floor("min_lr")
+            self.check_min_lr("min_lr")
         return self
 
     @property
@@ -78,7 +78,7 @@ class OptimizerConfig(Section):
         """How many tensors of each parameter's size the optimizer keeps. Adafactor's factored state is not counted."""
         return {"adamw": 2, "muon": 1, "adafactor": 0}[self.kind]
 
-    def check_floor(self, key: str) -> None:
+    def check_min_lr(self, key: str) -> None:
         if self.min_lr > self.lr:
             raise KeyProblem(key, f"is above lr ({self.lr:g}). Lower it.")
 
@@ -153,11 +153,11 @@ class StageConfig(Section):
     crop_size: Count | None = None
     """Train an upsampler on random crops of this size; it still samples whole images."""
     data: StageData | None = None
-    dataset: Annotated[DatasetConfig | None, target_alone] = None
+    dataset: Annotated[DatasetConfig | None, target_shorthand] = None
     """A map-style data set of the user's own, in place of the run's data."""
     curriculum: Curriculum = []
     model: Model = UNetConfig()
-    callbacks: list[Annotated[Plugin, target_alone]] = []
+    callbacks: list[Annotated[Plugin, target_shorthand]] = []
     needs: dict[str, Literal["ema", "raw"]] = {}
     """Stages whose frozen weights its jobs get."""
     steps: Count | None = None
@@ -205,12 +205,12 @@ class StageConfig(Section):
 
     @field_validator("init_from", mode="before")
     @classmethod
-    def _path_alone(cls, value: Any) -> Any:
+    def _path_shorthand(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str | os.PathLike) else value
 
     @field_validator("needs", mode="before")
     @classmethod
-    def _names_alone(cls, value: Any) -> Any:
+    def _names_shorthand(cls, value: Any) -> Any:
         names = [value] if isinstance(value, str) else value
         is_list = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
         return dict.fromkeys(names, "ema") if is_list else value
@@ -265,7 +265,7 @@ class StageConfig(Section):
         self.model = self.model.resolved(self)
         if self.model.default_lr and "lr" not in self.optimizer.model_fields_set:
             self.optimizer = self.optimizer.with_defaults(lr=self.model.default_lr)
-        self.optimizer.check_floor("optimizer.min_lr")
+        self.optimizer.check_min_lr("optimizer.min_lr")
         self.model_fields_set.intersection_update(given)  # what was filled in here is a default
         return self
 

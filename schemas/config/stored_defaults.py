@@ -117,21 +117,21 @@ def _inherit(section: Section, recorded: Section, raw: dict[str, Any], prefix: s
     """Adds to `raw`, which holds the keys that `section` was given."""
     values = recorded.model_dump()
     for key in type(recorded).model_fields:
-        now, before = getattr(section, key, None), getattr(recorded, key)
-        if isinstance(now, Section):
+        current, before = getattr(section, key, None), getattr(recorded, key)
+        if isinstance(current, Section):
             # Whether a section such as `preview` is on follows the config alone.
             if isinstance(before, Section) and (key != "model" or _is_same_model(raw.get(key, {}), values[key])):
-                if type(now) is type(before):
-                    _inherit(now, before, raw.setdefault(key, {}), f"{prefix}{key}.", kept)
+                if type(current) is type(before):
+                    _inherit(current, before, raw.setdefault(key, {}), f"{prefix}{key}.", kept)
                 elif not isinstance(before, Plugin):  # only a config may name code to run
                     raw[key] = kept[prefix + key] = values[key]
         elif key == "upsamples":  # by default, it follows the order of the stages
             continue
-        elif key not in raw and key in values and not _asks_for_nothing(now) and now != before:
+        elif key not in raw and key in values and not _is_unset(current) and current != before:
             raw[key] = kept[prefix + key] = values[key]
 
 
-def _asks_for_nothing(default: Any) -> bool:
+def _is_unset(default: Any) -> bool:
     """Leaving out such a key is how one takes back `crop_size`, a callback or `devices: 8`."""
     return default in (None, "auto", [], {})
 

@@ -39,31 +39,33 @@ class AsyncCheckpointWriter:
         upload, self._upload = self._upload, None
         return upload is None or upload.result() is not None
 
-    def submit(self, draft: Version, snapshot: Snapshot, metrics: list[StepMetrics], start: Start) -> None:
-        self._emit(Uploading(stage=draft.stage, step=draft.step))
-        self._upload = self._thread.submit(self._publish, draft, snapshot, metrics, start)
+    def submit(self, metadata: Version, snapshot: Snapshot, metrics: list[StepMetrics], start: Start) -> None:
+        self._emit(Uploading(stage=metadata.stage, step=metadata.step))
+        self._upload = self._thread.submit(self._publish, metadata, snapshot, metrics, start)
 
-    def _publish(self, draft: Version, snapshot: Snapshot, metrics: list[StepMetrics], start: Start) -> Version | None:
+    def _publish(
+        self, metadata: Version, snapshot: Snapshot, metrics: list[StepMetrics], start: Start
+    ) -> Version | None:
         try:
             for blob, tensors in snapshot.items():
                 if name := tensors.first_nonfinite():
                     raise Diverged(
-                        f"it diverged: {name} ({blob}) was not finite at step {draft.step}, so that step was "
+                        f"it diverged: {name} ({blob}) was not finite at step {metadata.step}, so that step was "
                         "not published. Lower `optimizer.lr`."
                     )
-            version = self._run.stage(draft.stage, start.writer).publish(draft, writers(snapshot), metrics)
-        except CommitConflict as race:
-            self._emit(CommitLost(stage=draft.stage, winner=race.winner))
+            version = self._run.stage(metadata.stage, start.writer).publish(metadata, writers(snapshot), metrics)
+        except CommitConflict as conflict:
+            self._emit(CommitLost(stage=metadata.stage, winner=conflict.winner))
             return None
         except Exception as error:
-            self._emit(StageFailed(stage=draft.stage, failure=describe_failure(error)))
+            self._emit(StageFailed(stage=metadata.stage, failure=describe_failure(error)))
             return None
         self._emit(Committed(version=version))
         try:
-            keep, needed = start.config.stage(draft.stage).keep, still_needed(self._run, start, draft.stage)
-            prune(self._store, version, keep, needed, start.pinned.get(draft.stage, 0))
+            keep, needed = start.config.stage(metadata.stage).keep, still_needed(self._run, start, metadata.stage)
+            prune(self._store, version, keep, needed, start.pinned.get(metadata.stage, 0))
         except Exception as error:  # the version is safe, and the next commit prunes again
-            logger.warning(f"Could not delete old checkpoints of '{draft.stage}': {error}")
+            logger.warning(f"Could not delete old checkpoints of '{metadata.stage}': {error}")
         return version
 
     def close(self) -> None:

@@ -9,16 +9,16 @@ from schemas.records.run import MIN_LOSS_EXAMPLES, BlowUp, LossTrend, Start, Ste
 # The moving average spans this many examples, and at least this many steps.
 _AVERAGED_EXAMPLES, _AVERAGED_STEPS = 512, 8
 # The loss that a stage began with is taken from so few that its first updates have hardly changed it.
-_FIRST_EXAMPLES = 8
+_INITIAL_EXAMPLES = 8
 # A single spike counts at most this many times the limit, so that the average soon forgets it.
 _MAX_SPIKE = 30
 _RISE_FROM_SCRATCH, _RISE, _UNMISTAKABLE_RISE = 1.25, 2, 10
 # An untrained denoiser's loss is at least this. A trained one's can be near zero in one step, by chance.
 _UNTRAINED_LOSS = 0.5
-_HEALTHY, _LEARNING_AGAIN = 1.15, 0.75
+_MAX_HEALTHY_RATIO, _LEARNING_AGAIN_RATIO = 1.15, 0.75
 
 
-def follow_loss(start: Start, name: str, parent: Version | None, steps: Sequence[StepMetrics]) -> LossTrend:
+def update_loss_trend(start: Start, name: str, parent: Version | None, steps: Sequence[StepMetrics]) -> LossTrend:
     """Returns the parent's trend, carried through these steps."""
     config = start.config.stage(name)
     settings = config.model_dump(mode="json", include={"model", "diffusion", "crop_size", "dataset", "needs"})
@@ -41,11 +41,14 @@ def _is_healthy(version: Version) -> bool:
     if version.trend is None or version.trend.lowest is None:
         return not version.blow_up
     # The average lags, so the job's own mean counts too.
-    return not version.blow_up and max(version.trend.recent, version.loss or 0) <= _HEALTHY * version.trend.lowest
+    return (
+        not version.blow_up
+        and max(version.trend.recent, version.loss or 0) <= _MAX_HEALTHY_RATIO * version.trend.lowest
+    )
 
 
 def _limit(trend: LossTrend, config: StageConfig) -> float:
-    if config.loss_may_rise or (trend.lowest is None and trend.examples < 4 * _FIRST_EXAMPLES):
+    if config.loss_may_rise or (trend.lowest is None and trend.examples < 4 * _INITIAL_EXAMPLES):
         return _UNMISTAKABLE_RISE * max(trend.first, trend.lowest or _UNTRAINED_LOSS / 2)
     if trend.lowest is None:
         return max(_RISE * trend.first, _UNTRAINED_LOSS)
@@ -65,13 +68,13 @@ def _after_step(trend: LossTrend, config: StageConfig, step: int, loss: float) -
     blow_up, lowest = trend.blow_up, trend.lowest
     if blow_up and not blow_up.recovered:
         # Without a healthy checkpoint, the loss before was that of no training, which a dead network reaches too.
-        goal = blow_up.loss_before * (_HEALTHY if trend.last_healthy else _LEARNING_AGAIN)
+        goal = blow_up.loss_before * (_MAX_HEALTHY_RATIO if trend.last_healthy else _LEARNING_AGAIN_RATIO)
         recovered = examples >= MIN_LOSS_EXAMPLES and recent <= goal
         blow_up = blow_up.model_copy(update={"peak": max(blow_up.peak, loss), "recovered": recovered})
     elif recent > limit:
         blow_up = BlowUp(step=step, loss_before=lowest or trend.first, peak=loss)
     elif examples >= MIN_LOSS_EXAMPLES:
         lowest = min(lowest or recent, recent)
-    if trend.examples < _FIRST_EXAMPLES and recent <= limit:
+    if trend.examples < _INITIAL_EXAMPLES and recent <= limit:
         trend = trend.model_copy(update={"first": recent})
     return trend.model_copy(update={"examples": examples, "recent": recent, "lowest": lowest, "blow_up": blow_up})

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 
 from schemas.records.run import Best, Needed, Position, Start, StepMetrics, Version, VersionId, WorkerInfo
-from workers.checkpoint.loss_trend import follow_loss
+from workers.checkpoint.loss_trend import update_loss_trend
 
 
 def mean_loss(metrics: list[StepMetrics]) -> float | None:
@@ -57,7 +57,7 @@ def checkpoint_metadata(
         round=rounds if ends_round else None,
         best=best,
         spared=spared,
-        trend=follow_loss(start, stage, parent, metrics),
+        trend=update_loss_trend(start, stage, parent, metrics),
         last_due=last_due,
         needs=dict(needs or {}),
         precision=precision,

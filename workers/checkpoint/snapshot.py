@@ -71,14 +71,14 @@ class Tensors:
     def first_nonfinite(self) -> str | None:
         """In NumPy. On an upload's thread, torch would start a second pool of threads, which slows the first."""
 
-        def is_sound(name: str, tensor: Tensor) -> bool:
+        def is_valid(name: str, tensor: Tensor) -> bool:
             if not tensor.is_floating_point() or not tensor.numel():
                 return True
             values = (tensor if tensor.dtype in _NUMPY_TYPES else tensor.float()).numpy()
             extremes = (values.min(), values.max())  # they pass a NaN on, and need no memory
             return not any(map(math.isnan, extremes)) if name in self.buffers else all(map(math.isfinite, extremes))
 
-        return next((name for name, tensor in self.tensors.items() if not is_sound(name, tensor)), None)
+        return next((name for name, tensor in self.tensors.items() if not is_valid(name, tensor)), None)
 
 
 # By blob name: `weights`, `optimizer`, and `ema` if the stage keeps one.

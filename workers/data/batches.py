@@ -61,24 +61,24 @@ class Batch:
         """The same pictures at the size of the stage that this one upsamples."""
         return None if self.low_pixels is None else to_unit_range(self.low_pixels)
 
-    def _mapped(self, move: Callable[[Tensor], Tensor]) -> "Batch":
+    def _map_tensors(self, move: Callable[[Tensor], Tensor]) -> "Batch":
         low, text = (None if t is None else move(t) for t in (self.low_pixels, self.text))
         return replace(self, pixels=move(self.pixels), low_pixels=low, text=text)
 
     def part(self, places: slice) -> "Batch":
         """Of a batch that is encoded."""
         lists = {name: getattr(self, name)[places] for name in ("positions", "seeds", "captions", "columns")}
-        return replace(self._mapped(lambda tensor: tensor[places]), **lists)
+        return replace(self._map_tensors(lambda tensor: tensor[places]), **lists)
 
     def pinned_for(self, device: torch.device) -> "Batch":
         if device.type != "cuda":
             return self
         with torch.cuda.device(device):  # a new thread would otherwise open a context on the first GPU
-            return self._mapped(lambda tensor: tensor.pin_memory())
+            return self._map_tensors(lambda tensor: tensor.pin_memory())
 
     def to(self, device: torch.device) -> "Batch":
         """Text travels in half precision, and arrives in full."""
-        moved = self._mapped(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+        moved = self._map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
         return moved if moved.text is None else replace(moved, text=moved.text.float())
 
     def encoded(self, encode: Callable[[Sequence[str]], Tensor]) -> "Batch":
@@ -110,29 +110,31 @@ class BatchItem(NamedTuple):
     columns: Mapping[str, Any]
 
 
-def batch_of(drawn: Sequence[BatchItem], positions: range, key: Sequence[int | str], encoder: Encoder | None) -> Batch:
-    lows = [example.low_resolution for example in drawn if example.low_resolution is not None]
-    to_encode = {place: example.text for place, example in enumerate(drawn) if isinstance(example.text, str)}
+def collate_items(
+    items: Sequence[BatchItem], positions: range, key: Sequence[int | str], encoder: Encoder | None
+) -> Batch:
+    lows = [example.low_resolution for example in items if example.low_resolution is not None]
+    to_encode = {index: example.text for index, example in enumerate(items) if isinstance(example.text, str)}
     return Batch(
         positions=positions,
         seeds=[derive(*key, position, "example") for position in positions],
-        pixels=_stacked([example.image for example in drawn]),
-        low_pixels=_stacked(lows) if lows else None,
-        text=_cached_text(drawn, encoder) if encoder and len(to_encode) < len(drawn) else None,
-        captions=[example.caption for example in drawn],
-        columns=[example.columns for example in drawn],
+        pixels=_stack([example.image for example in items]),
+        low_pixels=_stack(lows) if lows else None,
+        text=_cached_text(items, encoder) if encoder and len(to_encode) < len(items) else None,
+        captions=[example.caption for example in items],
+        columns=[example.columns for example in items],
         to_encode=to_encode,
     )
 
 
-def _cached_text(drawn: Sequence[BatchItem], encoder: Encoder) -> Tensor:
-    text = np.zeros((len(drawn), encoder.max_tokens * encoder.dim), np.float16)
-    for place, example in enumerate(drawn):
+def _cached_text(items: Sequence[BatchItem], encoder: Encoder) -> Tensor:
+    text = np.zeros((len(items), encoder.max_tokens * encoder.dim), np.float16)
+    for index, example in enumerate(items):
         if isinstance(example.text, bytes):
-            text[place] = np.frombuffer(example.text, np.float16)
-    return torch.from_numpy(text).view(len(drawn), encoder.max_tokens, encoder.dim)
+            text[index] = np.frombuffer(example.text, np.float16)
+    return torch.from_numpy(text).view(len(items), encoder.max_tokens, encoder.dim)
 
 
-def _stacked(images: list[Pixels]) -> Tensor:
+def _stack(images: list[Pixels]) -> Tensor:
     """In the order of its axes, whatever the images' own: strides decide which kernels run."""
     return torch.from_numpy(np.stack(images, out=np.empty((len(images), *images[0].shape), np.uint8)))

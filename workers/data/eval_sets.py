@@ -23,12 +23,12 @@ from workers.runtime.global_rng import HOST
 Encode = Callable[[Sequence[str]], Tensor]
 
 # As many as a validation draws by default. Reading all of a large set would cost more than measuring on it.
-_MAX_COMPARED = 512
-_READ_TOGETHER = 16
+_MAX_HASHED_EXAMPLES = 512
+_READ_BATCH_SIZE = 16
 
 
 @dataclass(frozen=True)
-class FixedExamples:
+class EvalSet:
     """An endless stream in a random order, which is the same for every version and seed."""
 
     name: str
@@ -52,9 +52,9 @@ class FixedExamples:
         if not isinstance(self.stream, ExampleStream):
             return self.source
         contents = hashlib.sha256(str(self.count).encode())
-        positions = range(min(self.count, _MAX_COMPARED))
-        for first in positions[::_READ_TOGETHER]:
-            chunk = positions[first : first + _READ_TOGETHER]
+        positions = range(min(self.count, _MAX_HASHED_EXAMPLES))
+        for first in positions[::_READ_BATCH_SIZE]:
+            chunk = positions[first : first + _READ_BATCH_SIZE]
             contents.update(self.stream.batch(chunk, self.readers).pixels.numpy().tobytes())
             contents.update(digest(list(map(self.stream.label, chunk))).encode())
         return contents.hexdigest()
@@ -71,9 +71,9 @@ class FixedExamples:
         return self.encode([""]).half().float().cpu()
 
 
-def prepared_examples(
+def prepared_eval_set(
     data: PreparedData, spec: StageSpec, name: str, encode: Encode, readers: Executor | None
-) -> FixedExamples:
+) -> EvalSet:
     dataset, stage = data.dataset, spec.name
     sets = {TRAINING_SET: dataset.training[stage]} | dataset.held_out[stage]
     if name not in sets:
@@ -82,14 +82,14 @@ def prepared_examples(
     parts = [(chosen.mask.sha256, dataset.parts[chosen.part].contents) for chosen in sets[name]]
     source = digest([[(mask, part["captions"], part[size]) for mask, part in parts], stream.weights])
     count = sum(chosen.count for chosen in sets[name])
-    return FixedExamples(name, stream, count, source, spec.start.encoder, encode, data, readers)
+    return EvalSet(name, stream, count, source, spec.start.encoder, encode, data, readers)
 
 
-def own_examples(spec: StageSpec, name: str, encode: Encode) -> FixedExamples:
+def user_eval_set(spec: StageSpec, name: str, encode: Encode) -> EvalSet:
     """Nothing but its options and its length tells one such set from another."""
     dataset, config = open_dataset(spec, name), spec.config
     assert config.dataset is not None
     options = config.dataset.options | config.dataset.validation.get(name, {})
     source = digest([config.dataset.target.rpartition(":")[2], options, len(dataset), config.image_size])
     stream = DatasetStream(dataset, spec, fixed=True)
-    return FixedExamples(name, stream, len(dataset), source, spec.start.encoder, encode)
+    return EvalSet(name, stream, len(dataset), source, spec.start.encoder, encode)

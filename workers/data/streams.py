@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from schemas.config.data import Source
 from schemas.jobs import StageSpec
-from workers.data.batches import Batch, BatchItem, batch_of
+from workers.data.batches import Batch, BatchItem, collate_items
 from workers.data.curriculum import prepared_rows
 from workers.data.pixels import LARGEST_RAW_SIZE, Pixels
 from workers.data.preparation.requirements import DataRequirements
@@ -21,10 +21,10 @@ from workers.encoders.prompts import normal_prompt
 from workers.runtime.keyed_random import derive, uniform
 
 # Below this share of a source, fetching an example's neighbours would mostly push wanted pages out of the cache.
-_SPARSE = 1 / 8
+_SPARSE_FRACTION = 1 / 8
 
 
-class _Stream:
+class _SourceStream:
     """The epochs of one source."""
 
     def __init__(
@@ -32,7 +32,7 @@ class _Stream:
     ) -> None:
         self.source, self.part, self.rows = source, part, rows
         self.block_rows = block_rows(len(rows), image_bytes)
-        self.is_sparse = len(rows) < _SPARSE * part.count
+        self.is_sparse = len(rows) < _SPARSE_FRACTION * part.count
         self._order = Order(part.block_sizes(rows, self.block_rows), self.block_rows, *key)
 
     def row(self, position: int) -> int:
@@ -77,7 +77,9 @@ class ExampleStream:
             self._first = self._stage.curriculum[phase].first_position(self._stage.batch_size, examples)
         image_bytes = math.prod(spec.example.shape)
         self._streams = [
-            _Stream(data.part(chosen.part), own, source, image_bytes, *order_key, *[f"source {number}"] * bool(number))
+            _SourceStream(
+                data.part(chosen.part), own, source, image_bytes, *order_key, *[f"source {number}"] * bool(number)
+            )
             for number, (chosen, own, source) in enumerate(zip(selections, rows, sources, strict=True))
             if len(own)
         ]
@@ -88,26 +90,26 @@ class ExampleStream:
         self.weights = [stream.source.weight or len(stream.rows) for stream in self._streams]
         self._mixture = Mixture(self.weights)
 
-    def place(self, position: int) -> tuple[int, int]:
+    def locate(self, position: int) -> tuple[int, int]:
         """The number of its source, and its row there."""
         number, within = self._mixture[position - self._first]
         return number, self._streams[number].row(within)
 
     def label(self, position: int) -> str:
         """The caption that it is drawn with, if the run has text."""
-        number, row = self.place(position)
+        number, row = self.locate(position)
         return self._caption(self._streams[number], row, position) if self._encoder else ""
 
-    def _caption(self, stream: _Stream, row: int, position: int) -> str:
+    def _caption(self, stream: _SourceStream, row: int, position: int) -> str:
         captions = stream.part.captions(row)
         return captions[derive(*self._key, position, "caption") % len(captions)] if captions else ""
 
     def batch(self, positions: range, readers: Executor | None = None) -> Batch:
-        drawn = list((readers.map if readers else map)(self._draw, positions))
-        return batch_of(drawn, positions, self._key, self._encoder)
+        items = list((readers.map if readers else map)(self._item, positions))
+        return collate_items(items, positions, self._key, self._encoder)
 
-    def _draw(self, position: int) -> BatchItem:
-        number, row = self.place(position)
+    def _item(self, position: int) -> BatchItem:
+        number, row = self.locate(position)
         stream = self._streams[number]
         direction = -1 if stream.source.flip and derive(*self._key, position, "flip") % 2 else 1
         # A measurement reads a few examples from all over the data.
@@ -120,7 +122,7 @@ class ExampleStream:
         columns = stream.part.columns(row) if self._stage.model.runs_user_code else {}
         return BatchItem(pixels(self._stage.image_size), low, *self._text(stream, row, position, alone=alone), columns)
 
-    def _text(self, stream: _Stream, row: int, position: int, *, alone: bool) -> tuple[str, bytes | str | None]:
+    def _text(self, stream: _SourceStream, row: int, position: int, *, alone: bool) -> tuple[str, bytes | str | None]:
         if self._encoder is None:
             return "", None
         prompt = ""

@@ -14,7 +14,7 @@ from schemas.config.evaluation import TRAINING_SET
 from schemas.config.stage import StageConfig
 from schemas.errors import UsageError, suggest
 from schemas.jobs import StageSpec
-from workers.data.batches import BatchItem, batch_of
+from workers.data.batches import BatchItem, collate_items
 from workers.data.colours import flattened
 from workers.data.curriculum import PhaseFilter
 from workers.data.images import square
@@ -68,12 +68,12 @@ def dataset_rows(dataset: Any, stage: StageConfig, phase: int | None) -> NDArray
     columns, key = getattr(dataset, "columns", None), f"stages.{stage.name}.curriculum[{phase}].where"
     if not isinstance(columns, Mapping) or any(len(values) != len(dataset) for values in columns.values()):
         raise UsageError(f"{key}: needs columns. Give the data set `columns`: for each name, a value for each example.")
-    sieve, lines = (
+    phase_filter, lines = (
         PhaseFilter(stage, phase),
         zip(*(np.asarray(values).tolist() for values in columns.values()), strict=True),
     )
-    mask = sieve.mask(dict(zip(columns, line, strict=True)) for line in lines)
-    sieve.refuse_if_empty()
+    mask = phase_filter.mask(dict(zip(columns, line, strict=True)) for line in lines)
+    phase_filter.refuse_if_empty()
     return np.flatnonzero(mask)
 
 
@@ -100,7 +100,7 @@ class DatasetStream:
         order_key = (*self._key, *[f"phase {phase}"] * (phase is not None))
         self._order = functools.lru_cache(2)(lambda epoch: permutation(len(self._rows), *order_key, epoch))
 
-    def place(self, position: int) -> tuple[int, int]:
+    def locate(self, position: int) -> tuple[int, int]:
         epoch, offset = divmod(position - self._first, len(self._rows))
         return 0, int(self._rows[self._order(epoch)[offset]])
 
@@ -109,25 +109,25 @@ class DatasetStream:
 
     def _item(self, position: int) -> Any:
         seed_global_rng(derive(*self._key, position, "item"))
-        return self._dataset[self.place(position)[1]]
+        return self._dataset[self.locate(position)[1]]
 
     def batch(self, positions: range, readers: object = None) -> Any:
         with cpu_threads(1):  # as in a process that loads ahead
             items = list(map(self._item, positions))
             if not self._stage.has_image_batches:
                 return getattr(self._dataset, "collate", default_collate)(items)
-            drawn = list(map(self._drawn, items, positions))
-        return batch_of(drawn, positions, self._key, self._start.encoder)
+            drawn = list(map(self._batch_item, items, positions))
+        return collate_items(drawn, positions, self._key, self._start.encoder)
 
-    def _drawn(self, item: Any, position: int) -> BatchItem:
+    def _batch_item(self, item: Any, position: int) -> BatchItem:
         if isinstance(item, Mapping):
             item = (item.get("image"), item.get("text", item.get("caption")))
         image, text, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
-        config, where = self._start.config, f"stages.{self._stage.name}.dataset, example {self.place(position)[1]}"
-        picture = flattened(_picture(image, where), config.data.channels, config.data, where)
+        config, where = self._start.config, f"stages.{self._stage.name}.dataset, example {self.locate(position)[1]}"
+        pil_image = flattened(_as_pil(image, where), config.data.channels, config.data, where)
 
         def pixels(stage: StageConfig) -> Pixels:
-            return np.asarray(square(picture, stage.image_size)).reshape(stage.image_size, stage.image_size, -1)
+            return np.asarray(square(pil_image, stage.image_size)).reshape(stage.image_size, stage.image_size, -1)
 
         low = pixels(config.stage(self._stage.upsamples)) if self._stage.upsamples else None
         dropped = uniform(*self._key, position, "drop") < self._dropout
@@ -149,7 +149,7 @@ class DatasetStream:
         raise UsageError(f"{where}: has no text. Return (image, text) with {wanted}, or train with `text: null`.")
 
 
-def _picture(image: Any, where: str) -> Image.Image:
+def _as_pil(image: Any, where: str) -> Image.Image:
     if isinstance(image, Image.Image):
         return image
     if isinstance(image, torch.Tensor) and image.ndim == 3 and len(image) in (1, 3, 4):

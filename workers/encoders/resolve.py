@@ -11,7 +11,7 @@ from schemas.config.run import TextConfig
 from schemas.errors import UsageError
 from schemas.records.run import Encoder
 
-ENCODER_CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
+T5_CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
 
 _REMEDY = "Give a T5 model: a name on the Hugging Face Hub, such as google-t5/t5-small, or a folder."
 _SAMPLED_BYTES = 2**20
@@ -30,7 +30,7 @@ def resolve_encoder(text: TextConfig, known: Encoder | None = None) -> Encoder:
         model_type = config["model_type"]
     except (OSError, ValueError, KeyError, TypeError):
         raise UsageError(f"text.encoder: {text.encoder} has no readable config.json. {_REMEDY}") from None
-    if model_type not in ENCODER_CLASSES:
+    if model_type not in T5_CLASSES:
         raise UsageError(f"text.encoder: {text.encoder} is a '{model_type}' model. {_REMEDY}")
     return Encoder(
         source=text.encoder,

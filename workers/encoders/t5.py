@@ -11,7 +11,7 @@ from torch import Tensor
 
 from schemas.errors import RunError, UsageError
 from schemas.records.run import Encoder
-from workers.encoders.resolve import ENCODER_CLASSES
+from workers.encoders.resolve import T5_CLASSES
 from workers.encoders.tokenizer import Tokenizer, loading
 from workers.runtime.cpus import available_cores
 from workers.runtime.devices import DTYPES, cpu_threads, resolve_precision
@@ -19,7 +19,7 @@ from workers.runtime.devices import DTYPES, cpu_threads, resolve_precision
 _BATCH = 16
 
 
-def half_precision(device: torch.device) -> torch.dtype:
+def encoder_dtype(device: torch.device) -> torch.dtype:
     """bf16 wherever it runs, as the larger T5s overflow in fp16."""
     return DTYPES[resolve_precision("auto", device)] if device.type == "cuda" else torch.bfloat16
 
@@ -35,7 +35,7 @@ class TextEncoder:
         source = self._encoder.source
         with loading(self._encoder) as options:
             config = transformers.AutoConfig.from_pretrained(source, **options)
-            model, report = getattr(transformers, ENCODER_CLASSES[config.model_type]).from_pretrained(
+            model, report = getattr(transformers, T5_CLASSES[config.model_type]).from_pretrained(
                 source, dtype=self._dtype, output_loading_info=True, **options
             )
         if report["missing_keys"]:  # transformers fills them in at random

@@ -9,7 +9,7 @@ import torch
 
 from schemas.config.evaluation import EvaluationConfig
 from schemas.jobs import StageSpec
-from workers.data.eval_sets import FixedExamples
+from workers.data.eval_sets import EvalSet
 from workers.sampling.sample import TrainedStage
 from workers.store import RunStore
 from workers.store.selection import CheckpointChoice
@@ -20,25 +20,25 @@ class EvalContext:
     store: RunStore
     spec: StageSpec
     settings: EvaluationConfig
-    examples: Callable[[str], FixedExamples]
+    examples: Callable[[str], EvalSet]
     """The stage's, by the name of a set."""
     weights: Mapping[str, CheckpointChoice]
     """For the stage, and for those before it that are trained."""
     device: torch.device
-    before_pass: Callable[[], None] = lambda: None
+    before_forward: Callable[[], None] = lambda: None
     overrides: Mapping[str, Any] = field(default_factory=dict)
     """Keys of `sampling` that replace every stage's own."""
     rank: int = 0
     workers: int = 1
 
     @property
-    def draws_like_its_data(self) -> bool:
+    def has_comparable_samples(self) -> bool:
         return self.spec.name not in self.spec.start.without_samples and self.spec.config.has_image_batches
 
     def load(self, stage: str) -> TrainedStage:
-        return TrainedStage(self.store, self.spec.sibling(stage), self.weights[stage], self.before_pass)
+        return TrainedStage(self.store, self.spec.sibling(stage), self.weights[stage], self.before_forward)
 
-    def own_chunks(self, positions: range, size: int) -> list[range]:
+    def local_chunks(self, positions: range, size: int) -> list[range]:
         """The chunks are the same for any number of workers, and so are the scores."""
         return [positions[first : first + size] for first in range(0, len(positions), size)][self.rank :: self.workers]
 

@@ -11,25 +11,25 @@ from schemas.errors import UsageError
 from schemas.records.run import digest
 from schemas.records.scores import Score
 from workers.data.batches import to_device
-from workers.data.eval_sets import FixedExamples
+from workers.data.eval_sets import EvalSet
 from workers.evaluation.context import EvalContext, finite
 from workers.runtime.keyed_random import derive
-from workers.sampling.sample import LoadedStage, images_per_pass
+from workers.sampling.sample import LoadedStage, inference_batch_size
 
-OwnScores = dict[str, tuple[float, int]]
+CustomScores = dict[str, tuple[float, int]]
 """Those of one batch: each one's sum, and its number of terms."""
 
 
-def validate(context: EvalContext, stage: LoadedStage, examples: FixedExamples) -> list[OwnScores]:
+def validate(context: EvalContext, stage: LoadedStage, examples: EvalSet) -> list[CustomScores]:
     config, count = stage.config, context.settings.validation_examples
     if examples.count < count:  # whole passes, so that every example counts the same
         count -= count % examples.count
     most = config.micro_batch_size if isinstance(config.micro_batch_size, int) else config.batch_size
-    chunks = context.own_chunks(range(count), min(most, images_per_pass(config.image_size)))
+    chunks = context.local_chunks(range(count), min(most, inference_batch_size(config.image_size)))
     return [validate_batch(stage, examples.batch(chunk), chunk) for chunk in chunks]
 
 
-def validate_batch(stage: LoadedStage, batch: Any, positions: range) -> OwnScores:
+def validate_batch(stage: LoadedStage, batch: Any, positions: range) -> CustomScores:
     with stage.computing(derive("validation", positions.start)):
         scores = stage.stage.validate(stage.model, to_device(batch, stage.device))
     key = f"stages.{stage.config.name}.model"
@@ -44,7 +44,7 @@ def validate_batch(stage: LoadedStage, batch: Any, positions: range) -> OwnScore
     }
 
 
-def own_means(examples: FixedExamples, batches: Sequence[OwnScores]) -> list[Score]:
+def mean_custom_scores(examples: EvalSet, batches: Sequence[CustomScores]) -> list[Score]:
     """Exact, and so the same however a team divided the batches."""
     scores = []
     for name in dict.fromkeys(name for batch in batches for name in batch):

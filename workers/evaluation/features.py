@@ -32,14 +32,14 @@ class FeatureNetwork:
         self._module.eval()
 
     @contextlib.contextmanager
-    def on(self, device: torch.device, before_pass: Callable[[], None]) -> Iterator[Extract]:
+    def on(self, device: torch.device, before_forward: Callable[[], None]) -> Iterator[Extract]:
         """Yields a function from uint8 images, with channels last, to their features on the host."""
 
         @torch.no_grad()
         def features(images: Tensor) -> Tensor:
             rows = []
             for part in images.split(_BATCH_SIZE):
-                before_pass()
+                before_forward()
                 rows.append(self._extract(part.to(device).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)).float().cpu())
             return torch.cat(rows)
 

@@ -20,26 +20,26 @@ from workers.evaluation.features import FeatureNetwork
 from workers.runtime.keyed_random import derive
 from workers.sampling.sample import TrainedStage
 
-_CHUNK = 32
-_PIXELS_IN_A_WAVE = 2**26  # held on the host, while the models take turns on the device
-_MAX_CHUNKS_IN_A_WAVE = 32
+_CHUNK_SIZE = 32
+_MAX_BUFFERED_PIXELS = 2**26  # held on the host, while the models take turns on the device
+_MAX_BUFFERED_CHUNKS = 32
 
 Features = dict[int, Tensor]
 """By the first position of each chunk."""
 
 
 @dataclass
-class Findings:
+class LocalFeatures:
     """One worker's."""
 
     real: Features
     """Empty if the store has them."""
-    drawn: dict[str, Features]
+    generated: dict[str, Features]
     """By the prefix of their scores' names."""
     inputs: dict[str, VersionId]
 
 
-class Quality:
+class QualityMeasurement:
     def __init__(self, context: EvalContext, network: FeatureNetwork) -> None:
         self._context, self._network, settings = context, network, context.settings
         self._examples = context.examples(settings.reference)
@@ -47,7 +47,7 @@ class Quality:
         if len(self._real) < 2:
             raise UsageError(f"evaluation.reference: '{settings.reference}' has only one image. Name a larger set.")
         # Captions and inputs come from other examples than the reference's, as far as the set has any.
-        self._drawn = range(self._real.stop, self._real.stop + settings.samples)
+        self._generated = range(self._real.stop, self._real.stop + settings.samples)
         self._key = digest([self._examples.source, len(self._real), network.revision])
 
     @functools.cached_property
@@ -59,7 +59,7 @@ class Quality:
         drawing = self._context.weights.keys() - set(self._context.spec.start.without_samples)
         return chain if ends and drawing.issuperset(chain) else []
 
-    def _stored(self) -> Tensor | None:
+    def _cached_real_features(self) -> Tensor | None:
         with contextlib.suppress(SafetensorError):
             features: Tensor = safetensors.torch.load(self._context.store.prepared.features(self._key) or b"")[
                 "features"
@@ -67,73 +67,75 @@ class Quality:
             return features
         return None
 
-    def measure(self, stage: TrainedStage) -> Findings:
+    def measure(self, stage: TrainedStage) -> LocalFeatures:
         context, real = self._context, Features()
         earlier = [context.load(name) for name in self._chain[:-1]]  # at once, as retention may overtake them
-        if self._stored() is None:
-            with self._network.on(context.device, context.before_pass) as extract:
-                chunks = context.own_chunks(self._real, _CHUNK)
+        if self._cached_real_features() is None:
+            with self._network.on(context.device, context.before_forward) as extract:
+                chunks = context.local_chunks(self._real, _CHUNK_SIZE)
                 real = {
                     chunk.start: extract(self._examples.stream.batch(chunk, self._examples.readers).pixels)
                     for chunk in chunks
                 }
-        drawn = {"": self._sampled([stage])}
+        generated = {"": self._sample_features([stage])}
         if earlier:
-            drawn[CASCADE_PREFIX] = self._sampled([*earlier, stage])
-        return Findings(real, drawn, {other.config.name: other.version.id for other in earlier})
+            generated[CASCADE_PREFIX] = self._sample_features([*earlier, stage])
+        return LocalFeatures(real, generated, {other.config.name: other.version.id for other in earlier})
 
-    def _sampled(self, stages: Sequence[TrainedStage]) -> Features:
+    def _sample_features(self, stages: Sequence[TrainedStage]) -> Features:
         context, features, empty = self._context, Features(), self._examples.empty_text()
-        chunks = context.own_chunks(self._drawn, _CHUNK)
-        size = min(max(_PIXELS_IN_A_WAVE // (_CHUNK * stages[-1].config.image_size ** 2), 1), _MAX_CHUNKS_IN_A_WAVE)
+        chunks = context.local_chunks(self._generated, _CHUNK_SIZE)
+        size = min(
+            max(_MAX_BUFFERED_PIXELS // (_CHUNK_SIZE * stages[-1].config.image_size ** 2), 1), _MAX_BUFFERED_CHUNKS
+        )
         for first in range(0, len(chunks), size):
             batches = [self._examples.batch(chunk) for chunk in chunks[first : first + size]]
             images = [batch.low_resolution if stages[0].config.upsamples else None for batch in batches]
             for stage in stages:
                 with stage.on(context.device):
-                    for place, batch in enumerate(batches):
+                    for index, batch in enumerate(batches):
                         seeds = [derive(seed, stage.config.name) for seed in batch.seeds]
-                        images[place] = stage.draw(
-                            seeds, batch.captions, batch.text, empty, images[place], context.overrides
+                        images[index] = stage.draw(
+                            seeds, batch.captions, batch.text, empty, images[index], context.overrides
                         )
-            with self._network.on(context.device, context.before_pass) as extract:
-                for batch, made in zip(batches, images, strict=True):
-                    assert made is not None
-                    features[batch.positions.start] = extract(to_pixels(made))
+            with self._network.on(context.device, context.before_forward) as extract:
+                for batch, samples in zip(batches, images, strict=True):
+                    assert samples is not None
+                    features[batch.positions.start] = extract(to_pixels(samples))
         return features
 
-    def scores(self, findings: Sequence[Findings]) -> list[Score]:
-        context, result = self._context, []
-        if (real := self._stored()) is None:
-            real = _joined([found.real for found in findings])
+    def scores(self, results: Sequence[LocalFeatures]) -> list[Score]:
+        context, scores = self._context, []
+        if (real := self._cached_real_features()) is None:
+            real = _concatenate([result.real for result in results])
             with contextlib.suppress(StoreError):  # a run that may only be read can still be evaluated
                 context.store.prepared.add_features(self._key, safetensors.torch.save({"features": real}))
-        for prefix in findings[0].drawn:
-            drawn = _joined([found.drawn[prefix] for found in findings])
+        for prefix in results[0].generated:
+            generated = _concatenate([result.generated[prefix] for result in results])
             basis = digest(
                 [
                     self._examples.identity,
                     len(real),
                     self._network.revision,
-                    len(drawn),
+                    len(generated),
                     [context.sampling(s) for s in (self._chain if prefix else [context.spec.name])],
                 ]
             )
             about = {"data": self._examples.name, "network": context.settings.network, "basis": basis}
-            result += [
+            scores += [
                 Score(
                     name=prefix + metric,
-                    value=finite(_DISTANCES[metric](drawn, real)),
-                    count=len(drawn),
+                    value=finite(_DISTANCES[metric](generated, real)),
+                    count=len(generated),
                     reference_count=len(real),
                     **about,
                 )
                 for metric in dict.fromkeys(context.settings.metrics)
             ]
-        return result
+        return scores
 
 
-def _joined(parts: Sequence[Features]) -> Tensor:
+def _concatenate(parts: Sequence[Features]) -> Tensor:
     chunks = {first: rows for part in parts for first, rows in part.items()}
     return torch.cat([chunks[first] for first in sorted(chunks)])
 

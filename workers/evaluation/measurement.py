@@ -11,7 +11,7 @@ from schemas.records.scores import Score
 from workers.evaluation import validation
 from workers.evaluation.context import EvalContext
 from workers.evaluation.features import FeatureNetwork
-from workers.evaluation.fid import Quality
+from workers.evaluation.fid import QualityMeasurement
 from workers.sampling.sample import TrainedStage
 
 
@@ -22,22 +22,24 @@ class Measurement:
         """`sets` are those to validate on."""
         self._context = context
         self._sets = [context.examples(name) for name in sets if kind == "validation"]
-        has_quality = kind == "quality" and context.draws_like_its_data
-        self._quality = Quality(context, network(context.settings.network)) if has_quality else None
+        has_quality = kind == "quality" and context.has_comparable_samples
+        self._quality = QualityMeasurement(context, network(context.settings.network)) if has_quality else None
 
-    def share(self, stage: TrainedStage) -> Any:
+    def measure(self, stage: TrainedStage) -> Any:
         if self._quality:
             return self._quality.measure(stage)
         return [validation.measure(self._context, stage, examples) for examples in self._sets]
 
-    def scores(self, shares: Sequence[Any]) -> list[Score]:
+    def scores(self, results: Sequence[Any]) -> list[Score]:
         if self._quality:
-            return self._quality.scores(shares)
-        by_set = zip(self._sets, zip(*shares, strict=True), strict=True)
-        return [score for examples, found in by_set for score in validation.scores(self._context, examples, found)]
+            return self._quality.scores(results)
+        by_set = zip(self._sets, zip(*results, strict=True), strict=True)
+        return [
+            score for examples, per_rank in by_set for score in validation.scores(self._context, examples, per_rank)
+        ]
 
-    def inputs(self, shares: Sequence[Any]) -> dict[str, VersionId]:
-        return dict(shares[0].inputs) if self._quality else {}
+    def inputs(self, results: Sequence[Any]) -> dict[str, VersionId]:
+        return dict(results[0].inputs) if self._quality else {}
 
 
 Sampling = dict[str, float]
@@ -55,7 +57,7 @@ def sweep(
     def measured(kind: ScoreKind, sampling: Sampling, **changes: int) -> list[Score]:
         point = replace(context, overrides=sampling, settings=settings.model_copy(update=changes))
         measurement = Measurement(point, kind, sets, network)
-        return measurement.scores([measurement.share(stage)])
+        return measurement.scores([measurement.measure(stage)])
 
     logger.info(f"Measuring '{context.spec.name}' at step {stage.version.step:,}")
     yield stage.version.step, {}, measured("validation", {}, psnr_images=0)
@@ -63,6 +65,6 @@ def sweep(
         scores = []
         if sampling:
             logger.info("  with " + ", ".join(f"{key} {value:g}" for key, value in sampling.items()))
-        if stage.config.upsamples and context.draws_like_its_data and settings.psnr_images:
+        if stage.config.upsamples and context.has_comparable_samples and settings.psnr_images:
             scores = [s for s in measured("validation", sampling, validation_examples=1) if s.name.startswith("psnr")]
         yield stage.version.step, sampling, scores + (measured("quality", sampling) if settings.metrics else [])

@@ -15,59 +15,59 @@ from schemas.config.stage import TIMESTEPS
 from schemas.records.run import digest
 from schemas.records.scores import NOISE_PREFIX, Score
 from workers.data.batches import Batch
-from workers.data.eval_sets import FixedExamples
+from workers.data.eval_sets import EvalSet
 from workers.evaluation.context import EvalContext, finite
-from workers.evaluation.custom_metrics import OwnScores, own_means, validate
+from workers.evaluation.custom_metrics import CustomScores, mean_custom_scores, validate
 from workers.runtime.keyed_random import derive
-from workers.sampling.sample import LoadedStage, images_per_pass
+from workers.sampling.sample import LoadedStage, inference_batch_size
 
 _NOISE_BAND = 200
 _MIN_SQUARED_ERROR = 1e-10
 
 
-class Draw(NamedTuple):
+class ExampleLoss(NamedTuple):
     example: tuple[int, int]
     timestep: int
     loss: float
     untrained: float
     """The loss of an output of zeros, which is how a UNet begins."""
-    miscaptioned: float | None
+    wrong_caption: float | None
     """None if the other caption was the same."""
 
 
 @dataclass
-class Findings:
+class LocalResults:
     """One worker's, on one set."""
 
-    draws: list[Draw] = field(default_factory=list)
+    losses: list[ExampleLoss] = field(default_factory=list)
     psnr: list[tuple[float, float, float]] = field(default_factory=list)
-    own: list[OwnScores] = field(default_factory=list)
+    custom: list[CustomScores] = field(default_factory=list)
 
 
-def measure(context: EvalContext, stage: LoadedStage, examples: FixedExamples) -> Findings:
-    found, count = Findings(), context.settings.validation_examples
+def measure(context: EvalContext, stage: LoadedStage, examples: EvalSet) -> LocalResults:
+    local, count = LocalResults(), context.settings.validation_examples
     with stage.on(context.device):
         denoises = stage.stage.defines("denoising_errors") and stage.config.has_image_batches
         if not denoises or stage.stage.defines("validate"):
-            found.own = validate(context, stage, examples)
-        at_once = images_per_pass(stage.config.crop_size or stage.config.image_size)
-        for chunk in context.own_chunks(range(count * denoises), at_once):
+            local.custom = validate(context, stage, examples)
+        batch_size = inference_batch_size(stage.config.crop_size or stage.config.image_size)
+        for chunk in context.local_chunks(range(count * denoises), batch_size):
             timesteps = [(2 * position + 1) * TIMESTEPS // (2 * count) for position in chunk]
-            found.draws += _draws(stage, examples, chunk, timesteps, context.device)
+            local.losses += _example_losses(stage, examples, chunk, timesteps, context.device)
         if (
             stage.config.upsamples
-            and context.draws_like_its_data
-            and all(math.isfinite(draw.loss) for draw in found.draws)
+            and context.has_comparable_samples
+            and all(math.isfinite(row.loss) for row in local.losses)
         ):
             images = range(min(context.settings.psnr_images, examples.count))
-            for chunk in context.own_chunks(images, images_per_pass(stage.config.image_size)):
-                found.psnr += _enlargements(context, stage, examples.batch(chunk), examples.empty_text())
-    return found
+            for chunk in context.local_chunks(images, inference_batch_size(stage.config.image_size)):
+                local.psnr += _upsampling_psnr(context, stage, examples.batch(chunk), examples.empty_text())
+    return local
 
 
-def _draws(
-    stage: LoadedStage, examples: FixedExamples, chunk: range, timesteps: list[int], device: torch.device
-) -> list[Draw]:
+def _example_losses(
+    stage: LoadedStage, examples: EvalSet, chunk: range, timesteps: list[int], device: torch.device
+) -> list[ExampleLoss]:
     # The order is random, so the next example's caption is a shuffled one.
     longer = examples.batch(range(chunk.start, chunk.stop + 1)).to(device)
     batch, others = longer.part(slice(-1)), longer.part(slice(1, None))
@@ -82,8 +82,8 @@ def _draws(
         swapped = errors(replace(batch, text=others.text, captions=others.captions))[0]
         differs = (batch.text != others.text).flatten(1).any(1).tolist()
         wrong = [loss if differ else None for loss, differ in zip(swapped.tolist(), differs, strict=True)]
-    columns = (map(examples.stream.place, chunk), timesteps, losses.tolist(), untrained.tolist(), wrong)
-    return [Draw(*row) for row in zip(*columns, strict=True)]
+    columns = (map(examples.stream.locate, chunk), timesteps, losses.tolist(), untrained.tolist(), wrong)
+    return [ExampleLoss(*row) for row in zip(*columns, strict=True)]
 
 
 def psnr(images: Tensor, truth: Tensor) -> list[float]:
@@ -92,7 +92,7 @@ def psnr(images: Tensor, truth: Tensor) -> list[float]:
     return (-10 * squared.clamp(min=_MIN_SQUARED_ERROR).log10()).tolist()
 
 
-def _enlargements(
+def _upsampling_psnr(
     context: EvalContext, stage: LoadedStage, batch: Batch, empty: Tensor | None
 ) -> list[tuple[float, float, float]]:
     """Detail that is invented well still lowers PSNR. It differs between two samples, so their mean has less of it."""
@@ -113,37 +113,37 @@ def _mean(values: Sequence[float]) -> float:
     return math.fsum(values) / len(values) if all(map(math.isfinite, values)) else math.nan
 
 
-def scores(context: EvalContext, examples: FixedExamples, findings: Sequence[Findings]) -> list[Score]:
-    draws = [draw for found in findings for draw in found.draws]
+def scores(context: EvalContext, examples: EvalSet, results: Sequence[LocalResults]) -> list[Score]:
+    rows = [row for local in results for row in local.losses]
     config = context.spec.config
-    basis = [examples.identity, len(draws), config.crop_size, config.diffusion.max_noise_level]
+    basis = [examples.identity, len(rows), config.crop_size, config.diffusion.max_noise_level]
 
     def mean_of(name: str, values: Sequence[float]) -> Score:
         value = finite(_mean(values))
         return Score(name=name, data=examples.name, value=value, count=len(values), basis=digest(basis))
 
     result = []
-    if draws:
-        result.append(mean_of("validation_loss", [draw.loss for draw in draws]))
-        result.append(mean_of("untrained_loss", [draw.untrained for draw in draws]))
+    if rows:
+        result.append(mean_of("validation_loss", [row.loss for row in rows]))
+        result.append(mean_of("untrained_loss", [row.untrained for row in rows]))
     for first in range(0, TIMESTEPS, _NOISE_BAND):
-        if band := [draw.loss for draw in draws if first <= draw.timestep < first + _NOISE_BAND]:
+        if band := [row.loss for row in rows if first <= row.timestep < first + _NOISE_BAND]:
             result.append(mean_of(f"{NOISE_PREFIX}{first}-{first + _NOISE_BAND - 1}", band))
     # A score that cannot be had is null, and not absent, so that the best before it stays known.
-    loss = (result[0].value if draws else None) or math.nan
-    if gaps := [(d.example, (d.miscaptioned - d.loss) / loss) for d in draws if d.miscaptioned is not None]:
+    loss = (result[0].value if rows else None) or math.nan
+    if gaps := [(d.example, (d.wrong_caption - d.loss) / loss) for d in rows if d.wrong_caption is not None]:
         gap = mean_of("caption_gap", [share for _, share in gaps])
         result.append(gap.model_copy(update={"error": _standard_error(gaps) if gap.value is not None else None}))
     if (
         config.upsamples
-        and context.draws_like_its_data
+        and context.has_comparable_samples
         and (count := min(context.settings.psnr_images, examples.count))
     ):
-        rows = [row for found in findings for row in found.psnr]
-        rows += [(math.nan,) * 3] * (count - len(rows))
+        psnrs = [row for local in results for row in local.psnr]
+        psnrs += [(math.nan,) * 3] * (count - len(psnrs))
         basis = [examples.identity, count, context.sampling(context.spec.name)]
-        result += map(mean_of, ("psnr", "psnr_averaged", "psnr_plain"), zip(*rows, strict=True))
-    own = own_means(examples, [chunk for found in findings for chunk in found.own])
+        result += map(mean_of, ("psnr", "psnr_averaged", "psnr_plain"), zip(*psnrs, strict=True))
+    own = mean_custom_scores(examples, [chunk for local in results for chunk in local.custom])
     return [score for score in result if all(score.name != other.name for other in own)] + own
 
 

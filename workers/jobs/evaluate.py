@@ -50,13 +50,13 @@ def _on_the_new_basis(before: list[Score], best: Version, scores: list[Score]) -
 
 class Evaluator:
     def __init__(
-        self, store: RunStore, group: ProcessGroup, loader_cache: LoaderCache, before_pass: Callable[[], None]
+        self, store: RunStore, group: ProcessGroup, loader_cache: LoaderCache, before_forward: Callable[[], None]
     ) -> None:
-        self._store, self._group, self._loader_cache, self._before_pass = (
+        self._store, self._group, self._loader_cache, self._before_forward = (
             store,
             group,
             loader_cache,
-            before_pass,
+            before_forward,
         )
         self._network = functools.lru_cache(1)(FeatureNetwork)
 
@@ -164,7 +164,7 @@ class Evaluator:
             functools.partial(self._loader_cache.fixed_examples, spec),
             earlier | {name: CheckpointChoice(version)},
             self._group.device,
-            self._before_pass,
+            self._before_forward,
             rank=self._group.rank,
             workers=workers,
         )

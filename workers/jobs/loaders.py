@@ -14,13 +14,13 @@ from schemas.errors import RunError
 from schemas.jobs import StageSpec, WorkerConfig
 from schemas.log import logger
 from schemas.records.run import Encoder, Start
-from workers.data.eval_sets import FixedExamples, own_examples, prepared_examples
+from workers.data.eval_sets import EvalSet, prepared_eval_set, user_eval_set
 from workers.data.loader import READ_CONCURRENCY, BatchSource, DatasetBatchSource, Loader, PreparedBatchSource
 from workers.data.pixels import LARGEST_RAW_SIZE
 from workers.data.preparation.text import embedding_bytes
 from workers.data.prepared_data import PreparedData
 from workers.data.streams import ExampleStream
-from workers.encoders.t5 import TextEncoder, half_precision
+from workers.encoders.t5 import TextEncoder, encoder_dtype
 from workers.stages.build import make_stage
 from workers.store.prepared import PreparedStore
 
@@ -33,7 +33,7 @@ class LoaderCache:
         self._data: PreparedData | None = None
         self._encoder: TextEncoder | None = None
         self._loaders: dict[str, Loader] = {}
-        self._sets: dict[tuple[str, str], FixedExamples] = {}
+        self._sets: dict[tuple[str, str], EvalSet] = {}
         self._readers = ThreadPoolExecutor(READ_CONCURRENCY)
 
     def loader(self, spec: StageSpec) -> Loader:
@@ -65,15 +65,15 @@ class LoaderCache:
             )
         return stream
 
-    def fixed_examples(self, spec: StageSpec, name: str) -> FixedExamples:
+    def fixed_examples(self, spec: StageSpec, name: str) -> EvalSet:
         if (spec.name, name) not in self._sets:
             encode = functools.partial(self._encode, spec.start.encoder)
             if spec.config.dataset:
-                self._sets[spec.name, name] = own_examples(spec, name, encode)
+                self._sets[spec.name, name] = user_eval_set(spec, name, encode)
             else:
                 data = self._open(spec.start)
                 readers = self._readers if data.cache else None
-                self._sets[spec.name, name] = prepared_examples(data, spec, name, encode, readers)
+                self._sets[spec.name, name] = prepared_eval_set(data, spec, name, encode, readers)
         return self._sets[spec.name, name]
 
     def validation_sets(self, spec: StageSpec) -> list[str]:
@@ -95,7 +95,7 @@ class LoaderCache:
     def _encode(self, encoder: Encoder | None, prompts: Sequence[str]) -> Tensor:
         if self._encoder is None:
             assert encoder is not None
-            self._encoder = TextEncoder(encoder, self._device, half_precision(self._device))
+            self._encoder = TextEncoder(encoder, self._device, encoder_dtype(self._device))
         return self._encoder.encode_on_device(prompts)
 
     def close(self) -> None:

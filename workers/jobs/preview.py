@@ -12,11 +12,11 @@ from schemas.events import PreviewSaved
 from schemas.jobs import PreviewJob, StageSpec
 from schemas.records.prepared import Dataset
 from schemas.records.run import Encoder, Preview, Version, digest
-from workers.data.eval_sets import FixedExamples
+from workers.data.eval_sets import EvalSet
 from workers.data.shards import ShardReader
 from workers.encoders.t5 import TextEncoder
 from workers.jobs.loaders import LoaderCache
-from workers.sampling.grid import draw_grid, stacked
+from workers.sampling.grid import draw_grid, stack_vertically
 from workers.sampling.sample import SampleRequest, StageSamples, TrainedStage, as_pictures, sample_stage
 from workers.store import RunStore
 from workers.store.selection import CheckpointChoice
@@ -36,7 +36,7 @@ def make_preview(
     store: RunStore,
     loader_cache: LoaderCache,
     device: torch.device,
-    before_pass: Callable[[], None],
+    before_forward: Callable[[], None],
 ) -> PreviewSaved | None:
     """Shows every trained stage; None if there is nothing to show."""
     start, settings = job.start, job.start.config.preview
@@ -50,14 +50,14 @@ def make_preview(
         per_prompt=max(settings.count // len(prompts), 1),
         seed=start.config.seed,
     )
-    samples, sheets, versions = dict[str, StageSamples](), [], []
+    samples, grids, versions = dict[str, StageSamples](), [], []
     for spec in specs:
         config = spec.config
         has_input = config.upsamples in (None, *samples)
         has_real = bool(config.upsamples and settings.real_images and config.has_image_batches)
         if config.name in start.without_samples or not ((has_input or has_real) and store.stage(config.name).latest()):
             continue
-        stage = TrainedStage(store, spec, CheckpointChoice(), before_pass)
+        stage = TrainedStage(store, spec, CheckpointChoice(), before_forward)
         versions.append(stage.version)
         with stage.on(device):
             if has_input:
@@ -65,12 +65,12 @@ def make_preview(
                 samples[config.name] = sample_stage(stage, request, source)
             if has_real:
                 examples = loader_cache.fixed_examples(spec, loader_cache.validation_sets(spec)[0])
-                sheets.append(_on_real_images(stage, examples, settings.real_images))
+                grids.append(_on_real_images(stage, examples, settings.real_images))
     if not versions:
         return None
 
     png = io.BytesIO()
-    stacked([_samples_grid(prompts, samples), *sheets] if samples else sheets).save(png, "PNG")
+    stack_vertically([_samples_grid(prompts, samples), *grids] if samples else grids).save(png, "PNG")
     preview = Preview(
         round=job.round,
         versions={version.stage: version.id for version in versions},
@@ -80,14 +80,14 @@ def make_preview(
     return PreviewSaved(preview=preview, location=store.add_preview(preview, png.getvalue()))
 
 
-def _on_real_images(stage: TrainedStage, examples: FixedExamples, count: int) -> Image.Image:
+def _on_real_images(stage: TrainedStage, examples: EvalSet, count: int) -> Image.Image:
     batch = examples.batch(range(min(count, examples.count)))
     assert batch.low_resolution is not None
     low, truth = batch.low_resolution, batch.images
-    drawn = stage.draw(batch.seeds, batch.captions, batch.text, examples.empty_text(), low, {})
+    samples = stage.draw(batch.seeds, batch.captions, batch.text, examples.empty_text(), low, {})
     panels = {
         f"real input, {low.shape[-1]} px": low,
-        panel_title(stage.version, truth.shape[-1]): drawn,
+        panel_title(stage.version, truth.shape[-1]): samples,
         f"truth ({examples.name})": truth,
     }
     labels = [examples.stream.label(position) for position in batch.positions]

@@ -14,8 +14,8 @@ _TITLE_HEIGHT = 22
 _LABEL_WIDTH = 150
 _LABEL_CHARACTERS = 20
 _LINE_HEIGHT = 16
-_SMALLEST_CELL = 64
-_LARGEST_CELL = 512
+_MIN_CELL = 64
+_MAX_CELL = 512
 _MAX_COLUMNS = 8
 
 
@@ -24,7 +24,7 @@ def draw_grid(prompts: Sequence[str], panels: Mapping[str, Sequence[Image.Image]
     per_prompt = len(next(iter(panels.values()))) // len(prompts)
     columns = min(per_prompt, _MAX_COLUMNS if any(prompts) else math.ceil(math.sqrt(per_prompt)))
     largest = max(pictures[0].width for pictures in panels.values())
-    cell = min(largest * math.ceil(_SMALLEST_CELL / largest), _LARGEST_CELL)
+    cell = min(largest * math.ceil(_MIN_CELL / largest), _MAX_CELL)
     pitch = cell + _GAP
     band = math.ceil(per_prompt / columns) * pitch
 
@@ -44,15 +44,15 @@ def draw_grid(prompts: Sequence[str], panels: Mapping[str, Sequence[Image.Image]
         x = left + panel * panel_width
         draw.text((x, _MARGIN), title, "black", font)
         for number, picture in enumerate(pictures):
-            row, place = divmod(number, per_prompt)
+            row, index = divmod(number, per_prompt)
             # Small images keep their hard pixels, so that each stage's resolution shows.
             method = Image.Resampling.NEAREST if picture.width <= cell else Image.Resampling.LANCZOS
-            corner = (x + place % columns * pitch, top + row * band + place // columns * pitch)
+            corner = (x + index % columns * pitch, top + row * band + index // columns * pitch)
             sheet.paste(picture.resize((cell, cell), method), corner)
     return sheet
 
 
-def stacked(sheets: Sequence[Image.Image]) -> Image.Image:
+def stack_vertically(sheets: Sequence[Image.Image]) -> Image.Image:
     whole = Image.new("RGB", (max(sheet.width for sheet in sheets), sum(sheet.height for sheet in sheets)), "white")
     for number, sheet in enumerate(sheets):
         whole.paste(sheet, (0, sum(above.height for above in sheets[:number])))

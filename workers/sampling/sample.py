@@ -24,17 +24,17 @@ from workers.stages.base import FrozenStage, SampleInputs
 from workers.stages.build import BuiltStage
 from workers.store import RunStore
 from workers.store.selection import CheckpointChoice
-from workers.weights.frozen import NeededOnUse, frozen_stage, read_needed
+from workers.weights.frozen import LazyNeeds, frozen_stage, read_needed
 from workers.weights.load import read_weights
 
-_PIXELS_PER_PASS = 2**18
-_MAX_IMAGES_PER_PASS = 32
+_MAX_PIXELS_PER_FORWARD = 2**18
+_MAX_IMAGES_PER_FORWARD = 32
 # A batch passes through all stages before the next begins, so this bounds the memory of any number of images.
 _PIXELS_IN_A_BATCH, _MAX_BATCH = 2**25, 64
 
 
-def images_per_pass(size: int) -> int:
-    return min(max(_PIXELS_PER_PASS // max(size, 1) ** 2, 1), _MAX_IMAGES_PER_PASS)
+def inference_batch_size(size: int) -> int:
+    return min(max(_MAX_PIXELS_PER_FORWARD // max(size, 1) ** 2, 1), _MAX_IMAGES_PER_FORWARD)
 
 
 class LoadedStage(BuiltStage):
@@ -46,7 +46,7 @@ class LoadedStage(BuiltStage):
         weights: Tensors,
         step: int,
         needed: Callable[[str], tuple[Needed, Tensors | None]],
-        before_pass: Callable[[], None],
+        before_forward: Callable[[], None],
     ) -> None:
         """`before_pass` is called again and again while the model computes. It may raise, to give up."""
 
@@ -54,18 +54,18 @@ class LoadedStage(BuiltStage):
             record, tensors = needed(other)
             return frozen_stage(spec.sibling(other), tensors, record.step, self.device)
 
-        self._needs = NeededOnUse(spec, load)
+        self._needs = LazyNeeds(spec, load)
         super().__init__(spec, weights, step=step, needs=self._needs)
         self.model.eval()
         self.config = spec.config
         self.device = HOST
-        self._before_pass = before_pass
+        self._before_forward = before_forward
 
     @contextlib.contextmanager
     def on(self, device: torch.device) -> Iterator[None]:
         # On every module, as some libraries call `forward` past the outermost hook.
         modules = (module for module in self.model.modules() if not isinstance(module, torch.jit.ScriptModule))
-        hooks = [module.register_forward_pre_hook(lambda *_: self._before_pass()) for module in modules]
+        hooks = [module.register_forward_pre_hook(lambda *_: self._before_forward()) for module in modules]
         try:
             self.device = device
             self.model.to(device)
@@ -94,9 +94,12 @@ class LoadedStage(BuiltStage):
         overrides: Mapping[str, Any],
     ) -> Tensor:
         """An image in [-1, 1] for each seed, on the host. `overrides` replace keys of `sampling`."""
-        settings, at_once = self.config.sampling.model_copy(update=overrides), images_per_pass(self.config.image_size)
+        settings, batch_size = (
+            self.config.sampling.model_copy(update=overrides),
+            inference_batch_size(self.config.image_size),
+        )
         empty, parts = None if empty_text is None else empty_text.to(self.device), []
-        for part in (slice(first, first + at_once) for first in range(0, len(seeds), at_once)):
+        for part in (slice(first, first + batch_size) for first in range(0, len(seeds), batch_size)):
             words, source = (None if whole is None else whole[part].to(self.device) for whole in (text, low_resolution))
             with self.computing(seeds[part][0]):
                 images = self.stage.sample(
@@ -124,7 +127,7 @@ class TrainedStage(LoadedStage):
     """With stored weights, and the stages that it needs as its last job had them."""
 
     def __init__(
-        self, store: RunStore, spec: StageSpec, choice: CheckpointChoice, before_pass: Callable[[], None]
+        self, store: RunStore, spec: StageSpec, choice: CheckpointChoice, before_forward: Callable[[], None]
     ) -> None:
         self.version, weights = read_weights(store.stage(spec.name), spec.config, choice)
         steps = {other: given.step for other, given in self.version.needs.items()}
@@ -132,7 +135,7 @@ class TrainedStage(LoadedStage):
         def needed(other: str) -> tuple[Needed, Tensors | None]:
             return read_needed(store, spec, other, steps.get(other, 0))
 
-        super().__init__(spec, weights, self.version.step, needed, before_pass)
+        super().__init__(spec, weights, self.version.step, needed, before_forward)
 
 
 @dataclass(frozen=True)
@@ -198,8 +201,8 @@ def sample_in_batches(
     ]
     sizes = [stage.config.image_size for stage in stages]
     # Whole passes of every stage, since a custom one's noise may depend on where its passes begin.
-    passes = math.lcm(*map(images_per_pass, sizes))
-    size = passes * max(min(_PIXELS_IN_A_BATCH // max(*sizes, 1) ** 2, _MAX_BATCH) // passes, 1)
+    unit = math.lcm(*map(inference_batch_size, sizes))
+    size = unit * max(min(_PIXELS_IN_A_BATCH // max(*sizes, 1) ** 2, _MAX_BATCH) // unit, 1)
 
     wanted = _wanted_images(request)
     while batch := list(itertools.islice(wanted, size)):

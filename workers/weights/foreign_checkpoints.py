@@ -57,16 +57,20 @@ class Checkpoint:
     def saved(self, index: int) -> Saved:
         contents = self._contents
         if self.library == _IMAGEN:
-            step, weights = contents["steps"][index], _under(contents["model"], f"unets.{index}.")
-            ema = _under(contents.get("ema"), f"{index}.ema_model.")
+            step, weights = contents["steps"][index], _strip_prefix(contents["model"], f"unets.{index}.")
+            ema = _strip_prefix(contents.get("ema"), f"{index}.ema_model.")
             optimizer, scaler = contents.get(f"optim{index}"), contents.get(f"scaler{index}")
         else:
-            step, weights, ema = contents["step"], dict(contents["model"]), _under(contents.get("ema"), "ema_model.")
+            step, weights, ema = (
+                contents["step"],
+                dict(contents["model"]),
+                _strip_prefix(contents.get("ema"), "ema_model."),
+            )
             optimizer, scaler = contents.get("opt"), contents.get("scaler")
         return Saved(int(step), weights, ema, optimizer, scaler or None)
 
 
-def _under(state: Mapping[str, Tensor] | None, prefix: str) -> dict[str, Tensor]:
+def _strip_prefix(state: Mapping[str, Tensor] | None, prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): value for name, value in (state or {}).items() if name.startswith(prefix)}
 
 

@@ -42,12 +42,12 @@ def frozen_stage(spec: StageSpec, weights: Tensors | None, step: int, device: to
     def refuse(other: str) -> FrozenStage:
         raise UsageError(f"'{spec.name}' is frozen here, and so lacks its own need '{other}'. Call its model directly.")
 
-    built = BuiltStage(spec, weights, device, step=step, needs=NeededOnUse(spec, refuse))
+    built = BuiltStage(spec, weights, device, step=step, needs=LazyNeeds(spec, refuse))
     built.model.eval().requires_grad_(False)
     return built
 
 
-class NeededOnUse(Mapping[str, FrozenStage]):
+class LazyNeeds(Mapping[str, FrozenStage]):
     """A stage's `needs`, each loaded on first use, since sampling and validation often use none."""
 
     def __init__(self, dependent: StageSpec, load: Callable[[str], FrozenStage]) -> None:

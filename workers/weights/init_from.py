@@ -23,12 +23,17 @@ class InitialWeights:
     def __init__(self, stage: str, source: InitFrom, run: RunStore) -> None:
         """The stage's own `run` lends its `storage_options` to a source of the same protocol."""
         self.key = f"stages.{stage}.init_from"
-        self._own_name = stage
-        self._name = source.stage or stage
+        self._stage = stage
+        self._source_stage = source.stage or stage
         self._file, self._run = None, run
         if source.path:
             path = Path(source.path)
-            files = (path, path / _IN_PIPELINE, path / f"{self._name}.safetensors", path / self._name / _IN_PIPELINE)
+            files = (
+                path,
+                path / _IN_PIPELINE,
+                path / f"{self._source_stage}.safetensors",
+                path / self._source_stage / _IN_PIPELINE,
+            )
             self._file = next((file for file in files if file.is_file()), None)
             same_protocol = source.path.partition("://")[0] == run.location.partition("://")[0]
             self._run = RunStore.at(source.path, run.options if same_protocol else {})
@@ -38,9 +43,9 @@ class InitialWeights:
 
     def check(self, config: Cascade, encoder: Encoder | None) -> None:
         """Refuses weights that are known not to fit. Loading them checks every tensor once more."""
-        wanted = _shape(config, encoder, self._own_name)
+        wanted = _shape(config, encoder, self._stage)
         if self._in_this_run:
-            found = _shape(config, encoder, self._name)
+            found = _shape(config, encoder, self._source_stage)
         else:
             found = self._exported_shape(wanted) if self._file else self._trained_shape()
         for argument in (found | wanted) if found and wanted else ():
@@ -62,23 +67,23 @@ class InitialWeights:
 
     def _trained_shape(self) -> dict[str, Any]:
         start = self._source_start()
-        return _shape(start.config, start.encoder, self._name)
+        return _shape(start.config, start.encoder, self._source_stage)
 
     def _conventions(self, config: Cascade, encoder: Encoder | None) -> Conventions | None:
         """None for a file that is no export of this release, or that has been taken out of its folder."""
         if self._in_this_run:
-            return Conventions.of(config, encoder, self._name)
+            return Conventions.of(config, encoder, self._source_stage)
         if self._file is None:
             start = self._source_start()
-            return Conventions.of(start.config, start.encoder, self._name)
+            return Conventions.of(start.config, start.encoder, self._source_stage)
         home = self._file.parents[1] if self.from_pipeline else self._file.parent
         listed = Manifest.read(home).files.get(self._file.relative_to(home).as_posix())
         return listed.conventions if listed else None
 
     def _compare_conventions(self, config: Cascade, encoder: Encoder | None) -> None:
         """Such weights load, and training can adapt them, but it begins far from where they were."""
-        ours, theirs = Conventions.of(config, encoder, self._own_name), self._conventions(config, encoder)
-        if theirs is None and config.stage(self._own_name).model.backbone:
+        ours, theirs = Conventions.of(config, encoder, self._stage), self._conventions(config, encoder)
+        if theirs is None and config.stage(self._stage).model.backbone:
             logger.warning(
                 f"{self.key} does not say how it was trained. Check that it had this text encoder, and "
                 f"`diffusion: {{prediction: {ours.prediction}, schedule: {ours.schedule}}}`."
@@ -95,16 +100,20 @@ class InitialWeights:
         start = self._run.latest_start() if self._run.exists() else None
         if start is None:
             raise UsageError(
-                f"{self.key}: {self.location} is not a run, and holds no export of '{self._name}'. "
+                f"{self.key}: {self.location} is not a run, and holds no export of '{self._source_stage}'. "
                 "Give a run's store, an export's folder, or an exported file."
             )
         trained = [stage.name for stage in start.config.stages if self._run.stage(stage.name).latest()]
-        if self._name not in trained:
-            remedy = f"Name one in `init_from.stage`. {suggest(self._name, trained)}" if trained else "Train it first."
-            raise UsageError(f"{self.key}: {self.location} has no trained stage '{self._name}'. {remedy}")
-        if (latest := self._run.stage(self._name).latest()) and latest.blow_up:
+        if self._source_stage not in trained:
+            remedy = (
+                f"Name one in `init_from.stage`. {suggest(self._source_stage, trained)}"
+                if trained
+                else "Train it first."
+            )
+            raise UsageError(f"{self.key}: {self.location} has no trained stage '{self._source_stage}'. {remedy}")
+        if (latest := self._run.stage(self._source_stage).latest()) and latest.blow_up:
             raise UsageError(
-                f"{self.key}: the loss of '{self._name}' in {self.location} has blown up, which ruined its latest "
+                f"{self.key}: the loss of '{self._source_stage}' in {self.location} has blown up, which ruined its latest "
                 "weights. Export it with `--at best`, and start from that."
             )
         return start
@@ -115,7 +124,7 @@ class InitialWeights:
         if self._file:
             yield self._file
             return
-        stage = self._run.stage(self._name)
+        stage = self._run.stage(self._source_stage)
         with scratch_folder() as scratch:
 
             def copy(version: Version) -> None:

@@ -175,7 +175,7 @@ def optimizer_of(model, **optimizer):
         ({"kind": "imagen-pytorch", "unet": {"dim": 16}}, 1e-4),
     ],
 )
-def test_the_default_rate_follows_the_built_in_models_width(model, lr):
+def test_the_default_lr_follows_the_unets_width(model, lr):
     assert optimizer_of(model).lr == lr
     assert optimizer_of(model, lr=1e-4).lr == 1e-4
     assert optimizer_of(model, min_lr=lr).min_lr == lr

@@ -37,7 +37,7 @@ def test_a_stage_without_a_checkpoint_keeps_nothing():
     assert resumed({"seed": 3, "defaults__batch_size": 7}, trained=())[1] == {}
 
 
-def test_what_a_config_turns_on_or_pins_ends_when_it_is_left_out():
+def test_optional_settings_are_not_inherited_when_left_out():
     stage = {"devices": 2, "early_stopping": {}, "callbacks": ["a.py:B"], "ema": None, "model": "a.py:C"}
     config, kept = resumed({"device": "cuda", "preview": None, "data__captions": "folders", "defaults": stage})
     assert list(kept) == ["stages.base.optimizer.lr"]

@@ -11,7 +11,7 @@ from tests.support import base_only, changed
 from tests.workers.data.support import encoded, folder_of, jsonl, number_of, parquet_of, png, prepared, read, tar_of
 from workers.data import shards
 from workers.data.sources import entries
-from workers.encoders.t5 import TextEncoder, half_precision
+from workers.encoders.t5 import TextEncoder, encoder_dtype
 
 CPU = torch.device("cpu")
 PROMPTS = ["", *(f"a {colour} {noun}" for colour in ("red", "green", "blue") for noun in ("square", "dot"))]
@@ -61,7 +61,7 @@ def test_beyond_the_budget_the_worker_computes_the_same_embeddings(config, devic
     assert (cached.dataset.embedding_mode, computed.dataset.embedding_mode) == ("cached", "computed")
     assert computed.decoded == 0
     assert not any(table.embeddings for table in computed.dataset.common_text)
-    model = TextEncoder(cached.start.encoder, torch.device(device), half_precision(torch.device(device)))
+    model = TextEncoder(cached.start.encoder, torch.device(device), encoder_dtype(torch.device(device)))
     assert model.encode_on_device(["a"]).element_size() == 2
     text = computed.stream().batch(range(50)).encoded(model.encode_on_device).text
     assert torch.allclose(text.cpu(), cached.stream().batch(range(50)).text, atol=0.1)
@@ -117,33 +117,39 @@ def npy(array):
     return buffer.getvalue()
 
 
-OWN = np.arange(8, dtype=np.float32).reshape(2, 4)
+EMBEDDING = np.arange(8, dtype=np.float32).reshape(2, 4)
 NO_ENCODER = {"encoder": None, "dim": 4, "max_tokens": 3}
 
 
 @pytest.mark.parametrize(
     ("files", "key"),
     [
-        ({"a.png": None, "a.npy": npy(OWN)}, "npy"),
+        ({"a.png": None, "a.npy": npy(EMBEDDING)}, "npy"),
         (
-            {"a.png": None, "a.t5.safetensors": safetensors.torch.save({"x": torch.tensor(OWN).bfloat16()})},
+            {"a.png": None, "a.t5.safetensors": safetensors.torch.save({"x": torch.tensor(EMBEDDING).bfloat16()})},
             ".t5.safetensors",
         ),
-        ({f"{n}.tar": tar_of({"a.png": None, "a.clip.npy": npy(OWN)}) for n in range(2)}, "clip.npy"),
-        ({"a.parquet": parquet_of([{"jpg": png(), "T5": OWN.tolist()}])}, "T5"),
-        ({"a.parquet": parquet_of([{"image": {"bytes": png()}, "t5": npy(OWN)}])}, "t5"),
-        ({"a.png": None, "metadata.jsonl": jsonl({"file_name": "a.png", "e": OWN.tolist()})}, "e"),
-        ({"a.png": None, "e/1.npy": npy(OWN), "t.csv": "image,e\na.png,e/1.npy"}, "e"),
+        ({f"{n}.tar": tar_of({"a.png": None, "a.clip.npy": npy(EMBEDDING)}) for n in range(2)}, "clip.npy"),
+        ({"a.parquet": parquet_of([{"jpg": png(), "T5": EMBEDDING.tolist()}])}, "T5"),
+        ({"a.parquet": parquet_of([{"image": {"bytes": png()}, "t5": npy(EMBEDDING)}])}, "t5"),
+        ({"a.png": None, "metadata.jsonl": jsonl({"file_name": "a.png", "e": EMBEDDING.tolist()})}, "e"),
+        ({"a.png": None, "e/1.npy": npy(EMBEDDING), "t.csv": "image,e\na.png,e/1.npy"}, "e"),
     ],
 )
-def test_own_embeddings_reach_the_batch(config, tmp_path, files, key):
+def test_precomputed_embeddings_reach_the_batch(config, tmp_path, files, key):
     config = base_only(config, data__path=folder_of(tmp_path / "d", files), data__embeddings=key, text=NO_ENCODER)
     text = prepared(config).stream().batch(range(60)).text
-    assert text.unique(dim=0).tolist() == [[[0] * 4] * 3, [*OWN.tolist(), [0] * 4]]
+    assert text.unique(dim=0).tolist() == [[[0] * 4] * 3, [*EMBEDDING.tolist(), [0] * 4]]
 
 
-def test_own_embeddings_that_do_not_fit(tmp_path):
-    arrays = {"a": OWN[0], "b": np.stack([np.ones((5, 4))] * 2), "c": OWN * np.nan, "d": np.array([{}]), "e": OWN * 1e6}
+def test_precomputed_embeddings_that_do_not_fit_are_cut_skipped_or_refused(tmp_path):
+    arrays = {
+        "a": EMBEDDING[0],
+        "b": np.stack([np.ones((5, 4))] * 2),
+        "c": EMBEDDING * np.nan,
+        "d": np.array([{}]),
+        "e": EMBEDDING * 1e6,
+    }
     root = folder_of(
         tmp_path, dict.fromkeys(f"{n}.png" for n in "abcdef") | {f"{n}.npy": npy(a) for n, a in arrays.items()}
     )
@@ -160,7 +166,7 @@ def test_own_embeddings_that_do_not_fit(tmp_path):
         read(root, embeddings="npy")
 
 
-def test_own_and_computed_embeddings_share_a_batch(config, data, tmp_path):
+def test_precomputed_and_computed_embeddings_share_a_batch(config, data, tmp_path):
     own = folder_of(tmp_path / "d", {"a.png": png(), "a.npy": npy(np.full((6, 16), 7))})
     sources = [
         {"path": str(data), "caption_lines": "first", "weight": 1},

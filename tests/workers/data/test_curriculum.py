@@ -13,7 +13,7 @@ LOW, ODD = {"number": {"max": 5}}, {"parity": {"one_of": ["odd"]}, "number": {"m
 
 
 @pytest.mark.parametrize("starts", [({"from_step": 2}, {"from_step": 4}), ({"from_epoch": 0.6}, {"from_epoch": 1.2})])
-def test_each_phase_passes_over_its_own_examples_also_across_a_resume(tmp_path, starts):
+def test_each_phase_iterates_over_its_examples_across_a_resume(tmp_path, starts):
     curriculum, log = [starts[0] | {"where": LOW}, starts[1] | {"where": ODD}], tmp_path / "log"
     config = toy_config(tmp_path / "parts", steps=6, curriculum=curriculum)
     for steps in (3, 6):
@@ -43,11 +43,11 @@ def scored(config, data, tmp_path):
     return base_only(config, data__path=folder, defaults__steps=4)
 
 
-def test_prepared_data_are_sifted_once_by_their_columns(scored, monkeypatch):
-    seen, sifted, all_columns = [], [], PreparedPart.all_columns
-    monkeypatch.setattr(PreparedPart, "all_columns", lambda part: sifted.append(1) or all_columns(part))
+def test_prepared_data_are_filtered_once_by_their_columns(scored, monkeypatch):
+    seen, reads, all_columns = [], [], PreparedPart.all_columns
+    monkeypatch.setattr(PreparedPart, "all_columns", lambda part: reads.append(1) or all_columns(part))
 
-    class Looking(Stage):
+    class RecordingStage(Stage):
         def build(self):
             return nn.Linear(8, 1)
 
@@ -60,9 +60,9 @@ def test_prepared_data_are_sifted_once_by_their_columns(scored, monkeypatch):
         {"from_step": 2, "where": {"score": {"min": 9.5}, "width": {"min": 16}}},
     ]
     for steps in (3, 4):
-        train(changed(scored, defaults__model=Looking, defaults__curriculum=phases, defaults__steps=steps))
+        train(changed(scored, defaults__model=RecordingStage, defaults__curriculum=phases, defaults__steps=steps))
     assert seen == [[0.5, 1, 1.5, 2, 2.5]] * 2 + [[9.5, 10, 10.5, 11, 11.5]] * 2
-    assert len(sifted) == 2
+    assert len(reads) == 2
 
 
 def test_a_phase_that_matches_nothing_is_refused_at_the_start(scored):

@@ -11,7 +11,7 @@ from workers.evaluation.features import FeatureNetwork
 from workers.evaluation.fid import frechet_distance, kernel_distance
 
 
-class AsGiven(torch.nn.Module):
+class Identity(torch.nn.Module):
     num_features = 24
 
     def forward(self, features):
@@ -24,23 +24,23 @@ def features(count, seed):
     return torch.randn(count, 24, generator=generator, dtype=torch.float64) @ mixing + seed / 10
 
 
-def by_torchmetrics(metric, drawn, real):
+def by_torchmetrics(metric, generated, real):
     metric.update(real, real=True)
-    metric.update(drawn, real=False)
+    metric.update(generated, real=False)
     return metric.compute()
 
 
 @pytest.mark.parametrize(("drawn", "real"), [(300, 1100), (10, 12)])
-def test_fid_agrees_with_torchmetrics_also_with_fewer_images_than_features(drawn, real):
-    first, second = features(drawn, 1), features(real, 2)
-    expected = by_torchmetrics(FrechetInceptionDistance(AsGiven()), first, second)
+def test_fid_agrees_with_torchmetrics_also_with_fewer_images_than_features(generated, real):
+    first, second = features(generated, 1), features(real, 2)
+    expected = by_torchmetrics(FrechetInceptionDistance(Identity()), first, second)
     assert frechet_distance(first, second) == pytest.approx(float(expected), rel=1e-6)
     assert frechet_distance(first, first) == pytest.approx(0, abs=1e-9)
 
 
 def test_kid_agrees_with_torchmetrics_on_one_subset_of_everything():
     first, second = features(1200, 1), features(1200, 2)
-    expected, _ = by_torchmetrics(KernelInceptionDistance(AsGiven(), subsets=2, subset_size=1200), first, second)
+    expected, _ = by_torchmetrics(KernelInceptionDistance(Identity(), subsets=2, subset_size=1200), first, second)
     assert kernel_distance(first, second) == pytest.approx(float(expected), rel=1e-9)
 
 
@@ -51,7 +51,7 @@ def test_kid_is_unbiased_for_sets_of_different_sizes():
 
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-SEEING = SMALL | {"image_size": 16, "patch_size": 8}
+VISION = SMALL | {"image_size": 16, "patch_size": 8}
 
 
 def features_of(source):
@@ -63,14 +63,14 @@ def features_of(source):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**SEEING)),  # it has no pooler
+        lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**VISION)),  # it has no pooler
         lambda: transformers.ResNetModel(transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1])),
         lambda: transformers.CLIPModel(
-            transformers.CLIPConfig(text_config=SMALL, vision_config=SEEING, projection_dim=16)
+            transformers.CLIPConfig(text_config=SMALL, vision_config=VISION, projection_dim=16)
         ),
     ],
 )
-def test_vision_models_give_features_that_no_random_weight_enters(build, tmp_path):
+def test_features_do_not_depend_on_randomly_initialised_weights(build, tmp_path):
     build().save_pretrained(tmp_path)
     (tmp_path / "preprocessor_config.json").write_text('{"size": 16, "image_mean": [0.4, 0.5, 0.6]}')
     torch.manual_seed(1)
@@ -81,7 +81,7 @@ def test_vision_models_give_features_that_no_random_weight_enters(build, tmp_pat
     assert not torch.equal(first[0], first[1])
 
 
-def test_a_model_that_sees_no_images_is_refused(encoder):
+def test_a_text_model_is_refused(encoder):
     with pytest.raises(UsageError, match=r"evaluation.network: cannot load .* or a vision model"):
         features_of(encoder)
 

@@ -46,7 +46,7 @@ def project(tmp_path):
     return write_config(folder / "cascade.yaml", config)
 
 
-def test_code_that_a_store_names_runs_only_on_the_users_word(project, tmp_path):
+def test_code_that_a_store_names_runs_only_if_trusted(project, tmp_path):
     train(project)
     (marker := tmp_path / "ran").unlink()
     # Whoever wrote the store may also have put code into its records.

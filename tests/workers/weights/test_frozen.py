@@ -38,7 +38,7 @@ def given_steps(store, stage, other):
     return [version.needs[other].step for version in reversed(versions_of(store, stage)) if version.needs]
 
 
-def test_each_job_gets_what_it_would_see_in_turns_and_records_it(tmp_path):
+def test_each_job_gets_the_weights_of_sequential_training_and_records_them(tmp_path):
     store, logs = tmp_path / "run", {name: tmp_path / name for name in "ab"}
     config = mutual(store, keep={"last": "all"})
     train(changed(config, **{f"stages__{name}__model": {"options": {"log": str(log)}} for name, log in logs.items()}))
@@ -70,7 +70,7 @@ def test_the_needed_step_is_where_a_stage_stands_when_all_take_turns(data):
     assert steps == {name: plan.steps for name, plan in start.plans.items()}
 
 
-def test_saving_on_the_way_damage_and_more_steps_change_no_weight(tmp_path):
+def test_mid_job_checkpoints_damage_and_more_steps_change_no_weight(tmp_path):
     train(mutual(tmp_path / "whole"))
     config = mutual(tmp_path / "parts", save_every=1e-9, keep={"last": 5})
     train(changed(config, stages__a__steps=9, stages__b__steps=3))
@@ -80,7 +80,7 @@ def test_saving_on_the_way_damage_and_more_steps_change_no_weight(tmp_path):
     assert checksums(tmp_path / "parts") == checksums(tmp_path / "whole")
 
 
-def test_versions_are_kept_for_a_stage_that_lags_and_no_longer(tmp_path, capsys):
+def test_checkpoints_are_kept_only_while_a_lagging_stage_needs_them(tmp_path, capsys):
     def one_way(store):
         return toy_config(store, {"name": "a"}, {"name": "b", "needs": "a"}, steps=8, steps_per_job=1, keep={"last": 2})
 
@@ -103,7 +103,7 @@ def test_an_import_is_kept_for_a_stage_that_needs_a_step_before_it(tmp_path):
     assert not is_needed(draft_after(None, "0", step=704, round=176))
 
 
-def test_a_stage_added_late_gets_the_nearest_kept_version_and_is_told(tmp_path, capsys):
+def test_a_stage_added_late_gets_the_nearest_kept_checkpoint_with_a_warning(tmp_path, capsys):
     config = toy_config(tmp_path / "run", {"name": "a"}, steps=4, steps_per_job=1, keep={"last": 2})
     train(config)
     train(config | {"stages": [{"name": "a"}, {"name": "b", "needs": "a"}]})
@@ -146,7 +146,7 @@ def test_a_stage_does_not_wait_for_ever_for_one_that_nobody_trains(tmp_path, mon
         train(mutual(tmp_path / "run"), stages=["a"])
 
 
-def test_two_commands_wait_for_each_others_versions(tmp_path, launch, monkeypatch):
+def test_two_commands_wait_for_each_others_checkpoints(tmp_path, launch, monkeypatch):
     monkeypatch.setattr(dependencies, "_POLL_SECONDS", 0.05)
     train(mutual(tmp_path / "whole"))
     other = launch("train", write_config(tmp_path / "cascade.yaml", mutual(tmp_path / "run")), "--stage", "b")

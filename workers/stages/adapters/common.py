@@ -20,7 +20,7 @@ def import_library(package: str) -> Any:
         ) from None
 
 
-def takes(kind: type) -> set[str]:
+def accepted_arguments(kind: type) -> set[str]:
     """Returns the names of a class's arguments, with those that it passes on to its base classes."""
     names = set[str]()
     for base in kind.__mro__[:-1]:
@@ -34,19 +34,19 @@ def takes(kind: type) -> set[str]:
 def check_arguments(library: Any, model: AdapterModel, key: str) -> None:
     """Refuses an argument that the library's classes do not take. `key` is the model's key in the config."""
     for section, name, given in (("unet", model.unet_class, model.unet), ("options", model.variant, model.options)):
-        known = takes(getattr(library, name))
+        known = accepted_arguments(getattr(library, name))
         if unknown := min(given.keys() - known, default=None):
             remedy = suggest(unknown, sorted(known))
             raise UsageError(f"{key}.{section}.{unknown}: {name} has no such argument. {remedy}")
 
 
-def construct(kind: type, key: str, given: Mapping[str, Any], *first: Any, **ours: Any) -> Any:
+def construct(kind: type, key: str, given: Mapping[str, Any], *first: Any, **defaults: Any) -> Any:
     """Calls the class with the arguments `given` under the config's `key`, and with those of `ours` that it takes."""
-    known = takes(kind)
+    known = accepted_arguments(kind)
     # The libraries tell one value from a value for each level by its being a tuple.
     arguments = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
     try:
-        return kind(*first, **{name: value for name, value in ours.items() if name in known} | arguments)
+        return kind(*first, **{name: value for name, value in defaults.items() if name in known} | arguments)
     except (AssertionError, TypeError, ValueError, NotImplementedError) as error:
         cause = str(error).strip() or f"it failed `{_last_line(error)}`"
         raise UsageError(f"{key}: {kind.__name__} refuses its arguments: {cause}. Correct them.") from error

@@ -39,7 +39,7 @@ class ImagenStage(Stage):
         self._model = model
         self._library = imagen_pytorch()
         check_arguments(self._library, self._model, key)
-        self._made: tuple[nn.Module, Any] | None = None
+        self._cached: tuple[nn.Module, Any] | None = None
 
     @functools.cached_property
     def _number(self) -> int:
@@ -73,7 +73,7 @@ class ImagenStage(Stage):
     def _imagen(self, unet: nn.Module) -> Any:
         """Returns the library's model around this UNet, with placeholders for the other UNets."""
         device, context = next(unet.parameters()).device, self.context
-        if self._made is None or self._made[0] is not unet or self._made[1].device != device:
+        if self._cached is None or self._cached[0] is not unet or self._cached[1].device != device:
             unets = [self._library.NullUnet().to(device) for _ in self._cascade]
             for placeholder in unets[1:]:
                 placeholder.lowres_cond = True
@@ -89,9 +89,9 @@ class ImagenStage(Stage):
                 condition_on_text=context.text_dim is not None,
                 text_embed_dim=context.text_dim or _DEFAULT_TEXT_DIM,
             )
-            self._made = unet, imagen
-        self._made[1].training = unet.training  # sampling ends by putting all of it back into this mode
-        return self._made[1]
+            self._cached = unet, imagen
+        self._cached[1].training = unet.training  # sampling ends by putting all of it back into this mode
+        return self._cached[1]
 
     def _text(self, captions: Any, text: Tensor | None) -> dict[str, Tensor]:
         if text is None:
