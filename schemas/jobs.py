@@ -51,9 +51,9 @@ class WorkerConfig(Record):
             if by_protocol and len(protocols) == 1:
                 return dict(self.data_options.get(protocols[0], {}))
             return self.data_options
-        ours, is_url, _ = self.store.partition("://")
-        suits = protocols[-1] == ours if is_url else protocols[-1] not in ("http", "https", "hf")
-        if not suits:
+        store_protocol, is_url, _ = self.store.partition("://")
+        applies = protocols[-1] == store_protocol if is_url else protocols[-1] not in ("http", "https", "hf")
+        if not applies:
             return {}
         return self.storage_options if len(protocols) == 1 else {protocols[-1]: self.storage_options}
 

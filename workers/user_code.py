@@ -6,6 +6,7 @@ import importlib
 import importlib.abc
 import importlib.util
 import inspect
+import itertools
 import pickle
 import sys
 import sysconfig
@@ -35,18 +36,18 @@ def code_of(config: Config) -> Code:
 def gather(plugins: Mapping[str, Plugin]) -> Code:
     code = Code()
     for key, plugin in plugins.items():
-        module_name, _, name = plugin.target.rpartition(":")
+        location, _, name = plugin.target.rpartition(":")
         files = _SourceCollector(code, key)
-        if module_name.endswith(".py"):
-            module_name = files.add_file(Path(module_name))
-        elif module_name != "__main__":
-            files.add_importable(module_name)
+        if location.endswith(".py"):
+            location = files.add_file(Path(location))
+        elif location != "__main__":
+            files.add_importable(location)
         elif isinstance(plugin.target, LiveTarget):
             files.add_modules_beside_main()
         if isinstance(plugin.target, LiveTarget):
             code.live[key] = plugin.target.value
         else:
-            code.targets[key] = (module_name, name)
+            code.targets[key] = (location, name)
     return code
 
 
@@ -86,7 +87,8 @@ class _SourceCollector:
 
     def add_importable(self, name: str) -> None:
         """An installed one is expected on every node."""
-        loaded, top = getattr(sys.modules.get(name), "__file__", None), name.partition(".")[0]
+        loaded = getattr(sys.modules.get(name), "__file__", None)
+        top = name.partition(".")[0]
         if loaded:
             depth = name.count(".") + (Path(loaded).name == _PACKAGE_FILE)
             roots = list(Path(loaded).absolute().parents)[depth : depth + 1]
@@ -94,7 +96,7 @@ class _SourceCollector:
             roots = [Path(path).parent for path in spec.submodule_search_locations or filter(None, [spec.origin])]
         else:
             roots = []
-        for root in (root for root in roots if not _is_installed(root)):
+        for root in itertools.filterfalse(_is_installed, roots):
             self._add_from(root, name)
 
     def add_modules_beside_main(self) -> None:
@@ -181,7 +183,8 @@ def _install(code: Code) -> None:
         for name in list(filter(_is_shipped, _importer.modules)):
             del sys.modules[name]
         sys.path[:] = [folder for folder in sys.path if folder not in _importer.folders]
-        _importer.modules, _importer.folders = code.modules, [f for f in code.folders if f not in sys.path]
+        _importer.modules = code.modules
+        _importer.folders = [folder for folder in code.folders if folder not in sys.path]
         sys.path.extend(_importer.folders)
 
 
@@ -189,7 +192,7 @@ def create(code: Code, key: str, plugin: Plugin, options: Mapping[str, Any] | No
     """Calls the target that stands under this config key. `options` replace some of its own."""
     if key not in code.live and key not in code.targets:
         raise UsageError(
-            f"{key}: the run names the code {plugin.target}, which is not run without your word. "
+            f"{key}: the run names the code {plugin.target}, which only runs if you trust it. "
             "Open the run by its config file, or add --trust-code (`trust_code=True`) if you trust its author."
         )
     arguments = plugin.options | dict(options or {})
@@ -202,13 +205,12 @@ def create(code: Code, key: str, plugin: Plugin, options: Mapping[str, Any] | No
     except UsageError:
         raise
     except Exception as error:
-        ours = {module.path for module in code.modules.values()}
-        lines = [
-            f" at {f.filename}:{f.lineno}" for f in traceback.extract_tb(error.__traceback__) if f.filename in ours
-        ]
+        paths = {module.path for module in code.modules.values()}
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in paths]
+        where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
         remedy = "Install it wherever the stage runs" if isinstance(error, ModuleNotFoundError) else "Correct that"
         raise UsageError(
-            f"{key}: {plugin.target} raised {type(error).__name__}{''.join(lines[-1:])}: {str(error).rstrip('.')}. "
+            f"{key}: {plugin.target} raised {type(error).__name__}{where}: {str(error).rstrip('.')}. "
             f"{remedy}; `cascade train --debug` shows the traceback."
         ) from error
 
@@ -218,16 +220,14 @@ def _target(code: Code, key: str) -> Any:
         if isinstance(code.live[key], bytes):  # from this command's own driver
             code.live[key] = pickle.loads(code.live[key])
         return code.live[key]
-    module_name, name = code.targets[key]
-    module = importlib.import_module(module_name)
+    location, name = code.targets[key]
+    module = importlib.import_module(location)
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:
-        own = [known for known, value in vars(module).items() if getattr(value, "__module__", None) == module_name]
-        remedy = suggest(name, own) if own else "Define it there."
-        raise UsageError(
-            f"{key}.target: {getattr(module, '__file__', module_name)} has no `{name}`. {remedy}"
-        ) from None
+        defined = [known for known, value in vars(module).items() if getattr(value, "__module__", None) == location]
+        remedy = suggest(name, defined) if defined else "Define it there."
+        raise UsageError(f"{key}.target: {getattr(module, '__file__', location)} has no `{name}`. {remedy}") from None
 
 
 def _check_arguments(target: Callable[..., Any], arguments: Mapping[str, Any], key: str) -> None:

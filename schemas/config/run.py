@@ -128,18 +128,20 @@ class Cascade(Section):
             raise KeyProblem("preview.prompts", "cannot be used with `text: null`. Remove one of them.")
         self._check_embeddings()
         for stage in self.stages:
-            if stage.early_stopping and stage.early_stopping.metric == TRAINING_LOSS:
-                raise KeyProblem(
-                    f"stages.{stage.name}.early_stopping.metric", "there is no metric 'loss'. Use validation_loss."
-                )
-            for key, metric in stage.deciding_metrics().items():
-                others = [TRAINING_LOSS] if key == "keep.best" else []
-                # A custom stage's own metrics are checked once its code is loaded.
-                if not stage.model.runs_user_code and (problem := unknown_metric(metric, others)):
-                    raise KeyProblem(f"stages.{stage.name}.{key}", problem)
-                if problem := self._why_not_measured(stage, metric_name(metric)):
-                    raise KeyProblem(f"stages.{stage.name}.{key}", f"{metric} {problem}, or name another metric.")
+            self._check_metrics(stage)
         return self
+
+    def _check_metrics(self, stage: StageConfig) -> None:
+        prefix = f"stages.{stage.name}"
+        if stage.early_stopping and stage.early_stopping.metric == TRAINING_LOSS:
+            raise KeyProblem(f"{prefix}.early_stopping.metric", "there is no metric 'loss'. Use validation_loss.")
+        for key, metric in stage.deciding_metrics().items():
+            others = [TRAINING_LOSS] if key == "keep.best" else []
+            # A custom stage's own metrics are checked once its code is loaded.
+            if not stage.model.runs_user_code and (problem := unknown_metric(metric, others)):
+                raise KeyProblem(f"{prefix}.{key}", problem)
+            if problem := self._why_not_measured(stage, metric_name(metric)):
+                raise KeyProblem(f"{prefix}.{key}", f"{metric} {problem}, or name another metric.")
 
     def _why_not_measured(self, stage: StageConfig, name: str) -> str | None:
         if self.evaluation is None:
@@ -148,8 +150,7 @@ class Cascade(Section):
             return "needs the run's images, and this stage has a `dataset`. Compute it in `validate`"
         if kind_of_score(name) == "quality" and name.removeprefix(CASCADE_PREFIX) not in self.evaluation.metrics:
             return f"is not measured. Add {name.removeprefix(CASCADE_PREFIX)} to `evaluation.metrics`"
-        ends_cascade = stage.upsamples and all(other.upsamples != stage.name for other in self.stages)
-        if name.startswith(CASCADE_PREFIX) and not ends_cascade:
+        if name.startswith(CASCADE_PREFIX) and not self.ends_cascade(stage.name):
             return "belongs to the last upsampler. Move it there"
         if name == "psnr" and not (stage.upsamples and self.evaluation.psnr_images):
             return "is for upsamplers, with `evaluation.psnr_images` above 0. Move it to one"
@@ -158,17 +159,13 @@ class Cascade(Section):
         return None
 
     def _check_embeddings(self) -> None:
-        feeds = [self.sources_of(stage.name) for stage in self.stages_on_data]
-        own = {
-            bool(source.embeddings)
-            for sources_of in feeds
-            for source in (*sources_of.training, *sources_of.validation.values())
-        }
-        if self.text is None and True in own:
+        by_stage = [self.sources_of(stage.name) for stage in self.stages_on_data]
+        sources = [source for sets in by_stage for source in (*sets.training, *sets.validation.values())]
+        if self.text is None and any(source.embeddings for source in sources):
             raise KeyProblem(
                 "data.embeddings", "cannot be used with `text: null`. Write `text: {encoder: null, dim: N}`."
             )
-        if self.text and self.text.encoder is None and False in own:
+        if self.text and self.text.encoder is None and not all(source.embeddings for source in sources):
             raise KeyProblem("text.encoder", "is null, so every source needs `data.embeddings`. Set one of them.")
         if self.text and self.text.encoder is None and self.preview and self.preview.prompts:
             raise KeyProblem("preview.prompts", "cannot be encoded with `text.encoder: null`. Remove them.")
@@ -191,6 +188,10 @@ class Cascade(Section):
             if stage.name == name:
                 return stage
         raise UsageError(f"There is no stage '{name}'. {suggest(name, (s.name for s in self.stages))}")
+
+    def ends_cascade(self, name: str) -> bool:
+        """Returns whether the stage is an upsampler that no other stage upsamples."""
+        return bool(self.stage(name).upsamples) and all(other.upsamples != name for other in self.stages)
 
     def chain(self, name: str) -> list[StageConfig]:
         """The stages that an image passes through, from a base stage up to `name`."""
@@ -251,7 +252,7 @@ def _check_order(stages: list[StageConfig]) -> None:
     waits = {stage.name: stage.waits_for for stage in stages}
     for stage in stages:
         for key, others in (("after", stage.after), ("init_from.stage", stage.waits_for), ("needs", stage.needs)):
-            for other in (other for other in others if other not in waits):
+            if (other := next((name for name in others if name not in waits), None)) is not None:
                 raise KeyProblem(f"stages.{stage.name}.{key}", f"there is no stage '{other}'. {suggest(other, waits)}")
     try:
         graphlib.TopologicalSorter(waits).prepare()
@@ -273,8 +274,7 @@ def _check_needs(stages: dict[str, StageConfig]) -> None:
         if not stage.model.runs_user_code and not stage.callbacks and stage.needs.keys() - {stage.upsamples}:
             raise KeyProblem(key, "has no effect on this model. For an order of training, use `after`.")
         for other in map(stages.__getitem__, stage.needed):
-            source = other.init_from.stage if other.init_from and other.init_from.path is None else None
-            if source and source not in before(stage.name):
+            if (source := other.init_stage) and source not in before(stage.name):
                 raise KeyProblem(
                     key, f"'{other.name}' has no weights until '{source}' has finished. Add it to `after`."
                 )
@@ -287,8 +287,10 @@ def _with_defaults(stage: Any, defaults: dict[str, Any]) -> Any:
         return stage
     overruled = {key for pair in ALTERNATIVES if any(key in stage for key in pair) for key in pair}
     usual = kind_of(defaults.get("model"))
-    overruled |= {"model"} if kind_of(stage.get("model"), usual) != usual else set()
-    overruled |= {"data"} if stage.get("dataset") else {"dataset"} if stage.get("data") else set()
+    if kind_of(stage.get("model"), usual) != usual:
+        overruled.add("model")
+    if stage.get("dataset") or stage.get("data"):
+        overruled.add("data" if stage.get("dataset") else "dataset")
     return merged({key: value for key, value in defaults.items() if key not in overruled}, stage)
 
 

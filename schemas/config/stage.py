@@ -252,12 +252,8 @@ class StageConfig(Section):
         if self.dataset and self.data:
             raise KeyProblem("data", "cannot be combined with `dataset`, which replaces it. Remove one of them.")
         if not self.image_size and (self.has_image_batches or self.upsamples):
-            remedy = (
-                "Add it"
-                if self.dataset or self.model.takes_images
-                else "Add it, or give the stage a `dataset` of its own"
-            )
-            raise KeyProblem("image_size", f"is missing, or 0. {remedy}.")
+            other = "" if self.dataset or self.model.takes_images else ", or give the stage a `dataset` of its own"
+            raise KeyProblem("image_size", f"is missing, or 0. Add it{other}.")
         if self.init_from and self.init_from.path is None and self.init_from.stage in (None, self.name):
             raise KeyProblem("init_from", "names nothing. Give a `path`, or another `stage` of this run.")
         if self.crop_size and self.crop_size > self.image_size:
@@ -290,10 +286,14 @@ class StageConfig(Section):
         return self.needs
 
     @property
+    def init_stage(self) -> str | None:
+        """The stage of this run whose final weights this one starts from."""
+        return self.init_from.stage if self.init_from and self.init_from.path is None else None
+
+    @property
     def waits_for(self) -> list[str]:
         """`after`, and the stage of this run that it starts from."""
-        source = self.init_from.stage if self.init_from and self.init_from.path is None else None
-        return list(dict.fromkeys(filter(None, [*self.after, source])))
+        return list(dict.fromkeys(filter(None, [*self.after, self.init_stage])))
 
     def plugins(self) -> dict[str, Plugin]:
         """The user's code that it names, by config key."""

@@ -95,7 +95,8 @@ def with_recorded_defaults(
 
     Only the stages in `trained` keep theirs, since one without a checkpoint has nothing to go on with.
     """
-    raw, kept = given_keys(config), dict[str, Any]()
+    raw = given_keys(config)
+    kept: dict[str, Any] = {}
     if trained:
         _inherit(config, recorded, raw, "", kept)
     for stage, section in zip(config.stages, raw["stages"], strict=True):

@@ -27,6 +27,13 @@ EmbeddingMode = Literal["cached", "computed"]
 Hex = Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
+# Two starts that differ only in these stage keys may continue each other's checkpoints.
+_NOT_IN_RECIPE = (
+    {"steps", "epochs", "steps_per_job", "epochs_per_job", "early_stopping", "after", "init_from"}
+    | {"devices", "threads", "gpu_type", "resources", "retries", "watchdog"}
+    | {"micro_batch_size", "gradient_checkpointing", "compile", "shard_optimizer", "sampling", "keep", "save_every"}
+)
+
 
 def digest(value: Any) -> str:
     """A short, stable name for anything that JSON can hold."""
@@ -57,7 +64,7 @@ class Encoder(Record):
     @property
     def identity(self) -> list[str | int]:
         """All that an embedding depends on, beside its caption."""
-        return [self.revision, self.max_tokens, *([] if self.lowercase else ["cased"])]
+        return [self.revision, self.max_tokens] if self.lowercase else [self.revision, self.max_tokens, "cased"]
 
 
 def example_spec(config: Cascade, name: str, encoder: Encoder | None) -> ExampleSpec:
@@ -142,23 +149,10 @@ class Start(Record):
 
     def recipe(self, stage: str) -> str:
         """Equal for two starts whose jobs may continue each other's work on this stage."""
-        incidental = {"steps", "epochs", "steps_per_job", "epochs_per_job", "devices", "threads"}
-        incidental |= {
-            "micro_batch_size",
-            "gradient_checkpointing",
-            "compile",
-            "sampling",
-            "keep",
-            "save_every",
-            "init_from",
-        }
-        incidental |= {"gpu_type", "resources", "shard_optimizer", "after", "retries", "watchdog", "early_stopping"}
-        settings = self.config.stage(stage)
-        incidental |= set() if settings.data else {"data"}
+        config = self.config.stage(stage)
+        ignored = _NOT_IN_RECIPE if config.data else _NOT_IN_RECIPE | {"data"}
         paths = [source.path for source in self.config.sources_of(stage).training]
-        return digest(
-            [self.config.seed, paths, without_newer_keys(settings.model_dump(mode="json", exclude=incidental))]
-        )
+        return digest([self.config.seed, paths, without_newer_keys(config.model_dump(mode="json", exclude=ignored))])
 
 
 class VersionId(Record):

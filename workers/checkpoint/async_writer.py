@@ -16,7 +16,8 @@ from workers.store.retention import prune
 
 class AsyncCheckpointWriter:
     def __init__(self, run: RunStore, stage: str, emit: Callable[[Event], None]) -> None:
-        self._run, self._store = run, run.stage(stage)
+        self._run = run
+        self._store = run.stage(stage)
         self._emit = emit
         self._thread = ThreadPoolExecutor(1)
         self._upload: Future[Version | None] | None = None
@@ -39,33 +40,32 @@ class AsyncCheckpointWriter:
         upload, self._upload = self._upload, None
         return upload is None or upload.result() is not None
 
-    def submit(self, metadata: Version, snapshot: Snapshot, metrics: list[StepMetrics], start: Start) -> None:
-        self._emit(Uploading(stage=metadata.stage, step=metadata.step))
-        self._upload = self._thread.submit(self._publish, metadata, snapshot, metrics, start)
+    def submit(self, record: Version, snapshot: Snapshot, metrics: list[StepMetrics], start: Start) -> None:
+        self._emit(Uploading(stage=record.stage, step=record.step))
+        self._upload = self._thread.submit(self._publish, record, snapshot, metrics, start)
 
-    def _publish(
-        self, metadata: Version, snapshot: Snapshot, metrics: list[StepMetrics], start: Start
-    ) -> Version | None:
+    def _publish(self, record: Version, snapshot: Snapshot, metrics: list[StepMetrics], start: Start) -> Version | None:
         try:
             for blob, tensors in snapshot.items():
                 if name := tensors.first_nonfinite():
                     raise Diverged(
-                        f"it diverged: {name} ({blob}) was not finite at step {metadata.step}, so that step was "
+                        f"it diverged: {name} ({blob}) was not finite at step {record.step}, so that step was "
                         "not published. Lower `optimizer.lr`."
                     )
-            version = self._run.stage(metadata.stage, start.writer).publish(metadata, writers(snapshot), metrics)
+            version = self._run.stage(record.stage, start.writer).publish(record, writers(snapshot), metrics)
         except CommitConflict as conflict:
-            self._emit(CommitLost(stage=metadata.stage, winner=conflict.winner))
+            self._emit(CommitLost(stage=record.stage, winner=conflict.winner))
             return None
         except Exception as error:
-            self._emit(StageFailed(stage=metadata.stage, failure=describe_failure(error)))
+            self._emit(StageFailed(stage=record.stage, failure=describe_failure(error)))
             return None
         self._emit(Committed(version=version))
         try:
-            keep, needed = start.config.stage(metadata.stage).keep, still_needed(self._run, start, metadata.stage)
-            prune(self._store, version, keep, needed, start.pinned.get(metadata.stage, 0))
+            keep = start.config.stage(record.stage).keep
+            needed = still_needed(self._run, start, record.stage)
+            prune(self._store, version, keep, needed, start.pinned.get(record.stage, 0))
         except Exception as error:  # the version is safe, and the next commit prunes again
-            logger.warning(f"Could not delete old checkpoints of '{metadata.stage}': {error}")
+            logger.warning(f"Could not delete old checkpoints of '{record.stage}': {error}")
         return version
 
     def close(self) -> None:

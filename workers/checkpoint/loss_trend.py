@@ -15,7 +15,7 @@ _MAX_SPIKE = 30
 _RISE_FROM_SCRATCH, _RISE, _UNMISTAKABLE_RISE = 1.25, 2, 10
 # An untrained denoiser's loss is at least this. A trained one's can be near zero in one step, by chance.
 _UNTRAINED_LOSS = 0.5
-_MAX_HEALTHY_RATIO, _LEARNING_AGAIN_RATIO = 1.15, 0.75
+_HEALTHY_RATIO, _RECOVERY_RATIO = 1.15, 0.75
 
 
 def update_loss_trend(start: Start, name: str, parent: Version | None, steps: Sequence[StepMetrics]) -> LossTrend:
@@ -38,13 +38,11 @@ def update_loss_trend(start: Start, name: str, parent: Version | None, steps: Se
 
 
 def _is_healthy(version: Version) -> bool:
-    if version.trend is None or version.trend.lowest is None:
+    trend = version.trend
+    if trend is None or trend.lowest is None:
         return not version.blow_up
     # The average lags, so the job's own mean counts too.
-    return (
-        not version.blow_up
-        and max(version.trend.recent, version.loss or 0) <= _MAX_HEALTHY_RATIO * version.trend.lowest
-    )
+    return not version.blow_up and max(trend.recent, version.loss or 0) <= _HEALTHY_RATIO * trend.lowest
 
 
 def _limit(trend: LossTrend, config: StageConfig) -> float:
@@ -68,7 +66,7 @@ def _after_step(trend: LossTrend, config: StageConfig, step: int, loss: float) -
     blow_up, lowest = trend.blow_up, trend.lowest
     if blow_up and not blow_up.recovered:
         # Without a healthy checkpoint, the loss before was that of no training, which a dead network reaches too.
-        goal = blow_up.loss_before * (_MAX_HEALTHY_RATIO if trend.last_healthy else _LEARNING_AGAIN_RATIO)
+        goal = blow_up.loss_before * (_HEALTHY_RATIO if trend.last_healthy else _RECOVERY_RATIO)
         recovered = examples >= MIN_LOSS_EXAMPLES and recent <= goal
         blow_up = blow_up.model_copy(update={"peak": max(blow_up.peak, loss), "recovered": recovered})
     elif recent > limit:

@@ -43,7 +43,8 @@ def checkpoint_metadata(
     spared = parent.spared if parent else []
     if not metrics:  # weights to start from, which training must beat to be the best
         spared = [*spared, identity]
-        last_due |= {"validation": identity} if start.config.evaluation else {}
+        if start.config.evaluation:
+            last_due["validation"] = identity
     return Version(
         **position.model_dump(),
         **identity.model_dump(),
@@ -81,6 +82,6 @@ def conflict_with(version: Version, start: Start) -> str | None:
     if version.recipe != start.recipe(version.stage):
         return (
             f"another writer ({writer}) is training it with different settings, and has published "
-            f"version {version.number}. Stop that command, or give this one a store of its own."
+            f"checkpoint {version.number}. Stop that command, or give this one a store of its own."
         )
     return None

@@ -89,9 +89,10 @@ def writers(snapshot: Snapshot) -> dict[str, BlobWriter]:
     return {name: tensors.save for name, tensors in snapshot.items()}
 
 
+def read_tensors(store: StageStore, version: Version, blob: str) -> Tensors:
+    with store.blob(version, blob) as path:
+        return Tensors.load(path)
+
+
 def read_snapshot(store: StageStore, version: Version, blobs: Iterable[str]) -> Snapshot:
-    snapshot = {}
-    for name in blobs:
-        with store.blob(version, name) as path:
-            snapshot[name] = Tensors.load(path)
-    return snapshot
+    return {blob: read_tensors(store, version, blob) for blob in blobs}

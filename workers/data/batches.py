@@ -41,7 +41,7 @@ class Batch:
     columns: Sequence[Mapping[str, Any]] = ()
     """For a custom stage, each example's other columns."""
     to_encode: Mapping[int, str] = field(default_factory=dict)
-    """The captions that have no cached embedding, by their places in the batch."""
+    """The captions that have no cached embedding, by their indices in the batch."""
 
     @classmethod
     def blank(cls, example: ExampleSpec) -> "Batch":
@@ -65,10 +65,10 @@ class Batch:
         low, text = (None if t is None else move(t) for t in (self.low_pixels, self.text))
         return replace(self, pixels=move(self.pixels), low_pixels=low, text=text)
 
-    def part(self, places: slice) -> "Batch":
+    def part(self, indices: slice) -> "Batch":
         """Of a batch that is encoded."""
-        lists = {name: getattr(self, name)[places] for name in ("positions", "seeds", "captions", "columns")}
-        return replace(self._map_tensors(lambda tensor: tensor[places]), **lists)
+        lists = {name: getattr(self, name)[indices] for name in ("positions", "seeds", "captions", "columns")}
+        return replace(self._map_tensors(lambda tensor: tensor[indices]), **lists)
 
     def pinned_for(self, device: torch.device) -> "Batch":
         if device.type != "cuda":
@@ -87,8 +87,8 @@ class Batch:
             return self
         text = encode(list(self.to_encode.values())).half()
         if self.text is not None:
-            places = torch.tensor(list(self.to_encode), device=text.device)
-            text = self.text.to(text.device).index_copy(0, places, text)
+            indices = torch.tensor(list(self.to_encode), device=text.device)
+            text = self.text.to(text.device).index_copy(0, indices, text)
         return replace(self, text=text, to_encode={})
 
 
@@ -110,28 +110,26 @@ class BatchItem(NamedTuple):
     columns: Mapping[str, Any]
 
 
-def collate_items(
-    items: Sequence[BatchItem], positions: range, key: Sequence[int | str], encoder: Encoder | None
-) -> Batch:
-    lows = [example.low_resolution for example in items if example.low_resolution is not None]
-    to_encode = {index: example.text for index, example in enumerate(items) if isinstance(example.text, str)}
+def collate(items: Sequence[BatchItem], positions: range, key: Sequence[int | str], encoder: Encoder | None) -> Batch:
+    lows = [item.low_resolution for item in items if item.low_resolution is not None]
+    to_encode = {index: item.text for index, item in enumerate(items) if isinstance(item.text, str)}
     return Batch(
         positions=positions,
         seeds=[derive(*key, position, "example") for position in positions],
-        pixels=_stack([example.image for example in items]),
+        pixels=_stack([item.image for item in items]),
         low_pixels=_stack(lows) if lows else None,
         text=_cached_text(items, encoder) if encoder and len(to_encode) < len(items) else None,
-        captions=[example.caption for example in items],
-        columns=[example.columns for example in items],
+        captions=[item.caption for item in items],
+        columns=[item.columns for item in items],
         to_encode=to_encode,
     )
 
 
 def _cached_text(items: Sequence[BatchItem], encoder: Encoder) -> Tensor:
     text = np.zeros((len(items), encoder.max_tokens * encoder.dim), np.float16)
-    for index, example in enumerate(items):
-        if isinstance(example.text, bytes):
-            text[index] = np.frombuffer(example.text, np.float16)
+    for index, item in enumerate(items):
+        if isinstance(item.text, bytes):
+            text[index] = np.frombuffer(item.text, np.float16)
     return torch.from_numpy(text).view(len(items), encoder.max_tokens, encoder.dim)
 
 

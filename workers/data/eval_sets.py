@@ -78,8 +78,9 @@ def prepared_eval_set(
     sets = {TRAINING_SET: dataset.training[stage]} | dataset.held_out[stage]
     if name not in sets:
         raise UsageError(f"Stage '{stage}' has no set '{name}'. {suggest(name, sets)}")
-    stream, size = ExampleStream(data, spec, fixed_set=name), str(spec.config.image_size)
+    stream = ExampleStream(data, spec, fixed_set=name)
     parts = [(chosen.mask.sha256, dataset.parts[chosen.part].contents) for chosen in sets[name]]
+    size = str(spec.config.image_size)
     source = digest([[(mask, part["captions"], part[size]) for mask, part in parts], stream.weights])
     count = sum(chosen.count for chosen in sets[name])
     return EvalSet(name, stream, count, source, spec.start.encoder, encode, data, readers)

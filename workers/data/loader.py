@@ -19,7 +19,10 @@ from workers.data.streams import ExampleStream
 from workers.data.user_dataset import DatasetStream, open_dataset
 from workers.runtime.process import init_child_process
 
-_INITIAL_PREFETCH_STEPS = 3
+READ_CONCURRENCY = 16
+_INITIAL_STEPS_AHEAD = 3
+_STEPS_AHEAD, _MAX_STEPS_AHEAD = 4, 24
+_PREFETCH_BYTES = 2**27
 
 
 class MicroBatches(NamedTuple):
@@ -32,9 +35,9 @@ class MicroBatches(NamedTuple):
 class BatchSource(Protocol):
     steps_ahead: int
 
-    def load(self, micro_batches: MicroBatches) -> list[Any]: ...
+    def load(self, step: MicroBatches) -> list[Any]: ...
 
-    def submit(self, micro_batches: MicroBatches) -> Future[list[Any]]: ...
+    def submit(self, step: MicroBatches) -> Future[list[Any]]: ...
 
     def close(self) -> None: ...
 
@@ -53,29 +56,27 @@ class Loader:
     def _encoded(self, batches: list[Any]) -> list[Any]:
         return [batch.encoded(self._encode) if isinstance(batch, Batch) else batch for batch in batches]
 
-    def load(self, micro_batches: MicroBatches) -> list[Any]:
-        return self._encoded(self._source.load(micro_batches))
+    def load(self, step: MicroBatches) -> list[Any]:
+        return self._encoded(self._source.load(step))
 
-    def prefetch(self, micro_batches_after: Callable[[int], MicroBatches]) -> None:
+    def prefetch(self, step_at: Callable[[int], MicroBatches]) -> None:
         """Begins on the first steps' batches, which are the slowest, while the model is being built."""
-        for micro_batches in map(micro_batches_after, range(min(self._source.steps_ahead, _INITIAL_PREFETCH_STEPS))):
-            self._prefetched[micro_batches] = self._prefetched.get(micro_batches) or self._source.submit(micro_batches)
+        for step in map(step_at, range(min(self._source.steps_ahead, _INITIAL_STEPS_AHEAD))):
+            self._prefetched[step] = self._prefetched.get(step) or self._source.submit(step)
 
-    def step(self, micro_batches_after: Callable[[int], MicroBatches]) -> list[Any]:
+    def step(self, step_at: Callable[[int], MicroBatches]) -> list[Any]:
         """`passes_after` gives the passes of the step that lies so many steps ahead."""
         began = time.monotonic()
-        wanted = list(map(micro_batches_after, range(self._source.steps_ahead + 1)))
+        wanted = list(map(step_at, range(self._source.steps_ahead + 1)))
         for stale in self._prefetched.keys() - set(wanted):
             self._prefetched.pop(stale).cancel()
-        future, batches = self._prefetched.pop(wanted[0], None), None
+        batches = None
         with contextlib.suppress(StoreError):  # it may have failed long ago, in an outage that has passed
-            batches = future.result() if future else None
+            if future := self._prefetched.pop(wanted[0], None):
+                batches = future.result()
         batches = batches or self._source.load(wanted[0])
         # Only now, so that a first step does not queue behind the later ones.
-        self._prefetched = {
-            micro_batches: self._prefetched.get(micro_batches) or self._source.submit(micro_batches)
-            for micro_batches in wanted[1:]
-        }
+        self._prefetched = {step: self._prefetched.get(step) or self._source.submit(step) for step in wanted[1:]}
         self.waited += time.monotonic() - began
         return self._encoded(batches)
 
@@ -83,33 +84,26 @@ class Loader:
         self._source.close()
 
 
-_STEPS_AHEAD, _MAX_STEPS_AHEAD = 4, 24
-_PREFETCH_BYTES = 2**27
-READ_CONCURRENCY = 16
-
-
 class PreparedBatchSource:
     def __init__(
         self, stream_of: Callable[[int | None], ExampleStream], device: torch.device, step_bytes: int, *, slow: bool
     ) -> None:
         # Fetches come in bursts, which small batches can afford to ride out.
-        self.steps_ahead = (
-            min(max(_PREFETCH_BYTES // step_bytes, _STEPS_AHEAD), _MAX_STEPS_AHEAD) if slow else _STEPS_AHEAD
-        )
-        self._stream_of, self._device = functools.lru_cache(2)(stream_of), device
+        fitting = min(max(_PREFETCH_BYTES // step_bytes, _STEPS_AHEAD), _MAX_STEPS_AHEAD)
+        self.steps_ahead = fitting if slow else _STEPS_AHEAD
+        self._stream_of = functools.lru_cache(2)(stream_of)
+        self._device = device
         self._steps = ThreadPoolExecutor(_STEPS_AHEAD if slow else 1)
         self._readers = ThreadPoolExecutor(READ_CONCURRENCY) if slow else None
 
-    def _load(self, stream: ExampleStream, micro_batches: MicroBatches) -> list[Any]:
-        return [
-            stream.batch(positions, self._readers).pinned_for(self._device) for positions in micro_batches.positions
-        ]
+    def _load(self, stream: ExampleStream, step: MicroBatches) -> list[Any]:
+        return [stream.batch(positions, self._readers).pinned_for(self._device) for positions in step.positions]
 
-    def load(self, micro_batches: MicroBatches) -> list[Any]:
-        return self._load(self._stream_of(micro_batches.phase), micro_batches)
+    def load(self, step: MicroBatches) -> list[Any]:
+        return self._load(self._stream_of(step.phase), step)
 
-    def submit(self, micro_batches: MicroBatches) -> Future[list[Any]]:
-        return self._steps.submit(self._load, self._stream_of(micro_batches.phase), micro_batches)
+    def submit(self, step: MicroBatches) -> Future[list[Any]]:
+        return self._steps.submit(self._load, self._stream_of(step.phase), step)
 
     def close(self) -> None:
         for pool in filter(None, (self._steps, self._readers)):
@@ -123,15 +117,16 @@ class _DatasetReader:
             lambda phase: DatasetStream(dataset, spec, phase=phase, drops_captions=drops_captions)
         )
 
-    def load(self, micro_batches: MicroBatches) -> list[Any]:
-        return list(map(self._stream_of(micro_batches.phase).batch, micro_batches.positions))
+    def load(self, step: MicroBatches) -> list[Any]:
+        return list(map(self._stream_of(step.phase).batch, step.positions))
 
 
 class DatasetBatchSource:
     """Never in threads, which would share the global generators with the model."""
 
     def __init__(self, spec: StageSpec, workers: int, *, drops_captions: bool) -> None:
-        self._arguments, self.steps_ahead = (spec, drops_captions), 2 * workers
+        self.steps_ahead = 2 * workers
+        self._arguments = (spec, drops_captions)
         self._pool: Any = None
         if workers:
             from loky import ProcessPoolExecutor
@@ -145,11 +140,11 @@ class DatasetBatchSource:
     def _reader(self) -> _DatasetReader:
         return _DatasetReader(*self._arguments)
 
-    def load(self, micro_batches: MicroBatches) -> list[Any]:
-        return self.submit(micro_batches).result() if self._pool else self._reader.load(micro_batches)
+    def load(self, step: MicroBatches) -> list[Any]:
+        return self.submit(step).result() if self._pool else self._reader.load(step)
 
-    def submit(self, micro_batches: MicroBatches) -> Future[list[Any]]:
-        future: Future[list[Any]] = self._pool.submit(_load_in_process, micro_batches)
+    def submit(self, step: MicroBatches) -> Future[list[Any]]:
+        future: Future[list[Any]] = self._pool.submit(_load_in_process, step)
         return future
 
     def close(self) -> None:
@@ -171,5 +166,5 @@ def _process_reader() -> _DatasetReader:
     return _DatasetReader(*pickle.loads(_reader_arguments[0]))
 
 
-def _load_in_process(micro_batches: MicroBatches) -> list[Any]:
-    return _process_reader().load(micro_batches)
+def _load_in_process(step: MicroBatches) -> list[Any]:
+    return _process_reader().load(step)

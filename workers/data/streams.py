@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from schemas.config.data import Source
 from schemas.jobs import StageSpec
-from workers.data.batches import Batch, BatchItem, collate_items
+from workers.data.batches import Batch, BatchItem, collate
 from workers.data.curriculum import prepared_rows
 from workers.data.pixels import LARGEST_RAW_SIZE, Pixels
 from workers.data.preparation.requirements import DataRequirements
@@ -53,9 +53,8 @@ class ExampleStream:
         start, stage = spec.start, spec.name
         self._data = data
         self._encoder = start.encoder
-        self._channels = start.config.data.channels
+        self._example = spec.example
         self._stage = spec.config
-        self._below = start.config.stage(self._stage.upsamples) if self._stage.upsamples else None
         self._key: tuple[int | str, ...] = (start.config.seed, stage)
         self._dropout = self._stage.diffusion.caption_dropout if drops_captions else 0
         self._is_fixed = fixed_set is not None
@@ -76,13 +75,11 @@ class ExampleStream:
             examples = sum(chosen.count for chosen in selections)
             self._first = self._stage.curriculum[phase].first_position(self._stage.batch_size, examples)
         image_bytes = math.prod(spec.example.shape)
-        self._streams = [
-            _SourceStream(
-                data.part(chosen.part), own, source, image_bytes, *order_key, *[f"source {number}"] * bool(number)
-            )
-            for number, (chosen, own, source) in enumerate(zip(selections, rows, sources, strict=True))
-            if len(own)
-        ]
+        self._streams = []
+        for number, (chosen, source_rows, source) in enumerate(zip(selections, rows, sources, strict=True)):
+            key = (*order_key, f"source {number}") if number else order_key
+            if len(source_rows):
+                self._streams.append(_SourceStream(data.part(chosen.part), source_rows, source, image_bytes, *key))
         in_use = sum(examples_in_use(len(stream.rows), image_bytes) for stream in self._streams)
         compression = 2 if self._stage.image_size > LARGEST_RAW_SIZE else 1
         self.fits_cache = data.cache is None or in_use * image_bytes / compression <= data.cache.limit
@@ -106,21 +103,21 @@ class ExampleStream:
 
     def batch(self, positions: range, readers: Executor | None = None) -> Batch:
         items = list((readers.map if readers else map)(self._item, positions))
-        return collate_items(items, positions, self._key, self._encoder)
+        return collate(items, positions, self._key, self._encoder)
 
     def _item(self, position: int) -> BatchItem:
         number, row = self.locate(position)
-        stream = self._streams[number]
+        stream, example = self._streams[number], self._example
         direction = -1 if stream.source.flip and derive(*self._key, position, "flip") % 2 else 1
         # A measurement reads a few examples from all over the data.
         alone = self._is_fixed or stream.is_sparse or not self.fits_cache
 
-        def pixels(size: int) -> Pixels:
-            return stream.part.pixels(row, size, self._channels, 1 if alone else stream.block_rows)[:, ::direction]
+        def pixels(size: int) -> Pixels:  # prepared images are square
+            return stream.part.pixels(row, size, example.channels, 1 if alone else stream.block_rows)[:, ::direction]
 
-        low = pixels(self._below.image_size) if self._below else None
+        low = pixels(example.low_resolution[0]) if example.low_resolution else None
         columns = stream.part.columns(row) if self._stage.model.runs_user_code else {}
-        return BatchItem(pixels(self._stage.image_size), low, *self._text(stream, row, position, alone=alone), columns)
+        return BatchItem(pixels(example.height), low, *self._text(stream, row, position, alone=alone), columns)
 
     def _text(self, stream: _SourceStream, row: int, position: int, *, alone: bool) -> tuple[str, bytes | str | None]:
         if self._encoder is None:
@@ -129,8 +126,8 @@ class ExampleStream:
         if uniform(*self._key, position, "drop") >= self._dropout:
             if not stream.source.embeddings:
                 prompt = normal_prompt(self._caption(stream, row, position), self._encoder)
-            elif own := stream.part.own_embedding(row, derive(*self._key, position, "caption"), alone=alone):
-                return "", own
+            elif stored := stream.part.own_embedding(row, derive(*self._key, position, "caption"), alone=alone):
+                return "", stored
         if not self._encoder.source:
             return prompt, None
         if self._data.dataset.embedding_mode == "computed":

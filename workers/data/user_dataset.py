@@ -14,7 +14,7 @@ from schemas.config.evaluation import TRAINING_SET
 from schemas.config.stage import StageConfig
 from schemas.errors import UsageError, suggest
 from schemas.jobs import StageSpec
-from workers.data.batches import BatchItem, collate_items
+from workers.data.batches import BatchItem, collate
 from workers.data.colours import flattened
 from workers.data.curriculum import PhaseFilter
 from workers.data.images import square
@@ -67,11 +67,9 @@ def dataset_rows(dataset: Any, stage: StageConfig, phase: int | None) -> NDArray
         return np.arange(len(dataset))
     columns, key = getattr(dataset, "columns", None), f"stages.{stage.name}.curriculum[{phase}].where"
     if not isinstance(columns, Mapping) or any(len(values) != len(dataset) for values in columns.values()):
-        raise UsageError(f"{key}: needs columns. Give the data set `columns`: for each name, a value for each example.")
-    phase_filter, lines = (
-        PhaseFilter(stage, phase),
-        zip(*(np.asarray(values).tolist() for values in columns.values()), strict=True),
-    )
+        raise UsageError(f"{key}: needs columns. Give the dataset `columns`: for each name, a value for each example.")
+    phase_filter = PhaseFilter(stage, phase)
+    lines = zip(*(np.asarray(values).tolist() for values in columns.values()), strict=True)
     mask = phase_filter.mask(dict(zip(columns, line, strict=True)) for line in lines)
     phase_filter.refuse_if_empty()
     return np.flatnonzero(mask)
@@ -91,13 +89,15 @@ class DatasetStream:
     ) -> None:
         self._dataset = dataset
         self._start = spec.start
+        self._example = spec.example
         self._stage = spec.config
         self._key: tuple[int | str, ...] = ("fixed",) if fixed else (spec.start.config.seed, spec.name)
         self._dropout = self._stage.diffusion.caption_dropout if drops_captions else 0
-        self._rows, self._first = dataset_rows(dataset, self._stage, phase), 0
+        self._rows = dataset_rows(dataset, self._stage, phase)
+        self._first = 0
         if phase is not None:
             self._first = self._stage.curriculum[phase].first_position(self._stage.batch_size, len(dataset))
-        order_key = (*self._key, *[f"phase {phase}"] * (phase is not None))
+        order_key = self._key if phase is None else (*self._key, f"phase {phase}")
         self._order = functools.lru_cache(2)(lambda epoch: permutation(len(self._rows), *order_key, epoch))
 
     def locate(self, position: int) -> tuple[int, int]:
@@ -116,22 +116,22 @@ class DatasetStream:
             items = list(map(self._item, positions))
             if not self._stage.has_image_batches:
                 return getattr(self._dataset, "collate", default_collate)(items)
-            drawn = list(map(self._batch_item, items, positions))
-        return collate_items(drawn, positions, self._key, self._start.encoder)
+            items = list(map(self._batch_item, items, positions))
+        return collate(items, positions, self._key, self._start.encoder)
 
     def _batch_item(self, item: Any, position: int) -> BatchItem:
         if isinstance(item, Mapping):
             item = (item.get("image"), item.get("text", item.get("caption")))
         image, text, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
-        config, where = self._start.config, f"stages.{self._stage.name}.dataset, example {self.locate(position)[1]}"
-        pil_image = flattened(_as_pil(image, where), config.data.channels, config.data, where)
+        example, where = self._example, f"stages.{self._stage.name}.dataset, example {self.locate(position)[1]}"
+        pil_image = flattened(_as_pil(image, where), example.channels, self._start.config.data, where)
 
-        def pixels(stage: StageConfig) -> Pixels:
-            return np.asarray(square(pil_image, stage.image_size)).reshape(stage.image_size, stage.image_size, -1)
+        def pixels(size: int) -> Pixels:
+            return np.asarray(square(pil_image, size)).reshape(size, size, -1)
 
-        low = pixels(config.stage(self._stage.upsamples)) if self._stage.upsamples else None
+        low = pixels(example.low_resolution[0]) if example.low_resolution else None
         dropped = uniform(*self._key, position, "drop") < self._dropout
-        return BatchItem(pixels(self._stage), low, *self._text(text, where, dropped=dropped), {})
+        return BatchItem(pixels(example.height), low, *self._text(text, where, dropped=dropped), {})
 
     def _text(self, text: Any, where: str, *, dropped: bool) -> tuple[str, bytes | str | None]:
         if (encoder := self._start.encoder) is None:

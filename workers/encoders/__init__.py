@@ -1,1 +1,17 @@
-"""Frozen text encoders and their tokenizers."""
+"""Opens frozen text encoders, and normalises their prompts. Importing this needs neither torch nor transformers."""
+
+from typing import TYPE_CHECKING
+
+from schemas.records.run import Encoder
+
+if TYPE_CHECKING:
+    import torch
+
+    from workers.encoders.tokenizer import TextEncoder
+
+
+def open_text_encoder(encoder: Encoder, device: "torch.device", *, half: bool = False) -> "TextEncoder":
+    """Returns the encoder that a run's record names, in fp32 or in the half precision that suits the device."""
+    from workers.encoders import t5
+
+    return t5.TextEncoder(encoder, device, half=half)

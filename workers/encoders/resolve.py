@@ -58,10 +58,7 @@ def folder_digest(folder: Path) -> str:
     """Tells one model from another wherever it is moved, without reading all of its gigabytes."""
     digest = hashlib.sha256()
     for path in sorted(folder.iterdir()):
-        if path.suffix in (".safetensors", ".bin", ".model") or path.name in (
-            "config.json",
-            "tokenizer.json",
-        ):
+        if path.suffix in (".safetensors", ".bin", ".model") or path.name in ("config.json", "tokenizer.json"):
             with path.open("rb") as file:
                 digest.update(file.read(_SAMPLED_BYTES))
                 file.seek(max(path.stat().st_size - _SAMPLED_BYTES, 0))

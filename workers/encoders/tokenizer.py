@@ -1,15 +1,24 @@
 """T5's tokenizer, as diffusers' IF pipelines use it: lower-cased prompts, padded to a fixed length."""
 
+import abc
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
+from torch import Tensor
 
-from schemas.errors import UsageError
+from schemas.errors import RunError, UsageError
 from schemas.records.run import Encoder
 from workers.encoders.prompts import normal_prompt
+from workers.runtime.cpus import available_cores
+from workers.runtime.devices import DTYPES, cpu_threads, resolve_precision
+
+_BATCH_SIZE = 16
 
 
 @contextlib.contextmanager
@@ -27,7 +36,7 @@ def quiet_transformers() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def loading(encoder: Encoder) -> Iterator[dict[str, Any]]:
+def _loading(encoder: Encoder) -> Iterator[dict[str, Any]]:
     """Yields the options for `from_pretrained`, keeps it quiet, and explains its failures."""
     revision = None if Path(encoder.source).is_absolute() else encoder.revision
     try:
@@ -43,16 +52,15 @@ def loading(encoder: Encoder) -> Iterator[dict[str, Any]]:
 class Tokenizer:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder, self._max_tokens = encoder, encoder.max_tokens
-        with loading(encoder) as options:
+        with _loading(encoder) as options:
             self.stock = transformers.AutoTokenizer.from_pretrained(encoder.source, **options)
         if len(self.stock) - len(self.stock.all_special_ids) < 2:  # transformers' stub for an absent one
-            raise UsageError(f"text.encoder: {encoder.source} lacks its tokenizer. Give a complete T5 model.")
+            raise UsageError(f"text.encoder: {encoder.source} lacks its tokenizer. Give a complete model.")
 
     def padded(self, prompts: Sequence[str]) -> Any:
         texts = [normal_prompt(prompt, self._encoder) for prompt in prompts]
-        return self.stock(
-            texts, padding="max_length", max_length=self._max_tokens, truncation=True, return_tensors="pt"
-        )
+        length = self._max_tokens
+        return self.stock(texts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
 
     def are_truncated(self, prompts: Sequence[str]) -> list[bool]:
         texts = [normal_prompt(prompt, self._encoder) for prompt in prompts]
@@ -67,8 +75,68 @@ class Tokenizer:
             return [""] * len(texts)
         lost, unknown = [], self.stock.unk_token_id
         for text, ids, spans in zip(texts, tokens["input_ids"], tokens["offset_mapping"], strict=True):
-            unread = "".join(
-                text[start:end] for token, (start, end) in zip(ids, spans, strict=True) if token == unknown
-            )
-            lost.append("".join(character for character in unread if not character.isascii()))
+            unread = (text[start:end] for token, (start, end) in zip(ids, spans, strict=True) if token == unknown)
+            lost.append("".join(character for character in "".join(unread) if not character.isascii()))
         return lost
+
+
+class TextEncoder(abc.ABC):
+    """A frozen model that turns prompts into embeddings `[B, max_tokens, dim]`. It is loaded on first use."""
+
+    def __init__(self, encoder: Encoder, device: torch.device, *, half: bool = False) -> None:
+        self._encoder, self._device = encoder, device
+        self._dtype = torch.float32
+        if half:  # bf16 wherever it runs, as large encoders overflow in fp16
+            self._dtype = DTYPES[resolve_precision("auto", device)] if device.type == "cuda" else torch.bfloat16
+        self._tokenizer = Tokenizer(encoder)
+        self.are_truncated = self._tokenizer.are_truncated
+
+    @abc.abstractmethod
+    def _model_class(self, model_type: str) -> Any:
+        """Returns the class of transformers that holds only the text encoder of such a model."""
+
+    @abc.abstractmethod
+    def _forward(self, model: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        """Returns the embeddings of padded tokens."""
+
+    @functools.cached_property
+    def _model(self) -> Any:
+        source = self._encoder.source
+        with _loading(self._encoder) as options:
+            model_class = self._model_class(transformers.AutoConfig.from_pretrained(source, **options).model_type)
+            model, report = model_class.from_pretrained(source, dtype=self._dtype, output_loading_info=True, **options)
+        if report["missing_keys"]:  # transformers fills them in at random
+            raise UsageError(f"text.encoder: {source} lacks its weights. Give a complete model.")
+        return model.to(self._device).eval()
+
+    def parts(self) -> tuple[Any, Any]:
+        """Returns the tokenizer and the model of transformers, for an exported pipeline."""
+        return self._tokenizer.stock, self._model
+
+    def batches(self, prompts: Sequence[str]) -> Iterator[Tensor]:
+        """Yields the embeddings in batches on the CPU.
+
+        Each is computed in a full batch on one thread, so its bits depend neither on other prompts nor on the cores.
+        """
+        threads = available_cores() if self._device.type == "cpu" else 1
+        for first in range(0, len(prompts), threads * _BATCH_SIZE):
+            chunk = prompts[first : first + threads * _BATCH_SIZE]
+            filled = [*chunk, *[""] * (-len(chunk) % _BATCH_SIZE)]
+            tokens = [self._tokenizer.padded(filled[i : i + _BATCH_SIZE]) for i in range(0, len(filled), _BATCH_SIZE)]
+            embed = functools.partial(self._embed, self._model)  # loads the model before the threads start
+            with cpu_threads(1), ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+                embeddings = torch.cat(list(pool.map(embed, tokens))).cpu()
+            if not embeddings.half().isfinite().all():
+                raise RunError(f"{self._encoder.source} gave non-finite embeddings. Use another `text.encoder`.")
+            yield embeddings[: len(chunk)]
+
+    def encode(self, prompts: Sequence[str]) -> Tensor:
+        return torch.cat(list(self.batches(prompts)))
+
+    def encode_on_device(self, prompts: Sequence[str]) -> Tensor:
+        """Encodes all prompts in one forward pass, with the caller's threads."""
+        return self._embed(self._model, self._tokenizer.padded(prompts))
+
+    def _embed(self, model: Any, tokens: Any) -> Tensor:
+        with torch.no_grad():
+            return self._forward(model, tokens["input_ids"].to(self._device), tokens["attention_mask"].to(self._device))

@@ -26,21 +26,26 @@ class EvalContext:
     """For the stage, and for those before it that are trained."""
     device: torch.device
     before_forward: Callable[[], None] = lambda: None
-    overrides: Mapping[str, Any] = field(default_factory=dict)
-    """Keys of `sampling` that replace every stage's own."""
     rank: int = 0
-    workers: int = 1
+    world_size: int = 1
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    """These keys of `sampling` replace those of every stage."""
 
     @property
     def has_comparable_samples(self) -> bool:
         return self.spec.name not in self.spec.start.without_samples and self.spec.config.has_image_batches
+
+    @property
+    def psnr_images(self) -> int:
+        return self.settings.psnr_images if self.spec.config.upsamples and self.has_comparable_samples else 0
 
     def load(self, stage: str) -> TrainedStage:
         return TrainedStage(self.store, self.spec.sibling(stage), self.weights[stage], self.before_forward)
 
     def local_chunks(self, positions: range, size: int) -> list[range]:
         """The chunks are the same for any number of workers, and so are the scores."""
-        return [positions[first : first + size] for first in range(0, len(positions), size)][self.rank :: self.workers]
+        chunks = [positions[first : first + size] for first in range(0, len(positions), size)]
+        return chunks[self.rank :: self.world_size]
 
     def sampling(self, stage: str) -> dict[str, Any]:
         return self.spec.sibling(stage).config.sampling.model_dump() | dict(self.overrides)

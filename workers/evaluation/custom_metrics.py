@@ -24,8 +24,8 @@ def validate(context: EvalContext, stage: LoadedStage, examples: EvalSet) -> lis
     config, count = stage.config, context.settings.validation_examples
     if examples.count < count:  # whole passes, so that every example counts the same
         count -= count % examples.count
-    most = config.micro_batch_size if isinstance(config.micro_batch_size, int) else config.batch_size
-    chunks = context.local_chunks(range(count), min(most, inference_batch_size(config.image_size)))
+    size = config.micro_batch_size if isinstance(config.micro_batch_size, int) else config.batch_size
+    chunks = context.local_chunks(range(count), min(size, inference_batch_size(config.image_size)))
     return [validate_batch(stage, examples.batch(chunk), chunk) for chunk in chunks]
 
 
@@ -35,7 +35,7 @@ def validate_batch(stage: LoadedStage, batch: Any, positions: range) -> CustomSc
     key = f"stages.{stage.config.name}.model"
     if not isinstance(scores, Mapping) or not all(re.fullmatch(r"[^/=]+", str(name)) for name in scores):
         raise UsageError(f"{key}: `validate` should give a dict of scores, with no / or = in their names. Correct it.")
-    for name in stage.stage.goals.keys() - scores.keys():
+    if name := min(stage.stage.goals.keys() - scores.keys(), default=None):
         raise UsageError(f"{key}: `validate` gave no '{name}', which is among its `goals`. Return it for every batch.")
     values = {str(name): torch.as_tensor(value).detach().cpu().double() for name, value in scores.items()}
     return {

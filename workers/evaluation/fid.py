@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import safetensors.torch
 import torch
@@ -23,6 +24,8 @@ from workers.sampling.sample import TrainedStage
 _CHUNK_SIZE = 32
 _MAX_BUFFERED_PIXELS = 2**26  # held on the host, while the models take turns on the device
 _MAX_BUFFERED_CHUNKS = 32
+_MAX_KERNEL_ROWS = 10_000
+_KERNEL_BLOCK_ROWS = 1000
 
 Features = dict[int, Tensor]
 """By the first position of each chunk."""
@@ -41,7 +44,8 @@ class LocalFeatures:
 
 class QualityMeasurement:
     def __init__(self, context: EvalContext, network: FeatureNetwork) -> None:
-        self._context, self._network, settings = context, network, context.settings
+        self._context, self._network = context, network
+        settings = context.settings
         self._examples = context.examples(settings.reference)
         self._real = range(min(settings.reference_samples or 5 * settings.samples, self._examples.count))
         if len(self._real) < 2:
@@ -52,31 +56,26 @@ class QualityMeasurement:
 
     @functools.cached_property
     def _chain(self) -> list[str]:
-        """Only a stage that ends a trained cascade is scored as one."""
-        config, name = self._context.spec.start.config, self._context.spec.name
-        chain = [stage.name for stage in config.chain(name)]
-        ends = len(chain) > 1 and all(stage.upsamples != name for stage in config.stages)
-        drawing = self._context.weights.keys() - set(self._context.spec.start.without_samples)
-        return chain if ends and drawing.issuperset(chain) else []
+        """The stages of the cascade that ends with this one, or none unless all of them are trained and can sample."""
+        start, name = self._context.spec.start, self._context.spec.name
+        chain = [stage.name for stage in start.config.chain(name)]
+        can_sample = self._context.weights.keys() - set(start.without_samples)
+        return chain if start.config.ends_cascade(name) and can_sample.issuperset(chain) else []
 
     def _cached_real_features(self) -> Tensor | None:
-        with contextlib.suppress(SafetensorError):
-            features: Tensor = safetensors.torch.load(self._context.store.prepared.features(self._key) or b"")[
-                "features"
-            ]
-            return features
-        return None
+        stored = self._context.store.prepared.features(self._key)
+        try:
+            return cast(Tensor, safetensors.torch.load(stored or b"")["features"])
+        except SafetensorError:
+            return None
 
     def measure(self, stage: TrainedStage) -> LocalFeatures:
         context, real = self._context, Features()
         earlier = [context.load(name) for name in self._chain[:-1]]  # at once, as retention may overtake them
         if self._cached_real_features() is None:
             with self._network.on(context.device, context.before_forward) as extract:
-                chunks = context.local_chunks(self._real, _CHUNK_SIZE)
-                real = {
-                    chunk.start: extract(self._examples.stream.batch(chunk, self._examples.readers).pixels)
-                    for chunk in chunks
-                }
+                for chunk in context.local_chunks(self._real, _CHUNK_SIZE):
+                    real[chunk.start] = extract(self._examples.stream.batch(chunk, self._examples.readers).pixels)
         generated = {"": self._sample_features([stage])}
         if earlier:
             generated[CASCADE_PREFIX] = self._sample_features([*earlier, stage])
@@ -85,19 +84,16 @@ class QualityMeasurement:
     def _sample_features(self, stages: Sequence[TrainedStage]) -> Features:
         context, features, empty = self._context, Features(), self._examples.empty_text()
         chunks = context.local_chunks(self._generated, _CHUNK_SIZE)
-        size = min(
-            max(_MAX_BUFFERED_PIXELS // (_CHUNK_SIZE * stages[-1].config.image_size ** 2), 1), _MAX_BUFFERED_CHUNKS
-        )
+        chunk_pixels = _CHUNK_SIZE * stages[-1].config.image_size ** 2
+        size = min(max(_MAX_BUFFERED_PIXELS // chunk_pixels, 1), _MAX_BUFFERED_CHUNKS)
         for first in range(0, len(chunks), size):
             batches = [self._examples.batch(chunk) for chunk in chunks[first : first + size]]
             images = [batch.low_resolution if stages[0].config.upsamples else None for batch in batches]
             for stage in stages:
                 with stage.on(context.device):
-                    for index, batch in enumerate(batches):
+                    for index, (batch, low) in enumerate(zip(batches, images, strict=True)):
                         seeds = [derive(seed, stage.config.name) for seed in batch.seeds]
-                        images[index] = stage.draw(
-                            seeds, batch.captions, batch.text, empty, images[index], context.overrides
-                        )
+                        images[index] = stage.draw(seeds, batch.captions, batch.text, empty, low, context.overrides)
             with self._network.on(context.device, context.before_forward) as extract:
                 for batch, samples in zip(batches, images, strict=True):
                     assert samples is not None
@@ -112,36 +108,19 @@ class QualityMeasurement:
                 context.store.prepared.add_features(self._key, safetensors.torch.save({"features": real}))
         for prefix in results[0].generated:
             generated = _concatenate([result.generated[prefix] for result in results])
-            basis = digest(
-                [
-                    self._examples.identity,
-                    len(real),
-                    self._network.revision,
-                    len(generated),
-                    [context.sampling(s) for s in (self._chain if prefix else [context.spec.name])],
-                ]
-            )
+            count = len(generated)
+            sampling = [context.sampling(name) for name in (self._chain if prefix else [context.spec.name])]
+            basis = digest([self._examples.identity, len(real), self._network.revision, count, sampling])
             about = {"data": self._examples.name, "network": context.settings.network, "basis": basis}
-            scores += [
-                Score(
-                    name=prefix + metric,
-                    value=finite(_DISTANCES[metric](generated, real)),
-                    count=len(generated),
-                    reference_count=len(real),
-                    **about,
-                )
-                for metric in dict.fromkeys(context.settings.metrics)
-            ]
+            for metric in dict.fromkeys(context.settings.metrics):
+                value = finite(_DISTANCES[metric](generated, real))
+                scores.append(Score(name=prefix + metric, value=value, count=count, reference_count=len(real), **about))
         return scores
 
 
 def _concatenate(parts: Sequence[Features]) -> Tensor:
     chunks = {first: rows for part in parts for first, rows in part.items()}
     return torch.cat([chunks[first] for first in sorted(chunks)])
-
-
-_MAX_KERNEL_ROWS = 10_000
-_BLOCK_ROWS = 1000
 
 
 def frechet_distance(first: Tensor, second: Tensor) -> float:
@@ -164,7 +143,7 @@ def kernel_distance(first: Tensor, second: Tensor) -> float:
         return float((products / x.shape[1] + 1).pow(3).sum())
 
     def total(rows: Tensor, columns: Tensor) -> float:
-        return sum(kernel(block @ columns.T) for block in rows.split(_BLOCK_ROWS))
+        return sum(kernel(block @ columns.T) for block in rows.split(_KERNEL_BLOCK_ROWS))
 
     within = sum((total(z, z) - kernel(z.square().sum(1))) / (len(z) * (len(z) - 1)) for z in (x, y))
     return within - 2 * total(x, y) / (len(x) * len(y))

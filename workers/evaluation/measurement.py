@@ -30,26 +30,19 @@ class Measurement:
             return self._quality.measure(stage)
         return [validation.measure(self._context, stage, examples) for examples in self._sets]
 
-    def scores(self, results: Sequence[Any]) -> list[Score]:
+    def reduce(self, results: Sequence[Any]) -> tuple[list[Score], dict[str, VersionId]]:
+        """Returns the scores from all ranks' results, and the checkpoints of the earlier stages that were sampled."""
         if self._quality:
-            return self._quality.scores(results)
+            return self._quality.scores(results), results[0].inputs
         by_set = zip(self._sets, zip(*results, strict=True), strict=True)
-        return [
-            score for examples, per_rank in by_set for score in validation.scores(self._context, examples, per_rank)
-        ]
-
-    def inputs(self, results: Sequence[Any]) -> dict[str, VersionId]:
-        return dict(results[0].inputs) if self._quality else {}
+        return [score for examples, parts in by_set for score in validation.scores(self._context, examples, parts)], {}
 
 
 Sampling = dict[str, float]
 
 
 def sweep(
-    context: EvalContext,
-    sets: Sequence[str],
-    points: Sequence[Sampling],
-    network: Callable[[str], FeatureNetwork],
+    context: EvalContext, sets: Sequence[str], points: Sequence[Sampling], network: Callable[[str], FeatureNetwork]
 ) -> Iterator[tuple[int, Sampling, list[Score]]]:
     """Yields scores with their step and settings. The losses do not depend on how one samples, and come once."""
     stage, settings = context.load(context.spec.name), context.settings
@@ -57,7 +50,7 @@ def sweep(
     def measured(kind: ScoreKind, sampling: Sampling, **changes: int) -> list[Score]:
         point = replace(context, overrides=sampling, settings=settings.model_copy(update=changes))
         measurement = Measurement(point, kind, sets, network)
-        return measurement.scores([measurement.measure(stage)])
+        return measurement.reduce([measurement.measure(stage)])[0]
 
     logger.info(f"Measuring '{context.spec.name}' at step {stage.version.step:,}")
     yield stage.version.step, {}, measured("validation", {}, psnr_images=0)
@@ -65,6 +58,6 @@ def sweep(
         scores = []
         if sampling:
             logger.info("  with " + ", ".join(f"{key} {value:g}" for key, value in sampling.items()))
-        if stage.config.upsamples and context.has_comparable_samples and settings.psnr_images:
+        if context.psnr_images:
             scores = [s for s in measured("validation", sampling, validation_examples=1) if s.name.startswith("psnr")]
         yield stage.version.step, sampling, scores + (measured("quality", sampling) if settings.metrics else [])

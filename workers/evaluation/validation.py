@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -17,7 +16,7 @@ from schemas.records.scores import NOISE_PREFIX, Score
 from workers.data.batches import Batch
 from workers.data.eval_sets import EvalSet
 from workers.evaluation.context import EvalContext, finite
-from workers.evaluation.custom_metrics import CustomScores, mean_custom_scores, validate
+from workers.evaluation.custom_metrics import mean_custom_scores, validate
 from workers.runtime.keyed_random import derive
 from workers.sampling.sample import LoadedStage, inference_batch_size
 
@@ -41,7 +40,7 @@ class LocalResults:
 
     losses: list[ExampleLoss] = field(default_factory=list)
     psnr: list[tuple[float, float, float]] = field(default_factory=list)
-    custom: list[CustomScores] = field(default_factory=list)
+    custom: list[dict[str, tuple[float, int]]] = field(default_factory=list)
 
 
 def measure(context: EvalContext, stage: LoadedStage, examples: EvalSet) -> LocalResults:
@@ -50,26 +49,21 @@ def measure(context: EvalContext, stage: LoadedStage, examples: EvalSet) -> Loca
         denoises = stage.stage.defines("denoising_errors") and stage.config.has_image_batches
         if not denoises or stage.stage.defines("validate"):
             local.custom = validate(context, stage, examples)
-        batch_size = inference_batch_size(stage.config.crop_size or stage.config.image_size)
-        for chunk in context.local_chunks(range(count * denoises), batch_size):
-            timesteps = [(2 * position + 1) * TIMESTEPS // (2 * count) for position in chunk]
-            local.losses += _example_losses(stage, examples, chunk, timesteps, context.device)
-        if (
-            stage.config.upsamples
-            and context.has_comparable_samples
-            and all(math.isfinite(row.loss) for row in local.losses)
-        ):
-            images = range(min(context.settings.psnr_images, examples.count))
+        if denoises:
+            size = inference_batch_size(stage.config.crop_size or stage.config.image_size)
+            for chunk in context.local_chunks(range(count), size):
+                local.losses += _example_losses(stage, examples, chunk, count)
+        if all(math.isfinite(row.loss) for row in local.losses):
+            images = range(min(context.psnr_images, examples.count))
             for chunk in context.local_chunks(images, inference_batch_size(stage.config.image_size)):
                 local.psnr += _upsampling_psnr(context, stage, examples.batch(chunk), examples.empty_text())
     return local
 
 
-def _example_losses(
-    stage: LoadedStage, examples: EvalSet, chunk: range, timesteps: list[int], device: torch.device
-) -> list[ExampleLoss]:
+def _example_losses(stage: LoadedStage, examples: EvalSet, chunk: range, count: int) -> list[ExampleLoss]:
+    timesteps = [(2 * position + 1) * TIMESTEPS // (2 * count) for position in chunk]
     # The order is random, so the next example's caption is a shuffled one.
-    longer = examples.batch(range(chunk.start, chunk.stop + 1)).to(device)
+    longer = examples.batch(range(chunk.start, chunk.stop + 1)).to(stage.device)
     batch, others = longer.part(slice(-1)), longer.part(slice(1, None))
 
     def errors(batch: Batch) -> tuple[Tensor, Tensor]:
@@ -98,12 +92,8 @@ def _upsampling_psnr(
     """Detail that is invented well still lowers PSNR. It differs between two samples, so their mean has less of it."""
     assert batch.low_resolution is not None
     truth, low = batch.images, batch.low_resolution
-    first, second = (
-        stage.draw(
-            [derive(seed, number) for seed in batch.seeds], batch.captions, batch.text, empty, low, context.overrides
-        )
-        for number in range(2)
-    )
+    seeds = ([derive(seed, number) for seed in batch.seeds] for number in range(2))
+    first, second = (stage.draw(each, batch.captions, batch.text, empty, low, context.overrides) for each in seeds)
     plain = functional.interpolate(low, truth.shape[-1], mode="bicubic").clamp(-1, 1)
     return list(zip(*(psnr(images, truth) for images in (first, (first + second) / 2, plain)), strict=True))
 
@@ -134,17 +124,13 @@ def scores(context: EvalContext, examples: EvalSet, results: Sequence[LocalResul
     if gaps := [(d.example, (d.wrong_caption - d.loss) / loss) for d in rows if d.wrong_caption is not None]:
         gap = mean_of("caption_gap", [share for _, share in gaps])
         result.append(gap.model_copy(update={"error": _standard_error(gaps) if gap.value is not None else None}))
-    if (
-        config.upsamples
-        and context.has_comparable_samples
-        and (count := min(context.settings.psnr_images, examples.count))
-    ):
+    if count := min(context.psnr_images, examples.count):
         psnrs = [row for local in results for row in local.psnr]
         psnrs += [(math.nan,) * 3] * (count - len(psnrs))
         basis = [examples.identity, count, context.sampling(context.spec.name)]
         result += map(mean_of, ("psnr", "psnr_averaged", "psnr_plain"), zip(*psnrs, strict=True))
-    own = mean_custom_scores(examples, [chunk for local in results for chunk in local.custom])
-    return [score for score in result if all(score.name != other.name for other in own)] + own
+    custom = mean_custom_scores(examples, [chunk for local in results for chunk in local.custom])
+    return [score for score in result if all(score.name != other.name for other in custom)] + custom
 
 
 def _standard_error(values: Sequence[tuple[tuple[int, int], float]]) -> float | None:
@@ -152,5 +138,5 @@ def _standard_error(values: Sequence[tuple[tuple[int, int], float]]) -> float | 
     by_example = defaultdict(list)
     for example, value in values:
         by_example[example].append(value)
-    means = [_mean(own) for own in by_example.values()]
+    means = [_mean(group) for group in by_example.values()]
     return statistics.stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None

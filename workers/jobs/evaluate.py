@@ -3,12 +3,10 @@
 import functools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, TypeVar, cast
 
 from schemas.config.evaluation import HIGHER_IS_BETTER, RANKED
 from schemas.errors import RunError, Stopped
-from schemas.events import Failure
 from schemas.jobs import EvaluateJob, StageSpec
 from schemas.log import logger
 from schemas.records.run import Version, VersionId, WorkerInfo
@@ -26,15 +24,21 @@ from workers.store.selection import CheckpointChoice
 
 _MAX_WORKERS = 16  # each reads the weights from the store
 
+T = TypeVar("T")
+_Weights = dict[str, CheckpointChoice]
 
-@dataclass(frozen=True)
-class _Result:
+
+class _RankFailed(RunError):
+    """A part of the evaluation failed on one rank. All ranks raise this after the same collective."""
+
+
+class _Result(NamedTuple):
     scores: list[Score]
     inputs: dict[str, VersionId]
     workers: list[WorkerInfo]
 
 
-def _on_the_new_basis(before: list[Score], best: Version, scores: list[Score]) -> list[Score]:
+def _rebase_scores(before: list[Score], best: Version, scores: list[Score]) -> list[Score]:
     """Puts the best checkpoint's new scores in place of those that no longer compare. The patience is kept."""
     result = []
     for score in scores:
@@ -49,47 +53,39 @@ def _on_the_new_basis(before: list[Score], best: Version, scores: list[Score]) -
 
 
 class Evaluator:
+    """Runs evaluation jobs on one worker.
+
+    Whatever may fail before the last collective runs inside `_gather`, so that no rank is left waiting for another.
+    """
+
     def __init__(
         self, store: RunStore, group: ProcessGroup, loader_cache: LoaderCache, before_forward: Callable[[], None]
     ) -> None:
-        self._store, self._group, self._loader_cache, self._before_forward = (
-            store,
-            group,
-            loader_cache,
-            before_forward,
-        )
+        self._store = store
+        self._group = group
+        self._loader_cache = loader_cache
+        self._before_forward = before_forward
         self._network = functools.lru_cache(1)(FeatureNetwork)
 
     def run(self, job: EvaluateJob, spec: StageSpec) -> Evaluation | None:
-        """All workers reach each collective, whatever fails. Only the leader returns a result, or raises."""
-        group, started = self._group, time.time()
-        earlier: Any = group.broadcast_object(self._attempt(self._begin, job) if group.is_main else None)
-        result: Any = self._measure_together(job, spec, job.version, earlier) if isinstance(earlier, dict) else earlier
-        best: Any = self._attempt(self._best_to_score_again, job, result) if isinstance(result, _Result) else None
-        best = group.broadcast_object(best)
-        again = self._measure_together(job, spec, best, earlier) if isinstance(best, Version) else best
-        if not group.is_main:
+        """Returns the stored evaluation on rank 0, which also raises the failure of any rank. The others get None."""
+        started, stage = time.time(), self._store.stage(spec.name)
+        try:
+            (earlier,) = self._gather(job, lambda: self._begin(job))
+            result = self._measure(job, spec, job.version, earlier)
+            previous = self._previous_scores(job, spec, earlier, result.scores)
+        except (_RankFailed, Stopped):
+            if self._group.is_main:
+                raise
             return None
-        if isinstance(result, Stopped) or isinstance(again, Stopped):
-            raise Stopped
-        if isinstance(result, Failure):
-            raise RunError(result.message)
-
-        stage = self._store.stage(job.version.stage)
-        previous = latest_evaluation(stage, stage.parent_of(job.version), job.kind)
-        before = previous.scores if previous else []
-        if isinstance(again, _Result):
-            before = _on_the_new_basis(before, best, again.scores)
-        elif isinstance(again, Failure):
-            logger.warning(
-                f"The ranking of '{stage.name}' begins anew, as its best could not be scored: {again.message}"
-            )
+        if not self._group.is_main:
+            return None
         evaluation = Evaluation(
-            stage=job.version.stage,
+            stage=spec.name,
             version=job.version.id,
             step=job.version.step,
             kind=job.kind,
-            scores=self._ranked(job, spec, result.scores, before),
+            scores=self._ranked(job, spec, result.scores, previous),
             inputs=result.inputs,
             start=job.start.number,
             started=started,
@@ -98,78 +94,77 @@ class Evaluator:
         )
         return stage.add_evaluation(evaluation)
 
-    def _measure_together(
-        self, job: EvaluateJob, spec: StageSpec, version: Version, earlier: dict[str, CheckpointChoice]
-    ) -> "_Result | Failure | Stopped | None":
-        """Returns the scores or what went wrong on the leader, and None on the other workers."""
-        group, workers = self._group, min(self._group.world_size, _MAX_WORKERS)
-        outcome = (
-            self._attempt(self._measure, job, spec, version, earlier, workers) if group.rank < workers else (None, None)
-        )
-        measurement, share = outcome if isinstance(outcome, tuple) else (None, outcome)
-        shares, infos = zip(*group.all_gather_object((share, group.info))[:workers], strict=True)
-        if not group.is_main:
-            return None
-        for share in shares:
-            if isinstance(share, Stopped | Failure):
-                return share
-        assert measurement is not None
-        result: _Result | Failure | Stopped = self._attempt(
-            lambda _: _Result(measurement.scores(shares), measurement.inputs(shares), list(infos)), job
-        )
-        return result
-
-    def _best_to_score_again(self, job: EvaluateJob, result: "_Result") -> Version | None:
-        """The best checkpoint so far, if its score no longer compares, as when other images are held out."""
-        stage = self._store.stage(job.version.stage)
-        parent = stage.parent_of(job.version)
-        if parent is None or (previous := latest_evaluation(stage, parent, job.kind)) is None:
-            return None
-        metric = deciding_metric(stage, parent, job.start.config.stage(stage.name).keep)
-        then, now = find_score(previous.scores, metric), find_score(result.scores, metric)
-        if then is None or now is None or (then.basis, then.data) == (now.basis, now.data):
-            return None
-        return best_with_weights(stage, parent, metric)
-
-    def _attempt(self, step: Callable[..., Any], job: EvaluateJob, *arguments: Any) -> Any:
+    def _gather(self, job: EvaluateJob, compute: Callable[[], T], ranks: int = 1) -> list[T]:
+        """Calls `compute` on the first `ranks` ranks. Every rank gets all results, or raises the first failure."""
+        outcome: T | Stopped | _RankFailed | None = None
         try:
-            return step(job, *arguments)
+            if self._group.rank < ranks:
+                outcome = compute()
         except Stopped:
-            return Stopped()
+            outcome = Stopped()
         except Exception as error:
             if machine_fault(error):
                 raise
-            return describe_failure(error, job)
+            outcome = _RankFailed(describe_failure(error, job).message)
+        outcomes = self._group.all_gather_object(outcome)[:ranks]
+        if failures := [outcome for outcome in outcomes if isinstance(outcome, Exception)]:
+            raise failures[0]
+        return cast(list[T], outcomes)
 
-    def _begin(self, job: EvaluateJob) -> dict[str, CheckpointChoice]:
-        """Pins the stages before it. They may publish meanwhile, and every worker must use the same versions."""
+    def _begin(self, job: EvaluateJob) -> _Weights:
+        """Counts the attempt, and chooses the earlier stages' checkpoints once, since they may publish meanwhile."""
         if self._store.stage(job.version.stage).note_attempt(job.version.id, job.kind, job.start.number) > MAX_ATTEMPTS:
             raise RunError(
                 f"{MAX_ATTEMPTS} starts have not finished it. If it outlasts a start, lower `evaluation.samples`. "
-                "`cascade eval` can make up for it."
+                "Run `cascade eval` to get its scores."
             )
         chain = job.start.config.chain(job.version.stage)[:-1] if job.kind == "quality" else []
         latest = filter(None, (self._store.stage(stage.name).latest() for stage in chain))
         return {version.stage: CheckpointChoice(version) for version in latest}
 
-    def _measure(
-        self, job: EvaluateJob, spec: StageSpec, version: Version, earlier: dict[str, CheckpointChoice], workers: int
-    ) -> tuple[Measurement, Any]:
-        start, name = job.start, job.version.stage
-        assert start.config.evaluation is not None
+    def _measure(self, job: EvaluateJob, spec: StageSpec, version: Version, earlier: _Weights) -> _Result:
+        """Divides the measuring of a checkpoint among the ranks, and computes its scores on rank 0."""
+        group, settings = self._group, job.start.config.evaluation
+        assert settings is not None
+        ranks = min(group.world_size, _MAX_WORKERS)
+        examples = functools.partial(self._loader_cache.fixed_examples, spec)
+        weights = earlier | {spec.name: CheckpointChoice(version)}
         context = EvalContext(
-            self._store,
-            spec,
-            start.config.evaluation,
-            functools.partial(self._loader_cache.fixed_examples, spec),
-            earlier | {name: CheckpointChoice(version)},
-            self._group.device,
-            self._before_forward,
-            rank=self._group.rank,
-            workers=workers,
+            self._store, spec, settings, examples, weights, group.device, self._before_forward, group.rank, ranks
         )
-        measurement = Measurement(context, job.kind, self._loader_cache.validation_sets(spec), self._network)
-        return measurement, measurement.share(context.load(name))
+
+        @functools.cache
+        def measurement() -> Measurement:  # creating it may fail, so that happens inside `_gather`
+            return Measurement(context, job.kind, self._loader_cache.validation_sets(spec), self._network)
+
+        results = self._gather(job, lambda: measurement().measure(context.load(spec.name)), ranks)
+        workers = group.all_gather_object(group.info)[:ranks]
+        return self._gather(job, lambda: _Result(*measurement().reduce(results), workers))[0]
+
+    def _previous_scores(self, job: EvaluateJob, spec: StageSpec, earlier: _Weights, new: list[Score]) -> list[Score]:
+        """Returns the scores to rank against. If they do not compare with `new`, the best is evaluated again."""
+        stage = self._store.stage(spec.name)
+        (previous,) = self._gather(job, lambda: latest_evaluation(stage, stage.parent_of(job.version), job.kind))
+        if previous is None:
+            return []
+        try:
+            if best := self._gather(job, lambda: self._best_to_score_again(job, previous.scores, new))[0]:
+                return _rebase_scores(previous.scores, best, self._measure(job, spec, best, earlier).scores)
+        except _RankFailed as error:
+            if self._group.is_main:
+                logger.warning(f"The ranking of '{spec.name}' restarts, as its best could not be scored: {error}")
+        return previous.scores
+
+    def _best_to_score_again(self, job: EvaluateJob, previous: list[Score], scores: list[Score]) -> Version | None:
+        """Returns the best checkpoint so far if its score no longer compares, as when other images are held out."""
+        stage = self._store.stage(job.version.stage)
+        if (parent := stage.parent_of(job.version)) is None:
+            return None
+        metric = deciding_metric(stage, parent, job.start.config.stage(stage.name).keep)
+        old, new = find_score(previous, metric), find_score(scores, metric)
+        if old is None or new is None or (old.basis, old.data) == (new.basis, new.data):
+            return None
+        return best_with_weights(stage, parent, metric)
 
     def _ranked(self, job: EvaluateJob, spec: StageSpec, scores: list[Score], before: list[Score]) -> list[Score]:
         version = job.version

@@ -20,7 +20,8 @@ from workers.data.pixels import LARGEST_RAW_SIZE
 from workers.data.preparation.text import embedding_bytes
 from workers.data.prepared_data import PreparedData
 from workers.data.streams import ExampleStream
-from workers.encoders.t5 import TextEncoder, encoder_dtype
+from workers.encoders import open_text_encoder
+from workers.encoders.tokenizer import TextEncoder
 from workers.stages.build import make_stage
 from workers.store.prepared import PreparedStore
 
@@ -78,10 +79,9 @@ class LoaderCache:
 
     def validation_sets(self, spec: StageSpec) -> list[str]:
         """Returns their names. If nothing is held out, the training set still shows whether the stage learns."""
-        own = spec.config.dataset
-        return list(own.validation if own else self._open(spec.start).dataset.held_out.get(spec.name, {})) or [
-            TRAINING_SET
-        ]
+        dataset = spec.config.dataset
+        sets = dataset.validation if dataset else self._open(spec.start).dataset.held_out.get(spec.name, {})
+        return list(sets) or [TRAINING_SET]
 
     def _open(self, start: Start) -> PreparedData:
         if self._data is None:
@@ -95,7 +95,7 @@ class LoaderCache:
     def _encode(self, encoder: Encoder | None, prompts: Sequence[str]) -> Tensor:
         if self._encoder is None:
             assert encoder is not None
-            self._encoder = TextEncoder(encoder, self._device, encoder_dtype(self._device))
+            self._encoder = open_text_encoder(encoder, self._device, half=True)
         return self._encoder.encode_on_device(prompts)
 
     def close(self) -> None:

@@ -1,7 +1,8 @@
 """The preview job: the whole cascade on fixed prompts and seeds, and each upsampler on real images."""
 
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import safetensors.torch
 import torch
@@ -14,7 +15,7 @@ from schemas.records.prepared import Dataset
 from schemas.records.run import Encoder, Preview, Version, digest
 from workers.data.eval_sets import EvalSet
 from workers.data.shards import ShardReader
-from workers.encoders.t5 import TextEncoder
+from workers.encoders import open_text_encoder
 from workers.jobs.loaders import LoaderCache
 from workers.sampling.grid import draw_grid, stack_vertically
 from workers.sampling.sample import SampleRequest, StageSamples, TrainedStage, as_pictures, sample_stage
@@ -24,10 +25,6 @@ from workers.store.selection import CheckpointChoice
 
 def panel_title(version: Version, size: int) -> str:
     return f"{version.stage}, {size} px, step {version.step:,}"
-
-
-def _samples_grid(prompts: Sequence[str], samples: Mapping[str, StageSamples]) -> Image.Image:
-    return draw_grid(prompts, {panel_title(s.version, s.images.shape[-1]): s.pictures() for s in samples.values()})
 
 
 def make_preview(
@@ -50,7 +47,8 @@ def make_preview(
         per_prompt=max(settings.count // len(prompts), 1),
         seed=start.config.seed,
     )
-    samples, grids, versions = dict[str, StageSamples](), [], []
+    samples: dict[str, StageSamples] = {}
+    grids, versions = [], []
     for spec in specs:
         config = spec.config
         has_input = config.upsamples in (None, *samples)
@@ -69,8 +67,11 @@ def make_preview(
     if not versions:
         return None
 
+    if samples:
+        panels = {panel_title(each.version, each.images.shape[-1]): each.pictures() for each in samples.values()}
+        grids.insert(0, draw_grid(prompts, panels))
     png = io.BytesIO()
-    stack_vertically([_samples_grid(prompts, samples), *grids] if samples else grids).save(png, "PNG")
+    stack_vertically(grids).save(png, "PNG")
     preview = Preview(
         round=job.round,
         versions={version.stage: version.id for version in versions},
@@ -111,8 +112,7 @@ def _embeddings(store: RunStore, encoder: Encoder, dataset: Dataset | None, prom
     prompts = ["", *prompts]
     key = digest([*encoder.identity, prompts])
     if stored := store.prepared.prompt_embeddings(key):
-        found: Tensor = safetensors.torch.load(stored)["embeddings"]
-        return found
-    embeddings = TextEncoder(encoder, torch.device("cpu")).encode(prompts)
+        return cast(Tensor, safetensors.torch.load(stored)["embeddings"])
+    embeddings = open_text_encoder(encoder, torch.device("cpu")).encode(prompts)
     store.prepared.add_prompt_embeddings(key, safetensors.torch.save({"embeddings": embeddings}))
     return embeddings

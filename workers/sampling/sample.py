@@ -3,9 +3,10 @@
 import contextlib
 import itertools
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +31,7 @@ from workers.weights.load import read_weights
 _MAX_PIXELS_PER_FORWARD = 2**18
 _MAX_IMAGES_PER_FORWARD = 32
 # A batch passes through all stages before the next begins, so this bounds the memory of any number of images.
-_PIXELS_IN_A_BATCH, _MAX_BATCH = 2**25, 64
+_MAX_BATCH_PIXELS, _MAX_BATCH_SIZE = 2**25, 64
 
 
 def inference_batch_size(size: int) -> int:
@@ -94,17 +95,16 @@ class LoadedStage(BuiltStage):
         overrides: Mapping[str, Any],
     ) -> Tensor:
         """An image in [-1, 1] for each seed, on the host. `overrides` replace keys of `sampling`."""
-        settings, batch_size = (
-            self.config.sampling.model_copy(update=overrides),
-            inference_batch_size(self.config.image_size),
-        )
-        empty, parts = None if empty_text is None else empty_text.to(self.device), []
-        for part in (slice(first, first + batch_size) for first in range(0, len(seeds), batch_size)):
-            words, source = (None if whole is None else whole[part].to(self.device) for whole in (text, low_resolution))
-            with self.computing(seeds[part][0]):
-                images = self.stage.sample(
-                    self.model, SampleInputs(seeds[part], prompts[part], words, empty, source, settings, self.device)
-                )
+        settings = self.config.sampling.model_copy(update=overrides)
+        batch_size = inference_batch_size(self.config.image_size)
+        empty = None if empty_text is None else empty_text.to(self.device)
+        parts = []
+        for first in range(0, len(seeds), batch_size):
+            part = slice(first, first + batch_size)
+            embeddings, low = (None if x is None else x[part].to(self.device) for x in (text, low_resolution))
+            inputs = SampleInputs(seeds[part], prompts[part], embeddings, empty, low, settings, self.device)
+            with self.computing(seeds[first]):
+                images = self.stage.sample(self.model, inputs)
             parts.append(self._checked(images, len(seeds[part])))
         return torch.cat(parts)
 
@@ -171,21 +171,13 @@ def as_input(picture: Image.Image) -> Tensor:
     return to_unit_range(torch.from_numpy(np.array(picture)).reshape(1, picture.height, picture.width, -1))
 
 
-class _Wanted(NamedTuple):
-    """One image of a request."""
-
-    row: int
-    """Of its prompt's embedding."""
-    number: int
-    """Among the images of that prompt, counted from 1."""
-
-
-def _wanted_images(request: SampleRequest) -> Iterator[_Wanted]:
-    drawn: dict[str, int] = {}
+def _requested_images(request: SampleRequest) -> Iterator[tuple[int, int]]:
+    """Yields each image's row in `embeddings`, and its number among the images of its prompt, counted from 1."""
+    counts = Counter[str]()
     for row, prompt in enumerate(request.prompts, start=1):
         for _ in range(request.per_prompt):
-            drawn[prompt] = drawn.get(prompt, 0) + 1
-            yield _Wanted(row, drawn[prompt])
+            counts[prompt] += 1
+            yield row, counts[prompt]
 
 
 def sample_in_batches(
@@ -196,15 +188,14 @@ def sample_in_batches(
     first_input: Tensor | None = None,
 ) -> Iterator[dict[str, StageSamples]]:
     """Yields each batch's images by stage. The first stage, if it is an upsampler, enlarges `first_input`."""
-    stages = [
-        TrainedStage(store, spec, request.weights.get(spec.name, CheckpointChoice()), lambda: None) for spec in specs
-    ]
+    choices = defaultdict(CheckpointChoice, request.weights)
+    stages = [TrainedStage(store, spec, choices[spec.name], lambda: None) for spec in specs]
     sizes = [stage.config.image_size for stage in stages]
     # Whole passes of every stage, since a custom one's noise may depend on where its passes begin.
     unit = math.lcm(*map(inference_batch_size, sizes))
-    size = unit * max(min(_PIXELS_IN_A_BATCH // max(*sizes, 1) ** 2, _MAX_BATCH) // unit, 1)
+    size = unit * max(min(_MAX_BATCH_PIXELS // max(*sizes, 1) ** 2, _MAX_BATCH_SIZE) // unit, 1)
 
-    wanted = _wanted_images(request)
+    wanted = _requested_images(request)
     while batch := list(itertools.islice(wanted, size)):
         images = None if first_input is None else first_input.expand(len(batch), -1, -1, -1)
         samples = {}
@@ -216,16 +207,17 @@ def sample_in_batches(
 
 
 def sample_stage(stage: TrainedStage, request: SampleRequest, low_resolution: Tensor | None) -> StageSamples:
-    return _sample(stage, request, list(_wanted_images(request)), low_resolution)
+    return _sample(stage, request, list(_requested_images(request)), low_resolution)
 
 
 def _sample(
-    stage: TrainedStage, request: SampleRequest, batch: list[_Wanted], low_resolution: Tensor | None
+    stage: TrainedStage, request: SampleRequest, batch: list[tuple[int, int]], low_resolution: Tensor | None
 ) -> StageSamples:
-    rows, embeddings = [image.row for image in batch], request.embeddings
+    rows = [row for row, _ in batch]
     prompts = [request.prompts[row - 1] for row in rows]
     # An image's noise follows from its prompt and number, so it is the same whatever else is asked for.
     seeds = [derive(request.seed, stage.config.name, request.prompts[row - 1], number) for row, number in batch]
+    embeddings = request.embeddings
     text, empty = (None, None) if embeddings is None else (embeddings[rows], embeddings[:1])
     images = stage.draw(seeds, prompts, text, empty, low_resolution, request.overrides)
     return StageSamples(stage.version, images, seeds, prompts)

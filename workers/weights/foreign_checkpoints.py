@@ -57,20 +57,20 @@ class Checkpoint:
     def saved(self, index: int) -> Saved:
         contents = self._contents
         if self.library == _IMAGEN:
-            step, weights = contents["steps"][index], _strip_prefix(contents["model"], f"unets.{index}.")
-            ema = _strip_prefix(contents.get("ema"), f"{index}.ema_model.")
+            step, weights = contents["steps"][index], _subtree(contents["model"], f"unets.{index}.")
+            ema = _subtree(contents.get("ema"), f"{index}.ema_model.")
             optimizer, scaler = contents.get(f"optim{index}"), contents.get(f"scaler{index}")
         else:
             step, weights, ema = (
                 contents["step"],
                 dict(contents["model"]),
-                _strip_prefix(contents.get("ema"), "ema_model."),
+                _subtree(contents.get("ema"), "ema_model."),
             )
             optimizer, scaler = contents.get("opt"), contents.get("scaler")
         return Saved(int(step), weights, ema, optimizer, scaler or None)
 
 
-def _strip_prefix(state: Mapping[str, Tensor] | None, prefix: str) -> dict[str, Tensor]:
+def _subtree(state: Mapping[str, Tensor] | None, prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): value for name, value in (state or {}).items() if name.startswith(prefix)}
 
 
@@ -78,7 +78,9 @@ def as_state(saved: Saved, spec: StageSpec) -> tuple[Position, Snapshot]:
     """Every tensor must find its place in the stage's model, and every place its tensor."""
     name, config = spec.name, spec.config
     snapshot = Snapshot()
-    blobs = {"weights": saved.weights} | ({"ema": saved.ema} if saved.ema and config.ema else {})
+    blobs = {"weights": saved.weights}
+    if saved.ema and config.ema:
+        blobs["ema"] = saved.ema
     try:
         for blob, tensors in blobs.items():
             model = BuiltStage(spec, Tensors(tensors)).model
@@ -92,10 +94,8 @@ def as_state(saved: Saved, spec: StageSpec) -> tuple[Position, Snapshot]:
         if nonfinite := tensors_of_blob.first_nonfinite():
             raise UsageError(f"The checkpoint has diverged: {nonfinite} ({blob}) is not finite. Import an earlier one.")
     ema_updates = max(saved.step // config.ema.every, 1) if config.ema and "ema" in snapshot else 0
-    position = Position(
-        step=saved.step, cursor=saved.step * config.batch_size, ema_updates=ema_updates, scaler=saved.scaler
-    )
-    return position, snapshot
+    cursor = saved.step * config.batch_size
+    return Position(step=saved.step, cursor=cursor, ema_updates=ema_updates, scaler=saved.scaler), snapshot
 
 
 def _named_moments(optimizer: Mapping[str, Any], model: nn.Module) -> dict[str, Tensor]:

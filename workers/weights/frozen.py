@@ -9,24 +9,24 @@ from schemas.errors import RunError, UsageError
 from schemas.jobs import StageSpec
 from schemas.log import logger
 from schemas.records.run import Needed
-from workers.checkpoint.snapshot import Tensors
+from workers.checkpoint.snapshot import Tensors, read_tensors
 from workers.stages.base import FrozenStage
 from workers.stages.build import BuiltStage
 from workers.store import DamagedVersion, RunStore
 from workers.store.pins import versions_from
-from workers.store.selection import CheckpointChoice
 from workers.weights.load import initial_weights
 
 
 def read_needed(store: RunStore, dependent: StageSpec, name: str, step: int) -> tuple[Needed, Tensors | None]:
     """Reads the weights of `name` at this step. None stands for initial weights, which follow from the seed."""
-    stage, choice = store.stage(name), CheckpointChoice(raw=dependent.config.needed[name] == "raw")
+    stage = store.stage(name)
+    raw = dependent.config.needed[name] == "raw"
     versions = versions_from(stage, step)
     if step == 0 and not versions:
         return Needed(version=None, step=0), initial_weights(store, dependent.sibling(name))
     for version in versions:
-        with contextlib.suppress(DamagedVersion), stage.blob(version, choice.blob(version)) as path:
-            weights = Tensors.load(path)
+        with contextlib.suppress(DamagedVersion):
+            weights = read_tensors(stage, version, version.blob_to_sample(version.files, raw=raw))
             if version.step != step and version.kind != "import":
                 logger.warning(
                     f"'{dependent.name}' needs '{name}' at step {step:,}, whose weights are no longer there, "
@@ -34,13 +34,13 @@ def read_needed(store: RunStore, dependent: StageSpec, name: str, step: int) -> 
                 )
             return Needed(version=version.id, step=version.step), weights
     raise RunError(
-        f"it needs '{name}' at step {step:,}, which has no whole version from there on. Train '{name}' again."
+        f"it needs '{name}' at step {step:,}, but no checkpoint from there on is undamaged. Train '{name}' again."
     )
 
 
 def frozen_stage(spec: StageSpec, weights: Tensors | None, step: int, device: torch.device) -> FrozenStage:
     def refuse(other: str) -> FrozenStage:
-        raise UsageError(f"'{spec.name}' is frozen here, and so lacks its own need '{other}'. Call its model directly.")
+        raise UsageError(f"'{spec.name}' is frozen here, so it cannot use '{other}'. Call its model directly.")
 
     built = BuiltStage(spec, weights, device, step=step, needs=LazyNeeds(spec, refuse))
     built.model.eval().requires_grad_(False)

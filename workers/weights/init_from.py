@@ -12,7 +12,7 @@ from schemas.config.stage import InitFrom
 from schemas.errors import UsageError, suggest
 from schemas.log import logger
 from schemas.records.exports import Conventions, Manifest
-from schemas.records.run import Encoder, Start, Version, example_spec
+from schemas.records.run import Encoder, Version, example_spec
 from workers.io.scratch import scratch_folder
 from workers.store import RunStore
 
@@ -24,15 +24,16 @@ class InitialWeights:
         """The stage's own `run` lends its `storage_options` to a source of the same protocol."""
         self.key = f"stages.{stage}.init_from"
         self._stage = stage
-        self._source_stage = source.stage or stage
-        self._file, self._run = None, run
+        self._source = source.stage or stage
+        self._file = None
+        self._run = run
         if source.path:
             path = Path(source.path)
             files = (
                 path,
                 path / _IN_PIPELINE,
-                path / f"{self._source_stage}.safetensors",
-                path / self._source_stage / _IN_PIPELINE,
+                path / f"{self._source}.safetensors",
+                path / self._source / _IN_PIPELINE,
             )
             self._file = next((file for file in files if file.is_file()), None)
             same_protocol = source.path.partition("://")[0] == run.location.partition("://")[0]
@@ -44,17 +45,19 @@ class InitialWeights:
     def check(self, config: Cascade, encoder: Encoder | None) -> None:
         """Refuses weights that are known not to fit. Loading them checks every tensor once more."""
         wanted = _shape(config, encoder, self._stage)
-        if self._in_this_run:
-            found = _shape(config, encoder, self._source_stage)
+        if self._file:
+            found, theirs = self._exported_shape(wanted), self._exported_conventions(self._file)
         else:
-            found = self._exported_shape(wanted) if self._file else self._trained_shape()
-        for argument in (found | wanted) if found and wanted else ():
-            if argument != "sample_size" and found.get(argument) != wanted.get(argument):
-                raise UsageError(
-                    f"{self.key}: the UNet in {self.location} has {argument} {found.get(argument)}, and this "
-                    f"stage's has {wanted.get(argument)}. Give it the same `model`, `data.channels` and text encoder."
-                )
-        self._compare_conventions(config, encoder)
+            source = (config, encoder) if self._in_this_run else self._source_config()
+            found, theirs = _shape(*source, self._source), Conventions.of(*source, self._source)
+        differing = [key for key in found | wanted if key != "sample_size" and found.get(key) != wanted.get(key)]
+        if found and wanted and differing:
+            argument = differing[0]
+            raise UsageError(
+                f"{self.key}: the UNet in {self.location} has {argument} {found.get(argument)}, and this "
+                f"stage's has {wanted.get(argument)}. Give it the same `model`, `data.channels` and text encoder."
+            )
+        self._compare_conventions(config, encoder, theirs)
 
     def _exported_shape(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
@@ -65,24 +68,15 @@ class InitialWeights:
             return arguments if "block_out_channels" in arguments else {}
         return {}
 
-    def _trained_shape(self) -> dict[str, Any]:
-        start = self._source_start()
-        return _shape(start.config, start.encoder, self._source_stage)
-
-    def _conventions(self, config: Cascade, encoder: Encoder | None) -> Conventions | None:
-        """None for a file that is no export of this release, or that has been taken out of its folder."""
-        if self._in_this_run:
-            return Conventions.of(config, encoder, self._source_stage)
-        if self._file is None:
-            start = self._source_start()
-            return Conventions.of(start.config, start.encoder, self._source_stage)
-        home = self._file.parents[1] if self.from_pipeline else self._file.parent
-        listed = Manifest.read(home).files.get(self._file.relative_to(home).as_posix())
+    def _exported_conventions(self, file: Path) -> Conventions | None:
+        """Returns None for a file that is no export of this release, or that has been taken out of its folder."""
+        home = file.parents[1] if self.from_pipeline else file.parent
+        listed = Manifest.read(home).files.get(file.relative_to(home).as_posix())
         return listed.conventions if listed else None
 
-    def _compare_conventions(self, config: Cascade, encoder: Encoder | None) -> None:
+    def _compare_conventions(self, config: Cascade, encoder: Encoder | None, theirs: Conventions | None) -> None:
         """Such weights load, and training can adapt them, but it begins far from where they were."""
-        ours, theirs = Conventions.of(config, encoder, self._stage), self._conventions(config, encoder)
+        ours = Conventions.of(config, encoder, self._stage)
         if theirs is None and config.stage(self._stage).model.backbone:
             logger.warning(
                 f"{self.key} does not say how it was trained. Check that it had this text encoder, and "
@@ -90,33 +84,32 @@ class InitialWeights:
             )
         elif theirs and theirs != ours:
             was = f"prediction {theirs.prediction}, schedule {theirs.schedule}"
-            was += ", another encoder" if theirs.encoder != ours.encoder else ""
+            if theirs.encoder != ours.encoder:
+                was += ", another encoder"
             logger.warning(
                 f"{self.key} was trained with another text encoder or `diffusion` ({was}), "
                 "and has to adapt to this one."
             )
 
-    def _source_start(self) -> Start:
+    def _source_config(self) -> tuple[Cascade, Encoder | None]:
         start = self._run.latest_start() if self._run.exists() else None
         if start is None:
             raise UsageError(
-                f"{self.key}: {self.location} is not a run, and holds no export of '{self._source_stage}'. "
+                f"{self.key}: {self.location} is not a run, and holds no export of '{self._source}'. "
                 "Give a run's store, an export's folder, or an exported file."
             )
         trained = [stage.name for stage in start.config.stages if self._run.stage(stage.name).latest()]
-        if self._source_stage not in trained:
+        if self._source not in trained:
             remedy = (
-                f"Name one in `init_from.stage`. {suggest(self._source_stage, trained)}"
-                if trained
-                else "Train it first."
+                f"Name one in `init_from.stage`. {suggest(self._source, trained)}" if trained else "Train it first."
             )
-            raise UsageError(f"{self.key}: {self.location} has no trained stage '{self._source_stage}'. {remedy}")
-        if (latest := self._run.stage(self._source_stage).latest()) and latest.blow_up:
+            raise UsageError(f"{self.key}: {self.location} has no trained stage '{self._source}'. {remedy}")
+        if (latest := self._run.stage(self._source).latest()) and latest.blow_up:
             raise UsageError(
-                f"{self.key}: the loss of '{self._source_stage}' in {self.location} has blown up, which ruined its latest "
+                f"{self.key}: the loss of '{self._source}' in {self.location} has blown up, which ruined its latest "
                 "weights. Export it with `--at best`, and start from that."
             )
-        return start
+        return start.config, start.encoder
 
     @contextlib.contextmanager
     def file(self) -> Iterator[Path]:
@@ -124,11 +117,11 @@ class InitialWeights:
         if self._file:
             yield self._file
             return
-        stage = self._run.stage(self._source_stage)
+        stage = self._run.stage(self._source)
         with scratch_folder() as scratch:
 
             def copy(version: Version) -> None:
-                with stage.blob(version, version.sampling_blob) as weights:
+                with stage.blob(version, version.blob_to_sample(version.files)) as weights:
                     shutil.copyfile(weights, scratch / "weights")
 
             if stage.load(copy)[1] is None:

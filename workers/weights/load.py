@@ -11,7 +11,7 @@ from schemas.errors import RunError, UsageError
 from schemas.jobs import StageSpec
 from schemas.log import logger
 from schemas.records.run import Version
-from workers.checkpoint.snapshot import Tensors
+from workers.checkpoint.snapshot import Tensors, read_tensors
 from workers.stages.build import BuiltStage, WeightsDoNotFit
 from workers.store import DamagedVersion, RunStore, StageStore
 from workers.store.selection import CheckpointChoice
@@ -22,22 +22,18 @@ def read_weights(stage: StageStore, settings: StageConfig, choice: CheckpointCho
     """With the newest version that went into them."""
 
     def read(version: Version) -> Tensors:
-        with stage.blob(version, choice.blob(version)) as path:
-            return Tensors.load(path)
+        return read_tensors(stage, version, choice.blob(version))
 
     if not (versions := choice.versions(stage, settings)):
         if (loaded := stage.load(read)[1]) is None:
-            raise RunError(f"Stage '{stage.name}' has no whole version. Train it again.")
+            raise RunError(f"Stage '{stage.name}' has no undamaged checkpoint. Train it again.")
         _warn_if_blown_up(stage, loaded.version)
         return loaded.version, loaded.value
     try:
         weights = read(versions[0])
         for count, version in enumerate(versions[1:], start=2):
             other = read(version).tensors
-            means = {
-                name: _lerp(mean, other[name], 1 / count) if mean.is_floating_point() else mean
-                for name, mean in weights.tensors.items()
-            }
+            means = {name: _lerp(mean, other[name], 1 / count) for name, mean in weights.tensors.items()}
             weights = replace(weights, tensors=means)
     except DamagedVersion as damage:
         raise RunError(f"Cannot read the chosen weights of '{stage.name}': {damage}. Choose others.") from None
@@ -47,17 +43,17 @@ def read_weights(stage: StageStore, settings: StageConfig, choice: CheckpointCho
 
 
 def _warn_if_blown_up(stage: StageStore, version: Version) -> None:
-    if version.blow_up:
-        remedy = (
-            "`--at best` takes its best ones" if version.trend and version.trend.last_healthy else "It has no others"
-        )
+    if blow_up := version.blow_up:
+        has_healthy = version.trend and version.trend.last_healthy
+        remedy = "`--at best` takes its best ones" if has_healthy else "It has no others"
         logger.warning(
-            f"These weights of '{stage.name}' are from after its loss blew up, "
-            f"near step {version.blow_up.step:,}. {remedy}."
+            f"These weights of '{stage.name}' are from after its loss blew up, near step {blow_up.step:,}. {remedy}."
         )
 
 
 def _lerp(mean: Tensor, other: Tensor, weight: float) -> Tensor:
+    if not mean.is_floating_point():
+        return mean
     dtype = torch.promote_types(mean.dtype, torch.float32)
     return mean.to(dtype).lerp_(other.to(dtype), weight)
 

@@ -11,7 +11,7 @@ from tests.support import base_only, changed
 from tests.workers.data.support import encoded, folder_of, jsonl, number_of, parquet_of, png, prepared, read, tar_of
 from workers.data import shards
 from workers.data.sources import entries
-from workers.encoders.t5 import TextEncoder, encoder_dtype
+from workers.encoders import open_text_encoder
 
 CPU = torch.device("cpu")
 PROMPTS = ["", *(f"a {colour} {noun}" for colour in ("red", "green", "blue") for noun in ("square", "dot"))]
@@ -43,7 +43,7 @@ def test_an_image_comes_with_all_of_its_own_captions(config, monkeypatch, rows_i
     made = prepared(changed(config, defaults__diffusion={"caption_dropout": 0.25}))
     assert sum(table.captions.rows for table in made.dataset.common_text) == (7 if rows_in_a_piece == 2 else 1)
     assert (made.dataset.captions, made.dataset.embedding_bytes) == (6, 6 * 6 * 16 * 2)
-    embeddings = TextEncoder(made.start.encoder, CPU).encode(PROMPTS)
+    embeddings = open_text_encoder(made.start.encoder, CPU).encode(PROMPTS)
 
     batch = made.stream("sr").batch(range(400))
     chosen = torch.cdist(batch.text.flatten(1).float(), embeddings.flatten(1)).argmin(dim=1)
@@ -61,7 +61,7 @@ def test_beyond_the_budget_the_worker_computes_the_same_embeddings(config, devic
     assert (cached.dataset.embedding_mode, computed.dataset.embedding_mode) == ("cached", "computed")
     assert computed.decoded == 0
     assert not any(table.embeddings for table in computed.dataset.common_text)
-    model = TextEncoder(cached.start.encoder, torch.device(device), encoder_dtype(torch.device(device)))
+    model = open_text_encoder(cached.start.encoder, torch.device(device), half=True)
     assert model.encode_on_device(["a"]).element_size() == 2
     text = computed.stream().batch(range(50)).encoded(model.encode_on_device).text
     assert torch.allclose(text.cpu(), cached.stream().batch(range(50)).text, atol=0.1)
@@ -117,38 +117,38 @@ def npy(array):
     return buffer.getvalue()
 
 
-EMBEDDING = np.arange(8, dtype=np.float32).reshape(2, 4)
+ROWS = np.arange(8, dtype=np.float32).reshape(2, 4)
 NO_ENCODER = {"encoder": None, "dim": 4, "max_tokens": 3}
 
 
 @pytest.mark.parametrize(
     ("files", "key"),
     [
-        ({"a.png": None, "a.npy": npy(EMBEDDING)}, "npy"),
+        ({"a.png": None, "a.npy": npy(ROWS)}, "npy"),
         (
-            {"a.png": None, "a.t5.safetensors": safetensors.torch.save({"x": torch.tensor(EMBEDDING).bfloat16()})},
+            {"a.png": None, "a.t5.safetensors": safetensors.torch.save({"x": torch.tensor(ROWS).bfloat16()})},
             ".t5.safetensors",
         ),
-        ({f"{n}.tar": tar_of({"a.png": None, "a.clip.npy": npy(EMBEDDING)}) for n in range(2)}, "clip.npy"),
-        ({"a.parquet": parquet_of([{"jpg": png(), "T5": EMBEDDING.tolist()}])}, "T5"),
-        ({"a.parquet": parquet_of([{"image": {"bytes": png()}, "t5": npy(EMBEDDING)}])}, "t5"),
-        ({"a.png": None, "metadata.jsonl": jsonl({"file_name": "a.png", "e": EMBEDDING.tolist()})}, "e"),
-        ({"a.png": None, "e/1.npy": npy(EMBEDDING), "t.csv": "image,e\na.png,e/1.npy"}, "e"),
+        ({f"{n}.tar": tar_of({"a.png": None, "a.clip.npy": npy(ROWS)}) for n in range(2)}, "clip.npy"),
+        ({"a.parquet": parquet_of([{"jpg": png(), "T5": ROWS.tolist()}])}, "T5"),
+        ({"a.parquet": parquet_of([{"image": {"bytes": png()}, "t5": npy(ROWS)}])}, "t5"),
+        ({"a.png": None, "metadata.jsonl": jsonl({"file_name": "a.png", "e": ROWS.tolist()})}, "e"),
+        ({"a.png": None, "e/1.npy": npy(ROWS), "t.csv": "image,e\na.png,e/1.npy"}, "e"),
     ],
 )
 def test_precomputed_embeddings_reach_the_batch(config, tmp_path, files, key):
     config = base_only(config, data__path=folder_of(tmp_path / "d", files), data__embeddings=key, text=NO_ENCODER)
     text = prepared(config).stream().batch(range(60)).text
-    assert text.unique(dim=0).tolist() == [[[0] * 4] * 3, [*EMBEDDING.tolist(), [0] * 4]]
+    assert text.unique(dim=0).tolist() == [[[0] * 4] * 3, [*ROWS.tolist(), [0] * 4]]
 
 
 def test_precomputed_embeddings_that_do_not_fit_are_cut_skipped_or_refused(tmp_path):
     arrays = {
-        "a": EMBEDDING[0],
-        "b": np.stack([np.ones((5, 4))] * 2),
-        "c": EMBEDDING * np.nan,
+        "a": ROWS[0],
+        "b": np.ones((2, 5, 4)),
+        "c": ROWS * np.nan,
         "d": np.array([{}]),
-        "e": EMBEDDING * 1e6,
+        "e": ROWS * 1e6,
     }
     root = folder_of(
         tmp_path, dict.fromkeys(f"{n}.png" for n in "abcdef") | {f"{n}.npy": npy(a) for n, a in arrays.items()}

@@ -5,12 +5,12 @@ import torch
 
 from schemas.config.run import TextConfig
 from schemas.errors import UsageError
+from workers.encoders import open_text_encoder
 from workers.encoders.resolve import resolve_encoder
-from workers.encoders.t5 import TextEncoder
 
 
 def load(folder):
-    return TextEncoder(resolve_encoder(TextConfig(encoder=str(folder), max_tokens=6)), torch.device("cpu"))
+    return open_text_encoder(resolve_encoder(TextConfig(encoder=str(folder), max_tokens=6)), torch.device("cpu"))
 
 
 def test_prompts_are_lower_cased_stripped_and_padded(encoder):

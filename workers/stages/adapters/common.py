@@ -48,9 +48,5 @@ def construct(kind: type, key: str, given: Mapping[str, Any], *first: Any, **def
     try:
         return kind(*first, **{name: value for name, value in defaults.items() if name in known} | arguments)
     except (AssertionError, TypeError, ValueError, NotImplementedError) as error:
-        cause = str(error).strip() or f"it failed `{_last_line(error)}`"
+        cause = str(error).strip() or f"it failed `{traceback.extract_tb(error.__traceback__)[-1].line}`"
         raise UsageError(f"{key}: {kind.__name__} refuses its arguments: {cause}. Correct them.") from error
-
-
-def _last_line(error: BaseException) -> str | None:
-    return traceback.extract_tb(error.__traceback__)[-1].line

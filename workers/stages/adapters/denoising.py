@@ -48,7 +48,8 @@ class DenoisingStage(Stage):
     def sample(self, model: Any, inputs: SampleInputs) -> Tensor:
         modules = {sys.modules[kind.__module__] for kind in type(model).__mro__}
         with contextlib.ExitStack() as quiet:  # its progress bars have no switch
-            for module in (module for module in modules if hasattr(module, "tqdm")):
-                quiet.enter_context(mock.patch.object(module, "tqdm", lambda steps, **_: steps))
+            for module in modules:
+                if hasattr(module, "tqdm"):
+                    quiet.enter_context(mock.patch.object(module, "tqdm", lambda steps, **_: steps))
             images: Tensor = model.sample(batch_size=len(inputs.seeds))
         return images * 2 - 1 if self._takes_zero_to_one else images
