@@ -1,4 +1,4 @@
-"""What a driver asks of a group of workers."""
+"""Defines the jobs that a driver sends to a group of workers."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,14 +16,14 @@ _USUAL_PROTOCOLS = ("s3", "gs", "gcs", "az", "abfs", "hf", "http", "https", "ftp
 
 
 class WorkerConfig(Record):
-    """What a worker needs for all of its jobs."""
+    """The settings that a worker needs for all of its jobs."""
 
     store: str
     storage_options: dict[str, Any] = Field(repr=False)
     retry_for: float
     device: DeviceKind
     credentials: dict[str, str] = Field(default={}, repr=False)
-    """Environment variables, for workers that do not inherit the driver's."""
+    """These environment variables are set in workers that do not inherit the driver's."""
     prepared: str | None = None
     data_options: dict[str, Any] = Field(default={}, repr=False)
     cache: str | None = None
@@ -44,7 +44,7 @@ class WorkerConfig(Record):
         )
 
     def data_options_for(self, url: str) -> dict[str, Any]:
-        """`data.storage_options`, which may be divided by protocol, or else the store's if they can be meant for it."""
+        """Returns the URL's part of `data.storage_options`, or else the store's options if they suit its protocol."""
         protocols = [link.partition("://")[0] for link in url.split("::")]
         if self.data_options:
             by_protocol = self.data_options.keys() <= {*_USUAL_PROTOCOLS, *protocols}
@@ -65,7 +65,7 @@ class StageSpec:
     start: Start
     name: str
     code: Code = field(default_factory=Code)
-    """It never comes from a stored record: only code that the user has named or trusted may run."""
+    """The code never comes from a stored record: only code that the user has named or trusted may run."""
 
     @property
     def config(self) -> StageConfig:
@@ -85,21 +85,23 @@ class StageSpec:
 
 
 class TrainJob(Record):
-    """Reload the stage's latest version, train it up to `to_step`, publish. Repeating it is harmless."""
+    """Asks to train a stage from its latest checkpoint up to `to_step`, and publish. Repeating it is harmless."""
 
     start: Start
     code: Code
     stage: str
     to_step: int
     resumed_version: int
-    """The stage's highest number when the command began. A later rollback or other recipe is a rival's."""
+    """The highest checkpoint number when the command began. A later rollback or other recipe is a conflict."""
     elastic: bool = False
-    """The number of workers may change from job to job, and each one's share of the batch with it."""
+    """Whether the world size, and with it the per-GPU batch, may change from job to job."""
     needs: dict[str, int] = {}
-    """The step at which it gets each stage that it needs."""
+    """Maps each stage that this one needs to the step whose weights it gets."""
 
 
 class PreviewJob(Record):
+    """Asks for the sample grid of a round."""
+
     start: Start
     code: Code
     round: int
@@ -107,6 +109,8 @@ class PreviewJob(Record):
 
 
 class EvaluateJob(Record):
+    """Asks for one kind of scores of one checkpoint."""
+
     start: Start
     code: Code
     version: Version

@@ -1,4 +1,8 @@
-"""Reads the files of a config's targets, and those near them that they import, without running any."""
+"""Gathers the code that a config names, and loads it wherever a job runs. This needs no torch.
+
+Gathering reads the targets' files, and the nearby files that they import, without running any. Workers import them from
+memory, so editing a file does not affect a run that is under way.
+"""
 
 import ast
 import functools
@@ -57,11 +61,13 @@ def _is_installed(path: Path) -> bool:
 
 
 class _SourceCollector:
+    """Adds the modules that one target needs to a `Code`."""
+
     def __init__(self, code: Code, key: str) -> None:
         self._code, self._key = code, f"{key}.target"
 
     def add_file(self, file: Path) -> str:
-        """Returns its name as a module."""
+        """Adds a file, and returns its module name."""
         if not file.is_file():
             raise UsageError(f"{self._key}: there is no file {file}. Relative paths start at the config file.")
         root = next((folder for folder in file.parents if not (folder / _PACKAGE_FILE).is_file()), file.parent)
@@ -86,7 +92,7 @@ class _SourceCollector:
         return not (found and found.origin and _is_installed(Path(found.origin)))
 
     def add_importable(self, name: str) -> None:
-        """An installed one is expected on every node."""
+        """Adds a module by name, unless it is installed. Installed modules are expected on every node."""
         loaded = getattr(sys.modules.get(name), "__file__", None)
         top = name.partition(".")[0]
         if loaded:
@@ -100,7 +106,7 @@ class _SourceCollector:
             self._add_from(root, name)
 
     def add_modules_beside_main(self) -> None:
-        """What a script or a notebook defines travels as a pickle, which only names the modules that it uses."""
+        """Adds the modules that a script or notebook has imported, since its pickled classes only name them."""
         root = Path(getattr(sys.modules["__main__"], "__file__", "notebook")).absolute().parent
         for name, module in list(sys.modules.items()):
             file = getattr(module, "__dict__", {}).get("__file__")
@@ -135,7 +141,7 @@ class _SourceCollector:
 
 
 def _imports(tree: ast.AST, package: str) -> Iterator[str]:
-    """Every name that may be a module."""
+    """Yields every imported name that may be a module."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -145,7 +151,7 @@ def _imports(tree: ast.AST, package: str) -> Iterator[str]:
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """A module keeps its `__file__`, and so finds the data beside it wherever that folder is mounted."""
+    """Imports modules from memory. Each keeps its `__file__`, so it finds its data wherever that folder is mounted."""
 
     def __init__(self) -> None:
         self.modules: Mapping[str, SourceFile] = {}
@@ -163,7 +169,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         exec(compile(source.text, source.path, "exec", dont_inherit=True), vars(module))
 
     def get_source(self, name: str) -> str | None:
-        """For tracebacks on a node that lacks the file."""
+        """Returns the source, for tracebacks on a node that lacks the file."""
         return self.modules[name].text if name in self.modules else None
 
 
@@ -176,7 +182,7 @@ def _is_shipped(name: str) -> bool:
 
 
 def _install(code: Code) -> None:
-    """In place of another run's, or of the same files before an edit."""
+    """Makes the code importable, replacing another run's modules or older copies of the same files."""
     if _importer not in sys.meta_path:
         sys.meta_path.insert(0, _importer)
     if _importer.modules != code.modules:
@@ -189,7 +195,7 @@ def _install(code: Code) -> None:
 
 
 def create(code: Code, key: str, plugin: Plugin, options: Mapping[str, Any] | None = None) -> Any:
-    """Calls the target that stands under this config key. `options` replace some of its own."""
+    """Calls the target under this config key. `options` override those of the plugin."""
     if key not in code.live and key not in code.targets:
         raise UsageError(
             f"{key}: the run names the code {plugin.target}, which only runs if you trust it. "

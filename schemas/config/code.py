@@ -1,4 +1,4 @@
-"""The user's own code: how a config names it, and the form in which it travels to workers."""
+"""Defines how a config names the user's code, and the form in which that code is sent to workers."""
 
 import functools
 import os
@@ -17,7 +17,7 @@ _DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
 
 
 class LiveTarget(str):
-    """A class or factory that was given in Python. A run records its name alone."""
+    """A class or factory that was given as a Python object. A run records only its name."""
 
     value: Callable[..., Any]
 
@@ -63,14 +63,14 @@ Options = Annotated[dict[str, JsonValue], BeforeValidator(_as_json)]
 
 
 class Plugin(Section):
+    """A config section that names a class or factory of the user's, and the keyword arguments to call it with."""
+
     target: Target
-    """A class or a factory."""
     options: Options = {}
-    """Its keyword arguments."""
 
 
 def as_plugin(value: Any) -> Any:
-    """Lets a target alone stand for its whole section."""
+    """Expands a bare target into a section with a `target` key."""
     return {"target": value} if isinstance(value, str) or callable(value) else value
 
 
@@ -78,32 +78,36 @@ target_shorthand = BeforeValidator(as_plugin)
 
 
 class DatasetConfig(Plugin):
+    """A map-style dataset of the user's."""
+
     validation: dict[str, Options] = {}
-    """Sets by name, each with the options in which it differs."""
+    """Maps each validation set's name to the options in which it differs from the training set."""
     workers: Natural = 0
-    """Processes that load ahead, for each worker."""
+    """The number of loader processes for each training worker."""
 
 
 class SourceFile(BaseModel):
+    """The path and the source text of one module."""
+
     path: str
     text: str
 
 
 class Code(BaseModel):
-    """All that a config's targets need, as it was when the command began. It is never written into a run."""
+    """The code that a config's targets need, as it was when the command began. It is never written into a run."""
 
     targets: dict[str, tuple[str, str]] = {}
-    """By config key: a module, and a name in it."""
+    """Maps a config key to a module and a name in that module."""
     modules: dict[str, SourceFile] = {}
     folders: list[str] = []
-    """Where the modules came from, for imports that a reading of them does not show."""
+    """The modules came from these folders, which go on `sys.path` for imports that parsing does not find."""
     live: dict[str, Any] = {}
-    """By config key: objects that were given in Python, or their pickles."""
+    """Maps a config key to an object that was given in Python, or to its pickle."""
     stages: dict[str, Any] = {}
-    """By name, the stages that this process has constructed. They are never sent to another process."""
+    """The stages that this process has constructed, by name. They are never sent to another process."""
 
     def __getstate__(self) -> dict[str, Any]:
-        # Only a worker unpickles them, once it has the modules that they refer to.
+        # A worker unpickles the live objects later, once it has the modules that they refer to.
         live = {key: item if isinstance(item, bytes) else cloudpickle.dumps(item) for key, item in self.live.items()}
         state = super().__getstate__()
         return state | {"__dict__": state["__dict__"] | {"live": live, "stages": {}}}

@@ -1,4 +1,4 @@
-"""The config of a run."""
+"""Defines the config of a run, and the checks that involve several stages."""
 
 import graphlib
 from typing import Any, Literal, Self
@@ -25,18 +25,20 @@ DeviceChoice = Literal["auto", "cuda", "mps", "cpu"]
 
 
 class TextConfig(Section):
+    """The settings for turning captions into embeddings."""
+
     encoder: RecordedPath | None = "google-t5/t5-small"
-    """A T5 model: its name on the Hugging Face Hub, or a folder. `null` if the data bring embeddings of another."""
+    """A T5 model's name on the Hugging Face Hub, or its folder. It is `null` if the data bring embeddings."""
     dim: Count | None = None
-    """The width of those embeddings."""
+    """The width of the embeddings that the data bring."""
     max_tokens: Count = 77
     """Captions are padded or cut to this many tokens."""
     lowercase: bool = True
-    """As diffusers' IF pipelines do. imagen-pytorch does not."""
+    """Whether captions are lower-cased, as diffusers' IF pipelines do and imagen-pytorch does not."""
     max_unknown: Share = 0.04
-    """Training is refused when the encoder cannot read a greater share of a source's captions."""
+    """Training is refused if the tokenizer does not know a greater fraction of a source's captions."""
     embeddings: Literal["auto", "cached", "computed"] = "auto"
-    """`auto` caches them if they fit `budget`. A run keeps what it has chosen."""
+    """`auto` caches the embeddings if they fit `budget`. A run keeps what it has chosen."""
     budget: Size = 32 * 10**9
 
     @model_validator(mode="after")
@@ -49,30 +51,34 @@ class TextConfig(Section):
 
 
 class PreviewConfig(Section):
+    """The settings of the sample grids that are saved during training."""
+
     prompts: list[str] = []
-    """By default, a few of the data's captions."""
+    """The default is a few of the data's captions."""
     count: Count = 16
-    """Images from each stage, shared among the prompts; every prompt gets at least one."""
+    """The number of images from each stage, divided among the prompts. Every prompt gets at least one."""
     every: Count = 1
-    """Rounds between previews. The last round always has one."""
+    """The number of rounds between previews. The last round always has one."""
     real_images: Natural = 4
-    """Each upsampler also enlarges this many real images, which are shown beside the truth."""
+    """Each upsampler also enlarges this many real images, which are shown beside the originals."""
 
 
 class WandbConfig(Section):
+    """The settings for logging to Weights & Biases."""
+
     project: str = Field(min_length=1)
     entity: str | None = None
     group: str | None = None
-    """Each stage is a W&B run in this group. By default, the last part of `store`."""
+    """Each stage is a W&B run in this group. The default is the last part of `store`."""
 
 
 class Cascade(Section):
-    """All of a config that may be written into the run: everything but where it is, and the keys to it."""
+    """The part of a config that a run records. It leaves out the store's location, credentials and the cluster."""
 
     seed: Natural = 0
     device: DeviceChoice = "auto"
     deterministic: bool = False
-    """Use deterministic kernels, which bit-identical weights need on CUDA."""
+    """Whether to use deterministic kernels, which bit-identical weights need on CUDA."""
     data: DataConfig = DataConfig()
     text: TextConfig | None = TextConfig()
     """`null` trains without captions."""
@@ -172,12 +178,12 @@ class Cascade(Section):
 
     @property
     def stages_on_data(self) -> list[StageConfig]:
-        """Those without a `dataset` of their own."""
+        """The stages that train on the run's `data`, and not on a `dataset`."""
         return [stage for stage in self.stages if not stage.dataset]
 
     @property
     def takes_prompts(self) -> bool:
-        """A custom stage may read them without the encoder."""
+        """Whether sampling accepts prompts. A custom stage may read them without the encoder."""
         return self.text is not None or any(stage.model.runs_user_code for stage in self.stages)
 
     def sources_of(self, stage: str) -> StageSources:
@@ -194,7 +200,7 @@ class Cascade(Section):
         return bool(self.stage(name).upsamples) and all(other.upsamples != name for other in self.stages)
 
     def chain(self, name: str) -> list[StageConfig]:
-        """The stages that an image passes through, from a base stage up to `name`."""
+        """Returns the stages that an image passes through, from a base stage up to `name`."""
         stage = self.stage(name)
         return [*self.chain(stage.upsamples), stage] if stage.upsamples else [stage]
 
@@ -205,7 +211,7 @@ class Config(Cascade):
     store: str = Field(min_length=1)
     """A folder or an fsspec URL."""
     storage_options: dict[str, Any] = Field(default={}, repr=False)
-    """Passed to the store's file system, and never written anywhere."""
+    """These are passed to the store's file system, and never written anywhere."""
     retry_for: Seconds = 180
     """How long training waits for a store that does not answer."""
     allow_new_data: bool = False
@@ -213,7 +219,7 @@ class Config(Cascade):
     cluster: ClusterConfig = ClusterConfig()
     wandb: WandbConfig | None = None
     shipped_code: str | None = Field(default=None, repr=False)
-    """Set by `submit`: the files of the config's targets."""
+    """The packed source files of the config's targets, which `submit` sets."""
 
     @property
     def gpus_per_node(self) -> int:
@@ -225,7 +231,7 @@ class Config(Cascade):
         return self.cluster.cpus_per_node or max(4 * self.gpus_per_node, 2)
 
     def cascade(self) -> Cascade:
-        """In JSON's terms, so that a target given in Python leaves only its name."""
+        """Returns the part that a run records. It goes through JSON, so a Python object leaves only its name."""
         return Cascade.model_validate(
             self.model_dump(mode="json", include=set(Cascade.model_fields), exclude={"data": UNRECORDED_KEYS})
         )

@@ -1,4 +1,4 @@
-"""The settings of one stage."""
+"""Defines the settings of one stage."""
 
 import math
 import os
@@ -44,23 +44,24 @@ def local_batch_size(batch_size: int, world_size: int) -> int:
 
 
 class OptimizerConfig(Section):
+    """The settings of the optimizer and its learning rate schedule."""
+
     kind: Literal["adamw", "muon", "adafactor"] = "adamw"
     lr: Positive = 1e-4
     """The peak learning rate. It is absolute for Adafactor too. The built-in model's default follows its width."""
     betas: tuple[ShareBelowOne, ShareBelowOne] = (0.9, 0.99)
-    """Not for Adafactor."""
+    """Adafactor ignores `betas` and `eps`."""
     eps: Positive = 1e-8
-    """Not for Adafactor."""
     weight_decay: NonNegative = 0.0
     clip: Positive | None = 1.0
-    """The largest norm of the whole gradient; `null` for no clipping."""
+    """The gradient is clipped to this global norm, unless it is `null`."""
     warmup_steps: Natural = 100
     schedule: Literal["constant", "cosine", "inverse_sqrt", "step"] = "constant"
-    """What follows the warm-up. `cosine` reaches `min_lr` at the stage's last step."""
+    """The schedule after the warm-up. `cosine` reaches `min_lr` at the stage's last step."""
     min_lr: NonNegative = 0.0
     """No schedule decays below this."""
     milestones: list[Count] = []
-    """For `step`: after each of these steps the rate is multiplied by `gamma`."""
+    """With `schedule: step`, the rate is multiplied by `gamma` after each of these steps."""
     gamma: Positive = 0.1
 
     @model_validator(mode="after")
@@ -69,7 +70,7 @@ class OptimizerConfig(Section):
             raise KeyProblem("milestones", "is needed by `schedule: step`. List the steps where the rate drops.")
         if self.milestones and self.schedule != "step":
             raise KeyProblem("milestones", "has no effect on this schedule. Set `schedule: step`, or remove it.")
-        if "lr" in self.model_fields_set:  # otherwise its stage knows the rate
+        if "lr" in self.model_fields_set:  # otherwise the stage checks it against the model's default
             self.check_min_lr("min_lr")
         return self
 
@@ -84,29 +85,33 @@ class OptimizerConfig(Section):
 
 
 class EmaConfig(Section):
+    """The settings of the exponential moving average of the weights."""
+
     decay: ShareBelowOne = 0.9999
-    """Per training step, whatever `every` is."""
+    """The decay per training step, whatever `every` is."""
     every: Count = 1
-    """Steps between updates."""
+    """The number of steps between updates."""
     warmup: bool = True
-    """Average over a growing share of the run at first, so that early samples are already good."""
+    """Whether the decay starts low and grows, so that early samples are already good."""
 
 
 class DiffusionConfig(Section):
+    """The settings of the diffusion training objective."""
+
     objective: str = "ddpm"
     """How images are noised, and what the network learns to predict from them."""
     prediction: Literal["v", "epsilon"] = "v"
     schedule: Literal["cosine", "linear"] = "cosine"
     min_snr_gamma: Positive | None = None
-    """Min-SNR loss weighting; 5 is usual."""
+    """The gamma of Min-SNR loss weighting, for which 5 is usual."""
     caption_dropout: Share = 0.1
-    """The share of examples trained without their caption, which guidance needs."""
+    """The fraction of examples that are trained without their caption, which guidance needs."""
     max_noise_level: NoiseLevel = 300
     """An upsampler's input is noised to a random timestep up to this one."""
     redraw_share: Share = 0.0
-    """The share of an upsampler's inputs that the stage before it has noised and denoised."""
+    """The fraction of an upsampler's inputs that the stage before it has noised and denoised."""
     redraw_level: Annotated[NoiseLevel, Field(ge=1)] = 300
-    """They are noised to a random timestep up to this one."""
+    """Those inputs are noised to a random timestep up to this one."""
     redraw_steps: Annotated[Count, Field(le=MAX_SAMPLING_STEPS)] = 2
 
     @field_validator("objective")
@@ -118,6 +123,8 @@ class DiffusionConfig(Section):
 
 
 class SamplingConfig(Section):
+    """The default settings for sampling from a stage."""
+
     sampler: Sampler = "dpm++"
     steps: Annotated[Count, Field(le=MAX_SAMPLING_STEPS)] = 25
     guidance: NonNegative = 3.0
@@ -125,75 +132,81 @@ class SamplingConfig(Section):
     noise_level: NoiseLevel = 50
     """The timestep to which an upsampler's input is noised, capped at `diffusion.max_noise_level`."""
     thresholding: bool = True
-    """Dynamic thresholding, which keeps strongly guided samples from saturating."""
+    """Whether to use dynamic thresholding, which keeps strongly guided samples from saturating."""
 
 
 class KeepConfig(Section):
+    """The settings that decide which checkpoints are kept."""
+
     last: Count | Literal["all"] = 3
-    """How many versions keep their weights. The last two always do."""
+    """How many of the latest checkpoints keep their weights. The last two always do."""
     every: Count | None = None
-    """Also keep the version that ends every n-th round."""
+    """The checkpoint that ends every n-th round is also kept."""
     best: Metric | None = None
-    """The metric by which the best checkpoint is kept. By default that of `early_stopping`, or the validation loss."""
+    """The metric that chooses the best checkpoint. The default is that of `early_stopping`, or the validation loss."""
 
 
 class InitFrom(Section):
+    """The source of a stage's initial weights."""
+
     path: RecordedPath | None = None
-    """Another run's store, an export's folder, or one exported file. By default, this run."""
+    """Another run's store, an export's folder, or one exported file. The default is this run."""
     stage: str | None = None
-    """Which stage there. By default, the one of the same name."""
+    """The stage to take from that source. The default is the one of the same name."""
 
 
 class StageConfig(Section):
+    """The settings of one model of the cascade, and of its training."""
+
     name: str
     image_size: Natural = 0
-    """0 for a stage without images."""
+    """It is 0 for a stage without images."""
     upsamples: str | None = None
-    """The stage whose images this one enlarges. By default, the last one of its kind before it."""
+    """The stage whose images this one enlarges. The default is the last earlier stage of its kind."""
     crop_size: Count | None = None
-    """Train an upsampler on random crops of this size; it still samples whole images."""
+    """An upsampler trains on random crops of this size. It still samples whole images."""
     data: StageData | None = None
     dataset: Annotated[DatasetConfig | None, target_shorthand] = None
-    """A map-style data set of the user's own, in place of the run's data."""
+    """A map-style dataset of the user's, which replaces the run's data."""
     curriculum: Curriculum = []
     model: Model = UNetConfig()
     callbacks: list[Annotated[Plugin, target_shorthand]] = []
     needs: dict[str, Literal["ema", "raw"]] = {}
-    """Stages whose frozen weights its jobs get."""
+    """The other stages that this one uses frozen, and which of their weights it gets."""
     steps: Count | None = None
     epochs: Positive | None = None
-    """The length in passes over the training images, instead of `steps`."""
+    """The stage's length in epochs, as an alternative to `steps`."""
     steps_per_job: Count | None = None
-    """Steps between published versions. The default is 1000."""
+    """The number of steps between checkpoints. The default is 1000."""
     epochs_per_job: Positive | None = None
     batch_size: Count = 32
-    """Examples in a step, over all workers."""
+    """The number of examples in a step, over all workers."""
     save_every: Seconds | None = 900
-    """A job that takes longer than this publishes on its way."""
+    """A checkpoint is also saved this often, even in the middle of a job."""
     init_from: InitFrom | None = None
-    """The weights that a stage without any version starts from."""
+    """The weights that a stage without any checkpoint starts from."""
     micro_batch_size: Count | Literal["auto"] | None = None
-    """The most examples in one forward pass on one worker; gradients are accumulated."""
+    """The largest number of examples in one forward pass on one worker. Gradients are accumulated."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     gradient_checkpointing: bool = False
     compile: bool = False
-    """Trains through `torch.compile`."""
+    """Whether to train through `torch.compile`."""
     devices: Count | Literal["auto"] = "auto"
-    """GPUs, or CPU processes without any."""
+    """The number of GPUs, or of CPU processes if there are no GPUs."""
     gpu_type: Annotated[str, Field(min_length=1)] | None = None
-    """Ray's name for the GPUs that it must run on, such as `A100`."""
+    """Ray's name for the GPUs that the stage must run on, such as `A100`."""
     resources: dict[str, Positive] = {}
-    """Further Ray resources that each worker takes."""
+    """Each worker also reserves these Ray resources."""
     shard_optimizer: bool = False
-    """Divide the optimizer's state and the EMA among the workers."""
+    """Whether the optimizer's state and the EMA are divided among the workers."""
     threads: Count | Literal["auto"] = "auto"
-    """CPU threads of each worker."""
+    """The number of CPU threads of each worker."""
     after: Annotated[list[str], one_or_many] = []
-    """Stages that must finish before this one begins."""
+    """These stages must finish before this one begins."""
     retries: Natural = 5
-    """How many times in a row it is started again after losing its workers."""
+    """How many times in a row the stage is restarted after losing its workers."""
     watchdog: Seconds | None = 1800
-    """Workers that report nothing for this long are taken for hung."""
+    """Workers that report nothing for this long are treated as hung."""
     max_skipped_steps: Count = 25
     """The stage fails after this many steps in a row with a non-finite loss or gradient."""
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -280,7 +293,7 @@ class StageConfig(Section):
 
     @property
     def needed(self) -> dict[str, Literal["ema", "raw"]]:
-        """`needs`, and the stage that redraws its inputs."""
+        """The stages in `needs`, and the stage that redraws an upsampler's inputs."""
         if self.upsamples and self.diffusion.redraw_share:
             return {self.upsamples: "ema", **self.needs}
         return self.needs
@@ -292,17 +305,17 @@ class StageConfig(Section):
 
     @property
     def waits_for(self) -> list[str]:
-        """`after`, and the stage of this run that it starts from."""
+        """The stages in `after`, and the stage of this run that gives the initial weights."""
         return list(dict.fromkeys(filter(None, [*self.after, self.init_stage])))
 
     def plugins(self) -> dict[str, Plugin]:
-        """The user's code that it names, by config key."""
+        """Returns the sections that name the user's code, by config key."""
         named: dict[str, object] = {"model": self.model, "dataset": self.dataset}
         named |= {f"callbacks[{number}]": callback for number, callback in enumerate(self.callbacks)}
         return {f"stages.{self.name}.{key}": value for key, value in named.items() if isinstance(value, Plugin)}
 
     def deciding_metrics(self) -> dict[str, str]:
-        """The scores that it acts on, by their keys."""
+        """Returns the metrics that early stopping and `keep.best` act on, by config key."""
         named = {
             "early_stopping.metric": self.early_stopping and self.early_stopping.metric,
             "keep.best": self.keep.best,

@@ -1,4 +1,4 @@
-"""Defaults may improve, and a stored run keeps its own. This is the one place that sees to that.
+"""Lets a stored run keep its own defaults when those of the package change.
 
 A run records every key of its config. `migrate_start` brings that record up to today's keys when it is read, and
 `with_recorded_defaults` takes from it what a config leaves out. The code that trains never asks how old a run is.
@@ -49,7 +49,7 @@ def migrate_start(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_newer_keys(stage: dict[str, Any], prefix: str = "stages.") -> dict[str, Any]:
-    """Drops the keys of a stage's dump that only say what held before they existed, which keeps its digest stable."""
+    """Drops the keys of a stage's dump that have the value from before they existed, to keep its digest stable."""
     return {
         key: without_newer_keys(value, f"{prefix}{key}.") if isinstance(value, dict) else value
         for key, value in stage.items()
@@ -91,9 +91,9 @@ def _fill(section: Any, path: list[str], value: Any) -> None:
 def with_recorded_defaults(
     config: Config, recorded: Cascade, trained: Collection[str]
 ) -> tuple[Config, dict[str, Any]]:
-    """Returns the config with the run's values for the keys that it leaves out, and those that differ from today's.
+    """Returns the config with the run's values for omitted keys, and those of them that differ from the defaults.
 
-    Only the stages in `trained` keep theirs, since one without a checkpoint has nothing to go on with.
+    Only the stages in `trained` keep their values, since a stage without a checkpoint has nothing to resume.
     """
     raw = given_keys(config)
     kept: dict[str, Any] = {}
@@ -115,7 +115,7 @@ def with_recorded_defaults(
 
 
 def _inherit(section: Section, recorded: Section, raw: dict[str, Any], prefix: str, kept: dict[str, Any]) -> None:
-    """Adds to `raw`, which holds the keys that `section` was given."""
+    """Adds the recorded values of omitted keys to `kept`, and to `raw`, which holds the keys given for `section`."""
     values = recorded.model_dump()
     for key in type(recorded).model_fields:
         current, before = getattr(section, key, None), getattr(recorded, key)
@@ -133,7 +133,7 @@ def _inherit(section: Section, recorded: Section, raw: dict[str, Any], prefix: s
 
 
 def _is_unset(default: Any) -> bool:
-    """Leaving out such a key is how one takes back `crop_size`, a callback or `devices: 8`."""
+    """Such a key is not inherited, since omitting it is how one removes `crop_size`, a callback or `devices: 8`."""
     return default in (None, "auto", [], {})
 
 

@@ -1,4 +1,4 @@
-"""The shape of the built-in UNet, and the presets that fill it in."""
+"""Defines the settings of the built-in UNet, and the presets that fill them in."""
 
 import math
 from dataclasses import dataclass
@@ -16,22 +16,24 @@ _MAX_ATTENTION_PX = 64
 
 
 class UNetConfig(BackboneConfig):
+    """The `model` section of a stage that trains the built-in UNet."""
+
     backbone_class = "workers.models.unet:UNet"
     derived = ("dims", "attention", "layers")
 
     kind: Literal["unet"] = "unet"
     preset: PresetName | None = None
-    """Fills in every key below that is left out. The default is `small`, unless `dims` is given."""
+    """It fills in every key below that is left out. The default is `small`, unless `dims` is given."""
     dims: list[Count] = []
-    """Channels at each level, from full resolution down. Each further level halves the image."""
+    """The number of channels at each level, from full resolution down. Each further level halves the image."""
     attention: list[bool] = []
     """Which levels have attention. The middle block always has it."""
     layers: Count | list[Count] = 1
-    """Residual blocks in a level: one number, or one for each level."""
+    """The number of residual blocks in every level, or a list with a number for each level."""
     self_attention: bool = True
     """With `false`, attention looks at the text alone, so its cost is linear in the pixels."""
     head_dim: Count = 32
-    """Channels in an attention head, lowered if need be to divide every level that attends."""
+    """The width of an attention head. It is lowered if need be, to divide every level that has attention."""
     dropout: ShareBelowOne = 0.0
 
     def resolved(self, stage: "StageConfig") -> Self:

@@ -1,4 +1,4 @@
-"""The manifest of an export: which files are its own, and how their weights were trained."""
+"""Defines the manifest of an export, which lists its files and how their weights were trained."""
 
 from pathlib import Path
 from typing import Self
@@ -12,7 +12,7 @@ MANIFEST_FILE = ".cascade-export.json"
 
 
 class Conventions(Record):
-    """What weights depend on beside their shapes."""
+    """The settings that weights depend on, beside their shapes."""
 
     prediction: str
     schedule: str
@@ -26,15 +26,18 @@ class Conventions(Record):
 
 
 class ExportedFile(Record):
+    """The manifest's entry for one file."""
+
     run: str
     sha256: list[str]
-    """Also that of the file which it replaced, in case the export was killed in between."""
+    """It includes the checksum of the file that this one replaced, in case the export was killed in between."""
     conventions: Conventions
 
 
 class Manifest(Record):
+    """The exported files, by their paths relative to the manifest's folder."""
+
     files: dict[str, ExportedFile] = {}
-    """By their paths from the manifest's folder."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -1,4 +1,4 @@
-"""What a run stores as JSON. Readers ignore fields that they do not know."""
+"""Defines the records that a run stores as JSON."""
 
 import hashlib
 import json
@@ -36,25 +36,29 @@ _NOT_IN_RECIPE = (
 
 
 def digest(value: Any) -> str:
-    """A short, stable name for anything that JSON can hold."""
+    """Returns a short, stable hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
 class Record(BaseModel):
+    """The base class of immutable records. Reading one ignores unknown fields."""
+
     model_config = ConfigDict(frozen=True, extra="ignore")
 
 
 class RunRecord(Record):
+    """The record that marks a folder as a run."""
+
     format: int
     id: str
     created: float
 
 
 class Encoder(Record):
-    """The text encoder, pinned."""
+    """A text encoder at a pinned revision."""
 
     source: str
-    """Empty if the data bring their own embeddings, and nothing can encode a prompt."""
+    """It is empty if the data bring their own embeddings, in which case no prompt can be encoded."""
     revision: str
     """A commit on the Hub, or a digest of a folder's files."""
     dim: int
@@ -63,7 +67,7 @@ class Encoder(Record):
 
     @property
     def identity(self) -> list[str | int]:
-        """All that an embedding depends on, beside its caption."""
+        """The values that an embedding depends on, beside its caption."""
         return [self.revision, self.max_tokens] if self.lowercase else [self.revision, self.max_tokens, "cased"]
 
 
@@ -80,13 +84,13 @@ class StagePlan(Record):
 
     steps: int
     steps_per_job: Fraction
-    """A fraction when it comes from epochs, so that rounding never adds up over jobs."""
+    """It is a fraction when it comes from epochs, so that rounding errors never add up over jobs."""
     devices: int
-    """At the start. `devices: auto` may change them later."""
+    """The world size at the start. `devices: auto` may change it later."""
     threads: int
-    """0 if the start only imported weights."""
+    """It is 0 if the start only imported weights."""
     epoch_offset: int = 0
-    """The examples drawn so far that do not count towards `epochs`, since the data have shrunk."""
+    """The number of examples seen so far that do not count towards `epochs`, because the data have shrunk."""
 
     def ending_at(self, step: int) -> "StagePlan":
         return self.model_copy(update={"steps": min(step, self.steps)})
@@ -99,13 +103,13 @@ class StagePlan(Record):
 
 
 def rounds_before(config: Cascade, plans: Mapping[str, StagePlan], name: str) -> int:
-    """The rounds of the stages that it comes after."""
+    """Returns the number of rounds that the stage waits for earlier stages to finish."""
     earlier = config.stage(name).waits_for
     return max((rounds_before(config, plans, o) + plans[o].rounds_done(plans[o].steps) for o in earlier), default=0)
 
 
 class Start(Record):
-    """One invocation of `train`. The newest defines the cascade."""
+    """The record of one invocation of `train`. The newest one defines the cascade."""
 
     number: int = 0
     time: float
@@ -116,25 +120,25 @@ class Start(Record):
     config: Cascade
     encoder: Encoder | None
     dataset: Hex
-    """`NO_DATASET` if no stage reads prepared data, or if the start only imported weights."""
+    """It is `NO_DATASET` if no stage reads prepared data, or if the start only imported weights."""
     embedding_mode: EmbeddingMode | None = "cached"
     plans: dict[str, StagePlan]
     changes: list[str] = []
-    """How it differs from the start before it."""
+    """How this start differs from the one before it."""
     command: list[str] = []
-    """Without secrets."""
+    """The command line, with secrets removed."""
     versions: dict[str, str] = {}
-    """Of Python, this package and its main dependencies."""
+    """The versions of Python, this package and its main dependencies."""
     commit: str | None = None
-    """Of the git repository that the config lies in."""
+    """The commit of the git repository that holds the config."""
     own_examples: dict[str, int] = {}
     """The length of each stage's `dataset`."""
     without_samples: list[str] = []
-    """The stages that draw no images."""
+    """The stages that cannot sample images."""
     sources: dict[str, Hex] = {}
     """A digest of each module of the user's code."""
     writer: Hex | None = None
-    """The id under which it holds its stages' locks, on a store that needs them."""
+    """The id under which this start holds its stages' locks, on a store that needs them."""
     pinned: dict[str, int] = {}
     """For each stage, the number up to which earlier `keep` settings spared checkpoints. Only `gc` deletes those."""
 
@@ -142,13 +146,13 @@ class Start(Record):
         return rounds_before(self.config, self.plans, name)
 
     def needed_step(self, name: str, round_: int, other: str) -> int:
-        """Where `other` stands during this round of the stage, if all take turns in the order of their list."""
+        """Returns the step of `other` during this round of the stage, if all stages take turns in config order."""
         names = [stage.name for stage in self.config.stages]
         in_the_run = self.rounds_before(name) + round_ - (names.index(other) > names.index(name))
         return self.plans[other].end_of_round(max(in_the_run - self.rounds_before(other), 0))
 
     def recipe(self, stage: str) -> str:
-        """Equal for two starts whose jobs may continue each other's work on this stage."""
+        """Returns a digest that is equal for two starts which may continue each other's checkpoints of the stage."""
         config = self.config.stage(stage)
         ignored = _NOT_IN_RECIPE if config.data else _NOT_IN_RECIPE | {"data"}
         paths = [source.path for source in self.config.sources_of(stage).training]
@@ -156,35 +160,41 @@ class Start(Record):
 
 
 class VersionId(Record):
+    """Identifies a checkpoint. The nonce tells apart writers that tried to commit the same number."""
+
     number: int
     nonce: Hex
 
 
 class StoredFile(Record):
+    """One tensor file of a checkpoint."""
+
     file: FileName
     size: int
     sha256: Hex
 
 
 class WorkerInfo(Record):
+    """Says where a worker ran."""
+
     host: str
     pid: int
     gpu_ids: list[int | str]
     node: str | None = None
-    """Ray's id of the node. GPU ids count within it."""
+    """Ray's id of the node. GPU ids are local to a node."""
 
 
 class Position(Record):
-    """Where a stage stands in its training: all of its state that is not a tensor."""
+    """The part of a stage's training state that is not a tensor."""
 
     step: int = 0
     cursor: int = 0
-    """Examples drawn so far."""
+    """The number of examples seen so far."""
     ema_updates: int = 0
     skipped_steps: int = 0
     nonfinite_streak: int = 0
     update_streaks: dict[str, int] = {}
-    """The same for each `Update` that takes part in only some steps, counted in its own turns."""
+    """The non-finite streak of each `Update` that runs in only some steps, counted over those steps."""
     scaler: dict[str, float | int] | None = None
 
     def blob_to_sample(self, blobs: Container[str], *, raw: bool = False) -> str:
@@ -193,6 +203,8 @@ class Position(Record):
 
 
 class Best(Record):
+    """The checkpoint with the lowest training loss."""
+
     version: VersionId
     loss: float
 
@@ -210,7 +222,7 @@ class LossTrend(Record):
     """A summary of the training loss up to a checkpoint, so that judging the curve needs no other record."""
 
     basis: str
-    """A digest of the data and settings that the loss depends on. With another, the means begin anew."""
+    """A digest of the data and settings that the loss depends on. When it changes, the averages restart."""
     examples: int = 0
     first: float = 0
     """The mean training loss of the first few examples, before the updates had changed it much."""
@@ -225,15 +237,15 @@ class LossTrend(Record):
 
 
 class Needed(Record):
-    """The weights of another stage that a job was given."""
+    """Says which weights of another stage a job was given."""
 
     version: VersionId | None
-    """None for those that the stage begins with."""
+    """It is None for the stage's initial weights."""
     step: int
 
 
 class Version(Position):
-    """The commit record of one published state of a stage."""
+    """The commit record of one checkpoint."""
 
     kind: Literal["train", "rollback", "import"] = "train"
     stage: str
@@ -244,16 +256,16 @@ class Version(Position):
     recipe: str
     from_step: int
     loss: float | None
-    """The mean over the job's finite steps."""
+    """The mean training loss over the job's finite steps."""
     round: int | None = None
-    """The round that this version ends, unless a stop or the clock made it."""
+    """The round that this checkpoint ends. It is None for one saved by a stop or by `save_every`."""
     best: Best | None = None
-    """Among it and its ancestors that end a round, the one of the lowest loss."""
+    """The lowest training loss among this checkpoint and its ancestors, counting those that end a round."""
     spared: list[VersionId] = []
     """Checkpoints that only `gc` deletes: imported weights, and the best that a rollback has left behind."""
     trend: LossTrend | None = None
     last_due: dict[ScoreKind, VersionId] = {}
-    """Among it and its ancestors, the newest that was due for each kind of evaluation."""
+    """For each kind of evaluation, the newest among this checkpoint and its ancestors that was due for it."""
     needs: dict[str, Needed] = {}
     precision: str
     micro_batch_size: int | None = None
@@ -261,7 +273,7 @@ class Version(Position):
     finished: float
     train_seconds: float
     data_seconds: float | None = None
-    """The part of `train_seconds` that the leader spent waiting for batches."""
+    """The part of `train_seconds` that rank 0 spent waiting for batches."""
     workers: list[WorkerInfo]
     files: dict[str, StoredFile] = {}
     seal: str = ""
@@ -290,7 +302,7 @@ class Version(Position):
 
     @property
     def blow_up(self) -> BlowUp | None:
-        """The one that its training loss has not recovered from, if any."""
+        """The blow-up that the training loss has not recovered from, if any."""
         found = self.trend and self.trend.blow_up
         return found if found and not found.recovered else None
 
@@ -303,18 +315,18 @@ class Version(Position):
 
 
 class StepMetrics(Record):
-    """One optimizer step. The loss and the norm are null when they were not finite."""
+    """The metrics of one optimizer step. The loss and the norm are null if they were not finite."""
 
     step: int
     loss: float | None
     grad_norm: float | None
     lr: float
     metrics: dict[str, float | None] = {}
-    """A custom stage's own."""
+    """The further metrics that a custom stage has logged."""
 
 
 class Heartbeat(Record):
-    """What a driver last said about a stage. Only `status` reads it; no safety rests on it."""
+    """A driver's latest report on a stage. Only `status` reads it, so correctness never depends on it."""
 
     state: StageState
     time: float
@@ -326,6 +338,8 @@ class Heartbeat(Record):
 
 
 class Preview(Record):
+    """Says which checkpoints and prompts a sample grid shows."""
+
     round: int
     versions: dict[str, VersionId]
     steps: dict[str, int]

@@ -1,1 +1,1 @@
-"""Checkpoints: their tensors, their metadata, and writing them in the background."""
+"""Holds the tensors and metadata of checkpoints, and writes them in the background."""

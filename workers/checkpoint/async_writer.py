@@ -1,4 +1,4 @@
-"""Uploads a stage's versions in the background, one at a time, while training goes on."""
+"""Uploads a stage's checkpoints in the background while training goes on."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +15,8 @@ from workers.store.retention import prune
 
 
 class AsyncCheckpointWriter:
+    """Uploads and commits one checkpoint at a time on a thread, and then deletes old ones."""
+
     def __init__(self, run: RunStore, stage: str, emit: Callable[[Event], None]) -> None:
         self._run = run
         self._store = run.stage(stage)
@@ -28,15 +30,15 @@ class AsyncCheckpointWriter:
 
     @property
     def dropped(self) -> bool:
-        """Whether the last upload has failed, which makes worthless all that was trained on top of it."""
+        """Whether the last upload has failed, so that the steps trained since then cannot be committed either."""
         return self._upload is not None and self._upload.done() and not self._upload.result()
 
     def committed(self) -> Version | None:
-        """Waits for the last upload."""
+        """Waits for the last upload, and returns its checkpoint if it was committed."""
         return self._upload.result() if self._upload else None
 
     def wait(self) -> bool:
-        """Waits for the last upload, and forgets it. False if it was dropped."""
+        """Waits for the last upload and forgets it. Returns False if it failed."""
         upload, self._upload = self._upload, None
         return upload is None or upload.result() is not None
 
@@ -64,7 +66,7 @@ class AsyncCheckpointWriter:
             keep = start.config.stage(record.stage).keep
             needed = still_needed(self._run, start, record.stage)
             prune(self._store, version, keep, needed, start.pinned.get(record.stage, 0))
-        except Exception as error:  # the version is safe, and the next commit prunes again
+        except Exception as error:  # the checkpoint is safe, and the next commit prunes again
             logger.warning(f"Could not delete old checkpoints of '{record.stage}': {error}")
         return version
 

@@ -8,7 +8,7 @@ from schemas.records.run import MIN_LOSS_EXAMPLES, BlowUp, LossTrend, Start, Ste
 
 # The moving average spans this many examples, and at least this many steps.
 _AVERAGED_EXAMPLES, _AVERAGED_STEPS = 512, 8
-# The loss that a stage began with is taken from so few that its first updates have hardly changed it.
+# A stage's initial loss is taken from so few examples that the first updates have hardly changed it.
 _INITIAL_EXAMPLES = 8
 # A single spike counts at most this many times the limit, so that the average soon forgets it.
 _MAX_SPIKE = 30
@@ -46,11 +46,12 @@ def _is_healthy(version: Version) -> bool:
 
 
 def _limit(trend: LossTrend, config: StageConfig) -> float:
+    """Returns the average loss above which the stage counts as blown up."""
     if config.loss_may_rise or (trend.lowest is None and trend.examples < 4 * _INITIAL_EXAMPLES):
         return _UNMISTAKABLE_RISE * max(trend.first, trend.lowest or _UNTRAINED_LOSS / 2)
     if trend.lowest is None:
         return max(_RISE * trend.first, _UNTRAINED_LOSS)
-    # It must have given up half of its progress. One that began from trained weights has little to give up.
+    # The loss must have lost half of its progress. A stage that began from trained weights has little to lose.
     rise = _RISE_FROM_SCRATCH if trend.first >= _UNTRAINED_LOSS else _RISE
     return max(rise * trend.lowest, (trend.first + trend.lowest) / 2)
 

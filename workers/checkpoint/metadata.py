@@ -1,4 +1,4 @@
-"""The record of a version that is about to be published."""
+"""Builds the commit record of a new checkpoint, and detects conflicts with other writers."""
 
 import time
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ def checkpoint_metadata(
     workers: list[WorkerInfo],
     needs: Mapping[str, Needed] | None = None,
 ) -> Version:
-    """A version without any step is an import."""
+    """Returns the record of a checkpoint that is about to be uploaded. One without any step is an import."""
     plan, loss = start.plans[stage], mean_loss(metrics)
     rounds = plan.rounds_done(position.step)
     ends_round = bool(metrics) and position.step == plan.end_of_round(rounds)
@@ -41,7 +41,7 @@ def checkpoint_metadata(
         is_last = position.step >= plan.steps
         last_due |= {kind: identity for kind, every in evaluation.intervals().items() if is_last or rounds % every == 0}
     spared = parent.spared if parent else []
-    if not metrics:  # weights to start from, which training must beat to be the best
+    if not metrics:  # imported weights are kept and validated, so that training must beat them to be the best
         spared = [*spared, identity]
         if start.config.evaluation:
             last_due["validation"] = identity
@@ -76,6 +76,7 @@ def describe_writer(version: Version) -> str:
 
 
 def conflict_with(version: Version, start: Start) -> str | None:
+    """Returns why this start cannot continue from another writer's checkpoint, or None if it can."""
     writer = describe_writer(version)
     if version.kind == "rollback":
         return f"it was rolled back to step {version.step:,} by {writer}. Train again to go on from there."

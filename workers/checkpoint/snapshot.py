@@ -1,4 +1,4 @@
-"""A stage's tensors in host memory, and as safetensors files."""
+"""Holds a checkpoint's tensors in host memory, and reads and writes them as safetensors files."""
 
 import json
 import math
@@ -21,19 +21,19 @@ _NUMPY_TYPES = (torch.float16, torch.float32, torch.float64)
 
 @dataclass(frozen=True)
 class Tensors:
-    """The contents of one file."""
+    """The contents of one safetensors file."""
 
     tensors: dict[str, Tensor]
     aliases: dict[str, str] = field(default_factory=dict)
-    """Tied weights: further names of a tensor that is stored once."""
+    """Maps each further name of a tied weight to the name under which it is stored once."""
     numbers: dict[str, float] = field(default_factory=dict)
-    """State that is not a tensor."""
+    """The state that is not a tensor."""
     buffers: frozenset[str] = frozenset()
-    """Those that may be infinite, as masks are. The file does not say."""
+    """The tensors that may be infinite, as masks are. The file does not record this."""
 
     @classmethod
     def copy_of(cls, values: Mapping[str, Tensor | float], spare: "Tensors | None" = None) -> "Tensors":
-        """The memory of `spare` is used again, which is faster than new pages, and far faster than pinning them."""
+        """Copies values to the host. It reuses the memory of `spare`, since allocating and pinning are slow."""
         copied, reusable = cls({}), spare.tensors if spare else {}
         first_names: dict[int, str] = {}
         for name, value in values.items():
@@ -69,19 +69,20 @@ class Tensors:
         return {**self.by_name(), **self.numbers}
 
     def first_nonfinite(self) -> str | None:
-        """In NumPy. On an upload's thread, torch would start a second pool of threads, which slows the first."""
+        """Returns the name of the first tensor that is not finite, if any."""
 
         def is_valid(name: str, tensor: Tensor) -> bool:
             if not tensor.is_floating_point() or not tensor.numel():
                 return True
+            # On the upload thread, torch would start a second thread pool that slows training, so this uses NumPy.
             values = (tensor if tensor.dtype in _NUMPY_TYPES else tensor.float()).numpy()
-            extremes = (values.min(), values.max())  # they pass a NaN on, and need no memory
+            extremes = (values.min(), values.max())  # these propagate NaN, and allocate nothing
             return not any(map(math.isnan, extremes)) if name in self.buffers else all(map(math.isfinite, extremes))
 
         return next((name for name, tensor in self.tensors.items() if not is_valid(name, tensor)), None)
 
 
-# By blob name: `weights`, `optimizer`, and `ema` if the stage keeps one.
+# The keys are the blob names: `weights`, `optimizer`, and `ema` if the stage keeps one.
 Snapshot = dict[str, Tensors]
 
 

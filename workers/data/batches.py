@@ -1,4 +1,4 @@
-"""A batch of images and their text."""
+"""Defines the batch of images and text that a stage receives, and collates examples into it."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ from workers.runtime.keyed_random import derive
 
 
 def to_unit_range(pixels: Tensor) -> Tensor:
-    """From uint8 with channels last to [-1, 1] with channels second."""
+    """Converts uint8 images `[B, H, W, C]` to floats `[B, C, H, W]` in [-1, 1]."""
     return pixels.permute(0, 3, 1, 2).float() / 127.5 - 1
 
 
@@ -26,20 +26,18 @@ def to_pixels(images: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Batch:
-    """The examples of one forward pass."""
+    """The examples of one forward pass. `pixels` is uint8 `[B, H, W, C]`, and `text` is `[B, tokens, dim]`."""
 
     positions: range
     seeds: list[int]
-    """One for each example, so that its noise does not depend on how the batch is split."""
+    """Each example has a seed, so that its noise does not depend on how the batch is split."""
     pixels: Tensor
-    """uint8: example, height, width, channel."""
     low_pixels: Tensor | None
     text: Tensor | None
-    """Example, token, channel."""
     captions: Sequence[str] = ()
-    """What `text` encodes: empty for one that was dropped, or whose embedding came with the data."""
+    """The captions that `text` encodes. One is empty if it was dropped, or if its embedding came with the data."""
     columns: Sequence[Mapping[str, Any]] = ()
-    """For a custom stage, each example's other columns."""
+    """Each example's other columns, which only a custom stage gets."""
     to_encode: Mapping[int, str] = field(default_factory=dict)
     """The captions that have no cached embedding, by their indices in the batch."""
 
@@ -53,12 +51,12 @@ class Batch:
 
     @functools.cached_property
     def images(self) -> Tensor:
-        """In [-1, 1], with channels second."""
+        """The images as floats `[B, C, H, W]` in [-1, 1]."""
         return to_unit_range(self.pixels)
 
     @functools.cached_property
     def low_resolution(self) -> Tensor | None:
-        """The same pictures at the size of the stage that this one upsamples."""
+        """The same images at the size of the stage that this one upsamples."""
         return None if self.low_pixels is None else to_unit_range(self.low_pixels)
 
     def _map_tensors(self, move: Callable[[Tensor], Tensor]) -> "Batch":
@@ -66,7 +64,7 @@ class Batch:
         return replace(self, pixels=move(self.pixels), low_pixels=low, text=text)
 
     def part(self, indices: slice) -> "Batch":
-        """Of a batch that is encoded."""
+        """Returns a slice of the batch, whose captions must already be encoded."""
         lists = {name: getattr(self, name)[indices] for name in ("positions", "seeds", "captions", "columns")}
         return replace(self._map_tensors(lambda tensor: tensor[indices]), **lists)
 
@@ -77,12 +75,12 @@ class Batch:
             return self._map_tensors(lambda tensor: tensor.pin_memory())
 
     def to(self, device: torch.device) -> "Batch":
-        """Text travels in half precision, and arrives in full."""
+        """Moves the batch to a device. The text is copied in half precision, and then converted to fp32."""
         moved = self._map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
         return moved if moved.text is None else replace(moved, text=moved.text.float())
 
     def encoded(self, encode: Callable[[Sequence[str]], Tensor]) -> "Batch":
-        """With all of its text, on the encoder's device."""
+        """Returns the batch with the embeddings of `to_encode` filled in, on the encoder's device."""
         if not self.to_encode:
             return self
         text = encode(list(self.to_encode.values())).half()
@@ -102,11 +100,13 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 class BatchItem(NamedTuple):
+    """One example before it is collated."""
+
     image: Pixels
     low_resolution: Pixels | None
     caption: str
     text: bytes | str | None
-    """An embedding, or a caption to encode. None stands for zeros."""
+    """It is an embedding, a caption to encode, or None for zeros."""
     columns: Mapping[str, Any]
 
 
@@ -134,5 +134,5 @@ def _cached_text(items: Sequence[BatchItem], encoder: Encoder) -> Tensor:
 
 
 def _stack(images: list[Pixels]) -> Tensor:
-    """In the order of its axes, whatever the images' own: strides decide which kernels run."""
+    """Stacks images into a contiguous tensor whatever their own layout, because strides decide which kernels run."""
     return torch.from_numpy(np.stack(images, out=np.empty((len(images), *images[0].shape), np.uint8)))

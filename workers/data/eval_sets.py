@@ -1,4 +1,4 @@
-"""The fixed examples that a stage is measured on."""
+"""Opens the fixed sets of examples that a stage is evaluated on."""
 
 import functools
 import hashlib
@@ -22,33 +22,33 @@ from workers.runtime.global_rng import HOST
 
 Encode = Callable[[Sequence[str]], Tensor]
 
-# As many as a validation draws by default. Reading all of a large set would cost more than measuring on it.
+# A validation reads this many by default. Hashing all of a large set would cost more than evaluating on it.
 _MAX_HASHED_EXAMPLES = 512
 _READ_BATCH_SIZE = 16
 
 
 @dataclass(frozen=True)
 class EvalSet:
-    """An endless stream in a random order, which is the same for every version and seed."""
+    """An endless stream of examples in a shuffled order that is the same for every checkpoint and seed."""
 
     name: str
     stream: ExampleStream | DatasetStream
     count: int
     source: str
-    """A digest of all that the set is drawn from."""
+    """A digest of all the data that the set is selected from."""
     encoder: Encoder | None
     encode: Encode
     data: PreparedData | None = None
     readers: Executor | None = None
 
     def batch(self, positions: range) -> Any:
-        """In host memory."""
+        """Returns the examples at these positions, encoded and in host memory."""
         batch = self.stream.batch(positions, self.readers)
         return batch.encoded(self.encode).to(HOST) if isinstance(batch, Batch) else batch
 
     @functools.cached_property
     def identity(self) -> str:
-        """A digest of the set's own examples, which other images of their source leave as it is."""
+        """A digest of the set's own examples, which does not change when other images of their source do."""
         if not isinstance(self.stream, ExampleStream):
             return self.source
         contents = hashlib.sha256(str(self.count).encode())
@@ -60,7 +60,7 @@ class EvalSet:
         return contents.hexdigest()
 
     def empty_text(self) -> Tensor | None:
-        """The empty caption, as training saw it."""
+        """Returns the embedding of the empty caption, as training saw it."""
         if self.encoder is None:
             return None
         shape = (1, self.encoder.max_tokens, self.encoder.dim)
@@ -87,7 +87,7 @@ def prepared_eval_set(
 
 
 def user_eval_set(spec: StageSpec, name: str, encode: Encode) -> EvalSet:
-    """Nothing but its options and its length tells one such set from another."""
+    """Opens a set of the user's `dataset`. Only its target, options and length identify it."""
     dataset, config = open_dataset(spec, name), spec.config
     assert config.dataset is not None
     options = config.dataset.options | config.dataset.validation.get(name, {})

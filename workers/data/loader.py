@@ -1,4 +1,4 @@
-"""Has a worker's next batches ready before its steps ask for them."""
+"""Loads a worker's batches ahead of its steps: prepared data in threads, and a user's dataset in processes."""
 
 import contextlib
 import functools
@@ -26,13 +26,15 @@ _PREFETCH_BYTES = 2**27
 
 
 class MicroBatches(NamedTuple):
-    """A worker's positions in one step, in its forward passes."""
+    """The positions of each of a worker's micro-batches in one step, and the step's curriculum phase."""
 
     positions: tuple[range, ...]
     phase: int | None = None
 
 
 class BatchSource(Protocol):
+    """Loads a step's micro-batches, either at once with `load` or in the background with `submit`."""
+
     steps_ahead: int
 
     def load(self, step: MicroBatches) -> list[Any]: ...
@@ -43,15 +45,15 @@ class BatchSource(Protocol):
 
 
 class Loader:
-    """Lasts from job to job, so that a job's first batches are at hand too."""
+    """Prefetches a stage's batches. It lasts from job to job, so that a job's first batches are ready too."""
 
     def __init__(self, source: BatchSource, encode: Callable[[Sequence[str]], Tensor], examples: int) -> None:
         self._source, self._encode = source, encode
         self._prefetched: dict[MicroBatches, Future[list[Any]]] = {}
         self.examples = examples
-        """In an epoch."""
+        """The number of examples in an epoch."""
         self.waited = 0.0
-        """Seconds, in all."""
+        """The total number of seconds that `step` has waited for batches."""
 
     def _encoded(self, batches: list[Any]) -> list[Any]:
         return [batch.encoded(self._encode) if isinstance(batch, Batch) else batch for batch in batches]
@@ -60,22 +62,22 @@ class Loader:
         return self._encoded(self._source.load(step))
 
     def prefetch(self, step_at: Callable[[int], MicroBatches]) -> None:
-        """Begins on the first steps' batches, which are the slowest, while the model is being built."""
+        """Starts loading the first steps' batches, which are the slowest, while the model is being built."""
         for step in map(step_at, range(min(self._source.steps_ahead, _INITIAL_STEPS_AHEAD))):
             self._prefetched[step] = self._prefetched.get(step) or self._source.submit(step)
 
     def step(self, step_at: Callable[[int], MicroBatches]) -> list[Any]:
-        """`passes_after` gives the passes of the step that lies so many steps ahead."""
+        """Returns the current step's batches. `step_at(n)` describes the step that lies `n` steps ahead."""
         began = time.monotonic()
         wanted = list(map(step_at, range(self._source.steps_ahead + 1)))
         for stale in self._prefetched.keys() - set(wanted):
             self._prefetched.pop(stale).cancel()
         batches = None
-        with contextlib.suppress(StoreError):  # it may have failed long ago, in an outage that has passed
+        with contextlib.suppress(StoreError):  # a prefetch may have failed in an outage that is over
             if future := self._prefetched.pop(wanted[0], None):
                 batches = future.result()
         batches = batches or self._source.load(wanted[0])
-        # Only now, so that a first step does not queue behind the later ones.
+        # Prefetching comes last, so that a first step does not queue behind the later ones.
         self._prefetched = {step: self._prefetched.get(step) or self._source.submit(step) for step in wanted[1:]}
         self.waited += time.monotonic() - began
         return self._encoded(batches)
@@ -85,10 +87,12 @@ class Loader:
 
 
 class PreparedBatchSource:
+    """Reads prepared data in threads. `slow` data, which are remote or compressed, get more of them."""
+
     def __init__(
         self, stream_of: Callable[[int | None], ExampleStream], device: torch.device, step_bytes: int, *, slow: bool
     ) -> None:
-        # Fetches come in bursts, which small batches can afford to ride out.
+        # Downloads come in bursts, which a longer queue smooths out if the batches are small enough.
         fitting = min(max(_PREFETCH_BYTES // step_bytes, _STEPS_AHEAD), _MAX_STEPS_AHEAD)
         self.steps_ahead = fitting if slow else _STEPS_AHEAD
         self._stream_of = functools.lru_cache(2)(stream_of)
@@ -122,7 +126,7 @@ class _DatasetReader:
 
 
 class DatasetBatchSource:
-    """Never in threads, which would share the global generators with the model."""
+    """Reads a user's dataset in this thread or in processes. Other threads would share the model's global RNG."""
 
     def __init__(self, spec: StageSpec, workers: int, *, drops_captions: bool) -> None:
         self.steps_ahead = 2 * workers
@@ -131,7 +135,7 @@ class DatasetBatchSource:
         if workers:
             from loky import ProcessPoolExecutor
 
-            # loky would take a data set in memory for a leak, and replace its process.
+            # loky would mistake a dataset in memory for a leak, and replace its process.
             settings = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
             arguments = (os.getpid(), pickle.dumps(self._arguments))
             self._pool = ProcessPoolExecutor(workers, initializer=_init_process, initargs=arguments, env=settings)
@@ -162,7 +166,7 @@ def _init_process(parent: int, arguments: bytes) -> None:
 
 @functools.cache
 def _process_reader() -> _DatasetReader:
-    """Not made in `_settle`, where an error would be lost."""
+    """Opens the dataset on first use, since an error in the process's initializer would be lost."""
     return _DatasetReader(*pickle.loads(_reader_arguments[0]))
 
 

@@ -1,6 +1,6 @@
-"""The examples at given positions of a stage's training, from prepared data.
+"""Reads the examples at given positions of a stage's training from prepared data.
 
-What stands at a position depends on nothing but the data, the seed, the stage's name and that position.
+The example at a position depends on nothing but the data, the seed, the stage's name and that position.
 """
 
 import math
@@ -25,7 +25,7 @@ _SPARSE_FRACTION = 1 / 8
 
 
 class _SourceStream:
-    """The epochs of one source."""
+    """The rows of one source, shuffled anew for each epoch."""
 
     def __init__(
         self, part: PreparedPart, rows: NDArray[np.intp], source: Source, image_bytes: int, *key: int | str
@@ -40,6 +40,8 @@ class _SourceStream:
 
 
 class ExampleStream:
+    """Mixes a stage's sources into one endless sequence. A `fixed_set` has no seed, flips or caption dropout."""
+
     def __init__(
         self,
         data: PreparedData,
@@ -49,7 +51,6 @@ class ExampleStream:
         phase: int | None = None,
         drops_captions: bool = True,
     ) -> None:
-        """A `fixed_set` is for measuring: it follows no seed, and has no flips and no dropped captions."""
         start, stage = spec.start, spec.name
         self._data = data
         self._encoder = start.encoder
@@ -70,7 +71,7 @@ class ExampleStream:
         self._first = 0
         if phase is None:
             rows = [data.part(chosen.part).rows(chosen) for chosen in selections]
-        else:  # it begins with a whole pass over its own examples
+        else:  # a phase begins with a whole epoch of its own examples
             rows, order_key = prepared_rows(data, self._stage, phase), (*self._key, f"phase {phase}")
             examples = sum(chosen.count for chosen in selections)
             self._first = self._stage.curriculum[phase].first_position(self._stage.batch_size, examples)
@@ -83,17 +84,17 @@ class ExampleStream:
         in_use = sum(examples_in_use(len(stream.rows), image_bytes) for stream in self._streams)
         compression = 2 if self._stage.image_size > LARGEST_RAW_SIZE else 1
         self.fits_cache = data.cache is None or in_use * image_bytes / compression <= data.cache.limit
-        """If not, a block's other examples would be gone before their turn, and are not fetched with it."""
+        """If it is false, examples are fetched singly, as the rest of a block would be evicted before its use."""
         self.weights = [stream.source.weight or len(stream.rows) for stream in self._streams]
         self._mixture = Mixture(self.weights)
 
     def locate(self, position: int) -> tuple[int, int]:
-        """The number of its source, and its row there."""
+        """Returns the index of the example's source, and its row there."""
         number, within = self._mixture[position - self._first]
         return number, self._streams[number].row(within)
 
     def label(self, position: int) -> str:
-        """The caption that it is drawn with, if the run has text."""
+        """Returns the caption of the example at this position, if the run has text."""
         number, row = self.locate(position)
         return self._caption(self._streams[number], row, position) if self._encoder else ""
 
@@ -109,7 +110,7 @@ class ExampleStream:
         number, row = self.locate(position)
         stream, example = self._streams[number], self._example
         direction = -1 if stream.source.flip and derive(*self._key, position, "flip") % 2 else 1
-        # A measurement reads a few examples from all over the data.
+        # An evaluation reads a few examples from all over the data.
         alone = self._is_fixed or stream.is_sparse or not self.fits_cache
 
         def pixels(size: int) -> Pixels:  # prepared images are square

@@ -1,4 +1,4 @@
-"""A map-style data set of the user's own, as a stream in which each position always holds the same example."""
+"""Reads a user's map-style dataset as a stream in which each position always holds the same example."""
 
 import functools
 from collections.abc import Mapping
@@ -54,7 +54,7 @@ def open_dataset(spec: StageSpec, name: str = TRAINING_SET) -> Any:
 
 
 def check_captions(dataset: Any, spec: StageSpec) -> None:
-    """Refuses a data set if the encoder cannot read a sample of its captions."""
+    """Raises `UsageError` if the tokenizer cannot read a sample of the dataset's captions."""
     start = spec.start
     if start.encoder and start.encoder.source and spec.config.has_image_batches:
         with fork_global_rng():
@@ -63,6 +63,7 @@ def check_captions(dataset: Any, spec: StageSpec) -> None:
 
 
 def dataset_rows(dataset: Any, stage: StageConfig, phase: int | None) -> NDArray[np.intp]:
+    """Returns the indices of the examples that a curriculum phase trains on."""
     if phase is None or not stage.curriculum[phase].where:
         return np.arange(len(dataset))
     columns, key = getattr(dataset, "columns", None), f"stages.{stage.name}.curriculum[{phase}].where"
@@ -76,7 +77,7 @@ def dataset_rows(dataset: Any, stage: StageConfig, phase: int | None) -> NDArray
 
 
 class DatasetStream:
-    """It seeds the global generators for each example, so it must not run beside training in one process."""
+    """Shuffles and collates a dataset. It seeds the global RNG for each example, so it must not run in a thread."""
 
     def __init__(
         self,
@@ -112,7 +113,7 @@ class DatasetStream:
         return self._dataset[self.locate(position)[1]]
 
     def batch(self, positions: range, readers: object = None) -> Any:
-        with cpu_threads(1):  # as in a process that loads ahead
+        with cpu_threads(1):  # a loader process also has one thread, and the results must match
             items = list(map(self._item, positions))
             if not self._stage.has_image_batches:
                 return getattr(self._dataset, "collate", default_collate)(items)

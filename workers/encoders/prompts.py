@@ -1,4 +1,4 @@
-"""Prompts as diffusers' IF pipelines give them to T5. Importable without torch."""
+"""Normalises prompts as diffusers' IF pipelines do. Importing this needs no torch."""
 
 import unicodedata
 

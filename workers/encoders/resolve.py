@@ -18,7 +18,7 @@ _SAMPLED_BYTES = 2**20
 
 
 def resolve_encoder(text: TextConfig, known: Encoder | None = None) -> Encoder:
-    """`known` is the run's encoder so far. Its revision stays, whatever the Hub has published since."""
+    """Returns the encoder's record. `known`, the run's encoder so far, keeps its revision when the Hub's changes."""
     if text.encoder is None:
         return Encoder(source="", revision=f"own-{text.dim}", dim=text.dim or 0, max_tokens=text.max_tokens)
     folder = Path(text.encoder)
@@ -55,7 +55,7 @@ def _download_config(name: str) -> Path:
 
 
 def folder_digest(folder: Path) -> str:
-    """Tells one model from another wherever it is moved, without reading all of its gigabytes."""
+    """Returns a digest that identifies a model wherever it is moved, without reading all of its gigabytes."""
     digest = hashlib.sha256()
     for path in sorted(folder.iterdir()):
         if path.suffix in (".safetensors", ".bin", ".model") or path.name in ("config.json", "tokenizer.json"):

@@ -1,4 +1,4 @@
-"""T5's tokenizer, as diffusers' IF pipelines use it: lower-cased prompts, padded to a fixed length."""
+"""Holds what all text encoders share: loading from transformers, tokenizing, and encoding in batches."""
 
 import abc
 import contextlib
@@ -50,11 +50,13 @@ def _loading(encoder: Encoder) -> Iterator[dict[str, Any]]:
 
 
 class Tokenizer:
+    """Tokenizes as diffusers' IF pipelines do: prompts are normalised, and padded to a fixed length."""
+
     def __init__(self, encoder: Encoder) -> None:
         self._encoder, self._max_tokens = encoder, encoder.max_tokens
         with _loading(encoder) as options:
             self.stock = transformers.AutoTokenizer.from_pretrained(encoder.source, **options)
-        if len(self.stock) - len(self.stock.all_special_ids) < 2:  # transformers' stub for an absent one
+        if len(self.stock) - len(self.stock.all_special_ids) < 2:  # transformers makes a stub for a missing one
             raise UsageError(f"text.encoder: {encoder.source} lacks its tokenizer. Give a complete model.")
 
     def padded(self, prompts: Sequence[str]) -> Any:
@@ -68,7 +70,7 @@ class Tokenizer:
         return [len(ids) > self._max_tokens for ids in tokens]
 
     def lost_characters(self, prompts: Sequence[str]) -> list[str]:
-        """Returns the characters of each that become the unknown token. Those of ASCII, such as `<`, are no words."""
+        """Returns each prompt's characters that become the unknown token, except for ASCII symbols such as `<`."""
         texts = [normal_prompt(prompt, self._encoder) for prompt in prompts]
         tokens = self.stock(texts, return_offsets_mapping=True, verbose=False) if texts else {}
         if "offset_mapping" not in tokens:  # a tokenizer of bytes, which loses nothing

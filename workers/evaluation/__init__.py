@@ -1,1 +1,1 @@
-"""Measures stored weights: validation, and the quality of samples."""
+"""Evaluates checkpoints: their validation losses, and the quality of their samples."""

@@ -1,4 +1,4 @@
-"""What every measurement works with, and how a team divides one."""
+"""Holds the inputs of an evaluation, and divides its examples among the ranks."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -17,13 +17,15 @@ from workers.store.selection import CheckpointChoice
 
 @dataclass(frozen=True)
 class EvalContext:
+    """The inputs of one rank's part in evaluating a stage."""
+
     store: RunStore
     spec: StageSpec
     settings: EvaluationConfig
     examples: Callable[[str], EvalSet]
-    """The stage's, by the name of a set."""
+    """Returns the stage's evaluation set of a given name."""
     weights: Mapping[str, CheckpointChoice]
-    """For the stage, and for those before it that are trained."""
+    """The checkpoints to use for the stage, and for the trained stages before it."""
     device: torch.device
     before_forward: Callable[[], None] = lambda: None
     rank: int = 0
@@ -43,7 +45,7 @@ class EvalContext:
         return TrainedStage(self.store, self.spec.sibling(stage), self.weights[stage], self.before_forward)
 
     def local_chunks(self, positions: range, size: int) -> list[range]:
-        """The chunks are the same for any number of workers, and so are the scores."""
+        """Returns this rank's chunks. Their boundaries do not depend on the world size, so neither do the scores."""
         chunks = [positions[first : first + size] for first in range(0, len(positions), size)]
         return chunks[self.rank :: self.world_size]
 

@@ -1,4 +1,4 @@
-"""The scores of a stage's own `validate`."""
+"""Computes the scores of a stage's own `validate`."""
 
 import math
 import re
@@ -17,12 +17,12 @@ from workers.runtime.keyed_random import derive
 from workers.sampling.sample import LoadedStage, inference_batch_size
 
 CustomScores = dict[str, tuple[float, int]]
-"""Those of one batch: each one's sum, and its number of terms."""
+"""Maps the name of each score of one batch to its sum and its number of terms."""
 
 
 def validate(context: EvalContext, stage: LoadedStage, examples: EvalSet) -> list[CustomScores]:
     config, count = stage.config, context.settings.validation_examples
-    if examples.count < count:  # whole passes, so that every example counts the same
+    if examples.count < count:  # whole epochs, so that every example counts the same
         count -= count % examples.count
     size = config.micro_batch_size if isinstance(config.micro_batch_size, int) else config.batch_size
     chunks = context.local_chunks(range(count), min(size, inference_batch_size(config.image_size)))
@@ -45,7 +45,7 @@ def validate_batch(stage: LoadedStage, batch: Any, positions: range) -> CustomSc
 
 
 def mean_custom_scores(examples: EvalSet, batches: Sequence[CustomScores]) -> list[Score]:
-    """Exact, and so the same however a team divided the batches."""
+    """Averages the batches' scores with exact sums, so that it does not matter how the ranks divided them."""
     scores = []
     for name in dict.fromkeys(name for batch in batches for name in batch):
         sums, counts = zip(*(batch[name] for batch in batches if name in batch), strict=True)

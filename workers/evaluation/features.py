@@ -1,4 +1,4 @@
-"""The networks whose features FID and KID compare."""
+"""Loads the networks whose features FID and KID compare."""
 
 import contextlib
 import json
@@ -25,6 +25,8 @@ Extract = Callable[[Tensor], Tensor]
 
 
 class FeatureNetwork:
+    """Inception or a vision model of transformers, which stays in host memory while it is not in use."""
+
     def __init__(self, source: str) -> None:
         is_inception = source == INCEPTION or Path(source).is_file()
         with torch.random.fork_rng(devices=[]):  # building a model draws from the caller's generator
@@ -33,7 +35,7 @@ class FeatureNetwork:
 
     @contextlib.contextmanager
     def on(self, device: torch.device, before_forward: Callable[[], None]) -> Iterator[Extract]:
-        """Yields a function from uint8 images, with channels last, to their features on the host."""
+        """Moves the network to a device, and yields a function from uint8 `[B, H, W, C]` to features on the host."""
 
         @torch.no_grad()
         def features(images: Tensor) -> Tensor:
@@ -51,7 +53,7 @@ class FeatureNetwork:
 
 
 def _inception(source: str) -> tuple[nn.Module, Extract, str]:
-    """The port of the original TensorFlow graph, with its way of resizing, which published figures use."""
+    """Loads the port of the original TensorFlow graph, with its way of resizing, which published figures use."""
     try:
         from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
     except (ImportError, RuntimeError) as error:  # a torchvision that does not match torch raises the latter
@@ -93,7 +95,7 @@ def _vision_model(source: str) -> tuple[nn.Module, Extract, str]:
     mean, deviation = (torch.tensor(settings.get(key, 0.5)).view(-1, 1, 1) for key in ("image_mean", "image_std"))
 
     def extract(images: Tensor) -> Tensor:
-        # On the host, where MPS has no such resizing.
+        # MPS lacks this kind of resizing, so the host does it.
         pixels = images.float().cpu() if images.device.type == "mps" else images.float()
         pixels = functional.interpolate(pixels / 255, size, mode="bicubic", antialias=True).clamp(0, 1)
         pixels = ((pixels - mean.to(pixels.device)) / deviation.to(pixels.device)).to(images.device)
@@ -109,6 +111,6 @@ def _vision_model(source: str) -> tuple[nn.Module, Extract, str]:
 
 
 def _input_size(settings: dict[str, Any]) -> int:
-    """The whole image is resized to it, so that no border goes unseen."""
+    """Returns the size to which the whole image is resized. It is not cropped, so that its borders count too."""
     size = (settings.get("crop_size") if settings.get("do_center_crop") else None) or settings.get("size") or 224
     return int(size.get("height") or size.get("shortest_edge") or 224) if isinstance(size, dict) else int(size)

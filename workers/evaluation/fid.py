@@ -1,4 +1,4 @@
-"""FID and KID: of a stage alone, and of the whole cascade that ends with it."""
+"""Computes FID and KID of a stage alone, and of the whole cascade that ends with it."""
 
 import contextlib
 import functools
@@ -28,21 +28,23 @@ _MAX_KERNEL_ROWS = 10_000
 _KERNEL_BLOCK_ROWS = 1000
 
 Features = dict[int, Tensor]
-"""By the first position of each chunk."""
+"""Maps the first position of each chunk to the features of its images."""
 
 
 @dataclass
 class LocalFeatures:
-    """One worker's."""
+    """The features that one rank has extracted."""
 
     real: Features
-    """Empty if the store has them."""
+    """It is empty if the store has cached the real images' features."""
     generated: dict[str, Features]
-    """By the prefix of their scores' names."""
+    """The keys are the prefixes of the scores' names."""
     inputs: dict[str, VersionId]
 
 
 class QualityMeasurement:
+    """Extracts features of real and generated images on each rank, and computes the distances from all of them."""
+
     def __init__(self, context: EvalContext, network: FeatureNetwork) -> None:
         self._context, self._network = context, network
         settings = context.settings
@@ -71,7 +73,7 @@ class QualityMeasurement:
 
     def measure(self, stage: TrainedStage) -> LocalFeatures:
         context, real = self._context, Features()
-        earlier = [context.load(name) for name in self._chain[:-1]]  # at once, as retention may overtake them
+        earlier = [context.load(name) for name in self._chain[:-1]]  # first, before retention deletes them
         if self._cached_real_features() is None:
             with self._network.on(context.device, context.before_forward) as extract:
                 for chunk in context.local_chunks(self._real, _CHUNK_SIZE):
@@ -124,7 +126,7 @@ def _concatenate(parts: Sequence[Features]) -> Tensor:
 
 
 def frechet_distance(first: Tensor, second: Tensor) -> float:
-    """Heusel et al. 2017, equation 6.
+    """Returns the Fréchet distance between two sets of features (Heusel et al. 2017, equation 6).
 
     With covariances AᵀA and BᵀB, the trace of the root of their product is the sum of the singular values of ABᵀ.
     That needs no root of a matrix, which is unstable with fewer images than features.
@@ -136,7 +138,7 @@ def frechet_distance(first: Tensor, second: Tensor) -> float:
 
 
 def kernel_distance(first: Tensor, second: Tensor) -> float:
-    """Bińkowski et al. 2018: the unbiased squared MMD with a cubic kernel. Over all pairs, so no subsets are drawn."""
+    """Returns the unbiased squared MMD with a cubic kernel (Bińkowski et al. 2018), over all pairs and not subsets."""
     x, y = (features[:_MAX_KERNEL_ROWS].double() for features in (first, second))
 
     def kernel(products: Tensor) -> float:

@@ -1,4 +1,4 @@
-"""One kind of measurement, in two halves: each worker's share, and the scores that all shares add up to."""
+"""Runs one kind of evaluation of a checkpoint, or a sweep over sampling settings."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -16,10 +16,11 @@ from workers.sampling.sample import TrainedStage
 
 
 class Measurement:
+    """Validation on `sets`, or sample quality. Each rank calls `measure`, and one calls `reduce` on all results."""
+
     def __init__(
         self, context: EvalContext, kind: ScoreKind, sets: Sequence[str], network: Callable[[str], FeatureNetwork]
     ) -> None:
-        """`sets` are those to validate on."""
         self._context = context
         self._sets = [context.examples(name) for name in sets if kind == "validation"]
         has_quality = kind == "quality" and context.has_comparable_samples
@@ -44,7 +45,7 @@ Sampling = dict[str, float]
 def sweep(
     context: EvalContext, sets: Sequence[str], points: Sequence[Sampling], network: Callable[[str], FeatureNetwork]
 ) -> Iterator[tuple[int, Sampling, list[Score]]]:
-    """Yields scores with their step and settings. The losses do not depend on how one samples, and come once."""
+    """Yields scores with their step and settings. The losses do not depend on sampling, so they come only once."""
     stage, settings = context.load(context.spec.name), context.settings
 
     def measured(kind: ScoreKind, sampling: Sampling, **changes: int) -> list[Score]:

@@ -1,4 +1,4 @@
-"""Validation: the loss at fixed noise, what the right captions are worth, and an upsampler's PSNR."""
+"""Validates a stage: its loss at fixed noise, the caption gap, an upsampler's PSNR, and a custom stage's scores."""
 
 import math
 import statistics
@@ -25,18 +25,20 @@ _MIN_SQUARED_ERROR = 1e-10
 
 
 class ExampleLoss(NamedTuple):
+    """The losses of one example at one timestep."""
+
     example: tuple[int, int]
     timestep: int
     loss: float
     untrained: float
     """The loss of an output of zeros, which is how a UNet begins."""
     wrong_caption: float | None
-    """None if the other caption was the same."""
+    """The loss with another example's caption. It is None if that caption was the same."""
 
 
 @dataclass
 class LocalResults:
-    """One worker's, on one set."""
+    """What one rank has measured on one set."""
 
     losses: list[ExampleLoss] = field(default_factory=list)
     psnr: list[tuple[float, float, float]] = field(default_factory=list)
@@ -81,7 +83,7 @@ def _example_losses(stage: LoadedStage, examples: EvalSet, chunk: range, count: 
 
 
 def psnr(images: Tensor, truth: Tensor) -> list[float]:
-    """In decibels, for images in [-1, 1]."""
+    """Returns each image's PSNR in decibels, for images in [-1, 1]."""
     squared = ((images.double() - truth) / 2).square().mean(dim=(1, 2, 3))
     return (-10 * squared.clamp(min=_MIN_SQUARED_ERROR).log10()).tolist()
 
@@ -89,7 +91,10 @@ def psnr(images: Tensor, truth: Tensor) -> list[float]:
 def _upsampling_psnr(
     context: EvalContext, stage: LoadedStage, batch: Batch, empty: Tensor | None
 ) -> list[tuple[float, float, float]]:
-    """Detail that is invented well still lowers PSNR. It differs between two samples, so their mean has less of it."""
+    """Returns each image's PSNR for one sample, for the mean of two, and for bicubic upsampling.
+
+    Well invented detail still lowers PSNR. It differs between two samples, so their mean has less of it.
+    """
     assert batch.low_resolution is not None
     truth, low = batch.images, batch.low_resolution
     seeds = ([derive(seed, number) for seed in batch.seeds] for number in range(2))
@@ -99,7 +104,7 @@ def _upsampling_psnr(
 
 
 def _mean(values: Sequence[float]) -> float:
-    """Exact, and so the same in any order."""
+    """Returns the mean from an exact sum, which is the same in any order."""
     return math.fsum(values) / len(values) if all(map(math.isfinite, values)) else math.nan
 
 
@@ -119,7 +124,7 @@ def scores(context: EvalContext, examples: EvalSet, results: Sequence[LocalResul
     for first in range(0, TIMESTEPS, _NOISE_BAND):
         if band := [row.loss for row in rows if first <= row.timestep < first + _NOISE_BAND]:
             result.append(mean_of(f"{NOISE_PREFIX}{first}-{first + _NOISE_BAND - 1}", band))
-    # A score that cannot be had is null, and not absent, so that the best before it stays known.
+    # A score that cannot be computed is null and not absent, so that the best earlier value stays known.
     loss = (result[0].value if rows else None) or math.nan
     if gaps := [(d.example, (d.wrong_caption - d.loss) / loss) for d in rows if d.wrong_caption is not None]:
         gap = mean_of("caption_gap", [share for _, share in gaps])
@@ -134,7 +139,7 @@ def scores(context: EvalContext, examples: EvalSet, results: Sequence[LocalResul
 
 
 def _standard_error(values: Sequence[tuple[tuple[int, int], float]]) -> float | None:
-    """Over the examples, since draws of one example are not independent."""
+    """Returns the standard error over examples, since repeated measurements of one example are not independent."""
     by_example = defaultdict(list)
     for example, value in values:
         by_example[example].append(value)

@@ -1,4 +1,4 @@
-"""The evaluation job: a team measures one published version, and its leader stores the scores."""
+"""The evaluation job: the ranks measure one checkpoint together, and rank 0 stores the scores."""
 
 import functools
 import time
@@ -39,7 +39,7 @@ class _Result(NamedTuple):
 
 
 def _rebase_scores(before: list[Score], best: Version, scores: list[Score]) -> list[Score]:
-    """Puts the best checkpoint's new scores in place of those that no longer compare. The patience is kept."""
+    """Replaces the scores that no longer compare by the best checkpoint's new ones. Early stopping keeps its count."""
     result = []
     for score in scores:
         old = find_score(before, f"{score.name}/{score.data}")

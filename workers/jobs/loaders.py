@@ -1,4 +1,4 @@
-"""What a worker keeps from job to job to feed its stages: the prepared data, their loaders, and the text encoder."""
+"""Keeps a worker's prepared data, loaders, evaluation sets and text encoder from job to job."""
 
 import functools
 import math
@@ -27,7 +27,7 @@ from workers.store.prepared import PreparedStore
 
 
 class LoaderCache:
-    """For the jobs of one start."""
+    """Opens loaders and evaluation sets on first use. It serves the jobs of one start."""
 
     def __init__(self, worker_config: WorkerConfig, device: torch.device) -> None:
         self._worker_config, self._device = worker_config, device
@@ -78,7 +78,7 @@ class LoaderCache:
         return self._sets[spec.name, name]
 
     def validation_sets(self, spec: StageSpec) -> list[str]:
-        """Returns their names. If nothing is held out, the training set still shows whether the stage learns."""
+        """Returns the sets' names. If nothing is held out, the training set still shows whether the stage learns."""
         dataset = spec.config.dataset
         sets = dataset.validation if dataset else self._open(spec.start).dataset.held_out.get(spec.name, {})
         return list(sets) or [TRAINING_SET]

@@ -1,4 +1,4 @@
-"""The preview job: the whole cascade on fixed prompts and seeds, and each upsampler on real images."""
+"""The preview job: sample the cascade with fixed prompts and seeds, and run each upsampler on real images."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -35,7 +35,7 @@ def make_preview(
     device: torch.device,
     before_forward: Callable[[], None],
 ) -> PreviewSaved | None:
-    """Shows every trained stage; None if there is nothing to show."""
+    """Saves a grid of samples from every trained stage. Returns None if there is nothing to show."""
     start, settings = job.start, job.start.config.preview
     if settings is None:
         return None
@@ -96,7 +96,7 @@ def _on_real_images(stage: TrainedStage, examples: EvalSet, count: int) -> Image
 
 
 def example_embeddings(store: RunStore, encoder: Encoder, dataset: Dataset | None, prompts: Sequence[str]) -> Tensor:
-    """In a run without an encoder: zeros for the empty prompt, and then the data's own for these example captions."""
+    """Returns zeros for the empty prompt, then the data's embeddings of these captions, in a run without an encoder."""
     known = {"": bytes(2 * encoder.max_tokens * encoder.dim)}
     if dataset:
         cells = [cell for shard in dataset.example_embeddings for cell in ShardReader(store.prepared).cells(shard)]
@@ -106,7 +106,7 @@ def example_embeddings(store: RunStore, encoder: Encoder, dataset: Dataset | Non
 
 
 def _embeddings(store: RunStore, encoder: Encoder, dataset: Dataset | None, prompts: list[str]) -> Tensor:
-    """Kept in the store, so that only a run's first preview loads the encoder, and never on the device."""
+    """Encodes the prompts on the CPU. They are cached in the store, so only a run's first preview loads the encoder."""
     if not encoder.source:
         return example_embeddings(store, encoder, dataset, prompts)
     prompts = ["", *prompts]

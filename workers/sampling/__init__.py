@@ -1,1 +1,1 @@
-"""Draws images from trained stages, and lays them out as grids."""
+"""Samples images from trained stages, and lays them out as grids."""

@@ -20,7 +20,7 @@ _MAX_COLUMNS = 8
 
 
 def draw_grid(prompts: Sequence[str], panels: Mapping[str, Sequence[Image.Image]]) -> Image.Image:
-    """`panels` maps a title to its pictures, prompt after prompt."""
+    """Returns the grid. `panels` maps each panel's title to its images, which are ordered by prompt."""
     per_prompt = len(next(iter(panels.values()))) // len(prompts)
     columns = min(per_prompt, _MAX_COLUMNS if any(prompts) else math.ceil(math.sqrt(per_prompt)))
     largest = max(pictures[0].width for pictures in panels.values())

@@ -1,4 +1,4 @@
-"""Draws images through a run's stages, with one stage on the device at a time."""
+"""Samples images through a run's stages, with one stage on the device at a time."""
 
 import contextlib
 import itertools
@@ -39,7 +39,7 @@ def inference_batch_size(size: int) -> int:
 
 
 class LoadedStage(BuiltStage):
-    """A stage with fixed weights. They lie in host memory, except within `on`."""
+    """A stage with fixed weights, which stay in host memory while it is not in use."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class LoadedStage(BuiltStage):
         needed: Callable[[str], tuple[Needed, Tensors | None]],
         before_forward: Callable[[], None],
     ) -> None:
-        """`before_pass` is called again and again while the model computes. It may raise, to give up."""
+        """`before_forward` is called before every module's forward pass. It may raise to abort the job."""
 
         def load(other: str) -> FrozenStage:
             record, tensors = needed(other)
@@ -64,7 +64,7 @@ class LoadedStage(BuiltStage):
 
     @contextlib.contextmanager
     def on(self, device: torch.device) -> Iterator[None]:
-        # On every module, as some libraries call `forward` past the outermost hook.
+        # Every module gets a hook, as some libraries call `forward` directly and so bypass the outermost one.
         modules = (module for module in self.model.modules() if not isinstance(module, torch.jit.ScriptModule))
         hooks = [module.register_forward_pre_hook(lambda *_: self._before_forward()) for module in modules]
         try:
@@ -94,7 +94,7 @@ class LoadedStage(BuiltStage):
         low_resolution: Tensor | None,
         overrides: Mapping[str, Any],
     ) -> Tensor:
-        """An image in [-1, 1] for each seed, on the host. `overrides` replace keys of `sampling`."""
+        """Returns an image in [-1, 1] for each seed, on the host. `overrides` replace keys of `sampling`."""
         settings = self.config.sampling.model_copy(update=overrides)
         batch_size = inference_batch_size(self.config.image_size)
         empty = None if empty_text is None else empty_text.to(self.device)
@@ -124,7 +124,7 @@ class LoadedStage(BuiltStage):
 
 
 class TrainedStage(LoadedStage):
-    """With stored weights, and the stages that it needs as its last job had them."""
+    """A stage loaded from a checkpoint. The stages that it needs have the weights that its last job used."""
 
     def __init__(
         self, store: RunStore, spec: StageSpec, choice: CheckpointChoice, before_forward: Callable[[], None]
@@ -140,22 +140,25 @@ class TrainedStage(LoadedStage):
 
 @dataclass(frozen=True)
 class SampleRequest:
+    """Says which images to sample, and from which checkpoints."""
+
     prompts: Sequence[str]
-    """`[""]` for a run without text."""
+    """It is `[""]` for a run without text."""
     embeddings: Tensor | None
-    """The empty prompt's, and then each prompt's."""
+    """The first row is the empty prompt's embedding, and a row for each prompt follows."""
     per_prompt: int
     seed: int
     overrides: Mapping[str, Any] = field(default_factory=dict)
-    """Keys of `sampling` that replace every stage's own."""
+    """These keys of `sampling` replace those of every stage."""
     weights: Mapping[str, CheckpointChoice] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class StageSamples:
+    """The images from one stage, as `[B, C, H, W]` in [-1, 1] and ordered by prompt."""
+
     version: Version
     images: Tensor
-    """In [-1, 1], prompt after prompt."""
     seeds: list[int]
     prompts: list[str]
 
@@ -191,7 +194,7 @@ def sample_in_batches(
     choices = defaultdict(CheckpointChoice, request.weights)
     stages = [TrainedStage(store, spec, choices[spec.name], lambda: None) for spec in specs]
     sizes = [stage.config.image_size for stage in stages]
-    # Whole passes of every stage, since a custom one's noise may depend on where its passes begin.
+    # A batch is a multiple of every stage's own, since a custom stage's noise may depend on where those begin.
     unit = math.lcm(*map(inference_batch_size, sizes))
     size = unit * max(min(_MAX_BATCH_PIXELS // max(*sizes, 1) ** 2, _MAX_BATCH_SIZE) // unit, 1)
 

@@ -22,7 +22,7 @@ _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 
 @dataclass(frozen=True)
 class Saved:
-    """What a checkpoint holds of one model."""
+    """The training state of one model in another trainer's checkpoint."""
 
     step: int
     weights: dict[str, Tensor]
@@ -32,13 +32,15 @@ class Saved:
 
 
 class Checkpoint:
+    """Another trainer's checkpoint file, which is loaded without running any code in it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         if not path.is_file():
             raise UsageError(f"There is no file {path}. Give a checkpoint on this machine.")
         try:
             self._contents = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        except Exception as error:  # what torch raises on a damaged file shares no base
+        except Exception as error:  # torch's errors for a damaged file have no common base class
             blocked = re.search(r"GLOBAL ([\w.]+)", str(error))
             what = f"holds an object that would run code ({blocked[1]})" if blocked else "is damaged, or no torch file"
             remedy = "Give a file that the trainer's `save` has written, with nothing added"
@@ -75,7 +77,7 @@ def _subtree(state: Mapping[str, Tensor] | None, prefix: str) -> dict[str, Tenso
 
 
 def as_state(saved: Saved, spec: StageSpec) -> tuple[Position, Snapshot]:
-    """Every tensor must find its place in the stage's model, and every place its tensor."""
+    """Converts the saved state to a stage's. Raises `UsageError` unless its tensors match the model's exactly."""
     name, config = spec.name, spec.config
     snapshot = Snapshot()
     blobs = {"weights": saved.weights}
@@ -99,7 +101,7 @@ def as_state(saved: Saved, spec: StageSpec) -> tuple[Position, Snapshot]:
 
 
 def _named_moments(optimizer: Mapping[str, Any], model: nn.Module) -> dict[str, Tensor]:
-    """Both trainers number the parameters in the order of the module."""
+    """Returns Adam's state by parameter name. Both trainers number the parameters in the order of the module."""
     parameters, groups = list(model.named_parameters()), optimizer["param_groups"]
     if len(groups) != 1 or len(groups[0]["params"]) != len(parameters):
         raise WeightsDoNotFit(f"The checkpoint's optimizer is not one group of the model's {len(parameters)} tensors.")

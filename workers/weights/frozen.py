@@ -1,4 +1,4 @@
-"""Loads the frozen stages that another one needs."""
+"""Loads the frozen stages that a stage needs."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping

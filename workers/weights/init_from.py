@@ -1,4 +1,4 @@
-"""`init_from`: the weights of another run or of an export, and whether they fit a stage. Needs no torch."""
+"""Finds the weights that `init_from` names, and checks that they fit the stage. This needs no torch."""
 
 import contextlib
 import json
@@ -20,8 +20,9 @@ _IN_PIPELINE = "unet/diffusion_pytorch_model.safetensors"
 
 
 class InitialWeights:
+    """A stage's `init_from` source. One with the protocol of the stage's `run` uses that run's `storage_options`."""
+
     def __init__(self, stage: str, source: InitFrom, run: RunStore) -> None:
-        """The stage's own `run` lends its `storage_options` to a source of the same protocol."""
         self.key = f"stages.{stage}.init_from"
         self._stage = stage
         self._source = source.stage or stage
@@ -75,7 +76,7 @@ class InitialWeights:
         return listed.conventions if listed else None
 
     def _compare_conventions(self, config: Cascade, encoder: Encoder | None, theirs: Conventions | None) -> None:
-        """Such weights load, and training can adapt them, but it begins far from where they were."""
+        """Warns of weights that were trained with other settings. They load, but training has to adapt them."""
         ours = Conventions.of(config, encoder, self._stage)
         if theirs is None and config.stage(self._stage).model.backbone:
             logger.warning(
@@ -113,7 +114,7 @@ class InitialWeights:
 
     @contextlib.contextmanager
     def file(self) -> Iterator[Path]:
-        """A local safetensors file. From a run, it holds the EMA weights, as an export would."""
+        """Yields a local safetensors file. If the source is a run, it holds the EMA weights, as an export would."""
         if self._file:
             yield self._file
             return

@@ -1,4 +1,4 @@
-"""Reads a stage's weights: those of a chosen version, or those that it starts from."""
+"""Reads the weights of a chosen checkpoint, those that a stage starts from, and those of the stages that it needs."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ from workers.weights.init_from import InitialWeights
 
 
 def read_weights(stage: StageStore, settings: StageConfig, choice: CheckpointChoice) -> tuple[Version, Tensors]:
-    """With the newest version that went into them."""
+    """Returns the chosen checkpoint and its weights, which are averaged with earlier ones if the choice says so."""
 
     def read(version: Version) -> Tensors:
         return read_tensors(stage, version, choice.blob(version))
@@ -37,7 +37,7 @@ def read_weights(stage: StageStore, settings: StageConfig, choice: CheckpointCho
             weights = replace(weights, tensors=means)
     except DamagedVersion as damage:
         raise RunError(f"Cannot read the chosen weights of '{stage.name}': {damage}. Choose others.") from None
-    if choice.version is None:  # and not the one that an evaluation was given
+    if choice.version is None:  # an evaluation names its checkpoint, and needs no warning
         _warn_if_blown_up(stage, versions[0])
     return versions[0], weights
 
@@ -70,7 +70,7 @@ def initial_weights(run: RunStore, spec: StageSpec) -> Tensors | None:
             from workers.models.unet import without_variance
 
             tensors = replace(tensors, tensors=without_variance(tensors.tensors))
-        # Only NaN is refused here, as any of them may be a mask. Publishing them knows better.
+        # Any tensor may be a mask with infinities, so only NaN is refused. Publishing checks the parameters fully.
         if nonfinite := replace(tensors, buffers=frozenset(tensors.tensors)).first_nonfinite():
             raise WeightsDoNotFit(f"{nonfinite} is not finite.")
         BuiltStage(spec, tensors)

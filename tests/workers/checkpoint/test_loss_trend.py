@@ -7,7 +7,7 @@ from workers.checkpoint.loss_trend import update_loss_trend
 
 
 def last_checkpoint(losses, batch_size=32, steps_per_job=100):
-    """The last checkpoint of a run with these losses."""
+    """Returns the last checkpoint of a run with these losses."""
     start, parent = make_start(base_only(tiny_config("run", "data"), defaults__batch_size=batch_size)), None
     steps = [StepMetrics(step=step, loss=loss, grad_norm=1, lr=1) for step, loss in enumerate(losses, start=1)]
     for first in range(0, len(steps), steps_per_job):

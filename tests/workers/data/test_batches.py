@@ -37,7 +37,7 @@ def test_each_epoch_visits_every_training_image_once_in_a_new_order(config, tmp_
 
 @pytest.mark.parametrize("rows_in_a_piece", [2, 2048])
 def test_an_image_comes_with_all_of_its_own_captions(config, monkeypatch, rows_in_a_piece):
-    """In small pieces the captions are common ones, and in one piece its own."""
+    """Small pieces store their captions in a table that they share, and a single piece stores its own."""
     monkeypatch.setattr(shards, "_SHARD_BYTES", 800)
     monkeypatch.setattr(entries, "_MAX_ENTRIES", rows_in_a_piece)
     made = prepared(changed(config, defaults__diffusion={"caption_dropout": 0.25}))

@@ -36,7 +36,7 @@ def test_a_phase_keeps_its_step_when_the_batch_has_changed(tmp_path):
 
 @pytest.fixture
 def scored(config, data, tmp_path):
-    """A table's numbers are text."""
+    """Returns a config whose data have a `score` column. It comes from a CSV file, so its numbers are text."""
     folder = shutil.copytree(data, tmp_path / "data", ignore=shutil.ignore_patterns("*.txt"))
     rows = [f"{number:03d}.png,a red dot,{number / 2 if number else ''}\n" for number in range(24)]
     (folder / "metadata.csv").write_text("file_name,text,score\n" + "".join(rows))

@@ -21,7 +21,7 @@ def test_prompts_are_lower_cased_stripped_and_padded(encoder):
 
 
 def test_an_embedding_does_not_depend_on_its_neighbours(encoder):
-    """Or else it would matter which captions an earlier preparation had encoded."""
+    """Otherwise it would matter which captions an earlier preparation had encoded."""
     prompts = [f"a {' red' * (number % 4)} dot" for number in range(40)]
     model = load(encoder)
     assert torch.equal(model.encode(prompts)[37], model.encode(prompts[37:38])[0])

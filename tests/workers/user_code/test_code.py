@@ -1,4 +1,4 @@
-"""Which code runs, and how it gets to the workers."""
+"""Tests which user code runs, and how it gets to the workers."""
 
 import json
 import pickle
@@ -35,7 +35,7 @@ class Mine(Line):
 
 @pytest.fixture
 def project(tmp_path):
-    """Its model has the name of a standard module, and imports from a file and a package beside it."""
+    """Returns a config file whose model is in `code.py`, a standard module's name, and imports from files beside it."""
     (folder := tmp_path / "my project").joinpath("sizes").mkdir(parents=True)
     shutil.copy(toys.__file__, folder / "toy_copy.py")
     (folder / "code.py").write_text(MODEL.format(marker=str(tmp_path / "ran")))

@@ -1,4 +1,4 @@
-"""What `import` and the adapters say without the libraries. tests/peers has the rest."""
+"""Tests what `import` and the adapters say without the libraries. tests/peers has the rest."""
 
 import importlib.util
 import os

@@ -1,1 +1,1 @@
-"""Stages that train the models of other libraries, which are optional."""
+"""Trains the models of other libraries, which are optional, as stages."""

@@ -1,4 +1,4 @@
-"""What the adapters share: importing a library, and calling its constructors with a config's arguments."""
+"""Imports another library, and calls its constructors with a config's arguments."""
 
 import importlib
 import inspect
@@ -41,7 +41,7 @@ def check_arguments(library: Any, model: AdapterModel, key: str) -> None:
 
 
 def construct(kind: type, key: str, given: Mapping[str, Any], *first: Any, **defaults: Any) -> Any:
-    """Calls the class with the arguments `given` under the config's `key`, and with those of `ours` that it takes."""
+    """Calls the class with the arguments `given` under the config's `key`, and the `defaults` that it accepts."""
     known = accepted_arguments(kind)
     # The libraries tell one value from a value for each level by its being a tuple.
     arguments = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}

@@ -1,4 +1,4 @@
-"""denoising-diffusion-pytorch's `GaussianDiffusion` and its variants. The weights are named as in that module."""
+"""Trains denoising-diffusion-pytorch's `GaussianDiffusion` and its variants, with that module's weight names."""
 
 import contextlib
 import sys

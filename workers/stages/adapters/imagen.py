@@ -1,4 +1,4 @@
-"""One UNet of imagen-pytorch's `Imagen` or `ElucidatedImagen`. The weights are named as in its `Unet`."""
+"""Trains one UNet of imagen-pytorch's `Imagen` or `ElucidatedImagen`, with the weight names of its `Unet`."""
 
 import functools
 import sys
@@ -23,7 +23,7 @@ def imagen_pytorch() -> Any:
         return sys.modules["imagen_pytorch"]
     import transformers
 
-    # On import it asks the Hub for the width of its default encoder, which a node may not reach.
+    # On import, the library asks the Hub for the width of its default encoder, which a node may not reach.
     known = transformers.T5Config(d_model=_DEFAULT_TEXT_DIM)
     with mock.patch.object(transformers.T5Config, "from_pretrained", return_value=known):
         library = import_library("imagen-pytorch")
@@ -90,7 +90,7 @@ class ImagenStage(Stage):
                 text_embed_dim=context.text_dim or _DEFAULT_TEXT_DIM,
             )
             self._cached = unet, imagen
-        self._cached[1].training = unet.training  # sampling ends by putting all of it back into this mode
+        self._cached[1].training = unet.training  # the library restores this mode everywhere after sampling
         return self._cached[1]
 
     def _text(self, captions: Any, text: Tensor | None) -> dict[str, Tensor]:
