@@ -82,11 +82,8 @@ class _SourceCollector:
     def _is_name_available(self, name: str, file: Path) -> bool:
         if name in self._code.modules:
             return self._code.modules[name].path == str(file)
-        if (
-            not name.isidentifier()
-            or name in sys.stdlib_module_names
-            or (name in sys.modules and not _is_shipped(name))
-        ):
+        is_imported = name in sys.modules and not _is_shipped(name)
+        if not name.isidentifier() or name in sys.stdlib_module_names or is_imported:
             return False
         found = PathFinder.find_spec(name)
         return not (found and found.origin and _is_installed(Path(found.origin)))

@@ -59,7 +59,8 @@ def _limit(trend: LossTrend, config: StageConfig) -> float:
 def _after_step(trend: LossTrend, config: StageConfig, step: int, loss: float) -> LossTrend:
     if not trend.examples:
         trend = trend.model_copy(update={"first": loss})
-    batch, limit = config.batch_size, _limit(trend, config)
+    batch = config.batch_size
+    limit = _limit(trend, config)
     examples = trend.examples + batch
     weight = max(batch / examples, min(batch / _AVERAGED_EXAMPLES, 1 / _AVERAGED_STEPS))
     recent = trend.recent + weight * (min(loss, _MAX_SPIKE * limit) - trend.recent)

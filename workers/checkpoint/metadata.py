@@ -29,7 +29,8 @@ def checkpoint_metadata(
     needs: Mapping[str, Needed] | None = None,
 ) -> Version:
     """Returns the record of a checkpoint that is about to be uploaded. One without any step is an import."""
-    plan, loss = start.plans[stage], mean_loss(metrics)
+    plan = start.plans[stage]
+    loss = mean_loss(metrics)
     rounds = plan.rounds_done(position.step)
     ends_round = bool(metrics) and position.step == plan.end_of_round(rounds)
     # Only whole rounds compete: the few steps before a stop can have any loss.

@@ -34,7 +34,8 @@ class Tensors:
     @classmethod
     def copy_of(cls, values: Mapping[str, Tensor | float], spare: "Tensors | None" = None) -> "Tensors":
         """Copies values to the host. It reuses the memory of `spare`, since allocating and pinning are slow."""
-        copied, reusable = cls({}), spare.tensors if spare else {}
+        copied = cls({})
+        reusable = spare.tensors if spare else {}
         first_names: dict[int, str] = {}
         for name, value in values.items():
             if not isinstance(value, Tensor):

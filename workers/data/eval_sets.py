@@ -88,7 +88,8 @@ def prepared_eval_set(
 
 def user_eval_set(spec: StageSpec, name: str, encode: Encode) -> EvalSet:
     """Opens a set of the user's `dataset`. Only its target, options and length identify it."""
-    dataset, config = open_dataset(spec, name), spec.config
+    dataset = open_dataset(spec, name)
+    config = spec.config
     assert config.dataset is not None
     options = config.dataset.options | config.dataset.validation.get(name, {})
     source = digest([config.dataset.target.rpartition(":")[2], options, len(dataset), config.image_size])

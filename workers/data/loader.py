@@ -33,7 +33,7 @@ class MicroBatches(NamedTuple):
 
 
 class BatchSource(Protocol):
-    """Loads a step's micro-batches, either at once with `load` or in the background with `submit`."""
+    """Loads a step's micro-batches, either blocking with `load` or in the background with `submit`."""
 
     steps_ahead: int
 

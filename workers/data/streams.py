@@ -61,7 +61,8 @@ class ExampleStream:
         self._is_fixed = fixed_set is not None
         selections, sources = data.dataset.training[stage], start.config.sources_of(stage).training
         if fixed_set is not None:
-            self._key, self._dropout = ("fixed",), 0
+            self._key = ("fixed",)
+            self._dropout = 0
             sources = [source.model_copy(update={"flip": False}) for source in sources]
             if held_out := data.dataset.held_out[stage].get(fixed_set):
                 parts = DataRequirements(start.config).parts
@@ -72,7 +73,8 @@ class ExampleStream:
         if phase is None:
             rows = [data.part(chosen.part).rows(chosen) for chosen in selections]
         else:  # a phase begins with a whole epoch of its own examples
-            rows, order_key = prepared_rows(data, self._stage, phase), (*self._key, f"phase {phase}")
+            rows = prepared_rows(data, self._stage, phase)
+            order_key = (*self._key, f"phase {phase}")
             examples = sum(chosen.count for chosen in selections)
             self._first = self._stage.curriculum[phase].first_position(self._stage.batch_size, examples)
         image_bytes = math.prod(spec.example.shape)
@@ -108,7 +110,8 @@ class ExampleStream:
 
     def _item(self, position: int) -> BatchItem:
         number, row = self.locate(position)
-        stream, example = self._streams[number], self._example
+        stream = self._streams[number]
+        example = self._example
         direction = -1 if stream.source.flip and derive(*self._key, position, "flip") % 2 else 1
         # An evaluation reads a few examples from all over the data.
         alone = self._is_fixed or stream.is_sparse or not self.fits_cache

@@ -66,7 +66,8 @@ def dataset_rows(dataset: Any, stage: StageConfig, phase: int | None) -> NDArray
     """Returns the indices of the examples that a curriculum phase trains on."""
     if phase is None or not stage.curriculum[phase].where:
         return np.arange(len(dataset))
-    columns, key = getattr(dataset, "columns", None), f"stages.{stage.name}.curriculum[{phase}].where"
+    columns = getattr(dataset, "columns", None)
+    key = f"stages.{stage.name}.curriculum[{phase}].where"
     if not isinstance(columns, Mapping) or any(len(values) != len(dataset) for values in columns.values()):
         raise UsageError(f"{key}: needs columns. Give the dataset `columns`: for each name, a value for each example.")
     phase_filter = PhaseFilter(stage, phase)
@@ -124,7 +125,8 @@ class DatasetStream:
         if isinstance(item, Mapping):
             item = (item.get("image"), item.get("text", item.get("caption")))
         image, text, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
-        example, where = self._example, f"stages.{self._stage.name}.dataset, example {self.locate(position)[1]}"
+        example = self._example
+        where = f"stages.{self._stage.name}.dataset, example {self.locate(position)[1]}"
         pil_image = flattened(_as_pil(image, where), example.channels, self._start.config.data, where)
 
         def pixels(size: int) -> Pixels:

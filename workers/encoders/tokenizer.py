@@ -75,7 +75,8 @@ class Tokenizer:
         tokens = self.stock(texts, return_offsets_mapping=True, verbose=False) if texts else {}
         if "offset_mapping" not in tokens:  # a tokenizer of bytes, which loses nothing
             return [""] * len(texts)
-        lost, unknown = [], self.stock.unk_token_id
+        lost = []
+        unknown = self.stock.unk_token_id
         for text, ids, spans in zip(texts, tokens["input_ids"], tokens["offset_mapping"], strict=True):
             unread = (text[start:end] for token, (start, end) in zip(ids, spans, strict=True) if token == unknown)
             lost.append("".join(character for character in "".join(unread) if not character.isascii()))

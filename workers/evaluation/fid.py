@@ -72,7 +72,8 @@ class QualityMeasurement:
             return None
 
     def measure(self, stage: TrainedStage) -> LocalFeatures:
-        context, real = self._context, Features()
+        context = self._context
+        real = Features()
         earlier = [context.load(name) for name in self._chain[:-1]]  # first, before retention deletes them
         if self._cached_real_features() is None:
             with self._network.on(context.device, context.before_forward) as extract:
@@ -84,7 +85,9 @@ class QualityMeasurement:
         return LocalFeatures(real, generated, {other.config.name: other.version.id for other in earlier})
 
     def _sample_features(self, stages: Sequence[TrainedStage]) -> Features:
-        context, features, empty = self._context, Features(), self._examples.empty_text()
+        context = self._context
+        features = Features()
+        empty = self._examples.empty_text()
         chunks = context.local_chunks(self._generated, _CHUNK_SIZE)
         chunk_pixels = _CHUNK_SIZE * stages[-1].config.image_size ** 2
         size = min(max(_MAX_BUFFERED_PIXELS // chunk_pixels, 1), _MAX_BUFFERED_CHUNKS)
@@ -103,7 +106,8 @@ class QualityMeasurement:
         return features
 
     def scores(self, results: Sequence[LocalFeatures]) -> list[Score]:
-        context, scores = self._context, []
+        context = self._context
+        scores = []
         if (real := self._cached_real_features()) is None:
             real = _concatenate([result.real for result in results])
             with contextlib.suppress(StoreError):  # a run that may only be read can still be evaluated

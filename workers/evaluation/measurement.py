@@ -46,7 +46,8 @@ def sweep(
     context: EvalContext, sets: Sequence[str], points: Sequence[Sampling], network: Callable[[str], FeatureNetwork]
 ) -> Iterator[tuple[int, Sampling, list[Score]]]:
     """Yields scores with their step and settings. The losses do not depend on sampling, so they come only once."""
-    stage, settings = context.load(context.spec.name), context.settings
+    stage = context.load(context.spec.name)
+    settings = context.settings
 
     def measured(kind: ScoreKind, sampling: Sampling, **changes: int) -> list[Score]:
         point = replace(context, overrides=sampling, settings=settings.model_copy(update=changes))

@@ -46,7 +46,8 @@ class LocalResults:
 
 
 def measure(context: EvalContext, stage: LoadedStage, examples: EvalSet) -> LocalResults:
-    local, count = LocalResults(), context.settings.validation_examples
+    local = LocalResults()
+    count = context.settings.validation_examples
     with stage.on(context.device):
         denoises = stage.stage.defines("denoising_errors") and stage.config.has_image_batches
         if not denoises or stage.stage.defines("validate"):

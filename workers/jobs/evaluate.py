@@ -69,7 +69,8 @@ class Evaluator:
 
     def run(self, job: EvaluateJob, spec: StageSpec) -> Evaluation | None:
         """Returns the stored evaluation on rank 0, which also raises the failure of any rank. The others get None."""
-        started, stage = time.time(), self._store.stage(spec.name)
+        started = time.time()
+        stage = self._store.stage(spec.name)
         try:
             (earlier,) = self._gather(job, lambda: self._begin(job))
             result = self._measure(job, spec, job.version, earlier)

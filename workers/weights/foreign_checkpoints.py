@@ -102,7 +102,8 @@ def as_state(saved: Saved, spec: StageSpec) -> tuple[Position, Snapshot]:
 
 def _named_moments(optimizer: Mapping[str, Any], model: nn.Module) -> dict[str, Tensor]:
     """Returns Adam's state by parameter name. Both trainers number the parameters in the order of the module."""
-    parameters, groups = list(model.named_parameters()), optimizer["param_groups"]
+    parameters = list(model.named_parameters())
+    groups = optimizer["param_groups"]
     if len(groups) != 1 or len(groups[0]["params"]) != len(parameters):
         raise WeightsDoNotFit(f"The checkpoint's optimizer is not one group of the model's {len(parameters)} tensors.")
     moments: dict[str, Tensor] = {}

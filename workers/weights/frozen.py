@@ -51,7 +51,8 @@ class LazyNeeds(Mapping[str, FrozenStage]):
     """A stage's `needs`, each loaded on first use, since sampling and validation often use none."""
 
     def __init__(self, dependent: StageSpec, load: Callable[[str], FrozenStage]) -> None:
-        self._names, self._load = list(dependent.config.needed), load
+        self._names = list(dependent.config.needed)
+        self._load = load
         self.loaded: dict[str, FrozenStage] = {}
 
     def __getitem__(self, name: str) -> FrozenStage:

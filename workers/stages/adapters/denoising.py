@@ -23,7 +23,8 @@ class DenoisingStage(Stage):
         check_arguments(self._library, self._model, key)
 
     def build(self) -> nn.Module:
-        key, model = f"stages.{self.context.config.name}.model", self._model
+        key = f"stages.{self.context.config.name}.model"
+        model = self._model
         shape = {"image_size": self.context.config.image_size, "channels": self.context.cascade.data.channels}
         unet = construct(getattr(self._library, model.unet_class), f"{key}.unet", model.unet, **shape)
         variant = getattr(self._library, model.variant)

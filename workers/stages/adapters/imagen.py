@@ -72,7 +72,8 @@ class ImagenStage(Stage):
 
     def _imagen(self, unet: nn.Module) -> Any:
         """Returns the library's model around this UNet, with placeholders for the other UNets."""
-        device, context = next(unet.parameters()).device, self.context
+        device = next(unet.parameters()).device
+        context = self.context
         if self._cached is None or self._cached[0] is not unet or self._cached[1].device != device:
             unets = [self._library.NullUnet().to(device) for _ in self._cascade]
             for placeholder in unets[1:]:
@@ -100,12 +101,14 @@ class ImagenStage(Stage):
         return {"text_embeds": text.float() * mask[..., None], "text_masks": mask}
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        imagen, text = self._imagen(model), self._text(batch.captions, batch.text)
+        imagen = self._imagen(model)
+        text = self._text(batch.captions, batch.text)
         loss: Tensor = imagen(imagen.unnormalize_img(batch.images), unet=model, unet_number=self._number, **text)
         return loss
 
     def sample(self, model: nn.Module, inputs: SampleInputs) -> Tensor:
-        imagen, low = self._imagen(model), inputs.low_resolution
+        imagen = self._imagen(model)
+        low = inputs.low_resolution
         guided = inputs.text is not None and imagen.can_classifier_guidance
         images = imagen.sample(
             **self._text(inputs.prompts, inputs.text),
