@@ -1,10 +1,38 @@
-"""Builds the commit record of a new checkpoint, and detects conflicts with other writers."""
+"""Builds the commit record of a new checkpoint, and detects conflicts with other writers.
+
+The record carries the trend of the training loss, which tells when it has blown up and whether it has recovered.
+"""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from schemas.records.run import Best, Needed, Position, Start, StepMetrics, Version, VersionId, WorkerInfo
-from workers.checkpoint.loss_trend import update_loss_trend
+from schemas.config.stage import StageConfig
+from schemas.config.stored_defaults import without_newer_keys
+from schemas.records.run import (
+    MIN_LOSS_EXAMPLES,
+    Best,
+    BlowUp,
+    LossTrend,
+    Needed,
+    Position,
+    Start,
+    StepMetrics,
+    Version,
+    VersionId,
+    WorkerInfo,
+    digest,
+)
+
+# The moving average spans this many examples, and at least this many steps.
+_AVERAGED_EXAMPLES, _AVERAGED_STEPS = 512, 8
+# A stage's initial loss is taken from so few examples that the first updates have hardly changed it.
+_INITIAL_EXAMPLES = 8
+# A single spike counts at most this many times the limit, so that the average soon forgets it.
+_MAX_SPIKE = 30
+_RISE_FROM_SCRATCH, _RISE, _UNMISTAKABLE_RISE = 1.25, 2, 10
+# An untrained denoiser's loss is at least this. A trained one's can be near zero in one step, by chance.
+_UNTRAINED_LOSS = 0.5
+_HEALTHY_RATIO, _RECOVERY_RATIO = 1.15, 0.75
 
 
 def mean_loss(metrics: list[StepMetrics]) -> float | None:
@@ -87,3 +115,65 @@ def conflict_with(version: Version, start: Start) -> str | None:
             f"checkpoint {version.number}. Stop that command, or give this one a store of its own."
         )
     return None
+
+
+def update_loss_trend(start: Start, name: str, parent: Version | None, steps: Sequence[StepMetrics]) -> LossTrend:
+    """Returns the parent's trend, carried through these steps."""
+    config = start.config.stage(name)
+    settings = config.model_dump(mode="json", include={"model", "diffusion", "crop_size", "dataset", "needs"})
+    basis = digest([start.dataset, without_newer_keys(settings)])
+    trend = parent.trend if parent and parent.trend else LossTrend(basis=basis)
+    if parent and _is_healthy(parent):
+        trend = trend.model_copy(update={"last_healthy": parent.id, "last_healthy_step": parent.step})
+    if trend.basis != basis:
+        trend = trend.model_copy(update={"basis": basis, "examples": 0, "lowest": None})
+    for step in steps:
+        # Losses that compete, as a GAN's do, or that can be negative have no level to rise from.
+        if any(metric.endswith("/loss") for metric in step.metrics) or (step.loss is not None and step.loss <= 0):
+            trend = LossTrend(basis=basis)
+        elif step.loss is not None:
+            trend = _after_step(trend, config, step.step, step.loss)
+    return trend
+
+
+def _is_healthy(version: Version) -> bool:
+    trend = version.trend
+    if trend is None or trend.lowest is None:
+        return not version.blow_up
+    # The average lags, so the job's own mean counts too.
+    return not version.blow_up and max(trend.recent, version.loss or 0) <= _HEALTHY_RATIO * trend.lowest
+
+
+def _limit(trend: LossTrend, config: StageConfig) -> float:
+    """Returns the average loss above which the stage counts as blown up."""
+    if config.loss_may_rise or (trend.lowest is None and trend.examples < 4 * _INITIAL_EXAMPLES):
+        return _UNMISTAKABLE_RISE * max(trend.first, trend.lowest or _UNTRAINED_LOSS / 2)
+    if trend.lowest is None:
+        return max(_RISE * trend.first, _UNTRAINED_LOSS)
+    # The loss must have lost half of its progress. A stage that began from trained weights has little to lose.
+    rise = _RISE_FROM_SCRATCH if trend.first >= _UNTRAINED_LOSS else _RISE
+    return max(rise * trend.lowest, (trend.first + trend.lowest) / 2)
+
+
+def _after_step(trend: LossTrend, config: StageConfig, step: int, loss: float) -> LossTrend:
+    if not trend.examples:
+        trend = trend.model_copy(update={"first": loss})
+    batch = config.batch_size
+    limit = _limit(trend, config)
+    examples = trend.examples + batch
+    weight = max(batch / examples, min(batch / _AVERAGED_EXAMPLES, 1 / _AVERAGED_STEPS))
+    recent = trend.recent + weight * (min(loss, _MAX_SPIKE * limit) - trend.recent)
+
+    blow_up, lowest = trend.blow_up, trend.lowest
+    if blow_up and not blow_up.recovered:
+        # Without a healthy checkpoint, the loss before was that of no training, which a dead network reaches too.
+        goal = blow_up.loss_before * (_HEALTHY_RATIO if trend.last_healthy else _RECOVERY_RATIO)
+        recovered = examples >= MIN_LOSS_EXAMPLES and recent <= goal
+        blow_up = blow_up.model_copy(update={"peak": max(blow_up.peak, loss), "recovered": recovered})
+    elif recent > limit:
+        blow_up = BlowUp(step=step, loss_before=lowest or trend.first, peak=loss)
+    elif examples >= MIN_LOSS_EXAMPLES:
+        lowest = min(lowest or recent, recent)
+    if trend.examples < _INITIAL_EXAMPLES and recent <= limit:
+        trend = trend.model_copy(update={"first": recent})
+    return trend.model_copy(update={"examples": examples, "recent": recent, "lowest": lowest, "blow_up": blow_up})

@@ -3,7 +3,7 @@ import pytest
 
 from schemas.records.run import StepMetrics
 from tests.support import base_only, draft_after, make_start, tiny_config
-from workers.checkpoint.loss_trend import update_loss_trend
+from workers.checkpoint.metadata import update_loss_trend
 
 
 def last_checkpoint(losses, batch_size=32, steps_per_job=100):
