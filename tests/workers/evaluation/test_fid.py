@@ -30,7 +30,7 @@ def by_torchmetrics(metric, generated, real):
     return metric.compute()
 
 
-@pytest.mark.parametrize(("drawn", "real"), [(300, 1100), (10, 12)])
+@pytest.mark.parametrize(("generated", "real"), [(300, 1100), (10, 12)])
 def test_fid_agrees_with_torchmetrics_also_with_fewer_images_than_features(generated, real):
     first, second = features(generated, 1), features(real, 2)
     expected = by_torchmetrics(FrechetInceptionDistance(Identity()), first, second)
