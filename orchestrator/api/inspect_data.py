@@ -3,13 +3,15 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from PIL import Image, ImageDraw
 
 from orchestrator.api.prepare import local_executors
 from orchestrator.console.data_summary import enlargement_warning, truncation_warning, unknown_text_warning
@@ -20,7 +22,7 @@ from schemas.log import log_to
 from schemas.records.prepared import Skipped, Summary
 from schemas.records.run import Encoder
 from workers.data.preparation.executor import Report, TaskExecutor, in_order
-from workers.data.preparation.inspection import Dump, Inspected, InspectionTask, Thumbnail, inspect_unit
+from workers.data.preparation.inspection import THUMBNAIL, Dump, Inspected, InspectionTask, Thumbnail, inspect_unit
 from workers.data.preparation.plan import DataPlan
 from workers.data.preparation.selection import StageSplit
 from workers.data.preparation.statistics import SourceStatistics, distinct_prompts
@@ -29,6 +31,7 @@ from workers.data.sources.examples import NO_CAPTION
 from workers.data.sources.files import METADATA_FILE, SAMPLES_MARKER
 from workers.data.sources.skips import total_of
 from workers.data.unknown_text import check_readable
+from workers.sampling.grid import Font, label_font
 
 _THUMBNAILS = 32
 _MAX_NAMED = 20
@@ -267,3 +270,42 @@ def _sum_up(report: DataReport, data_plan: DataPlan, tallies: list[SourceStatist
         report.truncated_captions += sum(tally.truncated_embeddings for tally in tallies)
     report.warnings += filter(None, [truncation_warning(report.truncated_captions or 0, data_plan.config)])
     report.warnings += [f"Training would be refused. {refusal}" for refusal in dict.fromkeys(refusals)]
+
+
+_COLUMNS = 8
+_GAP = 12
+_LINE_HEIGHT = 15
+_CAPTION_LINES = 4
+
+
+def draw_contact_sheet(thumbnails: Sequence[Thumbnail]) -> Image.Image:
+    font = label_font()
+    labels = [_wrapped(" | ".join(thumbnail.captions), font) for thumbnail in thumbnails]
+    width = THUMBNAIL + _GAP
+    height = THUMBNAIL + (max(map(len, labels)) + 1) * _LINE_HEIGHT + _GAP + 4
+    columns, rows = min(len(thumbnails), _COLUMNS), math.ceil(len(thumbnails) / _COLUMNS)
+    sheet = Image.new("RGB", (_GAP + columns * width, _GAP + rows * height), "#f0f0f0")
+    draw = ImageDraw.Draw(sheet)
+    for number, (thumbnail, lines) in enumerate(zip(thumbnails, labels, strict=True)):
+        x, y = _GAP + number % _COLUMNS * width, _GAP + number // _COLUMNS * height
+        sheet.paste(thumbnail.image, (x, y))
+        name = " ".join(thumbnail.source.split())[-100:]
+        while font.getlength(name) > THUMBNAIL:
+            name = "..." + name[4:]
+        for line, text in enumerate([name, *lines]):
+            draw.text((x, y + THUMBNAIL + 3 + line * _LINE_HEIGHT), text, "black" if line else "#707070", font)
+    return sheet
+
+
+def _wrapped(text: str, font: Font) -> list[str]:
+    """By measured width, and within a word where a script has no spaces."""
+    rest, lines = " ".join(text.split())[:500], list[str]()
+    while rest and len(lines) < _CAPTION_LINES:
+        end = 1
+        while end < len(rest) and font.getlength(rest[: end + 1]) <= THUMBNAIL:
+            end += 1
+        if end < len(rest) and (space := rest.rfind(" ", 0, end + 1)) > 0:
+            end = space
+        lines.append(rest[:end])
+        rest = rest[end:].lstrip()
+    return [*lines[:-1], lines[-1][:-3] + "..."] if rest else lines

@@ -12,7 +12,7 @@ import orchestrator
 from orchestrator.api.outputs import check_file, check_outside_data, check_samples_folder, save_picture
 from orchestrator.api.run import open_store
 from orchestrator.backends import BackendChoice
-from orchestrator.cli import cluster_commands, data_commands, plan, result_commands, store_commands
+from orchestrator.cli import cluster_commands, data_commands, run_commands
 from orchestrator.cli.common import (
     AtOption,
     AverageOption,
@@ -216,8 +216,6 @@ def export(
         say(f"Wrote {path}")
 
 
-app.add_typer(result_commands.app)
 app.add_typer(data_commands.app)
-app.add_typer(plan.app)
+app.add_typer(run_commands.app)
 app.add_typer(cluster_commands.app)
-app.add_typer(store_commands.app)
