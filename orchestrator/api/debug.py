@@ -17,7 +17,7 @@ from schemas.log import logger
 from workers.data.preparation.plan import DataPlan
 from workers.data.preparation.prepare import prepare
 
-_UNITS_PREPARED = 2
+_MAX_UNITS_PREPARED = 2
 
 
 def debug(
@@ -34,27 +34,33 @@ def debug(
     loaded = load_config(config, overrides)
     with contextlib.ExitStack() as stack:
         stack.enter_context(Display(quiet=quiet, live=False))
-        run = Preflight(loaded, stages)
-        stack.enter_context(run.data)
+        preflight = Preflight(loaded, stages)
+        stack.enter_context(preflight.data)
         resources = local_resources(loaded, concurrent=False)
-        worker_config, cascade, dataset = WorkerConfig.of(loaded, resources.device), run.cascade, run.data.prepared
+        worker_config, cascade, dataset = (
+            WorkerConfig.of(loaded, resources.device),
+            preflight.cascade,
+            preflight.data.prepared,
+        )
         if dataset is None:
-            run.data.check_sources()
+            preflight.data.check_sources()
             logger.info("The data are not prepared, so this takes the first of them, without any curriculum.")
             worker_config = worker_config.model_copy(
                 update={"prepared": stack.enter_context(tempfile.TemporaryDirectory())}
             )
-            data_plan = stack.enter_context(DataPlan(cascade, worker_config, run.encoder, run.previous))
+            data_plan = stack.enter_context(DataPlan(cascade, worker_config, preflight.encoder, preflight.previous))
             executors = LocalExecutors(loaded.device, in_process=True)
-            dataset = prepare(data_plan, executors, lambda *_: None, most_units=_UNITS_PREPARED).dataset
+            dataset = prepare(data_plan, executors, lambda *_: None, most_units=_MAX_UNITS_PREPARED).dataset
             plain = [s if s.dataset else s.model_copy(update={"curriculum": []}) for s in cascade.stages]
             cascade = cascade.model_copy(update={"stages": plain})
-        examples, alone = run.examples(), Placement(resources.cpus, GroupShape(1))
-        plans = {s.name: plan_stage(s, alone, examples[s.name], run.versions[s.name]) for s in cascade.stages}
-        start = run.draft_start(plans, dataset.id, "debug", resources.device).model_copy(update={"config": cascade})
+        examples, alone = preflight.examples(), Placement(resources.cpus, GroupShape(1))
+        plans = {s.name: plan_stage(s, alone, examples[s.name], preflight.latest[s.name]) for s in cascade.stages}
+        start = preflight.new_start_record(plans, dataset.id, "debug", resources.device).model_copy(
+            update={"config": cascade}
+        )
         logger.info(f"Device: {resources.describe()}")
 
         from workers.jobs.smoke_test import smoke_test
 
-        smoke_test(run.store, worker_config, [StageSpec(start, name, run.code) for name in run.names])
-        logger.info(f"All went well, and {run.store.location} is as it was.")
+        smoke_test(preflight.store, worker_config, [StageSpec(start, name, preflight.code) for name in preflight.names])
+        logger.info(f"All went well, and {preflight.store.location} is as it was.")

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from orchestrator.backends.local_executor import LocalExecutors
 from orchestrator.console.progress import Display
 from orchestrator.console.text import counted
-from orchestrator.startup.stored_run import chosen_device, located, worker_config_of
+from orchestrator.startup.stored_run import chosen_device, relocated_encoder, worker_config_of
 from orchestrator.startup.user_code import trusted_code
 from orchestrator.status.scores import StageScore, stage_scores
 from schemas.config.data import Source
@@ -66,7 +66,7 @@ def evaluate(
     config = config and store.with_recorded_defaults(config)[0]
     start = store.current_start()
     code = trusted_code(start, config, trust_code=request.trust_code)
-    start = start.model_copy(update={"encoder": start.encoder and located(start.encoder, config)})
+    start = start.model_copy(update={"encoder": start.encoder and relocated_encoder(start.encoder, config)})
     names, settings = _trained_stages(store, start, request.stages), _settings(start, config, request)
     _check_sweep(start, names, request, settings)
     weights = {name: choice for name, choice in weights.items() if store.stage(name).latest()}

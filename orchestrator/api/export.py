@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import jinja2
 
-from orchestrator.api.outputs import not_ours
-from orchestrator.startup.stored_run import located
+from orchestrator.api.outputs import foreign_file_error
+from orchestrator.startup.stored_run import relocated_encoder
 from orchestrator.startup.user_code import trusted_code
 from schemas.config.run import Config
 from schemas.errors import UsageError, suggest
@@ -69,24 +69,24 @@ def export_run(
         staged = Path(temporary)
         if format == "diffusers":
             notes += _write_pipelines(store, specs, choices, config, staged)
-            files = [_Staged(name, Path(name), path) for name in names for path in (staged / name).rglob("*")]
+            files = [_StagedFile(name, Path(name), path) for name in names for path in (staged / name).rglob("*")]
         else:
             _write_weights(store, start, names, choices, staged)
             files = [
-                _Staged(name, Path(), staged / f"{name}.{end}") for name in names for end in ("safetensors", "json")
+                _StagedFile(name, Path(), staged / f"{name}.{end}") for name in names for end in ("safetensors", "json")
             ]
         _install([file for file in files if file.path.is_file()], staged, folder, store.run_id() or "", start, force)
     return Exported([folder / (name if format == "diffusers" else f"{name}.safetensors") for name in names], notes)
 
 
-class _Staged(NamedTuple):
+class _StagedFile(NamedTuple):
     stage: str
     home: Path
     """The folder of its manifest, within the export. A pipeline has its own, so that it can be moved."""
     path: Path
 
 
-def _install(files: list[_Staged], staged: Path, folder: Path, run: str, start: Start, force: bool) -> None:
+def _install(files: list[_StagedFile], staged: Path, folder: Path, run: str, start: Start, force: bool) -> None:
     """Moves the files into place, unless one would replace something other than this run's earlier export."""
     manifests = {file.home: dict(Manifest.read(folder / file.home).files) for file in files}
     for file in files:
@@ -96,7 +96,7 @@ def _install(files: list[_Staged], staged: Path, folder: Path, run: str, start: 
         new, known = sha256_of(file.path), manifests[file.home].get(name)
         old = sha256_of(final) if final.exists() else new
         if old != new and not force and not (known and known.run == run and old in known.sha256):
-            raise not_ours(final, "--out")
+            raise foreign_file_error(final, "--out")
         conventions = Conventions.of(start.config, start.encoder, file.stage)
         manifests[file.home][name] = ExportedFile(run=run, sha256=sorted({old, new}), conventions=conventions)
 
@@ -162,14 +162,18 @@ def _write_pipelines(
     start, names = specs[0].start, [spec.name for spec in specs]
     encoder = start.encoder
     versions: dict[str, Version] = {}
-    text = TextEncoder(located(encoder, config), torch.device("cpu")).parts() if encoder and encoder.source else None
+    text = (
+        TextEncoder(relocated_encoder(encoder, config), torch.device("cpu")).parts()
+        if encoder and encoder.source
+        else None
+    )
     for name, spec in zip(names, specs, strict=True):
         versions[name], weights = read_weights(store.stage(name), spec.config, choices[name])
         built = BuiltStage(spec, weights, step=versions[name].step)
         with quiet_transformers():
             built.stage.export_pipeline(built.model.eval(), text, folder / name)
         for path in (folder / name).glob("text_encoder/*.safetensors") if name != names[0] else ():
-            _share(folder / names[0] / "text_encoder" / path.name, path)
+            _hard_link(folder / names[0] / "text_encoder" / path.name, path)
     source = importlib.resources.files(__package__).joinpath("model_card.md.jinja").read_text("utf-8")
     card = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True).from_string(source)
     plain = bool(text and encoder and encoder.max_tokens == _PIPELINE_TOKENS and encoder.lowercase)
@@ -192,7 +196,7 @@ def _write_pipelines(
     return []
 
 
-def _share(original: Path, copy: Path) -> None:
+def _hard_link(original: Path, copy: Path) -> None:
     """A large encoder takes its room once, where there are hard links."""
     copy.unlink()
     try:

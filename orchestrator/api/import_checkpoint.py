@@ -43,27 +43,29 @@ def import_checkpoint(
     """
     loaded, checkpoint, started = load_config(config, overrides), Checkpoint(Path(file)), time.time()
     with Display(quiet=quiet, live=False) as display, contextlib.ExitStack() as stack:
-        run = Preflight(loaded, stages)
-        loaded = run.config
-        chosen = _stages_in(checkpoint, run, display, named=bool(stages))
-        with run.data:
+        preflight = Preflight(loaded, stages)
+        loaded = preflight.config
+        chosen = _stages_in(checkpoint, preflight, display, named=bool(stages))
+        with preflight.data:
             in_epochs = any(stage.epochs or stage.epochs_per_job for stage in loaded.stages)
-            examples = run.examples() if in_epochs else dict.fromkeys(run.versions, 1)
+            examples = preflight.examples() if in_epochs else dict.fromkeys(preflight.latest, 1)
         alone = Placement(_UNRESOLVED_THREADS, GroupShape(1))
-        plans = {s.name: plan_stage(s, alone, examples[s.name], run.versions[s.name]) for s in loaded.stages}
-        if run.previous:
-            plans |= {name: plan for name, plan in run.previous.plans.items() if run.versions.get(name)}
-        draft = run.draft_start(plans, run.previous.dataset if run.previous else NO_DATASET, "import", "cpu")
-        states = {name: as_state(saved, StageSpec(draft, name, run.code)) for name, saved in chosen.items()}
+        plans = {s.name: plan_stage(s, alone, examples[s.name], preflight.latest[s.name]) for s in loaded.stages}
+        if preflight.previous:
+            plans |= {name: plan for name, plan in preflight.previous.plans.items() if preflight.latest.get(name)}
+        draft = preflight.new_start_record(
+            plans, preflight.previous.dataset if preflight.previous else NO_DATASET, "import", "cpu"
+        )
+        states = {name: as_state(saved, StageSpec(draft, name, preflight.code)) for name, saved in chosen.items()}
 
-        run.store.create()
-        writer = stack.enter_context(run.store.writing(states))
-        start = run.store.add_start(draft)
+        preflight.store.create()
+        writer = stack.enter_context(preflight.store.writing(states))
+        start = preflight.store.add_start(draft)
         for name, (position, snapshot) in states.items():
             version = checkpoint_metadata(
                 start,
                 name,
-                VersionId(number=run.highest[name] + 1, nonce=new_nonce()),
+                VersionId(number=preflight.last_numbers[name] + 1, nonce=new_nonce()),
                 None,
                 position,
                 [],
@@ -74,7 +76,7 @@ def import_checkpoint(
                 workers=[WorkerInfo(host=socket.gethostname(), pid=os.getpid(), gpu_ids=[])],
             )
             try:
-                run.store.stage(name, writer).publish(version, writers(snapshot))
+                preflight.store.stage(name, writer).publish(version, writers(snapshot))
             except CommitConflict:
                 raise RunError(f"Another command is training '{name}'. Import into a new `store`.") from None
             logger.info(f"Imported '{name}' at step {position.step:,} of {plans[name].steps:,}.")
@@ -83,10 +85,10 @@ def import_checkpoint(
     return load(loaded)
 
 
-def _stages_in(checkpoint: Checkpoint, run: Preflight, display: Display, *, named: bool) -> dict[str, Saved]:
-    config, chosen = run.config, {}
-    stages = [stage for stage in map(config.stage, run.names) if stage.model.library == checkpoint.library]
-    if not stages or (named and len(stages) < len(run.names)):
+def _stages_in(checkpoint: Checkpoint, preflight: Preflight, display: Display, *, named: bool) -> dict[str, Saved]:
+    config, chosen = preflight.config, {}
+    stages = [stage for stage in map(config.stage, preflight.names) if stage.model.library == checkpoint.library]
+    if not stages or (named and len(stages) < len(preflight.names)):
         raise UsageError(
             f"{checkpoint.path} is {checkpoint.library}'s. Give its stages `model.kind: {checkpoint.library}`."
         )
@@ -102,9 +104,9 @@ def _stages_in(checkpoint: Checkpoint, run: Preflight, display: Display, *, name
         saved = checkpoint.saved(place) if place < checkpoint.models else None
         if saved is None or not saved.step:
             logger.warning(f"{name}: the checkpoint has not trained it, so it is left out.")
-        elif version := run.versions[name]:
+        elif version := preflight.latest[name]:
             raise UsageError(
-                f"Stage '{name}' is at step {version.step:,} in {run.store.location}, which is left as it is. "
+                f"Stage '{name}' is at step {version.step:,} in {preflight.store.location}, which is left as it is. "
                 "Import into a new `store`, or name the other stages with --stage."
             )
         else:

@@ -95,11 +95,11 @@ def report_on_data(config: Config, dump: Path | None, limit: int | None, progres
         report.partial = data_plan.is_partial
         inspection = _Inspection(data_plan, report, dump, limit, are_truncated, progress)
         with contextlib.closing(local_executors(config, data_plan).for_images(inspection.total)) as executor:
-            tallies = [inspection.read(part, executor) for part in range(len(data_plan.scans))]
-        splits = [StageSplit(stage.name, data_plan.needs, tallies) for stage in data_plan.config.stages_on_data]
-        _sum_up(report, data_plan, tallies, splits)
+            all_stats = [inspection.read(part, executor) for part in range(len(data_plan.scans))]
+        splits = [StageSplit(stage.name, data_plan.needs, all_stats) for stage in data_plan.config.stages_on_data]
+        _summarize(report, data_plan, all_stats, splits)
     if dump:
-        inspection.write_metadata(dump, tallies, splits[-1])
+        inspection.write_metadata(dump, all_stats, splits[-1])
         (dump / SAMPLES_MARKER).write_text(_FINISHED_DUMP)
     return report
 
@@ -133,7 +133,7 @@ class _Inspection:
 
     def read(self, part: int, executor: TaskExecutor) -> SourceStatistics:
         data_plan, report = self._data_plan, self._report
-        tally, recipe, last = (
+        stats, recipe, last = (
             SourceStatistics(data_plan.scans[part], data_plan.encoder),
             data_plan.recipe(part),
             data_plan.config.stages_on_data[-1].name,
@@ -150,13 +150,13 @@ class _Inspection:
         def tick() -> None:
             self._progress("images", self._done, max(self.total, self._done))
 
-        tasks = itertools.starmap(task, enumerate(self._within_limit(tally.scan.units())))
+        tasks = itertools.starmap(task, enumerate(self._within_limit(stats.scan.units())))
 
         def work(task: InspectionTask) -> Inspected:
-            return executor.call(inspect_unit, task._replace(unit=tally.scan.loaded(task.unit)))
+            return executor.call(inspect_unit, task._replace(unit=stats.scan.loaded(task.unit)))
 
         for found in in_order(work, tasks, executor.size, tick):
-            tally.add(found.index, ((item.source, item.reason) for item in found.skipped), found.test_contents)
+            stats.add(found.index, ((item.source, item.reason) for item in found.skipped), found.test_contents)
             report.skipped += [Skipped(source=where + item.source, reason=item.reason) for item in found.skipped]
             report.thumbnails = sorted([*report.thumbnails, *found.thumbnails], key=lambda t: t.draw)[:_THUMBNAILS]
             self._done += found.index.num_rows + len(found.skipped) + len(found.test_contents)
@@ -166,11 +166,11 @@ class _Inspection:
                 prompts = distinct_prompts(found.index, data_plan.encoder)
                 self._truncated.update(map(hash, itertools.compress(prompts, self._are_truncated(prompts))))
                 report.truncated_captions = len(self._truncated)
-        return tally
+        return stats
 
-    def write_metadata(self, folder: Path, tallies: list[SourceStatistics], split: StageSplit) -> None:
+    def write_metadata(self, folder: Path, all_stats: list[SourceStatistics], split: StageSplit) -> None:
         """Lists the dumped images as the last stage splits them. The copies that it leaves out are deleted."""
-        splits = [np.full(len(tally.facts), "", object) for tally in tallies]
+        splits = [np.full(len(stats.facts), "", object) for stats in all_stats]
         for name, choices in [("train", split.training), *(("validation", held) for held in split.held_out.values())]:
             for choice in choices:
                 splits[choice.use.part][choice.mask] = name
@@ -226,14 +226,16 @@ def _dump_lines(
             yield ours | {key: value for key, value in json.loads(line["columns"] or "{}").items() if key not in ours}
 
 
-def _sum_up(report: DataReport, data_plan: DataPlan, tallies: list[SourceStatistics], splits: list[StageSplit]) -> None:
-    report.sources = [tally.summary() for tally in tallies]
-    trained, held = ([np.zeros(len(tally.facts), bool) for tally in tallies] for _ in range(2))
+def _summarize(
+    report: DataReport, data_plan: DataPlan, all_stats: list[SourceStatistics], splits: list[StageSplit]
+) -> None:
+    report.sources = [stats.summary() for stats in all_stats]
+    trained, held = ([np.zeros(len(stats.facts), bool) for stats in all_stats] for _ in range(2))
     refusals = []
 
-    for tally, summary in zip(tallies, report.sources, strict=True):
+    for stats, summary in zip(all_stats, report.sources, strict=True):
         try:
-            tally.scan.check_usable(summary.examples, summary.skipped)
+            stats.scan.check_usable(summary.examples, summary.skipped)
             check_readable(summary.unknown_text, data_plan.config.text, summary.path)
             report.warnings += filter(None, [unknown_text_warning(summary, data_plan.config)])
         except UsageError as error:
@@ -263,11 +265,11 @@ def _sum_up(report: DataReport, data_plan: DataPlan, tallies: list[SourceStatist
 
     report.train = sum(int(mask.sum()) for mask in trained)
     report.validation = sum(int((out & ~used).sum()) for out, used in zip(held, trained, strict=True))
-    if len(sides := np.concatenate([tally.facts["side"] for tally in tallies])):
+    if len(sides := np.concatenate([stats.facts["side"] for stats in all_stats])):
         report.sizes = {"smallest": int(sides.min()), "median": int(np.median(sides)), "largest": int(sides.max())}
-    report.captions = len(np.unique(np.concatenate([hashes for tally in tallies for hashes in tally.caption_hashes])))
+    report.captions = len(np.unique(np.concatenate([hashes for stats in all_stats for hashes in stats.caption_hashes])))
     if report.truncated_captions is not None:
-        report.truncated_captions += sum(tally.truncated_embeddings for tally in tallies)
+        report.truncated_captions += sum(stats.truncated_embeddings for stats in all_stats)
     report.warnings += filter(None, [truncation_warning(report.truncated_captions or 0, data_plan.config)])
     report.warnings += [f"Training would be refused. {refusal}" for refusal in dict.fromkeys(refusals)]
 
@@ -280,7 +282,7 @@ _CAPTION_LINES = 4
 
 def draw_contact_sheet(thumbnails: Sequence[Thumbnail]) -> Image.Image:
     font = label_font()
-    labels = [_wrapped(" | ".join(thumbnail.captions), font) for thumbnail in thumbnails]
+    labels = [_wrap_text(" | ".join(thumbnail.captions), font) for thumbnail in thumbnails]
     width = THUMBNAIL + _GAP
     height = THUMBNAIL + (max(map(len, labels)) + 1) * _LINE_HEIGHT + _GAP + 4
     columns, rows = min(len(thumbnails), _COLUMNS), math.ceil(len(thumbnails) / _COLUMNS)
@@ -297,7 +299,7 @@ def draw_contact_sheet(thumbnails: Sequence[Thumbnail]) -> Image.Image:
     return sheet
 
 
-def _wrapped(text: str, font: Font) -> list[str]:
+def _wrap_text(text: str, font: Font) -> list[str]:
     """By measured width, and within a word where a script has no spaces."""
     rest, lines = " ".join(text.split())[:500], list[str]()
     while rest and len(lines) < _CAPTION_LINES:

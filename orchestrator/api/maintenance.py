@@ -79,21 +79,21 @@ def roll_back_stages(store: RunStore, names: Sequence[str], version: int | None,
     chosen = [config.stage(name) for name in dict.fromkeys(names)] or config.stages
     with store.writing(stage.name for stage in chosen) as writer:
         stages = [store.stage(stage.name, writer) for stage in chosen]
-        targets = [_target(stage, version, step) for stage in stages]
+        targets = [_rollback_target(stage, version, step) for stage in stages]
         return [
-            roll_back(stage, target, _worth_sparing(stage, settings))
+            roll_back(stage, target, _checkpoints_to_spare(stage, settings))
             for stage, settings, target in zip(stages, chosen, targets, strict=True)
         ]
 
 
-def _worth_sparing(stage: StageStore, settings: StageConfig) -> list[VersionId]:
+def _checkpoints_to_spare(stage: StageStore, settings: StageConfig) -> list[VersionId]:
     if (latest := stage.latest()) is None:
         return []
     best = best_to_keep(stage, latest, settings.keep)
     return [*latest.spared, best.id] if best else latest.spared
 
 
-def _target(stage: StageStore, number: int | None, step: int | None) -> Version:
+def _rollback_target(stage: StageStore, number: int | None, step: int | None) -> Version:
     latest, with_blobs = stage.latest(), stage.with_blobs()
     if latest is None:
         raise UsageError(f"Stage '{stage.name}' has no version yet. Name other stages with --stage.")

@@ -32,11 +32,11 @@ def check_file(path: Path, option: str, kind: Literal["picture", "report"], *, f
     """Refuses to replace anything but an earlier file of this kind."""
     if path.is_dir() or any(parent.is_file() for parent in path.parents):
         raise UsageError(f"{option}: {path} is a folder, or lies inside a file. Give a file.")
-    if path.is_file() and not force and not _is_ours(path, kind):
-        raise not_ours(path, option)
+    if path.is_file() and not force and not _was_written_by_cascade(path, kind):
+        raise foreign_file_error(path, option)
 
 
-def _is_ours(path: Path, kind: str) -> bool:
+def _was_written_by_cascade(path: Path, kind: str) -> bool:
     with path.open("rb") as file:
         start = file.read(_MARKED_BYTES)
     return not start or _MARKS[kind] in start or path.name.endswith(CONTACT_SHEET_ENDING)
@@ -52,7 +52,7 @@ def save_picture(picture: "Image.Image", path: Path) -> None:
     picture.save(path, "PNG", pnginfo=chunks)
 
 
-def not_ours(path: Path, option: str) -> UsageError:
+def foreign_file_error(path: Path, option: str) -> UsageError:
     return UsageError(
         f"{option}: {path} exists, and was not written by this command for this run, or has been edited, "
         "so it is left as it is. Choose another place, or add --force to replace it."
@@ -88,7 +88,7 @@ def check_samples_folder(folder: Path, configs: Iterable[Cascade | None], *, for
     if force or (folder / METADATA_FILE).exists() or (folder / SAMPLES_MARKER).exists():
         return
     for path in folder.iterdir():  # they may be another run's data
-        if suffix_of(path.name) in IMAGE_SUFFIXES and path.is_file() and not _is_ours(path, "picture"):
+        if suffix_of(path.name) in IMAGE_SUFFIXES and path.is_file() and not _was_written_by_cascade(path, "picture"):
             raise UsageError(
                 f"--out: {folder} holds pictures that are no samples, such as {path.name}. Choose another folder, or "
                 "add --force to mix the samples with them."

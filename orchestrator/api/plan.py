@@ -29,7 +29,7 @@ from workers.data.sources.listing import SourceMissing
 from workers.runtime.devices import gpu_memory
 from workers.stages.cost import Footprint, footprint
 
-_BYTES_IN_MIXED_PRECISION = 3  # about half of what is kept stays in fp32
+_BYTES_PER_MIXED_ACTIVATION = 3  # about half of what is kept stays in fp32
 
 
 @dataclass(frozen=True)
@@ -66,42 +66,42 @@ def make_plan(
     only: Sequence[str] | None,
 ) -> Plan:
     check_launch(backend, address)
-    run = Preflight(config, only)
-    config = run.config
-    resources, pools, imagined = _devices(config, backend, address, gpus)
+    preflight = Preflight(config, only)
+    config = preflight.config
+    resources, pools, hypothetical = _devices(config, backend, address, gpus)
     # The data of a cluster run may be out of this machine's sight.
-    needs_data = not imagined or any(stage.epochs or stage.epochs_per_job for stage in config.stages)
+    needs_data = not hypothetical or any(stage.epochs or stage.epochs_per_job for stage in config.stages)
     examples, disk, warnings = {stage.name: 1 for stage in config.stages}, None, list[str]()
-    with run.data:
+    with preflight.data:
         try:
-            examples, disk = run.examples(), data_disk(run.data) if config.stages_on_data else None
+            examples, disk = preflight.examples(), data_disk(preflight.data) if config.stages_on_data else None
         except (SourceMissing, StoreError) as error:
             if needs_data:
                 raise
             warnings.append(f"The prepared data are not counted. {error}")
-    run_plan = run.look_ahead(examples, resources, pools, trace=True)
+    run_plan = preflight.plan_run(examples, resources, pools, trace=True)
     check_stages_fit(run_plan.stages, pools, resources)
 
-    start = run.draft_start(run_plan.plans, NO_DATASET, "plan", "cpu")
+    start = preflight.new_start_record(run_plan.plans, NO_DATASET, "plan", "cpu")
     stages = list[StageNeeds]()
     for stage in run_plan.stages:
         settings = config.stage(stage.name)
-        size = footprint(StageSpec(start, stage.name, run.code))
+        size = footprint(StageSpec(start, stage.name, preflight.code))
         if size.activations is None:
             warnings.append(f"The memory of '{stage.name}' leaves out its activations, as its model cannot be traced.")
-        if stage.name not in run.flops:
+        if stage.name not in preflight.flops:
             warnings.append(f"The time of '{stage.name}' is a guess. `Stage.example_loss` lets its FLOPs be counted.")
-        stages.append(_needs(stage, settings, size, resources))
+        stages.append(_stage_needs(stage, settings, size, resources))
         if settings.needed:
             warnings.append(f"'{stage.name}' also holds {' and '.join(settings.needed)}, and waits for their versions.")
         warnings += settings.model.warnings(settings)
         if not stage.finished and not FreeResources(pools).fits(stage.shape):
             warnings.append(f"Stage '{stage.name}' will wait for {describe_need(stage.shape, resources.unit)}.")
-        if resources.local and resources.device == "cuda" and not imagined and stages[-1].memory > gpu_memory():
+        if resources.local and resources.device == "cuda" and not hypothetical and stages[-1].memory > gpu_memory():
             warnings.append(f"Stage '{stage.name}' may not fit this machine's GPUs. Set `micro_batch_size: auto`.")
     if (
         disk
-        and not run.data.store.is_local
+        and not preflight.data.store.is_local
         and config.data.cache_size != "auto"
         and config.data.cache_size < disk.cache
     ):
@@ -127,27 +127,29 @@ def _devices(
                 "nodes; or give a --backend to plan for this machine."
             )
         resources = local_resources(config, concurrent=resolve_backend(config, backend, None) == "ray")
-        return resources, [_anything_goes(config, local_pool(config, resources))], False
+        return resources, [_with_any_resources(config, local_pool(config, resources))], False
 
     gpus, cpus = gpus or cluster.nodes * config.gpus_per_node, cluster.nodes * config.cpus_per_node
     resources = Resources(
         "cuda" if gpus else "cpu", "GPU" if gpus else "CPU", gpus, cpus, config.cpus_per_node, True, local=False
     )
-    return resources, [_anything_goes(config, Pool("planned", gpus or cpus))], True
+    return resources, [_with_any_resources(config, Pool("planned", gpus or cpus))], True
 
 
-def _anything_goes(config: Config, pool: Pool) -> Pool:
+def _with_any_resources(config: Config, pool: Pool) -> Pool:
     """Only a running Ray knows its nodes' types and resources."""
     return Pool(pool.name, pool.slots, ANY_TYPE, {name: 1e30 for stage in config.stages for name in stage.resources})
 
 
-def _needs(stage: Stage, settings: StageConfig, size: Footprint, resources: Resources) -> StageNeeds:
+def _stage_needs(stage: Stage, settings: StageConfig, size: Footprint, resources: Resources) -> StageNeeds:
     plan, workers, weights = stage.plan, stage.shape.workers, 4 * size.parameters
     state = weights * (settings.optimizer.moments + (settings.ema is not None))
-    share = local_batch_size(settings.batch_size, workers)
-    at_once = 1 if settings.micro_batch_size == "auto" else min(settings.micro_batch_size or share, share)
+    local_batch = local_batch_size(settings.batch_size, workers)
+    micro_batch = (
+        1 if settings.micro_batch_size == "auto" else min(settings.micro_batch_size or local_batch, local_batch)
+    )
     in_half = settings.precision in ("bf16", "fp16") or (settings.precision == "auto" and resources.device == "cuda")
-    activations = (size.activations or 0) * at_once * (_BYTES_IN_MIXED_PRECISION if in_half else 4)
+    activations = (size.activations or 0) * micro_batch * (_BYTES_PER_MIXED_ACTIVATION if in_half else 4)
 
     rounds, keep = plan.rounds_done(plan.steps), settings.keep
     last = rounds if keep.last == "all" else max(keep.last, 2)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from orchestrator.api.checkpoint_args import At, checkpoint_choices
 from orchestrator.console.data_summary import prompt_warnings
-from orchestrator.startup.stored_run import chosen_device, located
+from orchestrator.startup.stored_run import chosen_device, relocated_encoder
 from orchestrator.startup.user_code import trusted_code
 from schemas.config.run import Config, DeviceChoice
 from schemas.config.stage import MAX_SAMPLING_STEPS, Sampler
@@ -111,11 +111,11 @@ def draw_samples(
     if start.encoder and not start.encoder.source:
         text = example_embeddings(store, start.encoder, dataset, encoded)
     elif start.encoder:
-        encoder = TextEncoder(located(start.encoder, config), torch.device("cpu"))
+        encoder = TextEncoder(relocated_encoder(start.encoder, config), torch.device("cpu"))
         text = encoder.encode(["", *encoded])
         if cut := sum(encoder.are_truncated(encoded)):
             notes.append(f"{cut} of the prompts were cut to the run's {start.encoder.max_tokens} tokens.")
-        notes += prompt_warnings(encoded, located(start.encoder, config))
+        notes += prompt_warnings(encoded, relocated_encoder(start.encoder, config))
         del encoder
     if text is not None and given is not None:
         text = torch.cat([text, torch.from_numpy(given).float()])

@@ -148,11 +148,11 @@ def plan(
     loaded = load_config(config, parse_overrides(assignments or []))
     from orchestrator.api.plan import make_plan
 
-    made = make_plan(loaded, backend, address, gpus, stage)
+    run_plan = make_plan(loaded, backend, address, gpus, stage)
     if as_json:
-        print(json.dumps(dataclasses.asdict(made)))
+        print(json.dumps(dataclasses.asdict(run_plan)))
         return
-    say(f"Device: {made.where}\n")
+    say(f"Device: {run_plan.where}\n")
     rows = [
         [
             needs.name,
@@ -162,36 +162,36 @@ def plan(
             f"{needs.devices:,}",
             *map(decimal, (needs.memory, needs.version_bytes, needs.kept_bytes)),
         ]
-        for needs in made.stages
+        for needs in run_plan.stages
     ]
     print_table(["stage", "parameters", "step", "jobs", "devices", "memory each", "a version", "kept"], rows)
-    _print_disk(made, remote="://" in (loaded.data.prepared or loaded.store))
-    _print_phases(made)
-    for warning in made.warnings:
+    _print_disk(run_plan, remote="://" in (loaded.data.prepared or loaded.store))
+    _print_phases(run_plan)
+    for warning in run_plan.warnings:
         logger.warning(warning)
 
 
-def _print_disk(made: "Plan", *, remote: bool) -> None:
-    if (data := made.data) is None:
+def _print_disk(run_plan: "Plan", *, remote: bool) -> None:
+    if (data := run_plan.data) is None:
         return
     cached = data.embeddings * (data.embedding_mode != "computed")
     text = f" and {decimal(cached)} of text embeddings" if cached else ""
     say(f"\nPrepared data: {'' if data.measured else 'about '}{decimal(data.images)} of images{text}")
     if data.embedding_mode == "computed":
         say(f"Workers compute the text embeddings, which would take {decimal(data.embeddings)}.")
-    say(f"Disk in all: about {decimal(data.images + cached + sum(stage.kept_bytes for stage in made.stages))}")
+    say(f"Disk in all: about {decimal(data.images + cached + sum(stage.kept_bytes for stage in run_plan.stages))}")
     if remote:
         say(f"Cache on each node: at least {decimal(data.cache)}")
 
 
-def _print_phases(made: "Plan") -> None:
-    say("\nOrder of jobs:" if made.phases else "\nEvery stage has reached its steps.")
-    total = sum(phase.seconds for phase in made.phases)
-    for number, phase in enumerate(made.phases, 1):
-        unit = "GPU" if made.unit == "GPU" else "worker"
+def _print_phases(run_plan: "Plan") -> None:
+    say("\nOrder of jobs:" if run_plan.phases else "\nEvery stage has reached its steps.")
+    total = sum(phase.seconds for phase in run_plan.phases)
+    for number, phase in enumerate(run_plan.phases, 1):
+        unit = "GPU" if run_plan.unit == "GPU" else "worker"
         stages = ", ".join(f"{name} on {counted(workers, unit)}" for name, workers in phase.workers.items())
         how = "" if len(phase.workers) == 1 else ", in turns" if phase.in_turns else ", at once"
-        length = duration(phase.seconds) if made.measured else f"{phase.seconds / total:.0%} of the time"
+        length = duration(phase.seconds) if run_plan.measured else f"{phase.seconds / total:.0%} of the time"
         say(f"{number}. {stages}{how}: {length}, to the end of {' and '.join(phase.finishing)}")
-    if made.phases and not made.measured:
+    if run_plan.phases and not run_plan.measured:
         say("The shares follow from the models' arithmetic. Training measures them, and corrects `devices: auto`.")

@@ -42,7 +42,7 @@ from workers.store.run_store import INTERACTIVE_RETRY_SECONDS
 
 _ANY_STAGE = {"name": "base", "image_size": 64, "steps": 1}
 _PLAIN_WORDS = {"folders", "alternatives", "whole", "first", "per_image"}
-_LADDERS = {
+_CASCADE_SIZES = {
     "cpu": [(16, 32), (8, 16), (8,)],
     "gpu": [(64, 256, 1024), (64, 256, 512), (64, 256), (64, 128), (32, 64), (16, 32), (8, 16), (8,)],
 }
@@ -56,7 +56,7 @@ def write_config(data: str, out: Path, device: DeviceChoice = "auto", overrides:
         raise UsageError(f"--out: the config is YAML, for its comments. End {out.name} in .yaml.")
     source = _source_of(data, overrides)
     try:
-        sample = look_at_data(source)
+        sample = sample_data(source)
     except UsageError as error:
         if key := next((key for key in re.findall(r"(?:^|`)(data\.\w+)", str(error)) if key != "data.path"), None):
             raise UsageError(f"{error}\nGive `init` such a key with --set, as in --set {key}=VALUE.") from None
@@ -67,9 +67,9 @@ def write_config(data: str, out: Path, device: DeviceChoice = "auto", overrides:
     longest = max((len(caption.encode()) for caption in sample.captions), default=0)
     longest *= 1 if len(sample.seen) >= found.examples else 2
     keys = sample.source.model_dump(mode="json", exclude_defaults=True)
-    keys |= {key: _as_seen_from(folder, keys[key]) for key in ("path", "images") if key in keys}
+    keys |= {key: _relative_if_near(folder, keys[key]) for key in ("path", "images") if key in keys}
 
-    values: dict[str, Any] = _for_machine(typical_size, found.examples, device) | {
+    values: dict[str, Any] = _settings_for_machine(typical_size, found.examples, device) | {
         "device": device,
         "examples": f"{found.examples:,}",
         "typical_size": typical_size,
@@ -119,7 +119,7 @@ def _quoted(value: Any) -> str:
     return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in escaped)
 
 
-def _as_seen_from(folder: Path, path: str) -> str:
+def _relative_if_near(folder: Path, path: str) -> str:
     is_near = "://" not in path and Path(path).is_relative_to(folder.resolve().parent)
     return Path(os.path.relpath(path, folder.resolve())).as_posix() if is_near else path
 
@@ -138,14 +138,14 @@ def _unused_store(path: str, folder: Path) -> str:
     return f"runs/{candidate}"
 
 
-def _for_machine(typical_size: int, examples: int, choice: DeviceChoice) -> dict[str, Any]:
+def _settings_for_machine(typical_size: int, examples: int, choice: DeviceChoice) -> dict[str, Any]:
     import torch
 
     from workers.runtime.devices import local_device_kind, local_gpus
 
     device = local_device_kind(choice)
-    ladders = _LADDERS["cpu" if device == "cpu" else "gpu"]
-    sizes = next((ladder for ladder in ladders if ladder[-1] <= typical_size * 1.15), ladders[-1])
+    candidates = _CASCADE_SIZES["cpu" if device == "cpu" else "gpu"]
+    sizes = next((sizes for sizes in candidates if sizes[-1] <= typical_size * 1.15), candidates[-1])
     if device == "cpu":
         machine, preset = counted(available_cores(), "CPU core"), "tiny"
         recipe = {"warmup_steps": 30, "steps": 2000, "steps_per_job": 250}
@@ -176,7 +176,7 @@ _MEANINGS = {"alternatives": "each line is a caption", "whole": "a file is one c
 _LABELLED_LINE = re.compile(r"[\w@.-]+=|[a-z]{2}(-\w+)?:|(Negative prompt|Steps):")
 
 
-class Seen(NamedTuple):
+class SampledImage(NamedTuple):
     side: int
     is_grey: bool
     captions: list[str]
@@ -191,7 +191,7 @@ class DataSample:
     comments: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     scan: Scan = field(init=False)
-    seen: list[Seen] = field(init=False)
+    seen: list[SampledImage] = field(init=False)
     skips: Skips = field(init=False)
 
     @property
@@ -210,9 +210,9 @@ class DataSample:
             self.notes.append(f"{str(error).partition(' Give')[0]} So each image is scaled by its own range.")
             self.read(captioned=captioned)
         except SeveralLines as error:
-            self._settle_lines(error)
+            self._choose_caption_lines(error)
 
-    def _settle_lines(self, question: SeveralLines) -> None:
+    def _choose_caption_lines(self, question: SeveralLines) -> None:
         self.choose("caption_lines", "whole", "")
         self.read(captioned=True)
         meaning = _likely_meaning([caption for caption in self.captions if "\n" in caption])
@@ -239,11 +239,11 @@ class DataSample:
                 if item.image:
                     is_grey = bool(np.ptp(np.asarray(item.image), axis=-1).max() == 0)
                     self.seen.append(
-                        Seen(min(item.image.size), is_grey, [*item.example.captions], item.example.columns)
+                        SampledImage(min(item.image.size), is_grey, [*item.example.captions], item.example.columns)
                     )
 
 
-def look_at_data(source: Source) -> DataSample:
+def sample_data(source: Source) -> DataSample:
     sample = DataSample(source)
     if not _find_captions(sample):
         sample.notes.append("There are no captions, so the cascade takes no prompt.")

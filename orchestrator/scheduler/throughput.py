@@ -10,8 +10,8 @@ from schemas.records.run import Version
 # Only the ratio between the stages matters before any of them has been measured.
 _SECONDS_PER_FORWARD_FLOP = 3 / 100e12
 _FLOPS_OF_AN_UNKNOWN_MODEL = 1e11
-_REMEMBERED_JOBS = 3
-_ENOUGH_STEPS = 10
+_RECENT_JOBS = 3
+_MIN_TIMED_STEPS = 10
 
 
 class ThroughputEstimator:
@@ -27,10 +27,14 @@ class ThroughputEstimator:
 
     def note(self, version: Version) -> None:
         steps = version.step - version.from_step
-        if version.kind != "train" or version.train_seconds <= 0 or (version.round is None and steps < _ENOUGH_STEPS):
+        if (
+            version.kind != "train"
+            or version.train_seconds <= 0
+            or (version.round is None and steps < _MIN_TIMED_STEPS)
+        ):
             return
         local_batch_size = version.local_batch_size(self._config.stage(version.stage).batch_size)
-        recent = self._measured.setdefault(version.stage, deque(maxlen=_REMEMBERED_JOBS))
+        recent = self._measured.setdefault(version.stage, deque(maxlen=_RECENT_JOBS))
         recent.append(version.train_seconds / steps / local_batch_size)
 
     def seconds_per_example(self, name: str) -> float:

@@ -24,37 +24,39 @@ MORE_STEPS = (
 )
 
 
-def _flat(value: Any, key: str = "") -> dict[str, Any]:
+def _flatten(value: Any, key: str = "") -> dict[str, Any]:
     if not isinstance(value, dict) or not value:
         return {key: value}
-    return {k: v for name, item in value.items() for k, v in _flat(item, f"{key}.{name}".lstrip(".")).items()}
+    return {k: v for name, item in value.items() for k, v in _flatten(item, f"{key}.{name}".lstrip(".")).items()}
 
 
-def _keys(config: Cascade) -> dict[str, Any]:
+def _flat_config(config: Cascade) -> dict[str, Any]:
     values = config.model_dump(mode="json")
     for stage in values["stages"]:
         if inherited := stage["model"].pop("inherited", None):  # a subclass's options, with their presets filled in
             stage["model"]["options"] |= inherited["model"]
-    return _flat(values | {"stages": {stage["name"]: stage for stage in values["stages"]}})
+    return _flatten(values | {"stages": {stage["name"]: stage for stage in values["stages"]}})
 
 
-def _shown(value: Any) -> str:
+def _as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
 def describe_changes(before: Cascade, after: Cascade) -> list[str]:
-    old, new = _keys(before), _keys(after)
+    old, new = _flat_config(before), _flat_config(after)
     old_names, new_names = ([stage.name for stage in config.stages] for config in (before, after))
     changes = [f"stage '{name}' added" for name in new_names if name not in old_names]
     changes += [f"stage '{name}' left out (its versions stay)" for name in old_names if name not in new_names]
-    changes += [f"{key} {_shown(old[key])} -> {_shown(new[key])}" for key in new if old.get(key, new[key]) != new[key]]
+    changes += [
+        f"{key} {_as_json(old[key])} -> {_as_json(new[key])}" for key in new if old.get(key, new[key]) != new[key]
+    ]
     # A stage's data and a validation source hold only the keys that were given.
     sections = {key.rpartition(".")[0] for key in old} & {key.rpartition(".")[0] for key in new}
     for key in sorted(key for key in old.keys() ^ new.keys() if key.rpartition(".")[0] in sections):
         if any(part in key for part in (".data.", ".options.", ".unet.", ".needs.")) or key.startswith(
             "data.validation."
         ):
-            changes.append(f"{key} set to {_shown(new[key])}" if key in new else f"{key} removed")
+            changes.append(f"{key} set to {_as_json(new[key])}" if key in new else f"{key} removed")
     for keys, others, word in ((new, old, "off"), (old, new, "on")):  # a section that is null on one side
         changes += [f"{key} turned {word}" for key in keys if any(k.startswith(f"{key}.") for k in others)]
     return changes
@@ -73,8 +75,8 @@ def check_resumable(
             for key, was, now in _conflicts(name, trained, config, encoder, own_keys.get(name, ())):
                 hint = " A stage upsamples the one before it in the list." if key.endswith(".upsamples") else ""
                 raise UsageError(
-                    f"{key}: is {_shown(now)}, but stage '{name}' was trained to step {version.step:,} with "
-                    f"{_shown(was)}, and its saved state cannot take the change.{hint} Put the old value back, "
+                    f"{key}: is {_as_json(now)}, but stage '{name}' was trained to step {version.step:,} with "
+                    f"{_as_json(was)}, and its saved state cannot take the change.{hint} Put the old value back, "
                     "or train anew under another `store` or stage name."
                 )
             _check_init_from(store, config, version, trained)
@@ -106,7 +108,7 @@ def _has_source(before: Cascade, config: Cascade, name: str, source: InitFrom) -
 
 def check_changes_take_effect(before: Cascade, after: Cascade, finished: Mapping[str, Version]) -> None:
     """Refuses a change to training that reaches no stage with steps left. `finished` has the others' checkpoints."""
-    old, new = _keys(before), _keys(after)
+    old, new = _flat_config(before), _flat_config(after)
     changed = {key for key in old.keys() | new.keys() if old.get(key) != new.get(key)}
     known = {stage.name for stage in before.stages}
 
@@ -128,7 +130,7 @@ def check_changes_take_effect(before: Cascade, after: Cascade, finished: Mapping
     for name in (name for name in finished if name in known):
         for key in (key for short, key in changes_of(name).items() if short not in effective):
             raise UsageError(
-                f"{key}: is {_shown(new.get(key))} in place of {_shown(old.get(key))}, but stage '{name}' has ended "
+                f"{key}: is {_as_json(new.get(key))} in place of {_as_json(old.get(key))}, but stage '{name}' has ended "
                 f"at step {finished[name].step:,}, so that would change nothing. {MORE_STEPS}"
             )
 
@@ -136,7 +138,7 @@ def check_changes_take_effect(before: Cascade, after: Cascade, finished: Mapping
 def _conflicts(
     name: str, trained: Start, config: Cascade, encoder: Encoder | None, own_keys: Collection[str]
 ) -> list[tuple[str, Any, Any]]:
-    old, new = _keys(trained.config), _keys(config)
+    old, new = _flat_config(trained.config), _flat_config(config)
     fixed = [*_FIXED_KEYS, *own_keys, *config.stage(name).model.fixed_keys()]
     keys = [key if key == "data.channels" else f"stages.{name}.{key}" for key in fixed]
     values = [(key, old.get(key), new.get(key)) for key in keys]

@@ -36,7 +36,7 @@ def stages_with_other_data(
     """Returns the trained stages whose images have all been replaced, which is refused without `allow_new_data`."""
     # Data that the last start took were checked then, or allowed.
     unchecked = [name for name in dataset.training if previous.dataset != dataset.id or name not in previous.plans]
-    replaced = [name for name in unchecked if not _knows_images(store, config, name, dataset, place)]
+    replaced = [name for name in unchecked if not _was_trained_on(store, config, name, dataset, place)]
     if replaced and not config.allow_new_data:
         raise UsageError(
             f"data.path: the images in {' and '.join(_paths(dataset, replaced[0]))} are not those that stage "
@@ -50,7 +50,7 @@ def _paths(dataset: Dataset, stage: str) -> list[str]:
     return sorted({dataset.parts[chosen.part].path for chosen in dataset.training[stage]})
 
 
-def _knows_images(store: RunStore, config: Config, name: str, dataset: Dataset, place: PreparedStore) -> bool:
+def _was_trained_on(store: RunStore, config: Config, name: str, dataset: Dataset, place: PreparedStore) -> bool:
     version = store.stage(name).latest()
     trained = store.start(version.start) if version else None
     before = store.prepared.dataset(trained.dataset) if trained else None

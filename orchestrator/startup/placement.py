@@ -50,10 +50,10 @@ def place_stages(
     workers = {name: 1 if stage.devices == "auto" else stage.devices for name, stage in trained.items()}
     on_gpus = resources.unit == "GPU" and resources.device != "mps"
     elastic = {name for name, stage in trained.items() if stage.devices == "auto" and on_gpus}
-    at_once = max(sum(workers.values()), 1)
+    concurrency = max(sum(workers.values()), 1)
     if resources.unit == "GPU":
-        at_once = max(resources.gpus if elastic else min(at_once, resources.gpus), 1)
-    automatic = max(min(resources.cpus // at_once, resources.node_cpus, _MAX_THREADS[resources.device]), 1)
+        concurrency = max(resources.gpus if elastic else min(concurrency, resources.gpus), 1)
+    automatic = max(min(resources.cpus // concurrency, resources.node_cpus, _MAX_THREADS[resources.device]), 1)
     if on_gpus and not resources.gpus:  # they have yet to be added
         automatic = _THREADS_FOR_AN_UNKNOWN_NODE
 
@@ -137,7 +137,7 @@ def look_ahead(
     lengths = {stage.name: plan(stage, Placement(1, GroupShape(1))) for stage in config.stages}
     stages = scheduled_stages(config, names, lengths, versions, early_stops)
     unfinished = [stage for stage in stages if not stage.finished]
-    _check_awaited(unfinished, scheduled_stages(config, list(lengths), lengths, versions, early_stops))
+    _check_after(unfinished, scheduled_stages(config, list(lengths), lengths, versions, early_stops))
     placements = place_stages(config.stages, [stage.name for stage in unfinished], resources, previous)
 
     throughput = ThroughputEstimator(config, flops)
@@ -148,7 +148,7 @@ def look_ahead(
         stage.shape, stage.elastic = placements[stage.name].shape, placements[stage.name].elastic
         stage.seconds_per_example = throughput.seconds_per_example(stage.name)
     if config.deterministic:
-        _pin_workers(unfinished, versions, previous, pools)
+        _fix_world_sizes(unfinished, versions, previous, pools)
 
     phases = forecast(pools, stages)
     workers = first_workers(phases)
@@ -160,10 +160,10 @@ def look_ahead(
     return RunPlan(plans, stages, phases, throughput)
 
 
-def _check_awaited(stages: Sequence[scheduler.Stage], everyone: Sequence[scheduler.Stage]) -> None:
+def _check_after(stages: Sequence[scheduler.Stage], all_stages: Sequence[scheduler.Stage]) -> None:
     training = {stage.name for stage in stages}
     for stage in stages:
-        for other in everyone:
+        for other in all_stages:
             if other.name in stage.after and other.name not in training and not other.finished:
                 raise UsageError(
                     f"stages.{stage.name}.after: '{other.name}' is at step {other.committed:,} of "
@@ -171,7 +171,7 @@ def _check_awaited(stages: Sequence[scheduler.Stage], everyone: Sequence[schedul
                 )
 
 
-def _pin_workers(
+def _fix_world_sizes(
     stages: Sequence[scheduler.Stage], versions: Versions, previous: Start | None, pools: Sequence[Pool]
 ) -> None:
     """The number of workers changes the rounding, so a deterministic run divides its GPUs once."""

@@ -20,7 +20,7 @@ from orchestrator.startup.data import (
     stages_with_other_data,
 )
 from orchestrator.startup.placement import RunPlan, look_ahead, previewed_round, scheduled_stages
-from orchestrator.startup.user_code import CodeFacts, inspect_code, with_inherited_models
+from orchestrator.startup.user_code import CodeInfo, inspect_code, with_inherited_models
 from orchestrator.status.early_stopping import stored_early_stops
 from schemas.config.evaluation import TRAINING_SET, kind_of_score
 from schemas.config.run import Cascade, Config, DeviceKind
@@ -65,13 +65,13 @@ class Preflight:
             for early_stop in early_stops
             if early_stop.whole_run or early_stop.stage == stage.name
         }
-        standings = {s.name: self._standing(s, heads[s.name], halted=s.name in halted) for s in config.stages}
-        self.highest = {name: number for name, (number, _) in standings.items()}
-        self.versions = {name: version for name, (_, version) in standings.items()}
-        check_resumable(self.store, self.cascade, self.encoder, self.versions)
-        self.early_stops = stored_early_stops(self.store, self.cascade, self.versions)
+        standings = {s.name: self._resume_point(s, heads[s.name], halted=s.name in halted) for s in config.stages}
+        self.last_numbers = {name: number for name, (number, _) in standings.items()}
+        self.latest = {name: version for name, (_, version) in standings.items()}
+        check_resumable(self.store, self.cascade, self.encoder, self.latest)
+        self.early_stops = stored_early_stops(self.store, self.cascade, self.latest)
         for name in self.names:
-            if (source := config.stage(name).init_from) and self.versions[name] is None:
+            if (source := config.stage(name).init_from) and self.latest[name] is None:
                 InitialWeights(name, source, self.store).check(self.cascade, self.encoder)
 
     @functools.cached_property
@@ -80,7 +80,7 @@ class Preflight:
         plans = {
             s.name: StagePlan(steps=s.steps or 1, steps_per_job=1, devices=1, threads=1) for s in self.config.stages
         }
-        start = self._bare_start(plans, NO_DATASET, "", "cpu")
+        start = self._start_record(plans, NO_DATASET, "", "cpu")
         return [StageSpec(start, name, self.code) for name in plans]
 
     @functools.cached_property
@@ -91,17 +91,17 @@ class Preflight:
         return {spec.name: flops for spec in self._specs if spec.name in self.names and (flops := forward_flops(spec))}
 
     @functools.cached_property
-    def _facts(self) -> CodeFacts:
-        facts = inspect_code(self._specs, self.names, self.previous)
-        with_keys = {name: self.versions[name] for name, keys in facts.fixed_keys.items() if keys}
-        check_resumable(self.store, self.cascade, self.encoder, with_keys, facts.fixed_keys)
-        return facts
+    def _code_info(self) -> CodeInfo:
+        info = inspect_code(self._specs, self.names, self.previous)
+        with_keys = {name: self.latest[name] for name, keys in info.fixed_keys.items() if keys}
+        check_resumable(self.store, self.cascade, self.encoder, with_keys, info.fixed_keys)
+        return info
 
     def examples(self, dataset: Dataset | None = None) -> dict[str, int]:
         """How many each stage trains on: a guess, until the data are prepared."""
-        return self._facts.own_examples | (dataset or self.data).examples()
+        return self._code_info.own_examples | (dataset or self.data).examples()
 
-    def _bare_start(self, plans: dict[str, StagePlan], dataset: str, backend: str, device: DeviceKind) -> Start:
+    def _start_record(self, plans: dict[str, StagePlan], dataset: str, backend: str, device: DeviceKind) -> Start:
         sources = {module.path: digest(module.text) for module in self.code.modules.values()}
         changes = describe_changes(self.previous.config, self.cascade) if self.previous else []
         before = self.previous.sources if self.previous else {}
@@ -129,19 +129,21 @@ class Preflight:
         if self.previous is None:
             return {}
         pinned = dict(self.previous.pinned)
-        for stage in (stage for stage in self.config.stages if self.versions[stage.name]):
+        for stage in (stage for stage in self.config.stages if self.latest[stage.name]):
             before = self.store.recorded_stage(stage.name, self.previous)
             is_stricter = before is None or not spares_as_much(stage.keep, before.keep)
-            if is_stricter or _held_out(self.previous.config, stage.name) != _held_out(self.cascade, stage.name):
-                pinned[stage.name] = self.highest[stage.name]
+            if is_stricter or _validation_settings(self.previous.config, stage.name) != _validation_settings(
+                self.cascade, stage.name
+            ):
+                pinned[stage.name] = self.last_numbers[stage.name]
         return pinned
 
-    def draft_start(self, plans: dict[str, StagePlan], dataset: str, backend: str, device: DeviceKind) -> Start:
+    def new_start_record(self, plans: dict[str, StagePlan], dataset: str, backend: str, device: DeviceKind) -> Start:
         """What the run is to record of this command."""
-        facts = {"own_examples": self._facts.own_examples, "without_samples": self._facts.without_samples}
-        return self._bare_start(plans, dataset, backend, device).model_copy(update=facts)
+        info = {"own_examples": self._code_info.own_examples, "without_samples": self._code_info.without_samples}
+        return self._start_record(plans, dataset, backend, device).model_copy(update=info)
 
-    def _standing(self, stage: StageConfig, head: Head, *, halted: bool) -> tuple[int, Version | None]:
+    def _resume_point(self, stage: StageConfig, head: Head, *, halted: bool) -> tuple[int, Version | None]:
         store = self.store.stage(stage.name)
         plan = self.previous.plans.get(stage.name) if self.previous else None
         steps = stage.steps or (plan.steps if plan else 0)
@@ -151,19 +153,19 @@ class Preflight:
             return head.number, sound.version if sound else None
         return head.number, head.version
 
-    def look_ahead(
+    def plan_run(
         self, examples: Mapping[str, int], resources: Resources, pools: Sequence[Pool], *, trace: bool = False
     ) -> RunPlan:
         """Plans the rest of the run. The models are traced for their cost if `trace` is set or GPUs must be divided."""
         is_elastic = any(self.config.stage(name).devices == "auto" for name in self.names)
         divides_gpus = is_elastic and len(self.names) > 1 and resources.concurrent and resources.unit == "GPU"
         flops = self.flops if trace or divides_gpus else {}
-        offsets = epoch_offsets(self.store, self.previous, self.versions, examples) if self.previous else {}
+        offsets = epoch_offsets(self.store, self.previous, self.latest, examples) if self.previous else {}
         return look_ahead(
             self.cascade,
             self.names,
             examples,
-            self.versions,
+            self.latest,
             self.previous,
             resources,
             pools,
@@ -177,8 +179,8 @@ class Preflight:
         if self.previous is None:
             return
         replaced_data = stages_with_other_data(self.store, self.config, self.previous, dataset, self.data.store)
-        stages = scheduled_stages(self.cascade, list(run_plan.plans), run_plan.plans, self.versions, self.early_stops)
-        finished = {s.name: version for s in stages if s.finished and (version := self.versions[s.name])}
+        stages = scheduled_stages(self.cascade, list(run_plan.plans), run_plan.plans, self.latest, self.early_stops)
+        finished = {s.name: version for s in stages if s.finished and (version := self.latest[s.name])}
         check_changes_take_effect(self.previous.config, self.cascade, finished)
         if replaced_data and finished.keys() >= set(replaced_data):
             raise UsageError(
@@ -191,11 +193,11 @@ class Preflight:
         if self.encoder:
             paths.append(("text.encoder", self.encoder.source))
         for name in self.names:
-            if (source := self.config.stage(name).init_from) and source.path and self.versions[name] is None:
+            if (source := self.config.stage(name).init_from) and source.path and self.latest[name] is None:
                 paths.append((f"stages.{name}.init_from", source.path))
         return [(key, path) for key, path in paths if Path(path).is_absolute()]
 
-    def check_sets(self, dataset: Dataset) -> None:
+    def check_validation_sets(self, dataset: Dataset) -> None:
         """Refuses to name a validation set that is not there, or to judge by one when nothing is held out."""
         evaluation = self.config.evaluation
         for name in self.names if evaluation else ():
@@ -223,24 +225,24 @@ class Preflight:
         previous = self.previous
         if previous is None or previous.config.model_dump() != self.cascade.model_dump():
             return False
-        stages = scheduled_stages(self.cascade, self.names, previous.plans, self.versions, self.early_stops)
+        stages = scheduled_stages(self.cascade, self.names, previous.plans, self.latest, self.early_stops)
         if not all(stage.finished for stage in stages):
             return False
         kinds = self.cascade.evaluation.intervals() if self.cascade.evaluation else {}
-        if any(pending_evaluations(self.store.stage(name), self.versions[name], kinds) for name in self.names):
+        if any(pending_evaluations(self.store.stage(name), self.latest[name], kinds) for name in self.names):
             return False
-        inputs_trained = all(self.versions[s.name] for name in self.names for s in self.config.chain(name))
+        inputs_trained = all(self.latest[s.name] for name in self.names for s in self.config.chain(name))
         shown = self.config.preview is None or not inputs_trained
         if not shown and previewed_round(self.store, previous, stages) < scheduler.current_round(stages):
             return False
         # More images make an epoch longer.
         in_epochs = any(self.config.stage(name).epochs for name in self.names)
-        if in_epochs and previous.own_examples != self._facts.own_examples:
+        if in_epochs and previous.own_examples != self._code_info.own_examples:
             return False
         return not in_epochs or previous.dataset == (self.data.prepared and self.data.prepared.id)
 
 
-def _held_out(config: Cascade, name: str) -> object:
+def _validation_settings(config: Cascade, name: str) -> object:
     """Returns what a config says of a stage's validation data, for comparing it with another's."""
     if all(stage.name != name for stage in config.stages):
         return None

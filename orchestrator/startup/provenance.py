@@ -18,7 +18,7 @@ from workers.io.credentials import hidden, secrets_in
 _PACKAGES = ("cascade-trainer", "torch", "diffusers", "transformers", "accelerate", "ray", "fsspec", "pillow")
 _COMMANDS = ("train", "import")
 _HARMLESS_OPTIONS = ("--backend", "--address", "--stage", "--max-time")
-_GIT_SECONDS = 5
+_GIT_TIMEOUT_SECONDS = 5
 
 
 def secrets_of(config: Config) -> list[str]:
@@ -35,11 +35,11 @@ def command(config: Config) -> list[str]:
     for before, argument in itertools.pairwise(sys.argv):
         option = re.match(r"--[a-z][\w-]*(=|$)|-[A-Za-z]$", argument)
         name, value = (option[0], argument[option.end() :]) if option else ("", argument)
-        arguments.append(name + _shown(name.rstrip("=") or before, value))
+        arguments.append(name + _redacted(name.rstrip("=") or before, value))
     return [hidden(argument, secrets_of(config)).encode(errors="replace").decode() for argument in arguments]
 
 
-def _shown(option: str, value: str) -> str:
+def _redacted(option: str, value: str) -> str:
     if option == "--set" and value:
         key = value.partition("=")[0]
         # The run records these keys anyway.
@@ -62,6 +62,8 @@ def git_commit(config: ConfigSource) -> str | None:
     folder = Path(config).parent if isinstance(config, str | os.PathLike) else Path()
     describe = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=64", "--exclude=*"]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        done = subprocess.run(describe, cwd=folder, capture_output=True, text=True, timeout=_GIT_SECONDS, check=True)
+        done = subprocess.run(
+            describe, cwd=folder, capture_output=True, text=True, timeout=_GIT_TIMEOUT_SECONDS, check=True
+        )
         return done.stdout.strip()
     return None

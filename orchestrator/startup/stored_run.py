@@ -25,7 +25,7 @@ def chosen_device(asked: DeviceChoice, config: Config | None) -> DeviceChoice:
     return "cpu" if asked == "auto" and config and config.device == "cpu" else asked
 
 
-def located(encoder: Encoder, config: Config | None) -> Encoder:
+def relocated_encoder(encoder: Encoder, config: Config | None) -> Encoder:
     """A run that was moved remembers its encoder's old folder. The config may name the new one."""
     if config and config.text and config.text.encoder not in (encoder.source, None):
         from workers.encoders.resolve import resolve_encoder

@@ -51,7 +51,7 @@ def with_inherited_models(config: Config, code: Code, training: Sequence[str], s
 
 
 @dataclass
-class CodeFacts:
+class CodeInfo:
     """What only the stages' and datasets' code can tell, by stage."""
 
     own_examples: dict[str, int] = field(default_factory=dict)
@@ -59,32 +59,32 @@ class CodeFacts:
     fixed_keys: dict[str, Sequence[str]] = field(default_factory=dict)
 
 
-def inspect_code(specs: Sequence[StageSpec], training: Sequence[str], previous: Start | None) -> CodeFacts:
+def inspect_code(specs: Sequence[StageSpec], training: Sequence[str], previous: Start | None) -> CodeInfo:
     """Creates each stage and dataset, but no model. A stage that another command trains is taken as recorded."""
-    facts = CodeFacts()
+    info = CodeInfo()
     for spec in specs:
         name, config = spec.name, spec.config
         known = previous and name in previous.plans and (name in previous.own_examples) == bool(config.dataset)
         if previous and known and name not in training:
             if config.dataset:
-                facts.own_examples[name] = previous.own_examples[name]
+                info.own_examples[name] = previous.own_examples[name]
             if name in previous.without_samples:
-                facts.without_samples.append(name)
+                info.without_samples.append(name)
         elif config.plugins() or config.model.library:  # the built-in stage is not worth importing torch for
-            _inspect_stage(spec, facts)
-    return facts
+            _inspect_stage(spec, info)
+    return info
 
 
-def _inspect_stage(spec: StageSpec, facts: CodeFacts) -> None:
+def _inspect_stage(spec: StageSpec, info: CodeInfo) -> None:
     from workers.data.user_dataset import check_captions, dataset_rows, open_dataset
     from workers.stages.build import make_callbacks, make_stage
 
     name, config = spec.name, spec.config
     stage = make_stage(spec)
     make_callbacks(spec)
-    facts.fixed_keys[name] = stage.fixed_keys
+    info.fixed_keys[name] = stage.fixed_keys
     if not stage.defines("sample"):
-        facts.without_samples.append(name)
+        info.without_samples.append(name)
     for key, metric in config.deciding_metrics().items():
         if problem := unknown_metric(metric, stage.goals):
             raise UsageError(f"stages.{name}.{key}: {problem} A score of `validate` needs an entry in `goals`.")
@@ -92,7 +92,7 @@ def _inspect_stage(spec: StageSpec, facts: CodeFacts) -> None:
             raise UsageError(f"stages.{name}.{key}: its model gives no {metric}. Name one of its `goals`.")
     if config.dataset:
         dataset = open_dataset(spec)
-        facts.own_examples[name] = len(dataset)
+        info.own_examples[name] = len(dataset)
         check_captions(dataset, spec)
         for phase in range(len(config.curriculum)):
             dataset_rows(dataset, config, phase)

@@ -29,15 +29,15 @@ DIVERGED = "it diverged: "
 
 _UNTRAINED_SHARE = 0.5
 _DIVERGED_RISE = 2
-_CLEAR_RISE, _RUINOUS_RISE = 1.05, 1.25
+_CLEAR_RISE, _SEVERE_RISE = 1.05, 1.25
 _STALLED_SHARE, _STALLED_EVALUATIONS = 1 / 4, 2
 # A rate is unusual beyond this factor from the built-in model's own, or for another model outside these bounds.
 _UNUSUAL_FACTOR, _USUAL_RATES = 5, (1e-6, 1e-2)
-_SMALLEST_GAP = 0.002
-_CLEAR_GAP = 0.05
+_MIN_CAPTION_GAP = 0.002
+_CLEAR_CAPTION_GAP = 0.05
 _WAITING_SHARE = 0.1
 _MIN_SECONDS_WAITED = 5
-_RECENT_VERSIONS = 3
+_RECENT_CHECKPOINTS = 3
 
 
 class Verdict(BaseModel):
@@ -72,7 +72,7 @@ def gather_evidence(
     store: RunStore, start: Start, name: str, latest: Version | None, scores: Sequence[Score], failure: Failure | None
 ) -> Evidence:
     stage, best_loss = store.stage(name), None
-    recent = list(itertools.islice(stage.lineage(latest), _RECENT_VERSIONS)) if latest else []
+    recent = list(itertools.islice(stage.lineage(latest), _RECENT_CHECKPOINTS)) if latest else []
     config = start.config.stage(name)
     if (
         latest
@@ -97,7 +97,7 @@ def diagnose(evidence: Evidence) -> list[Verdict]:
     if evidence.failure and evidence.failure.kind != "diverged":
         verdicts["failed"] = f"failed: {evidence.failure.message}"
     # The first of these that holds explains the others, and its remedy is the one to follow.
-    if cause := ruin(evidence):
+    if cause := describe_divergence(evidence):
         verdicts["diverging"] = f"has diverged: {cause.removeprefix(DIVERGED)}"
     elif text := _overfitting(evidence):
         verdicts["overfitting"] = text
@@ -113,7 +113,7 @@ def diagnose(evidence: Evidence) -> list[Verdict]:
     return [Verdict(kind=kind, text=text) for kind, text in verdicts.items() if text]
 
 
-def ruin(evidence: Evidence) -> str | None:
+def describe_divergence(evidence: Evidence) -> str | None:
     """Returns the failure of a stage whose weights are ruined, with the way back."""
     if evidence.failure and evidence.failure.kind == "diverged":
         return evidence.failure.message
@@ -125,13 +125,13 @@ def ruin(evidence: Evidence) -> str | None:
     best = score.standing if score.standing and score.standing.best_value < untrained else None
     limit = _DIVERGED_RISE * untrained
     if best and evidence.training_loss is not None:  # it has given up half of its progress
-        limit = max(_RUINOUS_RISE * best.best_value, (best.best_value + untrained) / 2)
+        limit = max(_SEVERE_RISE * best.best_value, (best.best_value + untrained) / 2)
     if score.value is not None and score.value <= limit:
         return None
     value = "not finite" if score.value is None else f"{score.value:.4g}"
     return (
         f"{DIVERGED}its validation loss is {value}, where an untrained one has {untrained:.4g}. "
-        f"{_way_back(evidence.stage, best.best_step if best else None)}"
+        f"{_rollback_advice(evidence.stage, best.best_step if best else None)}"
     )
 
 
@@ -140,11 +140,11 @@ def describe_blow_up(stage: StageConfig, version: Version) -> str | None:
         return None
     return (
         f"{DIVERGED}near step {blow_up.step:,} its training loss blew up from {blow_up.loss_before:.4g} to "
-        f"{blow_up.peak:.4g}, and it has not recovered. {_way_back(stage, version.trend.last_healthy_step)}"
+        f"{blow_up.peak:.4g}, and it has not recovered. {_rollback_advice(stage, version.trend.last_healthy_step)}"
     )
 
 
-def _way_back(stage: StageConfig, step: int | None) -> str:
+def _rollback_advice(stage: StageConfig, step: int | None) -> str:
     lower = f"Lower `optimizer.lr` (now {stage.optimizer.lr:g})"
     if step is None:
         return f"{lower}, and train anew under another `store` or stage name."
@@ -273,7 +273,7 @@ def _ignoring_captions(evidence: Evidence) -> str | None:
     gap = find_score(evidence.scores, "caption_gap")
     if evidence.stage.upsamples or gap is None or gap.value is None or gap.error is None:
         return None
-    if gap.value > max(3 * gap.error, _SMALLEST_GAP) or gap.value + 2 * gap.error > _CLEAR_GAP:
+    if gap.value > max(3 * gap.error, _MIN_CAPTION_GAP) or gap.value + 2 * gap.error > _CLEAR_CAPTION_GAP:
         return None
     return (
         f"is ignoring its captions: shuffling them changes its loss by {gap.value:+.2%} (± {gap.error:.2%}, over "

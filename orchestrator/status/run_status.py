@@ -5,7 +5,7 @@ from typing import get_args
 
 from pydantic import BaseModel
 
-from orchestrator.status.diagnosis import Verdict, diagnose, gather_evidence, ruin
+from orchestrator.status.diagnosis import Verdict, describe_divergence, diagnose, gather_evidence
 from orchestrator.status.early_stopping import EarlyStop, early_ends, stored_early_stops
 from orchestrator.status.heartbeat import is_alive
 from orchestrator.status.scores import StageScore, stage_scores
@@ -66,7 +66,7 @@ def _stage_status(
     scores = [score for evaluation in evaluations for score in evaluation.scores]
     is_kept = functools.cache(stage.has_blobs)
     evidence = gather_evidence(store, start, name, version, scores, failure)
-    if state == "done" and (error := ruin(evidence)):
+    if state == "done" and (error := describe_divergence(evidence)):
         state = "failed"
     return StageStatus(
         name=name,

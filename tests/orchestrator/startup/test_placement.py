@@ -26,9 +26,9 @@ def run_plan(resources, previous=None, training=("base", "sr"), versions=(), len
         [replace(local_pool(config, resources, "V100"), lent={SLOTS: lent})],
         {"base": None, "sr": None} | dict(versions),
     )
-    ahead = look_ahead(config.cascade(), training, dict.fromkeys(versions, 50), versions, previous, resources, pools)
-    check_stages_fit(ahead.stages, pools, resources)
-    return ahead
+    planned = look_ahead(config.cascade(), training, dict.fromkeys(versions, 50), versions, previous, resources, pools)
+    check_stages_fit(planned.stages, pools, resources)
+    return planned
 
 
 def placed(*hardware, concurrent=True, **options):

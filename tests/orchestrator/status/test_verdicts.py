@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from orchestrator import RunError, UsageError, load
-from orchestrator.driver import stage_tracker as stage_books
+from orchestrator.driver import stage_tracker
 from orchestrator.status import diagnosis
 from tests.support import (
     base_only,
@@ -24,7 +24,7 @@ from tests.support import (
 )
 from tests.toys import Numbers, toy_config
 
-GREEN = "no fault"
+NO_FAULT = "no fault"
 
 
 def kinds(config):
@@ -62,7 +62,7 @@ def healthy(learnt, tmp_path):
 
 def test_a_run_that_learns_has_no_fault(healthy, tmp_path):
     assert kinds(healthy) == []
-    assert GREEN in page(healthy, tmp_path)
+    assert NO_FAULT in page(healthy, tmp_path)
 
 
 @pytest.mark.parametrize("evaluation", [{"validation_examples": 32}, None])
@@ -75,7 +75,7 @@ def test_a_blow_up_fails_the_run_and_leaves_the_way_back(healthy, tmp_path, eval
 
     assert (load(config).status()[0].state, kinds(config)) == ("failed", ["diverging"])
     assert numbers_with_weights(config["store"]) == [4, 6, 7, 8]
-    assert GREEN not in page(config, tmp_path)
+    assert NO_FAULT not in page(config, tmp_path)
     with pytest.warns(UserWarning, match="from after its loss blew up"):
         load(config).sample()
     load(config).export(tmp_path / "best", at="best")
@@ -98,7 +98,7 @@ def test_the_last_healthy_checkpoint_stays_beside_an_earlier_best(healthy):
 
 
 def test_a_stage_that_does_not_recover_gives_up_its_devices(healthy, monkeypatch):
-    monkeypatch.setattr(stage_books, "_MAX_STEPS_TO_RECOVER", 40)
+    monkeypatch.setattr(stage_tracker, "_MAX_STEPS_TO_RECOVER", 40)
     with pytest.raises(RunError, match="has not recovered"):
         train(changed(healthy, defaults__steps=100_000, defaults__optimizer__lr=0.5))
     assert load(healthy).status()[0].step <= 160
@@ -141,7 +141,7 @@ def test_a_flat_curve_is_no_success(healthy, tmp_path):
     train(changed(healthy, defaults__steps=200, defaults__optimizer__lr=1e-9))
     assert kinds(healthy) == ["stalled"]
     assert "raise it" in advice(healthy)
-    assert GREEN not in page(healthy, tmp_path)
+    assert NO_FAULT not in page(healthy, tmp_path)
 
 
 def test_a_failed_stage_is_no_success(tmp_path):
@@ -149,7 +149,7 @@ def test_a_failed_stage_is_no_success(tmp_path):
     with pytest.raises(RunError, match="a bug in the model"):
         train(changed(config, defaults__model__options={"fails_at": 6}))
     assert kinds(config) == ["failed"]
-    assert GREEN not in page(config, tmp_path)
+    assert NO_FAULT not in page(config, tmp_path)
 
 
 def test_an_overfitted_run_is_told_so_and_has_its_best_weights(tmp_path):
