@@ -62,7 +62,7 @@ _IMPORTED_ON_USE = {
 
 
 def __getattr__(name: str) -> Any:
-    """They bring in torch, Arrow or Pillow, which `status` should not wait for."""
+    """Imports a name on first use, since it needs torch, Arrow or Pillow, which `status` should not wait for."""
     if name not in _IMPORTED_ON_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_IMPORTED_ON_USE[name]), name)

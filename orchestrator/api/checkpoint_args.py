@@ -1,4 +1,4 @@
-"""`--at`, `--raw` and `--average`: which weights of each stage the user means."""
+"""Parses `--at`, `--raw` and `--average`, which choose the weights of each stage."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,10 @@ from schemas.errors import UsageError
 from workers.store.selection import CheckpointChoice
 
 At = str | int | Sequence[str] | Mapping[str, str | int]
+Choices = Mapping[str, CheckpointChoice]
 
 
-def checkpoint_choices(config: Cascade, at: At, *, raw: bool, average: int) -> dict[str, CheckpointChoice]:
+def checkpoint_choices(config: Cascade, at: At, *, raw: bool, average: int) -> Choices:
     if average < 1:
         raise UsageError(f"--average: should be 1 or more, not {average}.")
     if isinstance(at, Mapping):
@@ -19,7 +20,7 @@ def checkpoint_choices(config: Cascade, at: At, *, raw: bool, average: int) -> d
     named = {}
     for item in [str(at)] if isinstance(at, str | int) else at:
         stage, value = match.groups() if (match := re.fullmatch(r"([\w.-]+)=(.*)", item)) else ("", item)
-        # A custom stage has metrics of its own.
+        # A custom stage may define metrics of its own, so their names cannot be checked here.
         checked = not any(s.model.runs_user_code for s in ([config.stage(stage)] if stage else config.stages))
         named[stage and config.stage(stage).name] = _parsed(value, raw, average, checked=checked)
     usual = named.get("") or CheckpointChoice(raw=raw, average=average)

@@ -1,4 +1,4 @@
-"""`train --debug`: a few steps of every stage in this thread, where a debugger reaches them. No store is written."""
+"""Implements `train --debug`, which runs a few steps in this thread, for a debugger, and writes no store."""
 
 import contextlib
 import tempfile
@@ -8,8 +8,6 @@ from typing import Any
 from orchestrator.backends import local_resources
 from orchestrator.backends.local_executor import LocalExecutors
 from orchestrator.console.progress import Display
-from orchestrator.scheduler import GroupShape
-from orchestrator.startup.placement import Placement, plan_stage
 from orchestrator.startup.preflight import Preflight
 from schemas.config.loading import ConfigSource, load_config
 from schemas.jobs import StageSpec, WorkerConfig
@@ -27,37 +25,30 @@ def debug(
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> None:
-    """Takes three steps of each stage from where it stands, then saves, reloads, validates and samples it in memory.
+    """Resumes each stage for three steps, then saves, reloads, validates and samples it in memory.
 
-    Whatever fails is raised as it is.
+    Exceptions are raised unchanged, with their tracebacks.
     """
     loaded = load_config(config, overrides)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(Display(quiet=quiet, live=False))
+    with Display(quiet=quiet, live=False), contextlib.ExitStack() as stack:
         preflight = Preflight(loaded, stages)
         stack.enter_context(preflight.data)
         resources = local_resources(loaded, concurrent=False)
-        worker_config, cascade, dataset = (
-            WorkerConfig.of(loaded, resources.device),
-            preflight.cascade,
-            preflight.data.prepared,
-        )
-        if dataset is None:
+        worker_config = WorkerConfig.of(loaded, resources.device)
+        cascade = preflight.cascade
+        if (dataset := preflight.data.prepared) is None:
             preflight.data.check_sources()
             logger.info("The data are not prepared, so this takes the first of them, without any curriculum.")
-            worker_config = worker_config.model_copy(
-                update={"prepared": stack.enter_context(tempfile.TemporaryDirectory())}
-            )
+            scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            worker_config = worker_config.model_copy(update={"prepared": scratch})
             data_plan = stack.enter_context(DataPlan(cascade, worker_config, preflight.encoder, preflight.previous))
             executors = LocalExecutors(loaded.device, in_process=True)
             dataset = prepare(data_plan, executors, lambda *_: None, most_units=_MAX_UNITS_PREPARED).dataset
             plain = [s if s.dataset else s.model_copy(update={"curriculum": []}) for s in cascade.stages]
             cascade = cascade.model_copy(update={"stages": plain})
-        examples, alone = preflight.examples(), Placement(resources.cpus, GroupShape(1))
-        plans = {s.name: plan_stage(s, alone, examples[s.name], preflight.latest[s.name]) for s in cascade.stages}
-        start = preflight.new_start_record(plans, dataset.id, "debug", resources.device).model_copy(
-            update={"config": cascade}
-        )
+        plans = preflight.single_worker_plans(preflight.examples(), resources.cpus)
+        start = preflight.new_start_record(plans, dataset.id, "debug", resources.device)
+        start = start.model_copy(update={"config": cascade})
         logger.info(f"Device: {resources.describe()}")
 
         from workers.jobs.smoke_test import smoke_test

@@ -1,4 +1,4 @@
-"""`eval`: measures stored weights on request, on this machine."""
+"""Implements `eval`, which measures stored weights on this machine."""
 
 import contextlib
 import functools
@@ -12,10 +12,11 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
+from orchestrator.api.checkpoint_args import Choices
 from orchestrator.backends.local_executor import LocalExecutors
 from orchestrator.console.progress import Display
 from orchestrator.console.text import counted
-from orchestrator.startup.stored_run import chosen_device, relocated_encoder, worker_config_of
+from orchestrator.startup.stored_run import chosen_device, relocated_encoder, trained_stages, worker_config_of
 from orchestrator.startup.user_code import trusted_code
 from orchestrator.status.scores import StageScore, stage_scores
 from schemas.config.data import Source
@@ -32,42 +33,41 @@ from workers.data.preparation.plan import DataPlan
 from workers.data.preparation.prepare import prepare
 from workers.data.sources.scan import Reading
 from workers.store import RunStore
-from workers.store.selection import CheckpointChoice
 
 _TEST_SET = "test"
 
 
 @dataclass(frozen=True)
 class EvalRequest:
+    """The options of `Run.evaluate`, which describes them."""
+
     stages: Sequence[str] = ()
     on: str | None = None
     data: str | os.PathLike[str] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """Keys of `evaluation` that replace the run's."""
+    """These keys replace those of the run's `evaluation` section."""
     guidance: Sequence[float] = ()
     noise_levels: Sequence[int] = ()
     device: DeviceChoice = "auto"
     trust_code: bool = False
 
     def points(self, *, upsamples: bool) -> list[dict[str, float]]:
+        """Returns every combination of the sampling settings that are swept."""
         axes = {"guidance": self.guidance, "noise_level": self.noise_levels if upsamples else ()}
         axes = {key: list(dict.fromkeys(values)) for key, values in axes.items() if values}
         return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
 def evaluate(
-    store: RunStore,
-    config: Config | None,
-    request: EvalRequest,
-    weights: Mapping[str, CheckpointChoice],
-    display: Display,
+    store: RunStore, config: Config | None, request: EvalRequest, weights: Choices, display: Display
 ) -> Iterator[StageScore]:
-    """Yields each score as it is known."""
+    """Yields each score as soon as it is measured."""
     config = config and store.with_recorded_defaults(config)[0]
     start = store.current_start()
     code = trusted_code(start, config, trust_code=request.trust_code)
     start = start.model_copy(update={"encoder": start.encoder and relocated_encoder(start.encoder, config)})
-    names, settings = _trained_stages(store, start, request.stages), _settings(start, config, request)
+    names = trained_stages(store, start, request.stages)
+    settings = _settings(start, config, request)
     _check_sweep(start, names, request, settings)
     weights = {name: choice for name, choice in weights.items() if store.stage(name).latest()}
     for stage in {stage.name: stage for name in names for stage in start.config.chain(name)}.values():
@@ -83,18 +83,21 @@ def evaluate(
     from workers.runtime.devices import local_device_kind
 
     worker_config = worker_config_of(store, start, config, local_device_kind(chosen_device(request.device, config)))
-    device, network = torch.device(worker_config.device), functools.lru_cache(1)(FeatureNetwork)
+    device = torch.device(worker_config.device)
+    network = functools.lru_cache(1)(FeatureNetwork)
     if settings.metrics:
         network(settings.network)
     dataset = store.prepared.dataset(start.dataset)
     has_own_test = dataset is not None and any(_TEST_SET in sets for sets in dataset.held_out.values())
-    on, label = request.on, None
+    on = request.on
+    label = None
     own_data = [name for name in names if start.config.stage(name).dataset]
     if request.data is not None and own_data:
         raise UsageError(f"--data: '{own_data[0]}' has a `dataset`. Name a set of its `dataset.validation` with --on.")
     if request.data is not None or (on == _TEST_SET and not has_own_test and not own_data):
         start = _with_test_data(start, worker_config, request, display)
-        on, label = TRAINING_SET, _TEST_SET if request.data is None else os.fspath(request.data)
+        on = TRAINING_SET
+        label = _TEST_SET if request.data is None else os.fspath(request.data)
     settings = settings.model_copy(update={"reference": on or settings.reference})
 
     with contextlib.closing(LoaderCache(worker_config, device)) as loader_cache:
@@ -107,15 +110,6 @@ def evaluate(
             for step, sampling, scores in sweep(context, sets, points, network):
                 for score in stage_scores(name, step, scores):
                     yield score.model_copy(update={"sampling": sampling, "data": label or score.data})
-
-
-def _trained_stages(store: RunStore, start: Start, asked: Sequence[str]) -> list[str]:
-    chosen = {start.config.stage(name).name for name in asked}
-    trained = [stage.name for stage in start.config.stages if store.stage(stage.name).latest()]
-    if not trained or chosen - set(trained):
-        which = f"Stage '{min(chosen - set(trained))}' is not" if chosen else f"No stage of {store.location} is"
-        raise UsageError(f"{which} trained yet. Run `cascade train` first.")
-    return [name for name in trained if name in chosen or not chosen]
 
 
 def _settings(start: Start, config: Config | None, request: EvalRequest) -> EvaluationConfig:
@@ -143,18 +137,18 @@ def _check_sweep(start: Start, names: Sequence[str], request: EvalRequest, setti
     if not all(0 <= value < math.inf for value in request.guidance):
         raise UsageError(f"--guidance: should be 0 or more, not {list(request.guidance)}.")
     upsamplers = [stage for stage in map(start.config.stage, names) if stage.upsamples]
-    most = min((stage.diffusion.max_noise_level for stage in upsamplers), default=TIMESTEPS)
+    highest = min((stage.diffusion.max_noise_level for stage in upsamplers), default=TIMESTEPS)
     if request.noise_levels and not upsamplers:
         raise UsageError("--noise-level is for upsamplers, and none is evaluated. Leave it out.")
-    if not all(0 <= level <= most for level in request.noise_levels):
-        raise UsageError(f"--noise-level: should be from 0 to {most}, the highest that it was trained with.")
+    if not all(0 <= level <= highest for level in request.noise_levels):
+        raise UsageError(f"--noise-level: should be from 0 to {highest}, the highest that it was trained with.")
     if request.guidance and not (start.encoder and (settings.metrics or upsamplers)):
         remedy = "Add --metric fid." if start.encoder else "This run has no text, so leave it out."
         raise UsageError(f"--guidance: would change no score. {remedy}")
 
 
 def _with_test_data(start: Start, worker_config: WorkerConfig, request: EvalRequest, display: Display) -> Start:
-    """The run as if it trained on the test images alone, which are prepared for that."""
+    """Prepares the test images, and returns a copy of `start` whose training set they are."""
     config = start.config.model_dump()
     config |= {"evaluation": None, "preview": None}
     for stage in config["stages"]:

@@ -1,4 +1,4 @@
-"""Takes a run's weights out of its store."""
+"""Implements `export`, which writes a run's weights as safetensors files or diffusers pipelines."""
 
 import contextlib
 import importlib.resources
@@ -6,69 +6,49 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
 
+from orchestrator.api.checkpoint_args import Choices
 from orchestrator.api.outputs import foreign_file_error
-from orchestrator.startup.stored_run import relocated_encoder
+from orchestrator.startup.stored_run import relocated_encoder, trained_stages
 from orchestrator.startup.user_code import trusted_code
 from schemas.config.run import Config
 from schemas.errors import UsageError, suggest
 from schemas.jobs import StageSpec
+from schemas.log import logger
 from schemas.records.exports import MANIFEST_FILE, Conventions, ExportedFile, Manifest
 from schemas.records.run import Start, Version
 from workers.io.object_store import sha256_of
 from workers.store import RunStore
-from workers.store.selection import CheckpointChoice
 
 _FORMATS = ("safetensors", "diffusers")
 _PIPELINE_TOKENS = 77
 
 
-@dataclass(frozen=True)
-class Exported:
-    paths: list[Path]
-    notes: list[str]
-
-
 def export_run(
-    store: RunStore,
-    folder: Path,
-    format: str,
-    choices: Mapping[str, CheckpointChoice],
-    config: Config | None,
-    *,
-    force: bool = False,
-    trust_code: bool = False,
-) -> Exported:
+    store: RunStore, folder: Path, format: str, choices: Choices, config: Config | None, force: bool, trust_code: bool
+) -> list[Path]:
     if format not in _FORMATS:
         raise UsageError(f"format: there is no '{format}'. {suggest(format, _FORMATS)}")
     start = store.current_start()
-    stages = [stage for stage in start.config.stages if store.stage(stage.name).latest()]
-    if not stages:
-        raise UsageError(f"No stage of {store.location} is trained yet. Run `cascade train` first.")
-    for stage in stages:
+    names = trained_stages(store, start)
+    for stage in map(start.config.stage, names):
         choices[stage.name].versions(store.stage(stage.name), stage)  # refuses a bad choice before anything is written
         place = folder / stage.name
         in_use = place.exists() and (not place.is_dir() or any(place.iterdir()))
         if format == "diffusers" and in_use and not (place.is_dir() and (force or Manifest.read(place).files)):
             remedy = "Give another folder, or add --force to write into it" if place.is_dir() else "Move it"
             raise UsageError(f"--out: {place} exists, and is not an earlier export. {remedy}.")
-    notes = [
-        f"Left out '{stage.name}', which is not trained yet." for stage in start.config.stages if stage not in stages
-    ]
-    names = [stage.name for stage in stages]
     specs = _specs_with_pipelines(start, names, config, trust_code=trust_code) if format == "diffusers" else []
     folder.mkdir(parents=True, exist_ok=True)
-    # An earlier export stays whole until this one is.
+    # Write to a temporary folder first, so that a failure leaves an earlier export intact.
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as temporary:
         staged = Path(temporary)
         if format == "diffusers":
-            notes += _write_pipelines(store, specs, choices, config, staged)
+            _write_pipelines(store, specs, choices, config, staged)
             files = [_StagedFile(name, Path(name), path) for name in names for path in (staged / name).rglob("*")]
         else:
             _write_weights(store, start, names, choices, staged)
@@ -76,13 +56,16 @@ def export_run(
                 _StagedFile(name, Path(), staged / f"{name}.{end}") for name in names for end in ("safetensors", "json")
             ]
         _install([file for file in files if file.path.is_file()], staged, folder, store.run_id() or "", start, force)
-    return Exported([folder / (name if format == "diffusers" else f"{name}.safetensors") for name in names], notes)
+    for stage in start.config.stages:
+        if stage.name not in names:
+            logger.warning(f"Left out '{stage.name}', which is not trained yet.")
+    return [folder / (name if format == "diffusers" else f"{name}.safetensors") for name in names]
 
 
 class _StagedFile(NamedTuple):
     stage: str
     home: Path
-    """The folder of its manifest, within the export. A pipeline has its own, so that it can be moved."""
+    """The folder of the export that holds the file's manifest. Each pipeline has its own, so that it can be moved."""
     path: Path
 
 
@@ -90,10 +73,12 @@ def _install(files: list[_StagedFile], staged: Path, folder: Path, run: str, sta
     """Moves the files into place, unless one would replace something other than this run's earlier export."""
     manifests = {file.home: dict(Manifest.read(folder / file.home).files) for file in files}
     for file in files:
-        final, name = folder / file.path.relative_to(staged), file.path.relative_to(staged / file.home).as_posix()
+        final = folder / file.path.relative_to(staged)
+        name = file.path.relative_to(staged / file.home).as_posix()
         if final.is_dir():
             raise UsageError(f"--out: {final} is a folder. Move it, or give another place.")
-        new, known = sha256_of(file.path), manifests[file.home].get(name)
+        new = sha256_of(file.path)
+        known = manifests[file.home].get(name)
         old = sha256_of(final) if final.exists() else new
         if old != new and not force and not (known and known.run == run and old in known.sha256):
             raise foreign_file_error(final, "--out")
@@ -115,9 +100,7 @@ def _install(files: list[_StagedFile], staged: Path, folder: Path, run: str, sta
             final.with_name(f"{final.name}.index.json").unlink(missing_ok=True)
 
 
-def _write_weights(
-    store: RunStore, start: Start, names: list[str], choices: Mapping[str, CheckpointChoice], folder: Path
-) -> None:
+def _write_weights(store: RunStore, start: Start, names: list[str], choices: Choices, folder: Path) -> None:
     from workers.weights.load import read_weights
 
     for name in names:
@@ -145,12 +128,8 @@ def _specs_with_pipelines(
 
 
 def _write_pipelines(
-    store: RunStore,
-    specs: list[StageSpec],
-    choices: Mapping[str, CheckpointChoice],
-    config: Config | None,
-    folder: Path,
-) -> list[str]:
+    store: RunStore, specs: list[StageSpec], choices: Choices, config: Config | None, folder: Path
+) -> None:
     import torch
 
     from workers.diffusion.samplers import sampling_timesteps
@@ -159,21 +138,21 @@ def _write_pipelines(
     from workers.stages.build import BuiltStage
     from workers.weights.load import read_weights
 
-    start, names = specs[0].start, [spec.name for spec in specs]
+    names = [spec.name for spec in specs]
+    start = specs[0].start
     encoder = start.encoder
     versions: dict[str, Version] = {}
-    text = (
-        TextEncoder(relocated_encoder(encoder, config), torch.device("cpu")).parts()
-        if encoder and encoder.source
-        else None
-    )
+    text = None
+    if encoder and encoder.source:
+        text = TextEncoder(relocated_encoder(encoder, config), torch.device("cpu")).parts()
     for name, spec in zip(names, specs, strict=True):
         versions[name], weights = read_weights(store.stage(name), spec.config, choices[name])
         built = BuiltStage(spec, weights, step=versions[name].step)
         with quiet_transformers():
             built.stage.export_pipeline(built.model.eval(), text, folder / name)
-        for path in (folder / name).glob("text_encoder/*.safetensors") if name != names[0] else ():
-            _hard_link(folder / names[0] / "text_encoder" / path.name, path)
+        if name != names[0]:
+            for path in (folder / name).glob("text_encoder/*.safetensors"):
+                _hard_link(folder / names[0] / "text_encoder" / path.name, path)
     source = importlib.resources.files(__package__).joinpath("model_card.md.jinja").read_text("utf-8")
     card = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True).from_string(source)
     plain = bool(text and encoder and encoder.max_tokens == _PIPELINE_TOKENS and encoder.lowercase)
@@ -187,17 +166,18 @@ def _write_pipelines(
             card.render(about, channels=start.config.data.channels, timesteps=sampling_timesteps), "utf-8"
         )
     if encoder and text and not encoder.lowercase:
-        return ["The stock pipelines lower-case a plain prompt, and this run does not, so give them `prompt_embeds`."]
-    if encoder and text and not plain:
-        return [
+        logger.warning(
+            "The stock pipelines lower-case a plain prompt, and this run does not, so give them `prompt_embeds`."
+        )
+    elif encoder and text and not plain:
+        logger.warning(
             f"The stock pipelines pad a plain prompt to {_PIPELINE_TOKENS} tokens, and this run was trained on "
             f"{encoder.max_tokens}, so give them `prompt_embeds`, as each README.md shows."
-        ]
-    return []
+        )
 
 
 def _hard_link(original: Path, copy: Path) -> None:
-    """A large encoder takes its room once, where there are hard links."""
+    """Replaces `copy` with a hard link where possible, so that a large encoder takes disk space only once."""
     copy.unlink()
     try:
         os.link(original, copy)

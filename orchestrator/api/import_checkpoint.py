@@ -1,4 +1,4 @@
-"""`import`: turns another trainer's checkpoint into the first versions of a run."""
+"""Implements `import`, which turns another trainer's checkpoint file into the first checkpoints of a run."""
 
 import contextlib
 import os
@@ -10,8 +10,6 @@ from typing import Any
 
 from orchestrator.api.run import Run, load
 from orchestrator.console.progress import Display
-from orchestrator.scheduler import GroupShape
-from orchestrator.startup.placement import Placement, plan_stage
 from orchestrator.startup.preflight import Preflight
 from schemas.config.loading import ConfigSource, load_config
 from schemas.config.run import Config
@@ -26,8 +24,6 @@ from workers.store import CommitConflict
 from workers.store.versions import new_nonce
 from workers.weights.foreign_checkpoints import Checkpoint, Saved, as_state
 
-_UNRESOLVED_THREADS = 0
-
 
 def import_checkpoint(
     file: str | os.PathLike[str],
@@ -41,21 +37,20 @@ def import_checkpoint(
 
     Nothing is written unless all of them fit. The data are read only if a stage counts in epochs.
     """
-    loaded, checkpoint, started = load_config(config, overrides), Checkpoint(Path(file)), time.time()
-    with Display(quiet=quiet, live=False) as display, contextlib.ExitStack() as stack:
+    loaded = load_config(config, overrides)
+    checkpoint = Checkpoint(Path(file))
+    started = time.time()
+    with Display(quiet=quiet, live=False), contextlib.ExitStack() as stack:
         preflight = Preflight(loaded, stages)
-        loaded = preflight.config
-        chosen = _stages_in(checkpoint, preflight, display, named=bool(stages))
+        loaded, previous = preflight.config, preflight.previous
+        chosen = _models_to_import(checkpoint, preflight, named=bool(stages))
         with preflight.data:
             in_epochs = any(stage.epochs or stage.epochs_per_job for stage in loaded.stages)
             examples = preflight.examples() if in_epochs else dict.fromkeys(preflight.latest, 1)
-        alone = Placement(_UNRESOLVED_THREADS, GroupShape(1))
-        plans = {s.name: plan_stage(s, alone, examples[s.name], preflight.latest[s.name]) for s in loaded.stages}
-        if preflight.previous:
-            plans |= {name: plan for name, plan in preflight.previous.plans.items() if preflight.latest.get(name)}
-        draft = preflight.new_start_record(
-            plans, preflight.previous.dataset if preflight.previous else NO_DATASET, "import", "cpu"
-        )
+        plans = preflight.single_worker_plans(examples, threads=0)  # with 0, the first `train` chooses the threads
+        if previous:
+            plans |= {name: plan for name, plan in previous.plans.items() if preflight.latest.get(name)}
+        draft = preflight.new_start_record(plans, previous.dataset if previous else NO_DATASET, "import", "cpu")
         states = {name: as_state(saved, StageSpec(draft, name, preflight.code)) for name, saved in chosen.items()}
 
         preflight.store.create()
@@ -80,13 +75,13 @@ def import_checkpoint(
             except CommitConflict:
                 raise RunError(f"Another command is training '{name}'. Import into a new `store`.") from None
             logger.info(f"Imported '{name}' at step {position.step:,} of {plans[name].steps:,}.")
-            for note in _notes(chosen[name], loaded.stage(name), loaded, plans[name].steps):
-                logger.warning(f"{name}: {note}")
+            _warn_of_differences(chosen[name], loaded.stage(name), loaded, plans[name].steps)
     return load(loaded)
 
 
-def _stages_in(checkpoint: Checkpoint, preflight: Preflight, display: Display, *, named: bool) -> dict[str, Saved]:
-    config, chosen = preflight.config, {}
+def _models_to_import(checkpoint: Checkpoint, preflight: Preflight, *, named: bool) -> dict[str, Saved]:
+    """Returns the checkpoint's trained models by stage name. A stage's place in its cascade picks its model."""
+    config = preflight.config
     stages = [stage for stage in map(config.stage, preflight.names) if stage.model.library == checkpoint.library]
     if not stages or (named and len(stages) < len(preflight.names)):
         raise UsageError(
@@ -100,6 +95,7 @@ def _stages_in(checkpoint: Checkpoint, preflight: Preflight, display: Display, *
             f"{checkpoint.path} has {checkpoint.models} UNets, and the config {len(stages)}. "
             "Add a stage for each, or choose with --stage."
         )
+    chosen = {}
     for name, place in places.items():
         saved = checkpoint.saved(place) if place < checkpoint.models else None
         if saved is None or not saved.step:
@@ -116,20 +112,22 @@ def _stages_in(checkpoint: Checkpoint, preflight: Preflight, display: Display, *
     return chosen
 
 
-def _notes(saved: Saved, stage: StageConfig, config: Config, steps: int) -> list[str]:
-    notes = []
+def _warn_of_differences(saved: Saved, stage: StageConfig, config: Config, steps: int) -> None:
+    def warn(text: str) -> None:
+        logger.warning(f"{stage.name}: {text}")
+
     if saved.optimizer is None:
-        notes.append("the checkpoint has no optimizer state, so Adam starts afresh.")
+        warn("the checkpoint has no optimizer state, so Adam starts afresh.")
     else:
         group = saved.optimizer["param_groups"][0]
         theirs = {"lr": group.get("initial_lr", group["lr"]), "betas": tuple(group["betas"]), "eps": group["eps"]}
         for key, value in (theirs | {"weight_decay": group["weight_decay"]}).items():
             if (ours := getattr(stage.optimizer, key)) != value:
-                notes.append(f"it was trained with {key} {value}, and goes on with the config's {ours}.")
+                warn(f"it was trained with {key} {value}, and goes on with the config's {ours}.")
     if saved.ema and not stage.ema:
-        notes.append("its EMA is left out, as the stage has `ema: null`.")
-    if stage.model.library == "imagen-pytorch" and config.text and config.text.encoder and config.text.lowercase:
-        notes.append("imagen-pytorch keeps the case of its captions. Set `text.lowercase: false` to do the same.")
+        warn("its EMA is left out, as the stage has `ema: null`.")
+    # Lower-casing follows diffusers' IF pipelines, and no trainer that we import from does it.
+    if stage.model.reads_text and config.text and config.text.encoder and config.text.lowercase:
+        warn(f"{stage.model.library} keeps the case of its captions. Set `text.lowercase: false` to do the same.")
     if saved.step >= steps:
-        notes.append("it has reached its length. Raise `steps` or `epochs` to train on.")
-    return notes
+        warn("it has reached its length. Raise `steps` or `epochs` to train on.")

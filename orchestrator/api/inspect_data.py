@@ -1,4 +1,4 @@
-"""`cascade data`: reads every example as preparation would, and reports on them."""
+"""Implements `cascade data`, which reads every example as preparation would, and draws a contact sheet."""
 
 import contextlib
 import itertools
@@ -13,11 +13,13 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image, ImageDraw
 
+from orchestrator.api.outputs import check_file, check_outside_data, save_picture
 from orchestrator.api.prepare import local_executors
 from orchestrator.console.data_summary import enlargement_warning, truncation_warning, unknown_text_warning
+from orchestrator.console.progress import Display
 from orchestrator.startup.data import open_data_plan, resolve_encoder_of
 from schemas.config.run import Config
-from schemas.errors import UsageError
+from schemas.errors import CascadeError, UsageError
 from schemas.log import log_to
 from schemas.records.prepared import Skipped, Summary
 from schemas.records.run import Encoder
@@ -28,18 +30,27 @@ from workers.data.preparation.selection import StageSplit
 from workers.data.preparation.statistics import SourceStatistics, distinct_prompts
 from workers.data.sources.entries import Unit
 from workers.data.sources.examples import NO_CAPTION
-from workers.data.sources.files import METADATA_FILE, SAMPLES_MARKER
+from workers.data.sources.files import CONTACT_SHEET_ENDING, METADATA_FILE, SAMPLES_MARKER
 from workers.data.sources.skips import total_of
 from workers.data.unknown_text import check_readable
 from workers.sampling.grid import Font, label_font
+from workers.store import RunStore
 
 _THUMBNAILS = 32
 _MAX_NAMED = 20
 _FINISHED_DUMP = "finished dump"
 
+# The layout of the contact sheet.
+_COLUMNS = 8
+_GAP = 12
+_LINE_HEIGHT = 15
+_CAPTION_LINES = 4
+
 
 @dataclass(frozen=True)
 class StageCounts:
+    """How many examples a stage uses, enlarges and leaves out."""
+
     name: str
     train: int
     validation: int
@@ -50,24 +61,51 @@ class StageCounts:
 
 @dataclass
 class DataReport:
+    """Everything that `cascade data` has found."""
+
     sources: list[Summary] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     train: int = 0
     validation: int = 0
     sizes: dict[str, int] = field(default_factory=dict)
-    """Of the shorter side."""
+    """The smallest, median and largest length of the images' shorter sides."""
     captions: int = 0
     truncated_captions: int | None = 0
-    """None if the tokenizer could not be had."""
+    """This is None if the tokenizer could not be loaded."""
     stages: list[StageCounts] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     thumbnails: list[Thumbnail] = field(default_factory=list)
+    contact_sheet: Path | None = None
     dumped: int = 0
     partial: bool = False
 
     @property
     def missing_captions(self) -> int:
         return sum(item.reason == NO_CAPTION for item in self.skipped) + sum(s.uncaptioned for s in self.sources)
+
+
+def inspect_data(
+    config: Config, sheet: Path, dump: Path | None, limit: int | None, *, force: bool, quiet: bool
+) -> DataReport:
+    """Reads the data, saves their contact sheet as `sheet`, and returns the report."""
+    check_file(sheet, "--sheet", "picture", force=force)
+    check_outside_data(sheet, "--sheet", [config])
+    with contextlib.suppress(CascadeError):  # the data can be inspected even if the store cannot be reached
+        config, _ = RunStore.at(config.store, config.storage_options, retry_for=0).with_recorded_defaults(config)
+    with Display(quiet=quiet) as display:
+        report = report_on_data(config, dump and dump.absolute(), limit, display.preparing)
+        display.clear()
+    if report.thumbnails:
+        try:
+            save_picture(_draw_contact_sheet(report.thumbnails), sheet)
+            report.contact_sheet = sheet
+        except OSError as error:
+            report.warnings.append(f"Cannot write {sheet}: {error.strerror}. Choose another file with --sheet.")
+    return report
+
+
+def default_sheet(config_file: Path) -> Path:
+    return config_file.with_name(config_file.stem + CONTACT_SHEET_ENDING)
 
 
 def report_on_data(config: Config, dump: Path | None, limit: int | None, progress: Report) -> DataReport:
@@ -78,15 +116,10 @@ def report_on_data(config: Config, dump: Path | None, limit: int | None, progres
         encoder = resolve_encoder_of(config, None)
         are_truncated = _truncation_test(encoder)
     except UsageError as error:
-        if any(
-            source.embeddings for stage in config.stages_on_data for source in config.sources_of(stage.name).training
-        ):
+        if any(source.embeddings for s in config.stages_on_data for source in config.sources_of(s.name).training):
             raise
-        encoder, are_truncated, report.truncated_captions = (
-            Encoder(source="", revision="", dim=1, max_tokens=1),
-            None,
-            None,
-        )
+        encoder = Encoder(source="", revision="", dim=1, max_tokens=1)
+        are_truncated = report.truncated_captions = None
         report.warnings.append(f"Cut captions were not counted. {error}")
     with (
         log_to(lambda record: report.warnings.append(record.getMessage())),
@@ -112,43 +145,42 @@ def _truncation_test(encoder: Encoder | None) -> Callable[[list[str]], list[bool
     return Tokenizer(encoder).are_truncated
 
 
+@dataclass
 class _Inspection:
-    def __init__(
-        self,
-        data_plan: DataPlan,
-        report: DataReport,
-        dump: Path | None,
-        limit: int | None,
-        are_truncated: Callable[[list[str]], list[bool]] | None,
-        progress: Report,
-    ) -> None:
-        self._data_plan, self._report, self._dump, self._limit = data_plan, report, dump, limit
-        self._are_truncated, self._progress = are_truncated, progress
-        counts = [scan.splits.total() + total_of(scan.skipped) for scan in data_plan.scans]
-        self.total, self._done = sum(min(count, limit or count) for count in counts), 0
+    """Reads the sources one at a time, and adds what it finds to `report`."""
+
+    data_plan: DataPlan
+    report: DataReport
+    dump: Path | None
+    limit: int | None
+    are_truncated: Callable[[list[str]], list[bool]] | None
+    progress: Report
+
+    def __post_init__(self) -> None:
+        counts = [scan.splits.total() + total_of(scan.skipped) for scan in self.data_plan.scans]
+        self.total = sum(min(count, self.limit or count) for count in counts)
+        self._done = 0
         self._truncated: set[int] = set()
         self._dumps: dict[int, list[tuple[pa.Table, dict[int, str]]]] = {}
-        if dump:
-            _empty_for_dump(dump)
+        if self.dump:
+            _empty_for_dump(self.dump)
 
     def read(self, part: int, executor: TaskExecutor) -> SourceStatistics:
-        data_plan, report = self._data_plan, self._report
-        stats, recipe, last = (
-            SourceStatistics(data_plan.scans[part], data_plan.encoder),
-            data_plan.recipe(part),
-            data_plan.config.stages_on_data[-1].name,
-        )
+        data_plan, report = self.data_plan, self.report
+        stats = SourceStatistics(data_plan.scans[part], data_plan.encoder)
+        recipe = data_plan.recipe(part)
+        last = data_plan.config.stages_on_data[-1].name
         uses = [*data_plan.needs.training[last], *data_plan.needs.validation[last].values()]
         use = next((use for use in uses if use.part == part), None)
         where = self._where(part)
 
         def task(number: int, unit: Unit) -> InspectionTask:
-            dump = Dump(self._dump, f"{part}-{number:04d}", use.size, use.min_size) if self._dump and use else None
+            dump = Dump(self.dump, f"{part}-{number:04d}", use.size, use.min_size) if self.dump and use else None
             thumbnails = max(-(-2 * _THUMBNAILS * unit.rows // max(self.total, 1)), 1)
-            return InspectionTask(recipe, unit, thumbnails, dump, self._limit)
+            return InspectionTask(recipe, unit, thumbnails, dump, self.limit)
 
         def tick() -> None:
-            self._progress("images", self._done, max(self.total, self._done))
+            self.progress("images", self._done, max(self.total, self._done))
 
         tasks = itertools.starmap(task, enumerate(self._within_limit(stats.scan.units())))
 
@@ -160,16 +192,16 @@ class _Inspection:
             report.skipped += [Skipped(source=where + item.source, reason=item.reason) for item in found.skipped]
             report.thumbnails = sorted([*report.thumbnails, *found.thumbnails], key=lambda t: t.draw)[:_THUMBNAILS]
             self._done += found.index.num_rows + len(found.skipped) + len(found.test_contents)
-            if found.index.num_rows and self._dump:
+            if found.index.num_rows and self.dump:
                 self._dumps.setdefault(part, []).append((found.index, found.dumped))
-            if self._are_truncated and not recipe.rules.source.embeddings:
+            if self.are_truncated and not recipe.rules.source.embeddings:
                 prompts = distinct_prompts(found.index, data_plan.encoder)
-                self._truncated.update(map(hash, itertools.compress(prompts, self._are_truncated(prompts))))
+                self._truncated.update(map(hash, itertools.compress(prompts, self.are_truncated(prompts))))
                 report.truncated_captions = len(self._truncated)
         return stats
 
     def write_metadata(self, folder: Path, all_stats: list[SourceStatistics], split: StageSplit) -> None:
-        """Lists the dumped images as the last stage splits them. The copies that it leaves out are deleted."""
+        """Lists the dumped images with the last stage's splits, and deletes the duplicates that it leaves out."""
         splits = [np.full(len(stats.facts), "", object) for stats in all_stats]
         for name, choices in [("train", split.training), *(("validation", held) for held in split.held_out.values())]:
             for choice in choices:
@@ -179,35 +211,35 @@ class _Inspection:
                 for line in _dump_lines(dumps, splits[part].tolist(), self._where(part)):
                     if line["split"]:
                         file.write(json.dumps(line) + "\n")
-                        self._report.dumped += 1
+                        self.report.dumped += 1
                     else:
                         (folder / line["file_name"]).unlink()
 
     def _where(self, part: int) -> str:
-        scans = self._data_plan.scans
+        scans = self.data_plan.scans
         return f"{scans[part].rules.source.path}: " if len(scans) > 1 else ""
 
     def _within_limit(self, units: Iterable[Unit]) -> Iterator[Unit]:
         count = 0
         for unit in units:
-            if self._limit and unit.rows and count >= self._limit:
-                self._report.partial = True
+            if self.limit and unit.rows and count >= self.limit:
+                self.report.partial = True
                 return
             count += unit.rows
-            if self._limit and max(unit.rows, len(unit.skipped)) > self._limit:
-                self._report.partial = True
+            if self.limit and max(unit.rows, len(unit.skipped)) > self.limit:
+                self.report.partial = True
             yield unit
 
 
 def _empty_for_dump(folder: Path) -> None:
-    """An earlier dump is replaced, unless it has been edited. Any other folder must be empty."""
+    """Deletes an earlier dump, unless it has been edited. Any other folder must be empty already."""
     marker = folder / SAMPLES_MARKER
     state = marker.read_text() if marker.is_file() else None
     if folder.exists() and state not in ("dump", _FINISHED_DUMP) and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"--dump: {folder} is not empty, and is left as it is. Give a new folder.")
     ours = [*folder.glob("[0-9]*-[0-9]*-[0-9]*-*.png"), *folder.glob(METADATA_FILE)]
-    for path in ours if state == _FINISHED_DUMP else ():
-        if path.stat().st_mtime_ns > marker.stat().st_mtime_ns:
+    for path in ours:
+        if state == _FINISHED_DUMP and path.stat().st_mtime_ns > marker.stat().st_mtime_ns:
             raise UsageError(f"--dump: {path} has been edited, and is left as it is. Give a new folder.")
     folder.mkdir(parents=True, exist_ok=True)
     marker.write_text("dump")
@@ -221,8 +253,7 @@ def _dump_lines(
     lines = ((line, names.get(row)) for index, names in dumps for row, line in enumerate(index.to_pylist()))
     for (line, name), split in zip(lines, splits, strict=True):
         if name:
-            ours = {"file_name": name, "captions": line["captions"], "source": where + line["source"]}
-            ours["split"] = split
+            ours = {"file_name": name, "captions": line["captions"], "source": where + line["source"], "split": split}
             yield ours | {key: value for key, value in json.loads(line["columns"] or "{}").items() if key not in ours}
 
 
@@ -230,7 +261,8 @@ def _summarize(
     report: DataReport, data_plan: DataPlan, all_stats: list[SourceStatistics], splits: list[StageSplit]
 ) -> None:
     report.sources = [stats.summary() for stats in all_stats]
-    trained, held = ([np.zeros(len(stats.facts), bool) for stats in all_stats] for _ in range(2))
+    trained = [np.zeros(len(stats.facts), bool) for stats in all_stats]
+    held = [mask.copy() for mask in trained]
     refusals = []
 
     for stats, summary in zip(all_stats, report.sources, strict=True):
@@ -274,13 +306,8 @@ def _summarize(
     report.warnings += [f"Training would be refused. {refusal}" for refusal in dict.fromkeys(refusals)]
 
 
-_COLUMNS = 8
-_GAP = 12
-_LINE_HEIGHT = 15
-_CAPTION_LINES = 4
-
-
-def draw_contact_sheet(thumbnails: Sequence[Thumbnail]) -> Image.Image:
+def _draw_contact_sheet(thumbnails: Sequence[Thumbnail]) -> Image.Image:
+    """Draws each image above its captions, so that a person can see whether they belong together."""
     font = label_font()
     labels = [_wrap_text(" | ".join(thumbnail.captions), font) for thumbnail in thumbnails]
     width = THUMBNAIL + _GAP
@@ -300,8 +327,9 @@ def draw_contact_sheet(thumbnails: Sequence[Thumbnail]) -> Image.Image:
 
 
 def _wrap_text(text: str, font: Font) -> list[str]:
-    """By measured width, and within a word where a script has no spaces."""
-    rest, lines = " ".join(text.split())[:500], list[str]()
+    """Wraps text to a thumbnail's width, and breaks within a word if a script has no spaces."""
+    rest = " ".join(text.split())[:500]
+    lines: list[str] = []
     while rest and len(lines) < _CAPTION_LINES:
         end = 1
         while end < len(rest) and font.getlength(rest[: end + 1]) <= THUMBNAIL:

@@ -1,4 +1,4 @@
-"""Verifying, rolling back and collecting garbage, as users ask for them."""
+"""Implements `verify`, `gc` and `rollback`."""
 
 import time
 from collections.abc import Sequence
@@ -24,18 +24,21 @@ from workers.store.verification import Verification, verify_run
 
 @dataclass(frozen=True)
 class Collected:
+    """What `gc` has deleted, or would delete in a dry run."""
+
     versions: dict[str, list[int]]
-    """For each stage, the versions that lost their weights. Their records and metrics stay."""
+    """For each stage, the numbers of the checkpoints that lost their weights. Their records and metrics stay."""
     bytes: int
     """The size of those weights."""
     leftovers: int
-    """Uploads and temporary files of writers that lost a race or were killed."""
+    """The number of uploads and temporary files left by writers that lost a commit conflict or were killed."""
 
 
 def verify(store: RunStore, config: Config | None) -> Verification:
     from workers.data.verification import verify_data
 
-    start, result = store.current_start(), verify_run(store)
+    start = store.current_start()
+    result = verify_run(store)
     place = store.prepared
     if start.config.data.prepared:
         place = PreparedStore.of(worker_config_of(store, start, config))
@@ -44,7 +47,7 @@ def verify(store: RunStore, config: Config | None) -> Verification:
 
 
 def collect(store: RunStore, config: Config | None, *, dry_run: bool) -> Collected:
-    """A `config` may bring other `keep` settings, which are then recorded, as `verify` goes by them."""
+    """Deletes what `keep` does not spare. New `keep` settings in `config` are recorded, since `verify` uses them."""
     start = store.current_start()
     keeps = {stage.name: stage.keep for stage in store.with_recorded_defaults(config)[0].stages} if config else {}
     stages = [stage.model_copy(update={"keep": keeps.get(stage.name, stage.keep)}) for stage in start.config.stages]
@@ -53,7 +56,9 @@ def collect(store: RunStore, config: Config | None, *, dry_run: bool) -> Collect
         Cascade.model_validate(updated.model_dump())
     except ValidationError:
         raise UsageError("keep.best: the run has not measured this metric. Train with this config first.") from None
-    versions, size, leftovers = {}, 0, store.remove_leftovers(dry_run=dry_run)
+    versions = {}
+    size = 0
+    leftovers = store.remove_leftovers(dry_run=dry_run)
     for stage in stages:
         needed = still_needed(store, start, stage.name)
         garbage = collect_garbage(store.stage(stage.name), stage.keep, needed, dry_run=dry_run)
@@ -70,12 +75,12 @@ def collect(store: RunStore, config: Config | None, *, dry_run: bool) -> Collect
 
 
 def roll_back_stages(store: RunStore, names: Sequence[str], version: int | None, step: int | None) -> list[Version]:
-    """Every target is found and checked before any stage is changed."""
+    """Rolls the stages back. Every target checkpoint is found and checked before any stage is changed."""
     config = store.current_start().config
     if version is not None and step is not None:
-        raise UsageError("Give either a version or a step to roll back to, not both.")
+        raise UsageError("Give either --version or --step to roll back to, not both.")
     if not names and version is None and step is None and len(config.stages) > 1:
-        raise UsageError("Say what to roll back: --stage NAME for one version back, or --version or --step.")
+        raise UsageError("Say what to roll back: --stage NAME to go back one checkpoint, or --version or --step.")
     chosen = [config.stage(name) for name in dict.fromkeys(names)] or config.stages
     with store.writing(stage.name for stage in chosen) as writer:
         stages = [store.stage(stage.name, writer) for stage in chosen]
@@ -96,22 +101,24 @@ def _checkpoints_to_spare(stage: StageStore, settings: StageConfig) -> list[Vers
 def _rollback_target(stage: StageStore, number: int | None, step: int | None) -> Version:
     latest, with_blobs = stage.latest(), stage.with_blobs()
     if latest is None:
-        raise UsageError(f"Stage '{stage.name}' has no version yet. Name other stages with --stage.")
+        raise UsageError(f"Stage '{stage.name}' has no checkpoint yet. Name other stages with --stage.")
     if number is not None:
-        target, wanted = stage.version(number), f"version {number}"
+        target, wanted = stage.version(number), f"checkpoint {number}"
     elif step is not None:
-        # One that an earlier rollback left behind will do too.
+        # A checkpoint that an earlier rollback left behind is accepted too.
         kept = (version for blobs in reversed(with_blobs) if (version := stage.version(blobs.number)))
         left_behind = (version for version in kept if version.step == step and version.id in with_blobs)
         target, wanted = kept_at_step(stage, step) or next(left_behind, None), f"step {step:,}"
     else:
         earlier = (version for version in stage.lineage(latest) if version.step < latest.step)
-        target, wanted = next(earlier, None), "the version before its latest"
+        target, wanted = next(earlier, None), "the checkpoint before its latest"
 
     if target is None or target.id not in with_blobs:
         raise UsageError(f"Stage '{stage.name}' has no weights for {wanted}. {describe_kept(stage)}")
     try:
         stage.check(target)
     except DamagedVersion as damage:
-        raise UsageError(f"Version {target.number} of '{stage.name}' is damaged: {damage}. Choose another.") from None
+        raise UsageError(
+            f"Checkpoint {target.number} of '{stage.name}' is damaged: {damage}. Choose another."
+        ) from None
     return target

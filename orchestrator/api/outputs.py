@@ -1,4 +1,4 @@
-"""Where commands may write. None replaces a file that it did not write, or adds pictures to a run's own data."""
+"""Checks output paths, so that no command replaces a user's file or adds pictures to a run's own data."""
 
 import json
 import os
@@ -23,13 +23,18 @@ from workers.store.run_store import RUN_FILE
 if TYPE_CHECKING:
     from PIL import Image
 
-# These stand near the start of a file: a text chunk of a PNG, and the title of a report.
+# Our files are recognised by these bytes near their start: a PNG's text chunk, and a report's title.
 _MARKS = {"picture": b"tEXtSoftware\0cascade", "report": " · cascade</title>".encode()}
 _MARKED_BYTES = 4096
 
 
+def check_folder(out: Path) -> None:
+    if any(path.exists() and not path.is_dir() for path in (out, *out.parents)):
+        raise UsageError(f"--out: {out} is a file, or lies inside one. Give a folder.")
+
+
 def check_file(path: Path, option: str, kind: Literal["picture", "report"], *, force: bool) -> None:
-    """Refuses to replace anything but an earlier file of this kind."""
+    """Raises `UsageError` if writing `path` would replace anything but our own earlier file of this kind."""
     if path.is_dir() or any(parent.is_file() for parent in path.parents):
         raise UsageError(f"{option}: {path} is a folder, or lies inside a file. Give a file.")
     if path.is_file() and not force and not _was_written_by_cascade(path, kind):
@@ -43,7 +48,7 @@ def _was_written_by_cascade(path: Path, kind: str) -> bool:
 
 
 def save_picture(picture: "Image.Image", path: Path) -> None:
-    """Saves a PNG that `check_file` will know again."""
+    """Saves a PNG with the mark by which `check_file` recognises it."""
     from PIL.PngImagePlugin import PngInfo
 
     chunks = PngInfo()
@@ -60,9 +65,9 @@ def foreign_file_error(path: Path, option: str) -> UsageError:
 
 
 def check_outside_data(path: Path, option: str, configs: Iterable[Cascade | None]) -> None:
-    """Refuses a file that would be read as an example of these configs' data."""
+    """Raises `UsageError` if a file at `path` would be read as an example of these configs' data."""
     for root in _data_folders(configs):
-        # Through a link in the data, a place outside them is read too.
+        # A link inside the data makes its target part of them, so check the path both as given and resolved.
         for place in (Path(os.path.abspath(path)), path.resolve()):  # noqa: PTH100 (it must not follow links)
             inner = [folder for folder in place.parents if folder.is_relative_to(root) and folder != root]
             is_ignored = any(is_clutter(part.name) for part in (place, *inner)) or any(
@@ -76,7 +81,7 @@ def check_outside_data(path: Path, option: str, configs: Iterable[Cascade | None
 
 
 def check_samples_folder(folder: Path, configs: Iterable[Cascade | None], *, force: bool) -> None:
-    """A new or empty folder is always safe, as it gets a marker that keeps it from being read as data."""
+    """Raises `UsageError` if samples would mix with data. An empty folder is safe, as a marker will exclude it."""
     if not (folder.is_dir() and any(folder.iterdir())):
         return
     check_outside_data(folder / METADATA_FILE, "--out", configs)
@@ -106,10 +111,8 @@ def _lists_samples(path: Path) -> bool:
 
 def _data_folders(configs: Iterable[Cascade | None]) -> set[Path]:
     """Returns the folders of this machine whose loose images the configs train or validate on."""
-    feeds = [config.sources_of(stage.name) for config in filter(None, configs) for stage in config.stages_on_data]
-    paths = {
-        source.path or "" for sources_of in feeds for source in (*sources_of.training, *sources_of.validation.values())
-    }
+    used = [config.sources_of(stage.name) for config in filter(None, configs) for stage in config.stages_on_data]
+    paths = {source.path or "" for sources in used for source in (*sources.training, *sources.validation.values())}
     folders = set()
     for path in (path for path in paths if "://" not in path):
         if os.path.isdir(path):  # noqa: PTH112 (pathlib raises on a long name)

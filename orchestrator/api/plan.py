@@ -1,4 +1,4 @@
-"""`plan`: what a run needs and how it will be scheduled, without training or writing anything."""
+"""Implements `plan`, which estimates what a run needs and how it is scheduled, and writes nothing."""
 
 import contextlib
 from collections.abc import Sequence
@@ -29,11 +29,13 @@ from workers.data.sources.listing import SourceMissing
 from workers.runtime.devices import gpu_memory
 from workers.stages.cost import Footprint, footprint
 
-_BYTES_PER_MIXED_ACTIVATION = 3  # about half of what is kept stays in fp32
+_BYTES_PER_MIXED_ACTIVATION = 3  # in mixed precision, about half of the activations stay in fp32
 
 
 @dataclass(frozen=True)
 class StageNeeds:
+    """The work that a stage has left, and its estimated memory and disk space."""
+
     name: str
     parameters: int
     step: int
@@ -41,37 +43,37 @@ class StageNeeds:
     jobs: int
     devices: int
     memory: int
-    """Bytes on each worker, roughly."""
+    """The approximate number of bytes on each worker."""
     version_bytes: int
     kept_bytes: int
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The result of `plan`. Its fields are the keys of `plan --json`."""
+
     where: str
     unit: str
     stages: list[StageNeeds]
     data: DataDisk | None
     phases: list[Phase]
     measured: bool
-    """Whether the phases' seconds come from the run's own versions. If not, only their ratios mean anything."""
+    """Whether the phases' seconds come from the run's own checkpoints. If not, only their ratios are meaningful."""
     warnings: list[str]
 
 
 def make_plan(
-    config: Config,
-    backend: BackendChoice,
-    address: str | None,
-    gpus: int | None,
-    only: Sequence[str] | None,
+    config: Config, backend: BackendChoice, address: str | None, gpus: int | None, only: Sequence[str] | None
 ) -> Plan:
     check_launch(backend, address)
     preflight = Preflight(config, only)
     config = preflight.config
     resources, pools, hypothetical = _devices(config, backend, address, gpus)
-    # The data of a cluster run may be out of this machine's sight.
+    # The data of a cluster run may not be readable from this machine.
     needs_data = not hypothetical or any(stage.epochs or stage.epochs_per_job for stage in config.stages)
-    examples, disk, warnings = {stage.name: 1 for stage in config.stages}, None, list[str]()
+    examples = {stage.name: 1 for stage in config.stages}
+    disk = None
+    warnings = []
     with preflight.data:
         try:
             examples, disk = preflight.examples(), data_disk(preflight.data) if config.stages_on_data else None
@@ -93,18 +95,16 @@ def make_plan(
             warnings.append(f"The time of '{stage.name}' is a guess. `Stage.example_loss` lets its FLOPs be counted.")
         stages.append(_stage_needs(stage, settings, size, resources))
         if settings.needed:
-            warnings.append(f"'{stage.name}' also holds {' and '.join(settings.needed)}, and waits for their versions.")
+            warnings.append(
+                f"'{stage.name}' also holds {' and '.join(settings.needed)}, and waits for their checkpoints."
+            )
         warnings += settings.model.warnings(settings)
         if not stage.finished and not FreeResources(pools).fits(stage.shape):
             warnings.append(f"Stage '{stage.name}' will wait for {describe_need(stage.shape, resources.unit)}.")
         if resources.local and resources.device == "cuda" and not hypothetical and stages[-1].memory > gpu_memory():
             warnings.append(f"Stage '{stage.name}' may not fit this machine's GPUs. Set `micro_batch_size: auto`.")
-    if (
-        disk
-        and not preflight.data.store.is_local
-        and config.data.cache_size != "auto"
-        and config.data.cache_size < disk.cache
-    ):
+    cache_size = config.data.cache_size
+    if disk and not preflight.data.store.is_local and cache_size != "auto" and cache_size < disk.cache:
         warnings.append("`data.cache_size` is below what the stages read at a time, so they may fetch data repeatedly.")
     measured = all(run_plan.throughput.is_measured(stage.name) for stage in run_plan.stages if not stage.finished)
     return Plan(resources.describe(), resources.unit, stages, disk, run_plan.phases, measured, warnings)
@@ -113,8 +113,9 @@ def make_plan(
 def _devices(
     config: Config, backend: BackendChoice, address: str | None, gpus: int | None
 ) -> tuple[Resources, Sequence[Pool], bool]:
-    """Also says whether they are imagined: those of --gpus, or of the config's `cluster` block."""
-    cluster, address = config.cluster, ray_address(address) if backend != "sequential" else None
+    """Returns the devices to plan for, and whether they are hypothetical, as those of --gpus or `cluster` are."""
+    cluster = config.cluster
+    address = ray_address(address) if backend != "sequential" else None
     if gpus is not None and gpus < 1:
         raise UsageError(f"--gpus: should be at least 1, not {gpus}.")
     if gpus is None and address:
@@ -129,7 +130,8 @@ def _devices(
         resources = local_resources(config, concurrent=resolve_backend(config, backend, None) == "ray")
         return resources, [_with_any_resources(config, local_pool(config, resources))], False
 
-    gpus, cpus = gpus or cluster.nodes * config.gpus_per_node, cluster.nodes * config.cpus_per_node
+    gpus = gpus or cluster.nodes * config.gpus_per_node
+    cpus = cluster.nodes * config.cpus_per_node
     resources = Resources(
         "cuda" if gpus else "cpu", "GPU" if gpus else "CPU", gpus, cpus, config.cpus_per_node, True, local=False
     )
@@ -137,23 +139,24 @@ def _devices(
 
 
 def _with_any_resources(config: Config, pool: Pool) -> Pool:
-    """Only a running Ray knows its nodes' types and resources."""
+    """Returns a pool that satisfies every request, since only a running Ray knows its GPU types and resources."""
     return Pool(pool.name, pool.slots, ANY_TYPE, {name: 1e30 for stage in config.stages for name in stage.resources})
 
 
 def _stage_needs(stage: Stage, settings: StageConfig, size: Footprint, resources: Resources) -> StageNeeds:
-    plan, workers, weights = stage.plan, stage.shape.workers, 4 * size.parameters
+    plan, workers = stage.plan, stage.shape.workers
+    weights = 4 * size.parameters
     state = weights * (settings.optimizer.moments + (settings.ema is not None))
     local_batch = local_batch_size(settings.batch_size, workers)
-    micro_batch = (
-        1 if settings.micro_batch_size == "auto" else min(settings.micro_batch_size or local_batch, local_batch)
-    )
+    asked = settings.micro_batch_size
+    micro_batch = 1 if asked == "auto" else min(asked or local_batch, local_batch)
     in_half = settings.precision in ("bf16", "fp16") or (settings.precision == "auto" and resources.device == "cuda")
     activations = (size.activations or 0) * micro_batch * (_BYTES_PER_MIXED_ACTIVATION if in_half else 4)
 
-    rounds, keep = plan.rounds_done(plan.steps), settings.keep
+    rounds = plan.rounds_done(plan.steps)
+    keep = settings.keep
     last = rounds if keep.last == "all" else max(keep.last, 2)
-    kept = min(last + (rounds // keep.every if keep.every else 0) + 1, rounds)  # and the best
+    kept = min(last + (rounds // keep.every if keep.every else 0) + 1, rounds)  # the 1 is the best checkpoint
     return StageNeeds(
         name=stage.name,
         parameters=size.parameters,

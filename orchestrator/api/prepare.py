@@ -1,4 +1,4 @@
-"""`prepare`, and the same step within `train`: has the data prepared."""
+"""Implements `prepare`, and the same step within `train`, which turn the source data into shards."""
 
 import contextlib
 import time
@@ -37,9 +37,10 @@ def prepare(
 ) -> None:
     """Prepares the data ahead of `train`: on this machine, or on the Ray cluster at `address`.
 
-    `repair` reads all that is prepared, and makes what is damaged again.
+    With `repair`, all prepared data are read, and whatever is damaged is prepared again.
     """
-    loaded, address = load_config(config, overrides), ray_address(address)
+    loaded = load_config(config, overrides)
+    address = ray_address(address)
     if not loaded.stages_on_data:
         raise UsageError("Every stage has a `dataset` of its own, so there is nothing to prepare. Run `cascade train`.")
     with stop_requests(None) as signals, Display(quiet=quiet) as display, contextlib.ExitStack() as stack:
@@ -49,10 +50,8 @@ def prepare(
             loaded, _ = store.with_recorded_defaults(loaded)
             previous = store.latest_start()
             data_plan = stack.enter_context(open_data_plan(loaded, resolve_encoder_of(loaded, previous), previous))
-            local, on_cluster = (
-                local_executors(loaded, data_plan),
-                already_connected() or address not in (None, "local"),
-            )
+            local = local_executors(loaded, data_plan)
+            on_cluster = already_connected() or address not in (None, "local")
             if dataset := None if repair else data_plan.prepared:
                 logger.info(f"Nothing to do: the data are prepared, in {data_plan.store.location}")
             else:
@@ -64,7 +63,7 @@ def prepare(
                 data_plan.store.mark()
             if address and on_cluster and not already_connected():
                 stack.enter_context(cluster_connection(address))
-            executors = cluster_executors(loaded, data_plan, run_id, display) if on_cluster else local
+            executors = preparation_executors(loaded, data_plan, run_id, on_cluster=True) if on_cluster else local
             dataset = run_preparation(data_plan, executors, display, signals, repair=repair)
             if repair and loaded.data.prepared and previous and previous.dataset == dataset.id:
                 store.prepared.adopt(dataset, data_plan.store)
@@ -76,7 +75,11 @@ def local_executors(config: Config, data_plan: DataPlan) -> LocalExecutors:
     return LocalExecutors(config.device, in_process=any("memory://" in place for place in places))
 
 
-def cluster_executors(config: Config, data_plan: DataPlan, run_id: str | None, display: Display) -> ExecutorFactory:
+def preparation_executors(
+    config: Config, data_plan: DataPlan, run_id: str | None, *, on_cluster: bool
+) -> ExecutorFactory:
+    if not on_cluster:
+        return local_executors(config, data_plan)
     from orchestrator.backends.ray.executor import RayExecutors
 
     paths = paths_to_prepare(data_plan)
@@ -112,9 +115,8 @@ def run_preparation(
             "What is done is kept."
         ) from None
     display.clear()
-    reused = sum(part.examples for part in dataset.parts) - decoded
-    logger.info(
-        f"Prepared in {duration(time.monotonic() - began)}, in {data_plan.store.location}: "
-        f"decoded {counted(decoded, 'image')}" + f", and found {reused:,} done" * bool(reused)
-    )
+    work = f"decoded {counted(decoded, 'image')}"
+    if reused := sum(part.examples for part in dataset.parts) - decoded:
+        work += f", and found {reused:,} done"
+    logger.info(f"Prepared in {duration(time.monotonic() - began)}, in {data_plan.store.location}: {work}")
     return dataset

@@ -1,14 +1,13 @@
-"""A run as its users open it: status, history, samples and exports."""
+"""Defines `Run`, through which users inspect, sample, export and maintain a stored run, and `load`."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.api.checkpoint_args import At, checkpoint_choices
 from orchestrator.api.maintenance import Collected, collect, roll_back_stages, verify
-from orchestrator.api.outputs import check_file
+from orchestrator.api.outputs import check_file, check_folder
 from orchestrator.startup.user_code import trusted_code
 from orchestrator.status.run_status import StageStatus, run_status
 from orchestrator.status.scores import StageScore
@@ -17,7 +16,6 @@ from schemas.config.run import Config, DeviceChoice
 from schemas.config.stage import Sampler
 from schemas.errors import UsageError
 from schemas.jobs import StageSpec
-from schemas.log import logger
 from schemas.records.run import Version
 from workers.store import RunStore
 from workers.store.verification import Verification
@@ -28,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """A view of a store. Every call sees the run as it is then, also while it is being trained."""
+    """A stored run. Every method reads the store anew, so it can be used while the run is being trained."""
 
     def __init__(self, store: RunStore, config: Config | None = None, *, trust_code: bool = False) -> None:
         self._store = store
@@ -49,12 +47,14 @@ class Run:
         return [StageStatus(name=stage.name, step=0, steps=stage.steps, state="waiting") for stage in stages]
 
     def history(self, *, abandoned: bool = False) -> list[Version]:
-        """The versions that led to each stage's latest, oldest first.
+        """Returns the checkpoints that led to each stage's latest one, oldest first.
 
-        `abandoned` adds those that a rollback or damage has left behind.
+        With `abandoned`, it also returns those that a rollback or damage has left behind.
         """
-        start, versions = self._store.latest_start(), list[Version]()
-        for stage in (self._store.stage(config.name) for config in (start.config.stages if start else [])):
+        if (start := self._store.latest_start()) is None:
+            return []
+        versions = []
+        for stage in (self._store.stage(config.name) for config in start.config.stages):
             found = filter(None, map(stage.version, stage.numbers())) if abandoned else stage.lineage()
             versions += sorted(found, key=lambda version: version.number)
         return versions
@@ -77,39 +77,24 @@ class Run:
         raw: bool = False,
         average: int = 1,
     ) -> "list[Image.Image]":
-        """`n` images for each prompt, prompt after prompt, from the EMA weights.
+        """Returns `n` images for each prompt, in the order of the prompts, drawn with the EMA weights.
 
         `from_stage` is an upsampler that enlarges `image`, and `to_stage` is where to end. Without
         `to_stage`, sampling stops at the last trained stage, with a warning if others follow it.
-        `embeddings` stand in for prompts: an array or a file, of (tokens, dim) or (prompts, tokens, dim).
+        `embeddings` stand in for prompts: an array or a file, of shape `[tokens, dim]` or `[prompts, tokens, dim]`.
         `at` is `latest`, `best`, `best:METRIC` or a step, or a mapping from stages to those. `raw` takes the
-        weights without the EMA, and `average` the mean of that many versions.
+        weights without the EMA, and `average` the mean of that many checkpoints.
         """
-        from orchestrator.api.sample import draw_samples
+        from orchestrator.api.sample import SampleOptions, draw_samples
 
-        samples = draw_samples(
-            self._store,
-            [prompts] if isinstance(prompts, str) else list(prompts),
-            n=n,
-            seed=seed,
-            settings={"steps": steps, "guidance": guidance, "sampler": sampler},
-            from_stage=from_stage,
-            image=image,
-            to_stage=to_stage,
-            embeddings=embeddings,
-            device=device,
-            config=self._config,
-            at=at,
-            raw=raw,
-            average=average,
-            trust_code=self._trust_code,
+        options = SampleOptions(
+            n, seed, steps, guidance, sampler, from_stage, image, to_stage, device, embeddings, at, raw, average
         )
-        for note in samples.notes:
-            warnings.warn(note, stacklevel=2)
-        return samples.pictures()
+        samples = draw_samples(self._store, _as_list(prompts), options, self._config, self._trust_code)
+        return [picture for batch in samples.batches for picture in list(batch.values())[-1].pictures()]
 
     def model(self, stage: str, *, at: At = "latest", raw: bool = False, average: int = 1) -> "nn.Module":
-        """A stage's model with its EMA weights, on the CPU and in evaluation mode."""
+        """Returns a stage's model with its EMA weights, on the CPU and in evaluation mode."""
         from workers.stages.build import BuiltStage
         from workers.weights.load import read_weights
 
@@ -136,13 +121,9 @@ class Run:
         """
         from orchestrator.api.export import export_run
 
+        check_folder(Path(out))
         choices = checkpoint_choices(self._store.current_start().config, at, raw=raw, average=average)
-        exported = export_run(
-            self._store, Path(out), format, choices, self._config, force=force, trust_code=self._trust_code
-        )
-        for note in exported.notes:
-            logger.warning(note)
-        return exported.paths
+        return export_run(self._store, Path(out), format, choices, self._config, force, self._trust_code)
 
     def evaluate(
         self,
@@ -161,7 +142,7 @@ class Run:
         device: DeviceChoice = "auto",
         quiet: bool = True,
     ) -> list[StageScore]:
-        """Measures the run on this machine. It changes no version, and none of the scores that training acts on.
+        """Evaluates the run on this machine. It changes no checkpoint, and no score that training acts on.
 
         `on` is a validation set, `train` or `test`; `data` is a test set's path. Several values of `guidance`
         and `noise_levels` are swept.
@@ -169,31 +150,25 @@ class Run:
         from orchestrator.api.evaluate import EvalRequest, evaluate
         from orchestrator.console.progress import Display
 
+        settings = {"metrics": metrics, "samples": samples, "network": network}
         request = EvalRequest(
-            [stages] if isinstance(stages, str) else stages,
-            on,
-            data,
-            {"metrics": metrics, "samples": samples, "network": network},
-            [guidance] if isinstance(guidance, int | float) else guidance,
-            [noise_levels] if isinstance(noise_levels, int) else noise_levels,
-            device,
-            self._trust_code,
+            _as_list(stages), on, data, settings, _as_list(guidance), _as_list(noise_levels), device, self._trust_code
         )
         choices = checkpoint_choices(self._store.current_start().config, at, raw=raw, average=average)
         with Display(quiet=quiet, stderr=True) as display:
             return list(evaluate(self._store, self._config, request, choices, display))
 
     def report(self, out: str | os.PathLike[str] | None = None, *, force: bool = False) -> str:
-        """Brings the store's report and metrics files up to date, or writes the report to `out`. Says where it is."""
+        """Refreshes the store's report and metrics files, or writes the report to `out`. Returns its location."""
         from orchestrator.reporting.reporter import Reporter
 
-        views = Reporter(self._store, self._store.current_start())
+        reporter = Reporter(self._store, self._store.current_start())
         if out is None:
-            views.refresh()
+            reporter.refresh()
             return self._store.views.report_location
         check_file(Path(out), "--out", "report", force=force)
         Path(out).parent.mkdir(parents=True, exist_ok=True)
-        Path(out).write_bytes(views.page())
+        Path(out).write_bytes(reporter.page())
         return os.fspath(out)
 
     def verify(self) -> Verification:
@@ -203,15 +178,19 @@ class Run:
     def rollback(
         self, stages: str | Sequence[str] = (), *, version: int | None = None, step: int | None = None
     ) -> list[Version]:
-        """Makes an earlier version the latest: by default, the one before. Returns the new versions.
+        """Makes an earlier checkpoint the latest, by default the previous one. Returns the new checkpoints.
 
         Without `stages`, every stage goes back to `version` or `step`.
         """
-        return roll_back_stages(self._store, [stages] if isinstance(stages, str) else stages, version, step)
+        return roll_back_stages(self._store, _as_list(stages), version, step)
 
     def gc(self, *, dry_run: bool = False) -> Collected:
-        """Deletes the weights that `keep` does not spare: the config's, if the run was opened by one."""
+        """Deletes the weights that `keep` does not spare. If the run was opened by a config, its `keep` applies."""
         return collect(self._store, self._config, dry_run=dry_run)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [value] if isinstance(value, str | int | float) else list(value)
 
 
 def load(run: ConfigSource, *, storage_options: Mapping[str, Any] | None = None, trust_code: bool = False) -> Run:

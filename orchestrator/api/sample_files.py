@@ -5,26 +5,68 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from orchestrator.api.sample import Samples
+from orchestrator.api.outputs import check_file, check_folder, check_outside_data, check_samples_folder, save_picture
+from orchestrator.api.run import open_store
+from orchestrator.api.sample import SampleOptions, Samples, draw_samples
+from orchestrator.console.progress import Display
+from orchestrator.console.text import counted
+from schemas.log import logger
 from workers.data.sources.files import METADATA_FILE, SAMPLES_MARKER
-from workers.jobs.preview import panel_title
-from workers.sampling.grid import draw_grid
-from workers.sampling.sample import StageSamples
 
-_MAX_IN_A_GRID = 256
+if TYPE_CHECKING:
+    from workers.sampling.sample import StageSamples
+
+_MAX_GRID_IMAGES = 256
+
+
+def sample_to_folder(
+    run: str,
+    prompts: list[str],
+    options: SampleOptions,
+    out: Path,
+    grid_file: Path | None,
+    *,
+    force: bool,
+    trust_code: bool,
+) -> None:
+    """Saves samples in the folder `out`, and a labelled grid of all stages in `grid_file`."""
+    check_folder(out)
+    store, config = open_store(run)
+    configs = [store.current_start().config, config]
+    check_samples_folder(out, configs, force=force)
+    if grid_file:
+        check_file(grid_file, "--grid", "picture", force=force)
+        if not grid_file.resolve().is_relative_to(out.resolve()):
+            check_outside_data(grid_file, "--grid", configs)
+    samples = draw_samples(store, prompts, options, config, trust_code)
+    grid = Grid(samples) if grid_file else None
+    with Display() as display:
+        steps = save_samples(samples, out, grid, display.sampling)
+        display.clear()
+    stages = " -> ".join(f"{name} (step {step:,})" for name, step in steps.items())
+    logger.info(f"Wrote {counted(len(samples.prompts) * options.n, 'image')} to {out}, from {stages}.")
+    if grid and grid_file:
+        grid.save(grid_file)
+        part = f", with the first {grid.per_prompt} of each prompt" if grid.per_prompt < options.n else ""
+        logger.info(f"Wrote the grid to {grid_file}{part}.")
 
 
 class Grid:
+    """A labelled picture of samples. It has a panel for each stage, with the first images of each prompt."""
+
     def __init__(self, samples: Samples) -> None:
         self._samples = samples
-        self.per_prompt = min(samples.per_prompt, max(_MAX_IN_A_GRID // len(samples.prompts), 1))
+        self.per_prompt = min(samples.per_prompt, max(_MAX_GRID_IMAGES // len(samples.prompts), 1))
         self.panels: dict[str, list[Image.Image]] = {}
         self._seen = 0
 
-    def add(self, batch: Mapping[str, StageSamples]) -> None:
+    def add(self, batch: "Mapping[str, StageSamples]") -> None:
+        from workers.jobs.preview import panel_title
+
         for drawn in batch.values():
             panel = self.panels.setdefault(panel_title(drawn.version, drawn.images.shape[-1]), [])
             for number, picture in enumerate(drawn.pictures(), start=self._seen):
@@ -32,34 +74,33 @@ class Grid:
                     panel.append(picture)
         self._seen += len(drawn.seeds)
 
-    def draw(self) -> Image.Image:
-        return draw_grid(self._samples.prompts, self.panels)
+    def save(self, path: Path) -> None:
+        from workers.sampling.grid import draw_grid
+
+        save_picture(draw_grid(self._samples.prompts, self.panels), path)
 
 
 def save_samples(
     samples: Samples, folder: Path, grid: Grid | None = None, progress: Callable[[int, int], None] = lambda *_: None
 ) -> dict[str, int]:
-    """Adds to the folder, where earlier samples keep their files and their lines. Returns each stage's step."""
+    """Adds the samples to `folder` batch by batch, beside any earlier ones. Returns each stage's training step."""
     taken = (int(match[0]) for path in folder.glob("*.png") if (match := re.match(r"\d+", path.name)))
-    number, done, total = max(taken, default=-1) + 1, 0, len(samples.prompts) * samples.per_prompt
+    number = max(taken, default=-1) + 1
+    done, total = 0, len(samples.prompts) * samples.per_prompt
     progress(done, total)
     for batch in samples.batches:
         folder.mkdir(parents=True, exist_ok=True)
         if not any(folder.iterdir()):
             (folder / SAMPLES_MARKER).touch()
         stage, last = list(batch.items())[-1]
+        shared = {"seed": samples.seed, "stage": stage, "step": last.version.step}
         with (folder / METADATA_FILE).open("a", encoding="utf-8", buffering=1) as metadata:
             for place, (prompt, picture) in enumerate(zip(last.prompts, last.pictures(), strict=True)):
                 name, number = _save_new(picture, folder, number, prompt)
-                row = {
-                    "file_name": name,
-                    "text": prompt,
-                    "seed": samples.seed,
-                    "stage": stage,
-                    "step": last.version.step,
-                }
                 noise_seeds = {other: drawn.seeds[place] for other, drawn in batch.items()}
-                metadata.write(json.dumps(row | {"noise_seeds": noise_seeds}) + "\n")
+                metadata.write(
+                    json.dumps({"file_name": name, "text": prompt, **shared, "noise_seeds": noise_seeds}) + "\n"
+                )
         if grid:
             grid.add(batch)
         done += len(last.seeds)
@@ -68,10 +109,11 @@ def save_samples(
 
 
 def _save_new(picture: Image.Image, folder: Path, number: int, prompt: str) -> tuple[str, int]:
-    """Returns the file's name, and the next number. Another command may be sampling into the same folder."""
+    """Returns the new file's name and the next number. It skips names that a concurrent command has taken."""
     words = "-".join(re.findall(r"[a-z0-9]+", prompt.lower()))[:48].rstrip("-")
     while True:
-        name, number = f"{number:05d}{words and '-'}{words}.png", number + 1
+        name = f"{number:05d}-{words}.png" if words else f"{number:05d}.png"
+        number += 1
         with contextlib.suppress(FileExistsError), (folder / name).open("xb") as file:
             picture.save(file, "PNG")
             return name, number

@@ -1,4 +1,4 @@
-"""`train`: from a config to a trained run."""
+"""Implements `train`, which takes a run from its config to its last step."""
 
 import contextlib
 import json
@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from orchestrator.api.prepare import cluster_executors, local_executors, run_preparation
+from orchestrator.api.prepare import preparation_executors, run_preparation
 from orchestrator.api.run import Run, load
 from orchestrator.backends import Backend, BackendChoice, check_launch, open_backend
 from orchestrator.console.data_summary import describe_dataset, prompt_warnings
@@ -16,7 +16,7 @@ from orchestrator.console.progress import Display
 from orchestrator.console.text import counted
 from orchestrator.driver.capacity import CapacityMonitor, check_stages_fit
 from orchestrator.driver.loop import Driver
-from orchestrator.driver.signals import StopRequests, stop_requests
+from orchestrator.driver.signals import stop_requests
 from orchestrator.driver.stage_tracker import StageTracker
 from orchestrator.driver.worker_groups import WorkerGroups
 from orchestrator.reporting.reporter import BackgroundReporter
@@ -32,6 +32,8 @@ from schemas.log import logger
 from schemas.records.prepared import Dataset
 from schemas.records.run import Start
 
+_FAILED = "Stage '{}' failed, and is saved at step {:,}: {}"
+
 
 def train(
     config: ConfigSource,
@@ -46,8 +48,8 @@ def train(
     """Starts or resumes a run, and returns it once every stage is done.
 
     `config` is a file, a mapping or a `Config`. `stages` trains only some of the stages, and `overrides`
-    sets keys, as in `{"stages.base.steps": 2000}`. `max_time` is in seconds, or such as `"1h30m"`.
-    `quiet` leaves only warnings.
+    sets keys, as in `{"stages.base.steps": 2000}`. `max_time` is in seconds, or a text such as `"1h30m"`.
+    With `quiet`, only warnings are printed.
 
     Raises `UsageError` for a bad config or bad data, `RunError` if a stage fails, and `Stopped` after a
     signal or `max_time`, once the work is saved.
@@ -57,32 +59,56 @@ def train(
     loaded = load_config(config, overrides)
     check_installed(loaded)
     with stop_requests(deadline) as signals, Display(quiet=quiet) as display, contextlib.ExitStack() as stack:
+        # Check the config against the store and the data, before anything is written.
         with signals.interrupting():
             preflight = Preflight(loaded, stages)
-            stack.enter_context(preflight.data)
-            loaded = preflight.config
+            data_plan = stack.enter_context(preflight.data)
+            loaded, store = preflight.config, preflight.store
             for key, value in preflight.kept_defaults.items():
                 logger.info(f"Kept: {key} is {json.dumps(value)}, as the run recorded it. Set the key to change it.")
             examples = None if preflight.is_complete() else preflight.examples()
         if examples is None:
-            _refuse_ruined(preflight, preflight.store.current_start())
-            why = [
-                f"has stopped early: {early_stop.reason}. More `patience` lets it go on"
-                for early_stop in preflight.early_stops
-            ]
-            logger.info(f"Nothing to do: {preflight.store.location} {why[0] if why else 'has reached its steps'}.")
-            # The last command may have been killed before its views were written.
-            stack.enter_context(
-                BackgroundReporter(loaded, preflight.store.current_start(), preflight.names, display, logs=False)
-            )
-        else:
-            with contextlib.closing(open_backend(loaded, backend, address)) as opened:
-                dataset, run_plan, writer = _get_ready(preflight, examples, opened, display, signals, stack)
-                start = _record_start(preflight, opened, run_plan, dataset, provenance.git_commit(config), writer)
-                views = stack.enter_context(BackgroundReporter(loaded, start, preflight.names, display, logs=True))
-                tracker = StageTracker(preflight.store, start, run_plan, preflight.last_numbers)
-                stopped = _drive(preflight, start, tracker, opened, display, signals, views)
-            _conclude(preflight, start, tracker, display, stopped=stopped)
+            _log_nothing_to_do(preflight)
+            # The last command may have been killed before it wrote the report, so refresh that.
+            with BackgroundReporter(loaded, store.current_start(), preflight.names, display, logs=False):
+                return load(loaded)
+
+        with contextlib.closing(open_backend(loaded, backend, address)) as opened:
+            # Divide the devices among the stages.
+            dataset = data_plan.prepared
+            run_plan = preflight.plan_run(examples, opened.resources, opened.pools())
+            check_stages_fit(run_plan.stages, opened.pools(), opened.resources)
+
+            # Create the store, lock the stages if the store needs that, and check that every node can reach it.
+            run_id = store.create()
+            if loaded.data.prepared and not data_plan.store.is_marked():
+                data_plan.store.mark()
+            with signals.interrupting():
+                writer = stack.enter_context(store.writing(preflight.names))
+                opened.check_nodes(run_id, preflight.paths_for_workers(prepared=dataset is not None))
+            _log_setup(preflight, opened, run_plan)
+
+            # Prepare the data. Only then is the length of an epoch exact, so the run is planned again.
+            if dataset is None:
+                executors = preparation_executors(loaded, data_plan, run_id, on_cluster=not opened.resources.local)
+                dataset = run_preparation(data_plan, executors, display, signals)
+                run_plan = preflight.plan_run(preflight.examples(dataset), opened.resources, opened.pools())
+            data_plan.close()
+            _check_dataset(preflight, run_plan, dataset)
+            if loaded.data.prepared and dataset.parts:
+                store.prepared.adopt(dataset, data_plan.store)
+
+            # Record this start in the store, and let the driver run jobs until the stages end or a signal comes.
+            start = _record_start(preflight, opened, run_plan, dataset, provenance.git_commit(config), writer)
+            reporter = stack.enter_context(BackgroundReporter(loaded, start, preflight.names, display, logs=True))
+            tracker = StageTracker(store, start, run_plan, preflight.last_numbers)
+            capacity = CapacityMonitor(opened, loaded.cluster.wait_for_nodes)
+            with WorkerGroups(opened) as groups:
+                _log_stages(preflight, start, tracker)
+                driver = Driver(store, start, preflight.code, tracker, groups, capacity, display)
+                driver.run(signals.reason, reporter.note_change)
+                stopped = groups.stopping
+        _report_outcome(preflight, start, tracker, stopped=stopped)
     return load(loaded)
 
 
@@ -95,142 +121,102 @@ def _deadline(max_time: float | str | None) -> float | None:
         ) from None
 
 
-def _get_ready(
-    preflight: Preflight,
-    examples: Mapping[str, int],
-    backend: Backend,
-    display: Display,
-    signals: StopRequests,
-    stack: contextlib.ExitStack,
-) -> tuple[Dataset, RunPlan, str | None]:
-    """Also returns the id under which the stages are locked until `stack` closes, on a store that needs that."""
-    dataset = preflight.data.prepared
-    run_plan = preflight.plan_run(examples, backend.resources, backend.pools())
-    check_stages_fit(run_plan.stages, backend.pools(), backend.resources)
-    run_id = preflight.store.create()
-    if preflight.config.data.prepared and not preflight.data.store.is_marked():
-        preflight.data.store.mark()
-    with signals.interrupting():
-        writer = stack.enter_context(preflight.store.writing(preflight.names))
-        backend.check_nodes(run_id, preflight.paths_for_workers(prepared=dataset is not None))
-    _announce(preflight, backend, run_plan, display)
+def _log_nothing_to_do(preflight: Preflight) -> None:
+    _check_not_failed(preflight, preflight.store.current_start())
+    why = "has reached its steps"
+    if preflight.early_stops:
+        why = f"has stopped early: {preflight.early_stops[0].reason}. More `patience` lets it go on"
+    logger.info(f"Nothing to do: {preflight.store.location} {why}.")
 
-    if dataset is None:
-        executors = (
-            local_executors(preflight.config, preflight.data)
-            if backend.resources.local
-            else cluster_executors(preflight.config, preflight.data, run_id, display)
-        )
-        dataset = run_preparation(preflight.data, executors, display, signals)
-        run_plan = preflight.plan_run(preflight.examples(dataset), backend.resources, backend.pools())
-    preflight.data.close()
+
+def _log_setup(preflight: Preflight, backend: Backend, run_plan: RunPlan) -> None:
+    """Logs where the run trains, and warns of settings that will not do what they seem to."""
+    config, resources = preflight.config, backend.resources
+    stages = [config.stage(name) for name in preflight.names]
+    logger.info(f"{'Resuming' if preflight.previous else 'New run'}: {preflight.store.location}")
+    devices = resources.describe()
+    if not resources.autoscaling and any(phase.in_turns for phase in run_plan.phases):
+        devices += "; the stages take turns"
+    logger.info(f"Backend: {backend.name}. Device: {devices}")
+    if resources.gpus and resources.device == "cpu" and config.device == "auto":
+        logger.warning("Ray lists GPUs, but torch finds none on their nodes, so their workers compute on the CPU.")
+    if resources.concurrent:
+        logger.info("Ray's workers take about half a minute to start.")
+    for stage in stages:
+        if not resources.concurrent and stage.devices not in ("auto", 1):
+            logger.warning(
+                f"Stage '{stage.name}' asks for {stage.devices} devices, but the sequential backend uses one. "
+                "The batch stays the same; --backend ray uses them all."
+            )
+        if not resources.concurrent and (stage.gpu_type or stage.resources):
+            logger.warning(f"The sequential backend ignores the `gpu_type` and `resources` of stage '{stage.name}'.")
+        for warning in stage.model.warnings(stage):
+            logger.warning(warning)
+    for warning in prompt_warnings(config.preview.prompts if config.preview else [], preflight.encoder):
+        logger.warning(warning)
+
+
+def _check_dataset(preflight: Preflight, run_plan: RunPlan, dataset: Dataset) -> None:
+    """Describes the prepared data, and makes the checks that had to wait for them."""
     preflight.check_changes(run_plan, dataset)
     describe_dataset(dataset, preflight.cascade)
-    for stage in (stage for stage in preflight.config.stages if stage.dataset):
-        logger.info(f"For '{stage.name}': {counted(examples[stage.name], 'training example')} of its own data set")
+    for name, count in preflight.own_examples.items():
+        logger.info(f"For '{name}': {counted(count, 'training example')} of its own dataset")
     preflight.check_validation_sets(dataset)
     preflight.check_curricula(dataset)
-    if preflight.config.data.prepared and dataset.parts:
-        preflight.store.prepared.adopt(dataset, preflight.data.store)
-    return dataset, run_plan, writer
-
-
-def _drive(
-    preflight: Preflight,
-    start: Start,
-    tracker: StageTracker,
-    backend: Backend,
-    display: Display,
-    signals: StopRequests,
-    views: BackgroundReporter,
-) -> bool:
-    """Says whether it was stopped."""
-    capacity = CapacityMonitor(backend, preflight.config.cluster.wait_for_nodes)
-    with WorkerGroups(backend) as groups:
-        for change in start.changes:
-            logger.info(f"Changed: {change}")
-        for early_stop in preflight.early_stops:
-            logger.info(f"Stopped early: {early_stop.reason}. More `patience` lets it go on.")
-        for stage in tracker.all.values():
-            plan, after = stage.plan, "".join(f", after '{name}'" for name in stage.after)
-            size = f"{pixels} px, " if (pixels := preflight.config.stage(stage.name).image_size) else ""
-            logger.info(
-                f"Stage '{stage.name}': {size}from step {stage.committed:,} of "
-                f"{plan.steps:,}, {counted(plan.devices, 'worker')} with {counted(plan.threads, 'thread')}{after}"
-            )
-        logger.info(f"Report, refreshed each round: {preflight.store.views.report_location}")
-        Driver(preflight.store, start, preflight.code, tracker, groups, capacity, display).run(
-            signals.reason, views.note_change
-        )
-        return groups.stopping
 
 
 def _record_start(
     preflight: Preflight, backend: Backend, run_plan: RunPlan, dataset: Dataset, commit: str | None, writer: str | None
 ) -> Start:
-    draft = preflight.new_start_record(run_plan.plans, dataset.id, backend.name, backend.resources.device)
-    before = preflight.store.prepared.dataset(preflight.previous.dataset) if preflight.previous else None
-    changes, now = list(draft.changes), preflight.examples(dataset)
-    if before:
-        was = before.examples()
-        altered = [name for name in dataset.training if name in was and not before.has_examples_of(dataset, name)]
-        changes += dict.fromkeys(f"the data ({was[name]:,} -> {now[name]:,} training images)" for name in altered)
-    for name, count in preflight.previous.own_examples.items() if preflight.previous else ():
-        if draft.own_examples.get(name, count) != count:
-            changes.append(f"the data set of '{name}' ({count:,} -> {now[name]:,} examples)")
-    known = {"embedding_mode": dataset.embedding_mode, "changes": changes, "commit": commit, "writer": writer}
-    return preflight.store.add_start(draft.model_copy(update=known))
+    """Adds this command's `Start` record to the store, with a list of what has changed since the last one."""
+    start = preflight.new_start_record(run_plan.plans, dataset.id, backend.name, backend.resources.device)
+    changes = list(start.changes)
+    if previous := preflight.previous:
+        now = preflight.examples(dataset)
+        if before := preflight.store.prepared.dataset(previous.dataset):
+            was = before.examples()
+            altered = [name for name in dataset.training if name in was and not before.has_examples_of(dataset, name)]
+            changes += dict.fromkeys(f"the data ({was[name]:,} -> {now[name]:,} training images)" for name in altered)
+        for name, count in previous.own_examples.items():
+            if start.own_examples.get(name, count) != count:
+                changes.append(f"the dataset of '{name}' ({count:,} -> {now[name]:,} examples)")
+    update = {"embedding_mode": dataset.embedding_mode, "changes": changes, "commit": commit, "writer": writer}
+    return preflight.store.add_start(start.model_copy(update=update))
 
 
-def _announce(preflight: Preflight, backend: Backend, run_plan: RunPlan, display: Display) -> None:
-    resources = backend.resources
-    logger.info(f"{'Resuming' if preflight.previous else 'New run'}: {preflight.store.location}")
-    turns = "; the stages take turns" * (not resources.autoscaling and any(p.in_turns for p in run_plan.phases))
-    logger.info(f"Backend: {backend.name}. Device: {resources.describe()}{turns}")
-    if resources.gpus and resources.device == "cpu" and preflight.config.device == "auto":
-        logger.warning("Ray lists GPUs, but torch finds none on their nodes, so their workers compute on the CPU.")
-    if resources.concurrent:
-        logger.info("Ray's workers take about half a minute to start.")
-    for stage in [] if resources.concurrent else map(preflight.config.stage, preflight.names):
-        if stage.devices not in ("auto", 1):
-            logger.warning(
-                f"Stage '{stage.name}' asks for {stage.devices} devices, but the sequential backend uses one. "
-                "The batch stays the same; --backend ray uses them all."
-            )
-        if stage.gpu_type or stage.resources:
-            logger.warning(f"The sequential backend ignores the `gpu_type` and `resources` of stage '{stage.name}'.")
-    for warning in prompt_warnings(
-        preflight.config.preview.prompts if preflight.config.preview else [], preflight.encoder
-    ):
-        logger.warning(warning)
-    for stage in map(preflight.config.stage, preflight.names):
-        for warning in stage.model.warnings(stage):
-            logger.warning(warning)
+def _log_stages(preflight: Preflight, start: Start, tracker: StageTracker) -> None:
+    for change in start.changes:
+        logger.info(f"Changed: {change}")
+    for early_stop in preflight.early_stops:
+        logger.info(f"Stopped early: {early_stop.reason}. More `patience` lets it go on.")
+    for stage in tracker.all.values():
+        size = f"{pixels} px, " if (pixels := start.config.stage(stage.name).image_size) else ""
+        steps = f"from step {stage.committed:,} of {stage.plan.steps:,}"
+        workers = f"{counted(stage.plan.devices, 'worker')} with {counted(stage.plan.threads, 'thread')}"
+        after = "".join(f", after '{name}'" for name in stage.after)
+        logger.info(f"Stage '{stage.name}': {size}{steps}, {workers}{after}")
+    logger.info(f"Report, refreshed each round: {preflight.store.views.report_location}")
 
 
-def _conclude(preflight: Preflight, start: Start, tracker: StageTracker, display: Display, *, stopped: bool) -> None:
+def _report_outcome(preflight: Preflight, start: Start, tracker: StageTracker, *, stopped: bool) -> None:
+    """Raises if a stage has failed or was stopped short, and otherwise logs each stage's diagnosis."""
     stages = tracker.all.values()
     if failures := [(stage, stage.failure) for stage in stages if stage.failure]:
-        lines = [
-            f"Stage '{stage.name}' failed, and is saved at step {stage.committed:,}: {failure.message}"
-            for stage, failure in failures
-        ]
         error = UsageError if all(failure.kind == "input" for _, failure in failures) else RunError
-        raise error("\n".join(lines))
+        raise error("\n".join(_FAILED.format(s.name, s.committed, failure.message) for s, failure in failures))
     reached = ", ".join(f"{stage.name} at step {stage.committed:,}" for stage in stages)
     if stopped and not all(stage.finished and not stage.pending_evaluations for stage in stages):
         raise Stopped(f"Stopped, with {reached}. The same command continues.")
-    for status in _refuse_ruined(preflight, start):
+    for status in _check_not_failed(preflight, start):
         for verdict in status.diagnosis:
             logger.info(f"'{status.name}' {verdict.text}")
     logger.info(f"Done, with {reached}.")
 
 
-def _refuse_ruined(preflight: Preflight, start: Start) -> list[StageStatus]:
-    """Returns the status of the stages that this command trains. One may have all of its steps, and have diverged."""
+def _check_not_failed(preflight: Preflight, start: Start) -> list[StageStatus]:
+    """Returns the status of this command's stages. Raises if one has failed, as by diverging in its last steps."""
     statuses = [status for status in run_status(preflight.store, start) if status.name in preflight.names]
-    if ruined := [status for status in statuses if status.state == "failed"]:
-        raise RunError(
-            "\n".join(f"Stage '{s.name}' failed, and is saved at step {s.step:,}: {s.error}" for s in ruined)
-        )
+    if failed := [status for status in statuses if status.state == "failed"]:
+        raise RunError("\n".join(_FAILED.format(status.name, status.step, status.error) for status in failed))
     return statuses

@@ -1,4 +1,4 @@
-"""The `cascade` command."""
+"""The `cascade` command. Its modules parse arguments and print, and leave the work to `api` and `submit`."""
 
 import os
 import sys

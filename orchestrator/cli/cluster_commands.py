@@ -1,4 +1,4 @@
-"""The commands that send a run to a cluster, and follow or stop it there."""
+"""Defines the commands that send a run to a cluster, and follow or stop it there."""
 
 import re
 import sys
@@ -33,6 +33,7 @@ def _target(store: str, cluster: ClusterConfig, folder: Path, via: Via | None, a
 
 
 def _find(run: str, via: Via | None, address: str | None) -> Scheduler:
+    """Returns the scheduler to which the run was submitted."""
     if is_config_file(run):
         config = load_config(run)
         store, cluster, folder = config.store, config.cluster, Path(run).absolute().parent
@@ -78,10 +79,9 @@ def submit(
 
     if job := scheduler.active_job():
         raise UsageError(f"This run is already queued or running, as the job {job}. `cascade stop` ends it.")
-    for path in {
-        source.path or "" for stage in loaded.stages_on_data for source in loaded.sources_of(stage.name).training
-    }:
-        # Better now than after hours in the queue.
+    paths = {source.path or "" for s in loaded.stages_on_data for source in loaded.sources_of(s.name).training}
+    for path in paths:
+        # Warn before submitting, since the job may wait in the queue for hours before it fails.
         if target.via == "slurm" and not re.search(r"://|[*?[{]", path) and not Path(path).exists():
             warn(
                 f"data.path: {path} does not exist here. The job will fail unless its nodes have it, or it is prepared."
@@ -91,7 +91,7 @@ def submit(
     try:
         remember(loaded.store, target)
     except OSError as error:
-        warn(f"They will need --via, since where it went could not be noted: {error}")
+        warn(f"`logs` and `stop` will need --via, since the job's cluster could not be recorded: {error}")
     if follow:
         _print_logs(scheduler, follow=True)
 

@@ -1,4 +1,4 @@
-"""What the commands share: their arguments, and their ways of printing."""
+"""Defines the arguments and the printing functions that the commands share."""
 
 import logging
 from pathlib import Path
@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from orchestrator.api.run import Run, open_store
-from orchestrator.backends import BackendChoice
+from orchestrator.api import BackendChoice
 from orchestrator.console.text import console, printable
 from schemas.config.run import DeviceChoice
 
@@ -21,13 +20,6 @@ SetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="As in stages.base.steps=2000. Repeatable.")
 ]
 DeviceOption = Annotated[DeviceChoice, typer.Option(help="Where to compute.")]
-AtOption = Annotated[
-    list[str] | None,
-    typer.Option(metavar="[STAGE=]WHICH", help="The version: latest, best, best:METRIC or a step. Repeatable."),
-]
-RawOption = Annotated[bool, typer.Option("--raw", help="The weights as trained, in place of their EMA.")]
-AverageOption = Annotated[int, typer.Option(metavar="K", help="The mean of K versions, which end with that one.")]
-TrustOption = Annotated[bool, typer.Option("--trust-code", help="Run the code that the store names.")]
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace files that this command did not write.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
 
@@ -45,10 +37,6 @@ def print_record(record: logging.LogRecord) -> None:
         warn(f"Warning: {record.getMessage()}")
     else:
         say(record.getMessage())
-
-
-def open_run(run: str, *, trust_code: bool = False) -> Run:
-    return Run(*open_store(run), trust_code=trust_code)
 
 
 def print_table(headers: list[str], rows: list[list[str]]) -> None:

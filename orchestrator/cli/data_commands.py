@@ -1,6 +1,5 @@
-"""The commands that look at data and prepare them."""
+"""Defines the commands that come before training: `data`, `prepare` and `plan`."""
 
-import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -9,8 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.filesize import decimal
 
-import orchestrator
-from orchestrator.api.outputs import check_file, check_outside_data, save_picture
 from orchestrator.cli.common import (
     BackendOption,
     ConfigArgument,
@@ -22,13 +19,9 @@ from orchestrator.cli.common import (
     print_table,
     say,
 )
-from orchestrator.console.progress import Display
 from orchestrator.console.text import counted, duration
 from schemas.config.loading import load_config, parse_overrides
-from schemas.errors import CascadeError
 from schemas.log import log_to, logger
-from workers.data.sources.files import CONTACT_SHEET_ENDING
-from workers.store import RunStore
 
 if TYPE_CHECKING:
     from orchestrator.api.inspect_data import DataReport
@@ -54,30 +47,16 @@ def data(
     as_json: JsonOption = False,
 ) -> None:
     """Read the data, and report their layout, splits, sizes, captions and skipped files."""
+    from orchestrator.api.inspect_data import default_sheet, inspect_data
+
     loaded = load_config(config, parse_overrides(assignments or []))
-    sheet = sheet or config.with_name(config.stem + CONTACT_SHEET_ENDING)
-    check_file(sheet, "--sheet", "picture", force=force)
-    check_outside_data(sheet, "--sheet", [loaded])
-    with contextlib.suppress(CascadeError):  # the data can be looked at where the store is out of reach
-        loaded, _ = RunStore.at(loaded.store, loaded.storage_options, retry_for=0).with_recorded_defaults(loaded)
-
-    from orchestrator.api.inspect_data import draw_contact_sheet, report_on_data
-
-    with Display(quiet=as_json) as display:
-        report = report_on_data(loaded, dump and dump.absolute(), limit, display.preparing)
-        display.clear()
-    try:
-        if report.thumbnails:
-            save_picture(draw_contact_sheet(report.thumbnails), sheet)
-    except OSError as error:
-        report.thumbnails = []
-        report.warnings.append(f"Cannot write {sheet}: {error.strerror}. Choose another file with --sheet.")
+    report = inspect_data(loaded, sheet or default_sheet(config), dump, limit, force=force, quiet=as_json)
     if as_json:
-        print(json.dumps(_as_json(report) | {"contact_sheet": str(sheet) if report.thumbnails else None}))
+        print(json.dumps(_as_json(report)))
         return
-    _print(report)
-    if report.thumbnails:
-        say(f"Wrote a contact sheet to {sheet}")
+    _print_report(report)
+    if report.contact_sheet:
+        say(f"Wrote a contact sheet to {report.contact_sheet}")
     if dump:
         say(f"Wrote {counted(report.dumped, 'image')} and their metadata.jsonl to {dump}")
     for warning in report.warnings:
@@ -98,17 +77,18 @@ def _as_json(report: "DataReport") -> dict[str, Any]:
         "stages": [dataclasses.asdict(stage) for stage in report.stages],
         "warnings": report.warnings,
         "partial": report.partial,
+        "contact_sheet": report.contact_sheet and str(report.contact_sheet),
     }
 
 
-def _print(report: "DataReport") -> None:
+def _print_report(report: "DataReport") -> None:
     from orchestrator.console.data_summary import describe_source
 
     for source in report.sources:
         with log_to(lambda record: say(record.getMessage())):
             describe_source(source)
     if report.partial:
-        say("These are only some, because of --limit.")
+        say("Only a part of the data was read, because of --limit.")
     if report.sizes:
         say("Shorter sides: from {smallest:,} to {largest:,} px, with a median of {median:,}".format(**report.sizes))
     cut = "" if report.truncated_captions is None else f", {report.truncated_captions:,} cut"
@@ -131,7 +111,9 @@ def prepare(
     repair: Annotated[bool, typer.Option("--repair", help="Check all shards, and make damaged ones again.")] = False,
 ) -> None:
     """Prepare the data ahead of training, on CPUs alone if need be."""
-    orchestrator.prepare(config, address=address, overrides=parse_overrides(assignments or []), repair=repair)
+    from orchestrator.api.prepare import prepare
+
+    prepare(config, address=address, overrides=parse_overrides(assignments or []), repair=repair)
 
 
 @app.command()
@@ -153,18 +135,11 @@ def plan(
         print(json.dumps(dataclasses.asdict(run_plan)))
         return
     say(f"Device: {run_plan.where}\n")
-    rows = [
-        [
-            needs.name,
-            f"{needs.parameters:,}",
-            f"{needs.step:,}/{needs.steps:,}",
-            f"{needs.jobs:,}",
-            f"{needs.devices:,}",
-            *map(decimal, (needs.memory, needs.version_bytes, needs.kept_bytes)),
-        ]
-        for needs in run_plan.stages
-    ]
-    print_table(["stage", "parameters", "step", "jobs", "devices", "memory each", "a version", "kept"], rows)
+    rows = []
+    for s in run_plan.stages:
+        sizes = map(decimal, (s.memory, s.version_bytes, s.kept_bytes))
+        rows.append([s.name, f"{s.parameters:,}", f"{s.step:,}/{s.steps:,}", f"{s.jobs:,}", f"{s.devices:,}", *sizes])
+    print_table(["stage", "parameters", "step", "jobs", "devices", "memory each", "a checkpoint", "kept"], rows)
     _print_disk(run_plan, remote="://" in (loaded.data.prepared or loaded.store))
     _print_phases(run_plan)
     for warning in run_plan.warnings:
@@ -174,7 +149,7 @@ def plan(
 def _print_disk(run_plan: "Plan", *, remote: bool) -> None:
     if (data := run_plan.data) is None:
         return
-    cached = data.embeddings * (data.embedding_mode != "computed")
+    cached = 0 if data.embedding_mode == "computed" else data.embeddings
     text = f" and {decimal(cached)} of text embeddings" if cached else ""
     say(f"\nPrepared data: {'' if data.measured else 'about '}{decimal(data.images)} of images{text}")
     if data.embedding_mode == "computed":
@@ -194,4 +169,4 @@ def _print_phases(run_plan: "Plan") -> None:
         length = duration(phase.seconds) if run_plan.measured else f"{phase.seconds / total:.0%} of the time"
         say(f"{number}. {stages}{how}: {length}, to the end of {' and '.join(phase.finishing)}")
     if run_plan.phases and not run_plan.measured:
-        say("The shares follow from the models' arithmetic. Training measures them, and corrects `devices: auto`.")
+        say("The shares are estimated from the models' FLOPs. Training measures them, and corrects `devices: auto`.")

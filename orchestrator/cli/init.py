@@ -1,4 +1,4 @@
-"""`cascade init`: looks at the data and at this machine, and writes a config for them."""
+"""Implements `cascade init`, which reads a sample of the data and writes a config for them and this machine."""
 
 import contextlib
 import importlib.resources
@@ -8,24 +8,22 @@ import os
 import re
 import shlex
 import statistics
-import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
-from rich.prompt import Prompt
 
-from orchestrator.cli.common import say
 from orchestrator.console.text import counted
-from schemas.config.data import CaptionLines, Source
+from schemas.config.data import Source
 from schemas.config.loading import load_config, locate, stores_named_in
 from schemas.config.run import DeviceChoice, TextConfig
 from schemas.errors import UsageError, suggest
 from schemas.jobs import WorkerConfig
+from schemas.log import logger
 from workers.data.captions import SeveralLines
 from workers.data.colours import UnclearRange
 from workers.data.preparation.estimate import sample_of
@@ -46,26 +44,37 @@ _CASCADE_SIZES = {
     "cpu": [(16, 32), (8, 16), (8,)],
     "gpu": [(64, 256, 1024), (64, 256, 512), (64, 256), (64, 128), (32, 64), (16, 32), (8, 16), (8,)],
 }
+# The multilingual encoder is four times the download, which a few emoji or loanwords do not repay.
+_MAX_UNKNOWN = 0.005
+_MEANINGS = {"alternatives": "each line is a caption", "whole": "a file is one caption", "first": "only line 1 counts"}
+# This matches lines such as `de.utf8=Ein Vogel`, or a generator's `Negative prompt: blurry`.
+_LABELLED_LINE = re.compile(r"[\w@.-]+=|[a-z]{2}(-\w+)?:|(Negative prompt|Steps):")
+
+Ask = Callable[[str, str], str]
+"""Takes a question and a default, and returns the user's answer."""
 
 
-def write_config(data: str, out: Path, device: DeviceChoice = "auto", overrides: Mapping[str, Any] = {}) -> list[str]:
-    """Returns what to tell the user."""
+def write_config(
+    data: str, out: Path, device: DeviceChoice = "auto", overrides: Mapping[str, Any] = {}, ask: Ask | None = None
+) -> None:
+    """Writes a commented config to `out`. Without `ask`, it guesses what a caption file of several lines means."""
     if os.path.lexists(out):
         raise UsageError(f"{out} exists, and is left as it is. Choose another file with --out.")
     if out.suffix.lower() not in (".yaml", ".yml"):
         raise UsageError(f"--out: the config is YAML, for its comments. End {out.name} in .yaml.")
     source = _source_of(data, overrides)
     try:
-        sample = sample_data(source)
+        sample = sample_data(source, ask)
     except UsageError as error:
         if key := next((key for key in re.findall(r"(?:^|`)(data\.\w+)", str(error)) if key != "data.path"), None):
             raise UsageError(f"{error}\nGive `init` such a key with --set, as in --set {key}=VALUE.") from None
         raise
-    found, path, folder = sample.scan, source.path or data, out.absolute().parent
+    found = sample.scan
+    folder = out.absolute().parent
     typical_size = int(statistics.median(seen.side for seen in sample.seen))
-    # A sample of many images misses the longest captions.
     longest = max((len(caption.encode()) for caption in sample.captions), default=0)
-    longest *= 1 if len(sample.seen) >= found.examples else 2
+    if len(sample.seen) < found.examples:
+        longest *= 2  # a sample misses the longest captions
     keys = sample.source.model_dump(mode="json", exclude_defaults=True)
     keys |= {key: _relative_if_near(folder, keys[key]) for key in ("path", "images") if key in keys}
 
@@ -73,7 +82,7 @@ def write_config(data: str, out: Path, device: DeviceChoice = "auto", overrides:
         "device": device,
         "examples": f"{found.examples:,}",
         "typical_size": typical_size,
-        "store": _unused_store(path, folder),
+        "store": _unused_store(source.path or data, folder),
         "data": keys,
         "comments": sample.comments,
         "encoder": choose_encoder(sample) if sample.captions else None,
@@ -89,12 +98,11 @@ def write_config(data: str, out: Path, device: DeviceChoice = "auto", overrides:
     out.write_text(environment.from_string(template).render(values), encoding="utf-8")
 
     sizes = " -> ".join(str(stage["image_size"]) for stage in values["stages"])
-    return [
-        f"Found {counted(found.examples, 'image')} of about {typical_size} px ({found.layout}).",
-        *sample.notes,
-        f"Wrote {out}: a {sizes} px cascade for {values['machine']}.",
-        f"Next: cascade train {shlex.quote(str(out))}",
-    ]
+    logger.info(f"Found {counted(found.examples, 'image')} of about {typical_size} px ({found.layout}).")
+    for note in sample.notes:
+        logger.info(note)
+    logger.info(f"Wrote {out}: a {sizes} px cascade for {values['machine']}.")
+    logger.info(f"Next: cascade train {shlex.quote(str(out))}")
 
 
 def _source_of(data: str, overrides: Mapping[str, Any]) -> Source:
@@ -108,7 +116,7 @@ def _source_of(data: str, overrides: Mapping[str, Any]) -> Source:
 
 
 def _held_out_share(examples: int) -> float:
-    """About ten images at least, since a small set overfits soonest, and only they can tell its best checkpoint."""
+    """Holds out about ten images or more, since a small dataset overfits soonest and needs them to find its best."""
     return round(min(max(10 / examples, 0.02), 0.1), 2) if examples >= 30 else 0
 
 
@@ -125,7 +133,7 @@ def _relative_if_near(folder: Path, path: str) -> str:
 
 
 def _unused_store(path: str, folder: Path) -> str:
-    """Names the store after the data, and if that is taken after their folder too, or with a number."""
+    """Names the store after the data. If that name is taken, it adds their parent folder, and then a number."""
     parts = [part.partition(".")[0] for part in re.split(r"[/\\]", path) if part and not re.search(r"[*?[{:]", part)]
     name = (parts[-1] if parts else "") or "run"
     longer = "-".join(filter(None, [*parts[-2:-1], name]))
@@ -145,7 +153,7 @@ def _settings_for_machine(typical_size: int, examples: int, choice: DeviceChoice
 
     device = local_device_kind(choice)
     candidates = _CASCADE_SIZES["cpu" if device == "cpu" else "gpu"]
-    sizes = next((sizes for sizes in candidates if sizes[-1] <= typical_size * 1.15), candidates[-1])
+    sizes = next((option for option in candidates if option[-1] <= typical_size * 1.15), candidates[-1])
     if device == "cpu":
         machine, preset = counted(available_cores(), "CPU core"), "tiny"
         recipe = {"warmup_steps": 30, "steps": 2000, "steps_per_job": 250}
@@ -169,14 +177,9 @@ def _settings_for_machine(typical_size: int, examples: int, choice: DeviceChoice
     return recipe | {"machine": machine, "stages": stages, "preview_count": 4 if sizes[-1] > 256 else 16}
 
 
-# The multilingual encoder is four times the download, which a few emoji or loanwords do not repay.
-_MAX_UNKNOWN = 0.005
-_MEANINGS = {"alternatives": "each line is a caption", "whole": "a file is one caption", "first": "only line 1 counts"}
-# Such as `de.utf8=Ein Vogel`, or a generator's `Negative prompt: blurry`.
-_LABELLED_LINE = re.compile(r"[\w@.-]+=|[a-z]{2}(-\w+)?:|(Negative prompt|Steps):")
-
-
 class SampledImage(NamedTuple):
+    """What `init` needs to know of one image."""
+
     side: int
     is_grey: bool
     captions: list[str]
@@ -185,9 +188,10 @@ class SampledImage(NamedTuple):
 
 @dataclass
 class DataSample:
-    """`source` gains the keys that are settled, and `comments` says why for those that were not the user's choice."""
+    """A sample of the data. The keys chosen for reading it are added to `source`, with their reasons in `comments`."""
 
     source: Source
+    ask: Ask | None
     comments: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     scan: Scan = field(init=False)
@@ -216,10 +220,8 @@ class DataSample:
         self.choose("caption_lines", "whole", "")
         self.read(captioned=True)
         meaning = _likely_meaning([caption for caption in self.captions if "\n" in caption])
-        if sys.stdin and sys.stdin.isatty() and sys.stdout.isatty():
-            for line in str(question).splitlines():
-                say(line)
-            meaning = Prompt.ask("caption_lines", choices=list(get_args(CaptionLines)), default=meaning)
+        if self.ask:
+            meaning = self.ask(str(question), meaning)
         else:
             self.notes.append(
                 f"Caption files have several lines, which are taken as `{meaning}`: {_MEANINGS[meaning]}. "
@@ -243,8 +245,8 @@ class DataSample:
                     )
 
 
-def sample_data(source: Source) -> DataSample:
-    sample = DataSample(source)
+def sample_data(source: Source, ask: Ask | None) -> DataSample:
+    sample = DataSample(source, ask)
     if not _find_captions(sample):
         sample.notes.append("There are no captions, so the cascade takes no prompt.")
     if not sample.seen:
@@ -259,7 +261,7 @@ def sample_data(source: Source) -> DataSample:
 
 
 def _find_captions(sample: DataSample) -> bool:
-    """Leaves the sample read, with its captions if there are any."""
+    """Reads the sample with captions from files, a text column or folder names. Returns whether any were found."""
     try:
         sample.read(captioned=True)
         check_encoding(sample.source, sample.skips.counts())
@@ -280,7 +282,9 @@ def _find_captions(sample: DataSample) -> bool:
         )
         sample.read(captioned=True)
         return True
-    by_folder = DataSample(sample.source.model_copy(update={"captions": "folders", "keep_uncaptioned": True}))
+    by_folder = DataSample(
+        sample.source.model_copy(update={"captions": "folders", "keep_uncaptioned": True}), sample.ask
+    )
     by_folder.read(captioned=True)
     if len(set(by_folder.captions)) > 1 and all(seen.captions for seen in by_folder.seen) and not by_folder.scan.shards:
         sample.choose("captions", "folders", "no caption files were found, so each image takes its folder's name")
@@ -291,7 +295,7 @@ def _find_captions(sample: DataSample) -> bool:
 
 
 def _likely_meaning(texts: list[str]) -> str:
-    """`whole` loses nothing, so it is taken unless the files clearly are something else."""
+    """Guesses `data.caption_lines`. The default is `whole`, because it loses no text."""
     files = [text.splitlines() for text in texts]
     later = [line for lines in files for line in lines[1:]]
     if 2 * sum(bool(_LABELLED_LINE.match(line)) for line in later) > len(later):

@@ -1,4 +1,4 @@
-"""The commands that judge a run: `eval` and `report`."""
+"""Defines the commands that use, inspect or maintain a stored run. Only `sample`, `export` and `eval` need torch."""
 
 import dataclasses
 import json
@@ -10,40 +10,83 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from orchestrator.cli.common import (
-    AtOption,
-    AverageOption,
-    DeviceOption,
-    ForceOption,
-    JsonOption,
-    RawOption,
-    RunArgument,
-    TrustOption,
-    open_run,
-    print_table,
-    say,
-)
+from orchestrator.api import StageScore, headlines
+from orchestrator.api.run import load
+from orchestrator.cli.common import DeviceOption, ForceOption, JsonOption, RunArgument, print_table, say
 from orchestrator.console.text import counted, duration
-from orchestrator.status.scores import StageScore, headlines
+from schemas.config.stage import Sampler
 from schemas.errors import RunError
 
 app = typer.Typer()
 
+AtOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="[STAGE=]WHICH", help="The checkpoint: latest, best, best:METRIC or a step. Repeatable."),
+]
+RawOption = Annotated[bool, typer.Option("--raw", help="Use the trained weights, and not their EMA.")]
+AverageOption = Annotated[int, typer.Option(metavar="K", help="Average the K checkpoints that end with that one.")]
+TrustOption = Annotated[bool, typer.Option("--trust-code", help="Run the code that the store names.")]
 
-def print_scores(scores: Sequence[StageScore]) -> None:
-    def row(score: StageScore) -> list[str]:
-        swept = ", ".join(f"{key} {value:g}" for key, value in score.sampling.items())
-        return [
-            score.stage,
-            f"{score.step:,}",
-            score.name,
-            swept,
-            score.figure(score.value),
-            score.best(),
-            score.behind(),
-        ]
 
-    table = [["stage", "step", "score", "with", "value", "best", "from"], *map(row, scores)]
+@app.command()
+def sample(
+    run: RunArgument,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the PNGs and metadata.jsonl.")],
+    prompts: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]...", help="Default: the previews'.")] = None,
+    n: Annotated[int, typer.Option("-n", help="Images for each prompt.")] = 1,
+    seed: Annotated[int, typer.Option(help="The same seed and prompt give the same noise.")] = 0,
+    steps: Annotated[int | None, typer.Option(help="Denoising steps. Default: each stage's own.")] = None,
+    guidance: Annotated[float | None, typer.Option(help="1 for none. Default: each stage's own.")] = None,
+    sampler: Annotated[Sampler | None, typer.Option(help="Default: each stage's own.")] = None,
+    from_stage: Annotated[str | None, typer.Option("--from", metavar="STAGE", help="Begin at this upsampler.")] = None,
+    image: Annotated[Path | None, typer.Option(metavar="FILE", help="The image that --from enlarges.")] = None,
+    to_stage: Annotated[str | None, typer.Option("--to", metavar="STAGE", help="End at this stage.")] = None,
+    embeddings: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Text embeddings in place of prompts: .npy or .safetensors.")
+    ] = None,
+    grid: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save one labelled PNG of all stages.")] = None,
+    at: AtOption = None,
+    raw: RawOption = False,
+    average: AverageOption = 1,
+    device: DeviceOption = "auto",
+    trust_code: TrustOption = False,
+    force: ForceOption = False,
+) -> None:
+    """Draw images through the cascade, or a part of it."""
+    from orchestrator.api.sample import SampleOptions
+    from orchestrator.api.sample_files import sample_to_folder
+
+    options = SampleOptions(
+        n, seed, steps, guidance, sampler, from_stage, image, to_stage, device, embeddings, at or (), raw, average
+    )
+    sample_to_folder(run, prompts or [], options, out, grid, force=force, trust_code=trust_code)
+
+
+@app.command()
+def export(
+    run: RunArgument,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")],
+    format: Annotated[
+        str, typer.Option(help="safetensors: DIR/<stage>.safetensors. diffusers: a pipeline in DIR/<stage>/.")
+    ] = "safetensors",
+    at: AtOption = None,
+    raw: RawOption = False,
+    average: AverageOption = 1,
+    force: ForceOption = False,
+    trust_code: TrustOption = False,
+) -> None:
+    """Write each stage's EMA weights."""
+    opened = load(run, trust_code=trust_code)
+    for path in opened.export(out, format=format, at=at or (), raw=raw, average=average, force=force):
+        say(f"Wrote {path}")
+
+
+def _print_scores(scores: Sequence[StageScore]) -> None:
+    """Prints a table of scores, without the columns that would be empty."""
+    table = [["stage", "step", "score", "with", "value", "best", "from"]]
+    for s in scores:
+        swept = ", ".join(f"{key} {value:g}" for key, value in s.sampling.items())
+        table.append([s.stage, f"{s.step:,}", s.name, swept, s.figure(s.value), s.best(), s.behind()])
     columns = [column for column in zip(*table, strict=True) if any(column[1:])]
     headers, *rows = map(list, zip(*columns, strict=True))
     print_table(headers, rows)
@@ -63,7 +106,7 @@ def evaluate(
     samples: Annotated[int | None, typer.Option(help="For FID and KID.")] = None,
     network: Annotated[str | None, typer.Option(help="inception, or a transformers vision model.")] = None,
     guidance: Annotated[list[float] | None, typer.Option(help="Repeat it to sweep.")] = None,
-    noise_level: Annotated[list[int] | None, typer.Option(help="The upsamplers'. Repeat it to sweep.")] = None,
+    noise_level: Annotated[list[int] | None, typer.Option(help="The upsamplers' noise. Repeat to sweep.")] = None,
     at: AtOption = None,
     raw: RawOption = False,
     average: AverageOption = 1,
@@ -72,7 +115,7 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Measure a run without training it."""
-    scores = open_run(run, trust_code=trust_code).evaluate(
+    scores = load(run, trust_code=trust_code).evaluate(
         stage or (),
         on=on,
         data=data,
@@ -91,7 +134,7 @@ def evaluate(
         rows = [score.model_dump(exclude={"best_step", "best_value", "best_is_kept"}) for score in scores]
         print(json.dumps({"format": 1, "scores": rows}))
     else:
-        print_scores(scores)
+        _print_scores(scores)
 
 
 @app.command()
@@ -101,7 +144,7 @@ def report(
     force: ForceOption = False,
 ) -> None:
     """Bring the store's report.html, metrics files and TensorBoard files up to date."""
-    say(f"Report: {open_run(run).report(out, force=force)}")
+    say(f"Report: {load(run).report(out, force=force)}")
 
 
 def _loss(loss: float | None) -> str:
@@ -111,7 +154,7 @@ def _loss(loss: float | None) -> str:
 @app.command()
 def status(run: RunArgument, as_json: JsonOption = False) -> None:
     """Show each stage's step and state, its latest scores, and what they say about it."""
-    stages = open_run(run).status()
+    stages = load(run).status()
     if as_json:
         print(json.dumps({"format": 1, "stages": [stage.model_dump() for stage in stages]}))
         return
@@ -122,7 +165,7 @@ def status(run: RunArgument, as_json: JsonOption = False) -> None:
     print_table(["stage", "state", "step", "of", "loss"], rows)
     if scores := headlines(score for stage in stages for score in stage.scores):
         say("")
-        print_scores(scores)
+        _print_scores(scores)
     for stage in stages:
         for verdict in stage.diagnosis:
             say(f"\n'{stage.name}' {verdict.text}")
@@ -140,60 +183,38 @@ def history(
     as_json: JsonOption = False,
     abandoned: Annotated[bool, typer.Option("--all", help="Add those that a rollback or damage left behind.")] = False,
 ) -> None:
-    """List the published versions."""
-    versions = open_run(run).history(abandoned=abandoned)
+    """List the saved checkpoints."""
+    checkpoints = load(run).history(abandoned=abandoned)
     if as_json:
-        shown = {
-            "kind",
-            "from_step",
-            "step",
-            "loss",
-            "skipped_steps",
-            "started",
-            "finished",
-            "train_seconds",
-            "workers",
-            "needs",
-        }
-        for version in versions:
-            names = {
-                "stage": version.stage,
-                "version": version.number,
-                "parent": version.parent and version.parent.number,
-            }
-            print(json.dumps(names | version.model_dump(include=shown, exclude={"workers": {"__all__": {"node"}}})))
+        fields = {"kind", "from_step", "step", "loss", "skipped_steps", "needs"}
+        fields |= {"started", "finished", "train_seconds", "workers"}
+        for saved in checkpoints:
+            names = {"stage": saved.stage, "version": saved.number, "parent": saved.parent and saved.parent.number}
+            print(json.dumps(names | saved.model_dump(include=fields, exclude={"workers": {"__all__": {"node"}}})))
         return
-    rows = [
-        [
-            version.stage,
-            str(version.number),
-            f"{version.from_step:,}-{version.step:,}"
-            if version.kind == "train"
-            else f"{version.step:,} ({version.kind})",
-            _loss(version.loss),
-            time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(version.finished)),
-            duration(version.train_seconds),
-            str(len(version.workers)),
-        ]
-        for version in versions
-    ]
-    print_table(["stage", "version", "steps", "loss", "finished", "took", "workers"], rows)
+    rows = []
+    for saved in checkpoints:
+        steps = f"{saved.from_step:,}-{saved.step:,}" if saved.kind == "train" else f"{saved.step:,} ({saved.kind})"
+        finished = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(saved.finished))
+        took = duration(saved.train_seconds)
+        rows.append([saved.stage, str(saved.number), steps, _loss(saved.loss), finished, took, str(len(saved.workers))])
+    print_table(["stage", "checkpoint", "steps", "loss", "finished", "took", "workers"], rows)
 
 
 @app.command()
 def verify(run: RunArgument, as_json: JsonOption = False) -> None:
     """Check a whole run against its checksums. Exits with 1 if it is damaged."""
-    result = open_run(run).verify()
+    result = load(run).verify()
     if as_json:
         print(json.dumps({"ok": result.ok} | dataclasses.asdict(result)))
     else:
         for line in [*(f"Damaged: {p}" for p in result.problems), *(f"Left behind: {note}" for note in result.notes)]:
             say(line)
-        say(f"Checked {counted(result.versions, 'version')}; {counted(result.files, 'file')} match their checksums.")
+        say(f"Checked {counted(result.versions, 'checkpoint')}; {counted(result.files, 'file')} match their checksums.")
     if not result.ok:
         raise RunError(
             f"The run has {counted(len(result.problems), 'problem')}. "
-            "`cascade train` falls back past a damaged version, and trains those steps again."
+            "`cascade train` falls back past a damaged checkpoint, and trains those steps again."
         )
 
 
@@ -201,24 +222,24 @@ def verify(run: RunArgument, as_json: JsonOption = False) -> None:
 def rollback(
     run: RunArgument,
     stage: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Default: every stage. Repeatable.")] = None,
-    version: Annotated[int | None, typer.Option(help="The version to go back to.")] = None,
+    version: Annotated[int | None, typer.Option(help="The number of the checkpoint to go back to.")] = None,
     step: Annotated[int | None, typer.Option(help="The step to go back to.")] = None,
 ) -> None:
-    """Make an earlier version the latest (by default, the one before). Nothing is deleted."""
-    for new in open_run(run).rollback(stage or (), version=version, step=step):
+    """Make an earlier checkpoint the latest (by default, the one before). Nothing is deleted."""
+    for new in load(run).rollback(stage or (), version=version, step=step):
         copied = new.parent.number if new.parent else None
-        say(f"'{new.stage}' is back at step {new.step:,}: version {new.number} is a copy of version {copied}.")
+        say(f"'{new.stage}' is back at step {new.step:,}: checkpoint {new.number} is a copy of checkpoint {copied}.")
 
 
 @app.command()
 def gc(run: RunArgument, dry_run: Annotated[bool, typer.Option("--dry-run", help="Delete nothing.")] = False) -> None:
     """Delete the weights that `keep` does not spare, and what killed writers left behind."""
-    collected = open_run(run).gc(dry_run=dry_run)
+    collected = load(run).gc(dry_run=dry_run)
     for name, numbers in collected.versions.items():
         if numbers:
-            say(f"{name}: version{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}")
-    versions = counted(sum(map(len, collected.versions.values())), "version")
+            say(f"{name}: {'checkpoints' if len(numbers) > 1 else 'checkpoint'} {', '.join(map(str, numbers))}")
+    checkpoints = counted(sum(map(len, collected.versions.values())), "checkpoint")
     say(
-        f"{'Would delete' if dry_run else 'Deleted'} the weights of {versions} ({decimal(collected.bytes)}), "
+        f"{'Would delete' if dry_run else 'Deleted'} the weights of {checkpoints} ({decimal(collected.bytes)}), "
         f"and {counted(collected.leftovers, 'leftover')}."
     )

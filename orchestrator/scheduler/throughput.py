@@ -1,4 +1,4 @@
-"""What an example costs each stage: measured from its versions, and until then guessed from its arithmetic."""
+"""Estimates the training time of an example in each stage."""
 
 import statistics
 from collections import deque
@@ -15,8 +15,9 @@ _MIN_TIMED_STEPS = 10
 
 
 class ThroughputEstimator:
+    """Times each stage by its recent checkpoints. Until it has any, its forward `flops` an example give a guess."""
+
     def __init__(self, config: Cascade, flops: Mapping[str, int]) -> None:
-        """`flops` has the cost of an example's forward pass, for the stages whose cost is known."""
         self._config = config
         usual = statistics.geometric_mean(flops.values()) if flops else _FLOPS_OF_AN_UNKNOWN_MODEL
         self._flops = {stage.name: flops.get(stage.name, usual) for stage in config.stages}
@@ -27,11 +28,8 @@ class ThroughputEstimator:
 
     def note(self, version: Version) -> None:
         steps = version.step - version.from_step
-        if (
-            version.kind != "train"
-            or version.train_seconds <= 0
-            or (version.round is None and steps < _MIN_TIMED_STEPS)
-        ):
+        is_too_short = version.round is None and steps < _MIN_TIMED_STEPS
+        if version.kind != "train" or version.train_seconds <= 0 or is_too_short:
             return
         local_batch_size = version.local_batch_size(self._config.stage(version.stage).batch_size)
         recent = self._measured.setdefault(version.stage, deque(maxlen=_RECENT_JOBS))

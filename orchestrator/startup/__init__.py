@@ -1,1 +1,1 @@
-"""Everything that `train` checks and resolves before it writes to the store."""
+"""Checks and resolves all that `train` can before it writes to the store."""

@@ -1,7 +1,8 @@
-"""How a config differs from the one that a run was trained with, and whether its weights can take that."""
+"""Compares a config with the one that a run was trained with, and refuses changes that it cannot apply."""
 
 import json
 import math
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,7 +15,7 @@ from workers.store import RunStore
 
 # No trained stage can change these. Its model and its `Stage` name further keys.
 _FIXED_KEYS = ("model.kind", "diffusion.objective", "diffusion.prediction", "diffusion.schedule", "optimizer.kind")
-# These act through training steps alone.
+# A change to these keys has an effect only on a stage that has steps left.
 _RUN_KEYS_FOR_STEPS = ("seed", "text.max_tokens", "text.lowercase", "data.flip")
 _STAGE_KEYS_FOR_STEPS = ("optimizer", "ema", "diffusion", "batch_size", "crop_size", "curriculum", "model.dropout")
 
@@ -31,6 +32,7 @@ def _flatten(value: Any, key: str = "") -> dict[str, Any]:
 
 
 def _flat_config(config: Cascade) -> dict[str, Any]:
+    """Returns the config's values by dotted key, such as `stages.base.steps`."""
     values = config.model_dump(mode="json")
     for stage in values["stages"]:
         if inherited := stage["model"].pop("inherited", None):  # a subclass's options, with their presets filled in
@@ -46,16 +48,13 @@ def describe_changes(before: Cascade, after: Cascade) -> list[str]:
     old, new = _flat_config(before), _flat_config(after)
     old_names, new_names = ([stage.name for stage in config.stages] for config in (before, after))
     changes = [f"stage '{name}' added" for name in new_names if name not in old_names]
-    changes += [f"stage '{name}' left out (its versions stay)" for name in old_names if name not in new_names]
-    changes += [
-        f"{key} {_as_json(old[key])} -> {_as_json(new[key])}" for key in new if old.get(key, new[key]) != new[key]
-    ]
+    changes += [f"stage '{name}' left out (its checkpoints stay)" for name in old_names if name not in new_names]
+    changed = [key for key in new if key in old and old[key] != new[key]]
+    changes += [f"{key} {_as_json(old[key])} -> {_as_json(new[key])}" for key in changed]
     # A stage's data and a validation source hold only the keys that were given.
     sections = {key.rpartition(".")[0] for key in old} & {key.rpartition(".")[0] for key in new}
     for key in sorted(key for key in old.keys() ^ new.keys() if key.rpartition(".")[0] in sections):
-        if any(part in key for part in (".data.", ".options.", ".unet.", ".needs.")) or key.startswith(
-            "data.validation."
-        ):
+        if re.search(r"\.(data|options|unet|needs)\.|^data\.validation\.", key):
             changes.append(f"{key} set to {_as_json(new[key])}" if key in new else f"{key} removed")
     for keys, others, word in ((new, old, "off"), (old, new, "on")):  # a section that is null on one side
         changes += [f"{key} turned {word}" for key in keys if any(k.startswith(f"{key}.") for k in others)]
@@ -71,20 +70,23 @@ def check_resumable(
 ) -> None:
     """Refuses a change that a trained stage cannot take. `own_keys` are the `fixed_keys` of custom stages."""
     for name, version in latest.items():
-        if version and (trained := store.start(version.start)):
-            for key, was, now in _conflicts(name, trained, config, encoder, own_keys.get(name, ())):
-                hint = " A stage upsamples the one before it in the list." if key.endswith(".upsamples") else ""
-                raise UsageError(
-                    f"{key}: is {_as_json(now)}, but stage '{name}' was trained to step {version.step:,} with "
-                    f"{_as_json(was)}, and its saved state cannot take the change.{hint} Put the old value back, "
-                    "or train anew under another `store` or stage name."
-                )
-            _check_init_from(store, config, version, trained)
+        if version is None or (trained := store.start(version.start)) is None:
+            continue
+        if conflicts := _conflicts(name, trained, config, encoder, own_keys.get(name, ())):
+            key, was, now = conflicts[0]
+            hint = " A stage upsamples the one before it in the list." if key.endswith(".upsamples") else ""
+            raise UsageError(
+                f"{key}: is {_as_json(now)}, but stage '{name}' was trained to step {version.step:,} with "
+                f"{_as_json(was)}, and its saved state cannot take the change.{hint} Put the old value back, "
+                "or train anew under another `store` or stage name."
+            )
+        _check_init_from(store, config, version, trained)
 
 
 def _check_init_from(store: RunStore, config: Cascade, version: Version, trained: Start) -> None:
-    """`init_from` acts only on a stage without any checkpoint."""
-    name, first = version.stage, store.stage(version.stage).version(1)
+    """Refuses a new `init_from` for a stage that has a checkpoint, since it would be ignored."""
+    name = version.stage
+    first = store.stage(name).version(1)
     source = config.stage(name).init_from
     starts = filter(None, [trained, store.start(first.start) if first else None])
     if source is None or any(_has_source(start.config, config, name, source) for start in starts):
@@ -107,7 +109,7 @@ def _has_source(before: Cascade, config: Cascade, name: str, source: InitFrom) -
 
 
 def check_changes_take_effect(before: Cascade, after: Cascade, finished: Mapping[str, Version]) -> None:
-    """Refuses a change to training that reaches no stage with steps left. `finished` has the others' checkpoints."""
+    """Refuses a change to training that applies only to `finished` stages, which come with their checkpoints."""
     old, new = _flat_config(before), _flat_config(after)
     changed = {key for key in old.keys() | new.keys() if old.get(key) != new.get(key)}
     known = {stage.name for stage in before.stages}
@@ -127,17 +129,19 @@ def check_changes_take_effect(before: Cascade, after: Cascade, finished: Mapping
 
     # One edit under `defaults` changes the finished stages too.
     effective = {key for stage in after.stages if stage.name not in finished for key in changes_of(stage.name)}
-    for name in (name for name in finished if name in known):
-        for key in (key for short, key in changes_of(name).items() if short not in effective):
+    for name, version in finished.items():
+        key = next((key for short, key in changes_of(name).items() if short not in effective), None)
+        if key and name in known:
             raise UsageError(
-                f"{key}: is {_as_json(new.get(key))} in place of {_as_json(old.get(key))}, but stage '{name}' has ended "
-                f"at step {finished[name].step:,}, so that would change nothing. {MORE_STEPS}"
+                f"{key}: is {_as_json(new.get(key))} in place of {_as_json(old.get(key))}, but stage '{name}' has "
+                f"ended at step {version.step:,}, so that would change nothing. {MORE_STEPS}"
             )
 
 
 def _conflicts(
     name: str, trained: Start, config: Cascade, encoder: Encoder | None, own_keys: Collection[str]
 ) -> list[tuple[str, Any, Any]]:
+    """Returns the key, the old value and the new value of each change that the trained stage cannot take."""
     old, new = _flat_config(trained.config), _flat_config(config)
     fixed = [*_FIXED_KEYS, *own_keys, *config.stage(name).model.fixed_keys()]
     keys = [key if key == "data.channels" else f"stages.{name}.{key}" for key in fixed]
@@ -146,19 +150,15 @@ def _conflicts(
 
     if _input_of(trained.config, name) != _input_of(config, name):
         conflicts.append((f"stages.{name}.upsamples", _input_of(trained.config, name), _input_of(config, name)))
-    if config.stage(name).may_use_the_encoder and (trained.encoder and trained.encoder.revision) != (
-        encoder and encoder.revision
-    ):
-        was, now = (
-            e and (f"{e.source} at {e.revision[:8]}" if e.source else f"null, {e.dim} wide")
-            for e in (trained.encoder, encoder)
-        )
+    encoders = (trained.encoder, encoder)
+    if config.stage(name).may_use_the_encoder and len({e and e.revision for e in encoders}) > 1:
+        was, now = (e and (f"{e.source} at {e.revision[:8]}" if e.source else f"null, {e.dim} wide") for e in encoders)
         conflicts.append(("text.encoder", was, now))
     return conflicts
 
 
 def _agree(key: str, was: Any, now: Any) -> bool:
-    """imagen-pytorch lists a value for each UNet, and such a list grows with the cascade."""
+    """Compares two values. A list with an entry for each UNet, as imagen-pytorch has, may grow with the cascade."""
     if key.endswith(("pred_objectives", "noise_schedules")) and isinstance(was, list) and isinstance(now, list):
         return was == now[: len(was)]
     return bool(was == now)

@@ -34,7 +34,7 @@ def stages_with_other_data(
     store: RunStore, config: Config, previous: Start, dataset: Dataset, place: PreparedStore
 ) -> list[str]:
     """Returns the trained stages whose images have all been replaced, which is refused without `allow_new_data`."""
-    # Data that the last start took were checked then, or allowed.
+    # Data that the last start used were checked or allowed then.
     unchecked = [name for name in dataset.training if previous.dataset != dataset.id or name not in previous.plans]
     replaced = [name for name in unchecked if not _was_trained_on(store, config, name, dataset, place)]
     if replaced and not config.allow_new_data:
@@ -59,7 +59,7 @@ def _was_trained_on(store: RunStore, config: Config, name: str, dataset: Dataset
     try:
         old_place = PreparedStore.of(worker_config_of(store, trained, config))
         return StageImages(old_place, before, name).overlap(StageImages(place, dataset, name))
-    except (DamagedData, StoreError):  # the earlier pixels are gone, which leaves the paths to go by
+    except (DamagedData, StoreError):  # the earlier pixels are gone, so only the paths can be compared
         return not set(_paths(before, name)).isdisjoint(_paths(dataset, name))
 
 
@@ -72,12 +72,9 @@ def resolve_encoder_of(config: Config, previous: Start | None) -> Encoder | None
 
 
 def open_data_plan(
-    config: Config,
-    encoder: Encoder | None,
-    previous: Start | None,
-    limit: int | None = None,
+    config: Config, encoder: Encoder | None, previous: Start | None, limit: int | None = None
 ) -> DataPlan:
-    # For helpers on other machines.
+    # Preparation tasks on other machines need this machine's credentials.
     credentials = credential_variables(also=config.cluster.secrets)
     worker_config = WorkerConfig.of(config).model_copy(update={"credentials": credentials})
     return DataPlan(config.cascade(), worker_config, encoder, previous, limit=limit)

@@ -25,6 +25,8 @@ Versions = Mapping[str, Version | None]
 
 @dataclass(frozen=True)
 class Placement:
+    """A stage's worker group and threads. If it is `elastic`, the scheduler chooses its world size."""
+
     threads: int
     shape: GroupShape
     elastic: bool = False
@@ -32,12 +34,12 @@ class Placement:
 
 @dataclass(frozen=True)
 class RunPlan:
-    """A run from here on, on the devices that there are now."""
+    """The schedule of the rest of a run, on the devices that are available."""
 
     plans: dict[str, StagePlan]
-    """As configured. A stage's own plan ends where early stopping has cut it."""
+    """The plans as configured. Those in `stages` end where early stopping has cut them."""
     stages: list[scheduler.Stage]
-    """Those to train, at the shapes in which they begin."""
+    """The stages to train, with the world sizes at which they begin."""
     phases: list[Phase]
     throughput: ThroughputEstimator
 
@@ -45,7 +47,7 @@ class RunPlan:
 def place_stages(
     stages: Sequence[StageConfig], training: Sequence[str], resources: Resources, previous: Start | None
 ) -> dict[str, Placement]:
-    """A stage with `devices: auto` has one worker so far."""
+    """Returns each stage's placement. A stage with `devices: auto` gets one worker, and the scheduler adds more."""
     trained = {stage.name: stage for stage in stages if stage.name in training and resources.concurrent}
     workers = {name: 1 if stage.devices == "auto" else stage.devices for name, stage in trained.items()}
     on_gpus = resources.unit == "GPU" and resources.device != "mps"
@@ -54,14 +56,15 @@ def place_stages(
     if resources.unit == "GPU":
         concurrency = max(resources.gpus if elastic else min(concurrency, resources.gpus), 1)
     automatic = max(min(resources.cpus // concurrency, resources.node_cpus, _MAX_THREADS[resources.device]), 1)
-    if on_gpus and not resources.gpus:  # they have yet to be added
+    if on_gpus and not resources.gpus:  # the autoscaler has yet to add the GPU nodes
         automatic = _THREADS_FOR_AN_UNKNOWN_NODE
 
     placements = {}
     for stage in stages:
         recorded = previous.plans.get(stage.name) if previous else None
         threads = stage.threads if stage.threads != "auto" else (recorded and recorded.threads) or automatic
-        count, slots_each = workers.get(stage.name, 1), 1
+        count = workers.get(stage.name, 1)
+        slots_each = 1
         if resources.concurrent and resources.unit == "CPU":
             # More threads than cores are slow, but give the weights that were asked for.
             slots_each = max(min(threads, resources.node_cpus, resources.cpus // count), 1)
@@ -81,7 +84,7 @@ def plan_stage(
     position = position or Position()
     steps = stage.steps
     if steps is None:
-        # Counted from the examples already seen, which holds when the batch size has changed.
+        # Count from the examples already seen, which stays right when the batch size has changed.
         remaining = math.ceil(in_steps(stage.epochs) - Fraction(position.cursor - epoch_offset, stage.batch_size))
         steps = position.step + max(remaining, 0)
     return StagePlan(
@@ -100,7 +103,7 @@ def scheduled_stages(
     versions: Versions,
     early_stops: Sequence[EarlyStop],
 ) -> list[scheduler.Stage]:
-    """The stages as the scheduler sees them, on one worker each."""
+    """Returns the stages as the scheduler sees them, on one worker each."""
     ends = early_ends(config, plans, early_stops)
     return [
         scheduler.Stage(
@@ -130,6 +133,8 @@ def look_ahead(
     epoch_offsets: Mapping[str, int] = {},
     flops: Mapping[str, int] = {},
 ) -> RunPlan:
+    """Plans the rest of the stages in `names`: their lengths, their world sizes and the order of their jobs."""
+
     def plan(stage: StageConfig, placement: Placement) -> StagePlan:
         name = stage.name
         return plan_stage(stage, placement, examples[name], versions[name], epoch_offsets.get(name, 0))
@@ -174,8 +179,8 @@ def _check_after(stages: Sequence[scheduler.Stage], all_stages: Sequence[schedul
 def _fix_world_sizes(
     stages: Sequence[scheduler.Stage], versions: Versions, previous: Start | None, pools: Sequence[Pool]
 ) -> None:
-    """The number of workers changes the rounding, so a deterministic run divides its GPUs once."""
-    pools = [replace(pool, lent={}) for pool in pools]  # what other jobs hold just now must not decide for good
+    """Divides a deterministic run's GPUs once and for all, because the world size changes the rounding."""
+    pools = [replace(pool, lent={}) for pool in pools]  # ignore what other jobs hold, which is temporary
     divided_before = previous and previous.backend == "ray" and previous.config.deterministic
     for stage in stages:
         if stage.elastic and divided_before and (version := versions[stage.name]):
@@ -188,8 +193,9 @@ def _fix_world_sizes(
 
 
 def previewed_round(store: RunStore, start: Start, stages: Sequence[scheduler.Stage]) -> int:
-    """Counts the current round as previewed only if the last preview shows all of it."""
-    round_, preview = scheduler.current_round(stages), store.preview()
+    """Returns the last round with a preview. The current one counts only if the preview shows all of it."""
+    round_ = scheduler.current_round(stages)
+    preview = store.preview()
     shown = preview.steps if preview else {}
     drawing = [stage for stage in stages if stage.name not in start.without_samples]
     complete = all(shown.get(stage.name, 0) >= stage.end_of_round(round_) for stage in drawing)

@@ -1,4 +1,4 @@
-"""All that `train` can learn and check before it writes anything."""
+"""Reads and checks all that `train` can before it writes anything."""
 
 import functools
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from orchestrator import scheduler
 from orchestrator.backends import Resources
-from orchestrator.scheduler import Pool
+from orchestrator.scheduler import GroupShape, Pool
 from orchestrator.startup import provenance
 from orchestrator.startup.config_diff import MORE_STEPS, check_changes_take_effect, check_resumable, describe_changes
 from orchestrator.startup.data import (
@@ -19,7 +19,7 @@ from orchestrator.startup.data import (
     resolve_encoder_of,
     stages_with_other_data,
 )
-from orchestrator.startup.placement import RunPlan, look_ahead, previewed_round, scheduled_stages
+from orchestrator.startup.placement import Placement, RunPlan, look_ahead, plan_stage, previewed_round, scheduled_stages
 from orchestrator.startup.user_code import CodeInfo, inspect_code, with_inherited_models
 from orchestrator.status.early_stopping import stored_early_stops
 from schemas.config.evaluation import TRAINING_SET, kind_of_score
@@ -41,12 +41,18 @@ from workers.weights.init_from import InitialWeights
 
 
 class Preflight:
+    """A config, checked against its store, with the point at which each stage resumes.
+
+    `names` are the stages to train, `latest` has each stage's checkpoint, and `previous` is the last `Start` record.
+    The caller must close `data`.
+    """
+
     def __init__(self, config: Config, only: Sequence[str] | None) -> None:
         chosen = {config.stage(name).name for name in ([only] if isinstance(only, str) else only or ())}
         self.code = code_of(config)
         self.names = [stage.name for stage in config.stages if stage.name in chosen or not chosen]
 
-        # A store that has never answered is more likely mistyped than down, so this first look is impatient.
+        # A store that has never answered is more likely mistyped than down, so the first timeout is short.
         brief = min(config.retry_for, INTERACTIVE_RETRY_SECONDS)
         RunStore.at(config.store, config.storage_options, retry_for=brief).check_usable()
         self.store = RunStore.at(config.store, config.storage_options, retry_for=config.retry_for)
@@ -59,15 +65,11 @@ class Preflight:
         self.data = open_data_plan(config, self.encoder, self.previous)
         heads = {stage.name: self.store.stage(stage.name).head() for stage in config.stages}
         early_stops = stored_early_stops(self.store, self.cascade, {name: head.version for name, head in heads.items()})
-        halted = {
-            stage.name
-            for stage in config.stages
-            for early_stop in early_stops
-            if early_stop.whole_run or early_stop.stage == stage.name
-        }
-        standings = {s.name: self._resume_point(s, heads[s.name], halted=s.name in halted) for s in config.stages}
-        self.last_numbers = {name: number for name, (number, _) in standings.items()}
-        self.latest = {name: version for name, (_, version) in standings.items()}
+        self.last_numbers: dict[str, int] = {}
+        self.latest: dict[str, Version | None] = {}
+        for name, head in heads.items():
+            stopped = any(stop.whole_run or stop.stage == name for stop in early_stops)
+            self.last_numbers[name], self.latest[name] = self._resume_point(config.stage(name), head, stopped=stopped)
         check_resumable(self.store, self.cascade, self.encoder, self.latest)
         self.early_stops = stored_early_stops(self.store, self.cascade, self.latest)
         for name in self.names:
@@ -76,7 +78,7 @@ class Preflight:
 
     @functools.cached_property
     def _specs(self) -> list[StageSpec]:
-        """The stages as far as they are known before the data and the devices are."""
+        """The stages' specs, with placeholders for what depends on the data and the devices."""
         plans = {
             s.name: StagePlan(steps=s.steps or 1, steps_per_job=1, devices=1, threads=1) for s in self.config.stages
         }
@@ -97,9 +99,14 @@ class Preflight:
         check_resumable(self.store, self.cascade, self.encoder, with_keys, info.fixed_keys)
         return info
 
+    @property
+    def own_examples(self) -> dict[str, int]:
+        """The length of each stage's `dataset`, for the stages that have one."""
+        return self._code_info.own_examples
+
     def examples(self, dataset: Dataset | None = None) -> dict[str, int]:
-        """How many each stage trains on: a guess, until the data are prepared."""
-        return self._code_info.own_examples | (dataset or self.data).examples()
+        """Returns the number of each stage's training examples, which is an estimate until the data are prepared."""
+        return self.own_examples | (dataset or self.data).examples()
 
     def _start_record(self, plans: dict[str, StagePlan], dataset: str, backend: str, device: DeviceKind) -> Start:
         sources = {module.path: digest(module.text) for module in self.code.modules.values()}
@@ -125,30 +132,30 @@ class Preflight:
         )
 
     def _pinned(self) -> dict[str, int]:
-        """With a stricter `keep` or other validation data, all checkpoints so far are left to `gc`."""
+        """Protects the checkpoints so far from all but `gc`, if `keep` is stricter or the validation data differ."""
         if self.previous is None:
             return {}
         pinned = dict(self.previous.pinned)
         for stage in (stage for stage in self.config.stages if self.latest[stage.name]):
             before = self.store.recorded_stage(stage.name, self.previous)
             is_stricter = before is None or not spares_as_much(stage.keep, before.keep)
-            if is_stricter or _validation_settings(self.previous.config, stage.name) != _validation_settings(
-                self.cascade, stage.name
-            ):
+            old, new = (_validation_settings(config, stage.name) for config in (self.previous.config, self.cascade))
+            if is_stricter or old != new:
                 pinned[stage.name] = self.last_numbers[stage.name]
         return pinned
 
     def new_start_record(self, plans: dict[str, StagePlan], dataset: str, backend: str, device: DeviceKind) -> Start:
-        """What the run is to record of this command."""
-        info = {"own_examples": self._code_info.own_examples, "without_samples": self._code_info.without_samples}
+        """Returns the `Start` record of this command, without storing it."""
+        info = {"own_examples": self.own_examples, "without_samples": self._code_info.without_samples}
         return self._start_record(plans, dataset, backend, device).model_copy(update=info)
 
-    def _resume_point(self, stage: StageConfig, head: Head, *, halted: bool) -> tuple[int, Version | None]:
+    def _resume_point(self, stage: StageConfig, head: Head, *, stopped: bool) -> tuple[int, Version | None]:
+        """Returns the stage's highest checkpoint number, and the checkpoint from which it resumes."""
         store = self.store.stage(stage.name)
         plan = self.previous.plans.get(stage.name) if self.previous else None
         steps = stage.steps or (plan.steps if plan else 0)
-        if head.version and (halted or head.version.step >= steps) and stage.name in self.names:
-            # No job will load a finished stage, so only this can find that its last version is damaged.
+        if head.version and (stopped or head.version.step >= steps) and stage.name in self.names:
+            # No job will load a finished stage, so only this can find that its last checkpoint is damaged.
             head, sound = store.load(store.check)
             return head.number, sound.version if sound else None
         return head.number, head.version
@@ -161,21 +168,15 @@ class Preflight:
         divides_gpus = is_elastic and len(self.names) > 1 and resources.concurrent and resources.unit == "GPU"
         flops = self.flops if trace or divides_gpus else {}
         offsets = epoch_offsets(self.store, self.previous, self.latest, examples) if self.previous else {}
-        return look_ahead(
-            self.cascade,
-            self.names,
-            examples,
-            self.latest,
-            self.previous,
-            resources,
-            pools,
-            self.early_stops,
-            offsets,
-            flops,
-        )
+        known = (self.cascade, self.names, examples, self.latest, self.previous)
+        return look_ahead(*known, resources, pools, self.early_stops, offsets, flops)
+
+    def single_worker_plans(self, examples: Mapping[str, int], threads: int) -> dict[str, StagePlan]:
+        alone = Placement(threads, GroupShape(1))
+        return {s.name: plan_stage(s, alone, examples[s.name], self.latest[s.name]) for s in self.config.stages}
 
     def check_changes(self, run_plan: RunPlan, dataset: Dataset) -> None:
-        """Refuses what was asked for and would not be done, as a new rate for a stage without steps left."""
+        """Refuses a change that would have no effect, such as a new learning rate for a finished stage."""
         if self.previous is None:
             return
         replaced_data = stages_with_other_data(self.store, self.config, self.previous, dataset, self.data.store)
@@ -188,7 +189,7 @@ class Preflight:
             )
 
     def paths_for_workers(self, *, prepared: bool) -> list[tuple[str, str]]:
-        """The local files that workers will read, with their config keys."""
+        """Returns the local files that workers will read, with their config keys."""
         paths = [] if prepared else paths_to_prepare(self.data)
         if self.encoder:
             paths.append(("text.encoder", self.encoder.source))
@@ -199,11 +200,13 @@ class Preflight:
 
     def check_validation_sets(self, dataset: Dataset) -> None:
         """Refuses to name a validation set that is not there, or to judge by one when nothing is held out."""
-        evaluation = self.config.evaluation
-        for name in self.names if evaluation else ():
-            stage, reference = self.config.stage(name), evaluation.reference if evaluation else TRAINING_SET
+        if (evaluation := self.config.evaluation) is None:
+            return
+        reference = evaluation.reference
+        for name in self.names:
+            stage = self.config.stage(name)
             sets = list(stage.dataset.validation if stage.dataset else dataset.held_out[name])
-            if evaluation and evaluation.metrics and stage.has_image_batches and reference not in (TRAINING_SET, *sets):
+            if evaluation.metrics and stage.has_image_batches and reference not in (TRAINING_SET, *sets):
                 remedy = suggest(reference, [TRAINING_SET, *sets])
                 raise UsageError(f"evaluation.reference: stage '{name}' has no set '{reference}'. {remedy}")
             for key, metric in stage.deciding_metrics().items():
@@ -222,6 +225,7 @@ class Preflight:
                 prepared_rows(data, stage, phase)
 
     def is_complete(self) -> bool:
+        """Returns whether the config is unchanged, and no step, evaluation or preview is left to do."""
         previous = self.previous
         if previous is None or previous.config.model_dump() != self.cascade.model_dump():
             return False
@@ -237,7 +241,7 @@ class Preflight:
             return False
         # More images make an epoch longer.
         in_epochs = any(self.config.stage(name).epochs for name in self.names)
-        if in_epochs and previous.own_examples != self._code_info.own_examples:
+        if in_epochs and previous.own_examples != self.own_examples:
             return False
         return not in_epochs or previous.dataset == (self.data.prepared and self.data.prepared.id)
 
@@ -246,9 +250,7 @@ def _validation_settings(config: Cascade, name: str) -> object:
     """Returns what a config says of a stage's validation data, for comparing it with another's."""
     if all(stage.name != name for stage in config.stages):
         return None
-    sources_of, dataset = config.sources_of(name), config.stage(name).dataset
-    return (
-        dataset.validation
-        if dataset
-        else (sources_of.share, [source.path for source in sources_of.validation.values()])
-    )
+    if dataset := config.stage(name).dataset:
+        return dataset.validation
+    sources = config.sources_of(name)
+    return sources.share, [source.path for source in sources.validation.values()]

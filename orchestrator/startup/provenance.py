@@ -1,4 +1,4 @@
-"""What a start records of its own circumstances."""
+"""Collects the command line, package versions and git commit for a `Start` record, without secrets."""
 
 import contextlib
 import importlib.metadata
@@ -18,7 +18,7 @@ from workers.io.credentials import hidden, secrets_in
 _PACKAGES = ("cascade-trainer", "torch", "diffusers", "transformers", "accelerate", "ray", "fsspec", "pillow")
 _COMMANDS = ("train", "import")
 _HARMLESS_OPTIONS = ("--backend", "--address", "--stage", "--max-time")
-_GIT_TIMEOUT_SECONDS = 5
+_GIT_TIMEOUT = 5  # seconds
 
 
 def secrets_of(config: Config) -> list[str]:
@@ -58,12 +58,10 @@ def versions() -> dict[str, str]:
 
 
 def git_commit(config: ConfigSource) -> str | None:
-    """It ends in `-dirty` if tracked files have changed."""
+    """Returns the commit of the config's folder, followed by `-dirty` if tracked files have changed."""
     folder = Path(config).parent if isinstance(config, str | os.PathLike) else Path()
     describe = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=64", "--exclude=*"]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        done = subprocess.run(
-            describe, cwd=folder, capture_output=True, text=True, timeout=_GIT_TIMEOUT_SECONDS, check=True
-        )
+        done = subprocess.run(describe, cwd=folder, capture_output=True, text=True, timeout=_GIT_TIMEOUT, check=True)
         return done.stdout.strip()
     return None

@@ -1,4 +1,4 @@
-"""What the driver learns from the user's code before training, and which code a stored run may execute."""
+"""Inspects the user's code before training, and decides which code a stored run may execute."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -27,7 +27,8 @@ def with_inherited_models(config: Config, code: Code, training: Sequence[str], s
 
     That gives such a stage the built-in defaults and checks. Only its code can tell, so loading a config does not.
     """
-    raw, previous = given_keys(config), store.latest_start()
+    raw = given_keys(config)
+    previous = store.latest_start()
     for stage, section in zip(config.stages, raw["stages"], strict=True):
         if not stage.model.runs_user_code:
             continue
@@ -52,7 +53,7 @@ def with_inherited_models(config: Config, code: Code, training: Sequence[str], s
 
 @dataclass
 class CodeInfo:
-    """What only the stages' and datasets' code can tell, by stage."""
+    """The facts about each stage that only its own code and its dataset's can tell."""
 
     own_examples: dict[str, int] = field(default_factory=dict)
     without_samples: list[str] = field(default_factory=list)

@@ -1,1 +1,1 @@
-"""What the store says about a run: each stage's state, its scores and a diagnosis. It needs no torch."""
+"""Reads each stage's state, scores and diagnosis from the store, without torch."""

@@ -1,4 +1,4 @@
-"""What a stage's measurements say about it, in plain words. Every verdict shows its numbers."""
+"""Diagnoses a stage from its losses and scores, in plain words. Every verdict shows its numbers."""
 
 import itertools
 from collections.abc import Sequence
@@ -41,13 +41,15 @@ _RECENT_CHECKPOINTS = 3
 
 
 class Verdict(BaseModel):
+    """One finding about a stage. Its `text` continues a sentence that begins with the stage's name."""
+
     kind: Kind
     text: str
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """A stage's curves in brief. Each checkpoint and each score sums up those before it, so few are read."""
+    """A summary of a stage's curves. Each checkpoint and score sums up the earlier ones, so few are read."""
 
     stage: StageConfig
     recent: Sequence[Version]
@@ -64,6 +66,10 @@ class Evidence:
         return score.value if score else None
 
     @property
+    def validation(self) -> Score | None:
+        return find_score(self.scores, "validation_loss")
+
+    @property
     def training_loss(self) -> float | None:
         return _training_loss(self.stage, self.recent)
 
@@ -71,22 +77,18 @@ class Evidence:
 def gather_evidence(
     store: RunStore, start: Start, name: str, latest: Version | None, scores: Sequence[Score], failure: Failure | None
 ) -> Evidence:
-    stage, best_loss = store.stage(name), None
+    stage = store.stage(name)
     recent = list(itertools.islice(stage.lineage(latest), _RECENT_CHECKPOINTS)) if latest else []
     config = start.config.stage(name)
-    if (
-        latest
-        and latest.best
-        and not config.loss_may_rise
-        and (best := stage.version(latest.best.version.number))
-        and _training_loss(config, [best])
-    ):
-        then, now = (
-            start if version.start == start.number else store.start(version.start) for version in (best, latest)
-        )
-        same = then and now and then.dataset == now.dataset
-        if same and then and now and then.config.stage(name).diffusion == now.config.stage(name).diffusion:
-            best_loss = latest.best.loss
+    best_loss = None
+    if latest and latest.best and not config.loss_may_rise:
+        best = stage.version(latest.best.version.number)
+        if best and _training_loss(config, [best]):
+            # Losses are comparable only on the same data and under the same diffusion settings.
+            then, now = (start if v.start == start.number else store.start(v.start) for v in (best, latest))
+            same = then and now and then.dataset == now.dataset
+            if same and then and now and then.config.stage(name).diffusion == now.config.stage(name).diffusion:
+                best_loss = latest.best.loss
     score = find_score(scores, "validation_loss")
     at_best_score = stage.version(score.standing.best.number) if score and score.standing else None
     return Evidence(config, recent, scores, best_loss, at_best_score, failure)
@@ -106,7 +108,7 @@ def diagnose(evidence: Evidence) -> list[Verdict]:
     elif evidence.recent or not verdicts:
         verdicts["untrained"] = _untrained(evidence)
         verdicts["stalled"] = None if verdicts["untrained"] else _stalled(evidence)
-    if not (verdicts.get("diverging") or verdicts.get("untrained")):  # such a stage would have both faults
+    if not (verdicts.get("diverging") or verdicts.get("untrained")):  # such a stage would fail both of these checks too
         verdicts["ignoring_captions"] = _ignoring_captions(evidence)
         verdicts["no_better_than_plain"] = _no_better_than_plain(evidence)
     verdicts["waiting_for_data"] = _waiting_for_data(evidence)
@@ -114,12 +116,13 @@ def diagnose(evidence: Evidence) -> list[Verdict]:
 
 
 def describe_divergence(evidence: Evidence) -> str | None:
-    """Returns the failure of a stage whose weights are ruined, with the way back."""
+    """Returns a message that says how to recover if the stage has diverged, and otherwise None."""
     if evidence.failure and evidence.failure.kind == "diverged":
         return evidence.failure.message
     if evidence.recent and (text := describe_blow_up(evidence.stage, evidence.recent[0])):
         return text
-    score, untrained = find_score(evidence.scores, "validation_loss"), evidence.value("untrained_loss")
+    score = evidence.validation
+    untrained = evidence.value("untrained_loss")
     if not score or not untrained or _overfitting(evidence):
         return None
     best = score.standing if score.standing and score.standing.best_value < untrained else None
@@ -161,21 +164,15 @@ def _training_loss(stage: StageConfig, versions: Sequence[Version]) -> float | N
     return None
 
 
-def _rate_bounds(stage: StageConfig) -> tuple[float, float]:
-    if stage.model.default_lr is None:
-        return _USUAL_RATES
-    return stage.model.default_lr / _UNUSUAL_FACTOR, stage.model.default_lr * _UNUSUAL_FACTOR
-
-
 def _advice_on_rate(evidence: Evidence) -> str | None:
-    """A rate that is too high and one that is too low can give the same flat curve, so this goes by the rate itself."""
-    stage, trend = evidence.stage, evidence.recent[0].trend
-    lowest, highest = _rate_bounds(stage)
-    usual = f", where {stage.model.default_lr:g} suits this model" if stage.model.default_lr else ""
-    if trend and trend.blow_up:
-        return (
-            f"Its loss blew up near step {trend.blow_up.step:,}, so lower `optimizer.lr` (now {stage.optimizer.lr:g})."
-        )
+    """Judges the learning rate by its value, since too high and too low a rate can give the same flat curve."""
+    stage = evidence.stage
+    lowest, highest = _USUAL_RATES
+    if (default := stage.model.default_lr) is not None:
+        lowest, highest = default / _UNUSUAL_FACTOR, default * _UNUSUAL_FACTOR
+    usual = f", where {default:g} suits this model" if default else ""
+    if (trend := evidence.recent[0].trend) and (blow_up := trend.blow_up):
+        return f"Its loss blew up near step {blow_up.step:,}, so lower `optimizer.lr` (now {stage.optimizer.lr:g})."
     if stage.optimizer.lr > highest:
         return f"Its `optimizer.lr` is {stage.optimizer.lr:g}{usual}: lower it."
     if stage.optimizer.lr < lowest:
@@ -184,7 +181,7 @@ def _advice_on_rate(evidence: Evidence) -> str | None:
 
 
 def _validation_rise(evidence: Evidence) -> str | None:
-    score = find_score(evidence.scores, "validation_loss")
+    score = evidence.validation
     if not (score and score.value is not None and (best := score.standing)):
         return None
     if score.value - best.best_value <= (_CLEAR_RISE - 1) * abs(best.best_value):
@@ -198,11 +195,11 @@ def _ema_lags(evidence: Evidence) -> bool:
 
 
 def _overfitting(evidence: Evidence) -> str | None:
-    score, loss, stage = find_score(evidence.scores, "validation_loss"), evidence.training_loss, evidence.stage
+    score, loss, stage = evidence.validation, evidence.training_loss, evidence.stage
     if score is None or score.value is None or score.data == TRAINING_SET or loss is None:
         return None
     then = _training_loss(stage, [evidence.at_best_score]) if evidence.at_best_score else None
-    # Where the best is too early to have a training loss, it is the gap between the two that tells.
+    # If the best checkpoint is too early to have a training loss, compare the training and validation losses.
     has_not_risen = _CLEAR_RISE * loss < score.value if then is None else loss - then <= (_CLEAR_RISE - 1) * abs(then)
     if (rise := _validation_rise(evidence)) and has_not_risen:
         went = f"is {loss:.4g}" if then is None else f"went from {then:.4g} to {loss:.4g}"
@@ -210,7 +207,7 @@ def _overfitting(evidence: Evidence) -> str | None:
             f"is overfitting: {rise}, while its training loss {went}. Sample with `--at best`. To do better, add "
             "data; `early_stopping` ends a run at this point."
         )
-    # It may have learnt its images by heart before the first validation.
+    # The model may have memorised its images before the first validation.
     untrained = evidence.value("untrained_loss")
     if untrained and score.value >= _UNTRAINED_SHARE * untrained and 2 * loss < score.value:
         if stage.diffusion.min_snr_gamma or _ema_lags(evidence):  # either would explain the gap
@@ -269,7 +266,7 @@ def _stalled(evidence: Evidence) -> str | None:
 
 
 def _ignoring_captions(evidence: Evidence) -> str | None:
-    """An upsampler needs no caption: its input already shows the subject."""
+    """Upsamplers are exempt from this verdict, because their input already shows the subject."""
     gap = find_score(evidence.scores, "caption_gap")
     if evidence.stage.upsamples or gap is None or gap.value is None or gap.error is None:
         return None
@@ -285,7 +282,8 @@ def _no_better_than_plain(evidence: Evidence) -> str | None:
     own, averaged, plain = (evidence.value(name) for name in ("psnr", "psnr_averaged", "psnr_plain"))
     if own is None or averaged is None or plain is None or max(own, averaged) > plain:
         return None
-    # Well-invented detail at most doubles a sample's error. The mean of two has half of it, which tells what is left.
+    # Plausible invented detail at most doubles a sample's squared error, and the mean of two samples halves that
+    # part. So `2 * two - one` is the error without the invented detail.
     one, two, bicubic = (10 ** (-decibels / 10) for decibels in (own, averaged, plain))
     if 2 * two - one < bicubic and one < 2 * bicubic:
         return None
@@ -301,11 +299,9 @@ def _waiting_for_data(evidence: Evidence) -> str | None:
     waited, seconds = sum(v.data_seconds or 0 for v in timed), sum(v.train_seconds for v in timed)
     if waited < max(_WAITING_SHARE * seconds, _MIN_SECONDS_WAITED):
         return None
-    remedy = (
-        "`dataset.workers`"
-        if evidence.stage.dataset
-        else "`data.cache_size`, or keep `data.prepared` nearer to the workers"
-    )
+    remedy = "`data.cache_size`, or keep `data.prepared` nearer to the workers"
+    if evidence.stage.dataset:
+        remedy = "`dataset.workers`"
     return (
         f"is waiting for data: for {waited:,.0f} of its last {seconds:,.0f} seconds of training "
         f"({waited / seconds:.0%}). Raise {remedy}."

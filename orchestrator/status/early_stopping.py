@@ -1,4 +1,4 @@
-"""Early stopping. It follows from the stored scores and the config alone, so more patience lets a run go on."""
+"""Derives early stopping from the stored scores and the config alone, so more patience lets a run go on."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from workers.store.scores import latest_evaluation
 
 @dataclass(frozen=True)
 class EarlyStop:
+    """A decision to stop `stage`, or the whole run, after the evaluation at `step`."""
+
     stage: str
     step: int
     whole_run: bool
@@ -47,16 +49,16 @@ def stored_early_stops(store: RunStore, config: Cascade, latest: Mapping[str, Ve
 def early_ends(
     config: Cascade, plans: Mapping[str, StagePlan], early_stops: Iterable[EarlyStop]
 ) -> dict[str, tuple[int, EarlyStop]]:
-    """The last step of each stage that a halt cuts short. A halt of the run ends all stages with the same round."""
+    """Returns the last step of each stage that is cut short. A stop of the run ends all with the same round."""
     ends: dict[str, tuple[int, EarlyStop]] = {}
     for early_stop in early_stops:
         round_ = rounds_before(config, plans, early_stop.stage) + plans[early_stop.stage].rounds_done(early_stop.step)
-        for name in plans if early_stop.whole_run else ():
-            step = plans[name].end_of_round(max(round_ - rounds_before(config, plans, name), 0))
-            if name != early_stop.stage and step < ends.get(name, (plans[name].steps,))[0]:
+        for name in plans if early_stop.whole_run else [early_stop.stage]:
+            step = early_stop.step
+            if name != early_stop.stage:
+                step = plans[name].end_of_round(max(round_ - rounds_before(config, plans, name), 0))
+            if step < (ends[name][0] if name in ends else plans[name].steps):
                 ends[name] = step, early_stop
-        if early_stop.step < ends.get(early_stop.stage, (plans[early_stop.stage].steps,))[0]:
-            ends[early_stop.stage] = early_stop.step, early_stop
     return ends
 
 

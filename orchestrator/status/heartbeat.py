@@ -20,6 +20,8 @@ _STALE_SECONDS = 60
 
 
 class StageNews(NamedTuple):
+    """What a stage is doing, as its heartbeat reports it."""
+
     state: StageState
     failure: Failure | None
     waiting_for: str | None
@@ -40,7 +42,7 @@ def is_alive(heartbeat: Heartbeat) -> bool:
 
 
 class Heartbeats:
-    """Writes from a thread of its own, so that a slow store never holds up the driver."""
+    """Writes the heartbeats from a background thread, so that a slow store never holds up the driver."""
 
     def __init__(self, store: RunStore) -> None:
         self._store = store

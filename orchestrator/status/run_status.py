@@ -1,4 +1,4 @@
-"""Where each stage of a run stands, from the store alone."""
+"""Computes the status of each stage from the store alone."""
 
 import functools
 from typing import get_args
@@ -17,20 +17,22 @@ from workers.store.scores import latest_evaluation
 
 
 class StageStatus(BaseModel):
+    """A stage's progress, scores and diagnosis. Its fields are the keys of `status --json`."""
+
     name: str
     step: int
-    """The step of its latest published version."""
+    """The step of its latest checkpoint."""
     steps: int | None
-    """Unknown while a stage measured in epochs waits for its data to be prepared."""
+    """This is None while a stage measured in epochs waits for its data to be prepared."""
     state: StageState
     loss: float | None = None
     error: str | None = None
     waiting_for: str | None = None
-    """What a waiting stage lacks, if it is more than its turn."""
+    """What the stage waits for, unless that is only its turn."""
     stopped_early: str | None = None
-    """Why it is done before its `steps`."""
+    """The reason why it is done before its `steps`."""
     scores: list[StageScore] = []
-    """The latest of each."""
+    """The latest value of each score."""
     diagnosis: list[Verdict] = []
 
     def without_a_verdict(self) -> str:
@@ -50,7 +52,9 @@ def _stage_status(
     store: RunStore, start: Start, name: str, version: Version | None, early_end: tuple[int, EarlyStop] | None
 ) -> StageStatus:
     stage = store.stage(name)
-    heartbeat, step, steps = stage.heartbeat(), version.step if version else 0, start.plans[name].steps
+    heartbeat = stage.heartbeat()
+    step = version.step if version else 0
+    steps = start.plans[name].steps
     state: StageState
     if step >= (early_end[0] if early_end else steps):
         state = "done"

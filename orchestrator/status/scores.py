@@ -1,4 +1,4 @@
-"""Scores as people and their scripts see them."""
+"""Presents stored scores to users, as records and as text."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -9,6 +9,8 @@ _DETAILS = ("untrained_loss", "psnr_averaged")
 
 
 class StageScore(Figure):
+    """A score of a stage at one step, with the best value so far."""
+
     stage: str
     step: int
     best_step: int | None = None
@@ -23,18 +25,18 @@ class StageScore(Figure):
             return "not finite"
         if self.name == "caption_gap":
             return f"{value:+.2%}"
-        return (
-            f"{value:.1f} dB" if self.name.startswith("psnr") else f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
-        )
+        if self.name.startswith("psnr"):
+            return f"{value:.1f} dB"
+        return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
 
     def best(self) -> str:
         if self.best_step is None:
             return ""
-        return (
-            f"{self.figure(self.best_value)} at {self.best_step:,}{' (not kept)' if self.best_is_kept is False else ''}"
-        )
+        deleted = " (not kept)" if self.best_is_kept is False else ""
+        return f"{self.figure(self.best_value)} at {self.best_step:,}{deleted}"
 
     def behind(self) -> str:
+        """Describes the examples on which the score was measured."""
         if self.network:
             return f"{self.count:,} samples against {self.reference_count:,} of {self.data}, {self.network}"
         return f"{self.count:,} {'images' if self.name.startswith('psnr') else 'draws'} of {self.data}"
@@ -61,7 +63,7 @@ def headlines(scores: Iterable[StageScore]) -> list[StageScore]:
 
 
 def in_one_line(stage: str, step: int, scores: Sequence[Score]) -> str:
-    """Those of the first set."""
+    """Formats the main scores on the first validation set as one line of the log."""
     shown = headlines(stage_scores(stage, step, (score for score in scores if score is find_score(scores, score.name))))
     behind = [f"({score.behind()})" for score in shown[:1] if score.network]
     return "  ".join([stage, f"step {step:,}", *(f"{s.name} {s.figure(s.value)}" for s in shown), *behind])

@@ -1,4 +1,4 @@
-"""`cascade data` and `cascade prepare`, as a user runs them."""
+"""Tests `cascade data` and `cascade prepare` as a user runs them."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from tests.workers.data.support import LAYOUTS, folder_of, number_of, png, prepa
 
 
 @pytest.fixture
-def mixed_bag(config, tmp_path):
+def mixed_data(config, tmp_path):
     files = {
         f"train/{n}.{end}": c
         for n in range(4)
@@ -36,9 +36,9 @@ def mixed_bag(config, tmp_path):
     return write_config(tmp_path / "data/cascade.yaml", config)
 
 
-def test_data_reports_dumps_and_draws(mixed_bag, tmp_path):
+def test_data_reports_dumps_and_draws(mixed_data, tmp_path):
     dump = tmp_path / "data/dump"
-    report = json.loads(cascade("data", mixed_bag, "--json", "--dump", dump).stdout)
+    report = json.loads(cascade("data", mixed_data, "--json", "--dump", dump).stdout)
     assert (report["layout"], report["examples"]) == ("sidecar", 5)
     assert report["splits"] == {"train": 4, "validation": 1, "test": 1}
     assert report["skipped"] == [
@@ -60,11 +60,11 @@ def test_data_reports_dumps_and_draws(mixed_bag, tmp_path):
         read(tmp_path / "data", caption_lines="alternatives").pairs,
     )
 
-    again = cascade("data", mixed_bag, "--set", "data.max_unusable=0.1", "--set", "text=null")
+    again = cascade("data", mixed_data, "--set", "data.max_unusable=0.1", "--set", "text=null")
     assert re.search(r"Data: 6 images, 1 more in a test split.*\(sidecar\)", again.stdout)
     assert re.search(r"train/bad\.png +empty file", again.stdout)
     assert "Training would be refused" in again.stderr
-    assert "is not empty" in cascade("data", mixed_bag, "--set", "text=null", "--dump", tmp_path, expect=2).stderr
+    assert "is not empty" in cascade("data", mixed_data, "--set", "text=null", "--dump", tmp_path, expect=2).stderr
 
 
 def test_init_takes_any_layout(tmp_path):
@@ -72,7 +72,7 @@ def test_init_takes_any_layout(tmp_path):
     assert "6 images of about 8 px (coco)" in cascade("init", archive, "--out", tmp_path / "c.yaml").stdout
 
 
-def test_prepare_survives_a_kill_a_stop_and_a_rival(config, tmp_path, launch):
+def test_prepare_survives_a_kill_a_stop_and_a_concurrent_command(config, tmp_path, launch):
     files = {f"{number:05d}.png": png(number) for number in range(6000)}
     config = changed(
         config, text=None, data__path=folder_of(tmp_path / "data", files), data__prepared=tmp_path / "shared"

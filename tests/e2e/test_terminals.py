@@ -1,4 +1,4 @@
-"""What becomes of a run when its terminal or its log goes away."""
+"""Tests what happens to a run when its terminal or its log goes away."""
 
 import os
 import signal

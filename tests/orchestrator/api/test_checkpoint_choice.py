@@ -1,4 +1,4 @@
-"""Early stopping, keeping the best, and choosing among the weights."""
+"""Tests early stopping, keeping the best checkpoint, and the options that choose among checkpoints."""
 
 import json
 import shutil
@@ -23,7 +23,7 @@ from workers.store.retention import collect_garbage
 
 @pytest.fixture
 def scripted(config, monkeypatch):
-    """A config of one step a round, whose validation loss is lowest at step 3."""
+    """Returns a config of one step a round, whose validation loss is lowest at step 3."""
 
     def scores(context, *_):
         step = context.weights[context.stage].version.step
@@ -84,7 +84,7 @@ def test_one_stage_can_stop_the_run_and_a_resumed_run_catches_up_with_it(scripte
     assert [(s.step, s.state) for s in train(config).status()] == [(4, "done"), (8, "done")]
 
 
-def test_versions_that_wait_for_a_score_keep_their_weights(scripted):
+def test_checkpoints_that_wait_for_a_score_keep_their_weights(scripted):
     config = base_only(scripted, defaults__steps=6, defaults__keep={"last": "all"}, evaluation__every=2)
     train(config)
     for number in (2, 4, 6):
@@ -95,7 +95,7 @@ def test_versions_that_wait_for_a_score_keep_their_weights(scripted):
     assert list(stored_scores(config["store"])) == [4, 6]
 
 
-def test_an_average_is_the_mean_of_the_last_versions(evaluated, tmp_path):
+def test_an_average_is_the_mean_of_the_last_checkpoints(evaluated, tmp_path):
     load(evaluated).export(tmp_path, average=3)
     versions = [load_file(blob_file(evaluated["store"], number, "ema")) for number in (1, 2, 3)]
     expected = {name: sum(version[name] for version in versions) / 3 for name in versions[0]}
@@ -146,7 +146,7 @@ def test_a_metric_that_would_never_come_is_refused(scripted, overrides, message)
         train(changed(scripted, **overrides))
 
 
-def test_a_version_that_gives_no_numbers_leaves_the_best_in_place(config, monkeypatch):
+def test_a_checkpoint_that_gives_no_numbers_leaves_the_best_in_place(config, monkeypatch):
     losses = DiffusionStage.denoising_errors
     evaluation = {"validation_examples": 4, "psnr_images": 1}
     config = changed(config, defaults__steps_per_job=1, data__validation=0.3, evaluation=evaluation)
@@ -172,7 +172,7 @@ def test_an_evaluation_that_no_start_finishes_is_given_up(scripted, capsys):
     assert len(RunStore.at(config["store"]).start_numbers()) == 2
 
 
-def test_damage_to_the_last_version_of_a_stopped_stage_is_repaired(scripted):
+def test_damage_to_the_last_checkpoint_of_a_stopped_stage_is_repaired(scripted):
     config = base_only(scripted, defaults__early_stopping={"patience": 1})
     train(config)
     damage(blob_file(config["store"], 4))

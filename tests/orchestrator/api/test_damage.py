@@ -1,4 +1,4 @@
-"""Damage, `verify`, `rollback` and `gc`, on real runs."""
+"""Tests damaged checkpoints, `verify`, `rollback` and `gc` on real runs."""
 
 import json
 import re
@@ -27,7 +27,7 @@ from workers.store.rollback import roll_back
 
 @pytest.fixture
 def finished(trained, tmp_path):
-    """A copy of the finished run, whose stages have versions at steps 10 and 20."""
+    """Returns a copy of the finished run, whose stages have checkpoints at steps 10 and 20."""
     return copied_run(trained, tmp_path / "run")
 
 
@@ -51,7 +51,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("harm", DAMAGE.values(), ids=DAMAGE)
-def test_a_damaged_last_version_is_found_and_trained_again_to_the_same_weights(finished, trained, harm, capsys):
+def test_a_damaged_last_checkpoint_is_found_and_trained_again_to_the_same_weights(finished, trained, harm, capsys):
     harm(finished["store"])
     assert not load(finished).verify().ok
     train(finished)
@@ -72,7 +72,7 @@ def test_a_job_falls_back_in_the_middle_of_a_run_under_a_new_number(config, trai
     assert checksums(config["store"])["base"] == checksums(trained["store"])["base"]
 
 
-def test_a_stage_with_no_whole_version_is_not_silently_begun_again(finished):
+def test_a_stage_with_no_undamaged_checkpoint_is_not_silently_begun_again(finished):
     for number in (1, 2):
         damage(blob_file(finished["store"], number))
     before = files_of(finished["store"])
@@ -81,7 +81,7 @@ def test_a_stage_with_no_whole_version_is_not_silently_begun_again(finished):
     assert files_of(finished["store"]) == before
 
 
-def test_a_damaged_first_version_costs_one_job(config, trained):
+def test_a_damaged_first_checkpoint_costs_one_job(config, trained):
     config = base_only(config, defaults__steps_per_job=10)
     train(changed(config, defaults__steps=10))
     damage(blob_file(config["store"], 1))
@@ -143,7 +143,7 @@ def test_a_rollback_destroys_nothing_can_be_undone_and_leads_to_the_same_weights
     [
         ({}, "Say what to roll back"),
         ({"step": 7}, r"no weights for step 7. It has them for version 1 \(step 10\), version 2"),
-        ({"version": 1}, "Version 1 of 'sr' is damaged"),
+        ({"version": 1}, "Checkpoint 1 of 'sr' is damaged"),
         ({"version": 1, "step": 10}, "not both"),
     ],
 )

@@ -15,7 +15,7 @@ from workers.store import RunStore
 
 @pytest.fixture
 def measured(monkeypatch):
-    """The steps that were validated. Their losses are made lowest at step 2, and their basis is left as it is."""
+    """Returns the steps that were validated. It makes the loss lowest at step 2, and leaves each score's basis."""
     scores, steps = validation.scores, []
 
     def lowest_at_2(context, *arguments):
@@ -29,7 +29,7 @@ def measured(monkeypatch):
 
 @pytest.fixture
 def project(config, tmp_path, measured):
-    """Six checkpoints, under the default `keep`."""
+    """Returns a run of six checkpoints, under the default `keep`."""
     config = base_only(config, data__path=write_images(tmp_path / "data"), data__validation=0.3, text=None)
     config = changed(config, defaults__steps=6, defaults__steps_per_job=1, evaluation={"validation_examples": 4})
     train(config)

@@ -55,7 +55,7 @@ def test_init_from_an_export_gets_the_check_that_a_store_gets(trained, config, t
 
 @pytest.fixture
 def project(trained, data, tmp_path):
-    """The finished run's config, with a copy of its data."""
+    """Returns the finished run's config, with a copy of its data."""
     write_images(shutil.copytree(data, tmp_path / "data") / "more", count=2)
     return write_config(tmp_path / "cascade.yaml", changed(trained, data__path=tmp_path / "data"))
 

@@ -18,7 +18,7 @@ def plan(config, tmp_path, *options):
     return CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
-def test_a_plan_foresees_the_run_and_writes_nothing(trained, tmp_path):
+def test_a_plan_predicts_the_run_and_writes_nothing(trained, tmp_path):
     made = json.loads(plan(changed(trained, store=tmp_path / "new"), tmp_path, "--json").stdout)
     assert not (tmp_path / "new").exists()
     for needs in made["stages"]:
@@ -31,7 +31,7 @@ def test_a_plan_foresees_the_run_and_writes_nothing(trained, tmp_path):
     assert "Every stage has reached its steps" in plan(trained, tmp_path).stdout
 
 
-def test_a_plan_foresees_the_disk_of_the_data(config, tmp_path):
+def test_a_plan_predicts_the_disk_of_the_data(config, tmp_path):
     def disk(**changes):
         return json.loads(plan(changed(config, **changes), tmp_path, "--json").stdout)["data"]
 

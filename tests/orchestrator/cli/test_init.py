@@ -1,4 +1,4 @@
-"""`init` settles how the data are read, and says so."""
+"""`init` chooses how the data are read, and says so."""
 
 import os
 import pty

@@ -26,7 +26,7 @@ class Subclass(DiffusionStage):
 
 
 def write_others(folder, count=24):
-    """Under the same names as `write_images` gives."""
+    """Writes other images under the names that `write_images` uses."""
     folder.mkdir(parents=True, exist_ok=True)
     for number, pixels in enumerate(np.random.default_rng(1).integers(0, 256, (count, 16, 16, 3), dtype=np.uint8)):
         Image.fromarray(pixels).save(folder / f"{number:03d}.png")

@@ -3,14 +3,13 @@ from dataclasses import replace
 import pytest
 
 from orchestrator.backends import Resources, local_pool
-from orchestrator.console.progress import StageRow, seconds_left
 from orchestrator.driver.capacity import check_stages_fit
 from orchestrator.scheduler import GroupShape
 from orchestrator.scheduler.resources import SLOTS
 from orchestrator.startup.placement import Placement, look_ahead, plan_stage
 from schemas.config.loading import load_config
 from schemas.errors import UsageError
-from schemas.records.run import Position, StagePlan
+from schemas.records.run import Position
 from tests.support import changed, draft_after, make_start, tiny_config
 
 CONFIG = changed(tiny_config("run", "data"), defaults__threads="auto", defaults__batch_size=16)
@@ -83,7 +82,7 @@ def test_waiting_for_a_stage_that_the_command_does_not_train_is_refused():
         placed("cpu", 0, 2, training=["sr"], stages__sr__after=["base"])
 
 
-def test_cores_are_divided_among_the_workers_that_run_at_once():
+def test_cores_are_divided_among_the_workers_that_run_concurrently():
     assert placed("cpu", 0, 8) == [(GroupShape(1, 4), 4)] * 2
     assert placed("cpu", 0, 8, concurrent=False, defaults__devices=2) == [(GroupShape(1), 8)] * 2
     assert placed("cpu", 0, 2, stages__base__devices=3) == [(GroupShape(3), 1), (GroupShape(1), 1)]
@@ -107,10 +106,3 @@ def test_epochs_count_the_examples_already_seen():
     ]
     assert [plan.steps for plan in plans] == [10, 10, 2, 10]
     assert plans[0].steps_per_job == 1
-
-
-def test_time_left_includes_other_stages_turns():
-    plan = StagePlan(steps=100, steps_per_job=10, devices=1, threads=1)
-    rows = [StageRow(name, "running", 50, plan, 1, 1, None, pace) for name, pace in (("a", 1), ("b", 2))]
-    assert (seconds_left(rows[0], rows, capacity=2), seconds_left(rows[0], rows, capacity=1)) == (50, 150)
-    assert seconds_left(rows[0], rows, capacity=0) == 150

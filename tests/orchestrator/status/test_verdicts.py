@@ -1,4 +1,4 @@
-"""Each verdict on a real run that has that fault, and what becomes of its weights under the default `keep`."""
+"""Tests each verdict on a real run with that fault, and which of its weights the default `keep` spares."""
 
 import contextlib
 import time
@@ -56,7 +56,7 @@ def learnt(tmp_path_factory, data):
 
 @pytest.fixture
 def healthy(learnt, tmp_path):
-    """A copy of a run that has learnt for four rounds."""
+    """Returns a copy of a run that has learnt for four rounds."""
     return copied_run(learnt, tmp_path / "run")
 
 
@@ -66,7 +66,7 @@ def test_a_run_that_learns_has_no_fault(healthy, tmp_path):
 
 
 @pytest.mark.parametrize("evaluation", [{"validation_examples": 32}, None])
-def test_a_blow_up_fails_the_run_and_leaves_the_way_back(healthy, tmp_path, evaluation):
+def test_a_blow_up_fails_the_run_and_can_be_rolled_back(healthy, tmp_path, evaluation):
     config = changed(healthy, evaluation=evaluation, defaults__steps=160)
     ruined = changed(config, defaults__optimizer__lr=0.5)
     for _ in range(2):  # and again when there is nothing left to do
@@ -89,7 +89,7 @@ def test_a_blow_up_fails_the_run_and_leaves_the_way_back(healthy, tmp_path, eval
 
 
 def test_the_last_healthy_checkpoint_stays_beside_an_earlier_best(healthy):
-    """Validation ends at step 80, which so stays the best."""
+    """Validation ends at step 80, so that checkpoint stays the best."""
     config = changed(healthy, evaluation=None, defaults__steps=100)
     train(config)
     with pytest.raises(RunError, match="--step 100"):
@@ -105,7 +105,7 @@ def test_a_stage_that_does_not_recover_gives_up_its_devices(healthy, monkeypatch
 
 
 @pytest.mark.parametrize(("lr", "evaluation"), [(0.1, {"validation_examples": 32}), (0.5, None)])
-def test_a_ruined_fine_tuning_fails_and_keeps_the_weights_that_it_began_with(learnt, tmp_path, lr, evaluation):
+def test_a_diverged_fine_tuning_fails_and_keeps_the_weights_that_it_began_with(learnt, tmp_path, lr, evaluation):
     config = changed(learnt, store=tmp_path / "run", defaults__init_from=learnt["store"], evaluation=evaluation)
     with pytest.raises(RunError, match="--stage base --step 0"):
         train(changed(config, defaults__optimizer__lr=lr))
@@ -169,7 +169,7 @@ def test_an_overfitted_run_is_told_so_and_has_its_best_weights(tmp_path):
     assert f"base (step {best})" in cascade("sample", config["store"], "--at=best", "--out", tmp_path / "out").stdout
 
 
-def test_captions_that_say_nothing_are_found_out(encoder, tmp_path):
+def test_captions_that_say_nothing_are_detected(encoder, tmp_path):
     folder = write_images(tmp_path / "data", count=48)
     for number in range(48):  # the colour follows the number modulo 3
         (folder / f"{number:03d}.txt").write_text(["a dot", "a square"][number // 3 % 2])
@@ -185,7 +185,7 @@ def test_an_upsampler_that_has_only_begun_is_no_better_than_bicubic(data, tmp_pa
     assert [verdict.kind for verdict in sr.diagnosis] == ["no_better_than_plain"]
 
 
-def test_a_slow_data_set_is_found_out(tmp_path, monkeypatch):
+def test_a_slow_dataset_is_detected(tmp_path, monkeypatch):
     class Slow(Numbers):
         def __getitem__(self, index):
             time.sleep(0.01)
