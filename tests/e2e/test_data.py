@@ -85,15 +85,15 @@ def test_prepare_survives_a_kill_a_stop_and_a_concurrent_command(config, tmp_pat
     for how, status in ((signal.SIGKILL, -9), (signal.SIGINT, 75)):
         process, before = launch("prepare", file), results()
         wait_until(lambda before=before: results() > before, process)
-        executor = psutil.Process(process.pid).children(recursive=True)
+        children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(how)
         assert process.wait(60) == status
-        wait_until(lambda executor=executor: not alive(executor), seconds=30)
+        wait_until(lambda children=children: not alive(children), seconds=30)
         assert not list(tmp_path.glob("shared/data/sets/*"))
 
-    rivals = [launch("prepare", file) for _ in range(2)]
-    assert [process.wait(300) for process in rivals] == [0, 0]
-    for process in rivals:
+    concurrent = [launch("prepare", file) for _ in range(2)]
+    assert [process.wait(300) for process in concurrent] == [0, 0]
+    for process in concurrent:
         assert "6,000 training images" in process.log.read_text()
         assert "decoded 6,000" not in process.log.read_text()
     assert "Nothing to do" in cascade("prepare", file).stdout

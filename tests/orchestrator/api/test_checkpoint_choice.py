@@ -26,7 +26,7 @@ def scripted(config, monkeypatch):
     """Returns a config of one step a round, whose validation loss is lowest at step 3."""
 
     def scores(context, *_):
-        step = context.weights[context.stage].version.step
+        step = context.weights[context.spec.name].version.step
         return [Score(name="validation_loss", data="validation", value=abs(step - 3) + 1, count=1)]
 
     monkeypatch.setattr(validation, "scores", scores)

@@ -19,7 +19,7 @@ def measured(monkeypatch):
     scores, steps = validation.scores, []
 
     def lowest_at_2(context, *arguments):
-        steps.append(context.weights[context.stage].version.step)
+        steps.append(context.weights[context.spec.name].version.step)
         (loss,) = (score for score in scores(context, *arguments) if score.name == "validation_loss")
         return [loss.model_copy(update={"value": 1 + abs(steps[-1] - 2) / 1000})]
 
@@ -109,7 +109,7 @@ def test_the_best_that_a_rollback_leaves_behind_stays_until_gc_and_can_be_gone_b
 
 def test_the_best_by_earlier_held_out_data_stays_until_gc(project, monkeypatch):
     def improving(context, *_):
-        step = context.weights[context.stage].version.step
+        step = context.weights[context.spec.name].version.step
         return [Score(name="validation_loss", data="train", value=1 / step, count=1)]
 
     monkeypatch.setattr(validation, "scores", improving)

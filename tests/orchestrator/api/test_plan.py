@@ -8,6 +8,8 @@ from typer.testing import CliRunner
 
 import orchestrator
 from orchestrator.cli.commands import app
+from orchestrator.cli.common import print_record
+from schemas.log import log_to
 from tests.support import changed, make_spec, tensors, versions_of, write_config, write_images
 from workers.stages.build import BuiltStage
 from workers.stages.cost import Footprint, footprint, forward_flops
@@ -15,7 +17,8 @@ from workers.stages.cost import Footprint, footprint, forward_flops
 
 def plan(config, tmp_path, *options):
     arguments = ["plan", str(write_config(tmp_path / "cascade.yaml", config)), *options]
-    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+    with log_to(print_record):
+        return CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
 def test_a_plan_predicts_the_run_and_writes_nothing(trained, tmp_path):

@@ -10,7 +10,8 @@ from orchestrator.startup.placement import Placement, look_ahead, plan_stage
 from schemas.config.loading import load_config
 from schemas.errors import UsageError
 from schemas.records.run import Position
-from tests.support import changed, draft_after, make_start, tiny_config
+from tests.support import changed, draft_after, make_spec, make_start, tiny_config
+from workers.stages.cost import forward_flops
 
 CONFIG = changed(tiny_config("run", "data"), defaults__threads="auto", defaults__batch_size=16)
 
@@ -20,12 +21,13 @@ def machine(device, gpus, cpus, concurrent=True):
 
 
 def run_plan(resources, previous=None, training=("base", "sr"), versions=(), lent=0, **overrides):
-    config = load_config(changed(CONFIG, **overrides))
-    pools, versions = (
-        [replace(local_pool(config, resources, "V100"), lent={SLOTS: lent})],
-        {"base": None, "sr": None} | dict(versions),
-    )
-    planned = look_ahead(config.cascade(), training, dict.fromkeys(versions, 50), versions, previous, resources, pools)
+    raw = changed(CONFIG, **overrides)
+    config = load_config(raw)
+    pools = [replace(local_pool(config, resources, "V100"), lent={SLOTS: lent})]
+    versions = {"base": None, "sr": None} | dict(versions)
+    examples = dict.fromkeys(versions, 50)
+    flops = {name: forward_flops(make_spec(raw, name, text_dim=16)) for name in training}
+    planned = look_ahead(config.cascade(), training, examples, versions, previous, resources, pools, flops=flops)
     check_stages_fit(planned.stages, pools, resources)
     return planned
 
