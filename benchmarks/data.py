@@ -15,6 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import loky
 import numpy as np
 import psutil
 from PIL import Image, ImageOps
@@ -23,7 +24,6 @@ from schemas.config.loading import load_config
 from schemas.jobs import WorkerConfig
 from tests.minio import Minio
 from tests.support import COMMAND, write_config, write_t5
-from workers.runtime.cpus import available_cores
 from workers.store import RunStore
 
 _DISTINCT = 1000
@@ -59,7 +59,7 @@ def _decode(task: tuple[Path, list[int]]) -> None:
 def pillow_alone(folder: Path, sizes: list[int]) -> float:
     """Times decoding and resizing alone, without starting processes, listing files, reading captions or writing."""
     tasks = [(path, sizes) for path in folder.rglob("*.jpg")]
-    with multiprocessing.Pool(available_cores()) as pool:
+    with multiprocessing.Pool(loky.cpu_count()) as pool:
         began = time.monotonic()
         pool.map(_decode, tasks, chunksize=256)
         return time.monotonic() - began

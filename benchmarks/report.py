@@ -27,7 +27,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         store = write_long_run(folder, tiny_config(folder, "data"), rounds=1000, steps_per_job=100)
         reporter = Reporter(store, store.current_start())
-        file = Path(store.views.report_location)
+        file = Path(store.reports.report_location)
         timed("The page, from the records alone", reporter.page)
         timed("The page again, as each round does", reporter.page)
         print(f"Size: {file.write_bytes(reporter.page()) / 1e6:.1f} MB")

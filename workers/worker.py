@@ -79,7 +79,7 @@ class _Worker:
         self._code: Code | None = None
         self._runners: dict[str, TrainJobRunner] = {}
         self._loaders = LoaderCache(config, group.device)
-        self._evaluator = Evaluator(self._store, group, self._loaders, self._before_pass)
+        self._evaluator = Evaluator(self._store, group, self._loaders, self._before_forward)
 
     def emit(self, event: Event) -> None:
         if self._group.is_main:
@@ -113,7 +113,7 @@ class _Worker:
     def _preview(self, job: PreviewJob, specs: list[StageSpec]) -> None:
         self._make_room_to_sample()
         with cpu_threads(job.threads):
-            if saved := make_preview(job, specs, self._store, self._loaders, self._group.device, self._before_pass):
+            if saved := make_preview(job, specs, self._store, self._loaders, self._group.device, self._before_forward):
                 self.emit(saved)
 
     def _evaluate(self, job: EvaluateJob, spec: StageSpec) -> None:
@@ -126,7 +126,7 @@ class _Worker:
         if self._group.world_size == 1:  # several ranks would have to read their state from the store again
             self._free_device()
 
-    def _before_pass(self) -> None:
+    def _before_forward(self) -> None:
         """Tells the watchdog that a job without steps is alive, and ends that job if the run is stopping."""
         if (now := time.monotonic()) - self._reported >= _REPORT_SECONDS:
             self._reported = now

@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import loky
+
 import orchestrator
 from schemas.records.run import Version
 from tests.support import COMMAND, changed, versions_of, write_config, write_images, write_t5
-from workers.runtime.cpus import available_cores
 from workers.runtime.devices import local_device_kind
 
 Config = dict[str, Any]
@@ -70,7 +71,7 @@ def timed(action: Callable[[], object]) -> float:
 class Bench:
     def __init__(self, root: Path, device: Any, repeats: int) -> None:
         self.root, self.device, self.repeats = root, local_device_kind(device), repeats
-        self.threads = min(available_cores(), 16)
+        self.threads = min(loky.cpu_count(), 16)
 
     @functools.cached_property
     def data(self) -> Path:

@@ -133,7 +133,7 @@ def _write_pipelines(
     import torch
 
     from workers.diffusion.samplers import sampling_timesteps
-    from workers.encoders.t5 import TextEncoder
+    from workers.encoders import open_text_encoder
     from workers.encoders.tokenizer import quiet_transformers
     from workers.stages.build import BuiltStage
     from workers.weights.load import read_weights
@@ -144,7 +144,7 @@ def _write_pipelines(
     versions: dict[str, Version] = {}
     text = None
     if encoder and encoder.source:
-        text = TextEncoder(relocated_encoder(encoder, config), torch.device("cpu")).parts()
+        text = open_text_encoder(relocated_encoder(encoder, config), torch.device("cpu")).parts()
     for name, spec in zip(names, specs, strict=True):
         versions[name], weights = read_weights(store.stage(name), spec.config, choices[name])
         built = BuiltStage(spec, weights, step=versions[name].step)

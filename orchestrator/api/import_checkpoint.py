@@ -22,7 +22,7 @@ from workers.checkpoint.metadata import checkpoint_metadata
 from workers.checkpoint.snapshot import writers
 from workers.store import CommitConflict
 from workers.store.versions import new_nonce
-from workers.weights.foreign_checkpoints import Checkpoint, Saved, as_state
+from workers.weights.foreign_checkpoints import ForeignCheckpoint, SavedModel, as_state
 
 
 def import_checkpoint(
@@ -38,7 +38,7 @@ def import_checkpoint(
     Nothing is written unless all of them fit. The data are read only if a stage counts in epochs.
     """
     loaded = load_config(config, overrides)
-    checkpoint = Checkpoint(Path(file))
+    checkpoint = ForeignCheckpoint(Path(file))
     started = time.time()
     with Display(quiet=quiet, live=False), contextlib.ExitStack() as stack:
         preflight = Preflight(loaded, stages)
@@ -79,7 +79,7 @@ def import_checkpoint(
     return load(loaded)
 
 
-def _models_to_import(checkpoint: Checkpoint, preflight: Preflight, *, named: bool) -> dict[str, Saved]:
+def _models_to_import(checkpoint: ForeignCheckpoint, preflight: Preflight, *, named: bool) -> dict[str, SavedModel]:
     """Returns the checkpoint's trained models by stage name. A stage's place in its cascade picks its model."""
     config = preflight.config
     stages = [stage for stage in map(config.stage, preflight.names) if stage.model.library == checkpoint.library]
@@ -112,7 +112,7 @@ def _models_to_import(checkpoint: Checkpoint, preflight: Preflight, *, named: bo
     return chosen
 
 
-def _warn_of_differences(saved: Saved, stage: StageConfig, config: Config, steps: int) -> None:
+def _warn_of_differences(saved: SavedModel, stage: StageConfig, config: Config, steps: int) -> None:
     def warn(text: str) -> None:
         logger.warning(f"{stage.name}: {text}")
 

@@ -23,7 +23,7 @@ from schemas.errors import CascadeError, UsageError
 from schemas.log import log_to
 from schemas.records.prepared import Skipped, Summary
 from schemas.records.run import Encoder
-from workers.data.preparation.executor import Report, TaskExecutor, in_order
+from workers.data.preparation.executor import ProgressCallback, TaskExecutor, in_order
 from workers.data.preparation.inspection import THUMBNAIL, Dump, Inspected, InspectionTask, Thumbnail, inspect_unit
 from workers.data.preparation.plan import DataPlan
 from workers.data.preparation.selection import StageSplit
@@ -108,7 +108,7 @@ def default_sheet(config_file: Path) -> Path:
     return config_file.with_name(config_file.stem + CONTACT_SHEET_ENDING)
 
 
-def report_on_data(config: Config, dump: Path | None, limit: int | None, progress: Report) -> DataReport:
+def report_on_data(config: Config, dump: Path | None, limit: int | None, progress: ProgressCallback) -> DataReport:
     if not config.stages_on_data:
         raise UsageError("Every stage has a `dataset`, which this command does not read. Use `cascade train --debug`.")
     report = DataReport()
@@ -154,7 +154,7 @@ class _Inspection:
     dump: Path | None
     limit: int | None
     are_truncated: Callable[[list[str]], list[bool]] | None
-    progress: Report
+    progress: ProgressCallback
 
     def __post_init__(self) -> None:
         counts = [scan.splits.total() + total_of(scan.skipped) for scan in self.data_plan.scans]

@@ -165,7 +165,7 @@ class Run:
         reporter = Reporter(self._store, self._store.current_start())
         if out is None:
             reporter.refresh()
-            return self._store.views.report_location
+            return self._store.reports.report_location
         check_file(Path(out), "--out", "report", force=force)
         Path(out).parent.mkdir(parents=True, exist_ok=True)
         Path(out).write_bytes(reporter.page())

@@ -127,9 +127,9 @@ def _encode(prompts: list[str], encoder: Encoder) -> "Tensor":
     """Returns the embeddings of the empty prompt, which guidance needs, and then those of `prompts`."""
     import torch
 
-    from workers.encoders.t5 import TextEncoder
+    from workers.encoders import open_text_encoder
 
-    model = TextEncoder(encoder, torch.device("cpu"))
+    model = open_text_encoder(encoder, torch.device("cpu"))
     if cut := sum(model.are_truncated(prompts)):
         logger.warning(f"{cut} of the prompts were cut to the run's {encoder.max_tokens} tokens.")
     for warning in prompt_warnings(prompts, encoder):

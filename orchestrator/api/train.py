@@ -196,7 +196,7 @@ def _log_stages(preflight: Preflight, start: Start, tracker: StageTracker) -> No
         workers = f"{counted(stage.plan.devices, 'worker')} with {counted(stage.plan.threads, 'thread')}"
         after = "".join(f", after '{name}'" for name in stage.after)
         logger.info(f"Stage '{stage.name}': {size}{steps}, {workers}{after}")
-    logger.info(f"Report, refreshed each round: {preflight.store.views.report_location}")
+    logger.info(f"Report, refreshed each round: {preflight.store.reports.report_location}")
 
 
 def _report_outcome(preflight: Preflight, start: Start, tracker: StageTracker, *, stopped: bool) -> None:

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, get_args
 
+import loky
+
 from orchestrator.console.text import counted
 from orchestrator.scheduler.resources import GroupShape, NewGroup, Pool
 from schemas.config.run import Config, DeviceKind
 from schemas.errors import UsageError, suggest
 from schemas.events import Message
 from schemas.jobs import Job
-from workers.runtime.cpus import available_cores
 from workers.runtime.process import gc_paused
 
 BackendChoice = Literal["auto", "sequential", "ray"]
@@ -88,7 +89,7 @@ def local_resources(config: Config, *, concurrent: bool) -> Resources:
         from workers.runtime.devices import local_device_kind, local_gpus
 
     device = local_device_kind(config.device)
-    cores = available_cores()
+    cores = loky.cpu_count()
     gpus = local_gpus() if device == "cuda" else 0
     unit: Literal["GPU", "CPU"] = "CPU" if device == "cpu" else "GPU"
     return Resources(device, unit, gpus, cpus=cores, node_cpus=cores, concurrent=concurrent, local=True)

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from typing import Any, TypeVar
 
+import loky
+
 from schemas.config.run import DeviceChoice
 from schemas.errors import RunError, Stopped
 from workers.data.preparation.executor import TaskContext, TaskExecutor
-from workers.runtime.cpus import available_cores
 from workers.runtime.process import init_child_process
 
 T = TypeVar("T")
@@ -44,7 +45,7 @@ class LocalExecutors:
     def for_images(self, count: int) -> TaskExecutor:
         if self._started:
             return self._started
-        cores = available_cores()
+        cores = loky.cpu_count()
         if self._in_process or cores == 1 or count < _MIN_FOR_PROCESSES:
             return _Threads(cores, "cpu")
         return _Processes(["cpu"] * cores)
@@ -79,13 +80,12 @@ class _Processes:
     """Starts a process per device on first use. Unlike `multiprocessing`, loky does not rerun the user's script."""
 
     def __init__(self, devices: Sequence[str]) -> None:
-        from loky import ProcessPoolExecutor
-
         self.size = len(devices)
         # loky would take a loaded encoder for a leak, and replace its process.
         settings = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
         self._all = [
-            ProcessPoolExecutor(1, initializer=_init_process, initargs=(os.getpid(), d), env=settings) for d in devices
+            loky.ProcessPoolExecutor(1, initializer=_init_process, initargs=(os.getpid(), d), env=settings)
+            for d in devices
         ]
         self._free = queue.LifoQueue[Any]()
         for process in self._all:

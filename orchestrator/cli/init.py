@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
+import loky
 import numpy as np
 
 from orchestrator.console.text import counted
@@ -35,7 +36,6 @@ from workers.data.sources.reader import Reader
 from workers.data.sources.scan import Scan, scan
 from workers.data.sources.skips import NoCaptions, Skips, check_encoding, check_usable, describe_skipped
 from workers.data.unknown_text import MULTILINGUAL_ENCODER, unknown_text_in
-from workers.runtime.cpus import available_cores
 from workers.store.run_store import INTERACTIVE_RETRY_SECONDS
 
 _ANY_STAGE = {"name": "base", "image_size": 64, "steps": 1}
@@ -155,7 +155,7 @@ def _settings_for_machine(typical_size: int, examples: int, choice: DeviceChoice
     candidates = _CASCADE_SIZES["cpu" if device == "cpu" else "gpu"]
     sizes = next((option for option in candidates if option[-1] <= typical_size * 1.15), candidates[-1])
     if device == "cpu":
-        machine, preset = counted(available_cores(), "CPU core"), "tiny"
+        machine, preset = counted(loky.cpu_count(), "CPU core"), "tiny"
         recipe = {"warmup_steps": 30, "steps": 2000, "steps_per_job": 250}
     else:
         gigabytes = torch.cuda.get_device_properties(0).total_memory / 2**30 if device == "cuda" else 0

@@ -128,7 +128,7 @@ class Display:
     def published(self, version: Version, row: StageRow, time_left: TimeLeft) -> None:
         self._last_warning = ""
         line = _line(replace(row, step=version.step, loss=version.loss), time_left())
-        (self.record if self._live else self.say)(f"{line}  saved version {version.number}")
+        (self.record if self._live else self.say)(f"{line}  saved checkpoint {version.number}")
 
     def _table(self, rows: Sequence[StageRow], left: Mapping[str, float]) -> Table:
         table = Table.grid(padding=(0, 2))

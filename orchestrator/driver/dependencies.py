@@ -11,7 +11,7 @@ from workers.store import RunStore
 
 _POLL_SECONDS = 2
 # A command that trains the needed stage on another machine may start a little later than this one.
-_PATIENCE_SECONDS = 120
+_ABANDONED_TIMEOUT_SECONDS = 120
 
 
 class Dependencies:
@@ -40,7 +40,7 @@ class Dependencies:
 
     def is_abandoned(self, name: str, now: float) -> bool:
         """Returns whether no other command is training a stage that this command leaves out."""
-        return now - self._idle_since.get(name, now) > _PATIENCE_SECONDS
+        return now - self._idle_since.get(name, now) > _ABANDONED_TIMEOUT_SECONDS
 
     def _not_reached(self, stage: Stage) -> dict[str, int]:
         return {name: step for name, step in self.steps_for(stage).items() if self._committed(name) < step}

@@ -113,7 +113,7 @@ class StageTracker:
         stage.upload_seconds = now - stage.upload_began
         stage.commit_conflicts = stage.lost_groups = 0
         stage.pending_evaluations += [PendingEvaluation(version, kind) for kind in version.due if stage.evaluated]
-        self._throughput.note(version)
+        self._throughput.record(version)
         self._check_blow_up(stage, version)
 
     def _check_blow_up(self, stage: TrackedStage, version: Version) -> None:
@@ -161,7 +161,7 @@ class StageTracker:
             return
         stage.evaluated = False
         stage.pending_evaluations = []
-        stage.watch = None
+        stage.gate = None
         logger.warning(
             f"{name}: {cause}, during {stage.lost_evaluations} evaluations in a row. "
             "It trains on without any, until the next start."

@@ -71,7 +71,7 @@ class MetricHistory:
     def __init__(self, store: RunStore, name: str) -> None:
         self.name = name
         self.stage = store.stage(name)
-        self._files = store.views
+        self._files = store.reports
         self.entries: list[HistoryEntry] = []
         with contextlib.suppress(ValidationError):
             self.entries = _ENTRIES.validate_json(self._files.read_state(name, "history") or b"")

@@ -33,7 +33,7 @@ class Reporter:
     """Writes the report, and the metrics files of the `own` stages, as other commands may train the others."""
 
     def __init__(self, store: RunStore, start: Start, own: Collection[str] | None = None) -> None:
-        self._files = store.views
+        self._files = store.reports
         self.histories = {stage.name: MetricHistory(store, stage.name) for stage in start.config.stages}
         self._metrics = {n: MetricFiles(self._files, h) for n, h in self.histories.items() if own is None or n in own}
         self._page = ReportPage(store, start, self.histories)
@@ -130,7 +130,7 @@ class BackgroundReporter:
         lines = self._display.lines
         while self._logs and len(part := lines[:_LOG_PART_LINES]) > self._logged_lines:
             text = hidden("".join(f"{line}\n" for line in part), secrets_of(self._config))
-            self._store.views.write_log(self._start.number, self._log_part, text.encode())
+            self._store.reports.write_log(self._start.number, self._log_part, text.encode())
             self._logged_lines = len(part)
             if len(part) == _LOG_PART_LINES:
                 del lines[:_LOG_PART_LINES]

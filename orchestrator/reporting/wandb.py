@@ -28,7 +28,7 @@ class WandbRun:
     def __init__(self, settings: WandbConfig, store: RunStore, start: Start, history: MetricHistory) -> None:
         import wandb
 
-        self._files = store.views
+        self._files = store.reports
         self._history = history
         name = history.name
         self._run: Any = wandb.init(

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from schemas.config.stage import local_batch_size
 from orchestrator.scheduler.resources import FreeResources, GroupShape, Pool
 from orchestrator.scheduler.state import Stage, State
 
@@ -84,7 +85,7 @@ def _growth_steps(stages: Sequence[Stage], workers: WorldSizes, gpus: int) -> It
     """Yields ever larger divisions, each with the stage that grew, by just enough to reduce its per-GPU batch."""
     while sum(workers.values()) <= gpus and (growable := [s for s in stages if workers[s.name] < s.batch_size]):
         last = max(growable, key=lambda stage: stage.seconds_left(workers[stage.name]))
-        local_batch = math.ceil(last.batch_size / workers[last.name])
+        local_batch = local_batch_size(last.batch_size, workers[last.name])
         workers = workers | {last.name: math.ceil(last.batch_size / (local_batch - 1))}
         yield last, workers
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from schemas.config.stage import local_batch_size
 from orchestrator.scheduler.resources import Allocation, GroupShape, NewGroup, Pool
 from schemas.records.run import StagePlan
 
@@ -52,7 +53,7 @@ class Stage:
     evaluated: bool = False
     unevaluated_step: int | None = None
     """The oldest committed checkpoint that has yet to be evaluated is at this step."""
-    watch: EarlyStopGate | None = None
+    gate: EarlyStopGate | None = None
 
     @property
     def reached(self) -> int:
@@ -83,7 +84,7 @@ class Stage:
 
     def seconds_per_step(self, workers: int) -> float:
         """Returns the time of a step, which the largest per-GPU batch determines."""
-        return math.ceil(self.batch_size / workers) * self.seconds_per_example
+        return local_batch_size(self.batch_size, workers) * self.seconds_per_example
 
     def seconds_left(self, workers: int) -> float:
         return max(self.plan.steps - max(self.reached, self.reported_step), 0) * self.seconds_per_step(workers)
@@ -122,7 +123,7 @@ class State:
 
     def waits_for_evaluation(self, stage: Stage) -> bool:
         watched = (
-            s.next_gated_round(s.watch.every) for s in self.stages if s.watch and stage.name in s.watch.followers
+            s.next_gated_round(s.gate.every) for s in self.stages if s.gate and stage.name in s.gate.followers
         )
         return any(round_ is not None and stage.rounds_done >= round_ for round_ in watched)
 
@@ -130,7 +131,7 @@ class State:
         if stage.unevaluated_step is None:
             return False
         round_ = stage.rounds_before + stage.plan.rounds_done(stage.unevaluated_step)
-        sources = (s for s in self.stages if stage.watch and s.name in stage.watch.sources)
+        sources = (s for s in self.stages if stage.gate and s.name in stage.gate.sources)
         return all(source.committed >= source.end_of_round(round_) for source in sources)
 
     def group_of(self, stage: Stage) -> Group | None:

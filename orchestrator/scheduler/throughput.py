@@ -26,7 +26,7 @@ class ThroughputEstimator:
     def is_measured(self, name: str) -> bool:
         return name in self._measured
 
-    def note(self, version: Version) -> None:
+    def record(self, version: Version) -> None:
         steps = version.step - version.from_step
         is_too_short = version.round is None and steps < _MIN_TIMED_STEPS
         if version.kind != "train" or version.train_seconds <= 0 or is_too_short:

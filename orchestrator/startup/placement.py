@@ -114,7 +114,7 @@ def scheduled_stages(
             after=config.stage(name).waits_for,
             rounds_before=rounds_before(config, plans, name),
             evaluated=config.evaluation is not None,
-            watch=early_stop_gate(config, name),
+            gate=early_stop_gate(config, name),
             batch_size=config.stage(name).batch_size,
         )
         for name in names
@@ -148,7 +148,7 @@ def look_ahead(
     throughput = ThroughputEstimator(config, flops)
     if previous and previous.device == resources.device:
         for version in filter(None, versions.values()):
-            throughput.note(version)
+            throughput.record(version)
     for stage in stages:
         stage.shape, stage.elastic = placements[stage.name].shape, placements[stage.name].elastic
         stage.seconds_per_example = throughput.seconds_per_example(stage.name)

@@ -33,7 +33,7 @@ from workers.data.curriculum import prepared_rows
 from workers.data.prepared_data import PreparedData
 from workers.store import RunStore
 from workers.store.retention import spares_as_much
-from workers.store.run_store import INTERACTIVE_RETRY_SECONDS
+from workers.store.run_store import first_contact_timeout
 from workers.store.scores import pending_evaluations
 from workers.store.versions import Head
 from workers.user_code import code_of
@@ -52,8 +52,7 @@ class Preflight:
         self.code = code_of(config)
         self.names = [stage.name for stage in config.stages if stage.name in chosen or not chosen]
 
-        # A store that has never answered is more likely mistyped than down, so the first timeout is short.
-        brief = min(config.retry_for, INTERACTIVE_RETRY_SECONDS)
+        brief = first_contact_timeout(config.retry_for)
         RunStore.at(config.store, config.storage_options, retry_for=brief).check_usable()
         self.store = RunStore.at(config.store, config.storage_options, retry_for=config.retry_for)
         config = with_inherited_models(config, self.code, self.names, self.store)

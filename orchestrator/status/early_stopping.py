@@ -8,7 +8,7 @@ from orchestrator.scheduler import EarlyStopGate
 from schemas.config.evaluation import CASCADE_PREFIX, kind_of_score
 from schemas.config.run import Cascade
 from schemas.records.run import StagePlan, Version, rounds_before
-from schemas.records.scores import Evaluation, find_score
+from schemas.records.scores import Evaluation
 from workers.store import RunStore
 from workers.store.scores import latest_evaluation
 
@@ -25,14 +25,13 @@ class EarlyStop:
 
 def early_stop_after(config: Cascade, evaluation: Evaluation) -> EarlyStop | None:
     stopping = config.stage(evaluation.stage).early_stopping
-    score = find_score(evaluation.scores, stopping.metric) if stopping else None
-    if not (stopping and score and score.standing) or score.standing.waited < stopping.patience:
+    if stopping is None or (standing := evaluation.out_of_patience(stopping)) is None:
         return None
     margin = f" by more than {stopping.min_delta:g}" if stopping.min_delta else ""
     reason = (
         f"the {stopping.metric} of '{evaluation.stage}' has not improved{margin} for "
-        f"{counted(score.standing.waited, 'evaluation')}, and was best at step {score.standing.best_step:,} "
-        f"({score.standing.best_value:.4g})"
+        f"{counted(standing.waited, 'evaluation')}, and was best at step {standing.best_step:,} "
+        f"({standing.best_value:.4g})"
     )
     return EarlyStop(evaluation.stage, evaluation.step, stopping.stops == "run", reason)
 

@@ -236,7 +236,7 @@ class LossTrend(Record):
     blow_up: BlowUp | None = None
 
 
-class Needed(Record):
+class NeededWeights(Record):
     """Says which weights of another stage a job was given."""
 
     version: VersionId | None
@@ -266,7 +266,7 @@ class Version(Position):
     trend: LossTrend | None = None
     last_due: dict[ScoreKind, VersionId] = {}
     """For each kind of evaluation, the newest among this checkpoint and its ancestors that was due for it."""
-    needs: dict[str, Needed] = {}
+    needs: dict[str, NeededWeights] = {}
     precision: str
     micro_batch_size: int | None = None
     started: float
@@ -308,10 +308,6 @@ class Version(Position):
 
     def local_batch_size(self, batch_size: int) -> int:
         return local_batch_size(batch_size, max(len(self.workers), 1))
-
-    @property
-    def sampling_blob(self) -> str:
-        return self.blob_to_sample(self.files)
 
 
 class StepMetrics(Record):

@@ -6,6 +6,7 @@ import random
 import signal
 from pathlib import Path
 
+import loky
 import psutil
 import pytest
 
@@ -23,9 +24,8 @@ from tests.support import (
     wait_until,
     write_config,
 )
-from workers.runtime.cpus import available_cores
 
-needs_two_cores = pytest.mark.skipif(available_cores() < 2, reason="on one core the stages take turns")
+needs_two_cores = pytest.mark.skipif(loky.cpu_count() < 2, reason="on one core the stages take turns")
 
 
 def overlapping(store):

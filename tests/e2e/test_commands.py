@@ -132,4 +132,4 @@ def test_a_terminal_gets_a_live_table(config, tmp_path):
         check=True,
     ).stdout
     assert all(part in shown for part in ("\x1b[2K", "step 20/20", "loss", "images/s", "Done"))
-    assert "saved version" not in shown
+    assert "saved checkpoint" not in shown

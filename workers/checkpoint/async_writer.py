@@ -29,7 +29,7 @@ class AsyncCheckpointWriter:
         return self._upload is not None and not self._upload.done()
 
     @property
-    def dropped(self) -> bool:
+    def failed(self) -> bool:
         """Whether the last upload has failed, so that the steps trained since then cannot be committed either."""
         return self._upload is not None and self._upload.done() and not self._upload.result()
 

@@ -13,7 +13,7 @@ from schemas.records.run import (
     Best,
     BlowUp,
     LossTrend,
-    Needed,
+    NeededWeights,
     Position,
     Start,
     StepMetrics,
@@ -54,7 +54,7 @@ def checkpoint_metadata(
     train_seconds: float,
     data_seconds: float = 0,
     workers: list[WorkerInfo],
-    needs: Mapping[str, Needed] | None = None,
+    needs: Mapping[str, NeededWeights] | None = None,
 ) -> Version:
     """Returns the record of a checkpoint that is about to be uploaded. One without any step is an import."""
     plan = start.plans[stage]
@@ -68,7 +68,7 @@ def checkpoint_metadata(
     last_due = dict(parent.last_due) if parent else {}
     if ends_round and (evaluation := start.config.evaluation):
         is_last = position.step >= plan.steps
-        last_due |= {kind: identity for kind, every in evaluation.intervals().items() if is_last or rounds % every == 0}
+        last_due |= {kind: identity for kind in evaluation.intervals() if is_last or evaluation.is_due(kind, rounds)}
     spared = parent.spared if parent else []
     if not metrics:  # imported weights are kept and validated, so that training must beat them to be the best
         spared = [*spared, identity]

@@ -42,7 +42,7 @@ def open_dataset(spec: StageSpec, name: str = TRAINING_SET) -> Any:
         seed_global_rng(derive(stage, "data set"))  # so that a split made at random is the same on every worker
         dataset = create(spec.code, key, config, sets[name])
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise UsageError(f"{key}: {config.target} is not a map-style data set. Give it `__len__` and `__getitem__`.")
+        raise UsageError(f"{key}: {config.target} is not a map-style dataset. Give it `__len__` and `__getitem__`.")
     if not len(dataset):
         raise UsageError(f"{key}: its set '{name}' is empty. Check its options.")
     if name == TRAINING_SET and (counted := spec.start.own_examples.get(stage, len(dataset))) != len(dataset):

@@ -12,6 +12,6 @@ if TYPE_CHECKING:
 
 def open_text_encoder(encoder: Encoder, device: "torch.device", *, half: bool = False) -> "TextEncoder":
     """Returns the encoder that a run's record names, in fp32 or in the half precision that suits the device."""
-    from workers.encoders import t5
+    from workers.encoders.t5 import T5Encoder
 
-    return t5.TextEncoder(encoder, device, half=half)
+    return T5Encoder(encoder, device, half=half)

@@ -5,11 +5,11 @@ from typing import Any, cast
 import transformers
 from torch import Tensor
 
-from workers.encoders import tokenizer
 from workers.encoders.resolve import T5_CLASSES
+from workers.encoders.tokenizer import TextEncoder
 
 
-class TextEncoder(tokenizer.TextEncoder):
+class T5Encoder(TextEncoder):
     """The encoder half of a T5 model, whose last hidden states are the embeddings."""
 
     def _model_class(self, model_type: str) -> Any:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import loky
 import torch
 import transformers
 from torch import Tensor
@@ -15,7 +16,6 @@ from torch import Tensor
 from schemas.errors import RunError, UsageError
 from schemas.records.run import Encoder
 from workers.encoders.prompts import normal_prompt
-from workers.runtime.cpus import available_cores
 from workers.runtime.devices import DTYPES, cpu_threads, resolve_precision
 
 _BATCH_SIZE = 16
@@ -121,7 +121,7 @@ class TextEncoder(abc.ABC):
 
         Each is computed in a full batch on one thread, so its bits depend neither on other prompts nor on the cores.
         """
-        threads = available_cores() if self._device.type == "cpu" else 1
+        threads = loky.cpu_count() if self._device.type == "cpu" else 1
         for first in range(0, len(prompts), threads * _BATCH_SIZE):
             chunk = prompts[first : first + threads * _BATCH_SIZE]
             filled = [*chunk, *[""] * (-len(chunk) % _BATCH_SIZE)]

@@ -34,7 +34,7 @@ class FeatureNetwork:
         self._module.eval()
 
     @contextlib.contextmanager
-    def on(self, device: torch.device, before_forward: Callable[[], None]) -> Iterator[Extract]:
+    def on_device(self, device: torch.device, before_forward: Callable[[], None]) -> Iterator[Extract]:
         """Moves the network to a device, and yields a function from uint8 `[B, H, W, C]` to features on the host."""
 
         @torch.no_grad()

@@ -76,7 +76,7 @@ class QualityMeasurement:
         real = Features()
         earlier = [context.load(name) for name in self._chain[:-1]]  # first, before retention deletes them
         if self._cached_real_features() is None:
-            with self._network.on(context.device, context.before_forward) as extract:
+            with self._network.on_device(context.device, context.before_forward) as extract:
                 for chunk in context.local_chunks(self._real, _CHUNK_SIZE):
                     real[chunk.start] = extract(self._examples.stream.batch(chunk, self._examples.readers).pixels)
         generated = {"": self._sample_features([stage])}
@@ -95,11 +95,11 @@ class QualityMeasurement:
             batches = [self._examples.batch(chunk) for chunk in chunks[first : first + size]]
             images = [batch.low_resolution if stages[0].config.upsamples else None for batch in batches]
             for stage in stages:
-                with stage.on(context.device):
+                with stage.on_device(context.device):
                     for index, (batch, low) in enumerate(zip(batches, images, strict=True)):
                         seeds = [derive(seed, stage.config.name) for seed in batch.seeds]
-                        images[index] = stage.draw(seeds, batch.captions, batch.text, empty, low, context.overrides)
-            with self._network.on(context.device, context.before_forward) as extract:
+                        images[index] = stage.sample(seeds, batch.captions, batch.text, empty, low, context.overrides)
+            with self._network.on_device(context.device, context.before_forward) as extract:
                 for batch, samples in zip(batches, images, strict=True):
                     assert samples is not None
                     features[batch.positions.start] = extract(to_pixels(samples))

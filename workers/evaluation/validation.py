@@ -48,7 +48,7 @@ class LocalResults:
 def measure(context: EvalContext, stage: LoadedStage, examples: EvalSet) -> LocalResults:
     local = LocalResults()
     count = context.settings.validation_examples
-    with stage.on(context.device):
+    with stage.on_device(context.device):
         denoises = stage.stage.defines("denoising_errors") and stage.config.has_image_batches
         if not denoises or stage.stage.defines("validate"):
             local.custom = validate(context, stage, examples)
@@ -99,7 +99,7 @@ def _upsampling_psnr(
     assert batch.low_resolution is not None
     truth, low = batch.images, batch.low_resolution
     seeds = ([derive(seed, number) for seed in batch.seeds] for number in range(2))
-    first, second = (stage.draw(each, batch.captions, batch.text, empty, low, context.overrides) for each in seeds)
+    first, second = (stage.sample(each, batch.captions, batch.text, empty, low, context.overrides) for each in seeds)
     plain = functional.interpolate(low, truth.shape[-1], mode="bicubic").clamp(-1, 1)
     return list(zip(*(psnr(images, truth) for images in (first, (first + second) / 2, plain)), strict=True))
 

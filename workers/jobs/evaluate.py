@@ -172,8 +172,8 @@ class Evaluator:
         stopping = job.start.config.stage(version.stage).early_stopping
         watched = find_score(scores, stopping.metric) if stopping else None
         # A last round between two intervals would not have been evaluated with more `steps`.
-        intervals = job.start.config.evaluation.intervals() if job.start.config.evaluation else {}
-        counts = (version.round or 0) % intervals.get(job.kind, 1) == 0
+        settings = job.start.config.evaluation
+        counts = settings is None or settings.is_due(job.kind, version.round or 0)
         goals = {name: "max" if name in HIGHER_IS_BETTER else "min" for name in RANKED}
         goals |= make_stage(spec).goals
         return [

@@ -57,7 +57,7 @@ def make_preview(
             continue
         stage = TrainedStage(store, spec, CheckpointChoice(), before_forward)
         versions.append(stage.version)
-        with stage.on(device):
+        with stage.on_device(device):
             if has_input:
                 source = samples[config.upsamples].images if config.upsamples else None
                 samples[config.name] = sample_stage(stage, request, source)
@@ -85,7 +85,7 @@ def _on_real_images(stage: TrainedStage, examples: EvalSet, count: int) -> Image
     batch = examples.batch(range(min(count, examples.count)))
     assert batch.low_resolution is not None
     low, truth = batch.low_resolution, batch.images
-    samples = stage.draw(batch.seeds, batch.captions, batch.text, examples.empty_text(), low, {})
+    samples = stage.sample(batch.seeds, batch.captions, batch.text, examples.empty_text(), low, {})
     panels = {
         f"real input, {low.shape[-1]} px": low,
         panel_title(stage.version, truth.shape[-1]): samples,

@@ -11,7 +11,7 @@ from schemas.config.stage import local_batch_size
 from schemas.errors import RunError
 from schemas.jobs import StageSpec, WorkerConfig
 from schemas.log import logger
-from schemas.records.run import Needed, Position
+from schemas.records.run import NeededWeights, Position
 from workers.checkpoint.snapshot import Snapshot, Tensors, read_snapshot
 from workers.data.batches import Batch
 from workers.distributed.process_group import ProcessGroup
@@ -54,10 +54,10 @@ class _SmokeTest:
         weights = initial_weights(self._store, spec)
         return (Position(), {"weights": weights}) if weights else None
 
-    def _needed(self, name: str) -> tuple[Needed, Tensors | None]:
+    def _needed(self, name: str) -> tuple[NeededWeights, Tensors | None]:
         position, snapshot = self._latest(self._spec.sibling(name)) or (Position(), {})
         blob = position.blob_to_sample(snapshot, raw=self._spec.config.needed[name] == "raw")
-        return Needed(version=None, step=position.step), snapshot.get(blob)
+        return NeededWeights(version=None, step=position.step), snapshot.get(blob)
 
     def train(self) -> tuple[Position, Snapshot]:
         """Takes the steps. A new trainer takes the last one, after loading the state from files."""
@@ -92,7 +92,7 @@ class _SmokeTest:
         stage = LoadedStage(
             spec, snapshot[position.blob_to_sample(snapshot)], position.step, self._needed, lambda: None
         )
-        with stage.on(self._group.device):
+        with stage.on_device(self._group.device):
             for name in self._loaders.validation_sets(spec):
                 examples = self._loaders.fixed_examples(spec, name)
                 batch = examples.batch(_VALIDATED)
@@ -105,12 +105,12 @@ class _SmokeTest:
     def _sample(self, stage: LoadedStage, batch: object, empty_text: Tensor | None) -> None:
         if isinstance(batch, Batch):
             first = batch.part(slice(1))
-            images = stage.draw([0], first.captions, first.text, empty_text, first.low_resolution, {})
+            images = stage.sample([0], first.captions, first.text, empty_text, first.low_resolution, {})
         else:
             preview, example = self._spec.start.config.preview, self._spec.example
             prompts = (preview and preview.prompts) or [""]
             low = torch.zeros(1, example.channels, *example.low_resolution) if example.low_resolution else None
-            images = stage.draw([0], prompts[:1], empty_text, empty_text, low, {})
+            images = stage.sample([0], prompts[:1], empty_text, empty_text, low, {})
         logger.info(f"{self._spec.name}  sampled an image of {images.shape[-1]} x {images.shape[-2]} px")
 
 

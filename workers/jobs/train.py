@@ -12,7 +12,7 @@ from schemas.errors import RunError, UsageError
 from schemas.events import Event, Resumed
 from schemas.jobs import StageSpec, TrainJob
 from schemas.log import logger
-from schemas.records.run import Needed, Position, StepMetrics, Version, VersionId
+from schemas.records.run import NeededWeights, Position, StepMetrics, Version, VersionId
 from workers.checkpoint.async_writer import AsyncCheckpointWriter
 from workers.checkpoint.metadata import checkpoint_metadata, conflict_with
 from workers.checkpoint.snapshot import Snapshot, read_snapshot
@@ -43,7 +43,7 @@ class _LastCheckpoint:
 
 class _Dependency(NamedTuple):
     requested_step: int
-    record: Needed
+    record: NeededWeights
     stage: FrozenStage
 
 
@@ -91,7 +91,7 @@ class TrainJobRunner:
 
         def should_end() -> bool:
             save_is_due = config.save_every is not None and time.monotonic() - began >= config.save_every
-            return save_is_due or wants_stop() or self._writer.dropped
+            return save_is_due or wants_stop() or self._writer.failed
 
         metrics = train_up_to(to_step, trainer, loader, should_end, self._emit)
         if metrics:  # another writer may have reached the step already

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from schemas.errors import RunError, UsageError
 from schemas.jobs import StageSpec
-from schemas.records.run import Needed, Version
+from schemas.records.run import NeededWeights, Version
 from workers.checkpoint.snapshot import Tensors
 from workers.data.batches import to_pixels, to_unit_range
 from workers.runtime.devices import autocast, resolve_precision
@@ -46,7 +46,7 @@ class LoadedStage(BuiltStage):
         spec: StageSpec,
         weights: Tensors,
         step: int,
-        needed: Callable[[str], tuple[Needed, Tensors | None]],
+        needed: Callable[[str], tuple[NeededWeights, Tensors | None]],
         before_forward: Callable[[], None],
     ) -> None:
         """`before_forward` is called before every module's forward pass. It may raise to abort the job."""
@@ -63,7 +63,7 @@ class LoadedStage(BuiltStage):
         self._before_forward = before_forward
 
     @contextlib.contextmanager
-    def on(self, device: torch.device) -> Iterator[None]:
+    def on_device(self, device: torch.device) -> Iterator[None]:
         # Every module gets a hook, as some libraries call `forward` directly and so bypass the outermost one.
         modules = (module for module in self.model.modules() if not isinstance(module, torch.jit.ScriptModule))
         hooks = [module.register_forward_pre_hook(lambda *_: self._before_forward()) for module in modules]
@@ -85,7 +85,7 @@ class LoadedStage(BuiltStage):
             seed_global_rng(seed, self.device)
             yield
 
-    def draw(
+    def sample(
         self,
         seeds: list[int],
         prompts: Sequence[str],
@@ -132,7 +132,7 @@ class TrainedStage(LoadedStage):
         self.version, weights = read_weights(store.stage(spec.name), spec.config, choice)
         steps = {other: given.step for other, given in self.version.needs.items()}
 
-        def needed(other: str) -> tuple[Needed, Tensors | None]:
+        def needed(other: str) -> tuple[NeededWeights, Tensors | None]:
             return read_needed(store, spec, other, steps.get(other, 0))
 
         super().__init__(spec, weights, self.version.step, needed, before_forward)
@@ -203,7 +203,7 @@ def sample_in_batches(
         images = None if first_input is None else first_input.expand(len(batch), -1, -1, -1)
         samples = {}
         for stage in stages:
-            with stage.on(device):
+            with stage.on_device(device):
                 samples[stage.config.name] = _sample(stage, request, batch, images)
             images = samples[stage.config.name].images
         yield samples
@@ -222,5 +222,5 @@ def _sample(
     seeds = [derive(request.seed, stage.config.name, request.prompts[row - 1], number) for row, number in batch]
     embeddings = request.embeddings
     text, empty = (None, None) if embeddings is None else (embeddings[rows], embeddings[:1])
-    images = stage.draw(seeds, prompts, text, empty, low_resolution, request.overrides)
+    images = stage.sample(seeds, prompts, text, empty, low_resolution, request.overrides)
     return StageSamples(stage.version, images, seeds, prompts)

@@ -44,10 +44,13 @@ def footprint(spec: StageSpec) -> Footprint:
 
     try:
         # Fake CPU tensors choose the fused attention kernel, where meta tensors would save whole attention matrices.
-        with warnings.catch_warnings(action="ignore"), fork_global_rng(), FakeTensorMode():
-            built = BuiltStage(spec, None)
-            with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
-                built.stage.example_loss(built.model.eval())
+        with warnings.catch_warnings(action="ignore"), fork_global_rng():
+            with torch.device("meta"):  # `Module.to` fails on fake parameters, so they cannot be built as such
+                built = BuiltStage(spec, None, torch.device("meta"))
+            with FakeTensorMode(allow_non_fake_inputs=True):
+                built.model.to_empty(device="cpu")
+                with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+                    built.stage.example_loss(built.model.eval())
         weights = {id(parameter.untyped_storage()) for parameter in built.model.parameters()}
         activations = sum(storage.nbytes() for key, storage in saved.items() if key not in weights) // 4
     except Exception:

@@ -43,7 +43,7 @@ class RunStore:
         self.location = files.location()
         self.name = re.split(r"[/\\]", self.location.rstrip("/"))[-1]
         self.prepared = PreparedStore(files)
-        self.views = ReportFiles(files)
+        self.reports = ReportFiles(files)
 
     @classmethod
     def at(

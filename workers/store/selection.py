@@ -26,7 +26,7 @@ class CheckpointChoice:
     """The weights are averaged over this many checkpoints, ending with the chosen one."""
 
     def blob(self, version: Version) -> str:
-        return "weights" if self.raw else version.sampling_blob
+        return version.blob_to_sample(version.files, raw=self.raw)
 
     def versions(self, stage: StageStore, settings: StageConfig) -> list[Version]:
         """Returns the chosen checkpoints, newest first. An empty list stands for the latest undamaged one."""
@@ -39,7 +39,7 @@ class CheckpointChoice:
         found = list(itertools.takewhile(lambda v: v.id in with_blobs, itertools.islice(steps, self.average)))
         if len(found) < self.average:
             raise UsageError(
-                f"--average: stage '{stage.name}' has the weights of {len(found)} such versions in a row, not "
+                f"--average: stage '{stage.name}' has the weights of {len(found)} such checkpoints in a row, not "
                 f"{self.average}. Average fewer, or raise `keep.last` and train on."
             )
         return found
@@ -56,7 +56,7 @@ class CheckpointChoice:
         best = best_checkpoint(stage, latest, metric)
         if (version := stage.version(best.number) if best else None) is None:
             raise UsageError(
-                f"Stage '{stage.name}' has no version with a score for {metric}. Name another: --at best:METRIC, or "
+                f"Stage '{stage.name}' has no checkpoint with a score for {metric}. Name another: --at best:METRIC, or "
                 "for one stage --at STAGE=best:METRIC. `cascade status` lists the scores."
             )
         if stage.has_blobs(version.id):
@@ -79,5 +79,5 @@ def kept_at_step(stage: StageStore, step: int) -> Version | None:
 def describe_kept(stage: StageStore) -> str:
     with_blobs = stage.with_blobs()
     kept = (stage.version(blobs.number) for blobs in with_blobs[-_MAX_LISTED:])
-    choices = ", ".join(f"version {v.number} (step {v.step:,})" for v in kept if v and v.id in with_blobs)
+    choices = ", ".join(f"checkpoint {v.number} (step {v.step:,})" for v in kept if v and v.id in with_blobs)
     return f"It has them for {choices or 'none'}."

@@ -56,14 +56,14 @@ def _verify_stage(stage: StageStore, policies: list[KeepConfig], result: Verific
         findings = result.problems if number in lineage or number in parents else result.notes
         version = lineage.get(number) or stage.version(number)
         if version is None:
-            findings.append(f"{stage.name}: the record of version {number} is missing or damaged")
+            findings.append(f"{stage.name}: the record of checkpoint {number} is missing or damaged")
             continue
         result.versions += 1
         try:
             if len(stage.metrics(version)) != version.step - version.from_step:
                 raise DamagedVersion("some of its steps' metrics are missing")
         except DamagedVersion as damage:
-            findings.append(f"{stage.name}, version {number}: {damage}")
+            findings.append(f"{stage.name}, checkpoint {number}: {damage}")
         if version.id not in with_blobs and number not in required:
             continue
         for name in version.files:
@@ -73,7 +73,7 @@ def _verify_stage(stage: StageStore, policies: list[KeepConfig], result: Verific
             except DamagedVersion as damage:
                 # Training may have moved on since the head was read, and retention with it.
                 if not isinstance(damage, MissingBlob) or (number in required and stage.head().number == head.number):
-                    findings.append(f"{stage.name}, version {number}: {damage}")
+                    findings.append(f"{stage.name}, checkpoint {number}: {damage}")
 
 
 def _required(stage: StageStore, newest: Version, lineage: list[Version], policies: list[KeepConfig]) -> set[int]:

@@ -129,8 +129,8 @@ class StageStore:
 
         version = self._parse(highest, data)
         if highest and version is None:
-            return Head(highest, self._readable_below(highest), f"the record of version {highest} is damaged")
-        return Head(highest, version, f"the record of version {hint} is missing" if hint > highest else None)
+            return Head(highest, self._readable_below(highest), f"the record of checkpoint {highest} is damaged")
+        return Head(highest, version, f"the record of checkpoint {hint} is missing" if hint > highest else None)
 
     def _hint(self) -> int:
         try:
@@ -229,22 +229,22 @@ class StageStore:
                     head, problem = newer, newer.problem
                     ancestors = self.lineage(newer.version)
                 else:
-                    problem = problem or f"version {version.number} is damaged: {damage}"
+                    problem = problem or f"checkpoint {version.number} is damaged: {damage}"
                 continue
             if problem:
                 logger.warning(
-                    f"In stage '{self.name}', {problem}. Using version {version.number}, at step {version.step:,}."
+                    f"In stage '{self.name}', {problem}. Using checkpoint {version.number}, at step {version.step:,}."
                 )
             return head, Loaded(version, value)
 
         # Losing a stage's only checkpoint costs one job. Only the user may decide to give up more than that.
         if head.number > 1:
             raise DamagedVersion(
-                f"In stage '{self.name}', {problem}, and no earlier version is whole. Restore its files from a "
+                f"In stage '{self.name}', {problem}, and no earlier checkpoint is undamaged. Restore its files from a "
                 f"backup, or move {self._files.location(self._folder)} away to train it anew."
             )
         if problem:
-            logger.warning(f"In stage '{self.name}', {problem}. There is no earlier version.")
+            logger.warning(f"In stage '{self.name}', {problem}. There is no earlier checkpoint.")
         return head, None
 
     def metrics(self, version: Version) -> list[StepMetrics]:

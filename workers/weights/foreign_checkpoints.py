@@ -21,7 +21,7 @@ _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedModel:
     """The training state of one model in another trainer's checkpoint."""
 
     step: int
@@ -31,7 +31,7 @@ class Saved:
     scaler: dict[str, float | int] | None
 
 
-class Checkpoint:
+class ForeignCheckpoint:
     """Another trainer's checkpoint file, which is loaded without running any code in it."""
 
     def __init__(self, path: Path) -> None:
@@ -56,7 +56,7 @@ class Checkpoint:
     def models(self) -> int:
         return len(self._contents["steps"]) if self.library == _IMAGEN else 1
 
-    def saved(self, index: int) -> Saved:
+    def saved(self, index: int) -> SavedModel:
         contents = self._contents
         if self.library == _IMAGEN:
             step, weights = contents["steps"][index], _subtree(contents["model"], f"unets.{index}.")
@@ -69,14 +69,14 @@ class Checkpoint:
                 _subtree(contents.get("ema"), "ema_model."),
             )
             optimizer, scaler = contents.get("opt"), contents.get("scaler")
-        return Saved(int(step), weights, ema, optimizer, scaler or None)
+        return SavedModel(int(step), weights, ema, optimizer, scaler or None)
 
 
 def _subtree(state: Mapping[str, Tensor] | None, prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): value for name, value in (state or {}).items() if name.startswith(prefix)}
 
 
-def as_state(saved: Saved, spec: StageSpec) -> tuple[Position, Snapshot]:
+def as_state(saved: SavedModel, spec: StageSpec) -> tuple[Position, Snapshot]:
     """Converts the saved state to a stage's. Raises `UsageError` unless its tensors match the model's exactly."""
     name, config = spec.name, spec.config
     snapshot = Snapshot()

@@ -8,7 +8,7 @@ import torch
 from schemas.errors import RunError, UsageError
 from schemas.jobs import StageSpec
 from schemas.log import logger
-from schemas.records.run import Needed
+from schemas.records.run import NeededWeights
 from workers.checkpoint.snapshot import Tensors, read_tensors
 from workers.stages.base import FrozenStage
 from workers.stages.build import BuiltStage
@@ -17,13 +17,13 @@ from workers.store.pins import versions_from
 from workers.weights.load import initial_weights
 
 
-def read_needed(store: RunStore, dependent: StageSpec, name: str, step: int) -> tuple[Needed, Tensors | None]:
+def read_needed(store: RunStore, dependent: StageSpec, name: str, step: int) -> tuple[NeededWeights, Tensors | None]:
     """Reads the weights of `name` at this step. None stands for initial weights, which follow from the seed."""
     stage = store.stage(name)
     raw = dependent.config.needed[name] == "raw"
     versions = versions_from(stage, step)
     if step == 0 and not versions:
-        return Needed(version=None, step=0), initial_weights(store, dependent.sibling(name))
+        return NeededWeights(version=None, step=0), initial_weights(store, dependent.sibling(name))
     for version in versions:
         with contextlib.suppress(DamagedVersion):
             weights = read_tensors(stage, version, version.blob_to_sample(version.files, raw=raw))
@@ -32,7 +32,7 @@ def read_needed(store: RunStore, dependent: StageSpec, name: str, step: int) -> 
                     f"'{dependent.name}' needs '{name}' at step {step:,}, whose weights are no longer there, "
                     f"and gets those of step {version.step:,}."
                 )
-            return Needed(version=version.id, step=version.step), weights
+            return NeededWeights(version=version.id, step=version.step), weights
     raise RunError(
         f"it needs '{name}' at step {step:,}, but no checkpoint from there on is undamaged. Train '{name}' again."
     )

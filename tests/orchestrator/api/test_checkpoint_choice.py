@@ -114,12 +114,12 @@ def test_each_stage_samples_from_its_own_choice(evaluated, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"at": 15}, r"no weights for step 15. It has them for version 1 \(step 10\)"),
+        ({"at": 15}, r"no weights for step 15. It has them for checkpoint 1 \(step 10\)"),
         ({"at": "bets"}, "Write latest, best"),
         ({"at": "best:fdi"}, "there is no metric 'fdi'"),
-        ({"at": "best:psnr"}, "'base' has no version with a score for psnr"),
+        ({"at": "best:psnr"}, "'base' has no checkpoint with a score for psnr"),
         ({"at": {"bas": 10}}, "Did you mean 'base'"),
-        ({"average": 4}, "has the weights of 3 such versions"),
+        ({"average": 4}, "has the weights of 3 such checkpoints"),
         ({"average": 0}, "should be 1 or more"),
     ],
 )

@@ -55,7 +55,7 @@ def test_a_damaged_last_checkpoint_is_found_and_trained_again_to_the_same_weight
     harm(finished["store"])
     assert not load(finished).verify().ok
     train(finished)
-    assert "Using version 1, at step 10" in capsys.readouterr().err
+    assert "Using checkpoint 1, at step 10" in capsys.readouterr().err
     assert checksums(finished["store"]) == checksums(trained["store"])
     assert [version.step for version in versions_of(finished["store"], "base")] == [20, 10]
     assert load(finished).verify().ok
@@ -67,7 +67,7 @@ def test_a_job_falls_back_in_the_middle_of_a_run_under_a_new_number(config, trai
     for number in (2, 3):
         damage(blob_file(config["store"], number))
     train(config)
-    assert "version 3 is damaged" in capsys.readouterr().err
+    assert "checkpoint 3 is damaged" in capsys.readouterr().err
     assert [version.number for version in versions_of(config["store"], "base")] == [5, 4, 1]
     assert checksums(config["store"])["base"] == checksums(trained["store"])["base"]
 
@@ -76,7 +76,7 @@ def test_a_stage_with_no_undamaged_checkpoint_is_not_silently_begun_again(finish
     for number in (1, 2):
         damage(blob_file(finished["store"], number))
     before = files_of(finished["store"])
-    with pytest.raises(RunError, match="no earlier version is whole"):
+    with pytest.raises(RunError, match="no earlier checkpoint is undamaged"):
         train(finished)
     assert files_of(finished["store"]) == before
 
@@ -91,18 +91,18 @@ def test_a_damaged_first_checkpoint_costs_one_job(config, trained):
 
 def test_samples_and_exports_fall_back_with_a_warning(finished, tmp_path):
     damage(blob_file(finished["store"], 2, "ema"))
-    with pytest.warns(UserWarning, match="version 2 is damaged"):
+    with pytest.warns(UserWarning, match="checkpoint 2 is damaged"):
         load(finished).sample("a red dot")
-    assert "Using version 1" in cascade("export", finished["store"], "--out", tmp_path / "out").stderr
+    assert "Using checkpoint 1" in cascade("export", finished["store"], "--out", tmp_path / "out").stderr
     assert (tmp_path / "out/base.safetensors").read_bytes() == blob_file(finished["store"], 1, "ema").read_bytes()
 
 
 @pytest.mark.parametrize(
     ("pattern", "message"),
     [
-        ("stages/sr/blobs/00000001*/weights*", "sr, version 1: .* checksum"),
-        ("stages/sr/metrics/00000001*", "sr, version 1: .* missing or damaged"),
-        ("stages/sr/versions/00000001*", "sr: the record of version 1"),
+        ("stages/sr/blobs/00000001*/weights*", "sr, checkpoint 1: .* checksum"),
+        ("stages/sr/metrics/00000001*", "sr, checkpoint 1: .* missing or damaged"),
+        ("stages/sr/versions/00000001*", "sr: the record of checkpoint 1"),
         ("data/shards/*", "prepared data are damaged"),
         ("data/sets/*", "manifest"),
     ],
@@ -117,7 +117,7 @@ def test_verify_names_what_is_damaged(finished, pattern, message):
 def test_verify_through_the_command(finished):
     assert json.loads(cascade("verify", finished["store"], "--json").stdout)["ok"]
     shutil.rmtree(blob_file(finished["store"], 1).parent)
-    assert "base, version 1" in cascade("verify", finished["store"], expect=1).stdout
+    assert "base, checkpoint 1" in cascade("verify", finished["store"], expect=1).stdout
 
 
 def test_a_rollback_destroys_nothing_can_be_undone_and_leads_to_the_same_weights(finished, trained):
@@ -142,7 +142,7 @@ def test_a_rollback_destroys_nothing_can_be_undone_and_leads_to_the_same_weights
     ("options", "message"),
     [
         ({}, "Say what to roll back"),
-        ({"step": 7}, r"no weights for step 7. It has them for version 1 \(step 10\), version 2"),
+        ({"step": 7}, r"no weights for step 7. It has them for checkpoint 1 \(step 10\), checkpoint 2"),
         ({"version": 1}, "Checkpoint 1 of 'sr' is damaged"),
         ({"version": 1, "step": 10}, "not both"),
     ],

@@ -117,13 +117,13 @@ def test_samples_are_written_as_they_are_drawn_and_a_grid_takes_the_first(tmp_pa
     assert [row["text"] for row in rows] == ["a"] * 500 + ["b"] * 500
     assert len({row["noise_seeds"]["base"] for row in rows}) == len(list(tmp_path.glob("all/*.png"))) == 1000
 
-    on_disk, sample = [], LoadedStage.draw
+    on_disk, sample = [], LoadedStage.sample
 
     def draw(*arguments):
         on_disk.append(len(list(tmp_path.glob("out/*.png"))))
         return sample(*arguments)
 
-    monkeypatch.setattr(LoadedStage, "draw", draw)
+    monkeypatch.setattr(LoadedStage, "sample", draw)
     app(["sample", str(file), "-n", "150", "--out", str(tmp_path / "out")], standalone_mode=False)
     assert on_disk == [0, 64, 128]
 

@@ -59,7 +59,7 @@ def test_an_mt5_that_knows_the_script_trains_and_tells_the_captions_apart(config
     import torch
     from transformers import MT5Config, MT5EncoderModel, T5Tokenizer
 
-    from workers.encoders.t5 import TextEncoder
+    from workers.encoders import open_text_encoder
 
     vocabulary = [(piece, 0.0) for piece in ["<pad>", "</s>", "<unk>", "▁", "红色", "蓝色", "的方块"]]
     T5Tokenizer(vocab=vocabulary, extra_ids=0).save_pretrained(tmp_path / "mt5")
@@ -68,7 +68,7 @@ def test_an_mt5_that_knows_the_script_trains_and_tells_the_captions_apart(config
     root = folder_of(tmp_path / "d", CHINESE)
     config = changed(config, data__path=root, text__encoder=tmp_path / "mt5", defaults__steps=1)
     assert len(train(config).sample("红色的方块")) == 1
-    encoder = TextEncoder(resolve_encoder(load_config(config).text), torch.device("cpu"))
+    encoder = open_text_encoder(resolve_encoder(load_config(config).text), torch.device("cpu"))
     red, blue = encoder.encode(["红色的方块", "蓝色的方块"])
     assert not torch.equal(red, blue)
 

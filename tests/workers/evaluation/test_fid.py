@@ -56,7 +56,7 @@ VISION = SMALL | {"image_size": 16, "patch_size": 8}
 
 def features_of(source):
     grey = torch.arange(2 * 64, dtype=torch.uint8).view(2, 8, 8, 1)
-    with FeatureNetwork(str(source)).on(torch.device("cpu"), lambda: None) as extract:
+    with FeatureNetwork(str(source)).on_device(torch.device("cpu"), lambda: None) as extract:
         return extract(grey)
 
 

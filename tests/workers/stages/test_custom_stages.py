@@ -280,7 +280,7 @@ def test_a_stage_that_breaks_the_protocol_is_told_how(tmp_path, model, message):
         ({"defaults__model__target": "Line"}, "defaults.model.target: .*file.py:Class"),
         ({"defaults__model__kind": "custon"}, "defaults.model.kind: .*Did you mean 'custom'"),
         ({"defaults__model__option": {}}, "defaults.model.option: unknown key. Did you mean 'options'"),
-        ({"defaults__dataset": lambda: iter(())}, "not a map-style data set"),
+        ({"defaults__dataset": lambda: iter(())}, "not a map-style dataset"),
         ({"defaults__dataset__options": {"count": 0}}, "is empty"),
         ({"defaults__dataset": None}, "image_size: is missing"),
         ({"defaults__callbacks": [lambda: 1]}, "is no callback"),

@@ -9,7 +9,7 @@ from typing import TypeVar
 from schemas.jobs import WorkerConfig
 from schemas.records.prepared import Piece, Pieces, TextTable
 from schemas.records.run import digest
-from workers.data.preparation.executor import ExecutorFactory, Report
+from workers.data.preparation.executor import ExecutorFactory, ProgressCallback
 from workers.data.prepared_data import pieces_of
 from workers.data.shards import ShardReader
 from workers.store.prepared import DamagedData, PreparedStore
@@ -24,7 +24,7 @@ class PreparationContext:
     worker_config: WorkerConfig
     store: PreparedStore
     executors: ExecutorFactory
-    report: Report
+    report: ProgressCallback
     repair: bool
 
     def result(self, key: str, kind: type[Result]) -> Result | None:

@@ -50,7 +50,7 @@ class ExecutorFactory(Protocol):
 
 
 # It is called with what is being prepared, the count done and the total. It may raise to stop the preparation.
-Report = Callable[[str, int, int], None]
+ProgressCallback = Callable[[str, int, int], None]
 
 
 def in_order(

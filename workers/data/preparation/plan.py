@@ -20,7 +20,7 @@ from workers.data.sources.reader import Reader
 from workers.data.sources.scan import Reading, Scan, scan
 from workers.data.unknown_text import check_readable
 from workers.store.prepared import PreparedStore
-from workers.store.run_store import INTERACTIVE_RETRY_SECONDS
+from workers.store.run_store import first_contact_timeout
 
 
 class DataPlan(contextlib.ExitStack):
@@ -65,8 +65,7 @@ class DataPlan(contextlib.ExitStack):
 
     @functools.cached_property
     def listings(self) -> list[Listing]:
-        # A source that has never answered is more likely mistyped than down.
-        timeout = min(self.worker_config.retry_for, INTERACTIVE_RETRY_SECONDS)
+        timeout = first_contact_timeout(self.worker_config.retry_for)
         reader = self.enter_context(Reader(self.worker_config.model_copy(update={"retry_for": timeout})))
         new = (SampledCatalog(self._limit) if self._limit else Catalog() for _ in self.needs.parts)
         catalogs = [self.enter_context(contextlib.closing(catalog)) for catalog in new]

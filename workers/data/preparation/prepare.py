@@ -12,7 +12,7 @@ from schemas.records.prepared import CellShard, Dataset, Part, Piece, Pieces, Se
 from schemas.records.run import digest
 from workers.data.images import NEEDS_AN_EXTRA
 from workers.data.preparation.context import PreparationContext, PreviousPreparation, source_key
-from workers.data.preparation.executor import ExecutorFactory, Report, TaskExecutor, in_order
+from workers.data.preparation.executor import ExecutorFactory, ProgressCallback, TaskExecutor, in_order
 from workers.data.preparation.pieces import PieceTask, prepare_unit
 from workers.data.preparation.plan import DataPlan
 from workers.data.preparation.selection import Mask, SelectedExamples, StageSplit
@@ -40,7 +40,7 @@ class PreparationResult(NamedTuple):
 def prepare(
     data_plan: DataPlan,
     executors: ExecutorFactory,
-    report: Report,
+    report: ProgressCallback,
     *,
     repair: bool = False,
     most_units: int | None = None,

@@ -62,10 +62,11 @@ def encode_texts(task: TextTask, task_context: TaskContext) -> list[TextTable]:
 def _table(texts: CaptionGroup, task: TextTask, store: PreparedStore, task_context: TaskContext) -> TextTable:
     import torch
 
-    from workers.encoders.t5 import TextEncoder
+    from workers.encoders import open_text_encoder
+    from workers.encoders.tokenizer import TextEncoder
 
     if "encoder" not in task_context.kept:
-        task_context.kept["encoder"] = TextEncoder(task.encoder, torch.device(task_context.device))
+        task_context.kept["encoder"] = open_text_encoder(task.encoder, torch.device(task_context.device))
     model: TextEncoder = task_context.kept["encoder"]
     key = encoder_key(task.encoder)
     truncated = sum(model.are_truncated(texts.captions))
