@@ -21,7 +21,7 @@ import psutil
 from PIL import Image, ImageOps
 
 from schemas.config.loading import load_config
-from schemas.jobs import WorkerConfig
+from schemas.jobs import StageSpec, WorkerConfig
 from tests.minio import Minio
 from tests.support import COMMAND, write_config, write_t5
 from workers.store import RunStore
@@ -136,7 +136,7 @@ def loader_alone(config: Path, minio: Minio, seconds: float = 20) -> float:
     loaded = load_config(config, {"storage_options": minio.options, "retry_for": 1})
     start = RunStore.at(loaded.store, minio.options).current_start()
     with contextlib.closing(LoaderCache(WorkerConfig.of(loaded), torch.device("cpu"))) as loader_cache:
-        loader = loader_cache.loader(start, "sr")
+        loader = loader_cache.loader(StageSpec(start, "sr"))
         first = cursor = start.plans["sr"].steps * 32
         began = time.monotonic()
         while time.monotonic() - began < seconds:

@@ -13,21 +13,24 @@ from orchestrator.driver.loop import Driver
 from orchestrator.driver.stage_tracker import StageTracker
 from orchestrator.driver.worker_groups import WorkerGroups
 from orchestrator.scheduler import Pool
-from orchestrator.startup.placement import look_ahead
+from orchestrator.startup.placement import plan_run
 from orchestrator.status.early_stopping import early_stop_after
 from schemas import events
 from schemas.config.code import Code
 from schemas.config.evaluation import RANKED
 from schemas.config.loading import load_config
-from schemas.jobs import EvaluateJob, TrainJob
+from schemas.jobs import EvaluateJob, StageSpec, TrainJob
 from schemas.log import log_to
-from schemas.records.run import Position, Start, StepMetrics, VersionId, WorkerInfo
+from schemas.records.run import Encoder, Position, Start, StepMetrics, VersionId, WorkerInfo
 from schemas.records.scores import Evaluation, Score
+from tests.support import make_start
 from workers.checkpoint.metadata import checkpoint_metadata
+from workers.stages.cost import forward_flops
 from workers.store import RunStore
 
 _MAX_POLL = 60
 _PLAIN = {"preview": None, "evaluation": None}
+_COUNTED_FLOPS = {}
 
 
 @dataclass(eq=False)
@@ -81,6 +84,17 @@ class FakeDisplay:
     published = show
 
 
+def _flops(config, name):
+    """Counts them as `train` does, with t5-small's captions, and only once for each network."""
+    stage = config.stage(name)
+    key = (stage.model.model_dump_json(), stage.image_size, stage.crop_size, stage.upsamples is None)
+    if key not in _COUNTED_FLOPS:
+        start = make_start(config)
+        encoder = Encoder(source="t5", revision="0", dim=512, max_tokens=77)
+        _COUNTED_FLOPS[key] = forward_flops(StageSpec(start.model_copy(update={"encoder": encoder}), name))
+    return _COUNTED_FLOPS[key]
+
+
 class SimulatedCluster:
     """A simulated backend. `costs` gives each stage's true GPU-seconds per example, unknown to the driver."""
 
@@ -105,8 +119,15 @@ class SimulatedCluster:
         """Trains the stages to the end, and returns the driver's `TrackedStage` for each."""
         config = load_config({"store": "-", "data": {"path": "-"}, "stages": stages} | _PLAIN | settings)
         names = [stage.name for stage in config.stages]
-        run_plan = look_ahead(
-            config.cascade(), names, dict.fromkeys(names, 1), dict.fromkeys(names), None, self.resources, self.pools()
+        run_plan = plan_run(
+            config.cascade(),
+            names,
+            dict.fromkeys(names, 1),
+            dict.fromkeys(names),
+            None,
+            self.resources,
+            self.pools(),
+            flops={name: _flops(config, name) for name in names},
         )
         where = {"time": 0, "host": "", "pid": 1, "backend": "ray", "device": "cuda", "encoder": None, "dataset": "0"}
         start = Start(config=config.cascade(), plans=run_plan.plans, **where)

@@ -1,15 +1,18 @@
 """The worker loop, which takes jobs from the driver until there are no more. Every backend runs this same loop."""
 
+import logging
 import os
 import time
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import torch
 
 from schemas.config.code import Code
 from schemas.errors import Stopped, UsageError
-from schemas.events import Evaluated, Event, GroupBroken, GroupReady, JobEnded, Working
+from schemas.events import Evaluated, Event, GroupBroken, GroupReady, JobEnded, Notice, Working
 from schemas.jobs import EvaluateJob, Job, PreviewJob, StageSpec, TrainJob, WorkerConfig
+from schemas.log import log_to
 from workers.distributed.process_group import ProcessGroup
 from workers.io.credentials import adopt_credentials
 from workers.jobs.evaluate import Evaluator
@@ -66,6 +69,16 @@ def serve(worker_config: WorkerConfig, group: ProcessGroup, link: DriverLink) ->
                 worker.emit(JobEnded())
     finally:
         worker.close()
+
+
+def forwarding_messages(link: DriverLink, group: ProcessGroup) -> AbstractContextManager[None]:
+    """Sends the log messages of a worker in its own process to the driver. Only rank 0's are sent."""
+
+    def forward(record: logging.LogRecord) -> None:
+        if group.is_main:
+            link.emit(Notice(text=record.getMessage(), warning=record.levelno >= logging.WARNING))
+
+    return log_to(forward)
 
 
 class _Worker:

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from examples.fashion_mnist import fashion
-from orchestrator.cli import demo_data as shapes
+from orchestrator.api import demo as shapes
 
 SIZE, TOKENS, ENCODER = 16, 10, "google-t5/t5-small"
 _FASHION_IMAGES, _SAMPLES = 10_000, 200

@@ -79,7 +79,7 @@ class Bench:
 
     @functools.cached_property
     def encoder(self) -> Path:
-        from workers.encoders.tokenizer import quiet_transformers
+        from workers.encoders.base import quiet_transformers
 
         with quiet_transformers():
             return write_t5(self.root / "t5")

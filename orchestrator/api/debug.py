@@ -43,7 +43,7 @@ def debug(
             worker_config = worker_config.model_copy(update={"prepared": scratch})
             data_plan = stack.enter_context(DataPlan(cascade, worker_config, preflight.encoder, preflight.previous))
             executors = LocalExecutors(loaded.device, in_process=True)
-            dataset = prepare(data_plan, executors, lambda *_: None, most_units=_MAX_UNITS_PREPARED).dataset
+            dataset = prepare(data_plan, executors, lambda *_: None, max_units=_MAX_UNITS_PREPARED).dataset
             plain = [s if s.dataset else s.model_copy(update={"curriculum": []}) for s in cascade.stages]
             cascade = cascade.model_copy(update={"stages": plain})
         plans = preflight.single_worker_plans(preflight.examples(), resources.cpus)

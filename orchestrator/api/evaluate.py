@@ -103,7 +103,7 @@ def evaluate(
     with contextlib.closing(LoaderCache(worker_config, device)) as loader_cache:
         for name in names:
             spec = StageSpec(start, name, code)
-            examples = functools.cache(functools.partial(loader_cache.fixed_examples, spec))
+            examples = functools.cache(functools.partial(loader_cache.eval_set, spec))
             context = EvalContext(store, spec, settings, examples, weights, device)
             sets = [on] if on else loader_cache.validation_sets(spec)
             points = request.points(upsamples=bool(start.config.stage(name).upsamples))

@@ -134,7 +134,7 @@ def _write_pipelines(
 
     from workers.diffusion.samplers import sampling_timesteps
     from workers.encoders import open_text_encoder
-    from workers.encoders.tokenizer import quiet_transformers
+    from workers.encoders.base import quiet_transformers
     from workers.stages.build import BuiltStage
     from workers.weights.load import read_weights
 

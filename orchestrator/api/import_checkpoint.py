@@ -21,8 +21,8 @@ from schemas.records.run import NO_DATASET, VersionId, WorkerInfo
 from workers.checkpoint.metadata import checkpoint_metadata
 from workers.checkpoint.snapshot import writers
 from workers.store import CommitConflict
-from workers.store.versions import new_nonce
-from workers.weights.foreign_checkpoints import ForeignCheckpoint, SavedModel, as_state
+from workers.store.checkpoints import new_nonce
+from workers.weights.foreign_checkpoints import ForeignCheckpoint, SavedModel, to_training_state
 
 
 def import_checkpoint(
@@ -51,7 +51,9 @@ def import_checkpoint(
         if previous:
             plans |= {name: plan for name, plan in previous.plans.items() if preflight.latest.get(name)}
         draft = preflight.new_start_record(plans, previous.dataset if previous else NO_DATASET, "import", "cpu")
-        states = {name: as_state(saved, StageSpec(draft, name, preflight.code)) for name, saved in chosen.items()}
+        states = {
+            name: to_training_state(saved, StageSpec(draft, name, preflight.code)) for name, saved in chosen.items()
+        }
 
         preflight.store.create()
         writer = stack.enter_context(preflight.store.writing(states))

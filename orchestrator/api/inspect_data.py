@@ -23,15 +23,21 @@ from schemas.errors import CascadeError, UsageError
 from schemas.log import log_to
 from schemas.records.prepared import Skipped, Summary
 from schemas.records.run import Encoder
-from workers.data.preparation.executor import ProgressCallback, TaskExecutor, in_order
-from workers.data.preparation.inspection import THUMBNAIL, Dump, Inspected, InspectionTask, Thumbnail, inspect_unit
+from workers.data.preparation.executor import ProgressCallback, TaskExecutor, ordered_map
+from workers.data.preparation.inspection import (
+    THUMBNAIL,
+    Dump,
+    InspectionResult,
+    InspectionTask,
+    Thumbnail,
+    inspect_unit,
+)
 from workers.data.preparation.plan import DataPlan
-from workers.data.preparation.selection import StageSplit
-from workers.data.preparation.statistics import SourceStatistics, distinct_prompts
+from workers.data.preparation.statistics import SourceStatistics, StageSplit, distinct_prompts
 from workers.data.sources.entries import Unit
 from workers.data.sources.examples import NO_CAPTION
 from workers.data.sources.files import CONTACT_SHEET_ENDING, METADATA_FILE, SAMPLES_MARKER
-from workers.data.sources.skips import total_of
+from workers.data.sources.skips import total_skipped
 from workers.data.unknown_text import check_readable
 from workers.sampling.grid import Font, label_font
 from workers.store import RunStore
@@ -140,7 +146,7 @@ def report_on_data(config: Config, dump: Path | None, limit: int | None, progres
 def _truncation_test(encoder: Encoder | None) -> Callable[[list[str]], list[bool]] | None:
     if encoder is None or not encoder.source:
         return None
-    from workers.encoders.tokenizer import Tokenizer
+    from workers.encoders.base import Tokenizer
 
     return Tokenizer(encoder).are_truncated
 
@@ -157,7 +163,7 @@ class _Inspection:
     progress: ProgressCallback
 
     def __post_init__(self) -> None:
-        counts = [scan.splits.total() + total_of(scan.skipped) for scan in self.data_plan.scans]
+        counts = [scan.splits.total() + total_skipped(scan.skipped) for scan in self.data_plan.scans]
         self.total = sum(min(count, self.limit or count) for count in counts)
         self._done = 0
         self._truncated: set[int] = set()
@@ -184,10 +190,10 @@ class _Inspection:
 
         tasks = itertools.starmap(task, enumerate(self._within_limit(stats.scan.units())))
 
-        def work(task: InspectionTask) -> Inspected:
+        def work(task: InspectionTask) -> InspectionResult:
             return executor.call(inspect_unit, task._replace(unit=stats.scan.loaded(task.unit)))
 
-        for found in in_order(work, tasks, executor.size, tick):
+        for found in ordered_map(work, tasks, executor.size, tick):
             stats.add(found.index, ((item.source, item.reason) for item in found.skipped), found.test_contents)
             report.skipped += [Skipped(source=where + item.source, reason=item.reason) for item in found.skipped]
             report.thumbnails = sorted([*report.thumbnails, *found.thumbnails], key=lambda t: t.draw)[:_THUMBNAILS]

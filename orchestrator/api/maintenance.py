@@ -12,11 +12,10 @@ from schemas.config.run import Cascade, Config
 from schemas.config.stage import StageConfig
 from schemas.errors import UsageError
 from schemas.records.run import Version, VersionId
-from workers.store import DamagedVersion, RunStore, StageStore
-from workers.store.pins import still_needed
+from workers.store import DamagedCheckpoint, RunStore, StageStore
+from workers.store.checkpoints import roll_back
 from workers.store.prepared import PreparedStore
-from workers.store.retention import collect_garbage
-from workers.store.rollback import roll_back
+from workers.store.retention import collect_garbage, still_needed
 from workers.store.scores import best_to_keep
 from workers.store.selection import describe_kept, kept_at_step
 from workers.store.verification import Verification, verify_run
@@ -35,7 +34,7 @@ class Collected:
 
 
 def verify(store: RunStore, config: Config | None) -> Verification:
-    from workers.data.verification import verify_data
+    from workers.data.prepared_data import verify_data
 
     start = store.current_start()
     result = verify_run(store)
@@ -117,7 +116,7 @@ def _rollback_target(stage: StageStore, number: int | None, step: int | None) ->
         raise UsageError(f"Stage '{stage.name}' has no weights for {wanted}. {describe_kept(stage)}")
     try:
         stage.check(target)
-    except DamagedVersion as damage:
+    except DamagedCheckpoint as damage:
         raise UsageError(
             f"Checkpoint {target.number} of '{stage.name}' is damaged: {damage}. Choose another."
         ) from None

@@ -1,8 +1,11 @@
 """Implements `sample`: it checks the options, chooses the stages, encodes the prompts, and saves the images."""
 
+import contextlib
+import json
 import math
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -10,7 +13,11 @@ from typing import TYPE_CHECKING, Any, get_args
 from PIL import Image
 
 from orchestrator.api.checkpoint_args import At, checkpoint_choices
+from orchestrator.api.outputs import check_file, check_folder, check_outside_data, check_samples_folder, save_picture
+from orchestrator.api.run import open_store
 from orchestrator.console.data_summary import prompt_warnings
+from orchestrator.console.progress import Display
+from orchestrator.console.text import counted
 from orchestrator.startup.stored_run import chosen_device, relocated_encoder
 from orchestrator.startup.user_code import trusted_code
 from schemas.config.run import Config, DeviceChoice
@@ -19,10 +26,10 @@ from schemas.errors import UsageError, suggest
 from schemas.jobs import StageSpec
 from schemas.log import logger
 from schemas.records.run import Encoder, Start
-from workers.data.colours import flattened
-from workers.data.images import read_image, square
-from workers.data.limits import Unusable
-from workers.data.precomputed_embeddings import fitted_embeddings
+from workers.data.images import read_image, square, to_srgb
+from workers.data.limits import UnusableExample
+from workers.data.precomputed_embeddings import fit_embeddings
+from workers.data.sources.files import METADATA_FILE, SAMPLES_MARKER
 from workers.store import RunStore
 
 if TYPE_CHECKING:
@@ -31,6 +38,7 @@ if TYPE_CHECKING:
     from workers.sampling.sample import StageSamples
 
 ImageSource = Image.Image | str | os.PathLike[str]
+_MAX_GRID_IMAGES = 256
 
 
 @dataclass(frozen=True)
@@ -142,8 +150,8 @@ def _given_embeddings(encoder: Encoder | None, embeddings: Any, prompts: list[st
         raise UsageError("--embeddings stand in for the prompts of a run with text. Leave one of them out.")
     try:
         value = Path(embeddings).read_bytes() if isinstance(embeddings, str | os.PathLike) else embeddings
-        return fitted_embeddings(value, encoder, "--embeddings")[0]
-    except (Unusable, OSError) as error:
+        return fit_embeddings(value, encoder, "--embeddings")[0]
+    except (UnusableExample, OSError) as error:
         raise UsageError(f"--embeddings: {error}. Give an array of (tokens, {encoder.dim}).") from None
 
 
@@ -199,10 +207,106 @@ def _input_picture(start: Start, first: str, image: ImageSource | None) -> Image
     data = start.config.data
     try:
         if isinstance(image, Image.Image):
-            picture = flattened(image, data.channels, data, "the image")
+            picture = to_srgb(image, data.channels, data, "the image")
         else:
             picture = read_image(Path(image).read_bytes(), data.channels, data, os.fspath(image)).image
-    except (Unusable, OSError) as error:
+    except (UnusableExample, OSError) as error:
         cause = getattr(error, "strerror", error)
         raise UsageError(f"Cannot read the image {image}: {cause}. Give a PNG, JPEG or WebP file.") from None
     return square(picture, start.config.stage(source).image_size)
+
+
+def sample_to_folder(
+    run: str,
+    prompts: list[str],
+    options: SampleOptions,
+    out: Path,
+    grid_file: Path | None,
+    *,
+    force: bool,
+    trust_code: bool,
+) -> None:
+    """Saves samples in the folder `out`, and a labelled grid of all stages in `grid_file`."""
+    check_folder(out)
+    store, config = open_store(run)
+    configs = [store.current_start().config, config]
+    check_samples_folder(out, configs, force=force)
+    if grid_file:
+        check_file(grid_file, "--grid", "picture", force=force)
+        if not grid_file.resolve().is_relative_to(out.resolve()):
+            check_outside_data(grid_file, "--grid", configs)
+    samples = draw_samples(store, prompts, options, config, trust_code)
+    grid = Grid(samples) if grid_file else None
+    with Display() as display:
+        steps = save_samples(samples, out, grid, display.sampling)
+        display.clear()
+    stages = " -> ".join(f"{name} (step {step:,})" for name, step in steps.items())
+    logger.info(f"Wrote {counted(len(samples.prompts) * options.n, 'image')} to {out}, from {stages}.")
+    if grid and grid_file:
+        grid.save(grid_file)
+        part = f", with the first {grid.per_prompt} of each prompt" if grid.per_prompt < options.n else ""
+        logger.info(f"Wrote the grid to {grid_file}{part}.")
+
+
+class Grid:
+    """A labelled picture of samples. It has a panel for each stage, with the first images of each prompt."""
+
+    def __init__(self, samples: Samples) -> None:
+        self._samples = samples
+        self.per_prompt = min(samples.per_prompt, max(_MAX_GRID_IMAGES // len(samples.prompts), 1))
+        self.panels: dict[str, list[Image.Image]] = {}
+        self._seen = 0
+
+    def add(self, batch: "Mapping[str, StageSamples]") -> None:
+        from workers.jobs.preview import panel_title
+
+        for drawn in batch.values():
+            panel = self.panels.setdefault(panel_title(drawn.version, drawn.images.shape[-1]), [])
+            for number, picture in enumerate(drawn.pictures(), start=self._seen):
+                if number % self._samples.per_prompt < self.per_prompt:
+                    panel.append(picture)
+        self._seen += len(drawn.seeds)
+
+    def save(self, path: Path) -> None:
+        from workers.sampling.grid import draw_grid
+
+        save_picture(draw_grid(self._samples.prompts, self.panels), path)
+
+
+def save_samples(
+    samples: Samples, folder: Path, grid: Grid | None = None, progress: Callable[[int, int], None] = lambda *_: None
+) -> dict[str, int]:
+    """Adds the samples to `folder` batch by batch, beside any earlier ones. Returns each stage's training step."""
+    taken = (int(match[0]) for path in folder.glob("*.png") if (match := re.match(r"\d+", path.name)))
+    number = max(taken, default=-1) + 1
+    done, total = 0, len(samples.prompts) * samples.per_prompt
+    progress(done, total)
+    for batch in samples.batches:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not any(folder.iterdir()):
+            (folder / SAMPLES_MARKER).touch()
+        stage, last = list(batch.items())[-1]
+        shared = {"seed": samples.seed, "stage": stage, "step": last.version.step}
+        with (folder / METADATA_FILE).open("a", encoding="utf-8", buffering=1) as metadata:
+            for place, (prompt, picture) in enumerate(zip(last.prompts, last.pictures(), strict=True)):
+                name, number = _save_new(picture, folder, number, prompt)
+                noise_seeds = {other: drawn.seeds[place] for other, drawn in batch.items()}
+                metadata.write(
+                    json.dumps({"file_name": name, "text": prompt, **shared, "noise_seeds": noise_seeds}) + "\n"
+                )
+        if grid:
+            grid.add(batch)
+        done += len(last.seeds)
+        progress(done, total)
+    return {name: drawn.version.step for name, drawn in batch.items()}
+
+
+def _save_new(picture: Image.Image, folder: Path, number: int, prompt: str) -> tuple[str, int]:
+    """Returns the new file's name and the next number. It skips names that a concurrent command has taken."""
+    words = "-".join(re.findall(r"[a-z0-9]+", prompt.lower()))[:48].rstrip("-")
+    while True:
+        name = f"{number:05d}-{words}.png" if words else f"{number:05d}.png"
+        number += 1
+        with contextlib.suppress(FileExistsError), (folder / name).open("xb") as file:
+            picture.save(file, "PNG")
+            return name, number

@@ -20,7 +20,7 @@ from orchestrator.driver.signals import stop_requests
 from orchestrator.driver.stage_tracker import StageTracker
 from orchestrator.driver.worker_groups import WorkerGroups
 from orchestrator.reporting.reporter import BackgroundReporter
-from orchestrator.reporting.wandb import check_installed
+from orchestrator.reporting.trackers import check_wandb_installed
 from orchestrator.startup import provenance
 from orchestrator.startup.placement import RunPlan
 from orchestrator.startup.preflight import Preflight
@@ -57,7 +57,7 @@ def train(
     deadline = _deadline(max_time)
     check_launch(backend, address)
     loaded = load_config(config, overrides)
-    check_installed(loaded)
+    check_wandb_installed(loaded)
     with stop_requests(deadline) as signals, Display(quiet=quiet) as display, contextlib.ExitStack() as stack:
         # Check the config against the store and the data, before anything is written.
         with signals.interrupting():
@@ -106,7 +106,7 @@ def train(
             with WorkerGroups(opened) as groups:
                 _log_stages(preflight, start, tracker)
                 driver = Driver(store, start, preflight.code, tracker, groups, capacity, display)
-                driver.run(signals.reason, reporter.note_change)
+                driver.run(signals.reason, reporter.request_refresh)
                 stopped = groups.stopping
         _report_outcome(preflight, start, tracker, stopped=stopped)
     return load(loaded)

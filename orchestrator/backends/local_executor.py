@@ -123,9 +123,9 @@ def _run_in_process(function: Callable[[T, TaskContext], R], task: T) -> R:
 
 
 def _import_libraries() -> None:
-    from workers.data.preparation import index, pieces  # noqa: F401
+    from workers.data.preparation import pieces
 
-    index.IndexWriter().table()  # Arrow imports more on first use
+    pieces.IndexWriter().table()  # Arrow imports more on first use
 
 
 def _init_process(driver: int, device: str) -> None:

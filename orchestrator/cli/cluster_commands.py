@@ -11,7 +11,7 @@ from orchestrator.api.run import is_config_file
 from orchestrator.cli.common import ConfigArgument, RunArgument, SetOption, StageOption, say, warn
 from orchestrator.console.text import console, printable
 from orchestrator.submit import Scheduler, open_scheduler
-from orchestrator.submit.targets import Submission, Target, new_target, recall, remember
+from orchestrator.submit.targets import Submission, Target, load_target, new_target, save_target
 from schemas.config.cluster import ClusterConfig, Via
 from schemas.config.loading import load_config, locate, parse_overrides
 from schemas.errors import UsageError
@@ -23,7 +23,7 @@ AddressOption = Annotated[str | None, typer.Option(metavar="URL", help="Ray's da
 
 
 def _target(store: str, cluster: ClusterConfig, folder: Path, via: Via | None, address: str | None) -> Target:
-    last = recall(store)
+    last = load_target(store)
     via = via or ("ray" if address else cluster.via or (last.via if last else None))
     if via == "ray":
         from orchestrator.submit.ray_jobs import dashboard_address
@@ -39,7 +39,7 @@ def _find(run: str, via: Via | None, address: str | None) -> Scheduler:
         store, cluster, folder = config.store, config.cluster, Path(run).absolute().parent
     else:
         store, cluster, folder = locate(run, Path.cwd()), ClusterConfig(), Path.cwd()
-    last = recall(store)
+    last = load_target(store)
     if last and via in (None, last.via) and address is None:
         return open_scheduler(last)
     if not (via or address or cluster.via):
@@ -89,7 +89,7 @@ def submit(
     job = scheduler.submit(submission)
     say(f"Submitted the job {job}. `cascade logs --follow` and `cascade stop` find it by this config or its store.")
     try:
-        remember(loaded.store, target)
+        save_target(loaded.store, target)
     except OSError as error:
         warn(f"`logs` and `stop` will need --via, since the job's cluster could not be recorded: {error}")
     if follow:

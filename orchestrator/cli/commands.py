@@ -46,7 +46,7 @@ def demo(
     backend: Annotated[BackendChoice | None, typer.Option(help="Default: embedded Ray, except on Windows.")] = None,
 ) -> None:
     """Draw a small captioned dataset, train a two-stage cascade on it, and show the samples."""
-    from orchestrator.cli.demo import run_demo
+    from orchestrator.api.demo import run_demo
 
     config, run, pictures = run_demo(folder, backend)
     _print_pictures({prompt: pictures[prompt] for prompt in ("a red circle", "a green triangle", "a yellow cross")})
@@ -85,7 +85,7 @@ def init(
     ] = None,
 ) -> None:
     """Write a commented config that suits the data and this machine."""
-    from orchestrator.cli.init import write_config
+    from orchestrator.api.init import write_config
 
     is_interactive = sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()
     write_config(data, out, device, parse_overrides(assignments or []), _ask_caption_lines if is_interactive else None)

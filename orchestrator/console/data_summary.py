@@ -10,7 +10,7 @@ from schemas.config.stage import StageConfig
 from schemas.log import logger
 from schemas.records.prepared import Dataset, Selection, Summary
 from schemas.records.run import Encoder
-from workers.data.sources.skips import describe_skipped, total_of
+from workers.data.sources.skips import describe_skipped, total_skipped
 from workers.data.unknown_text import MULTILINGUAL_ENCODER, describe_unknown, unknown_text_in
 
 
@@ -24,7 +24,9 @@ def describe_source(summary: Summary) -> None:
     for note in summary.notes:
         logger.info(f"  {note}")
     if summary.skipped:
-        logger.warning(f"Skipped {counted(total_of(summary.skipped), 'image')}: {describe_skipped(summary.skipped)}.")
+        logger.warning(
+            f"Skipped {counted(total_skipped(summary.skipped), 'image')}: {describe_skipped(summary.skipped)}."
+        )
 
 
 def enlargement_warning(stage: StageConfig, enlarged: int, count: int) -> str | None:

@@ -12,8 +12,8 @@ from orchestrator.driver.worker_groups import Report, WorkerGroups
 from orchestrator.scheduler.allocation import time_left
 from orchestrator.scheduler.policy import current_round, due_preview, schedule
 from orchestrator.scheduler.state import Action, Evaluate, MakePreview, Resize, State, StopGroup, Train
-from orchestrator.startup.placement import previewed_round
-from orchestrator.status.heartbeat import Heartbeats, StageNews
+from orchestrator.startup.placement import last_previewed_round
+from orchestrator.status.heartbeat import HeartbeatWriter, StageActivity
 from schemas import events
 from schemas.config.code import Code
 from schemas.events import Failure
@@ -52,14 +52,14 @@ class Driver:
             groups.backend.pools(),
             tracker.in_training(),
             preview_every=start.config.preview.every if start.config.preview and has_samples else None,
-            previewed_round=previewed_round(store, start, tracker.in_training()),
+            last_previewed_round=last_previewed_round(store, start, tracker.in_training()),
         )
         for stage in self._state.stages:
             stage.last_job_round = current_round(self._state.stages)
 
     def run(self, stop_request: Callable[[], str | None], on_result: Callable[[], None] = lambda: None) -> None:
         """`stop_request` returns a reason to stop, if any. `on_result` is called for each new result in the store."""
-        with Heartbeats(self._store) as heartbeats:
+        with HeartbeatWriter(self._store) as heartbeats:
             while True:
                 self._refresh()
                 if not self._groups.stopping and (reason := stop_request() or self._own_reason_to_stop()):
@@ -140,7 +140,7 @@ class Driver:
                 watchdog = max(filter(None, (stage.watchdog for stage in self._start.config.stages)), default=None)
                 preview = PreviewJob(start=self._start, code=self._code, round=round_, threads=threads)
                 self._state.previewing = self._groups.assign(place, preview, watchdog)
-                self._state.previewed_round = round_
+                self._state.last_previewed_round = round_
             case StopGroup(group):
                 self._groups.stop_group(group)
             case Resize(name, workers):
@@ -230,7 +230,7 @@ class Driver:
         active = (stage.busy and self._groups.is_ready(stage.group)) or stage.uploading is not None
         return "running" if active else "waiting"
 
-    def _heartbeat_state(self, stage: TrackedStage) -> StageNews:
+    def _heartbeat_state(self, stage: TrackedStage) -> StageActivity:
         state = self._state_of(stage)
         waiting_for = self._capacity.waiting_for.get(stage.name)
         if awaited := self._state.awaited_by(stage):
@@ -239,7 +239,7 @@ class Driver:
             waiting_for = " and ".join(f"'{name}' to reach step {step:,}" for name, step in stage.missing_needs.items())
         elif not stage.finished and self._state.waits_for_evaluation(stage):
             waiting_for = "the score that decides on early stopping"
-        return StageNews(state, stage.failure, waiting_for if state == "waiting" else None)
+        return StageActivity(state, stage.failure, waiting_for if state == "waiting" else None)
 
     def _time_left(self) -> dict[str, float]:
         """Forecasts from the step and the speed that each job last reported, which are newer than its checkpoint."""

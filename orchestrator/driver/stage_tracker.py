@@ -1,15 +1,18 @@
 """Tracks each stage's checkpoints, evaluations, failures and dependencies, from what the workers report."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from orchestrator import scheduler
 from orchestrator.console.text import duration
-from orchestrator.driver.dependencies import Dependencies
+from orchestrator.scheduler import Stage
 from orchestrator.startup.placement import RunPlan
 from orchestrator.status.diagnosis import describe_blow_up
-from orchestrator.status.early_stopping import EarlyStop, early_ends, early_stop_after, stored_early_stops
-from orchestrator.status.scores import in_one_line
+from orchestrator.status.early_stopping import EarlyStop, early_stop_after, early_stop_steps, stored_early_stops
+from orchestrator.status.heartbeat import is_alive
+from orchestrator.status.run_status import StageStatus, run_status
+from orchestrator.status.scores import format_score_line
 from schemas.events import Failure, Progress
 from schemas.log import logger
 from schemas.records.run import FailureKind, Start, Version
@@ -135,12 +138,12 @@ class StageTracker:
             u for u in stage.pending_evaluations if (u.version.id, u.kind) != (evaluation.version, evaluation.kind)
         ]
         if evaluation.scores:
-            logger.info(in_one_line(evaluation.stage, evaluation.step, evaluation.scores))
+            logger.info(format_score_line(evaluation.stage, evaluation.step, evaluation.scores))
         if early_stop := early_stop_after(self._start.config, evaluation):
             self._stop_early(early_stop)
 
     def _stop_early(self, early_stop: EarlyStop) -> None:
-        for name, (step, _) in early_ends(self._start.config, self._start.plans, [early_stop]).items():
+        for name, (step, _) in early_stop_steps(self._start.config, self._start.plans, [early_stop]).items():
             if (stage := self.all.get(name)) and step < stage.plan.steps:
                 stage.plan = stage.plan.ending_at(step)
                 logger.info(f"'{name}' stops early, at step {step:,}: {early_stop.reason}.")
@@ -236,3 +239,62 @@ def _follower_kind(cause: Failure) -> FailureKind:
 def retry_backoff(retry: int) -> float:
     """Returns the exponential backoff. The first retry is immediate, since most failures do not repeat."""
     return 0 if retry == 1 else min(_FIRST_BACKOFF_SECONDS << min(retry - 2, 16), _MAX_BACKOFF_SECONDS)
+
+
+_POLL_SECONDS = 2
+# A command that trains the needed stage on another machine may start a little later than this one.
+_ABANDONED_TIMEOUT_SECONDS = 120
+
+
+class Dependencies:
+    """Resolves `needs` to the steps of other stages that a job loads, and checks that those are committed."""
+
+    def __init__(self, store: RunStore, start: Start, stages: Mapping[str, Stage]) -> None:
+        """`stages` are those that this command trains. The store is polled for the others."""
+        self._store = store
+        self._start = start
+        self._stages = stages
+        self._others: dict[str, StageStatus] = {}
+        self._polled = -math.inf
+        self._idle_since: dict[str, float] = {}
+
+    def steps_for(self, stage: Stage) -> dict[str, int]:
+        round_ = stage.plan.rounds_done(stage.reached) + 1
+        names = self._start.config.stage(stage.name).needed
+        return {name: min(self._start.needed_step(stage.name, round_, name), self._end(name)) for name in names}
+
+    def missing_needs(self, stage: Stage, now: float) -> dict[str, int]:
+        if stage.finished:
+            return {}
+        if self._not_reached(stage).keys() - self._stages.keys() and now - self._polled >= _POLL_SECONDS:
+            self._poll(now)
+        return self._not_reached(stage)
+
+    def is_abandoned(self, name: str, now: float) -> bool:
+        """Returns whether no other command is training a stage that this command leaves out."""
+        return now - self._idle_since.get(name, now) > _ABANDONED_TIMEOUT_SECONDS
+
+    def _not_reached(self, stage: Stage) -> dict[str, int]:
+        return {name: step for name, step in self.steps_for(stage).items() if self._committed(name) < step}
+
+    def _committed(self, name: str) -> int:
+        if name in self._stages:
+            return self._stages[name].committed
+        return self._others[name].step if name in self._others else 0
+
+    def _end(self, name: str) -> int:
+        """Returns the stage's last step, which early stopping may have lowered."""
+        if name in self._stages:
+            return self._stages[name].plan.steps
+        known = self._others.get(name)
+        return known.step if known and known.stopped_early else self._start.plans[name].steps
+
+    def _poll(self, now: float) -> None:
+        self._polled = now
+        self._others = {s.name: s for s in run_status(self._store, self._start) if s.name not in self._stages}
+        for name in self._others:
+            beat = self._store.stage(name).heartbeat()
+            if beat and beat.state in ("running", "waiting") and is_alive(beat):
+                self._idle_since.pop(name, None)
+            else:
+                self._idle_since.setdefault(name, now)

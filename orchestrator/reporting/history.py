@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from schemas.config.evaluation import ScoreKind
 from schemas.records.run import Record, StepMetrics, Version, VersionId, WorkerInfo
 from schemas.records.scores import Evaluation, Score
-from workers.store import DamagedVersion, RunStore, StageStore
+from workers.store import DamagedCheckpoint, RunStore, StageStore
 
 # The first checkpoints are drawn large while the run is short, so they keep more points of their curve.
 _DETAILED_CHECKPOINTS = 64
@@ -60,7 +60,7 @@ _ENTRIES = TypeAdapter(list[HistoryEntry])
 
 def step_metrics(stage: StageStore, version: Version | None) -> list[StepMetrics]:
     """Returns the checkpoint's step metrics, or none if they are damaged, which `verify` reports."""
-    with contextlib.suppress(DamagedVersion):
+    with contextlib.suppress(DamagedCheckpoint):
         return stage.metrics(version) if version else []
     return []
 

@@ -10,8 +10,7 @@ from typing import Self
 from orchestrator.console.progress import Display
 from orchestrator.reporting.history import MetricHistory
 from orchestrator.reporting.page import ReportPage
-from orchestrator.reporting.trackers import MetricFiles
-from orchestrator.reporting.wandb import WandbRun
+from orchestrator.reporting.trackers import MetricFiles, WandbRun
 from orchestrator.startup.provenance import secrets_of
 from schemas.config.run import Config
 from schemas.errors import CascadeError
@@ -81,7 +80,7 @@ class BackgroundReporter:
         if kind is None or issubclass(kind, Exception):  # a second Ctrl-C does not wait
             self._thread.join(_SHUTDOWN_TIMEOUT_AFTER_ERROR if kind else _SHUTDOWN_TIMEOUT)
 
-    def note_change(self) -> None:
+    def request_refresh(self) -> None:
         self._changed.set()
 
     @functools.cached_property

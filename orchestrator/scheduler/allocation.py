@@ -10,9 +10,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from schemas.config.stage import local_batch_size
 from orchestrator.scheduler.resources import FreeResources, GroupShape, Pool
 from orchestrator.scheduler.state import Stage, State
+from schemas.config.stage import local_batch_size
 
 WorldSizes = dict[str, int]
 
@@ -150,6 +150,6 @@ def time_left(pools: Sequence[Pool], stages: Sequence[Stage]) -> dict[str, float
     return {name: end for phase, end in zip(phases, ends, strict=True) for name in phase.finishing}
 
 
-def first_workers(phases: Sequence[Phase]) -> dict[str, int]:
+def initial_world_sizes(phases: Sequence[Phase]) -> dict[str, int]:
     """Returns the world size with which each stage begins."""
     return {name: workers for phase in reversed(phases) for name, workers in phase.workers.items()}

@@ -33,7 +33,7 @@ def due_preview(state: State) -> int | None:
         return None
     round_ = current_round(state.stages)
     every = 1 if all(stage.finished for stage in state.stages) else state.preview_every
-    return round_ if round_ // every > state.previewed_round // every else None
+    return round_ if round_ // every > state.last_previewed_round // every else None
 
 
 def schedule(state: State) -> list[Action]:

@@ -54,7 +54,7 @@ class Pool:
     slots: int
     gpu_type: str | None = None
     resources: Mapping[str, float] = field(default_factory=dict)
-    lent: Mapping[str, float] = field(default_factory=dict)
+    held_by_others: Mapping[str, float] = field(default_factory=dict)
     """Other jobs on the cluster hold this much of the pool's slots and resources."""
 
     @property
@@ -80,13 +80,15 @@ class FreeResources:
     def __init__(self, pools: Sequence[Pool], expected: Iterable[GroupShape] = ()) -> None:
         """Pools that constrained shapes among `expected` depend on are allocated last."""
         self._pools = pools
-        self._left = {pool.name: {k: v - pool.lent.get(k, 0) for k, v in pool.amounts.items()} for pool in pools}
+        self._left = {
+            pool.name: {k: v - pool.held_by_others.get(k, 0) for k, v in pool.amounts.items()} for pool in pools
+        }
         constrained = [shape for shape in expected if shape.is_constrained]
         self._contested = {pool.name: sum(map(pool.serves, constrained)) for pool in pools}
 
     @classmethod
     def without_other_jobs(cls, pools: Sequence[Pool]) -> "FreeResources":
-        return cls([replace(pool, lent={}) for pool in pools])
+        return cls([replace(pool, held_by_others={}) for pool in pools])
 
     def copy(self) -> "FreeResources":
         other = copy.copy(self)

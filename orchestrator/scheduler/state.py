@@ -1,11 +1,10 @@
 """Defines the state that the scheduler reads, and the actions that it returns."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from schemas.config.stage import local_batch_size
 from orchestrator.scheduler.resources import Allocation, GroupShape, NewGroup, Pool
+from schemas.config.stage import local_batch_size
 from schemas.records.run import StagePlan
 
 
@@ -110,7 +109,7 @@ class State:
     """These are the stages that have not failed, in the config's order."""
     groups: Sequence[Group] = field(default_factory=list)
     preview_every: int | None = None
-    previewed_round: int = 0
+    last_previewed_round: int = 0
     previewing: int | None = None
     """This group is making a preview."""
 
@@ -122,9 +121,7 @@ class State:
         return [stage for stage in self.stages if not stage.finished and not self.awaited_by(stage)]
 
     def waits_for_evaluation(self, stage: Stage) -> bool:
-        watched = (
-            s.next_gated_round(s.gate.every) for s in self.stages if s.gate and stage.name in s.gate.followers
-        )
+        watched = (s.next_gated_round(s.gate.every) for s in self.stages if s.gate and stage.name in s.gate.followers)
         return any(round_ is not None and stage.rounds_done >= round_ for round_ in watched)
 
     def can_be_evaluated(self, stage: Stage) -> bool:

@@ -151,7 +151,7 @@ def _conflicts(
     if _input_of(trained.config, name) != _input_of(config, name):
         conflicts.append((f"stages.{name}.upsamples", _input_of(trained.config, name), _input_of(config, name)))
     encoders = (trained.encoder, encoder)
-    if config.stage(name).may_use_the_encoder and len({e and e.revision for e in encoders}) > 1:
+    if config.stage(name).may_use_text_encoder and len({e and e.revision for e in encoders}) > 1:
         was, now = (e and (f"{e.source} at {e.revision[:8]}" if e.source else f"null, {e.dim} wide") for e in encoders)
         conflicts.append(("text.encoder", was, now))
     return conflicts

@@ -8,9 +8,9 @@ from fractions import Fraction
 from orchestrator import scheduler
 from orchestrator.backends import Resources
 from orchestrator.scheduler import FreeResources, GroupShape, Pool
-from orchestrator.scheduler.allocation import Phase, first_workers, forecast
+from orchestrator.scheduler.allocation import Phase, forecast, initial_world_sizes
 from orchestrator.scheduler.throughput import ThroughputEstimator
-from orchestrator.status.early_stopping import EarlyStop, early_ends, early_stop_gate
+from orchestrator.status.early_stopping import EarlyStop, early_stop_gate, early_stop_steps
 from schemas.config.run import Cascade
 from schemas.config.stage import StageConfig
 from schemas.errors import UsageError
@@ -104,7 +104,7 @@ def scheduled_stages(
     early_stops: Sequence[EarlyStop],
 ) -> list[scheduler.Stage]:
     """Returns the stages as the scheduler sees them, on one worker each."""
-    ends = early_ends(config, plans, early_stops)
+    ends = early_stop_steps(config, plans, early_stops)
     return [
         scheduler.Stage(
             name,
@@ -121,7 +121,7 @@ def scheduled_stages(
     ]
 
 
-def look_ahead(
+def plan_run(
     config: Cascade,
     names: Sequence[str],
     examples: Mapping[str, int],
@@ -156,7 +156,7 @@ def look_ahead(
         _fix_world_sizes(unfinished, versions, previous, pools)
 
     phases = forecast(pools, stages)
-    workers = first_workers(phases)
+    workers = initial_world_sizes(phases)
     for stage in stages:
         stage.shape = stage.shape.of(workers.get(stage.name, stage.shape.workers))
         placements[stage.name] = replace(placements[stage.name], shape=stage.shape)
@@ -180,19 +180,19 @@ def _fix_world_sizes(
     stages: Sequence[scheduler.Stage], versions: Versions, previous: Start | None, pools: Sequence[Pool]
 ) -> None:
     """Divides a deterministic run's GPUs once and for all, because the world size changes the rounding."""
-    pools = [replace(pool, lent={}) for pool in pools]  # ignore what other jobs hold, which is temporary
+    pools = [replace(pool, held_by_others={}) for pool in pools]  # ignore what other jobs hold, which is temporary
     divided_before = previous and previous.backend == "ray" and previous.config.deterministic
     for stage in stages:
         if stage.elastic and divided_before and (version := versions[stage.name]):
             shape = stage.shape.of(min(len(version.workers), stage.batch_size) or 1)
             if FreeResources(pools).fits(shape):
                 stage.shape, stage.elastic = shape, False
-    workers = first_workers(forecast(pools, stages))
+    workers = initial_world_sizes(forecast(pools, stages))
     for stage in stages:
         stage.shape, stage.elastic = stage.shape.of(workers[stage.name]), False
 
 
-def previewed_round(store: RunStore, start: Start, stages: Sequence[scheduler.Stage]) -> int:
+def last_previewed_round(store: RunStore, start: Start, stages: Sequence[scheduler.Stage]) -> int:
     """Returns the last round with a preview. The current one counts only if the preview shows all of it."""
     round_ = scheduler.current_round(stages)
     preview = store.preview()

@@ -19,7 +19,14 @@ from orchestrator.startup.data import (
     resolve_encoder_of,
     stages_with_other_data,
 )
-from orchestrator.startup.placement import Placement, RunPlan, look_ahead, plan_stage, previewed_round, scheduled_stages
+from orchestrator.startup.placement import (
+    Placement,
+    RunPlan,
+    last_previewed_round,
+    plan_run,
+    plan_stage,
+    scheduled_stages,
+)
 from orchestrator.startup.user_code import CodeInfo, inspect_code, with_inherited_models
 from orchestrator.status.early_stopping import stored_early_stops
 from schemas.config.evaluation import TRAINING_SET, kind_of_score
@@ -32,10 +39,10 @@ from schemas.records.run import NO_DATASET, StagePlan, Start, Version, digest
 from workers.data.curriculum import prepared_rows
 from workers.data.prepared_data import PreparedData
 from workers.store import RunStore
-from workers.store.retention import spares_as_much
+from workers.store.checkpoints import Head
+from workers.store.retention import keeps_at_least
 from workers.store.run_store import first_contact_timeout
 from workers.store.scores import pending_evaluations
-from workers.store.versions import Head
 from workers.user_code import code_of
 from workers.weights.init_from import InitialWeights
 
@@ -137,7 +144,7 @@ class Preflight:
         pinned = dict(self.previous.pinned)
         for stage in (stage for stage in self.config.stages if self.latest[stage.name]):
             before = self.store.recorded_stage(stage.name, self.previous)
-            is_stricter = before is None or not spares_as_much(stage.keep, before.keep)
+            is_stricter = before is None or not keeps_at_least(stage.keep, before.keep)
             old, new = (_validation_settings(config, stage.name) for config in (self.previous.config, self.cascade))
             if is_stricter or old != new:
                 pinned[stage.name] = self.last_numbers[stage.name]
@@ -168,7 +175,7 @@ class Preflight:
         flops = self.flops if trace or divides_gpus else {}
         offsets = epoch_offsets(self.store, self.previous, self.latest, examples) if self.previous else {}
         known = (self.cascade, self.names, examples, self.latest, self.previous)
-        return look_ahead(*known, resources, pools, self.early_stops, offsets, flops)
+        return plan_run(*known, resources, pools, self.early_stops, offsets, flops)
 
     def single_worker_plans(self, examples: Mapping[str, int], threads: int) -> dict[str, StagePlan]:
         alone = Placement(threads, GroupShape(1))
@@ -236,7 +243,7 @@ class Preflight:
             return False
         inputs_trained = all(self.latest[s.name] for name in self.names for s in self.config.chain(name))
         shown = self.config.preview is None or not inputs_trained
-        if not shown and previewed_round(self.store, previous, stages) < scheduler.current_round(stages):
+        if not shown and last_previewed_round(self.store, previous, stages) < scheduler.current_round(stages):
             return False
         # More images make an epoch longer.
         in_epochs = any(self.config.stage(name).epochs for name in self.names)

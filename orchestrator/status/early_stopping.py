@@ -45,7 +45,7 @@ def stored_early_stops(store: RunStore, config: Cascade, latest: Mapping[str, Ve
     return list(filter(None, (early_stop_after(config, evaluation) for evaluation in filter(None, evaluations))))
 
 
-def early_ends(
+def early_stop_steps(
     config: Cascade, plans: Mapping[str, StagePlan], early_stops: Iterable[EarlyStop]
 ) -> dict[str, tuple[int, EarlyStop]]:
     """Returns the last step of each stage that is cut short. A stop of the run ends all with the same round."""

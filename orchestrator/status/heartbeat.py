@@ -19,7 +19,7 @@ _INTERVAL_SECONDS = 10
 _STALE_SECONDS = 60
 
 
-class StageNews(NamedTuple):
+class StageActivity(NamedTuple):
     """What a stage is doing, as its heartbeat reports it."""
 
     state: StageState
@@ -27,7 +27,7 @@ class StageNews(NamedTuple):
     waiting_for: str | None
 
 
-States = Mapping[str, StageNews]
+States = Mapping[str, StageActivity]
 
 
 def is_alive(heartbeat: Heartbeat) -> bool:
@@ -41,7 +41,7 @@ def is_alive(heartbeat: Heartbeat) -> bool:
         return False
 
 
-class Heartbeats:
+class HeartbeatWriter:
     """Writes the heartbeats from a background thread, so that a slow store never holds up the driver."""
 
     def __init__(self, store: RunStore) -> None:
@@ -73,7 +73,7 @@ class Heartbeats:
             ending = self._ending
             for name, news in self._states.items():
                 if ending and news.state in ("running", "waiting"):
-                    news = StageNews("stopped", None, None)
+                    news = StageActivity("stopped", None, None)
                 beat = Heartbeat(
                     state=news.state,
                     error=news.failure and news.failure.message,

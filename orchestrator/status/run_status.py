@@ -6,7 +6,7 @@ from typing import get_args
 from pydantic import BaseModel
 
 from orchestrator.status.diagnosis import Verdict, describe_divergence, diagnose, gather_evidence
-from orchestrator.status.early_stopping import EarlyStop, early_ends, stored_early_stops
+from orchestrator.status.early_stopping import EarlyStop, early_stop_steps, stored_early_stops
 from orchestrator.status.heartbeat import is_alive
 from orchestrator.status.scores import StageScore, stage_scores
 from schemas.config.evaluation import TRAINING_SET, ScoreKind
@@ -44,7 +44,7 @@ class StageStatus(BaseModel):
 
 def run_status(store: RunStore, start: Start) -> list[StageStatus]:
     latest = {stage.name: store.stage(stage.name).latest() for stage in start.config.stages}
-    ends = early_ends(start.config, start.plans, stored_early_stops(store, start.config, latest))
+    ends = early_stop_steps(start.config, start.plans, stored_early_stops(store, start.config, latest))
     return [_stage_status(store, start, name, version, ends.get(name)) for name, version in latest.items()]
 
 

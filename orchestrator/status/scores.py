@@ -62,7 +62,7 @@ def headlines(scores: Iterable[StageScore]) -> list[StageScore]:
     return [score for score in scores if score.name not in _DETAILS and not score.name.startswith(NOISE_PREFIX)]
 
 
-def in_one_line(stage: str, step: int, scores: Sequence[Score]) -> str:
+def format_score_line(stage: str, step: int, scores: Sequence[Score]) -> str:
     """Formats the main scores on the first validation set as one line of the log."""
     shown = headlines(stage_scores(stage, step, (score for score in scores if score is find_score(scores, score.name))))
     behind = [f"({score.behind()})" for score in shown[:1] if score.network]

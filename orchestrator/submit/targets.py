@@ -110,12 +110,12 @@ def _target_file(store: str) -> Path:
     return state / "cascade/jobs" / f"{digest(store.rstrip('/'))}.json"
 
 
-def remember(store: str, target: Target) -> None:
+def save_target(store: str, target: Target) -> None:
     _target_file(store).parent.mkdir(parents=True, exist_ok=True)
     _target_file(store).write_text(target.model_dump_json())
 
 
-def recall(store: str) -> Target | None:
+def load_target(store: str) -> Target | None:
     try:
         return Target.model_validate_json(_target_file(store).read_bytes())
     except (OSError, ValidationError):

@@ -113,7 +113,7 @@ class Cascade(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if "text" not in self.model_fields_set and not any(stage.may_use_the_encoder for stage in self.stages):
+        if "text" not in self.model_fields_set and not any(stage.may_use_text_encoder for stage in self.stages):
             self.text = None
             self.model_fields_set.discard("text")
         earlier: dict[str, StageConfig] = {}

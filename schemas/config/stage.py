@@ -284,7 +284,7 @@ class StageConfig(Section):
         return self.model.takes_images or not self.dataset
 
     @property
-    def may_use_the_encoder(self) -> bool:
+    def may_use_text_encoder(self) -> bool:
         return self.has_image_batches and self.model.reads_text
 
     @property

@@ -11,7 +11,7 @@ import pytest
 import yaml
 from PIL import Image
 
-from orchestrator.cli.demo import set_up
+from orchestrator.api.demo import set_up
 from schemas.config.loading import load_config
 from schemas.config.run import TextConfig
 from schemas.errors import UsageError

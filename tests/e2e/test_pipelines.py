@@ -12,8 +12,7 @@ import torch
 from PIL import Image
 
 from orchestrator import UsageError, load
-from orchestrator.api.sample import SampleOptions, draw_samples
-from orchestrator.api.sample_files import save_samples
+from orchestrator.api.sample import SampleOptions, draw_samples, save_samples
 from tests.support import base_only, borrowing_environment, changed, tensors, train
 from workers.store import RunStore
 

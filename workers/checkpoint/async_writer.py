@@ -10,8 +10,7 @@ from schemas.records.run import Start, StepMetrics, Version
 from workers.checkpoint.snapshot import Snapshot, writers
 from workers.runtime.failures import describe_failure
 from workers.store import CommitConflict, RunStore
-from workers.store.pins import still_needed
-from workers.store.retention import prune
+from workers.store.retention import prune, still_needed
 
 
 class AsyncCheckpointWriter:

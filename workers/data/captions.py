@@ -5,12 +5,13 @@ import contextlib
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from schemas.config.data import Source
 from schemas.errors import UsageError
 from schemas.text_files import decode_text
-from workers.data.limits import Unusable
+from workers.data.limits import UnusableExample
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _SAVED_LIST = re.compile(rf"\[(?:(?:{_QUOTED})[,\s]*+)++\]")
@@ -21,7 +22,7 @@ _QUIZ_ANSWER = re.compile(r"(yes|no|\d+|[a-e])\.?", re.IGNORECASE)
 _FOLDER_OF_ALTERNATIVES = re.compile(r"(^|/)text(_c10)?/")
 
 
-class SeveralLines(UsageError):
+class AmbiguousCaptionLines(UsageError):
     """A caption file has several lines, and the config does not say what they mean."""
 
 
@@ -39,7 +40,7 @@ def captions_in_file(text: str, name: str, meaning: str) -> list[str]:
     """Returns the captions in a caption file. `meaning` is the value of `data.caption_lines`."""
     lines = clean_captions(re.split(r"[\r\n]", text))
     if lines and all(map(_BOX.fullmatch, lines)):
-        raise Unusable("only rows of numbers, such as YOLO's boxes, and no caption")
+        raise UnusableExample("only rows of numbers, such as YOLO's boxes, and no caption")
     if len(lines) < 2 or meaning == "alternatives":
         return lines
     if meaning != "ask":
@@ -47,7 +48,7 @@ def captions_in_file(text: str, name: str, meaning: str) -> list[str]:
     if _FOLDER_OF_ALTERNATIVES.search(name) and all(line.lstrip()[:1].islower() for line in text.strip().splitlines()):
         return lines
     shown = "".join(f"\n    {line[:100]}" for line in lines[:4])
-    raise SeveralLines(
+    raise AmbiguousCaptionLines(
         f"data.caption_lines: {name} has {len(lines)} lines, which begin:{shown}\nSay what they mean: `alternatives` "
         "(each line is a caption), `whole` (the file is one caption) or `first` (only its first line is)."
     )
@@ -80,3 +81,34 @@ def captions_in_cell(value: Any, encoding: str) -> list[str] | None:
 
 def _speaker(turn: Any) -> str:
     return str(turn.get("from") or turn.get("role") or "").lower() if isinstance(turn, dict) else ""
+
+
+_PROSE = re.compile(r"(?![{\[]).*?([^\W\d] [^\W\d]|[\u0e00-\u0e7f\u3040-\u9fff]{2})", re.DOTALL)
+_ANSWER = re.compile(r"(^|_)(response|answer|output|completion|reply|assistant|generated)s?($|_)")
+_INSTRUCTION = re.compile(
+    r"<image>|^(please )?(describe|caption|write|give|provide|generate|what|how)\b.*\b(image|picture|photo)",
+    re.IGNORECASE,
+)
+
+
+def is_prose(value: object) -> bool:
+    """Returns whether a cell holds several words."""
+    return isinstance(value, str) and bool(_PROSE.match(value))
+
+
+def check_not_instructions(examples: Sequence[tuple[Sequence[str], Mapping[str, Any]]], source: Source) -> None:
+    """Raises if another column looks more like the caption. Each example is its captions and its other columns."""
+    captioned = [(captions[0], columns) for captions, columns in examples if captions]
+    if source.caption_column or source.embeddings or source.captions != "auto" or not captioned:
+        return
+    captions = [caption for caption, _ in captioned]
+    are_instructions = 2 * sum(bool(_INSTRUCTION.search(caption)) for caption in captions) > len(captions)
+    for name in dict.fromkeys(name for _, columns in captioned for name in columns):
+        texts = [columns[name] for _, columns in captioned if is_prose(columns.get(name))]
+        says_more = len(set(captions)) == 1 < len(set(texts))
+        if 2 * len(texts) > len(captions) and (are_instructions or says_more or _ANSWER.search(name)):
+            raise UsageError(
+                f'data.caption_column: the captions of {source.path}, such as "{captions[0][:80]}", may be '
+                f'instructions, with their answers in `{name}`, such as "{texts[0][:80]}". Name the column that '
+                "describes the images, or `txt` for caption files."
+            )

@@ -15,7 +15,7 @@ ENCODING_REMEDY = (
 )
 
 
-class Unusable(Exception):
+class UnusableExample(Exception):
     """Raised when one example cannot be used. The message is the reason, without the file's name."""
 
 

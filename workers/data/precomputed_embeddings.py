@@ -9,16 +9,16 @@ from numpy.typing import NDArray
 
 from schemas.errors import UsageError
 from schemas.records.run import Encoder
-from workers.data.limits import Unusable
+from workers.data.limits import UnusableExample
 
 _UNREADABLE = "its embeddings are not an array of numbers, a .npy file or a .safetensors file of one tensor"
 
 
-def fitted_embeddings(value: Any, encoder: Encoder, where: str) -> tuple[NDArray[np.float16], bool]:
+def fit_embeddings(value: Any, encoder: Encoder, where: str) -> tuple[NDArray[np.float16], bool]:
     """Returns the embeddings as `[alternatives, max_tokens, dim]`, and whether any tokens were truncated."""
     array = _array(value)
     if not 1 <= array.ndim <= 3 or not array.size:
-        raise Unusable(_UNREADABLE)
+        raise UnusableExample(_UNREADABLE)
     tokens, dim = (1, *array.shape)[-2:]
     if dim != encoder.dim:
         remedy = "Name the encoder that made them, or write" if encoder.source else "Write"
@@ -33,19 +33,19 @@ def fitted_embeddings(value: Any, encoder: Encoder, where: str) -> tuple[NDArray
         )
     array = array.reshape(-1, tokens, dim)[:, : encoder.max_tokens]
     if not np.all(np.abs(array) <= np.finfo(np.float16).max):
-        raise Unusable("its embeddings are not finite in half precision")
+        raise UnusableExample("its embeddings are not finite in half precision")
     padded = np.pad(array.astype(np.float16), ((0, 0), (0, encoder.max_tokens - array.shape[1]), (0, 0)))
     return padded, tokens > encoder.max_tokens
 
 
 def _array(value: Any) -> NDArray[np.float32]:
     if isinstance(value, str):
-        raise Unusable("the file of its embeddings was not found")
+        raise UnusableExample("the file of its embeddings was not found")
     try:
         with warnings.catch_warnings(action="ignore"):
             return np.asarray(_from_file(value) if isinstance(value, bytes) else value, np.float32)
     except Exception:  # the errors that numpy and safetensors raise share no base class
-        raise Unusable(_UNREADABLE) from None
+        raise UnusableExample(_UNREADABLE) from None
 
 
 def _from_file(data: bytes) -> Any:

@@ -1,5 +1,6 @@
 """Gives random access to the examples of a prepared dataset, local or remote, and verifies its shards."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Iterator, Sequence
@@ -11,11 +12,13 @@ from numpy.typing import NDArray
 
 from schemas.errors import RunError
 from schemas.jobs import WorkerConfig
-from schemas.records.prepared import CellShard, Dataset, Part, Piece, Selection
-from workers.data.pixels import Pixels, decode_pixels
-from workers.data.shards import ShardReader, floor_power_of_two
+from schemas.records.prepared import CellShard, Dataset, Part, Piece, Selection, Shard
+from schemas.records.run import NO_DATASET
+from workers.data.preparation.executor import ordered_map
+from workers.data.shards import Pixels, ShardReader, decode_pixels, floor_power_of_two
 from workers.io.page_cache import PageCache
-from workers.store.prepared import PreparedStore
+from workers.store.prepared import DamagedData, PreparedStore
+from workers.store.verification import Verification
 
 _MAX_CACHED_PIECES = 1024
 _MAX_CACHED_EMBEDDINGS = 128
@@ -136,3 +139,28 @@ class PreparedData:
     def _read_common(self, prompt: str) -> bytes | None:
         place = self._common.get(prompt)
         return _embedding(self._reader, *place) if place else None
+
+
+def verify_data(store: PreparedStore, dataset_id: str, result: Verification) -> None:
+    if dataset_id == NO_DATASET:
+        return
+    dataset = store.dataset(dataset_id)
+    if dataset is None:
+        result.problems.append("the manifest of the prepared data is missing or damaged")
+        return
+    shards = {shard.sha256: shard for shard in dataset.own_shards()}
+    for part in dataset.parts:
+        with contextlib.suppress(DamagedData):  # reported below
+            pieces = pieces_of(part, ShardReader(store))
+            shards |= {shard.sha256: shard for piece in pieces for shard in piece.shards()}
+
+    def problem(shard: Shard) -> str | None:
+        try:
+            store.read_shard(shard)
+        except DamagedData as damage:
+            return str(damage)
+        return None
+
+    problems = list(filter(None, ordered_map(problem, shards.values())))
+    result.problems += problems
+    result.files += len(shards) - len(problems)

@@ -13,11 +13,11 @@ from schemas.config.data import Source
 from schemas.jobs import StageSpec
 from workers.data.batches import Batch, BatchItem, collate
 from workers.data.curriculum import prepared_rows
-from workers.data.pixels import LARGEST_RAW_SIZE, Pixels
 from workers.data.preparation.requirements import DataRequirements
 from workers.data.prepared_data import PreparedData, PreparedPart
 from workers.data.sampler import Mixture, Order, block_rows, examples_in_use
-from workers.encoders.prompts import normal_prompt
+from workers.data.shards import MAX_RAW_SIZE, Pixels
+from workers.encoders import normal_prompt
 from workers.runtime.keyed_random import derive, uniform
 
 # Below this share of a source, fetching an example's neighbours would mostly push wanted pages out of the cache.
@@ -84,7 +84,7 @@ class ExampleStream:
             if len(source_rows):
                 self._streams.append(_SourceStream(data.part(chosen.part), source_rows, source, image_bytes, *key))
         in_use = sum(examples_in_use(len(stream.rows), image_bytes) for stream in self._streams)
-        compression = 2 if self._stage.image_size > LARGEST_RAW_SIZE else 1
+        compression = 2 if self._stage.image_size > MAX_RAW_SIZE else 1
         self.fits_cache = data.cache is None or in_use * image_bytes / compression <= data.cache.limit
         """If it is false, examples are fetched singly, as the rest of a block would be evicted before its use."""
         self.weights = [stream.source.weight or len(stream.rows) for stream in self._streams]

@@ -22,7 +22,7 @@ class UnknownTextCounter:
 
     @functools.cached_property
     def _lost_characters(self) -> Callable[[Sequence[str]], list[str]]:
-        from workers.encoders.tokenizer import Tokenizer
+        from workers.encoders.base import Tokenizer
 
         assert self._encoder is not None
         return Tokenizer(self._encoder).lost_characters

@@ -15,14 +15,13 @@ from schemas.config.stage import StageConfig
 from schemas.errors import UsageError, suggest
 from schemas.jobs import StageSpec
 from workers.data.batches import BatchItem, collate
-from workers.data.colours import flattened
 from workers.data.curriculum import PhaseFilter
-from workers.data.images import square
-from workers.data.limits import Unusable
-from workers.data.pixels import Pixels
-from workers.data.precomputed_embeddings import fitted_embeddings
+from workers.data.images import square, to_srgb
+from workers.data.limits import UnusableExample
+from workers.data.precomputed_embeddings import fit_embeddings
+from workers.data.shards import Pixels
 from workers.data.unknown_text import check_readable, unknown_text_in
-from workers.encoders.prompts import normal_prompt
+from workers.encoders import normal_prompt
 from workers.runtime.devices import cpu_threads
 from workers.runtime.global_rng import fork_global_rng, seed_global_rng
 from workers.runtime.keyed_random import derive, permutation, uniform
@@ -127,7 +126,7 @@ class DatasetStream:
         image, text, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
         example = self._example
         where = f"stages.{self._stage.name}.dataset, example {self.locate(position)[1]}"
-        pil_image = flattened(_as_pil(image, where), example.channels, self._start.config.data, where)
+        pil_image = to_srgb(_as_pil(image, where), example.channels, self._start.config.data, where)
 
         def pixels(size: int) -> Pixels:
             return np.asarray(square(pil_image, size)).reshape(size, size, -1)
@@ -145,8 +144,8 @@ class DatasetStream:
             return normal_prompt(text, encoder), normal_prompt(text, encoder)
         if isinstance(text, torch.Tensor | np.ndarray) and text.ndim == 2:
             try:
-                return "", fitted_embeddings(torch.as_tensor(text).float().numpy(), encoder, where)[0].tobytes()
-            except Unusable as error:
+                return "", fit_embeddings(torch.as_tensor(text).float().numpy(), encoder, where)[0].tobytes()
+            except UnusableExample as error:
                 raise UsageError(f"{where}: {error}. Correct them.") from None
         wanted = "a caption, or embeddings" if encoder.source else "embeddings"
         raise UsageError(f"{where}: has no text. Return (image, text) with {wanted}, or train with `text: null`.")

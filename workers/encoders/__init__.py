@@ -1,5 +1,6 @@
 """Opens frozen text encoders, and normalises their prompts. Importing this needs neither torch nor transformers."""
 
+import unicodedata
 from typing import TYPE_CHECKING
 
 from schemas.records.run import Encoder
@@ -7,7 +8,7 @@ from schemas.records.run import Encoder
 if TYPE_CHECKING:
     import torch
 
-    from workers.encoders.tokenizer import TextEncoder
+    from workers.encoders.base import TextEncoder
 
 
 def open_text_encoder(encoder: Encoder, device: "torch.device", *, half: bool = False) -> "TextEncoder":
@@ -15,3 +16,8 @@ def open_text_encoder(encoder: Encoder, device: "torch.device", *, half: bool = 
     from workers.encoders.t5 import T5Encoder
 
     return T5Encoder(encoder, device, half=half)
+
+
+def normal_prompt(prompt: str, encoder: Encoder | None) -> str:
+    text = unicodedata.normalize("NFC", prompt.encode(errors="replace").decode()).strip()
+    return text.lower() if encoder is None or encoder.lowercase else text

@@ -5,8 +5,8 @@ from typing import Any, cast
 import transformers
 from torch import Tensor
 
+from workers.encoders.base import TextEncoder
 from workers.encoders.resolve import T5_CLASSES
-from workers.encoders.tokenizer import TextEncoder
 
 
 class T5Encoder(TextEncoder):

@@ -13,10 +13,9 @@ from torch.nn import functional
 
 from schemas.config.evaluation import INCEPTION
 from schemas.errors import UsageError
+from workers.encoders.base import quiet_transformers
 from workers.encoders.resolve import folder_digest
-from workers.encoders.tokenizer import quiet_transformers
-from workers.io.object_store import sha256_of
-from workers.io.scratch import scratch_folder
+from workers.io.object_store import scratch_folder, sha256_of
 
 _BATCH_SIZE = 16
 _REMEDY = f"Give `{INCEPTION}`, or a vision model: a name on the Hugging Face Hub or a folder."

@@ -1,18 +1,22 @@
 """Implements the store's file operations on fsspec, with retries and scratch folders. No write is ever partial."""
 
 import contextlib
+import functools
 import hashlib
 import secrets
-from collections.abc import Callable
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
 
+from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from schemas.urls import without_url_secrets
 from workers.io.retry import Retrier
-from workers.io.scratch import scratch_folder
 
 R = TypeVar("R", bound=BaseModel)
 BlobWriter = Callable[[Path], object]
@@ -243,3 +247,24 @@ class Files:
                 self._delete(f"{folder}/{name}")
         if not self._has_protocol(_OBJECT_STORES):
             self._fs.rmdir(self._full(folder))
+
+
+_PREFIX = "cascade-scratch-"
+_GRACE_SECONDS = 60  # a new folder is not locked yet
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yields a temporary folder. The first call also deletes the folders of killed processes."""
+    _sweep(tempfile.gettempdir())
+    with tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as name, FileLock(Path(name, "lock")):
+        yield Path(name)
+
+
+@functools.cache
+def _sweep(parent: str) -> None:
+    for folder in Path(parent).glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):  # the folder is in use, or is another user's
+            if time.time() - folder.stat().st_mtime > _GRACE_SECONDS:
+                with FileLock(folder / "lock", timeout=0):
+                    shutil.rmtree(folder, ignore_errors=True)

@@ -114,7 +114,10 @@ class Evaluator:
 
     def _begin(self, job: EvaluateJob) -> _Weights:
         """Counts the attempt, and chooses the earlier stages' checkpoints once, since they may publish meanwhile."""
-        if self._store.stage(job.version.stage).note_attempt(job.version.id, job.kind, job.start.number) > MAX_ATTEMPTS:
+        if (
+            self._store.stage(job.version.stage).record_attempt(job.version.id, job.kind, job.start.number)
+            > MAX_ATTEMPTS
+        ):
             raise RunError(
                 f"{MAX_ATTEMPTS} starts have not finished it. If it outlasts a start, lower `evaluation.samples`. "
                 "Run `cascade eval` to get its scores."
@@ -128,7 +131,7 @@ class Evaluator:
         group, settings = self._group, job.start.config.evaluation
         assert settings is not None
         ranks = min(group.world_size, _MAX_WORKERS)
-        examples = functools.partial(self._loader_cache.fixed_examples, spec)
+        examples = functools.partial(self._loader_cache.eval_set, spec)
         weights = earlier | {spec.name: CheckpointChoice(version)}
         context = EvalContext(
             self._store, spec, settings, examples, weights, group.device, self._before_forward, group.rank, ranks

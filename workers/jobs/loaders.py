@@ -16,12 +16,12 @@ from schemas.log import logger
 from schemas.records.run import Encoder, Start
 from workers.data.eval_sets import EvalSet, prepared_eval_set, user_eval_set
 from workers.data.loader import READ_CONCURRENCY, BatchSource, DatasetBatchSource, Loader, PreparedBatchSource
-from workers.data.pixels import LARGEST_RAW_SIZE
 from workers.data.preparation.text import embedding_bytes
 from workers.data.prepared_data import PreparedData
+from workers.data.shards import MAX_RAW_SIZE
 from workers.data.streams import ExampleStream
 from workers.encoders import open_text_encoder
-from workers.encoders.tokenizer import TextEncoder
+from workers.encoders.base import TextEncoder
 from workers.stages.build import make_stage
 from workers.store.prepared import PreparedStore
 
@@ -48,7 +48,7 @@ class LoaderCache:
                 examples = start.own_examples[spec.name]
             else:
                 data = self._open(start)
-                slow = data.cache is not None or config.image_size > LARGEST_RAW_SIZE
+                slow = data.cache is not None or config.image_size > MAX_RAW_SIZE
                 example_bytes = math.prod(spec.example.shape) + (embedding_bytes(start.encoder) if start.encoder else 0)
                 stream_of = functools.partial(self._stream, spec, drops_captions)
                 source = PreparedBatchSource(stream_of, self._device, example_bytes * config.batch_size, slow=slow)
@@ -66,7 +66,7 @@ class LoaderCache:
             )
         return stream
 
-    def fixed_examples(self, spec: StageSpec, name: str) -> EvalSet:
+    def eval_set(self, spec: StageSpec, name: str) -> EvalSet:
         if (spec.name, name) not in self._sets:
             encode = functools.partial(self._encode, spec.start.encoder)
             if spec.config.dataset:

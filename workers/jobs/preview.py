@@ -62,7 +62,7 @@ def make_preview(
                 source = samples[config.upsamples].images if config.upsamples else None
                 samples[config.name] = sample_stage(stage, request, source)
             if has_real:
-                examples = loader_cache.fixed_examples(spec, loader_cache.validation_sets(spec)[0])
+                examples = loader_cache.eval_set(spec, loader_cache.validation_sets(spec)[0])
                 grids.append(_on_real_images(stage, examples, settings.real_images))
     if not versions:
         return None

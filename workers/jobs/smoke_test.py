@@ -15,16 +15,15 @@ from schemas.records.run import NeededWeights, Position
 from workers.checkpoint.snapshot import Snapshot, Tensors, read_snapshot
 from workers.data.batches import Batch
 from workers.distributed.process_group import ProcessGroup
-from workers.evaluation.custom_metrics import validate_batch
-from workers.io.scratch import scratch_folder
+from workers.evaluation.validation import validate_batch
+from workers.io.object_store import scratch_folder
 from workers.jobs.loaders import LoaderCache
 from workers.runtime.global_rng import fork_global_rng
 from workers.sampling.sample import LoadedStage
 from workers.store import RunStore
 from workers.training.micro_batch import fit_micro_batch
 from workers.training.trainer import Trainer
-from workers.weights.frozen import frozen_stage
-from workers.weights.load import initial_weights
+from workers.weights.load import frozen_stage, initial_weights
 
 _STEPS = 3
 _VALIDATED = range(2)
@@ -94,7 +93,7 @@ class _SmokeTest:
         )
         with stage.on_device(self._group.device):
             for name in self._loaders.validation_sets(spec):
-                examples = self._loaders.fixed_examples(spec, name)
+                examples = self._loaders.eval_set(spec, name)
                 batch = examples.batch(_VALIDATED)
                 if scores := validate_batch(stage, batch, _VALIDATED):
                     means = {score: total / max(count, 1) for score, (total, count) in scores.items()}

@@ -22,12 +22,11 @@ from workers.runtime.failures import describe_failure
 from workers.stages.base import FrozenStage
 from workers.stages.build import WeightsDoNotFit, make_stage
 from workers.store import RunStore
-from workers.store.versions import new_nonce
+from workers.store.checkpoints import new_nonce
 from workers.training.loop import train_up_to
 from workers.training.micro_batch import fit_micro_batch
 from workers.training.trainer import Trainer, micro_batches_at
-from workers.weights.frozen import frozen_stage, read_needed
-from workers.weights.load import initial_weights
+from workers.weights.load import frozen_stage, initial_weights, read_needed
 
 
 @dataclass

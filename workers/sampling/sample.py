@@ -25,8 +25,7 @@ from workers.stages.base import FrozenStage, SampleInputs
 from workers.stages.build import BuiltStage
 from workers.store import RunStore
 from workers.store.selection import CheckpointChoice
-from workers.weights.frozen import LazyNeeds, frozen_stage, read_needed
-from workers.weights.load import read_weights
+from workers.weights.load import LazyNeeds, frozen_stage, read_needed, read_weights
 
 _MAX_PIXELS_PER_FORWARD = 2**18
 _MAX_IMAGES_PER_FORWARD = 32

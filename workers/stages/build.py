@@ -205,7 +205,7 @@ class _TextMask:
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        from workers.encoders.tokenizer import Tokenizer
+        from workers.encoders.base import Tokenizer
 
         return Tokenizer(self._encoder) if self._encoder and self._encoder.source else None
 

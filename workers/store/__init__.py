@@ -1,7 +1,7 @@
 """Reads and writes a run's store, on any fsspec file system. Only this package knows the paths inside a run."""
 
 from workers.io.object_store import BlobWriter
+from workers.store.checkpoints import CommitConflict, DamagedCheckpoint, StageStore
 from workers.store.run_store import RunStore
-from workers.store.versions import CommitConflict, DamagedVersion, StageStore
 
-__all__ = ["BlobWriter", "CommitConflict", "DamagedVersion", "RunStore", "StageStore"]
+__all__ = ["BlobWriter", "CommitConflict", "DamagedCheckpoint", "RunStore", "StageStore"]

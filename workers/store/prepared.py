@@ -110,7 +110,7 @@ class PreparedStore:
         hint = self._files.read_record(f"data/latest/{key}.json", _LatestDataset)
         return self.dataset(hint.dataset) if hint else None
 
-    def note_latest(self, key: str, dataset: Dataset) -> None:
+    def record_latest(self, key: str, dataset: Dataset) -> None:
         self._files.add_record(f"data/latest/{key}.json", _LatestDataset(dataset=dataset.id), replace=True)
 
     def prompt_embeddings(self, key: str) -> bytes | None:

@@ -18,10 +18,10 @@ from schemas.log import logger, muted
 from schemas.records.run import STORE_FORMAT, Preview, RunRecord, Start
 from workers.io.object_store import Files
 from workers.io.open import open_files
+from workers.store.checkpoints import StageStore, new_nonce
 from workers.store.locks import Locked, WriterLock
 from workers.store.prepared import PreparedStore
 from workers.store.report_files import ReportFiles
-from workers.store.versions import StageStore, new_nonce
 
 RUN_FILE = "run.json"
 INTERACTIVE_RETRY_SECONDS = 10  # for someone who is waiting at a prompt

@@ -8,7 +8,7 @@ from schemas.config.evaluation import TRAINING_LOSS, ScoreKind, kind_of_score
 from schemas.config.stage import KeepConfig
 from schemas.records.run import Version, VersionId
 from schemas.records.scores import Evaluation, Score, find_score, main_score_name
-from workers.store.versions import StageStore
+from workers.store.checkpoints import StageStore
 
 # Training continues while a checkpoint uploads, so scores can lag by one checkpoint. Older missing ones have failed.
 _MAX_PENDING = 2

@@ -7,8 +7,8 @@ from schemas.config.stage import StageConfig
 from schemas.errors import UsageError
 from schemas.log import logger
 from schemas.records.run import Version
+from workers.store.checkpoints import StageStore
 from workers.store.scores import best_checkpoint, best_with_weights, deciding_metric
-from workers.store.versions import StageStore
 
 _MAX_LISTED = 12
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from schemas.config.stage import KeepConfig
 from schemas.records.run import Version
+from workers.store.checkpoints import DamagedCheckpoint, MissingBlob, StageStore
 from workers.store.retention import is_milestone, recent_checkpoints
 from workers.store.run_store import RunStore
-from workers.store.versions import DamagedVersion, MissingBlob, StageStore
 
 
 @dataclass
@@ -61,8 +61,8 @@ def _verify_stage(stage: StageStore, policies: list[KeepConfig], result: Verific
         result.versions += 1
         try:
             if len(stage.metrics(version)) != version.step - version.from_step:
-                raise DamagedVersion("some of its steps' metrics are missing")
-        except DamagedVersion as damage:
+                raise DamagedCheckpoint("some of its steps' metrics are missing")
+        except DamagedCheckpoint as damage:
             findings.append(f"{stage.name}, checkpoint {number}: {damage}")
         if version.id not in with_blobs and number not in required:
             continue
@@ -70,7 +70,7 @@ def _verify_stage(stage: StageStore, policies: list[KeepConfig], result: Verific
             try:
                 with stage.blob(version, name):
                     result.files += 1
-            except DamagedVersion as damage:
+            except DamagedCheckpoint as damage:
                 # Training may have moved on since the head was read, and retention with it.
                 if not isinstance(damage, MissingBlob) or (number in required and stage.head().number == head.number):
                     findings.append(f"{stage.name}, checkpoint {number}: {damage}")

@@ -76,7 +76,7 @@ def _subtree(state: Mapping[str, Tensor] | None, prefix: str) -> dict[str, Tenso
     return {name.removeprefix(prefix): value for name, value in (state or {}).items() if name.startswith(prefix)}
 
 
-def as_state(saved: SavedModel, spec: StageSpec) -> tuple[Position, Snapshot]:
+def to_training_state(saved: SavedModel, spec: StageSpec) -> tuple[Position, Snapshot]:
     """Converts the saved state to a stage's. Raises `UsageError` unless its tensors match the model's exactly."""
     name, config = spec.name, spec.config
     snapshot = Snapshot()

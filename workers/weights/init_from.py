@@ -13,7 +13,7 @@ from schemas.errors import UsageError, suggest
 from schemas.log import logger
 from schemas.records.exports import Conventions, Manifest
 from schemas.records.run import Encoder, Version, example_spec
-from workers.io.scratch import scratch_folder
+from workers.io.object_store import scratch_folder
 from workers.store import RunStore
 
 _IN_PIPELINE = "unet/diffusion_pytorch_model.safetensors"

@@ -1,5 +1,7 @@
 """Reads the weights of a chosen checkpoint, those that a stage starts from, and those of the stages that it needs."""
 
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -10,10 +12,12 @@ from schemas.config.stage import StageConfig
 from schemas.errors import RunError, UsageError
 from schemas.jobs import StageSpec
 from schemas.log import logger
-from schemas.records.run import Version
+from schemas.records.run import NeededWeights, Version
 from workers.checkpoint.snapshot import Tensors, read_tensors
+from workers.stages.base import FrozenStage
 from workers.stages.build import BuiltStage, WeightsDoNotFit
-from workers.store import DamagedVersion, RunStore, StageStore
+from workers.store import DamagedCheckpoint, RunStore, StageStore
+from workers.store.retention import checkpoints_from_step
 from workers.store.selection import CheckpointChoice
 from workers.weights.init_from import InitialWeights
 
@@ -35,7 +39,7 @@ def read_weights(stage: StageStore, settings: StageConfig, choice: CheckpointCho
             other = read(version).tensors
             means = {name: _lerp(mean, other[name], 1 / count) for name, mean in weights.tensors.items()}
             weights = replace(weights, tensors=means)
-    except DamagedVersion as damage:
+    except DamagedCheckpoint as damage:
         raise RunError(f"Cannot read the chosen weights of '{stage.name}': {damage}. Choose others.") from None
     if choice.version is None:  # an evaluation names its checkpoint, and needs no warning
         _warn_if_blown_up(stage, versions[0])
@@ -79,3 +83,55 @@ def initial_weights(run: RunStore, spec: StageSpec) -> Tensors | None:
             f"{weights.key}: cannot start from {weights.location}: {error} Give weights of the same `model`."
         ) from None
     return tensors
+
+
+def read_needed(store: RunStore, dependent: StageSpec, name: str, step: int) -> tuple[NeededWeights, Tensors | None]:
+    """Reads the weights of `name` at this step. None stands for initial weights, which follow from the seed."""
+    stage = store.stage(name)
+    raw = dependent.config.needed[name] == "raw"
+    versions = checkpoints_from_step(stage, step)
+    if step == 0 and not versions:
+        return NeededWeights(version=None, step=0), initial_weights(store, dependent.sibling(name))
+    for version in versions:
+        with contextlib.suppress(DamagedCheckpoint):
+            weights = read_tensors(stage, version, version.blob_to_sample(version.files, raw=raw))
+            if version.step != step and version.kind != "import":
+                logger.warning(
+                    f"'{dependent.name}' needs '{name}' at step {step:,}, whose weights are no longer there, "
+                    f"and gets those of step {version.step:,}."
+                )
+            return NeededWeights(version=version.id, step=version.step), weights
+    raise RunError(
+        f"it needs '{name}' at step {step:,}, but no checkpoint from there on is undamaged. Train '{name}' again."
+    )
+
+
+def frozen_stage(spec: StageSpec, weights: Tensors | None, step: int, device: torch.device) -> FrozenStage:
+    def refuse(other: str) -> FrozenStage:
+        raise UsageError(f"'{spec.name}' is frozen here, so it cannot use '{other}'. Call its model directly.")
+
+    built = BuiltStage(spec, weights, device, step=step, needs=LazyNeeds(spec, refuse))
+    built.model.eval().requires_grad_(False)
+    return built
+
+
+class LazyNeeds(Mapping[str, FrozenStage]):
+    """A stage's `needs`, each loaded on first use, since sampling and validation often use none."""
+
+    def __init__(self, dependent: StageSpec, load: Callable[[str], FrozenStage]) -> None:
+        self._names = list(dependent.config.needed)
+        self._load = load
+        self.loaded: dict[str, FrozenStage] = {}
+
+    def __getitem__(self, name: str) -> FrozenStage:
+        if name not in self._names:
+            raise KeyError(name)
+        if name not in self.loaded:
+            self.loaded[name] = self._load(name)
+        return self.loaded[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -13,13 +14,15 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.backends import Resources
 from orchestrator.backends.ray import private_api
-from orchestrator.backends.ray.node_checks import blind_spot, gpu_problem, has_cuda
 from orchestrator.backends.ray.private_api import Growth
 from orchestrator.scheduler.resources import SLOTS, GroupShape, NewGroup, Pool
 from schemas.config.run import Config, DeviceKind
-from schemas.errors import UsageError
+from schemas.errors import CascadeError, UsageError
 from schemas.events import Notice
 from schemas.jobs import WorkerConfig
+from workers.io.credentials import adopt_credentials
+from workers.store import RunStore
+from workers.store.prepared import PreparedStore
 
 _CHECK_TIMEOUT_SECONDS = 180
 _RECHECK_SECONDS = 60
@@ -156,7 +159,9 @@ class Cluster:
 
     def check_nodes(self, worker_config: WorkerConfig, run_id: str, paths: Sequence[tuple[str, str]]) -> None:
         """Raises `UsageError` if a node fails its check. Nodes that join later are left out if they fail it."""
-        check = functools.partial(blind_spot, worker_config, run_id, paths, needs_cuda=worker_config.device == "cuda")
+        check = functools.partial(
+            find_node_problem, worker_config, run_id, paths, needs_cuda=worker_config.device == "cuda"
+        )
         nodes = [node for members in self._members.values() for node in members]
         for node, fault in zip(nodes, run_on_nodes(nodes, check), strict=True):
             if fault:
@@ -241,3 +246,49 @@ class Cluster:
             ]
             request_resources(bundles=bundles)
         self._asked_for_nodes = bool(shapes)
+
+
+def has_cuda() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def gpu_problem() -> str | None:
+    from workers.runtime import devices
+
+    return devices.gpu_problem()
+
+
+def find_node_problem(
+    worker_config: WorkerConfig, run_id: str | None, paths: Sequence[tuple[str, str]], *, needs_cuda: bool
+) -> tuple[str, str] | None:
+    """Returns the config key and the problem if this node cannot use the store, the `paths` or its GPUs."""
+    adopt_credentials(worker_config.credentials)
+    remedy = "Use an object store, or a folder that all mount"
+    try:
+        store = RunStore.at(worker_config.store, worker_config.storage_options)
+        if run_id and store.run_id() != run_id:
+            return "store", f"does not see the run at {store.location}. {remedy}"
+    except CascadeError as error:
+        return "store", f"cannot use the store. {str(error).removeprefix('store: ').rstrip('.')}"
+    try:
+        if worker_config.prepared and not PreparedStore.of(worker_config).is_marked():
+            return "data.prepared", f"does not see {worker_config.prepared}. {remedy}"
+    except CascadeError as error:
+        return "data.prepared", f"cannot use it. {str(error).removeprefix('data.prepared: ').rstrip('.')}"
+    for key, path in paths:
+        if not _is_there(Path(path)):
+            return key, f"does not see {path}. Mount it at the same path on every node"
+    if needs_cuda and (problem := gpu_problem()):
+        return "device", f"has a GPU, but {problem}"
+    if needs_cuda and not has_cuda():
+        return "device", "has GPUs for Ray, but torch finds none there. Check its driver and its torch build"
+    return None
+
+
+def _is_there(path: Path) -> bool:
+    try:
+        return path.is_file() or any(path.iterdir())  # an empty folder is a mount point without its mount
+    except OSError:
+        return False

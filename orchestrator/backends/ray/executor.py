@@ -8,8 +8,14 @@ from typing import Any, TypeVar
 
 import ray
 
-from orchestrator.backends.ray.cluster import Node, living_nodes, refuse_unusable_gpus, run_on_nodes
-from orchestrator.backends.ray.node_checks import blind_spot, has_cuda
+from orchestrator.backends.ray.cluster import (
+    Node,
+    find_node_problem,
+    has_cuda,
+    living_nodes,
+    refuse_unusable_gpus,
+    run_on_nodes,
+)
 from schemas.config.run import DeviceChoice
 from schemas.errors import CascadeError, RunError, Stopped, UsageError
 from schemas.jobs import WorkerConfig
@@ -34,7 +40,7 @@ class RayExecutors:
         """Leaves out the nodes that cannot see the `paths` or the folder for prepared data."""
         self._device = device
         nodes = [node for node in living_nodes() if node.resources.get("CPU", 0) >= 1]
-        check = functools.partial(blind_spot, worker_config, run_id, paths, needs_cuda=False)
+        check = functools.partial(find_node_problem, worker_config, run_id, paths, needs_cuda=False)
         faults = {
             node.id: (node, fault) for node, fault in zip(nodes, run_on_nodes(nodes, check), strict=True) if fault
         }

@@ -1,6 +1,5 @@
 """Holds the train function of a Ray worker, which joins its process group and then runs jobs."""
 
-import logging
 import os
 import socket
 from datetime import timedelta
@@ -14,11 +13,9 @@ from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-de
 
 from orchestrator.backends.ray.broker import ActorLink
 from orchestrator.backends.ray.worker_group import GroupSpec
-from schemas.events import Notice
-from schemas.log import log_to
 from workers.distributed.process_group import ProcessGroup
 from workers.runtime.failures import machine_fault
-from workers.worker import serve
+from workers.worker import forwarding_messages, serve
 
 # The other ranks wait in a collective while rank 0 waits for an upload. The watchdog detects real hangs.
 _COLLECTIVE_TIMEOUT = timedelta(days=1)
@@ -54,13 +51,8 @@ def work(spec: GroupSpec) -> None:
         os.environ["LOCAL_RANK"] = str(context.get_local_rank())
         os.environ["LOCAL_WORLD_SIZE"] = str(context.get_local_world_size())
     link = ActorLink(spec.broker, spec.id, rank)
-
-    def forward(record: logging.LogRecord) -> None:
-        if process_group.is_main:  # the other ranks would repeat its messages
-            link.emit(Notice(text=record.getMessage(), warning=record.levelno >= logging.WARNING))
-
     try:
-        with log_to(forward):
+        with forwarding_messages(link, process_group):
             serve(worker_config, process_group, link)
     except Exception as error:
         # The driver has been told. The original may not survive pickling on its way to Ray's controller.

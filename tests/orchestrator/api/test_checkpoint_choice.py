@@ -165,7 +165,7 @@ def test_an_evaluation_that_no_start_finishes_is_given_up(scripted, capsys):
     stage = RunStore.at(config["store"]).stage("base")
     next(Path(config["store"]).glob("stages/base/evals/*/validation.json")).unlink()
     for start in (8, 9):
-        stage.note_attempt(stage.latest().id, "validation", start)
+        stage.record_attempt(stage.latest().id, "validation", start)
     train(config)
     assert "3 starts have not finished it" in capsys.readouterr().err
     train(config)

@@ -22,7 +22,7 @@ from tests.support import (
     versions_of,
 )
 from workers.store import RunStore, StageStore
-from workers.store.rollback import roll_back
+from workers.store.checkpoints import roll_back
 
 
 @pytest.fixture

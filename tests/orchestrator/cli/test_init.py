@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from orchestrator.cli.init import write_config
+from orchestrator.api.init import write_config
 from schemas.config.loading import load_config
 from schemas.errors import UsageError
 from tests.support import COMMAND

@@ -94,7 +94,9 @@ def test_a_start_records_its_command_versions_commit_and_log_without_secrets(sho
     assert start.command[3:] == ["storage_options.secret=***", "--api-key", "***", "--set=text.max_tokens=6"]
     assert (start.commit, start.versions["torch"]) == (commit, torch.__version__)
     log = Path(short["store"], "starts/0001.log").read_text()
-    assert all(part in log for part in ("New run", "saved checkpoint 1", "validation_loss", "Done, with base at step 2"))
+    assert all(
+        part in log for part in ("New run", "saved checkpoint 1", "validation_loss", "Done, with base at step 2")
+    )
     assert not any(b"hunter22" in contents for contents in files_of(short["store"]).values())
 
 

@@ -61,7 +61,7 @@ def test_a_preview_waits_for_the_commit_while_a_faster_stage_runs_ahead():
 
 def test_a_stage_waits_for_its_previewing_group_although_another_would_fit():
     stages, groups = [stage("a", committed=10, group=1)], [group(1, ONE, busy=True)]
-    assert schedule(State(slots(2), stages, groups, preview_every=1, previewed_round=1, previewing=1)) == []
+    assert schedule(State(slots(2), stages, groups, preview_every=1, last_previewed_round=1, previewing=1)) == []
 
 
 def test_a_stage_that_comes_after_another_waits_for_its_last_commit_and_then_counts_on_from_its_rounds():
@@ -81,7 +81,11 @@ def test_a_stage_that_may_run_anywhere_leaves_the_rare_gpus_to_the_one_that_need
 
 
 def test_a_resource_limits_the_workers_on_its_node_and_other_jobs_take_their_part():
-    pools = [Pool("a", 4, resources={"disk": 1}), Pool("b", 4, resources={"disk": 0.3}, lent={"": 2}), Pool("c", 4)]
+    pools = [
+        Pool("a", 4, resources={"disk": 1}),
+        Pool("b", 4, resources={"disk": 0.3}, held_by_others={"": 2}),
+        Pool("c", 4),
+    ]
     assert FreeResources(pools).max_workers(GroupShape(1, resources=(("disk", 0.5),))) == 2
     assert FreeResources(pools).max_workers(GroupShape(1, resources=(("disk", 0.1),))) == 4 + 2
     assert FreeResources(pools).max_workers(ONE) == 10
@@ -149,7 +153,7 @@ class Simulation:
         elif isinstance(action, MakePreview):
             assert all(s.committed >= s.end_of_round(action.round) for s in self.state.stages)
             self.previews.append(action.round)
-            self.state.previewed_round, self.state.previewing = action.round, group.id
+            self.state.last_previewed_round, self.state.previewing = action.round, group.id
             self.pending.append(lambda: (setattr(group, "busy", False), setattr(self.state, "previewing", None)))
         else:
             (stage,) = [stage for stage in self.state.stages if stage.name == action.stage]

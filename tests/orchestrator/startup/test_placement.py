@@ -6,7 +6,7 @@ from orchestrator.backends import Resources, local_pool
 from orchestrator.driver.capacity import check_stages_fit
 from orchestrator.scheduler import GroupShape
 from orchestrator.scheduler.resources import SLOTS
-from orchestrator.startup.placement import Placement, look_ahead, plan_stage
+from orchestrator.startup.placement import Placement, plan_run, plan_stage
 from schemas.config.loading import load_config
 from schemas.errors import UsageError
 from schemas.records.run import Position
@@ -20,14 +20,14 @@ def machine(device, gpus, cpus, concurrent=True):
     return Resources(device, "GPU" if gpus else "CPU", gpus, cpus, cpus, concurrent, local=True)
 
 
-def run_plan(resources, previous=None, training=("base", "sr"), versions=(), lent=0, **overrides):
+def run_plan(resources, previous=None, training=("base", "sr"), versions=(), held_by_others=0, **overrides):
     raw = changed(CONFIG, **overrides)
     config = load_config(raw)
-    pools = [replace(local_pool(config, resources, "V100"), lent={SLOTS: lent})]
+    pools = [replace(local_pool(config, resources, "V100"), held_by_others={SLOTS: held_by_others})]
     versions = {"base": None, "sr": None} | dict(versions)
     examples = dict.fromkeys(versions, 50)
     flops = {name: forward_flops(make_spec(raw, name, text_dim=16)) for name in training}
-    planned = look_ahead(config.cascade(), training, examples, versions, previous, resources, pools, flops=flops)
+    planned = plan_run(config.cascade(), training, examples, versions, previous, resources, pools, flops=flops)
     check_stages_fit(planned.stages, pools, resources)
     return planned
 
@@ -55,7 +55,7 @@ def test_measured_speeds_replace_the_guess_on_resume():
 
 
 def test_a_deterministic_run_divides_once_and_resumes_on_as_many():
-    first = run_plan(machine("cuda", 4, 4), deterministic=True, lent=3).stages
+    first = run_plan(machine("cuda", 4, 4), deterministic=True, held_by_others=3).stages
     assert [(stage.shape.workers, stage.elastic) for stage in first] == [(2, False), (2, False)]
     previous = make_start(changed(CONFIG, deterministic=True)).model_copy(update={"backend": "ray"})
     versions = {"base": draft_after(None, "0", workers=[{"host": "", "pid": 1, "gpu_ids": []}] * 2)}

@@ -16,6 +16,7 @@ from orchestrator.api.inspect_data import report_on_data
 from orchestrator.backends.local_executor import LocalExecutors
 from orchestrator.startup.data import open_data_plan, resolve_encoder_of
 from schemas.config.loading import load_config
+from schemas.jobs import StageSpec
 from schemas.records.prepared import Skipped
 from schemas.records.run import Encoder
 from tests.support import make_start
@@ -212,7 +213,7 @@ def prepared(config, report=lambda *_: None, repair=False):
     data = PreparedData(data_plan.store, dataset, data_plan.worker_config)
 
     def stream(name="base"):
-        return ExampleStream(data, start, name)
+        return ExampleStream(data, StageSpec(start, name))
 
     return SimpleNamespace(dataset=dataset, decoded=decoded, data=data, start=start, stream=stream)
 

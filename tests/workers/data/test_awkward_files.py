@@ -14,7 +14,7 @@ from schemas.errors import UsageError
 from tests.support import changed
 from tests.workers.data.support import encoded, folder_of, jsonl, png, prepared, read, report_on, tar_of, zip_of
 from workers.data.images import square
-from workers.data.pixels import decode_pixels, encode_pixels
+from workers.data.shards import decode_pixels, encode_pixels
 
 
 def picture(tmp_path, data, name="a.png", **keys):

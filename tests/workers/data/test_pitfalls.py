@@ -6,7 +6,7 @@ import sqlite3
 
 import pytest
 
-from orchestrator.cli.init import write_config
+from orchestrator.api.init import write_config
 from schemas.config.loading import load_config
 from schemas.errors import UsageError
 from tests.support import changed

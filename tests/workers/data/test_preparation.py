@@ -14,7 +14,7 @@ from tests.workers.data.support import folder_of, number_of, parquet_of, png, pr
 from workers.data.prepared_data import pieces_of
 from workers.data.shards import ShardReader
 from workers.data.sources import entries
-from workers.encoders.tokenizer import TextEncoder
+from workers.encoders.base import TextEncoder
 from workers.store import RunStore
 
 

@@ -39,7 +39,7 @@ def test_every_epoch_is_a_permutation(blocks, rows, seed, epoch):
 @given(st.sampled_from([7, 1000, 9000, 200_000]), st.integers(1, 16), st.integers(16, 100), st.integers(0, 10**9))
 def test_a_batch_is_the_same_for_any_world_size(count, workers, batch, cursor):
     positions, alone = range(cursor, cursor + batch), order_of(count)[0]
-    shares = [ProcessGroup("cpu", rank, workers).share(positions) for rank in range(workers)]
+    shares = [ProcessGroup("cpu", rank, workers).local_batch(positions) for rank in range(workers)]
     # Each worker begins here, with no memory of earlier steps.
     together = {position: order[position] for share in shares for order in [order_of(count)[0]] for position in share}
     assert together == {position: alone[position] for position in positions}

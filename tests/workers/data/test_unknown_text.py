@@ -3,7 +3,7 @@
 import pytest
 
 import orchestrator
-from orchestrator.cli.init import write_config
+from orchestrator.api.init import write_config
 from schemas.config.loading import load_config
 from schemas.config.run import TextConfig
 from schemas.errors import UsageError

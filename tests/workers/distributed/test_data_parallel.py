@@ -15,7 +15,7 @@ from workers.distributed.process_group import ProcessGroup
 from workers.runtime.failures import CollectiveError, machine_fault
 from workers.store import RunStore
 from workers.training.trainer import Trainer
-from workers.worker import serve
+from workers.worker import forwarding_messages, serve
 
 RANKS = 3
 RECIPES = {
@@ -65,9 +65,9 @@ def _play(rank, folder, config, dataset, results):
             TrainJob(start=start, code=Code(), stage="base", to_step=to, resumed_version=99) for to in to_steps
         )
         Trainer.step = watched
-        serve(
-            WorkerConfig(store=str(folder / name), storage_options={}, retry_for=1, device="cpu"), process_group, link
-        )
+        worker_config = WorkerConfig(store=str(folder / name), storage_options={}, retry_for=1, device="cpu")
+        with forwarding_messages(link, process_group):
+            serve(worker_config, process_group, link)
 
     for name, recipe in RECIPES.items():
         run(f"{name}-whole", [4], **recipe)

@@ -167,7 +167,7 @@ def test_own_scores_are_ranked_shown_and_stop_the_stage(tmp_path):
 
 def test_every_command_takes_a_run_without_prepared_data(tmp_path):
     config = toy_config(tmp_path / "run") | {"evaluation": {"validation_examples": 6, "metrics": []}}
-    assert make_plan(load_config(config), "sequential", None, None, None, print).stages[0].parameters == 45
+    assert make_plan(load_config(config), "sequential", None, None, None).stages[0].parameters == 45
     run = train(config)
     before = files_of(config["store"])
     train(config)

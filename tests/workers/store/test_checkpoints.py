@@ -10,7 +10,7 @@ from tests.support import draft_after
 from tests.workers.store.support import contents, publish, publish_many
 from workers.io.local import LocalFiles
 from workers.io.object_store import Files
-from workers.store import CommitConflict, DamagedVersion, RunStore
+from workers.store import CommitConflict, DamagedCheckpoint, RunStore
 
 
 @pytest.fixture(params=["folder", "memory"])
@@ -104,7 +104,7 @@ def test_an_altered_blob_is_refused(tmp_path):
     stage = RunStore.at(str(tmp_path)).stage("base")
     version = publish(stage, None)
     next(tmp_path.rglob("weights.safetensors")).write_text("ab")
-    with pytest.raises(DamagedVersion, match="checksum"):
+    with pytest.raises(DamagedCheckpoint, match="checksum"):
         contents(stage, version)
 
 

@@ -27,10 +27,9 @@ from tests.support import draft_after
 from workers.io import local as local_files
 from workers.io.object_store import Files
 from workers.io.open import open_files
-from workers.store import CommitConflict, DamagedVersion, RunStore
+from workers.store import CommitConflict, DamagedCheckpoint, RunStore
+from workers.store.checkpoints import new_nonce, roll_back
 from workers.store.retention import collect_garbage, prune
-from workers.store.rollback import roll_back
-from workers.store.versions import new_nonce
 
 # A fault here may be retried, but it must never be reported as damage.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*did not answer")
@@ -168,7 +167,7 @@ class World:
             version = roll_back(stage, target)
         except StoreError:
             raise
-        except (DamagedVersion, RunError):
+        except (DamagedCheckpoint, RunError):
             assert self.observer.head().number > target.number + 1, "it failed with nothing in its way"
         else:
             assert (self.observer.version(version.number), version.parent) == (version, target.id)

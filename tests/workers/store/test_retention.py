@@ -7,10 +7,10 @@ from schemas.config.stage import KeepConfig
 from schemas.records.run import Best
 from tests.support import blob_file, damage, numbers_with_weights
 from tests.workers.store.support import contents, publish, publish_many
-from workers.io.scratch import _sweep, scratch_folder
+from workers.io.object_store import _sweep, scratch_folder
 from workers.store import RunStore
+from workers.store.checkpoints import roll_back
 from workers.store.retention import collect_garbage, prune
-from workers.store.rollback import roll_back
 
 
 @pytest.fixture

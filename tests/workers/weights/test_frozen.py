@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator import RunError, UsageError, load
-from orchestrator.driver import dependencies
+from orchestrator.driver import stage_tracker as dependencies
 from schemas.records.run import rounds_before
 from tests.support import (
     blob_file,
@@ -23,7 +23,7 @@ from tests.toys import notes, toy_config
 from workers.checkpoint.snapshot import Tensors
 from workers.stages.diffusion import DiffusionStage
 from workers.store import RunStore
-from workers.store.pins import still_needed
+from workers.store.retention import still_needed
 
 
 def mutual(store, **defaults):

@@ -16,8 +16,8 @@ from workers.data.prepared_data import pieces_of
 from workers.data.sampler import examples_in_use
 from workers.data.shards import ShardReader
 from workers.data.sources.scan import Scan
-from workers.data.sources.skips import Skips
-from workers.encoders.prompts import normal_prompt
+from workers.data.sources.skips import SkipCounter
+from workers.encoders import normal_prompt
 
 _UNITS_SAMPLED = 8
 _EXAMPLES_SAMPLED = 64
@@ -61,7 +61,7 @@ def data_disk(data_plan: DataPlan) -> DataDisk:
     return DataDisk(images, own + encoded, mode, round(min(2 * cache, images + text_each * sum(counts))), bool(dataset))
 
 
-def sample_of(scan: Scan, recipe: Recipe, skips: Skips) -> Iterator[DecodedExample]:
+def sample_examples(scan: Scan, recipe: Recipe, skips: SkipCounter) -> Iterator[DecodedExample]:
     """Yields a few dozen examples from all over a source. Each shard costs a download, so only one is read."""
     count = 1 if scan.shards else sum(bool(unit.rows) for unit in scan.units())
     stride = -(-count // _UNITS_SAMPLED) or 1
@@ -85,7 +85,7 @@ def _estimate_part(data_plan: DataPlan, part: int) -> tuple[dict[int, int], int,
     sizes = dict.fromkeys(recipe.sizes, 0)
     prompts = Counter[str]()
     count = own = 0
-    for item in sample_of(scan, recipe, Skips()):
+    for item in sample_examples(scan, recipe, SkipCounter()):
         if item.image:
             count += 1
             own += len(item.embeddings)

@@ -53,7 +53,7 @@ class ExecutorFactory(Protocol):
 ProgressCallback = Callable[[str, int, int], None]
 
 
-def in_order(
+def ordered_map(
     work: Callable[[T], R], items: Iterable[T], concurrency: int = 1, tick: Callable[[], None] = lambda: None
 ) -> Iterator[R]:
     """Works like `map` in threads, reading only a few items ahead. It calls `tick` at least every half second."""

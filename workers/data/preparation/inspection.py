@@ -12,8 +12,7 @@ from PIL import Image
 from schemas.records.prepared import Skipped
 from workers.data.images import square
 from workers.data.preparation.executor import TaskContext
-from workers.data.preparation.index import IndexWriter
-from workers.data.preparation.pieces import InTestSplit, Recipe, decode_unit
+from workers.data.preparation.pieces import IndexWriter, InTestSplit, Recipe, decode_unit
 from workers.data.sources.entries import Unit
 from workers.runtime.keyed_random import uniform
 
@@ -48,7 +47,7 @@ class Thumbnail(NamedTuple):
     image: Image.Image
 
 
-class Inspected(NamedTuple):
+class InspectionResult(NamedTuple):
     """The result of inspecting one unit. `dumped` maps rows of the index to the names of their dumped files."""
 
     index: pa.Table
@@ -58,7 +57,7 @@ class Inspected(NamedTuple):
     dumped: dict[int, str]
 
 
-def inspect_unit(task: InspectionTask, task_context: TaskContext) -> Inspected:
+def inspect_unit(task: InspectionTask, task_context: TaskContext) -> InspectionResult:
     index = IndexWriter()
     skipped, test_contents = [], []
     thumbnails: list[Thumbnail] = []
@@ -79,7 +78,7 @@ def inspect_unit(task: InspectionTask, task_context: TaskContext) -> Inspected:
                 thumbnail = Thumbnail(draw, example.source, list(example.captions), _bare_square(image, THUMBNAIL))
                 thumbnails = sorted([*thumbnails, thumbnail], key=lambda item: item.draw)[: task.thumbnails]
             index.add(example, found.content, image.size, len(found.embeddings), found.truncated)
-    return Inspected(index.table(), skipped, test_contents, thumbnails, dumped)
+    return InspectionResult(index.table(), skipped, test_contents, thumbnails, dumped)
 
 
 def _bare_square(image: Image.Image, size: int) -> Image.Image:

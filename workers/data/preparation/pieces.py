@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,18 +16,17 @@ from schemas.jobs import WorkerConfig
 from schemas.records.prepared import CellShard, Piece, Pieces, Skipped
 from schemas.records.run import Encoder, digest
 from workers.data.images import content_hash, read_image, square
-from workers.data.limits import Unusable
-from workers.data.pixels import encode_pixels
-from workers.data.precomputed_embeddings import fitted_embeddings
+from workers.data.limits import UnusableExample
+from workers.data.precomputed_embeddings import fit_embeddings
 from workers.data.preparation.executor import TaskContext
-from workers.data.preparation.index import IndexWriter
 from workers.data.preparation.keys import READING, describe_source, describe_unit
 from workers.data.preparation.text import embedding_bytes
-from workers.data.shards import CellWriter, ShardReader, write_table
+from workers.data.shards import CellWriter, ShardReader, encode_pixels, write_table
 from workers.data.sources.entries import Unit
 from workers.data.sources.examples import Example, ReadOptions, UnitReader
 from workers.data.sources.reader import Reader
 from workers.io.credentials import adopt_credentials
+from workers.runtime.keyed_random import uniform
 from workers.store.prepared import DamagedData, PreparedStore
 
 _MAX_ROWS = 2048
@@ -105,7 +105,7 @@ def decode_unit(
 
 def _decoded(example: Example, recipe: Recipe, *, wanted: bool) -> DecodedExample | Skipped | InTestSplit:
     if example.split == "test":
-        with contextlib.suppress(Unusable):
+        with contextlib.suppress(UnusableExample):
             if example.image and not recipe.rules.only_test:
                 return InTestSplit(content_hash(example.image))
         return InTestSplit(-1)
@@ -113,11 +113,11 @@ def _decoded(example: Example, recipe: Recipe, *, wanted: bool) -> DecodedExampl
     truncated = False
     try:
         if example.embeddings is not None and recipe.encoder:
-            embeddings, truncated = fitted_embeddings(example.embeddings, recipe.encoder, example.source)
+            embeddings, truncated = fit_embeddings(example.embeddings, recipe.encoder, example.source)
         if not wanted:
             return DecodedExample(example, embeddings, truncated)
         picture = read_image(example.image or b"", recipe.channels, recipe.rules.source, example.source)
-    except Unusable as error:
+    except UnusableExample as error:
         return Skipped(source=example.source, reason=str(error))
     return DecodedExample(example, embeddings, truncated, picture.image, picture.content)
 
@@ -219,3 +219,45 @@ class _ReusablePixels:
             number, offset = divmod(row, piece.images[size][0].rows)
             cells[size] = self._cells(piece.images[size][number])[offset] if min(original_size) >= min_side else b""
         return content, original_size, cells
+
+
+INDEX = pa.schema(
+    [
+        ("source", pa.string()),
+        ("captions", pa.list_(pa.string())),
+        ("columns", pa.string()),  # the source's other columns, as JSON
+        ("split", pa.string()),
+        ("draw", pa.float64()),  # with `split_by: path`, held out if this is below `data.validation`
+        ("content", pa.int64()),  # a hash of its pixels
+        ("width", pa.int32()),
+        ("height", pa.int32()),
+        ("first_embedding", pa.int32()),
+        ("embeddings", pa.int32()),
+        ("truncated", pa.bool_()),
+        ("stamp", pa.string()),
+    ]
+)
+
+
+class IndexWriter:
+    """Builds the index of a piece, which has a row for each example with everything but its pixels."""
+
+    def __init__(self) -> None:
+        self._lines: list[tuple[Any, ...]] = []
+        self._embeddings = 0
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def add(
+        self, example: Example, content: int, size: tuple[int, int], embeddings: int, truncated: bool, stamp: str = ""
+    ) -> None:
+        columns = json.dumps(example.columns) if example.columns else ""
+        about = (example.source, example.captions, columns, example.split, uniform("validation", example.identity))
+        self._lines.append((*about, content, *size, self._embeddings, embeddings, truncated, stamp))
+        self._embeddings += embeddings
+
+    def table(self) -> pa.Table:
+        columns = list(zip(*self._lines, strict=True)) or [()] * len(INDEX)
+        arrays = [pa.array(column, field.type) for column, field in zip(columns, INDEX, strict=True)]
+        return pa.Table.from_arrays(arrays, schema=INDEX)

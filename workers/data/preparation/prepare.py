@@ -12,15 +12,14 @@ from schemas.records.prepared import CellShard, Dataset, Part, Piece, Pieces, Se
 from schemas.records.run import digest
 from workers.data.images import NEEDS_AN_EXTRA
 from workers.data.preparation.context import PreparationContext, PreviousPreparation, source_key
-from workers.data.preparation.executor import ExecutorFactory, ProgressCallback, TaskExecutor, in_order
+from workers.data.preparation.executor import ExecutorFactory, ProgressCallback, TaskExecutor, ordered_map
 from workers.data.preparation.pieces import PieceTask, prepare_unit
 from workers.data.preparation.plan import DataPlan
-from workers.data.preparation.selection import Mask, SelectedExamples, StageSplit
-from workers.data.preparation.statistics import SourceStatistics
+from workers.data.preparation.statistics import Mask, SelectedExamples, SourceStatistics, StageSplit
 from workers.data.preparation.text import CaptionPlan, PartState
 from workers.data.shards import CellWriter, ShardReader, write_table
 from workers.data.sources.entries import Unit
-from workers.data.sources.skips import total_of
+from workers.data.sources.skips import total_skipped
 from workers.data.unknown_text import check_readable
 
 T = TypeVar("T")
@@ -43,21 +42,21 @@ def prepare(
     report: ProgressCallback,
     *,
     repair: bool = False,
-    most_units: int | None = None,
+    max_units: int | None = None,
 ) -> PreparationResult:
     """Prepares all sources. `most_units` reads only the start of each, and is meant for a temporary store."""
     context = PreparationContext(data_plan.worker_config, data_plan.store, executors, report, repair)
-    return _Preparation(data_plan, context, most_units).run()
+    return _Preparation(data_plan, context, max_units).run()
 
 
 class _Preparation:
-    def __init__(self, data_plan: DataPlan, context: PreparationContext, most_units: int | None) -> None:
-        self._most_units = most_units
+    def __init__(self, data_plan: DataPlan, context: PreparationContext, max_units: int | None) -> None:
+        self._max_units = max_units
         self._data_plan = data_plan
         self._context = context
         self._store = context.store
         self._reader = ShardReader(context.store)
-        self._total = sum(scan.splits.total() + total_of(scan.skipped) for scan in data_plan.scans)
+        self._total = sum(scan.splits.total() + total_skipped(scan.skipped) for scan in data_plan.scans)
         self._done = self._decoded = 0
         self._lacks_extras = False
 
@@ -94,7 +93,7 @@ class _Preparation:
         )
         dataset = self._store.commit(dataset, replace=self._context.repair)
         for key in (data_plan.key, *(source_key(part.path) for part in dataset.parts)):
-            self._store.note_latest(key, dataset)
+            self._store.record_latest(key, dataset)
         return PreparationResult(dataset, self._decoded)
 
     def _images(self, number: int, executor: TaskExecutor) -> PartState:
@@ -121,7 +120,7 @@ class _Preparation:
 
         # A unit that carries the contents of its files takes memory in this process.
         concurrency = min(executor.size, _CARRIED_CONCURRENCY) if scan.listing.reader.has_copies else executor.size
-        for decoded, pieces in in_order(work, itertools.islice(scan.units(), self._most_units), concurrency, tick):
+        for decoded, pieces in ordered_map(work, itertools.islice(scan.units(), self._max_units), concurrency, tick):
             self._decoded += decoded
             for piece, index, skipped in pieces:
                 part.pieces.append(piece)
@@ -132,7 +131,7 @@ class _Preparation:
         summary = part.stats.summary()
         if scan.rules.only_test and not summary.examples:
             raise UsageError(f"{summary.path} has no usable test split. Give the test set's own path with --data.")
-        scan.check_usable(summary.examples, [] if self._most_units and summary.examples else summary.skipped)
+        scan.check_usable(summary.examples, [] if self._max_units and summary.examples else summary.skipped)
         check_readable(summary.unknown_text, self._data_plan.config.text, summary.path)
         return part
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from schemas.config.data import Source
 from schemas.config.run import Cascade
-from workers.data.pixels import LARGEST_RAW_SIZE
+from workers.data.shards import MAX_RAW_SIZE
 
 
 @dataclass
@@ -51,5 +51,5 @@ class DataRequirements:
         min_sides = self.parts[number].sizes
         min_size = source.min_size or 0
         for size in sizes:
-            min_sides[size] = min(min_sides.get(size, min_size), min_size) if size > LARGEST_RAW_SIZE else 0
+            min_sides[size] = min(min_sides.get(size, min_size), min_size) if size > MAX_RAW_SIZE else 0
         return SourceUse(number, sizes[-1], min_size, share or 0)

@@ -12,7 +12,7 @@ from schemas.jobs import WorkerConfig
 from schemas.records.prepared import Piece, TextTable
 from schemas.records.run import EmbeddingMode, Encoder, digest
 from workers.data.preparation.context import PreparationContext, PreviousPreparation
-from workers.data.preparation.executor import TaskContext, in_order
+from workers.data.preparation.executor import TaskContext, ordered_map
 from workers.data.preparation.keys import PREPARATION
 from workers.data.preparation.statistics import SourceStatistics, distinct_prompts
 from workers.data.shards import CellWriter, ShardReader, write_table
@@ -63,7 +63,7 @@ def _table(texts: CaptionGroup, task: TextTask, store: PreparedStore, task_conte
     import torch
 
     from workers.encoders import open_text_encoder
-    from workers.encoders.tokenizer import TextEncoder
+    from workers.encoders.base import TextEncoder
 
     if "encoder" not in task_context.kept:
         task_context.kept["encoder"] = open_text_encoder(task.encoder, torch.device(task_context.device))
@@ -146,7 +146,7 @@ class CaptionPlan:
 
         def encoded(groups: Iterable[CaptionGroup]) -> Iterator[TextTable | None]:
             nonlocal done
-            for results in in_order(tables_for, _bundles(groups, per_call), executor.size, tick):
+            for results in ordered_map(tables_for, _bundles(groups, per_call), executor.size, tick):
                 for texts, table in results:
                     done += len(texts.captions)
                     yield table
@@ -165,7 +165,7 @@ class CaptionPlan:
         """Yields each piece's own captions, and adds the common ones to `common`."""
         reader = ShardReader(context.store)
         for part in self._parts:
-            indexes = in_order(lambda piece: reader.table(piece.index), part.pieces)
+            indexes = ordered_map(lambda piece: reader.table(piece.index), part.pieces)
             for piece, index in zip(part.pieces, indexes, strict=True):
                 prompts = distinct_prompts(index, self._encoder)
                 common.update(prompt for prompt in prompts if hash(prompt) in self._common)

@@ -7,7 +7,7 @@ from typing import Any
 
 from schemas.errors import UsageError, some, suggest
 from schemas.records.prepared import Skipped
-from workers.data.limits import Unusable
+from workers.data.limits import UnusableExample
 from workers.data.sources.columns import caption_columns, column_name
 from workers.data.sources.entries import Entry, Unit
 from workers.data.sources.examples import ReadOptions, tar_entries
@@ -144,7 +144,7 @@ def _parquet_units(file: File, listing: Listing, rules: ReadOptions) -> list[Uni
                 return None
             _check_columns(file, [column_name(name) for name in opened.schema_arrow.names], rules)
             groups = [opened.metadata.row_group(number) for number in range(opened.num_row_groups)]
-    except Unusable as error:
+    except UnusableExample as error:
         return Skipped(source=file.name, reason=str(error))
     return list(_in_units(file, groups))
 

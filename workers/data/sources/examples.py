@@ -12,7 +12,13 @@ from schemas.config.data import Source
 from schemas.records.prepared import Skipped, Split
 from schemas.text_files import WrongEncoding, decode_text
 from workers.data.captions import captions_in_file
-from workers.data.limits import MAX_CAPTION_CHARACTERS, MAX_IMAGE_BYTES, MAX_SIDECAR_BYTES, SEE_ENCODING, Unusable
+from workers.data.limits import (
+    MAX_CAPTION_CHARACTERS,
+    MAX_IMAGE_BYTES,
+    MAX_SIDECAR_BYTES,
+    SEE_ENCODING,
+    UnusableExample,
+)
 from workers.data.sources.columns import Cell, Row, caption_columns, column_name, other_columns, take_captions
 from workers.data.sources.entries import Entry, Unit, entry_for
 from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File, key_of
@@ -95,7 +101,7 @@ class UnitReader:
             if not self._wants_image(example.stamp) or (example.split == "test" and self._rules.only_test):
                 return example
             return example._replace(image=self._reader.read(file, MAX_IMAGE_BYTES))
-        except Unusable as error:
+        except UnusableExample as error:
             return example if is_test else Skipped(source=file.name, reason=str(error))
 
     def _with_sidecars(self, example: Example, entry: Entry) -> Example | Skipped:
@@ -115,7 +121,7 @@ class UnitReader:
                     row["cls"] = Cell(text)
                 else:
                     row |= _json_row(text)
-            except Unusable as error:
+            except UnusableExample as error:
                 problem = Skipped(source=entry.image.name, reason=f"its .{file.suffix} file: {error}")
             except WrongEncoding as error:
                 problem = Skipped(source=file.name, reason=f"{error} {SEE_ENCODING}")
@@ -153,11 +159,11 @@ class UnitReader:
             split = "" if split == "test" else "test"
         if any(len(caption) > MAX_CAPTION_CHARACTERS for caption in captions):
             if rules.captioned:
-                raise Unusable(f"a caption is longer than the limit of {MAX_CAPTION_CHARACTERS:,} characters")
+                raise UnusableExample(f"a caption is longer than the limit of {MAX_CAPTION_CHARACTERS:,} characters")
             captions = []
         lacking = example.embeddings is None if source.embeddings else not captions
         if rules.captioned and lacking and not source.keep_uncaptioned and split != "test":
-            raise Unusable(NO_EMBEDDINGS if source.embeddings else NO_CAPTION)
+            raise UnusableExample(NO_EMBEDDINGS if source.embeddings else NO_CAPTION)
         return example._replace(split=split, captions=captions)
 
     def _from_parquet(self, unit: Unit, file: File) -> Iterator[Example | Skipped]:
@@ -168,7 +174,7 @@ class UnitReader:
                 for row in parquet_rows(opened, unit.row_groups):
                     yield self._from_row(file, number, row.pop(column), row)
                     number += 1
-        except Unusable as error:
+        except UnusableExample as error:
             lost = range(number, unit.first_row + unit.rows)
             yield from (Skipped(source=f"{file.name}#{row}", reason=str(error)) for row in lost)
 
@@ -183,18 +189,18 @@ class UnitReader:
             if data is None and path:
                 data = self._reader.read(self._pointed_to(file, path), MAX_IMAGE_BYTES)
             if not isinstance(data, bytes):
-                raise Unusable("no image in its row" + (f" ({row['status']})" if row.get("status") else ""))
+                raise UnusableExample("no image in its row" + (f" ({row['status']})" if row.get("status") else ""))
             # A row is identified by its image, since parquet files are renumbered when rows are added.
             contents = hashlib.sha256(data).hexdigest()[:32]
             split = split_of(file.name, self._rules.patterns)
             example = Example(label, contents, contents, split, data, captions, other_columns(row), embeddings)
             return self._completed(example, path)
-        except Unusable as error:
+        except UnusableExample as error:
             return Skipped(source=label, reason=str(error))
 
     def _pointed_to(self, file: File, path: str) -> File:
         if file.member:
-            raise Unusable("its row has only a path; unpack the archive")
+            raise UnusableExample("its row has only a path; unpack the archive")
         volume = self._reader.volume(file.volume)
         root = self._rules.root.rstrip("/") + "/"
         folder = posixpath.dirname(file.path)
@@ -206,16 +212,16 @@ class UnitReader:
             is_allowed = full.startswith((root, starts[0] + "/")) or self._source.allow_outside
             if stat := volume.stat(full):
                 if not is_allowed:
-                    raise Unusable(OUTSIDE)
+                    raise UnusableExample(OUTSIDE)
                 return File(path, file.volume, full, stat.size, stat.stamp)
-        raise Unusable("its row has only a path, which was not found")
+        raise UnusableExample("its row has only a path, which was not found")
 
 
 def _json_row(text: str) -> Row:
     try:
         parsed = parse_json(text)
     except (ValueError, RecursionError):
-        raise Unusable("not valid JSON") from None
+        raise UnusableExample("not valid JSON") from None
     if isinstance(parsed, str):
         return {"caption": parsed}
     return as_row(parsed) if isinstance(parsed, dict) else {}

@@ -14,7 +14,7 @@ from workers.data.sources.examples import NO_CAPTION, ReadOptions
 from workers.data.sources.files import TABLE_SUFFIXES, TEXT_SUFFIXES, File
 from workers.data.sources.listing import Listing
 from workers.data.sources.pairing import ending_of, is_embedding, is_mask, pair_by_name, pair_in_tar, sidecars_among
-from workers.data.sources.skips import Skips
+from workers.data.sources.skips import SkipCounter
 from workers.data.sources.splits import split_in_column, strictest
 from workers.data.sources.tables import TABLE_LAYOUTS
 
@@ -41,7 +41,12 @@ def named_tables(listing: Listing) -> list[File]:
 
 
 def loose_entries(
-    listing: Listing, rules: ReadOptions, shards: SourceShards, suffixes: set[str], loose: LooseImageStats, skips: Skips
+    listing: Listing,
+    rules: ReadOptions,
+    shards: SourceShards,
+    suffixes: set[str],
+    loose: LooseImageStats,
+    skips: SkipCounter,
 ) -> Iterator[Entry]:
     source = rules.source
     only_listed = bool(named_tables(listing))

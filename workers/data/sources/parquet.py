@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from schemas.config.data import Source
 from schemas.errors import UsageError, suggest
-from workers.data.limits import Unusable
+from workers.data.limits import UnusableExample
 from workers.data.sources.columns import CAPTION_COLUMNS, IMAGE_COLUMNS, RARER_CAPTION_COLUMNS, Row, column_name
 from workers.data.sources.files import File
 from workers.data.sources.reader import Reader
@@ -26,7 +26,7 @@ def open_parquet(file: File, reader: Reader) -> Iterator[Any]:
         try:
             yield pq.ParquetFile(opened, buffer_size=2**23, pre_buffer=False)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, UnicodeDecodeError):
-            raise Unusable(DAMAGED_PARQUET) from None
+            raise UnusableExample(DAMAGED_PARQUET) from None
 
 
 def _is_binary(kind: Any) -> bool:
@@ -47,7 +47,7 @@ def is_self_contained(file: File, reader: Reader) -> bool:
             chunks = (group.column(number) for group in groups for number in range(group.num_columns))
             counts = (chunk.statistics for chunk in chunks if chunk.path_in_schema.endswith(".bytes"))
             return bool(_binary_columns(opened.schema_arrow)) and not any(s and s.null_count for s in counts)
-    except Unusable:
+    except UnusableExample:
         return True
 
 

@@ -22,9 +22,9 @@ from typing import IO, Any
 from schemas.errors import UsageError
 from schemas.jobs import WorkerConfig
 from schemas.records.prepared import Skipped
-from workers.data.limits import MAX_IMAGE_BYTES, MAX_MEMBER_BYTES, Unusable, too_large
+from workers.data.limits import MAX_IMAGE_BYTES, MAX_MEMBER_BYTES, UnusableExample, too_large
 from workers.data.sources.files import IN_COMPRESSED_TAR, IN_TAR, File, Member, file_name, is_clutter, is_unrelated
-from workers.io.scratch import scratch_folder
+from workers.io.object_store import scratch_folder
 from workers.io.source_fs import Volume, open_volume
 
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
@@ -42,7 +42,7 @@ _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, l
 
 
 class Reader(contextlib.ExitStack):
-    """Reads files and archive members. A bad file raises `Unusable`, while storage errors pass through."""
+    """Reads files and archive members. A bad file raises `UnusableExample`, while storage errors pass through."""
 
     def __init__(self, worker_config: WorkerConfig, carried: Mapping[File, bytes] | None = None) -> None:
         super().__init__()
@@ -61,9 +61,9 @@ class Reader(contextlib.ExitStack):
 
     def read(self, file: File, max_bytes: int) -> bytes:
         if file.size > max_bytes:
-            raise Unusable(too_large(max_bytes))
+            raise UnusableExample(too_large(max_bytes))
         if file.size < 0:
-            raise Unusable("a broken link, or not a regular file")
+            raise UnusableExample("a broken link, or not a regular file")
         if self._carried and file in self._carried:
             return self._carried[file]
         volume, path = self._place(file)
@@ -81,7 +81,7 @@ class Reader(contextlib.ExitStack):
     @contextlib.contextmanager
     def open(self, file: File) -> Iterator[IO[bytes]]:
         if file.size < 0:
-            raise Unusable("a broken link, or not a regular file")
+            raise UnusableExample("a broken link, or not a regular file")
         volume, path = self._place(file)
         with _as_unusable(), volume.open(path, file.member.archive_size if file.member else file.size) as whole:
             if file.member is None:
@@ -116,7 +116,7 @@ class Reader(contextlib.ExitStack):
                     if seen[name] > 1:  # shards that were joined may repeat their keys
                         name = re.sub(r"(^|/)([^/.]*)([^/]*)$", rf"\1\2~{seen[name]}\3", name, count=1)
                     yield File(prefix + name, archive.volume, archive.path, size, stamp, member)
-        except Unusable as error:
+        except UnusableExample as error:
             yield Skipped(source=archive.name, reason=str(error))
 
     @property
@@ -130,7 +130,7 @@ class Reader(contextlib.ExitStack):
 
     def _place(self, file: File) -> tuple[Volume, str]:
         if file.member and file.member.method == IN_COMPRESSED_TAR:
-            with self._lock, contextlib.suppress(Unusable):  # the members before any damage are still copied
+            with self._lock, contextlib.suppress(UnusableExample):  # the members before any damage are still copied
                 if (file.volume, file.path) not in self._copies:
                     list(self._tar_members(file._replace(size=file.member.archive_size, member=None)))
         copy = self._copies.get((file.volume, file.path))
@@ -154,7 +154,7 @@ class Reader(contextlib.ExitStack):
             try:
                 infos = zipfile.ZipFile(opened).infolist()
             except (UnicodeDecodeError, NotImplementedError):
-                raise Unusable(DAMAGED_ARCHIVE) from None
+                raise UnusableExample(DAMAGED_ARCHIVE) from None
         for info in (info for info in infos if not info.filename.endswith(("/", "\\"))):
             name, method = info.filename, info.compress_type
             if not info.flag_bits & _ZIP_UTF8:  # zipfile assumes DOS, but these are the bytes of any system's names
@@ -195,7 +195,7 @@ class Reader(contextlib.ExitStack):
             # tarfile mistakes a truncation between two members for the end of the archive.
             volume, path = self._place(archive)
             if volume.read(path, tar.offset, tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise Unusable(DAMAGED_ARCHIVE)
+                raise UnusableExample(DAMAGED_ARCHIVE)
 
 
 class _TeeReader:
@@ -223,10 +223,10 @@ def _as_unusable() -> Iterator[None]:
     try:
         yield
     except _DAMAGE:
-        raise Unusable(DAMAGED_ARCHIVE) from None
+        raise UnusableExample(DAMAGED_ARCHIVE) from None
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EPERM):
-            raise Unusable("no permission to read it") from None
+            raise UnusableExample("no permission to read it") from None
         if error.errno in (None, errno.EINVAL) and type(error) is OSError:  # how bz2 and Arrow report damage
-            raise Unusable("truncated or damaged") from None
+            raise UnusableExample("truncated or damaged") from None
         raise

@@ -12,7 +12,7 @@ from typing import Literal
 from schemas.errors import UsageError, some
 from schemas.records.prepared import SkipCount, Split
 from workers.data.images import looks_like_image
-from workers.data.limits import Unusable
+from workers.data.limits import UnusableExample
 from workers.data.sources.archives import SourceShards, find_shards
 from workers.data.sources.entries import Unit, in_units
 from workers.data.sources.examples import ReadOptions, UnitReader
@@ -28,7 +28,7 @@ from workers.data.sources.files import (
 from workers.data.sources.image_files import LooseImageStats, loose_entries, named_tables
 from workers.data.sources.listing import Listing
 from workers.data.sources.pairing import is_embedding
-from workers.data.sources.skips import NoCaptions, Skips, check_shards, check_usable, describe_skipped
+from workers.data.sources.skips import NoCaptions, SkipCounter, check_shards, check_usable, describe_skipped
 from workers.data.sources.splits import split_of, splits_beside_classes, training_patterns
 from workers.data.sources.tables import (
     TABLE_LAYOUTS,
@@ -95,7 +95,7 @@ def scan(listing: Listing, *, captioned: bool, reading: Reading = "splits") -> S
     tables = [] if source.layout in packed else _read_tables(listing, rules, shards, suffixes)
     if rules.needs_caption_files and not packed and not any(table.captioned for table in tables):
         tables += read_caption_folders(listing, suffixes)
-    loose, skips = LooseImageStats(), Skips()
+    loose, skips = LooseImageStats(), SkipCounter()
     if source.layout not in packed:
         for unit in in_units(loose_entries(listing, rules, shards, suffixes, loose, skips)):
             listing.catalog.add_unit(unit)
@@ -106,7 +106,7 @@ def scan(listing: Listing, *, captioned: bool, reading: Reading = "splits") -> S
     if units := packed.get(layout, []):
         if loose.splits:
             notes.append(f"Left out {loose.splits.total():,} loose images beside the shards.")
-        splits, skips = Counter(), Skips()
+        splits, skips = Counter(), SkipCounter()
         for unit in units:
             splits[split_of(unit.shard.name if unit.shard else "", rules.patterns)] += unit.rows
     for item in listing.catalog.skipped():
@@ -153,7 +153,7 @@ def _image_suffixes(listing: Listing) -> tuple[set[str], Counter[str]]:
     unknown = Counter({suffix: count for suffix, count in listing.catalog.suffixes().items() if suffix not in _KNOWN})
     for suffix, _ in unknown.most_common(_MAX_ENDINGS_TRIED):
         for file in list(listing.catalog.files([suffix], limit=5)):
-            with contextlib.suppress(Unusable), listing.reader.open(file) as opened:
+            with contextlib.suppress(UnusableExample), listing.reader.open(file) as opened:
                 if is_embedding(file, listing.source):
                     unknown.pop(suffix, None)
                 elif looks_like_image(opened.read(16)):

@@ -23,7 +23,7 @@ class NoCaptions(UsageError):
         self.near_miss = near_miss
 
 
-class Skips:
+class SkipCounter:
     """Counts skipped examples by reason, and remembers the first example of each reason."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Skips:
         return [SkipCount(reason=r, count=count, example=self._first[r]) for r, count in self._counts.most_common()]
 
 
-def total_of(skipped: Sequence[SkipCount]) -> int:
+def total_skipped(skipped: Sequence[SkipCount]) -> int:
     return sum(item.count for item in skipped)
 
 
@@ -51,10 +51,10 @@ def describe_skipped(skipped: Sequence[SkipCount]) -> str:
 def check_shards(source: Source, files: int, skipped: Sequence[SkipCount]) -> None:
     """Raises if too many shards are lost. Shards are counted because the images of a lost one cannot be."""
     lost = [item for item in skipped if item.reason in (MISSING_SHARD, DAMAGED_ARCHIVE, DAMAGED_PARQUET)]
-    total = files + total_of([item for item in lost if item.reason == MISSING_SHARD])
-    if total > 1 and min(total_of(lost), total) > source.max_unusable * total:
+    total = files + total_skipped([item for item in lost if item.reason == MISSING_SHARD])
+    if total > 1 and min(total_skipped(lost), total) > source.max_unusable * total:
         raise UsageError(
-            f"data.path: {min(total_of(lost), total):,} of the {total:,} shards in {source.path} are unusable: "
+            f"data.path: {min(total_skipped(lost), total):,} of the {total:,} shards in {source.path} are unusable: "
             f"{describe_skipped(lost)}. Fetch them again, or raise `data.max_unusable`."
         )
 
@@ -63,7 +63,7 @@ def check_encoding(source: Source, skipped: Sequence[SkipCount]) -> None:
     """Raises if any caption file cannot be decoded, since the model would lack just the non-ASCII captions."""
     if (undecoded := [item for item in skipped if item.reason.endswith(SEE_ENCODING)]) and source.max_unusable < 1:
         raise UsageError(
-            f"data.encoding: cannot read {total_of(undecoded):,} of the caption files in {source.path}. In "
+            f"data.encoding: cannot read {total_skipped(undecoded):,} of the caption files in {source.path}. In "
             f"{undecoded[0].example}, {undecoded[0].reason.removesuffix(f' {SEE_ENCODING}')}. {ENCODING_REMEDY}. "
             "`data.max_unusable: 1` skips them."
         )
@@ -71,7 +71,7 @@ def check_encoding(source: Source, skipped: Sequence[SkipCount]) -> None:
 
 def check_usable(source: Source, usable: int, skipped: Sequence[SkipCount]) -> None:
     check_encoding(source, skipped)
-    unusable = total_of(skipped)
+    unusable = total_skipped(skipped)
     if usable and unusable <= source.max_unusable * (usable + unusable):
         return
     if not unusable:

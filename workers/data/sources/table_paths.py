@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from schemas.errors import UsageError, some
 from schemas.records.prepared import Split
 from workers.data.captions import normalize_text
-from workers.data.limits import Unusable
+from workers.data.limits import UnusableExample
 from workers.data.sources.files import File
 from workers.data.sources.listing import Listing
 from workers.data.sources.pairing import is_mask
@@ -52,11 +52,11 @@ class TablePaths:
                 self._to_drop[_kind(path)] = dropped
 
     def find(self, text: str) -> int:
-        """Returns the file's id in the catalog, or raises `Unusable`."""
+        """Returns the file's id in the catalog, or raises `UnusableExample`."""
         path = normalize_path(text)
         found = self._absolute(path) if _ABSOLUTE.match(path) else self._relative(path)
         if found is None:
-            raise Unusable("not found")
+            raise UnusableExample("not found")
         return found
 
     def _relative(self, path: str) -> int | None:
@@ -66,7 +66,7 @@ class TablePaths:
         if name.split("/")[0] != "..":
             return None if self._direct else self._by_end(path)
         if self._table.member:
-            raise Unusable("it lies outside the archive")
+            raise UnusableExample("it lies outside the archive")
         full = posixpath.normpath(posixpath.join(self._listing.root, name))
         return self._in_root(full) if self._is_in_root(full) else self._outside(full)
 
@@ -81,7 +81,7 @@ class TablePaths:
         if there and not (found and self._catalog.file(found).size == there.size):
             return self._outside(path, local=True)
         if found is None and _URL.match(path):
-            raise Unusable("it is a URL, which img2dataset can download")
+            raise UnusableExample("it is a URL, which img2dataset can download")
         return found
 
     def _is_in_root(self, full: str) -> bool:
@@ -92,7 +92,7 @@ class TablePaths:
 
     def _outside(self, full: str, *, local: bool = False) -> int | None:
         if not self._listing.source.allow_outside:
-            raise Unusable(OUTSIDE)
+            raise UnusableExample(OUTSIDE)
         volume = self._listing.reader.volume("") if local else self._listing.volume
         stat = volume.stat(full)
         return self._catalog.add_outside(File(full, volume.url, full, stat.size, stat.stamp)) if stat else None

@@ -12,7 +12,7 @@ from schemas.errors import UsageError, some, suggest
 from schemas.records.prepared import Skipped
 from schemas.text_files import WrongEncoding
 from workers.data.captions import captions_in_cell
-from workers.data.limits import ENCODING_REMEDY, SEE_ENCODING, Unusable
+from workers.data.limits import ENCODING_REMEDY, SEE_ENCODING, UnusableExample
 from workers.data.sources.catalog import Annotation
 from workers.data.sources.columns import IMAGE_COLUMNS, Row, caption_columns, column_name, other_columns, take_captions
 from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File, suffix_of
@@ -66,7 +66,7 @@ def read_table(file: File, listing: Listing, *, named: bool, needed: bool) -> Ta
         if named or lists_images or (needed and suggests_captions(file.name)):
             raise UsageError(f"data.encoding: in {listing.location(file.name)}, {error}. {ENCODING_REMEDY}.") from None
         return TableResult(file.name, remark=f"cannot be read: {error} {SEE_ENCODING}")
-    except (BadTable, Unusable) as error:
+    except (BadTable, UnusableExample) as error:
         problem = str(error) if isinstance(error, BadTable) else f"{error}. Repair or remove it"
         if named or reading.has_begun or (needed and suggests_captions(file.name)):
             raise UsageError(f"data.path: cannot read {listing.location(file.name)}: {problem}.") from None
@@ -106,7 +106,7 @@ def read_caption_folders(listing: Listing, image_suffixes: set[str]) -> list[Tab
         stems = [file.name.removeprefix(f"{top}/").rpartition(".")[0] for file in texts]
         paths = TablePaths(texts[0]._replace(name=top), listing, stems)
         for file, stem in zip(texts, stems, strict=True):
-            with contextlib.suppress(Unusable):
+            with contextlib.suppress(UnusableExample):
                 catalog.annotate(paths.find(stem), Annotation(f"{top}/", "sidecar", [], {}, "", caption_file=file))
                 results[top] = TableResult(f"{top}/", "sidecar", captioned=True)
     return list(results.values())
@@ -195,9 +195,9 @@ class _TableReader:
             try:
                 if not text:
                     text = f"{name}, {where}"
-                    raise Unusable(f"without one path in `{column}`")
+                    raise UnusableExample(f"without one path in `{column}`")
                 number = paths.find(text)
-            except Unusable as error:
+            except UnusableExample as error:
                 item = Skipped(source=normalize_path(text)[:1000], reason=f"listed in {name}, but {error}")
                 missed = missed or f"{item.source}: {error}"
                 catalog.skip(item)
@@ -209,7 +209,7 @@ class _TableReader:
             found = True
             captioned = captioned or bool(captions) or embeddings is not None
             if isinstance(embeddings, str):  # the path of a file
-                with contextlib.suppress(Unusable):
+                with contextlib.suppress(UnusableExample):
                     embeddings = catalog.file(paths.find(embeddings))
             catalog.annotate(number, Annotation(name, layout, captions, other_columns(row), split, embeddings))
         return found, captioned, missed

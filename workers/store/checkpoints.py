@@ -13,9 +13,14 @@ deletes only blobs. `StageStore.load` falls back from a damaged checkpoint to it
 """
 
 import contextlib
+import functools
 import json
+import os
 import re
 import secrets
+import shutil
+import socket
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +31,7 @@ from pydantic import ValidationError
 from schemas.config.evaluation import ScoreKind
 from schemas.errors import RunError, StoreError
 from schemas.log import logger
-from schemas.records.run import Heartbeat, StepMetrics, StoredFile, Version, VersionId
+from schemas.records.run import Heartbeat, StepMetrics, StoredFile, Version, VersionId, WorkerInfo
 from schemas.records.scores import Evaluation
 from workers.io.object_store import BlobWriter, Files
 from workers.store.locks import Locked, holds_lock
@@ -45,11 +50,11 @@ class CommitConflict(Exception):
         self.winner = winner
 
 
-class DamagedVersion(RunError):
+class DamagedCheckpoint(RunError):
     """The stored files differ from what was committed. A read that merely fails raises `StoreError` instead."""
 
 
-class MissingBlob(DamagedVersion):
+class MissingBlob(DamagedCheckpoint):
     """A blob is absent, possibly because retention has deleted it."""
 
 
@@ -195,7 +200,7 @@ class StageStore:
 
     @contextlib.contextmanager
     def blob(self, version: Version, name: str) -> Iterator[Path]:
-        """Yields a local file with the blob's contents. Raises `DamagedVersion` if it is missing or altered."""
+        """Yields a local file with the blob's contents. Raises `DamagedCheckpoint` if it is missing or altered."""
         stored = version.files[name]
         path = f"{self._blob_folder(version.id)}/{stored.file}"
         with self._files.scratch() as scratch:
@@ -204,13 +209,13 @@ class StageStore:
                 if sha256 != stored.sha256:  # the transfer may have gone wrong
                     local, sha256 = self._files.fetch(path, scratch)
                 if sha256 != stored.sha256:
-                    raise DamagedVersion(f"{self._files.location(path)} does not match its checksum")
+                    raise DamagedCheckpoint(f"{self._files.location(path)} does not match its checksum")
                 yield local
             except FileNotFoundError:
                 raise MissingBlob(f"{self._files.location(path)} is missing") from None
 
     def check(self, version: Version) -> None:
-        """Raises `DamagedVersion` unless every blob matches its checksum."""
+        """Raises `DamagedCheckpoint` unless every blob matches its checksum."""
         for name in version.files:
             with self.blob(version, name):
                 pass
@@ -223,7 +228,7 @@ class StageStore:
         while version := next(ancestors, None):
             try:
                 value = read(version)
-            except DamagedVersion as damage:
+            except DamagedCheckpoint as damage:
                 if (newer := self.head()).number != head.number and newer.version:
                     # Training has moved on, and retention has deleted these blobs. That is not damage.
                     head, problem = newer, newer.problem
@@ -239,7 +244,7 @@ class StageStore:
 
         # Losing a stage's only checkpoint costs one job. Only the user may decide to give up more than that.
         if head.number > 1:
-            raise DamagedVersion(
+            raise DamagedCheckpoint(
                 f"In stage '{self.name}', {problem}, and no earlier checkpoint is undamaged. Restore its files from a "
                 f"backup, or move {self._files.location(self._folder)} away to train it anew."
             )
@@ -252,7 +257,7 @@ class StageStore:
         if data is not None:
             with contextlib.suppress(ValidationError):
                 return [StepMetrics.model_validate_json(line) for line in data.splitlines()]
-        raise DamagedVersion(f"{self._files.location(self._metrics_path(version.id))} is missing or damaged")
+        raise DamagedCheckpoint(f"{self._files.location(self._metrics_path(version.id))} is missing or damaged")
 
     def evaluation(self, version: VersionId, kind: ScoreKind) -> Evaluation | None:
         return self._files.read_record(self._evaluation_path(version, kind), Evaluation)
@@ -265,7 +270,7 @@ class StageStore:
         """Returns the numbers of the starts that have begun this evaluation."""
         return set((self._files.read(self._evaluation_path(version, kind, "log")) or b"").split())
 
-    def note_attempt(self, version: VersionId, kind: ScoreKind, start: int) -> int:
+    def record_attempt(self, version: VersionId, kind: ScoreKind, start: int) -> int:
         """Records that this start has begun the evaluation, and returns how many starts have."""
         starts = self.attempts(version, kind) | {b"%d" % start}
         self._files.write(self._evaluation_path(version, kind, "log"), b"\n".join(sorted(starts)))
@@ -291,3 +296,31 @@ class StageStore:
 
     def heartbeat(self) -> Heartbeat | None:
         return self._files.read_record(f"{self._folder}/heartbeat.json", Heartbeat)
+
+
+_MAX_ROLLBACK_ATTEMPTS = 5
+
+
+def roll_back(stage: StageStore, target: Version, spared: Sequence[VersionId] = ()) -> Version:
+    """Commits a copy of `target` as the latest checkpoint. Training will not delete the `spared` checkpoints."""
+    started = time.time()
+    with contextlib.ExitStack() as opened:
+        sources = {name: opened.enter_context(stage.blob(target, name)) for name in target.files}
+        blobs = {name: functools.partial(shutil.copyfile, source) for name, source in sources.items()}
+        for _ in range(_MAX_ROLLBACK_ATTEMPTS):
+            changes = {
+                "kind": "rollback",
+                "number": stage.head().number + 1,
+                "nonce": new_nonce(),
+                "parent": target.id,
+                "from_step": target.step,
+                "round": None,
+                "spared": list(dict.fromkeys([*target.spared, *spared])),
+                "started": started,
+                "finished": time.time(),
+                "train_seconds": 0.0,
+                "workers": [WorkerInfo(host=socket.gethostname(), pid=os.getpid(), gpu_ids=[])],
+            }
+            with contextlib.suppress(CommitConflict):
+                return stage.publish(target.model_copy(update=changes), blobs)
+    raise RunError(f"Stage '{stage.name}' keeps getting new checkpoints. Stop its training, and then roll back.")

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from schemas.errors import RunError, UsageError
 from schemas.records.run import Encoder
-from workers.encoders.prompts import normal_prompt
+from workers.encoders import normal_prompt
 from workers.runtime.devices import DTYPES, cpu_threads, resolve_precision
 
 _BATCH_SIZE = 16

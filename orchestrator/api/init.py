@@ -25,16 +25,15 @@ from schemas.config.run import DeviceChoice, TextConfig
 from schemas.errors import UsageError, suggest
 from schemas.jobs import WorkerConfig
 from schemas.log import logger
-from workers.data.captions import SeveralLines
-from workers.data.colours import UnclearRange
-from workers.data.preparation.estimate import sample_of
-from workers.data.preparation.instructions import check_not_instructions, is_prose
+from workers.data.captions import AmbiguousCaptionLines, check_not_instructions, is_prose
+from workers.data.images import AmbiguousValueRange
+from workers.data.preparation.estimate import sample_examples
 from workers.data.preparation.pieces import Recipe
 from workers.data.sources.catalog import Catalog
 from workers.data.sources.listing import list_source
 from workers.data.sources.reader import Reader
 from workers.data.sources.scan import Scan, scan
-from workers.data.sources.skips import NoCaptions, Skips, check_encoding, check_usable, describe_skipped
+from workers.data.sources.skips import NoCaptions, SkipCounter, check_encoding, check_usable, describe_skipped
 from workers.data.unknown_text import MULTILINGUAL_ENCODER, unknown_text_in
 from workers.store.run_store import INTERACTIVE_RETRY_SECONDS
 
@@ -196,7 +195,7 @@ class DataSample:
     notes: list[str] = field(default_factory=list)
     scan: Scan = field(init=False)
     seen: list[SampledImage] = field(init=False)
-    skips: Skips = field(init=False)
+    skips: SkipCounter = field(init=False)
 
     @property
     def captions(self) -> list[str]:
@@ -209,14 +208,14 @@ class DataSample:
     def read(self, *, captioned: bool) -> None:
         try:
             self._read(captioned=captioned)
-        except UnclearRange as error:
+        except AmbiguousValueRange as error:
             self.choose("value_range", "per_image", "or the values of black and white, such as [0, 4095] for 12 bits")
             self.notes.append(f"{str(error).partition(' Give')[0]} So each image is scaled by its own range.")
             self.read(captioned=captioned)
-        except SeveralLines as error:
+        except AmbiguousCaptionLines as error:
             self._choose_caption_lines(error)
 
-    def _choose_caption_lines(self, question: SeveralLines) -> None:
+    def _choose_caption_lines(self, question: AmbiguousCaptionLines) -> None:
         self.choose("caption_lines", "whole", "")
         self.read(captioned=True)
         meaning = _likely_meaning([caption for caption in self.captions if "\n" in caption])
@@ -234,10 +233,10 @@ class DataSample:
 
     def _read(self, *, captioned: bool) -> None:
         worker_config = WorkerConfig(store="", storage_options={}, retry_for=INTERACTIVE_RETRY_SECONDS, device="cpu")
-        self.seen, self.skips = [], Skips()
+        self.seen, self.skips = [], SkipCounter()
         with Reader(worker_config) as reader, contextlib.closing(Catalog()) as catalog:
             self.scan = scan(list_source(self.source, reader, catalog), captioned=captioned)
-            for item in sample_of(self.scan, Recipe(worker_config, self.scan.rules, {}, 3, None), self.skips):
+            for item in sample_examples(self.scan, Recipe(worker_config, self.scan.rules, {}, 3, None), self.skips):
                 if item.image:
                     is_grey = bool(np.ptp(np.asarray(item.image), axis=-1).max() == 0)
                     self.seen.append(
