@@ -29,26 +29,9 @@ if TYPE_CHECKING:
     from workers.stages.base import Callback, SampleInputs, Stage, StepInfo, Update
     from workers.stages.diffusion import DiffusionStage
 
-__all__ = [
-    "Batch",
-    "Callback",
-    "CascadeError",
-    "Config",
-    "DiffusionStage",
-    "Run",
-    "RunError",
-    "SampleInputs",
-    "Stage",
-    "StepInfo",
-    "Stopped",
-    "Update",
-    "UsageError",
-    "debug",
-    "import_checkpoint",
-    "load",
-    "prepare",
-    "train",
-]
+__all__ = ["Config", "Run", "debug", "import_checkpoint", "load", "prepare", "train"]
+__all__ += ["CascadeError", "RunError", "Stopped", "UsageError"]
+__all__ += ["Batch", "Callback", "DiffusionStage", "SampleInputs", "Stage", "StepInfo", "Update"]  # for custom stages
 
 _IMPORTED_ON_USE = {
     "debug": "orchestrator.api.debug",

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
+from orchestrator.api.outputs import is_in_use
 from orchestrator.api.run import Run
 from orchestrator.api.sample import Grid, SampleOptions, draw_samples
 from orchestrator.api.train import train
@@ -46,7 +47,7 @@ def set_up(folder: Path) -> Path:
     """Writes the config and the data, unless an earlier demo has. Returns the config file."""
     config = folder / _CONFIG
     if not config.exists():
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        if is_in_use(folder):
             raise UsageError(f"{folder} is in use, and is not a demo's folder. Give a new or empty one.")
         folder.mkdir(parents=True, exist_ok=True)
         config.write_text(importlib.resources.files(__package__).joinpath(_CONFIG).read_text())

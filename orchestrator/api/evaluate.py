@@ -6,17 +6,16 @@ import itertools
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from orchestrator.api.checkpoint_args import Choices
 from orchestrator.backends.local_executor import LocalExecutors
 from orchestrator.console.progress import Display
 from orchestrator.console.text import counted
-from orchestrator.startup.stored_run import chosen_device, relocated_encoder, trained_stages, worker_config_of
+from orchestrator.startup.stored_run import Choices, chosen_device, relocated_encoder, trained_stages, worker_config_of
 from orchestrator.startup.user_code import trusted_code
 from orchestrator.status.scores import StageScore, stage_scores
 from schemas.config.data import Source
@@ -41,15 +40,15 @@ _TEST_SET = "test"
 class EvalRequest:
     """The options of `Run.evaluate`, which describes them."""
 
-    stages: Sequence[str] = ()
-    on: str | None = None
-    data: str | os.PathLike[str] | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    stages: Sequence[str]
+    on: str | None
+    data: str | os.PathLike[str] | None
+    settings: Mapping[str, Any]
     """These keys replace those of the run's `evaluation` section."""
-    guidance: Sequence[float] = ()
-    noise_levels: Sequence[int] = ()
-    device: DeviceChoice = "auto"
-    trust_code: bool = False
+    guidance: Sequence[float]
+    noise_levels: Sequence[int]
+    device: DeviceChoice
+    trust_code: bool
 
     def points(self, *, upsamples: bool) -> list[dict[str, float]]:
         """Returns every combination of the sampling settings that are swept."""
@@ -149,8 +148,7 @@ def _check_sweep(start: Start, names: Sequence[str], request: EvalRequest, setti
 
 def _with_test_data(start: Start, worker_config: WorkerConfig, request: EvalRequest, display: Display) -> Start:
     """Prepares the test images, and returns a copy of `start` whose training set they are."""
-    config = start.config.model_dump()
-    config |= {"evaluation": None, "preview": None}
+    config: dict[str, Any] = start.config.model_dump() | {"evaluation": None, "preview": None}
     for stage in config["stages"]:
         stage |= {"early_stopping": None, "keep": {}, "curriculum": []}
         own = stage["data"] and {key: value for key, value in stage["data"].items() if key != "validation"}
@@ -169,7 +167,6 @@ def _with_test_data(start: Start, worker_config: WorkerConfig, request: EvalRequ
             display.clear()
     for part in dataset.parts:
         for item in part.skipped:
-            logger.warning(
-                f"Skipped {counted(item.count, 'image')} of {part.path} ({item.reason}), such as {item.example}."
-            )
+            images = counted(item.count, "image")
+            logger.warning(f"Skipped {images} of {part.path} ({item.reason}), such as {item.example}.")
     return start.model_copy(update={"config": cascade, "dataset": dataset.id})

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 import jinja2
 
-from orchestrator.api.checkpoint_args import Choices
-from orchestrator.api.outputs import foreign_file_error
-from orchestrator.startup.stored_run import relocated_encoder, trained_stages
+from orchestrator.api.outputs import foreign_file_error, is_in_use
+from orchestrator.startup.stored_run import Choices, relocated_encoder, trained_stages
 from orchestrator.startup.user_code import trusted_code
 from schemas.config.run import Config
 from schemas.errors import UsageError, suggest
@@ -38,11 +37,15 @@ def export_run(
     for stage in map(start.config.stage, names):
         choices[stage.name].versions(store.stage(stage.name), stage)  # refuses a bad choice before anything is written
         place = folder / stage.name
-        in_use = place.exists() and (not place.is_dir() or any(place.iterdir()))
-        if format == "diffusers" and in_use and not (place.is_dir() and (force or Manifest.read(place).files)):
+        in_the_way = format == "diffusers" and is_in_use(place)
+        if in_the_way and not (place.is_dir() and (force or Manifest.read(place).files)):
             remedy = "Give another folder, or add --force to write into it" if place.is_dir() else "Move it"
             raise UsageError(f"--out: {place} exists, and is not an earlier export. {remedy}.")
-    specs = _specs_with_pipelines(start, names, config, trust_code=trust_code) if format == "diffusers" else []
+    specs = []
+    if format == "diffusers":
+        code = trusted_code(start, config, trust_code=trust_code)
+        specs = [StageSpec(start, name, code) for name in names]
+        _check_have_pipelines(specs)
     folder.mkdir(parents=True, exist_ok=True)
     # Write to a temporary folder first, so that a failure leaves an earlier export intact.
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as temporary:
@@ -52,9 +55,8 @@ def export_run(
             files = [_StagedFile(name, Path(name), path) for name in names for path in (staged / name).rglob("*")]
         else:
             _write_weights(store, start, names, choices, staged)
-            files = [
-                _StagedFile(name, Path(), staged / f"{name}.{end}") for name in names for end in ("safetensors", "json")
-            ]
+            suffixes = (".safetensors", ".json")
+            files = [_StagedFile(name, Path(), staged / (name + suffix)) for name in names for suffix in suffixes]
         _install([file for file in files if file.path.is_file()], staged, folder, store.run_id() or "", start, force)
     for stage in start.config.stages:
         if stage.name not in names:
@@ -111,20 +113,13 @@ def _write_weights(store: RunStore, start: Start, names: list[str], choices: Cho
         (folder / f"{name}.json").write_text(json.dumps(arguments, indent=1))
 
 
-def _specs_with_pipelines(
-    start: Start, names: list[str], config: Config | None, *, trust_code: bool
-) -> list[StageSpec]:
-    """Returns the stages' specs, and refuses a stage that cannot write a pipeline."""
+def _check_have_pipelines(specs: list[StageSpec]) -> None:
     from workers.stages.build import make_stage
 
-    code = trusted_code(start, config, trust_code=trust_code)
-    specs = [StageSpec(start, name, code) for name in names]
     for spec in specs:
         if not make_stage(spec).defines("export_pipeline"):
-            raise UsageError(
-                f"--format: '{spec.name}' is not the built-in model, and has no pipeline. Use safetensors."
-            )
-    return specs
+            remedy = "Use safetensors."
+            raise UsageError(f"--format: '{spec.name}' is not the built-in model, and has no pipeline. {remedy}")
 
 
 def _write_pipelines(
@@ -162,18 +157,14 @@ def _write_pipelines(
             continue  # the card describes the built-in pipelines
         chain = chain[max((place + 1 for place, stage in enumerate(chain) if stage.name not in names), default=0) :]
         about = {"chain": chain, "versions": versions, "choices": choices, "encoder": encoder, "plain": plain}
-        (folder / name / "README.md").write_text(
-            card.render(about, channels=start.config.data.channels, timesteps=sampling_timesteps), "utf-8"
-        )
+        readme = card.render(about, channels=start.config.data.channels, timesteps=sampling_timesteps)
+        (folder / name / "README.md").write_text(readme, "utf-8")
+    remedy = "so give them `prompt_embeds`"
     if encoder and text and not encoder.lowercase:
-        logger.warning(
-            "The stock pipelines lower-case a plain prompt, and this run does not, so give them `prompt_embeds`."
-        )
+        logger.warning(f"The stock pipelines lower-case a plain prompt, and this run does not, {remedy}.")
     elif encoder and text and not plain:
-        logger.warning(
-            f"The stock pipelines pad a plain prompt to {_PIPELINE_TOKENS} tokens, and this run was trained on "
-            f"{encoder.max_tokens}, so give them `prompt_embeds`, as each README.md shows."
-        )
+        lengths = f"{_PIPELINE_TOKENS} tokens, and this run was trained on {encoder.max_tokens}"
+        logger.warning(f"The stock pipelines pad a plain prompt to {lengths}, {remedy}, as each README.md shows.")
 
 
 def _hard_link(original: Path, copy: Path) -> None:

@@ -1,6 +1,7 @@
 """Implements `import`, which turns another trainer's checkpoint file into the first checkpoints of a run."""
 
 import contextlib
+import functools
 import os
 import socket
 import time
@@ -51,27 +52,16 @@ def import_checkpoint(
         if previous:
             plans |= {name: plan for name, plan in previous.plans.items() if preflight.latest.get(name)}
         draft = preflight.new_start_record(plans, previous.dataset if previous else NO_DATASET, "import", "cpu")
-        states = {
-            name: to_training_state(saved, StageSpec(draft, name, preflight.code)) for name, saved in chosen.items()
-        }
+        states = {name: to_training_state(chosen[name], StageSpec(draft, name, preflight.code)) for name in chosen}
 
         preflight.store.create()
         writer = stack.enter_context(preflight.store.writing(states))
         start = preflight.store.add_start(draft)
+        this_process = WorkerInfo(host=socket.gethostname(), pid=os.getpid(), gpu_ids=[])
+        metadata = functools.partial(checkpoint_metadata, precision="fp32", micro_batch_size=None, train_seconds=0)
         for name, (position, snapshot) in states.items():
-            version = checkpoint_metadata(
-                start,
-                name,
-                VersionId(number=preflight.last_numbers[name] + 1, nonce=new_nonce()),
-                None,
-                position,
-                [],
-                precision="fp32",
-                micro_batch_size=None,
-                started=started,
-                train_seconds=0,
-                workers=[WorkerInfo(host=socket.gethostname(), pid=os.getpid(), gpu_ids=[])],
-            )
+            identity = VersionId(number=preflight.last_numbers[name] + 1, nonce=new_nonce())
+            version = metadata(start, name, identity, None, position, [], started=started, workers=[this_process])
             try:
                 preflight.store.stage(name, writer).publish(version, writers(snapshot))
             except CommitConflict:
@@ -84,19 +74,16 @@ def import_checkpoint(
 def _models_to_import(checkpoint: ForeignCheckpoint, preflight: Preflight, *, named: bool) -> dict[str, SavedModel]:
     """Returns the checkpoint's trained models by stage name. A stage's place in its cascade picks its model."""
     config = preflight.config
-    stages = [stage for stage in map(config.stage, preflight.names) if stage.model.library == checkpoint.library]
+    library = checkpoint.library
+    stages = [stage for stage in map(config.stage, preflight.names) if stage.model.library == library]
     if not stages or (named and len(stages) < len(preflight.names)):
-        raise UsageError(
-            f"{checkpoint.path} is {checkpoint.library}'s. Give its stages `model.kind: {checkpoint.library}`."
-        )
+        raise UsageError(f"{checkpoint.path} is {library}'s. Give its stages `model.kind: {library}`.")
     places = {stage.name: len(config.chain(stage.name)) - 1 for stage in stages}
     if len(set(places.values())) < len(places):
         raise UsageError(f"Several of {', '.join(places)} could take the same model. Choose with --stage.")
     if not named and len(stages) < checkpoint.models:
-        raise UsageError(
-            f"{checkpoint.path} has {checkpoint.models} UNets, and the config {len(stages)}. "
-            "Add a stage for each, or choose with --stage."
-        )
+        remedy = "Add a stage for each, or choose with --stage."
+        raise UsageError(f"{checkpoint.path} has {checkpoint.models} UNets, and the config {len(stages)}. {remedy}")
     chosen = {}
     for name, place in places.items():
         saved = checkpoint.saved(place) if place < checkpoint.models else None

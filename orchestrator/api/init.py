@@ -107,9 +107,8 @@ def write_config(
 def _source_of(data: str, overrides: Mapping[str, Any]) -> Source:
     keys = [f"data.{key}" for key in Source.model_fields if key not in ("path", "weight")]
     if other := next((key for key in overrides if key not in keys), None):
-        raise UsageError(
-            f"--set {other}: `init` takes only the keys that say how data are read. {suggest(other, keys)}"
-        )
+        remedy = suggest(other, keys)
+        raise UsageError(f"--set {other}: `init` takes only the keys that say how data are read. {remedy}")
     loaded = load_config({"store": ".", "data": {"path": data}, "stages": [_ANY_STAGE]}, overrides)
     return loaded.sources_of("base").training[0]
 
@@ -177,8 +176,6 @@ def _settings_for_machine(typical_size: int, examples: int, choice: DeviceChoice
 
 
 class SampledImage(NamedTuple):
-    """What `init` needs to know of one image."""
-
     side: int
     is_grey: bool
     captions: list[str]
@@ -222,10 +219,8 @@ class DataSample:
         if self.ask:
             meaning = self.ask(str(question), meaning)
         else:
-            self.notes.append(
-                f"Caption files have several lines, which are taken as `{meaning}`: {_MEANINGS[meaning]}. "
-                "Check `data.caption_lines`."
-            )
+            guess = f"are taken as `{meaning}`: {_MEANINGS[meaning]}"
+            self.notes.append(f"Caption files have several lines, which {guess}. Check `data.caption_lines`.")
         others = " or ".join(f"{other} ({text})" for other, text in _MEANINGS.items() if other != meaning)
         self.choose("caption_lines", meaning, f"{_MEANINGS[meaning]}; or {others}")
         if meaning != "whole":
@@ -238,10 +233,9 @@ class DataSample:
             self.scan = scan(list_source(self.source, reader, catalog), captioned=captioned)
             for item in sample_examples(self.scan, Recipe(worker_config, self.scan.rules, {}, 3, None), self.skips):
                 if item.image:
+                    side = min(item.image.size)
                     is_grey = bool(np.ptp(np.asarray(item.image), axis=-1).max() == 0)
-                    self.seen.append(
-                        SampledImage(min(item.image.size), is_grey, [*item.example.captions], item.example.columns)
-                    )
+                    self.seen.append(SampledImage(side, is_grey, [*item.example.captions], item.example.columns))
 
 
 def sample_data(source: Source, ask: Ask | None) -> DataSample:
@@ -253,9 +247,8 @@ def sample_data(source: Source, ask: Ask | None) -> DataSample:
     check_not_instructions([(seen.captions, seen.columns) for seen in sample.seen], sample.source)
     sample.notes += sample.scan.notes
     if skipped := sample.scan.skipped or sample.skips.counts():
-        sample.notes.append(
-            f"To be skipped{'' if sample.scan.skipped else ', of a sample'}: {describe_skipped(skipped)}."
-        )
+        scope = "" if sample.scan.skipped else ", of a sample"
+        sample.notes.append(f"To be skipped{scope}: {describe_skipped(skipped)}.")
     return sample
 
 
@@ -276,14 +269,12 @@ def _find_captions(sample: DataSample) -> bool:
     if lengths:
         column = lengths.most_common(1)[0][0]
         sample.choose("caption_column", [column], "a guess: the column with the most text")
-        sample.notes.append(
-            f"The captions are taken from `{column}`, which has the most text. Check `data.caption_column`."
-        )
+        note = f"The captions are taken from `{column}`, which has the most text. Check `data.caption_column`."
+        sample.notes.append(note)
         sample.read(captioned=True)
         return True
-    by_folder = DataSample(
-        sample.source.model_copy(update={"captions": "folders", "keep_uncaptioned": True}), sample.ask
-    )
+    source = sample.source.model_copy(update={"captions": "folders", "keep_uncaptioned": True})
+    by_folder = DataSample(source, sample.ask)
     by_folder.read(captioned=True)
     if len(set(by_folder.captions)) > 1 and all(seen.captions for seen in by_folder.seen) and not by_folder.scan.shards:
         sample.choose("captions", "folders", "no caption files were found, so each image takes its folder's name")

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image, ImageDraw
 
-from orchestrator.api.outputs import check_file, check_outside_data, save_picture
+from orchestrator.api.outputs import check_file, check_outside_data, is_in_use, save_picture
 from orchestrator.api.prepare import local_executors
 from orchestrator.console.data_summary import enlargement_warning, truncation_warning, unknown_text_warning
 from orchestrator.console.progress import Display
@@ -23,15 +23,9 @@ from schemas.errors import CascadeError, UsageError
 from schemas.log import log_to
 from schemas.records.prepared import Skipped, Summary
 from schemas.records.run import Encoder
+from workers.data.preparation import inspection
 from workers.data.preparation.executor import ProgressCallback, TaskExecutor, ordered_map
-from workers.data.preparation.inspection import (
-    THUMBNAIL,
-    Dump,
-    InspectionResult,
-    InspectionTask,
-    Thumbnail,
-    inspect_unit,
-)
+from workers.data.preparation.inspection import THUMBNAIL, Dump, Thumbnail
 from workers.data.preparation.plan import DataPlan
 from workers.data.preparation.statistics import SourceStatistics, StageSplit, distinct_prompts
 from workers.data.sources.entries import Unit
@@ -52,6 +46,8 @@ _GAP = 12
 _LINE_HEIGHT = 15
 _CAPTION_LINES = 4
 
+_DumpedUnits = list[tuple[pa.Table, dict[int, str]]]  # each unit's index, and the file name of each dumped row
+
 
 @dataclass(frozen=True)
 class StageCounts:
@@ -67,8 +63,6 @@ class StageCounts:
 
 @dataclass
 class DataReport:
-    """Everything that `cascade data` has found."""
-
     sources: list[Summary] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     train: int = 0
@@ -132,13 +126,13 @@ def report_on_data(config: Config, dump: Path | None, limit: int | None, progres
         open_data_plan(config, encoder, None, limit) as data_plan,
     ):
         report.partial = data_plan.is_partial
-        inspection = _Inspection(data_plan, report, dump, limit, are_truncated, progress)
-        with contextlib.closing(local_executors(config, data_plan).for_images(inspection.total)) as executor:
-            all_stats = [inspection.read(part, executor) for part in range(len(data_plan.scans))]
+        inspector = _Inspector(data_plan, report, dump, limit, are_truncated, progress)
+        with contextlib.closing(local_executors(config, data_plan).for_images(inspector.total)) as executor:
+            all_stats = [inspector.read(part, executor) for part in range(len(data_plan.scans))]
         splits = [StageSplit(stage.name, data_plan.needs, all_stats) for stage in data_plan.config.stages_on_data]
         _summarize(report, data_plan, all_stats, splits)
     if dump:
-        inspection.write_metadata(dump, all_stats, splits[-1])
+        inspector.write_metadata(dump, all_stats, splits[-1])
         (dump / SAMPLES_MARKER).write_text(_FINISHED_DUMP)
     return report
 
@@ -152,7 +146,7 @@ def _truncation_test(encoder: Encoder | None) -> Callable[[list[str]], list[bool
 
 
 @dataclass
-class _Inspection:
+class _Inspector:
     """Reads the sources one at a time, and adds what it finds to `report`."""
 
     data_plan: DataPlan
@@ -167,7 +161,7 @@ class _Inspection:
         self.total = sum(min(count, self.limit or count) for count in counts)
         self._done = 0
         self._truncated: set[int] = set()
-        self._dumps: dict[int, list[tuple[pa.Table, dict[int, str]]]] = {}
+        self._dumps: dict[int, _DumpedUnits] = {}
         if self.dump:
             _empty_for_dump(self.dump)
 
@@ -180,19 +174,18 @@ class _Inspection:
         use = next((use for use in uses if use.part == part), None)
         where = self._where(part)
 
-        def task(number: int, unit: Unit) -> InspectionTask:
+        def task(number: int, unit: Unit) -> inspection.InspectionTask:
             dump = Dump(self.dump, f"{part}-{number:04d}", use.size, use.min_size) if self.dump and use else None
             thumbnails = max(-(-2 * _THUMBNAILS * unit.rows // max(self.total, 1)), 1)
-            return InspectionTask(recipe, unit, thumbnails, dump, self.limit)
+            return inspection.InspectionTask(recipe, unit, thumbnails, dump, self.limit)
 
         def tick() -> None:
             self.progress("images", self._done, max(self.total, self._done))
 
+        def work(task: inspection.InspectionTask) -> inspection.InspectionResult:
+            return executor.call(inspection.inspect_unit, task._replace(unit=stats.scan.loaded(task.unit)))
+
         tasks = itertools.starmap(task, enumerate(self._within_limit(stats.scan.units())))
-
-        def work(task: InspectionTask) -> InspectionResult:
-            return executor.call(inspect_unit, task._replace(unit=stats.scan.loaded(task.unit)))
-
         for found in ordered_map(work, tasks, executor.size, tick):
             stats.add(found.index, ((item.source, item.reason) for item in found.skipped), found.test_contents)
             report.skipped += [Skipped(source=where + item.source, reason=item.reason) for item in found.skipped]
@@ -241,7 +234,7 @@ def _empty_for_dump(folder: Path) -> None:
     """Deletes an earlier dump, unless it has been edited. Any other folder must be empty already."""
     marker = folder / SAMPLES_MARKER
     state = marker.read_text() if marker.is_file() else None
-    if folder.exists() and state not in ("dump", _FINISHED_DUMP) and (not folder.is_dir() or any(folder.iterdir())):
+    if state not in ("dump", _FINISHED_DUMP) and is_in_use(folder):
         raise UsageError(f"--dump: {folder} is not empty, and is left as it is. Give a new folder.")
     ours = [*folder.glob("[0-9]*-[0-9]*-[0-9]*-*.png"), *folder.glob(METADATA_FILE)]
     for path in ours:
@@ -253,9 +246,7 @@ def _empty_for_dump(folder: Path) -> None:
         old.unlink(missing_ok=True)
 
 
-def _dump_lines(
-    dumps: list[tuple[pa.Table, dict[int, str]]], splits: list[str], where: str
-) -> Iterator[dict[str, Any]]:
+def _dump_lines(dumps: _DumpedUnits, splits: list[str], where: str) -> Iterator[dict[str, Any]]:
     lines = ((line, names.get(row)) for index, names in dumps for row, line in enumerate(index.to_pylist()))
     for (line, name), split in zip(lines, splits, strict=True):
         if name:

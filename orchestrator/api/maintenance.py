@@ -38,9 +38,7 @@ def verify(store: RunStore, config: Config | None) -> Verification:
 
     start = store.current_start()
     result = verify_run(store)
-    place = store.prepared
-    if start.config.data.prepared:
-        place = PreparedStore.of(worker_config_of(store, start, config))
+    place = PreparedStore.of(worker_config_of(store, start, config)) if start.config.data.prepared else store.prepared
     verify_data(place, start.dataset, result)
     return result
 
@@ -117,7 +115,6 @@ def _rollback_target(stage: StageStore, number: int | None, step: int | None) ->
     try:
         stage.check(target)
     except DamagedCheckpoint as damage:
-        raise UsageError(
-            f"Checkpoint {target.number} of '{stage.name}' is damaged: {damage}. Choose another."
-        ) from None
+        checkpoint = f"Checkpoint {target.number} of '{stage.name}'"
+        raise UsageError(f"{checkpoint} is damaged: {damage}. Choose another.") from None
     return target

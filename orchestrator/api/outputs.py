@@ -9,15 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from schemas.config.run import Cascade
 from schemas.errors import UsageError
-from workers.data.sources.files import (
-    ARCHIVE_SUFFIXES,
-    CONTACT_SHEET_ENDING,
-    IMAGE_SUFFIXES,
-    METADATA_FILE,
-    SAMPLES_MARKER,
-    is_clutter,
-    suffix_of,
-)
+from workers.data.sources import files
 from workers.store.run_store import RUN_FILE
 
 if TYPE_CHECKING:
@@ -26,6 +18,10 @@ if TYPE_CHECKING:
 # Our files are recognised by these bytes near their start: a PNG's text chunk, and a report's title.
 _MARKS = {"picture": b"tEXtSoftware\0cascade", "report": " · cascade</title>".encode()}
 _MARKED_BYTES = 4096
+
+
+def is_in_use(folder: Path) -> bool:
+    return folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
 
 
 def check_folder(out: Path) -> None:
@@ -44,7 +40,7 @@ def check_file(path: Path, option: str, kind: Literal["picture", "report"], *, f
 def _was_written_by_cascade(path: Path, kind: str) -> bool:
     with path.open("rb") as file:
         start = file.read(_MARKED_BYTES)
-    return not start or _MARKS[kind] in start or path.name.endswith(CONTACT_SHEET_ENDING)
+    return not start or _MARKS[kind] in start or path.name.endswith(files.CONTACT_SHEET_ENDING)
 
 
 def save_picture(picture: "Image.Image", path: Path) -> None:
@@ -70,10 +66,9 @@ def check_outside_data(path: Path, option: str, configs: Iterable[Cascade | None
         # A link inside the data makes its target part of them, so check the path both as given and resolved.
         for place in (Path(os.path.abspath(path)), path.resolve()):  # noqa: PTH100 (it must not follow links)
             inner = [folder for folder in place.parents if folder.is_relative_to(root) and folder != root]
-            is_ignored = any(is_clutter(part.name) for part in (place, *inner)) or any(
-                (folder / marker).exists() for folder in inner for marker in (SAMPLES_MARKER, RUN_FILE)
-            )
-            if place.is_relative_to(root) and not is_ignored:
+            is_clutter = any(files.is_clutter(part.name) for part in (place, *inner))
+            markers = (folder / marker for folder in inner for marker in (files.SAMPLES_MARKER, RUN_FILE))
+            if not is_clutter and not any(map(Path.exists, markers)) and place.is_relative_to(root):
                 raise UsageError(
                     f"{option}: {path} lies in the run's data, and would be read as part of them. "
                     "Choose a place outside them, or a new folder for the samples."
@@ -84,16 +79,16 @@ def check_samples_folder(folder: Path, configs: Iterable[Cascade | None], *, for
     """Raises `UsageError` if samples would mix with data. An empty folder is safe, as a marker will exclude it."""
     if not (folder.is_dir() and any(folder.iterdir())):
         return
-    check_outside_data(folder / METADATA_FILE, "--out", configs)
-    if (folder / METADATA_FILE).is_file() and not _lists_samples(folder / METADATA_FILE):
-        raise UsageError(
-            f"--out: {folder / METADATA_FILE} is not a list of earlier samples, and is left as it is. "
-            "Choose another folder."
-        )
-    if force or (folder / METADATA_FILE).exists() or (folder / SAMPLES_MARKER).exists():
+    metadata = folder / files.METADATA_FILE
+    check_outside_data(metadata, "--out", configs)
+    if metadata.is_file() and not _lists_samples(metadata):
+        remedy = "Choose another folder."
+        raise UsageError(f"--out: {metadata} is not a list of earlier samples, and is left as it is. {remedy}")
+    if force or metadata.exists() or (folder / files.SAMPLES_MARKER).exists():
         return
     for path in folder.iterdir():  # they may be another run's data
-        if suffix_of(path.name) in IMAGE_SUFFIXES and path.is_file() and not _was_written_by_cascade(path, "picture"):
+        is_picture = files.suffix_of(path.name) in files.IMAGE_SUFFIXES and path.is_file()
+        if is_picture and not _was_written_by_cascade(path, "picture"):
             raise UsageError(
                 f"--out: {folder} holds pictures that are no samples, such as {path.name}. Choose another folder, or "
                 "add --force to mix the samples with them."
@@ -117,6 +112,6 @@ def _data_folders(configs: Iterable[Cascade | None]) -> set[Path]:
     for path in (path for path in paths if "://" not in path):
         if os.path.isdir(path):  # noqa: PTH112 (pathlib raises on a long name)
             folders.add(Path(path))
-        elif (glob := re.search(r"[*?[{]", path)) and suffix_of(path) not in {"parquet", *ARCHIVE_SUFFIXES}:
+        elif (glob := re.search(r"[*?[{]", path)) and files.suffix_of(path) not in {"parquet", *files.ARCHIVE_SUFFIXES}:
             folders.add(Path(path[: glob.start()] + "_").parent)
     return folders

@@ -4,16 +4,8 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.backends import (
-    BackendChoice,
-    Resources,
-    check_launch,
-    local_pool,
-    local_resources,
-    open_backend,
-    ray_address,
-    resolve_backend,
-)
+from orchestrator import backends
+from orchestrator.backends import BackendChoice, Resources
 from orchestrator.driver.capacity import check_stages_fit, describe_need
 from orchestrator.scheduler import FreeResources, Pool, Stage
 from orchestrator.scheduler.allocation import Phase
@@ -65,7 +57,7 @@ class Plan:
 def make_plan(
     config: Config, backend: BackendChoice, address: str | None, gpus: int | None, only: Sequence[str] | None
 ) -> Plan:
-    check_launch(backend, address)
+    backends.check_launch(backend, address)
     preflight = Preflight(config, only)
     config = preflight.config
     resources, pools, hypothetical = _devices(config, backend, address, gpus)
@@ -95,9 +87,8 @@ def make_plan(
             warnings.append(f"The time of '{stage.name}' is a guess. `Stage.example_loss` lets its FLOPs be counted.")
         stages.append(_stage_needs(stage, settings, size, resources))
         if settings.needed:
-            warnings.append(
-                f"'{stage.name}' also holds {' and '.join(settings.needed)}, and waits for their checkpoints."
-            )
+            needed = " and ".join(settings.needed)
+            warnings.append(f"'{stage.name}' also holds {needed}, and waits for their checkpoints.")
         warnings += settings.model.warnings(settings)
         if not stage.finished and not FreeResources(pools).fits(stage.shape):
             warnings.append(f"Stage '{stage.name}' will wait for {describe_need(stage.shape, resources.unit)}.")
@@ -115,11 +106,11 @@ def _devices(
 ) -> tuple[Resources, Sequence[Pool], bool]:
     """Returns the devices to plan for, and whether they are hypothetical, as those of --gpus or `cluster` are."""
     cluster = config.cluster
-    address = ray_address(address) if backend != "sequential" else None
+    address = backends.ray_address(address) if backend != "sequential" else None
     if gpus is not None and gpus < 1:
         raise UsageError(f"--gpus: should be at least 1, not {gpus}.")
     if gpus is None and address:
-        with contextlib.closing(open_backend(config, "ray", address)) as opened:
+        with contextlib.closing(backends.open_backend(config, "ray", address)) as opened:
             return opened.resources, opened.pools(), False
     if gpus is None and (backend == "sequential" or not cluster.model_fields_set & {"nodes", "gpus_per_node"}):
         if cluster.via and backend == "auto":
@@ -127,8 +118,9 @@ def _devices(
                 "The config is for a cluster, and does not give its size. Add --gpus N, or --address on one of its "
                 "nodes; or give a --backend to plan for this machine."
             )
-        resources = local_resources(config, concurrent=resolve_backend(config, backend, None) == "ray")
-        return resources, [_with_any_resources(config, local_pool(config, resources))], False
+        concurrent = backends.resolve_backend(config, backend, None) == "ray"
+        resources = backends.local_resources(config, concurrent=concurrent)
+        return resources, [_with_any_resources(config, backends.local_pool(config, resources))], False
 
     gpus = gpus or cluster.nodes * config.gpus_per_node
     cpus = cluster.nodes * config.cpus_per_node

@@ -13,7 +13,7 @@ from orchestrator.console.data_summary import describe_dataset
 from orchestrator.console.progress import Display
 from orchestrator.console.text import counted, duration
 from orchestrator.driver.signals import StopRequests, stop_requests
-from orchestrator.startup.data import open_data_plan, paths_to_prepare, resolve_encoder_of
+from orchestrator.startup.data import open_data_plan, resolve_encoder_of
 from schemas.config.loading import ConfigSource, load_config
 from schemas.config.run import Config
 from schemas.errors import RunError, Stopped, UsageError
@@ -82,7 +82,7 @@ def preparation_executors(
         return local_executors(config, data_plan)
     from orchestrator.backends.ray.executor import RayExecutors
 
-    paths = paths_to_prepare(data_plan)
+    paths = [("data.path", path) for path in data_plan.local_paths()]
     if data_plan.encoder and Path(data_plan.encoder.source).is_absolute():
         paths.append(("text.encoder", data_plan.encoder.source))
     return RayExecutors(data_plan.worker_config, run_id, paths, config.device)
@@ -110,10 +110,8 @@ def run_preparation(
 
         if not is_out_of_memory(error):
             raise
-        raise RunError(
-            "Preparing the data ran out of memory. Use a smaller `text.encoder`, or a machine with more. "
-            "What is done is kept."
-        ) from None
+        remedy = "Use a smaller `text.encoder`, or a machine with more. What is done is kept."
+        raise RunError(f"Preparing the data ran out of memory. {remedy}") from None
     display.clear()
     work = f"decoded {counted(decoded, 'image')}"
     if reused := sum(part.examples for part in dataset.parts) - decoded:

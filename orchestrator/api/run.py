@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.api.checkpoint_args import At, checkpoint_choices
 from orchestrator.api.maintenance import Collected, collect, roll_back_stages, verify
 from orchestrator.api.outputs import check_file, check_folder
+from orchestrator.startup.stored_run import At, checkpoint_choices
 from orchestrator.startup.user_code import trusted_code
 from orchestrator.status.run_status import StageStatus, run_status
 from orchestrator.status.scores import StageScore

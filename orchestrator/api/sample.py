@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from PIL import Image
 
-from orchestrator.api.checkpoint_args import At, checkpoint_choices
 from orchestrator.api.outputs import check_file, check_folder, check_outside_data, check_samples_folder, save_picture
 from orchestrator.api.run import open_store
 from orchestrator.console.data_summary import prompt_warnings
 from orchestrator.console.progress import Display
 from orchestrator.console.text import counted
-from orchestrator.startup.stored_run import chosen_device, relocated_encoder
+from orchestrator.startup.stored_run import At, checkpoint_choices, chosen_device, relocated_encoder
 from orchestrator.startup.user_code import trusted_code
 from schemas.config.run import Config, DeviceChoice
 from schemas.config.stage import MAX_SAMPLING_STEPS, Sampler
@@ -82,9 +81,8 @@ def draw_samples(
     encoder, preview = start.encoder, start.config.preview
     code = trusted_code(start, config, trust_code=trust_code)
     _check_options(start, prompts, options)
-    specs = [
-        StageSpec(start, name, code) for name in _choose_stages(store, start, options.from_stage, options.to_stage)
-    ]
+    names = _choose_stages(store, start, options.from_stage, options.to_stage)
+    specs = [StageSpec(start, name, code) for name in names]
     _warn_of_ignored_options(specs, options)
     weights = checkpoint_choices(start.config, options.at, raw=options.raw, average=options.average)
     for spec in specs:
@@ -217,35 +215,28 @@ def _input_picture(start: Start, first: str, image: ImageSource | None) -> Image
 
 
 def sample_to_folder(
-    run: str,
-    prompts: list[str],
-    options: SampleOptions,
-    out: Path,
-    grid_file: Path | None,
-    *,
-    force: bool,
-    trust_code: bool,
+    run: str, prompts: list[str], options: SampleOptions, out: Path, grid: Path | None, *, force: bool, trust_code: bool
 ) -> None:
-    """Saves samples in the folder `out`, and a labelled grid of all stages in `grid_file`."""
+    """Saves samples in the folder `out`, and a labelled grid of all stages in the file `grid`."""
     check_folder(out)
     store, config = open_store(run)
     configs = [store.current_start().config, config]
     check_samples_folder(out, configs, force=force)
-    if grid_file:
-        check_file(grid_file, "--grid", "picture", force=force)
-        if not grid_file.resolve().is_relative_to(out.resolve()):
-            check_outside_data(grid_file, "--grid", configs)
+    if grid:
+        check_file(grid, "--grid", "picture", force=force)
+        if not grid.resolve().is_relative_to(out.resolve()):
+            check_outside_data(grid, "--grid", configs)
     samples = draw_samples(store, prompts, options, config, trust_code)
-    grid = Grid(samples) if grid_file else None
+    overview = Grid(samples) if grid else None
     with Display() as display:
-        steps = save_samples(samples, out, grid, display.sampling)
+        steps = save_samples(samples, out, overview, display.sampling)
         display.clear()
     stages = " -> ".join(f"{name} (step {step:,})" for name, step in steps.items())
     logger.info(f"Wrote {counted(len(samples.prompts) * options.n, 'image')} to {out}, from {stages}.")
-    if grid and grid_file:
-        grid.save(grid_file)
-        part = f", with the first {grid.per_prompt} of each prompt" if grid.per_prompt < options.n else ""
-        logger.info(f"Wrote the grid to {grid_file}{part}.")
+    if overview and grid:
+        overview.save(grid)
+        part = f", with the first {overview.per_prompt} of each prompt" if overview.per_prompt < options.n else ""
+        logger.info(f"Wrote the grid to {grid}{part}.")
 
 
 class Grid:
@@ -291,9 +282,8 @@ def save_samples(
             for place, (prompt, picture) in enumerate(zip(last.prompts, last.pictures(), strict=True)):
                 name, number = _save_new(picture, folder, number, prompt)
                 noise_seeds = {other: drawn.seeds[place] for other, drawn in batch.items()}
-                metadata.write(
-                    json.dumps({"file_name": name, "text": prompt, **shared, "noise_seeds": noise_seeds}) + "\n"
-                )
+                line = {"file_name": name, "text": prompt, **shared, "noise_seeds": noise_seeds}
+                metadata.write(json.dumps(line) + "\n")
         if grid:
             grid.add(batch)
         done += len(last.seeds)

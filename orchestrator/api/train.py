@@ -107,7 +107,7 @@ def train(
                 _log_stages(preflight, start, tracker)
                 driver = Driver(store, start, preflight.code, tracker, groups, capacity, display)
                 driver.run(signals.reason, reporter.request_refresh)
-                stopped = groups.stopping
+                stopped = groups.stopping  # leaving the block sets it too
         _report_outcome(preflight, start, tracker, stopped=stopped)
     return load(loaded)
 
@@ -116,9 +116,8 @@ def _deadline(max_time: float | str | None) -> float | None:
     try:
         return None if max_time is None else time.monotonic() + TypeAdapter(Seconds).validate_python(max_time)
     except ValidationError:
-        raise UsageError(
-            f"--max-time: {max_time!r} is not a length of time. Write it as 90s, 15m, 1h30m, 2d or 01:30:00."
-        ) from None
+        remedy = "Write it as 90s, 15m, 1h30m, 2d or 01:30:00."
+        raise UsageError(f"--max-time: {max_time!r} is not a length of time. {remedy}") from None
 
 
 def _log_nothing_to_do(preflight: Preflight) -> None:

@@ -104,9 +104,8 @@ class _Processes:
             result: R = process.submit(_run_in_process, function, task).result()
             return result
         except BrokenExecutor:
-            raise RunError(
-                "A process that prepared the data was killed, or ran out of memory. The same command continues."
-            ) from None
+            cause = "A process that prepared the data was killed, or ran out of memory."
+            raise RunError(f"{cause} The same command continues.") from None
         finally:
             self._free.put(process)
 

@@ -11,7 +11,7 @@ from orchestrator.api.run import is_config_file
 from orchestrator.cli.common import ConfigArgument, RunArgument, SetOption, StageOption, say, warn
 from orchestrator.console.text import console, printable
 from orchestrator.submit import Scheduler, open_scheduler
-from orchestrator.submit.targets import Submission, Target, load_target, new_target, save_target
+from orchestrator.submit.targets import Submission, load_target, new_target, save_target
 from schemas.config.cluster import ClusterConfig, Via
 from schemas.config.loading import load_config, locate, parse_overrides
 from schemas.errors import UsageError
@@ -20,16 +20,6 @@ app = typer.Typer()
 
 ViaOption = Annotated[Via | None, typer.Option(help="Default: `cluster.via`, or as it was last submitted.")]
 AddressOption = Annotated[str | None, typer.Option(metavar="URL", help="Ray's dashboard, as in http://HOST:8265.")]
-
-
-def _target(store: str, cluster: ClusterConfig, folder: Path, via: Via | None, address: str | None) -> Target:
-    last = load_target(store)
-    via = via or ("ray" if address else cluster.via or (last.via if last else None))
-    if via == "ray":
-        from orchestrator.submit.ray_jobs import dashboard_address
-
-        address = dashboard_address(address or cluster.address or (last.address if last else None))
-    return new_target(store, cluster, folder, via, address)
 
 
 def _find(run: str, via: Via | None, address: str | None) -> Scheduler:
@@ -47,7 +37,7 @@ def _find(run: str, via: Via | None, address: str | None) -> Scheduler:
             "This run was not submitted from this machine. If it was from another, give --via. "
             "A `cascade train` saves and stops on Ctrl-C or SIGTERM."
         )
-    return open_scheduler(_target(store, cluster, folder, via, address))
+    return open_scheduler(new_target(store, cluster, folder, via, address))
 
 
 def _print_logs(scheduler: Scheduler, *, follow: bool) -> None:
@@ -70,7 +60,7 @@ def submit(
     loaded = load_config(config, parse_overrides(assignments or []))
     stages = [loaded.stage(name).name for name in stage or ()]
     submission = Submission(loaded, config.absolute(), assignments or [], stages)
-    target = _target(loaded.store, loaded.cluster, submission.file.parent, via, address)
+    target = new_target(loaded.store, loaded.cluster, submission.file.parent, via, address)
     scheduler = open_scheduler(target)
     rendered = scheduler.render(submission)
     if dry_run:
@@ -83,9 +73,8 @@ def submit(
     for path in paths:
         # Warn before submitting, since the job may wait in the queue for hours before it fails.
         if target.via == "slurm" and not re.search(r"://|[*?[{]", path) and not Path(path).exists():
-            warn(
-                f"data.path: {path} does not exist here. The job will fail unless its nodes have it, or it is prepared."
-            )
+            risk = "The job will fail unless its nodes have it, or it is prepared."
+            warn(f"data.path: {path} does not exist here. {risk}")
     job = scheduler.submit(submission)
     say(f"Submitted the job {job}. `cascade logs --follow` and `cascade stop` find it by this config or its store.")
     try:

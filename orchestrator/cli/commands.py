@@ -24,6 +24,8 @@ from schemas.errors import CascadeError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+_CONFIG = Path("cascade.yaml")
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
@@ -78,7 +80,7 @@ def _print_pictures(pictures: "dict[str, Image]") -> None:
 @app.command()
 def init(
     data: Annotated[str, typer.Argument(help="A folder, an archive, a table, a glob or a URL.")],
-    out: Annotated[Path, typer.Option(help="The config file to write.")] = Path("cascade.yaml"),
+    out: Annotated[Path, typer.Option(help="The config file to write.")] = _CONFIG,
     device: DeviceOption = "auto",
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="As in data.encoding=gbk. Repeatable.")
@@ -132,9 +134,7 @@ def train(
 @app.command("import")
 def import_checkpoint(
     file: Annotated[Path, typer.Argument(help="A checkpoint of imagen-pytorch or denoising-diffusion-pytorch.")],
-    config: Annotated[Path, typer.Option(help="The run to import into, with the model's arguments.")] = Path(
-        "cascade.yaml"
-    ),
+    config: Annotated[Path, typer.Option(help="The run to import into, with the model's arguments.")] = _CONFIG,
     stage: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Import only this stage. Repeatable.")] = None,
     assignments: SetOption = None,
 ) -> None:

@@ -211,10 +211,8 @@ def verify(run: RunArgument, as_json: JsonOption = False) -> None:
             say(line)
         say(f"Checked {counted(result.versions, 'checkpoint')}; {counted(result.files, 'file')} match their checksums.")
     if not result.ok:
-        raise RunError(
-            f"The run has {counted(len(result.problems), 'problem')}. "
-            "`cascade train` falls back past a damaged checkpoint, and trains those steps again."
-        )
+        remedy = "`cascade train` falls back past a damaged checkpoint, and trains those steps again."
+        raise RunError(f"The run has {counted(len(result.problems), 'problem')}. {remedy}")
 
 
 @app.command()
@@ -238,7 +236,6 @@ def gc(run: RunArgument, dry_run: Annotated[bool, typer.Option("--dry-run", help
         if numbers:
             say(f"{name}: {'checkpoints' if len(numbers) > 1 else 'checkpoint'} {', '.join(map(str, numbers))}")
     checkpoints = counted(sum(map(len, collected.versions.values())), "checkpoint")
-    say(
-        f"{'Would delete' if dry_run else 'Deleted'} the weights of {checkpoints} ({decimal(collected.bytes)}), "
-        f"and {counted(collected.leftovers, 'leftover')}."
-    )
+    verb = "Would delete" if dry_run else "Deleted"
+    leftovers = counted(collected.leftovers, "leftover")
+    say(f"{verb} the weights of {checkpoints} ({decimal(collected.bytes)}), and {leftovers}.")

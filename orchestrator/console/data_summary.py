@@ -24,9 +24,8 @@ def describe_source(summary: Summary) -> None:
     for note in summary.notes:
         logger.info(f"  {note}")
     if summary.skipped:
-        logger.warning(
-            f"Skipped {counted(total_skipped(summary.skipped), 'image')}: {describe_skipped(summary.skipped)}."
-        )
+        images = counted(total_skipped(summary.skipped), "image")
+        logger.warning(f"Skipped {images}: {describe_skipped(summary.skipped)}.")
 
 
 def enlargement_warning(stage: StageConfig, enlarged: int, count: int) -> str | None:
@@ -54,11 +53,9 @@ def truncation_warning(count: int, config: Cascade) -> str | None:
 def unknown_text_warning(summary: Summary, config: Cascade) -> str | None:
     if not (summary.unknown_text and config.text):
         return None
-    where = f"the captions of {summary.path}"
-    return (
-        f"{describe_unknown(summary.unknown_text, config.text.encoder, where)} That affects "
-        f"{counted(summary.unknown_text.captions, 'caption')}. {MULTILINGUAL_ENCODER} reads more languages."
-    )
+    loss = describe_unknown(summary.unknown_text, config.text.encoder, f"the captions of {summary.path}")
+    captions = counted(summary.unknown_text.captions, "caption")
+    return f"{loss} That affects {captions}. {MULTILINGUAL_ENCODER} reads more languages."
 
 
 def prompt_warnings(prompts: Iterable[str], encoder: Encoder | None) -> list[str]:

@@ -41,14 +41,11 @@ def check_stages_fit(stages: Sequence[Stage], pools: Sequence[Pool], resources: 
         available = describe_available(pools, shape, resources)
         grows = "" if resources.local else " If the cluster adds nodes on demand, set `cluster.autoscaling: true`."
         if not shape.is_constrained:
-            raise UsageError(
-                f"stages.{name}.devices: {shape.workers} were asked for, but {available}. "
-                f"Lower it, or use `devices: auto`.{grows}"
-            )
-        raise UsageError(
-            f"stages.{name}: asks for {describe_need(shape, resources.unit)}, but {available}. "
-            f"Change its `devices`, `gpu_type` or `resources`.{grows}"
-        )
+            remedy = "Lower it, or use `devices: auto`."
+            raise UsageError(f"stages.{name}.devices: {shape.workers} were asked for, but {available}. {remedy}{grows}")
+        need = describe_need(shape, resources.unit)
+        remedy = "Change its `devices`, `gpu_type` or `resources`."
+        raise UsageError(f"stages.{name}: asks for {need}, but {available}. {remedy}{grows}")
 
 
 class CapacityMonitor:

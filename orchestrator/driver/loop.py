@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from orchestrator.console.progress import Display, StageRow
 from orchestrator.console.text import counted
@@ -24,65 +24,55 @@ from workers.store import RunStore
 from workers.store.scores import PendingEvaluation
 
 
+@dataclass(eq=False)
 class Driver:
     """Trains the stages of one `train` command until all have finished or failed, or a stop is requested."""
 
-    def __init__(
-        self,
-        store: RunStore,
-        start: Start,
-        code: Code,
-        tracker: StageTracker,
-        groups: WorkerGroups,
-        capacity: CapacityMonitor,
-        display: Display,
-    ) -> None:
-        self._store = store
-        self._start = start
-        self._code = code
-        self._tracker = tracker
-        self._stages = tracker.all
-        self._groups = groups
-        self._capacity = capacity
-        self._display = display
+    store: RunStore
+    start: Start
+    code: Code
+    tracker: StageTracker
+    groups: WorkerGroups
+    capacity: CapacityMonitor
+    display: Display
+
+    def __post_init__(self) -> None:
+        self._stages = self.tracker.all
         self._evicted = False
-        self._workers = {name: stage.shape.workers for name, stage in tracker.all.items()}
-        has_samples = len(start.without_samples) < len(start.plans)
-        self._state = State(
-            groups.backend.pools(),
-            tracker.in_training(),
-            preview_every=start.config.preview.every if start.config.preview and has_samples else None,
-            last_previewed_round=last_previewed_round(store, start, tracker.in_training()),
-        )
+        self._workers = {name: stage.shape.workers for name, stage in self._stages.items()}
+        self._state = State(self.groups.backend.pools(), self.tracker.in_training())
+        if self.start.config.preview and len(self.start.without_samples) < len(self.start.plans):
+            self._state.preview_every = self.start.config.preview.every
+        self._state.last_previewed_round = last_previewed_round(self.store, self.start, self._state.stages)
         for stage in self._state.stages:
             stage.last_job_round = current_round(self._state.stages)
 
     def run(self, stop_request: Callable[[], str | None], on_result: Callable[[], None] = lambda: None) -> None:
         """`stop_request` returns a reason to stop, if any. `on_result` is called for each new result in the store."""
-        with HeartbeatWriter(self._store) as heartbeats:
+        with HeartbeatWriter(self.store) as heartbeats:
             while True:
                 self._refresh()
-                if not self._groups.stopping and (reason := stop_request() or self._own_reason_to_stop()):
-                    self._groups.request_stop()
+                if not self.groups.stopping and (reason := stop_request() or self._own_reason_to_stop()):
+                    self.groups.request_stop()
                     again = " Ctrl-C again quits at once." if reason == "SIGINT" else ""
                     logger.info(f"Stopping for {reason}: each job saves the step it has reached.{again}")
-                if not self._groups.stopping:
+                if not self.groups.stopping:
                     self._dispatch()
                 stages = self._stages.values()
                 heartbeats.update({stage.name: self._heartbeat_state(stage) for stage in stages})
-                self._display.show([self._row(stage) for stage in stages], self._time_left)
+                self.display.show([self._row(stage) for stage in stages], self._time_left)
                 if self._is_done():
                     return
-                for report in self._groups.poll():
+                for report in self.groups.poll():
                     self._handle(report)
                     if isinstance(report.event, events.Committed | events.Evaluated | events.PreviewSaved):
                         on_result()
 
     def _refresh(self) -> None:
-        self._tracker.refresh(self._groups.now(), self._groups.start_seconds)
-        self._state.stages = self._tracker.in_training()
-        self._state.pools = self._groups.backend.pools()
-        self._state.groups = self._groups.all()
+        self.tracker.refresh(self.groups.now(), self.groups.start_seconds)
+        self._state.stages = self.tracker.in_training()
+        self._state.pools = self.groups.backend.pools()
+        self._state.groups = self.groups.all()
 
     def _own_reason_to_stop(self) -> str | None:
         if self._evicted:
@@ -92,38 +82,38 @@ class Driver:
         return "the store's failure" if any(failure and failure.kind == "store" for failure in failures) else None
 
     def _is_done(self) -> bool:
-        if self._groups.busy or any(stage.uploading is not None for stage in self._stages.values()):
+        if self.groups.busy or any(stage.uploading is not None for stage in self._stages.values()):
             return False
         finished = all(stage.finished for stage in self._state.stages)
         # With no node left, the last scores wait for the next start.
-        scores_follow = any(stage.has_pending_evaluation for stage in self._state.stages) and self._groups.all()
-        preview_follows = due_preview(self._state) is not None and self._groups.all()
-        return self._groups.stopping or (finished and not preview_follows and not scores_follow)
+        scores_follow = any(stage.has_pending_evaluation for stage in self._state.stages) and self.groups.all()
+        preview_follows = due_preview(self._state) is not None and self.groups.all()
+        return self.groups.stopping or (finished and not preview_follows and not scores_follow)
 
     def _dispatch(self) -> None:
         while actions := schedule(self._state):
             for action in actions:
                 self._apply(action)
-            self._state.groups = self._groups.all()
+            self._state.groups = self.groups.all()
         shapes = {stage.name: stage.shape for stage in self._state.active() if not stage.busy}
         running = [stage.shape for stage in self._state.active() if stage.busy]
-        for name, message in self._capacity.check(shapes, running, self._groups.now()).items():
-            self._tracker.fail(name, Failure(message=message))
+        for name, message in self.capacity.check(shapes, running, self.groups.now()).items():
+            self.tracker.fail(name, Failure(message=message))
 
     def _apply(self, action: Action) -> None:
         match action:
             case Train(place, name, to_step):
                 stage = self._stages[name]
                 job = TrainJob(
-                    start=self._start,
-                    code=self._code,
+                    start=self.start,
+                    code=self.code,
                     stage=name,
                     to_step=to_step,
                     resumed_version=stage.resumed_version,
                     elastic=stage.elastic,
-                    needs=self._tracker.dependencies.steps_for(stage),
+                    needs=self.tracker.dependencies.steps_for(stage),
                 )
-                stage.group = self._groups.assign(place, job, self._start.config.stage(name).watchdog)
+                stage.group = self.groups.assign(place, job, self.start.config.stage(name).watchdog)
                 stage.busy = True
                 stage.last_job_round = current_round(self._state.stages)
                 stage.step_at_dispatch = stage.reached
@@ -132,17 +122,17 @@ class Driver:
                     logger.info(f"'{name}' goes on with {counted(stage.shape.workers, 'GPU')} in place of {before}.")
             case Evaluate(place, name):
                 stage = self._stages[name]
-                evaluation = EvaluateJob(start=self._start, code=self._code, **stage.pending_evaluations[0]._asdict())
-                stage.group = self._groups.assign(place, evaluation, self._start.config.stage(name).watchdog)
+                evaluation = EvaluateJob(start=self.start, code=self.code, **stage.pending_evaluations[0]._asdict())
+                stage.group = self.groups.assign(place, evaluation, self.start.config.stage(name).watchdog)
                 stage.busy = True
             case MakePreview(place, round_):
                 threads = min(stage.plan.threads for stage in self._stages.values())
-                watchdog = max(filter(None, (stage.watchdog for stage in self._start.config.stages)), default=None)
-                preview = PreviewJob(start=self._start, code=self._code, round=round_, threads=threads)
-                self._state.previewing = self._groups.assign(place, preview, watchdog)
+                watchdog = max(filter(None, (stage.watchdog for stage in self.start.config.stages)), default=None)
+                preview = PreviewJob(start=self.start, code=self.code, round=round_, threads=threads)
+                self._state.previewing = self.groups.assign(place, preview, watchdog)
                 self._state.last_previewed_round = round_
             case StopGroup(group):
-                self._groups.stop_group(group)
+                self.groups.stop_group(group)
             case Resize(name, workers):
                 self._stages[name].shape = self._stages[name].shape.of(workers)
 
@@ -155,17 +145,17 @@ class Driver:
                 self._stages[event.stage].progress = None
             case events.Uploading():
                 self._stages[event.stage].uploading = event.step
-                self._stages[event.stage].upload_began = self._groups.now()
+                self._stages[event.stage].upload_began = self.groups.now()
             case events.Committed():
-                self._tracker.committed(event.version, self._groups.now())
-                self._display.published(event.version, self._row(self._stages[event.version.stage]), self._time_left)
+                self.tracker.committed(event.version, self.groups.now())
+                self.display.published(event.version, self._row(self._stages[event.version.stage]), self._time_left)
             case events.CommitLost():
-                self._tracker.commit_lost(event.stage, event.winner)
+                self.tracker.commit_lost(event.stage, event.winner)
             case events.StageFailed():
                 self._stages[event.stage].uploading = None
-                self._tracker.fail(event.stage, event.failure)
+                self.tracker.fail(event.stage, event.failure)
             case events.JobEnded():
-                self._job_ended(report.ended_job, event.failure or self._lack_of_progress(report))
+                self._job_ended(report.group, report.ended_job, event.failure)
             case events.GroupEnded():
                 self._group_ended(report.group, event, report.ended_job)
             case events.Draining() if report.group is None:
@@ -175,32 +165,27 @@ class Driver:
             case events.PreviewSaved():
                 logger.info(f"Preview of round {event.preview.round}: {event.location}")
             case events.Evaluated():
-                self._tracker.evaluation_done(event.evaluation)
+                self.tracker.evaluation_done(event.evaluation)
             case events.Notice():
                 logger.log(logging.WARNING if event.warning else logging.INFO, event.text)
 
-    def _lack_of_progress(self, report: Report) -> Failure | None:
-        if any(group.id == report.group and group.closing for group in self._groups.all()):
-            return None  # the job was told to stop
-        job = report.ended_job
+    def _job_ended(self, group: int | None, job: Job | None, failure: Failure | None) -> None:
+        told_to_stop = any(other.id == group and other.closing for other in self.groups.all())
         if isinstance(job, TrainJob):
             stage = self._stages[job.stage]
-            return self._tracker.check_progress(stage.name, progressed=stage.reached != stage.step_at_dispatch)
-        if isinstance(job, EvaluateJob):
-            stage = self._stages[job.version.stage]
-            is_scored = PendingEvaluation(job.version, job.kind) not in stage.pending_evaluations
-            return self._tracker.check_progress(stage.name, progressed=is_scored)
-        return None
-
-    def _job_ended(self, job: Job | None, failure: Failure | None) -> None:
-        if isinstance(job, TrainJob):
-            self._stages[job.stage].busy = False
+            stage.busy = False
+            if not failure and not told_to_stop:
+                failure = self.tracker.check_progress(stage.name, progressed=stage.reached != stage.step_at_dispatch)
             if failure:
-                self._tracker.fail(job.stage, failure)
+                self.tracker.fail(stage.name, failure)
         elif isinstance(job, EvaluateJob):
-            self._stages[job.version.stage].busy = False
+            stage = self._stages[job.version.stage]
+            stage.busy = False
+            item = PendingEvaluation(job.version, job.kind)
+            if not failure and not told_to_stop:
+                failure = self.tracker.check_progress(stage.name, progressed=item not in stage.pending_evaluations)
             if failure:
-                self._tracker.evaluation_failed(PendingEvaluation(job.version, job.kind), failure.message)
+                self.tracker.evaluation_failed(item, failure.message)
         elif isinstance(job, PreviewJob):
             self._state.previewing = None
             if failure:
@@ -208,31 +193,31 @@ class Driver:
 
     def _group_ended(self, group: int | None, event: events.GroupEnded, job: Job | None) -> None:
         if isinstance(job, PreviewJob):
-            self._job_ended(job, Failure(message=event.error) if event.error else None)
+            self._job_ended(group, job, Failure(message=event.error) if event.error else None)
         for stage in self._stages.values():
             if stage.group == group and (stage.busy or stage.uploading is not None):
                 stage.busy = False
                 stage.uploading = stage.progress = None
-                self._tracker.adopt_checkpoint(self._store.stage(stage.name).latest())
+                self.tracker.adopt_checkpoint(self.store.stage(stage.name).latest())
                 if event.unplaced:
                     logger.warning(f"{stage.name}: {event.error}. Asking again.")
                 elif event.error and isinstance(job, EvaluateJob):
                     if job.version.stage == stage.name:
-                        self._tracker.lost_evaluation(stage.name, event.error)
+                        self.tracker.lost_evaluation(stage.name, event.error)
                 elif event.error:
-                    self._tracker.lost_group(stage.name, event.error, self._groups.now())
+                    self.tracker.lost_group(stage.name, event.error, self.groups.now())
 
     def _state_of(self, stage: TrackedStage) -> StageState:
         if stage.failure:
             return "failed"
         if stage.committed >= stage.plan.steps:
             return "done"
-        active = (stage.busy and self._groups.is_ready(stage.group)) or stage.uploading is not None
+        active = (stage.busy and self.groups.is_ready(stage.group)) or stage.uploading is not None
         return "running" if active else "waiting"
 
     def _heartbeat_state(self, stage: TrackedStage) -> StageActivity:
         state = self._state_of(stage)
-        waiting_for = self._capacity.waiting_for.get(stage.name)
+        waiting_for = self.capacity.waiting_for.get(stage.name)
         if awaited := self._state.awaited_by(stage):
             waiting_for = " and ".join(f"'{name}'" for name in awaited) + " to finish"
         elif stage.missing_needs:
@@ -244,7 +229,7 @@ class Driver:
     def _time_left(self) -> dict[str, float]:
         """Forecasts from the step and the speed that each job last reported, which are newer than its checkpoint."""
         stages = []
-        for stage in self._tracker.in_training():
+        for stage in self.tracker.in_training():
             row = self._row(stage)
             current = replace(stage, committed=row.step, uploading=None, reported_step=0)
             if row.seconds_per_step:
@@ -259,7 +244,7 @@ class Driver:
             state=self._state_of(stage),
             step=max(progress.step if progress and stage.busy else 0, stage.reached),
             plan=stage.plan,
-            batch_size=self._start.config.stage(stage.name).batch_size,
+            batch_size=self.start.config.stage(stage.name).batch_size,
             loss=progress.loss if progress else None,
             seconds_per_step=progress.seconds_per_step if progress else None,
         )

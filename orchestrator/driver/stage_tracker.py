@@ -152,9 +152,8 @@ class StageTracker:
         stage = self.all[item.version.stage]
         stage.pending_evaluations = [other for other in stage.pending_evaluations if other != item]
         what = "validation" if item.kind == "validation" else "FID or KID"
-        logger.warning(
-            f"The {what} of '{stage.name}' at step {item.version.step:,} failed, and training goes on: {cause}"
-        )
+        step = item.version.step
+        logger.warning(f"The {what} of '{stage.name}' at step {step:,} failed, and training goes on: {cause}")
 
     def lost_evaluation(self, name: str, cause: str) -> None:
         stage = self.all[name]
@@ -165,10 +164,8 @@ class StageTracker:
         stage.evaluated = False
         stage.pending_evaluations = []
         stage.gate = None
-        logger.warning(
-            f"{name}: {cause}, during {stage.lost_evaluations} evaluations in a row. "
-            "It trains on without any, until the next start."
-        )
+        outcome = "It trains on without any, until the next start."
+        logger.warning(f"{name}: {cause}, during {stage.lost_evaluations} evaluations in a row. {outcome}")
 
     def commit_lost(self, name: str, winner: Version | None) -> None:
         stage = self.all[name]
@@ -193,10 +190,8 @@ class StageTracker:
         if stage.idle_jobs < _MAX_IDLE_JOBS:
             return None
         stage.idle_jobs = 0
-        return Failure(
-            message=f"{_MAX_IDLE_JOBS} jobs in a row ended without any progress. Check that its code does not raise "
-            "`Stopped`; `cascade train --debug` shows the traceback."
-        )
+        remedy = "Check that its code does not raise `Stopped`; `cascade train --debug` shows the traceback."
+        return Failure(message=f"{_MAX_IDLE_JOBS} jobs in a row ended without any progress. {remedy}")
 
     def lost_group(self, name: str, cause: str, now: float) -> None:
         stage = self.all[name]

@@ -28,8 +28,6 @@ class JobSpan(Record):
 
 
 class EvaluationSummary(JobSpan):
-    """Holds the scores of one evaluation job."""
-
     scores: list[Score]
 
 
@@ -109,10 +107,9 @@ class MetricHistory:
         size = max(math.ceil(len(steps) / (_POINTS if index < _DETAILED_CHECKPOINTS else _LATER_POINTS)), 1)
         parts = [steps[first : first + size] for first in range(0, len(steps), size)]
         names = list(dict.fromkeys(name for step in steps for name in step.metrics))[:_MAX_CUSTOM_METRICS]
+        copied = {"kind", "start", "from_step", "step", "started", "finished", "train_seconds"}
         return HistoryEntry(
-            **version.model_dump(
-                include={"kind", "start", "from_step", "step", "started", "finished", "train_seconds"}
-            ),
+            **version.model_dump(include=copied),
             id=version.id,
             places=_places(version.workers),
             leader=version.workers[0].pid if version.workers else 0,

@@ -25,6 +25,7 @@ _PREVIEWS_AT_EACH_END = 4
 _MAX_PREVIEWS_BETWEEN = 24
 _MAX_PREVIEW_BYTES = 60_000
 _MAX_SIZE = (1200, 1600)
+_MAX_STARTS = 100
 
 
 @dataclass(frozen=True)
@@ -83,9 +84,6 @@ class PreviewGallery:
             picture.thumbnail((picture.width * 3 // 4 + 1, picture.height * 3 // 4 + 1))
 
 
-_MAX_STARTS = 100
-
-
 @functools.cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
@@ -94,9 +92,8 @@ def _template() -> jinja2.Template:
     environment.filters["utc"] = lambda seconds: time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds))
     environment.filters["thousands"] = lambda number: f"{number:,}"
     environment.filters["command"] = shlex.join
-    return environment.from_string(
-        importlib.resources.files(__package__).joinpath("page.html.jinja").read_text("utf-8")
-    )
+    source = importlib.resources.files(__package__).joinpath("page.html.jinja").read_text("utf-8")
+    return environment.from_string(source)
 
 
 class ReportPage:
@@ -108,12 +105,8 @@ class ReportPage:
         self._histories = histories
         self._previews = PreviewGallery(store)
         self._stored_start = functools.cache(store.start)
-
-    @functools.cached_property
-    def _config(self) -> str:
-        return yaml.safe_dump(
-            self._start.config.model_dump(mode="json"), sort_keys=False, allow_unicode=True, default_flow_style=None
-        )
+        config = start.config.model_dump(mode="json")
+        self._config = yaml.safe_dump(config, sort_keys=False, allow_unicode=True, default_flow_style=None)
 
     def render(self) -> bytes:
         histories = {name: history.entries for name, history in self._histories.items()}

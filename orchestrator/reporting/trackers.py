@@ -22,10 +22,12 @@ from schemas.records.scores import Score
 from workers.store import RunStore
 from workers.store.report_files import ReportFiles
 
+_CHUNK_STEPS = 10_000
+# Scores arrive after later steps, so in W&B they have an axis of their own.
+_STEP, _SCORED_STEP, _SCORED_TIME = "step", "scored_step", "scored_time"
+
 
 class Row(NamedTuple):
-    """The values that are logged for one step."""
-
     step: int
     time: float
     values: dict[str, Any]
@@ -35,14 +37,12 @@ def step_rows(history: MetricHistory, entry: HistoryEntry) -> list[Row]:
     """Returns a row for each step of the entry. Their times are spread evenly over the job."""
     steps = step_metrics(history.stage, history.stage.version(entry.id.number))
     seconds_per_step = entry.train_seconds / max(len(steps), 1)
-    return [
-        Row(
-            s.step,
-            entry.finished - (entry.step - s.step) * seconds_per_step,
-            {"loss": s.loss, "grad_norm": s.grad_norm, "lr": s.lr} | {f"train/{k}": v for k, v in s.metrics.items()},
-        )
-        for s in steps
-    ]
+    rows = []
+    for s in steps:
+        values = {"loss": s.loss, "grad_norm": s.grad_norm, "lr": s.lr}
+        values |= {f"train/{name}": value for name, value in s.metrics.items()}
+        rows.append(Row(s.step, entry.finished - (entry.step - s.step) * seconds_per_step, values))
+    return rows
 
 
 def score_rows(entry: HistoryEntry) -> list[Row]:
@@ -55,9 +55,6 @@ def _tag(score: Score) -> str:
     if score.network:
         return f"{score.name}/{score.data}, {score.network.rstrip('/').rpartition('/')[2]}, {score.count} samples"
     return score.name if score.data == VALIDATION else f"{score.name}/{score.data}"
-
-
-_CHUNK_STEPS = 10_000
 
 
 def _chunk(entry: HistoryEntry) -> int:
@@ -126,10 +123,6 @@ def _events(rows: Iterable[Row], *, header: bool = False) -> bytes:
             event.summary.value.add(tag=tag, simple_value=math.nan if value is None else value)
         writer.write(event.SerializeToString())
     return file.getvalue()
-
-
-# Scores arrive after later steps, so they have an axis of their own.
-_STEP, _SCORED_STEP, _SCORED_TIME = "step", "scored_step", "scored_time"
 
 
 def check_wandb_installed(config: Config) -> None:

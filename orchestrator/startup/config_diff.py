@@ -118,11 +118,8 @@ def check_changes_take_effect(before: Cascade, after: Cascade, finished: Mapping
         """Returns the stage's changed keys, by their names within a stage."""
         prefix = f"stages.{name}."
         own = {key.removeprefix(prefix): key for key in sorted(changed) if key.startswith(prefix)}
-        found = {
-            short: key
-            for short, key in own.items()
-            if any(f"{short}.".startswith(f"{section}.") for section in _STAGE_KEYS_FOR_STEPS)
-        }
+        sections = tuple(f"{section}." for section in _STAGE_KEYS_FOR_STEPS)
+        found = {short: key for short, key in own.items() if f"{short}.".startswith(sections)}
         if (new.get(f"{prefix}epochs") or 0) > (old.get(f"{prefix}epochs") or math.inf):
             found["epochs"] = f"{prefix}epochs"
         return found | {key: key for key in _RUN_KEYS_FOR_STEPS if key in changed}

@@ -78,7 +78,3 @@ def open_data_plan(
     credentials = credential_variables(also=config.cluster.secrets)
     worker_config = WorkerConfig.of(config).model_copy(update={"credentials": credentials})
     return DataPlan(config.cascade(), worker_config, encoder, previous, limit=limit)
-
-
-def paths_to_prepare(data_plan: DataPlan) -> list[tuple[str, str]]:
-    return [("data.path", path) for path in data_plan.local_paths()]

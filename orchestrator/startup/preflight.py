@@ -10,23 +10,10 @@ from pathlib import Path
 from orchestrator import scheduler
 from orchestrator.backends import Resources
 from orchestrator.scheduler import GroupShape, Pool
-from orchestrator.startup import provenance
+from orchestrator.startup import placement, provenance
 from orchestrator.startup.config_diff import MORE_STEPS, check_changes_take_effect, check_resumable, describe_changes
-from orchestrator.startup.data import (
-    epoch_offsets,
-    open_data_plan,
-    paths_to_prepare,
-    resolve_encoder_of,
-    stages_with_other_data,
-)
-from orchestrator.startup.placement import (
-    Placement,
-    RunPlan,
-    last_previewed_round,
-    plan_run,
-    plan_stage,
-    scheduled_stages,
-)
+from orchestrator.startup.data import epoch_offsets, open_data_plan, resolve_encoder_of, stages_with_other_data
+from orchestrator.startup.placement import Placement, RunPlan, scheduled_stages
 from orchestrator.startup.user_code import CodeInfo, inspect_code, with_inherited_models
 from orchestrator.status.early_stopping import stored_early_stops
 from schemas.config.evaluation import TRAINING_SET, kind_of_score
@@ -85,9 +72,8 @@ class Preflight:
     @functools.cached_property
     def _specs(self) -> list[StageSpec]:
         """The stages' specs, with placeholders for what depends on the data and the devices."""
-        plans = {
-            s.name: StagePlan(steps=s.steps or 1, steps_per_job=1, devices=1, threads=1) for s in self.config.stages
-        }
+        stages = self.config.stages
+        plans = {s.name: StagePlan(steps=s.steps or 1, steps_per_job=1, devices=1, threads=1) for s in stages}
         start = self._start_record(plans, NO_DATASET, "", "cpu")
         return [StageSpec(start, name, self.code) for name in plans]
 
@@ -175,11 +161,12 @@ class Preflight:
         flops = self.flops if trace or divides_gpus else {}
         offsets = epoch_offsets(self.store, self.previous, self.latest, examples) if self.previous else {}
         known = (self.cascade, self.names, examples, self.latest, self.previous)
-        return plan_run(*known, resources, pools, self.early_stops, offsets, flops)
+        return placement.plan_run(*known, resources, pools, self.early_stops, offsets, flops)
 
     def single_worker_plans(self, examples: Mapping[str, int], threads: int) -> dict[str, StagePlan]:
         alone = Placement(threads, GroupShape(1))
-        return {s.name: plan_stage(s, alone, examples[s.name], self.latest[s.name]) for s in self.config.stages}
+        stages = self.config.stages
+        return {s.name: placement.plan_stage(s, alone, examples[s.name], self.latest[s.name]) for s in stages}
 
     def check_changes(self, run_plan: RunPlan, dataset: Dataset) -> None:
         """Refuses a change that would have no effect, such as a new learning rate for a finished stage."""
@@ -190,13 +177,12 @@ class Preflight:
         finished = {s.name: version for s in stages if s.finished and (version := self.latest[s.name])}
         check_changes_take_effect(self.previous.config, self.cascade, finished)
         if replaced_data and finished.keys() >= set(replaced_data):
-            raise UsageError(
-                f"data.path: stage '{min(replaced_data)}' has ended, so it would not see the new data. {MORE_STEPS}"
-            )
+            name = min(replaced_data)
+            raise UsageError(f"data.path: stage '{name}' has ended, so it would not see the new data. {MORE_STEPS}")
 
     def paths_for_workers(self, *, prepared: bool) -> list[tuple[str, str]]:
         """Returns the local files that workers will read, with their config keys."""
-        paths = [] if prepared else paths_to_prepare(self.data)
+        paths = [] if prepared else [("data.path", path) for path in self.data.local_paths()]
         if self.encoder:
             paths.append(("text.encoder", self.encoder.source))
         for name in self.names:
@@ -243,7 +229,7 @@ class Preflight:
             return False
         inputs_trained = all(self.latest[s.name] for name in self.names for s in self.config.chain(name))
         shown = self.config.preview is None or not inputs_trained
-        if not shown and last_previewed_round(self.store, previous, stages) < scheduler.current_round(stages):
+        if not shown and placement.last_previewed_round(self.store, previous, stages) < scheduler.current_round(stages):
             return False
         # More images make an epoch longer.
         in_epochs = any(self.config.stage(name).epochs for name in self.names)

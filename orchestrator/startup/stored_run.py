@@ -1,13 +1,19 @@
-"""Finds a stored run's data, encoder and trained stages, for the commands that do not train."""
+"""Finds a stored run's data, encoder, trained stages and chosen weights, for the commands that do not train."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
-from schemas.config.run import Config, DeviceChoice, DeviceKind
+from schemas.config.evaluation import TRAINING_LOSS, unknown_metric
+from schemas.config.run import Cascade, Config, DeviceChoice, DeviceKind
 from schemas.errors import UsageError
 from schemas.jobs import WorkerConfig
 from schemas.records.run import Encoder, Start
 from workers.store import RunStore
 from workers.store.run_store import INTERACTIVE_RETRY_SECONDS
+from workers.store.selection import CheckpointChoice
+
+At = str | int | Sequence[str] | Mapping[str, str | int]
+Choices = Mapping[str, CheckpointChoice]
 
 
 def worker_config_of(store: RunStore, start: Start, config: Config | None, device: DeviceKind = "cpu") -> WorkerConfig:
@@ -46,3 +52,33 @@ def trained_stages(store: RunStore, start: Start, asked: Sequence[str] = ()) -> 
         which = f"Stage '{min(chosen - set(trained))}' is not" if chosen else f"No stage of {store.location} is"
         raise UsageError(f"{which} trained yet. Run `cascade train` first.")
     return [name for name in trained if name in chosen or not chosen]
+
+
+def checkpoint_choices(config: Cascade, at: At, *, raw: bool, average: int) -> Choices:
+    """Parses `--at`, `--raw` and `--average`, which choose the weights of each stage."""
+    if average < 1:
+        raise UsageError(f"--average: should be 1 or more, not {average}.")
+    if isinstance(at, Mapping):
+        at = [f"{stage}={value}" for stage, value in at.items()]
+    named = {}
+    for item in [str(at)] if isinstance(at, str | int) else at:
+        stage, value = match.groups() if (match := re.fullmatch(r"([\w.-]+)=(.*)", item)) else ("", item)
+        # A custom stage may define metrics of its own, so their names cannot be checked here.
+        checked = not any(s.model.runs_user_code for s in ([config.stage(stage)] if stage else config.stages))
+        named[stage and config.stage(stage).name] = _parse_choice(value, raw, average, checked=checked)
+    usual = named.get("") or CheckpointChoice(raw=raw, average=average)
+    return {stage.name: named.get(stage.name, usual) for stage in config.stages}
+
+
+def _parse_choice(value: str, raw: bool, average: int, *, checked: bool) -> CheckpointChoice:
+    kind, _, metric = value.partition(":")
+    if re.fullmatch(r"[0-9][0-9,_]{0,20}", value):
+        return CheckpointChoice(step=int(re.sub("[,_]", "", value)), raw=raw, average=average)
+    if value == "latest":
+        return CheckpointChoice(raw=raw, average=average)
+    if kind != "best":
+        remedy = "Write latest, best, best:METRIC or a step, after STAGE= or not."
+        raise UsageError(f"--at: '{value}' is not understood. {remedy}")
+    if metric and checked and (problem := unknown_metric(metric, [TRAINING_LOSS])):
+        raise UsageError(f"--at: {problem}")
+    return CheckpointChoice(best=metric, raw=raw, average=average)

@@ -237,10 +237,8 @@ def _untrained(evidence: Evidence) -> str | None:
         return None
     remedy = _advice_on_rate(evidence)
     if (raw := evidence.training_loss) and raw < loss / 2 and _ema_lags(evidence):
-        remedy = (
-            f"Its training loss is {raw:.4g}, so the EMA lags: sample with --raw, and lower `ema.decay` or set "
-            "`ema.warmup`."
-        )
+        cause = f"Its training loss is {raw:.4g}, so the EMA lags"
+        remedy = f"{cause}: sample with --raw, and lower `ema.decay` or set `ema.warmup`."
     elif remedy is None and _stalled(evidence):
         remedy = "It is not improving either. Check its images with `cascade data`, or try a larger `model`."
     return (
@@ -256,9 +254,8 @@ def _stalled(evidence: Evidence) -> str | None:
     step = evidence.recent[0].step
     if standing.since_gain < _STALLED_EVALUATIONS or step - standing.gain_step < _STALLED_SHARE * step:
         return None
-    remedy = _advice_on_rate(evidence) or (
-        "More steps are unlikely to help much. Add data, let the rate decay, or use a larger `model`."
-    )
+    usual = "More steps are unlikely to help much. Add data, let the rate decay, or use a larger `model`."
+    remedy = _advice_on_rate(evidence) or usual
     return (
         f"has stopped improving: its {score.name} is {score.value:.4g}, and has gained less than {CLEAR_GAIN:.1%} "
         f"since step {standing.gain_step:,}. {remedy}"
@@ -302,7 +299,5 @@ def _waiting_for_data(evidence: Evidence) -> str | None:
     remedy = "`data.cache_size`, or keep `data.prepared` nearer to the workers"
     if evidence.stage.dataset:
         remedy = "`dataset.workers`"
-    return (
-        f"is waiting for data: for {waited:,.0f} of its last {seconds:,.0f} seconds of training "
-        f"({waited / seconds:.0%}). Raise {remedy}."
-    )
+    how_long = f"{waited:,.0f} of its last {seconds:,.0f} seconds of training ({waited / seconds:.0%})"
+    return f"is waiting for data: for {how_long}. Raise {remedy}."

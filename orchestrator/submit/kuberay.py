@@ -43,9 +43,8 @@ class KubeRay:
         try:
             found = output_of(*self._kubectl, "get", "rayjob", self._name, "--ignore-not-found", "--output=json")
         except RunError as error:
-            raise RunError(
-                f"{error}\nCheck kubectl's context, and that KubeRay's operator is installed there."
-            ) from None
+            remedy = "Check kubectl's context, and that KubeRay's operator is installed there."
+            raise RunError(f"{error}\n{remedy}") from None
         return dict(json.loads(found).get("status", {})) if found.strip() else None
 
     def _delete(self) -> None:
@@ -135,9 +134,8 @@ def _name_of(item: Any) -> str:
 def _check(submission: Submission) -> None:
     config = submission.config
     if config.cluster.image is None:
-        raise UsageError(
-            "cluster.image: is missing. Name an image that has this package; deploy/Dockerfile builds one."
-        )
+        remedy = "Name an image that has this package; deploy/Dockerfile builds one."
+        raise UsageError(f"cluster.image: is missing. {remedy}")
     options = {"storage_options": config.storage_options, "data.storage_options": config.data.storage_options}
     keys = [first_secret_key(options), *(f"cluster.env.{name}" for name in credentials_among(config.cluster.env))]
     if key := "store" if secrets_in_urls(config.store) else next(filter(None, keys), None):
@@ -165,10 +163,8 @@ def _check_store_lasts(store: str, manifest: Manifest) -> None:
             "Give only what is to be added or changed."
         ) from None
     if "://" not in store and not any(PurePosixPath(store).is_relative_to(mount) for mount in mounts):
-        raise UsageError(
-            f"store: {store} would be on a pod's own disk, and vanish with it. "
-            "Use an object store, or a path under one of `cluster.volumes`."
-        )
+        remedy = "Use an object store, or a path under one of `cluster.volumes`."
+        raise UsageError(f"store: {store} would be on a pod's own disk, and vanish with it. {remedy}")
 
 
 def _head(submission: Submission) -> Manifest:

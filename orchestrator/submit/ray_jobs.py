@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.backends.ray.connection import SHIPPED_PACKAGES
-from orchestrator.submit.targets import Submission, Target
+from orchestrator.submit.targets import Submission, Target, dashboard_address
 from schemas.config.run import merged
 from schemas.errors import RunError, UsageError
 from schemas.urls import HIDDEN
@@ -40,14 +40,6 @@ if __name__ == "__main__":
             "dependencies on every node, and start Ray with that Python first on the PATH."
         )
 """
-
-
-def dashboard_address(given: str | None) -> str:
-    from_environment = os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS", "")
-    address = given or (from_environment if from_environment.startswith("http") else "http://127.0.0.1:8265")
-    if not address.startswith(("http://", "https://")):
-        raise UsageError(f"'{address}' is not the address of a Ray dashboard. Write it as http://HOST:8265.")
-    return address.rstrip("/")
 
 
 class RayJobs:

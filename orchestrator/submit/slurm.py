@@ -44,9 +44,8 @@ class Slurm:
         overrides = parse_overrides(submission.assignments)
         options = {key: value for key, value in overrides.items() if "storage_options" in f"{key}{value}"}
         if first_secret_key(options) or any(map(secrets_in_urls, submission.assignments)):
-            raise UsageError(
-                "--set: a secret would stand in the batch script. Put it in the config or the environment."
-            )
+            remedy = "Put it in the config or the environment."
+            raise UsageError(f"--set: a secret would stand in the batch script. {remedy}")
         warning = min(cluster.time_to_save, (cluster.time or math.inf) / 4, _MAX_WARNING_SECONDS)
         log = str(self._log)
         options = {
@@ -98,9 +97,8 @@ class Slurm:
         """Yields the run's log, which is one file for all of its allocations."""
         while not self._log.exists():
             if (job := self.active_job()) is None:
-                raise UsageError(
-                    f"There is no log at {self._log}, and no job of this run. `cascade submit` starts one."
-                )
+                remedy = "`cascade submit` starts one."
+                raise UsageError(f"There is no log at {self._log}, and no job of this run. {remedy}")
             if not follow:
                 yield f"The job {job} is queued, and has no log yet.\n"
                 return

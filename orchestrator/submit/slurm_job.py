@@ -107,9 +107,8 @@ def _start_nodes(job: _Job, nodes: int, address: str, environment: dict[str, str
         try:
             while srun.stdout and (ready := heard.count(_READY.encode())) < nodes and not job.signals:
                 if srun.poll() is not None or time.monotonic() > deadline:
-                    raise RunError(
-                        f"Ray started on only {ready} of {nodes} nodes. Check that they can reach {address}."
-                    )
+                    remedy = f"Check that they can reach {address}."
+                    raise RunError(f"Ray started on only {ready} of {nodes} nodes. {remedy}")
                 if select.select([srun.stdout], [], [], _POLL_SECONDS)[0]:
                     heard += os.read(srun.stdout.fileno(), 4096)
         finally:
@@ -158,21 +157,14 @@ def _work_saved(arguments: list[str]) -> int | None:
     return None
 
 
-def _saved_nothing(job: _Job, before: int | None, arguments: list[str]) -> bool:
-    """Returns whether a whole allocation has saved nothing."""
-    return before is not None and job.state() == "expiring" and _work_saved(arguments) == before
-
-
 def main() -> None:
     job = _Job()
-    before = _work_saved(sys.argv[1:]) if job.restarts else None  # a first start may only download
+    arguments = sys.argv[1:]
+    before = _work_saved(arguments) if job.restarts else None  # a first start may only download
     try:
-        status = _train(job, sys.argv[1:])
-        if (
-            status == Stopped.exit_status
-            and signal.SIGUSR1 in job.signals
-            and _saved_nothing(job, before, sys.argv[1:])
-        ):
+        status = _train(job, arguments)
+        was_warned = status == Stopped.exit_status and signal.SIGUSR1 in job.signals
+        if was_warned and before is not None and job.state() == "expiring" and _work_saved(arguments) == before:
             raise RunError("The time ran out before a step was saved, and would again. Raise `cluster.time`.")
     except (CascadeError, OSError) as error:
         _say(f"Error: {error}")

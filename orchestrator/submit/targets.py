@@ -90,19 +90,26 @@ def job_name(store: str, label: str | None) -> str:
     return "-".join(filter(None, ["cascade", "-".join(words)[:_MAX_LABEL].rstrip("-"), digest(store)[:8]]))
 
 
+def dashboard_address(given: str | None) -> str:
+    from_environment = os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS", "")
+    address = given or (from_environment if from_environment.startswith("http") else "http://127.0.0.1:8265")
+    if not address.startswith(("http://", "https://")):
+        raise UsageError(f"'{address}' is not the address of a Ray dashboard. Write it as http://HOST:8265.")
+    return address.rstrip("/")
+
+
 def new_target(store: str, cluster: ClusterConfig, folder: Path, via: Via | None, address: str | None) -> Target:
+    """Returns the target that the options give, or else the config, or else the run's last submission."""
+    last = load_target(store)
+    via = via or ("ray" if address else cluster.via or (last.via if last else None))
     if via is None:
         raise UsageError("Say where the job is: --via ray, kuberay or slurm, or `cluster.via` in the config.")
-    if address and via != "ray":
+    if via == "ray":
+        address = dashboard_address(address or cluster.address or (last.address if last else None))
+    elif address:
         raise UsageError("--address is for --via ray. Remove it.")
-    return Target(
-        via=via,
-        name=job_name(store, cluster.name),
-        address=address,
-        namespace=cluster.namespace,
-        folder=folder,
-        time_to_save=cluster.time_to_save,
-    )
+    from_config = cluster.model_dump(include={"namespace", "time_to_save"})
+    return Target(via=via, name=job_name(store, cluster.name), address=address, folder=folder, **from_config)
 
 
 def _target_file(store: str) -> Path:

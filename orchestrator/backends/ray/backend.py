@@ -197,7 +197,5 @@ def _while_connected() -> Iterator[None]:
     try:
         yield
     except ray.exceptions.RayError as error:
-        raise RunError(
-            f"The connection to Ray was lost ({type(error).__name__}). Every saved checkpoint is safe, "
-            "and the same command continues."
-        ) from None
+        remedy = "Every saved checkpoint is safe, and the same command continues."
+        raise RunError(f"The connection to Ray was lost ({type(error).__name__}). {remedy}") from None

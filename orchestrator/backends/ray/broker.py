@@ -16,8 +16,6 @@ from schemas.jobs import Job, WorkerConfig
 
 @dataclass
 class _GroupChannel:
-    """What the broker keeps for one group."""
-
     jobs: defaultdict[int, asyncio.Queue[Job | None]] = field(default_factory=lambda: defaultdict(asyncio.Queue))
     workers: list[Any] = field(default_factory=list)
     aborted: bool = False

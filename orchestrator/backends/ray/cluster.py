@@ -54,6 +54,11 @@ def living_nodes() -> list[Node]:
     ]
 
 
+def among(nodes: Sequence[Node]) -> dict[str, str]:
+    """Returns the label selector that keeps a task or a worker on these nodes."""
+    return {"ray.io/node-id": f"in({','.join(node.id for node in nodes)})"}
+
+
 def _start_task(node: Node, function: Callable[[], Any]) -> Any:
     there = NodeAffinitySchedulingStrategy(node.id, soft=False)
     # Ray may hide the GPUs from a task that reserves none.
@@ -72,21 +77,20 @@ def _task_result(node: Node, task: Any) -> Any:
     except ray.exceptions.RayError as error:
         if node not in living_nodes():
             return None
-        raise UsageError(
-            f"The node {node.host} cannot run this package: {str(error).strip().splitlines()[-1]} "
-            "Install the same dependencies on every node."
-        ) from None
+        cause = str(error).strip().splitlines()[-1]
+        remedy = "Install the same dependencies on every node."
+        raise UsageError(f"The node {node.host} cannot run this package: {cause} {remedy}") from None
 
 
-def run_on_nodes(nodes: Sequence[Node], function: Callable[[], Any]) -> list[Any]:
-    tasks = [_start_task(node, function) for node in nodes]
-    return [_task_result(node, task) for node, task in zip(nodes, tasks, strict=True)]
+def findings(nodes: Sequence[Node], function: Callable[[], Any]) -> list[tuple[Node, Any]]:
+    """Runs the function on all nodes at once. Returns each node on which its result is true, with that result."""
+    tasks = [(node, _start_task(node, function)) for node in nodes]
+    return [(node, result) for node, task in tasks if (result := _task_result(node, task))]
 
 
 def refuse_unusable_gpus(nodes: Sequence[Node]) -> None:
-    for node, problem in zip(nodes, run_on_nodes(nodes, gpu_problem), strict=True):
-        if problem:
-            raise UsageError(f"device: the node {node.host} has a GPU, but {problem}. To use CPUs, set `device: cpu`.")
+    for node, problem in findings(nodes, gpu_problem):
+        raise UsageError(f"device: the node {node.host} has a GPU, but {problem}. To use CPUs, set `device: cpu`.")
 
 
 def cluster_resources(config: Config) -> Resources:
@@ -95,7 +99,7 @@ def cluster_resources(config: Config) -> Resources:
     if config.device != "cpu":
         refuse_unusable_gpus(with_gpus)
     growth = _growth(config, nodes)
-    real = any(run_on_nodes(with_gpus, has_cuda))
+    real = bool(findings(with_gpus, has_cuda))
     device = _device(config, nodes, growth, real=real)
 
     # GPUs that Ray lists and torch does not find are logical: workers take them, and compute on the CPU.
@@ -118,7 +122,7 @@ def _growth(config: Config, nodes: Sequence[Node]) -> Growth | None:
     if config.cluster.autoscaling is False or head is None:
         return None
     function = functools.partial(private_api.autoscaler_growth, ray.get_runtime_context().gcs_address)
-    found: Growth | None = run_on_nodes([head], function)[0]
+    found: Growth | None = _task_result(head, _start_task(head, function))
     return found or ("unknown" if config.cluster.autoscaling is True else None)
 
 
@@ -129,15 +133,12 @@ def _device(config: Config, nodes: Sequence[Node], growth: Growth | None, *, rea
         raise UsageError("device: the cluster autoscales and has no GPU yet, so `auto` cannot tell. Set cuda or cpu.")
     device = config.device if config.device != "auto" else "cuda" if real or gpus_may_come else "cpu"
     if device == "cuda" and gpus and not real:
-        raise UsageError(
-            f"device: 'cuda' was asked for, but torch finds none of the {gpus} GPUs that Ray lists. "
-            "Check the nodes' drivers and torch builds."
-        )
+        remedy = "Check the nodes' drivers and torch builds."
+        cause = f"torch finds none of the {gpus} GPUs that Ray lists"
+        raise UsageError(f"device: 'cuda' was asked for, but {cause}. {remedy}")
     if not {"cuda": real or gpus_may_come, "cpu": cpus or gpus or growth, "mps": False}[device]:
-        raise UsageError(
-            f"device: '{device}' is needed, but the cluster has {gpus} GPUs and {cpus} CPUs. "
-            "Add nodes, or choose another `device`."
-        )
+        remedy = "Add nodes, or choose another `device`."
+        raise UsageError(f"device: '{device}' is needed, but the cluster has {gpus} GPUs and {cpus} CPUs. {remedy}")
     return device
 
 
@@ -159,14 +160,12 @@ class Cluster:
 
     def check_nodes(self, worker_config: WorkerConfig, run_id: str, paths: Sequence[tuple[str, str]]) -> None:
         """Raises `UsageError` if a node fails its check. Nodes that join later are left out if they fail it."""
-        check = functools.partial(
-            find_node_problem, worker_config, run_id, paths, needs_cuda=worker_config.device == "cuda"
-        )
+        needs_cuda = worker_config.device == "cuda"
+        check = functools.partial(find_node_problem, worker_config, run_id, paths, needs_cuda=needs_cuda)
         nodes = [node for members in self._members.values() for node in members]
-        for node, fault in zip(nodes, run_on_nodes(nodes, check), strict=True):
-            if fault:
-                raise UsageError(f"{fault[0]}: the node {node.host} {fault[1]}.")
-            self._passed.add(node.id)
+        for node, (key, problem) in findings(nodes, check):
+            raise UsageError(f"{key}: the node {node.host} {problem}.")
+        self._passed.update(node.id for node in nodes)
         self._check = check
 
     def refresh(self) -> list[Notice]:
@@ -231,10 +230,7 @@ class Cluster:
     def labels(self, new: NewGroup) -> list[dict[str, str]] | None:
         if self._any_node_will_do:
             return None
-        among = {pool: ",".join(node.id for node in self._members[pool]) for pool in new.allocation}
-        return [
-            {"ray.io/node-id": f"in({among[pool]})"} for pool, count in new.allocation.items() for _ in range(count)
-        ]
+        return [among(self._members[pool]) for pool, count in new.allocation.items() for _ in range(count)]
 
     def request_nodes(self, shapes: Sequence[GroupShape]) -> None:
         """Sends the request to the autoscaler. Call it regularly, since Ray Train overwrites the cluster's request."""

@@ -16,7 +16,7 @@ from typing import Any
 from orchestrator.backends.ray import private_api
 from schemas.errors import RunError, UsageError
 
-_LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # Ray puts Unix sockets in its folder, and their paths may not be much longer than 100 bytes.
 _MAX_TEMPORARY_FOLDER = 20
 
@@ -32,10 +32,7 @@ PRIVATE_ENVIRONMENT = {
 }
 # On Linux too, this is what keeps Ray on loopback.
 CLIENT_ENVIRONMENT = PRIVATE_ENVIRONMENT | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-LOOPBACK_ENVIRONMENT = CLIENT_ENVIRONMENT | {
-    "GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
-}
+LOOPBACK_ENVIRONMENT = CLIENT_ENVIRONMENT | {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
 # Nobody reads an embedded Ray's dashboard, and collecting its metrics takes cores from the workers.
 _NO_METRICS = {
     "RAY_enable_metrics_collection": "0",
@@ -104,9 +101,8 @@ class EmbeddedRay(HostedRay):
         """Waits for Ray to start, and returns its address."""
         reply = self._host.stdout.readline().strip() if self._host.stdout else ""
         if not reply or reply.startswith("!"):
-            raise RunError(
-                f"Ray did not start: {reply.lstrip('! ') or self._log()}\n--backend sequential needs no Ray."
-            )
+            cause = reply.lstrip("! ") or self._log()
+            raise RunError(f"Ray did not start: {cause}\n--backend sequential needs no Ray.")
         return reply
 
 

@@ -8,14 +8,7 @@ from typing import Any, TypeVar
 
 import ray
 
-from orchestrator.backends.ray.cluster import (
-    Node,
-    find_node_problem,
-    has_cuda,
-    living_nodes,
-    refuse_unusable_gpus,
-    run_on_nodes,
-)
+from orchestrator.backends.ray import cluster
 from schemas.config.run import DeviceChoice
 from schemas.errors import CascadeError, RunError, Stopped, UsageError
 from schemas.jobs import WorkerConfig
@@ -39,22 +32,20 @@ class RayExecutors:
     ) -> None:
         """Leaves out the nodes that cannot see the `paths` or the folder for prepared data."""
         self._device = device
-        nodes = [node for node in living_nodes() if node.resources.get("CPU", 0) >= 1]
-        check = functools.partial(find_node_problem, worker_config, run_id, paths, needs_cuda=False)
-        faults = {
-            node.id: (node, fault) for node, fault in zip(nodes, run_on_nodes(nodes, check), strict=True) if fault
-        }
-        self._nodes = [node for node in nodes if node.id not in faults]
+        nodes = [node for node in cluster.living_nodes() if node.resources.get("CPU", 0) >= 1]
+        check = functools.partial(cluster.find_node_problem, worker_config, run_id, paths, needs_cuda=False)
+        faults = cluster.findings(nodes, check)
+        left_out = {node.id for node, _ in faults}
+        self._nodes = [node for node in nodes if node.id not in left_out]
         if faults:
-            node, (key, problem) = next(iter(faults.values()))
+            node, (key, problem) = faults[0]
+            cause = f"{node.host} {problem}"
             if not self._nodes:
-                raise UsageError(f"{key}: the node {node.host} {problem}.")
-            logger.warning(
-                f"{len(faults)} of {len(nodes)} nodes do not help to prepare the data: {node.host} {problem}."
-            )
+                raise UsageError(f"{key}: the node {cause}.")
+            logger.warning(f"{len(faults)} of {len(nodes)} nodes do not help to prepare the data: {cause}.")
         if not nodes:
             logger.warning("No node of the cluster has a CPU for Ray. The data are prepared once one has.")
-        self._where = _among(self._nodes) if faults else {}
+        self._where = {"label_selector": cluster.among(self._nodes)} if faults else {}
 
     def for_images(self, count: int) -> TaskExecutor:
         cores = sum(int(node.resources["CPU"]) for node in self._nodes)
@@ -62,21 +53,18 @@ class RayExecutors:
 
     def for_text(self, count: int) -> tuple[TaskExecutor, int]:
         listed = [node for node in self._nodes if node.resources.get("GPU") and self._device in ("auto", "cuda")]
-        refuse_unusable_gpus(listed)
-        real = [node for node, has in zip(listed, run_on_nodes(listed, has_cuda), strict=True) if has]
+        cluster.refuse_unusable_gpus(listed)
+        real = [node for node, _ in cluster.findings(listed, cluster.has_cuda)]
         if real:
             size = sum(int(node.resources["GPU"]) for node in real)
-            options = {"num_gpus": 1, "num_cpus": 0, **(_among(real) if self._where or real != listed else {})}
+            where = {"label_selector": cluster.among(real)} if self._where or real != listed else {}
+            options = {"num_gpus": 1, "num_cpus": 0, **where}
         else:  # each node runs one encoder, on all of its cores
             cores = min((int(node.resources["CPU"]) for node in self._nodes), default=1)
             size = max(len(self._nodes), 1)
             options = {"num_cpus": cores, **self._where}
         per_call = min(max(count // (4 * size), _MIN_CAPTIONS), _MAX_CAPTIONS)
         return _Tasks(size, "cuda" if real else "cpu", options | {"max_calls": 1}), per_call
-
-
-def _among(nodes: list[Node]) -> dict[str, Any]:
-    return {"label_selector": {"ray.io/node-id": f"in({','.join(node.id for node in nodes)})"}}
 
 
 def _run(function: Callable[[T, TaskContext], R], task: T, device: str) -> R:
