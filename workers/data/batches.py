@@ -14,6 +14,8 @@ from schemas.records.run import Encoder
 from workers.data.shards import Pixels
 from workers.runtime.keyed_random import derive
 
+Encode = Callable[[Sequence[str]], Tensor]
+
 
 def to_unit_range(pixels: Tensor) -> Tensor:
     """Converts uint8 images `[B, H, W, C]` to floats `[B, C, H, W]` in [-1, 1]."""
@@ -79,7 +81,7 @@ class Batch:
         moved = self._map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
         return moved if moved.text is None else replace(moved, text=moved.text.float())
 
-    def encoded(self, encode: Callable[[Sequence[str]], Tensor]) -> "Batch":
+    def encoded(self, encode: Encode) -> "Batch":
         """Returns the batch with the embeddings of `to_encode` filled in, on the encoder's device."""
         if not self.to_encode:
             return self
@@ -105,8 +107,7 @@ class BatchItem(NamedTuple):
     image: Pixels
     low_resolution: Pixels | None
     caption: str
-    text: bytes | str | None
-    """It is an embedding, a caption to encode, or None for zeros."""
+    text: bytes | str | None  # an embedding, a caption to encode, or None for zeros
     columns: Mapping[str, Any]
 
 

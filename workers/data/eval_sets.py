@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +13,11 @@ from schemas.config.evaluation import TRAINING_SET
 from schemas.errors import UsageError, suggest
 from schemas.jobs import StageSpec
 from schemas.records.run import Encoder, digest
-from workers.data.batches import Batch
+from workers.data.batches import Batch, Encode
 from workers.data.prepared_data import PreparedData
 from workers.data.streams import ExampleStream
 from workers.data.user_dataset import DatasetStream, open_dataset
 from workers.runtime.global_rng import HOST
-
-Encode = Callable[[Sequence[str]], Tensor]
 
 # A validation reads this many by default. Hashing all of a large set would cost more than evaluating on it.
 _MAX_HASHED_EXAMPLES = 512
@@ -34,8 +31,7 @@ class EvalSet:
     name: str
     stream: ExampleStream | DatasetStream
     count: int
-    source: str
-    """A digest of all the data that the set is selected from."""
+    source: str  # a digest of all the data that the set is selected from
     encoder: Encoder | None
     encode: Encode
     data: PreparedData | None = None

@@ -20,7 +20,6 @@ from workers.data.limits import MAX_PIXELS, UnusableExample
 
 # The formats that Pillow reads by running another program are left out.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM")
-_TOO_LARGE = f"more than the limit of {MAX_PIXELS:,} pixels"
 
 _GRID = 64
 _MAX_COLOURS_OF_A_DRAWING = 64
@@ -119,7 +118,7 @@ def _as_unusable(data: bytes) -> Iterator[None]:
         is_page = data[:512].lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype html", b"<html"))
         raise UnusableExample("a web page, not an image" if is_page else "not an image") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise UnusableExample(_TOO_LARGE) from None
+        raise UnusableExample(f"more than the limit of {MAX_PIXELS:,} pixels") from None
     except MemoryError:
         raise
     except Exception:  # decoders raise all kinds of exceptions on damaged files

@@ -5,16 +5,15 @@ import functools
 import os
 import pickle
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
 
 from schemas.errors import StoreError
 from schemas.jobs import StageSpec
-from workers.data.batches import Batch
+from workers.data.batches import Batch, Encode
 from workers.data.streams import ExampleStream
 from workers.data.user_dataset import DatasetStream, open_dataset
 from workers.runtime.process import init_child_process
@@ -47,13 +46,11 @@ class BatchSource(Protocol):
 class Loader:
     """Prefetches a stage's batches. It lasts from job to job, so that a job's first batches are ready too."""
 
-    def __init__(self, source: BatchSource, encode: Callable[[Sequence[str]], Tensor], examples: int) -> None:
+    def __init__(self, source: BatchSource, encode: Encode, examples: int) -> None:
         self._source, self._encode = source, encode
         self._prefetched: dict[MicroBatches, Future[list[Any]]] = {}
-        self.examples = examples
-        """The number of examples in an epoch."""
-        self.waited = 0.0
-        """The total number of seconds that `step` has waited for batches."""
+        self.examples = examples  # in one epoch
+        self.waited = 0.0  # the total number of seconds that `step` has waited for batches
 
     def _encoded(self, batches: list[Any]) -> list[Any]:
         return [batch.encoded(self._encode) if isinstance(batch, Batch) else batch for batch in batches]
@@ -115,14 +112,12 @@ class PreparedBatchSource:
 
 
 class _DatasetReader:
-    def __init__(self, spec: StageSpec, drops_captions: bool) -> None:
-        dataset = open_dataset(spec)
-        self._stream_of = functools.lru_cache(2)(
-            lambda phase: DatasetStream(dataset, spec, phase=phase, drops_captions=drops_captions)
-        )
+    def __init__(self, spec: StageSpec, dropout: float) -> None:
+        stream_of = functools.partial(DatasetStream, open_dataset(spec), spec, dropout=dropout)
+        self._stream_of = functools.lru_cache(2)(stream_of)
 
     def load(self, step: MicroBatches) -> list[Any]:
-        return list(map(self._stream_of(step.phase).batch, step.positions))
+        return list(map(self._stream_of(phase=step.phase).batch, step.positions))
 
 
 class DatasetBatchSource:
@@ -130,7 +125,7 @@ class DatasetBatchSource:
 
     def __init__(self, spec: StageSpec, workers: int, *, drops_captions: bool) -> None:
         self.steps_ahead = 2 * workers
-        self._arguments = (spec, drops_captions)
+        self._arguments = (spec, spec.config.diffusion.caption_dropout if drops_captions else 0)
         self._pool: Any = None
         if workers:
             from loky import ProcessPoolExecutor

@@ -80,20 +80,14 @@ class DatasetStream:
     """Shuffles and collates a dataset. It seeds the global RNG for each example, so it must not run in a thread."""
 
     def __init__(
-        self,
-        dataset: Any,
-        spec: StageSpec,
-        *,
-        fixed: bool = False,
-        phase: int | None = None,
-        drops_captions: bool = False,
+        self, dataset: Any, spec: StageSpec, *, fixed: bool = False, phase: int | None = None, dropout: float = 0
     ) -> None:
         self._dataset = dataset
         self._start = spec.start
         self._example = spec.example
         self._stage = spec.config
         self._key: tuple[int | str, ...] = ("fixed",) if fixed else (spec.start.config.seed, spec.name)
-        self._dropout = self._stage.diffusion.caption_dropout if drops_captions else 0
+        self._dropout = dropout
         self._rows = dataset_rows(dataset, self._stage, phase)
         self._first = 0
         if phase is not None:

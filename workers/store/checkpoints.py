@@ -62,18 +62,15 @@ class MissingBlob(DamagedCheckpoint):
 class Head:
     """The end of a stage's commit log. `version` is the newest readable record, and `problem` any damage after it."""
 
-    number: int
-    """This is the highest number that is taken, or 0. The next checkpoint gets the one after it."""
+    number: int  # the highest number that is taken, or 0; the next checkpoint gets the one after it
     version: Version | None
     problem: str | None = None
 
 
 @dataclass(frozen=True)
 class Loaded(Generic[T]):
-    """A checkpoint's record, and the value that was read from its blobs."""
-
     version: Version
-    value: T
+    value: T  # what was read from its blobs
 
 
 def new_nonce() -> str:

@@ -34,8 +34,7 @@ class Locked(RunError):
 class _Claim(Record):
     host: str
     pid: int
-    process_began: float
-    """This distinguishes the process from a later one with the same id."""
+    process_began: float  # distinguishes the process from a later one with the same id
 
 
 def _claim_path(name: str, writer: str) -> str:

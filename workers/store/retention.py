@@ -35,7 +35,7 @@ def recent_checkpoints(stage: StageStore, newest: Version, keep: KeepConfig) -> 
 
 
 def keeps_at_least(keep: KeepConfig, earlier: KeepConfig) -> bool:
-    """Whether `keep` spares every checkpoint that the earlier settings do."""
+    """Returns whether `keep` spares every checkpoint that the earlier settings do."""
     if keep.last == "all":
         return True
     last = earlier.last != "all" and max(keep.last, 2) >= earlier.last
@@ -119,7 +119,7 @@ def checkpoints_from_step(stage: StageStore, step: int) -> list[Version]:
     return sorted((version for version in later if version.id in with_blobs), key=lambda version: version.step)
 
 
-def still_needed(store: RunStore, start: Start, name: str) -> Callable[[Version], bool]:
+def still_needed(store: RunStore, start: Start, name: str) -> IsNeeded:
     """Returns a test for whether other stages need a checkpoint of `name`. It reads those stages on first use."""
 
     @functools.cache

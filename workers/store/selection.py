@@ -19,11 +19,9 @@ class CheckpointChoice:
 
     version: Version | None = None
     step: int | None = None
-    best: str | None = None
-    """This names a metric. An empty string stands for the stage's own metric."""
+    best: str | None = None  # a metric, or an empty string for the stage's own metric
     raw: bool = False
-    average: int = 1
-    """The weights are averaged over this many checkpoints, ending with the chosen one."""
+    average: int = 1  # the number of checkpoints to average, ending with the chosen one
 
     def blob(self, version: Version) -> str:
         return version.blob_to_sample(version.files, raw=self.raw)

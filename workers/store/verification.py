@@ -14,8 +14,7 @@ class Verification:
     """The findings of `cascade verify`, and the numbers of checkpoints and files that it checked."""
 
     problems: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    """These describe damage to files that training no longer depends on."""
+    notes: list[str] = field(default_factory=list)  # damage to files that training no longer depends on
     versions: int = 0
     files: int = 0
 

@@ -30,8 +30,7 @@ class DataDisk:
     images: int
     embeddings: int
     embedding_mode: EmbeddingMode | None
-    cache: int
-    """This is the smallest cache with which a node that runs all stages fetches nothing twice."""
+    cache: int  # the smallest cache with which a node that runs all stages fetches nothing twice
     measured: bool
 
 

@@ -29,8 +29,6 @@ class Dump(NamedTuple):
 
 
 class InspectionTask(NamedTuple):
-    """The arguments of `inspect_unit`."""
-
     recipe: Recipe
     unit: Unit
     thumbnails: int
@@ -77,7 +75,7 @@ def inspect_unit(task: InspectionTask, task_context: TaskContext) -> InspectionR
             if len(thumbnails) < task.thumbnails or draw < thumbnails[-1].draw:
                 thumbnail = Thumbnail(draw, example.source, list(example.captions), _bare_square(image, THUMBNAIL))
                 thumbnails = sorted([*thumbnails, thumbnail], key=lambda item: item.draw)[: task.thumbnails]
-            index.add(example, found.content, image.size, len(found.embeddings), found.truncated)
+            index.add(found, found.content, image.size)
     return InspectionResult(index.table(), skipped, test_contents, thumbnails, dumped)
 
 

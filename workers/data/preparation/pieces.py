@@ -41,8 +41,7 @@ class Recipe:
     sizes: dict[int, int]
     channels: int
     encoder: Encoder | None
-    lone_archive: str = ""
-    """If the source is a single archive, this is its path, which the names of its members leave out."""
+    lone_archive: str = ""  # the path of a source that is a single archive, which its members' names leave out
 
     @functools.cached_property
     def pixels_key(self) -> str:
@@ -116,10 +115,10 @@ def _decoded(example: Example, recipe: Recipe, *, wanted: bool) -> DecodedExampl
             embeddings, truncated = fit_embeddings(example.embeddings, recipe.encoder, example.source)
         if not wanted:
             return DecodedExample(example, embeddings, truncated)
-        picture = read_image(example.image or b"", recipe.channels, recipe.rules.source, example.source)
+        image, content = read_image(example.image or b"", recipe.channels, recipe.rules.source, example.source)
     except UnusableExample as error:
         return Skipped(source=example.source, reason=str(error))
-    return DecodedExample(example, embeddings, truncated, picture.image, picture.content)
+    return DecodedExample(example, embeddings, truncated, image, content)
 
 
 def prepare_unit(task: PieceTask, task_context: TaskContext) -> Pieces:
@@ -171,8 +170,7 @@ class _PieceWriter:
         self.test_contents: list[int] = []
 
     def add(self, found: DecodedExample, content: int, original_size: tuple[int, int], cells: dict[int, bytes]) -> None:
-        stamp = f"{self._recipe.pixels_key}:{found.example.stamp}"
-        self.index.add(found.example, content, original_size, len(found.embeddings), found.truncated, stamp)
+        self.index.add(found, content, original_size, f"{self._recipe.pixels_key}:{found.example.stamp}")
         for size, cell in cells.items():
             self._images[size].add(cell)
         for embedding in found.embeddings:
@@ -221,22 +219,20 @@ class _ReusablePixels:
         return content, original_size, cells
 
 
-INDEX = pa.schema(
-    [
-        ("source", pa.string()),
-        ("captions", pa.list_(pa.string())),
-        ("columns", pa.string()),  # the source's other columns, as JSON
-        ("split", pa.string()),
-        ("draw", pa.float64()),  # with `split_by: path`, held out if this is below `data.validation`
-        ("content", pa.int64()),  # a hash of its pixels
-        ("width", pa.int32()),
-        ("height", pa.int32()),
-        ("first_embedding", pa.int32()),
-        ("embeddings", pa.int32()),
-        ("truncated", pa.bool_()),
-        ("stamp", pa.string()),
-    ]
-)
+_INDEX_COLUMNS = {
+    "source": pa.string(),
+    "captions": pa.list_(pa.string()),
+    "columns": pa.string(),  # the source's other columns, as JSON
+    "split": pa.string(),
+    "draw": pa.float64(),  # with `split_by: path`, held out if this is below `data.validation`
+    "content": pa.int64(),  # a hash of its pixels
+    "width": pa.int32(),
+    "height": pa.int32(),
+    "first_embedding": pa.int32(),
+    "embeddings": pa.int32(),
+    "truncated": pa.bool_(),
+    "stamp": pa.string(),
+}
 
 
 class IndexWriter:
@@ -249,15 +245,13 @@ class IndexWriter:
     def __len__(self) -> int:
         return len(self._lines)
 
-    def add(
-        self, example: Example, content: int, size: tuple[int, int], embeddings: int, truncated: bool, stamp: str = ""
-    ) -> None:
+    def add(self, found: DecodedExample, content: int, size: tuple[int, int], stamp: str = "") -> None:
+        example = found.example
         columns = json.dumps(example.columns) if example.columns else ""
         about = (example.source, example.captions, columns, example.split, uniform("validation", example.identity))
-        self._lines.append((*about, content, *size, self._embeddings, embeddings, truncated, stamp))
-        self._embeddings += embeddings
+        self._lines.append((*about, content, *size, self._embeddings, len(found.embeddings), found.truncated, stamp))
+        self._embeddings += len(found.embeddings)
 
     def table(self) -> pa.Table:
-        columns = list(zip(*self._lines, strict=True)) or [()] * len(INDEX)
-        arrays = [pa.array(column, field.type) for column, field in zip(columns, INDEX, strict=True)]
-        return pa.Table.from_arrays(arrays, schema=INDEX)
+        columns = list(zip(*self._lines, strict=True)) or [()] * len(_INDEX_COLUMNS)
+        return pa.Table.from_arrays(columns, schema=pa.schema(_INDEX_COLUMNS))

@@ -80,7 +80,7 @@ class DataPlan(contextlib.ExitStack):
 
     @property
     def is_partial(self) -> bool:
-        """This is true if `limit` has left out files or rows."""
+        """Whether `limit` has left out files or rows."""
         catalogs = [listing.catalog for listing in self.listings]
         is_sampled = any(isinstance(catalog, SampledCatalog) and catalog.share < 1 for catalog in catalogs)
         return is_sampled or any(found.listing.has_unread_rows for found in self.scans)
@@ -105,7 +105,7 @@ class DataPlan(contextlib.ExitStack):
 
     @functools.cached_property
     def prepared(self) -> Dataset | None:
-        """This is the prepared dataset of the current files, or the latest one if the sources cannot be reached."""
+        """The prepared dataset of the current files, or the latest one if the sources cannot be reached."""
         if not self.needs.parts:
             return Dataset(id=NO_DATASET, captions=0, truncated_captions=0, example_captions=[])
         try:

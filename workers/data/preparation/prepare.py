@@ -44,7 +44,7 @@ def prepare(
     repair: bool = False,
     max_units: int | None = None,
 ) -> PreparationResult:
-    """Prepares all sources. `most_units` reads only the start of each, and is meant for a temporary store."""
+    """Prepares all sources. `max_units` reads only the start of each, and is meant for a temporary store."""
     context = PreparationContext(data_plan.worker_config, data_plan.store, executors, report, repair)
     return _Preparation(data_plan, context, max_units).run()
 
@@ -132,7 +132,7 @@ class _Preparation:
         if scan.rules.only_test and not summary.examples:
             raise UsageError(f"{summary.path} has no usable test split. Give the test set's own path with --data.")
         scan.check_usable(summary.examples, [] if self._max_units and summary.examples else summary.skipped)
-        check_readable(summary.unknown_text, self._data_plan.config.text, summary.path)
+        check_readable(summary.unknown_text, data_plan.config.text, summary.path)
         return part
 
     def _skipped(self, piece: Piece) -> list[tuple[str, str]]:

@@ -39,8 +39,6 @@ class CaptionGroup(NamedTuple):
 
 
 class TextTask(NamedTuple):
-    """The arguments of `encode_texts`."""
-
     worker_config: WorkerConfig
     encoder: Encoder
     mode: EmbeddingMode
@@ -104,8 +102,6 @@ _COMMON_PER_TABLE = 1024
 
 @dataclass
 class PartState:
-    """The state of one source while it is being prepared."""
-
     stats: SourceStatistics
     previous: PreviousPreparation
     pieces: list[Piece] = field(default_factory=list)

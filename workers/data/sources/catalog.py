@@ -47,8 +47,6 @@ class ListedFile(NamedTuple):
 
 
 class Catalog:
-    """An on-disk index of the files in one source."""
-
     max_rows: int | None = None  # how many rows to read from each table, if only a sample is wanted
 
     def __init__(self) -> None:

@@ -11,14 +11,9 @@ from typing import Any, NamedTuple
 from schemas.config.data import Source
 from schemas.records.prepared import Skipped, Split
 from schemas.text_files import WrongEncoding, decode_text
+from workers.data import limits
 from workers.data.captions import captions_in_file
-from workers.data.limits import (
-    MAX_CAPTION_CHARACTERS,
-    MAX_IMAGE_BYTES,
-    MAX_SIDECAR_BYTES,
-    SEE_ENCODING,
-    UnusableExample,
-)
+from workers.data.limits import SEE_ENCODING, UnusableExample
 from workers.data.sources.columns import Cell, Row, caption_columns, column_name, other_columns, take_captions
 from workers.data.sources.entries import Entry, Unit, entry_for
 from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File, key_of
@@ -37,8 +32,6 @@ _REMOTE_READ_CONCURRENCY = 16
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The settings with which the examples of one source are read."""
-
     source: Source
     captioned: bool  # whether the run needs captions
     splits: bool = True  # whether names such as `val` and `test` select a split
@@ -100,7 +93,7 @@ class UnitReader:
                 example = self._completed(found, file.name)
             if not self._wants_image(example.stamp) or (example.split == "test" and self._rules.only_test):
                 return example
-            return example._replace(image=self._reader.read(file, MAX_IMAGE_BYTES))
+            return example._replace(image=self._reader.read(file, limits.MAX_IMAGE_BYTES))
         except UnusableExample as error:
             return example if is_test else Skipped(source=file.name, reason=str(error))
 
@@ -114,7 +107,7 @@ class UnitReader:
                 if is_embedding(file, self._source):
                     embeddings = file
                     continue
-                text = decode_text(self._reader.read(file, MAX_SIDECAR_BYTES), self._source.encoding)
+                text = decode_text(self._reader.read(file, limits.MAX_SIDECAR_BYTES), self._source.encoding)
                 if file.suffix in TEXT_SUFFIXES:
                     lines[ending_of(file)] = captions_in_file(text, file.name, self._meaning_of_lines(entry, file))
                 elif file.suffix == "cls":
@@ -128,7 +121,7 @@ class UnitReader:
         if self._source.embeddings and embeddings is None:
             embeddings = row.pop(column_name(self._source.embeddings), None)
         if isinstance(embeddings, File):
-            embeddings = self._reader.read(embeddings, MAX_IMAGE_BYTES)
+            embeddings = self._reader.read(embeddings, limits.MAX_IMAGE_BYTES)
 
         if self._source.caption_column:  # it may name an ending as well as a key
             row |= {column_name(ending): texts for ending, texts in lines.items()}
@@ -157,9 +150,10 @@ class UnitReader:
         split = (split_in_column(example.columns.get("split")) or example.split) if rules.splits else ""
         if rules.only_test:
             split = "" if split == "test" else "test"
-        if any(len(caption) > MAX_CAPTION_CHARACTERS for caption in captions):
+        limit = limits.MAX_CAPTION_CHARACTERS
+        if any(len(caption) > limit for caption in captions):
             if rules.captioned:
-                raise UnusableExample(f"a caption is longer than the limit of {MAX_CAPTION_CHARACTERS:,} characters")
+                raise UnusableExample(f"a caption is longer than the limit of {limit:,} characters")
             captions = []
         lacking = example.embeddings is None if source.embeddings else not captions
         if rules.captioned and lacking and not source.keep_uncaptioned and split != "test":
@@ -187,7 +181,7 @@ class UnitReader:
         captions = take_captions(row, self._source, where, needed=self._rules.needs_caption_files)
         try:
             if data is None and path:
-                data = self._reader.read(self._pointed_to(file, path), MAX_IMAGE_BYTES)
+                data = self._reader.read(self._pointed_to(file, path), limits.MAX_IMAGE_BYTES)
             if not isinstance(data, bytes):
                 raise UnusableExample("no image in its row" + (f" ({row['status']})" if row.get("status") else ""))
             # A row is identified by its image, since parquet files are renumbered when rows are added.

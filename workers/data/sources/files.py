@@ -78,5 +78,6 @@ def is_clutter(own_name: str) -> bool:
     return lower.startswith((".", "~$")) or lower in _CLUTTER or lower.endswith(CONTACT_SHEET_ENDING)
 
 
-def is_unrelated(name: str) -> bool:
-    return suffix_of(name) in _UNRELATED
+def is_ignored(path: str) -> bool:
+    """Returns whether a file, or a folder if the path ends in a slash, is no part of the data."""
+    return any(map(is_clutter, path.split("/"))) or suffix_of(path) in _UNRELATED

@@ -1,5 +1,6 @@
 """Builds the entries of individual image files from their sidecar files and table annotations."""
 
+import contextlib
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -7,16 +8,20 @@ from dataclasses import dataclass, field
 
 from schemas.errors import UsageError, some
 from schemas.records.prepared import Split
-from workers.data.sources.archives import SourceShards
+from workers.data.images import looks_like_image
+from workers.data.limits import UnusableExample
 from workers.data.sources.catalog import Annotation, ListedFile
 from workers.data.sources.entries import Entry, entry_for
 from workers.data.sources.examples import NO_CAPTION, ReadOptions
-from workers.data.sources.files import TABLE_SUFFIXES, TEXT_SUFFIXES, File
+from workers.data.sources.files import ARCHIVE_SUFFIXES, IMAGE_SUFFIXES, TABLE_SUFFIXES, TEXT_SUFFIXES
 from workers.data.sources.listing import Listing
 from workers.data.sources.pairing import ending_of, is_embedding, is_mask, pair_by_name, pair_in_tar, sidecars_among
 from workers.data.sources.skips import SkipCounter
 from workers.data.sources.splits import split_in_column, strictest
-from workers.data.sources.tables import TABLE_LAYOUTS
+from workers.data.sources.tables import TABLE_LAYOUTS, named_tables
+
+_KNOWN = {"parquet", "cls", *IMAGE_SUFFIXES, *TEXT_SUFFIXES, *TABLE_SUFFIXES, *ARCHIVE_SUFFIXES}
+_MAX_ENDINGS_TRIED = 20
 
 
 @dataclass
@@ -27,26 +32,29 @@ class LooseImageStats:
     layouts: Counter[str] = field(default_factory=Counter)  # how many images get captions from each layout
     passed_over: Counter[str] = field(default_factory=Counter)  # the endings of the extra images in samples
     uncaptioned: int = 0
+    skips: SkipCounter = field(default_factory=SkipCounter)
     masks: list[str] = field(default_factory=list)
     in_tars: int = 0
     repeats: str = ""
 
 
-def named_tables(listing: Listing) -> list[File]:
-    """Returns the tables that `data.path` names, if it names nothing else. They then decide which images are used."""
-    chosen = listing.catalog.suffixes(chosen=True).keys()
-    if not listing.named_files or not chosen <= {"parquet", "txt", *TABLE_SUFFIXES}:
-        return []
-    return list(listing.catalog.files(chosen, chosen=True))
+def image_suffixes(listing: Listing) -> tuple[set[str], Counter[str]]:
+    """Returns the image suffixes, with any unusual ones in this source, and counts the files of unknown kinds."""
+    suffixes = set(IMAGE_SUFFIXES)
+    unknown = Counter({suffix: count for suffix, count in listing.catalog.suffixes().items() if suffix not in _KNOWN})
+    for suffix, _ in unknown.most_common(_MAX_ENDINGS_TRIED):
+        for file in list(listing.catalog.files([suffix], limit=5)):
+            with contextlib.suppress(UnusableExample), listing.reader.open(file) as opened:
+                if is_embedding(file, listing.source):
+                    unknown.pop(suffix, None)
+                elif looks_like_image(opened.read(16)):
+                    suffixes.add(suffix)
+                    unknown.pop(suffix, None)
+    return suffixes, unknown
 
 
 def loose_entries(
-    listing: Listing,
-    rules: ReadOptions,
-    shards: SourceShards,
-    suffixes: set[str],
-    loose: LooseImageStats,
-    skips: SkipCounter,
+    listing: Listing, rules: ReadOptions, archives: set[str], suffixes: set[str], loose: LooseImageStats
 ) -> Iterator[Entry]:
     source = rules.source
     only_listed = bool(named_tables(listing))
@@ -72,13 +80,13 @@ def loose_entries(
             if not (sidecars or annotations[image]) and is_mask(image.name, listing.catalog.has_image):
                 loose.masks.append(image.name)
                 continue
-            entry = entry_for(image, sidecars, shards.opened, rules.patterns)
+            entry = entry_for(image, sidecars, archives, rules.patterns)
             entry = _with_annotations(entry, annotations[image], rules, loose)
             loose.in_tars += image.in_tar
             loose.repeats = loose.repeats or "".join(re.findall(r"(?:^|/)(\d+_[^/]+)/[^/]*$", image.name))
             if must_have_caption and not (entry.captions or entry.sidecars) and entry.split != "test":
                 loose.uncaptioned += 1
-                skips.add(image.name, NO_CAPTION)
+                loose.skips.add(image.name, NO_CAPTION)
             else:
                 loose.splits[entry.split] += 1
             yield entry

@@ -19,15 +19,7 @@ from schemas.records.prepared import Skipped
 from schemas.records.run import RunRecord
 from workers.data.limits import MAX_BRACE_NAMES
 from workers.data.sources.catalog import Catalog
-from workers.data.sources.files import (
-    ARCHIVE_SUFFIXES,
-    SAMPLES_MARKER,
-    File,
-    file_name,
-    is_clutter,
-    is_unrelated,
-    suffix_of,
-)
+from workers.data.sources.files import ARCHIVE_SUFFIXES, SAMPLES_MARKER, File, file_name, is_ignored, suffix_of
 from workers.data.sources.parquet import is_self_contained
 from workers.data.sources.reader import Reader
 from workers.data.sources.splits import Patterns
@@ -39,6 +31,8 @@ MISSING_SHARD = "a shard of the pattern is missing"
 
 _SHARD_SUFFIXES = {"parquet", *ARCHIVE_SUFFIXES}
 _WILDCARD = re.compile(r"[*?[]")
+
+_Choice = Callable[[str], bool | None]  # takes a name, and returns its `ListedFile.chosen`, or None to leave it out
 
 
 class SourceMissing(UsageError):
@@ -151,7 +145,7 @@ def _list_matches(listing: Listing, patterns: list[str]) -> None:
         return is_match or ("/" in name and matches(posixpath.dirname(name)))
 
     shallow = all(suffix_of(name) in ARCHIVE_SUFFIXES and "**" not in name for name in names)
-    depth = max(name.count("/") for name in names) if shallow else None
+    depth = max(name.count("/") for name in names) if shallow else math.inf
     if not listing.root or volume.stat(listing.root):
         _walk(volume, listing.root, "", catalog, chosen=matches, depth=depth)
     suffixes = catalog.suffixes(chosen=True)
@@ -207,12 +201,7 @@ def _is_run_record(volume: Volume, stat: Stat) -> bool:
 
 
 def _walk(
-    volume: Volume,
-    root: str,
-    prefix: str,
-    catalog: Catalog,
-    chosen: Callable[[str], bool | None] = lambda _: True,
-    depth: int | None = None,
+    volume: Volume, root: str, prefix: str, catalog: Catalog, chosen: _Choice = lambda _: True, depth: float = math.inf
 ) -> None:
     """Adds the files below `root` to the catalog, except those for which `chosen` returns None."""
     pending: list[tuple[str, str, frozenset[str]]] = [(root, prefix, frozenset())]
@@ -229,16 +218,16 @@ def _walk(
                 own = _name_in(stat.path.rstrip("/").rpartition("/")[0], stat.path.rstrip("/"))
                 is_output |= own in (SAMPLES_MARKER, PREPARED_MARKER)
                 is_output |= own == RUN_FILE and _is_run_record(volume, stat)
-                if is_clutter(own):
+                if is_ignored(f"{own}/" if stat.is_folder else own):
                     continue
                 if stat.is_folder:
                     inner.append((stat.path, f"{start}{own}/", above | {real}))
-                elif not is_unrelated(own) and (wanted := chosen(start + own)) is not None:
+                elif (wanted := chosen(start + own)) is not None:
                     catalog.add(File(start + own, volume.url, stat.path, stat.size, stat.stamp), chosen=wanted)
         except OSError as error:
             raise UsageError(f"data.path: cannot list {folder}: {error.strerror or error}. Make it readable.") from None
         # A run or its samples that are kept inside the data folder must not become training data.
         if above and is_output:
             catalog.drop_since(mark)
-        elif depth is None or len(above) < depth:
+        elif len(above) < depth:
             pending += inner

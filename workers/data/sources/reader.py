@@ -23,7 +23,7 @@ from schemas.errors import UsageError
 from schemas.jobs import WorkerConfig
 from schemas.records.prepared import Skipped
 from workers.data.limits import MAX_IMAGE_BYTES, MAX_MEMBER_BYTES, UnusableExample, too_large
-from workers.data.sources.files import IN_COMPRESSED_TAR, IN_TAR, File, Member, file_name, is_clutter, is_unrelated
+from workers.data.sources.files import IN_COMPRESSED_TAR, IN_TAR, File, Member, file_name, is_ignored
 from workers.io.object_store import scratch_folder
 from workers.io.source_fs import Volume, open_volume
 
@@ -62,8 +62,6 @@ class Reader(contextlib.ExitStack):
     def read(self, file: File, max_bytes: int) -> bytes:
         if file.size > max_bytes:
             raise UnusableExample(too_large(max_bytes))
-        if file.size < 0:
-            raise UnusableExample("a broken link, or not a regular file")
         if self._carried and file in self._carried:
             return self._carried[file]
         volume, path = self._place(file)
@@ -80,8 +78,6 @@ class Reader(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def open(self, file: File) -> Iterator[IO[bytes]]:
-        if file.size < 0:
-            raise UnusableExample("a broken link, or not a regular file")
         volume, path = self._place(file)
         with _as_unusable(), volume.open(path, file.member.archive_size if file.member else file.size) as whole:
             if file.member is None:
@@ -96,8 +92,9 @@ class Reader(contextlib.ExitStack):
 
     def members(self, archive: File, prefix: str, *, download: bool = False) -> Iterator[File | Skipped]:
         """Yields the members of an archive. `download` fetches a remote one first, for a caller that reads them all."""
-        if download and archive.volume:
-            self._copies[archive.volume, archive.path] = self._local_copy(archive)
+        key = (archive.volume, archive.path)
+        if download and archive.volume and key not in self._copies:
+            self._copies[key] = self.volume(archive.volume).local_copy(archive.path, self._new_scratch_file())
         found = self._zip_members(archive) if archive.suffix == "zip" else self._tar_members(archive)
         seen = Counter[str]()
         try:
@@ -105,7 +102,7 @@ class Reader(contextlib.ExitStack):
                 name = posixpath.normpath(file_name(given.replace("\\", "/"))).lstrip("/")
                 if name.split("/")[0] == "..":
                     yield Skipped(source=prefix + file_name(given), reason="its name leads out of the archive")
-                elif any(map(is_clutter, name.split("/"))) or is_unrelated(name):
+                elif is_ignored(name):
                     continue
                 elif isinstance(member, str):
                     yield Skipped(source=prefix + name, reason=member)
@@ -129,6 +126,8 @@ class Reader(contextlib.ExitStack):
         return {file: self.read(file, file.size) for file in packed if file.size <= MAX_IMAGE_BYTES}
 
     def _place(self, file: File) -> tuple[Volume, str]:
+        if file.size < 0:
+            raise UnusableExample("a broken link, or not a regular file")
         if file.member and file.member.method == IN_COMPRESSED_TAR:
             with self._lock, contextlib.suppress(UnusableExample):  # the members before any damage are still copied
                 if (file.volume, file.path) not in self._copies:
@@ -144,10 +143,6 @@ class Reader(contextlib.ExitStack):
         path = self._scratch / str(len(list(self._scratch.iterdir())))
         path.touch()
         return path
-
-    def _local_copy(self, archive: File) -> Path:
-        known = self._copies.get((archive.volume, archive.path))
-        return known or self.volume(archive.volume).local_copy(archive.path, self._new_scratch_file())
 
     def _zip_members(self, archive: File) -> Iterator[tuple[str, int, str, Member | str]]:
         with self.open(archive) as opened:

@@ -1,6 +1,5 @@
 """Detects a source's layout, divides it into units of work, and explains what it found or could not find."""
 
-import contextlib
 import itertools
 import posixpath
 import re
@@ -11,37 +10,17 @@ from typing import Literal
 
 from schemas.errors import UsageError, some
 from schemas.records.prepared import SkipCount, Split
-from workers.data.images import looks_like_image
-from workers.data.limits import UnusableExample
-from workers.data.sources.archives import SourceShards, find_shards
+from workers.data.sources.archives import find_shards
 from workers.data.sources.entries import Unit, in_units
 from workers.data.sources.examples import ReadOptions, UnitReader
-from workers.data.sources.files import (
-    ARCHIVE_SUFFIXES,
-    IMAGE_SUFFIXES,
-    METADATA_FILE,
-    NOT_UTF8,
-    TABLE_SUFFIXES,
-    TEXT_SUFFIXES,
-    File,
-)
-from workers.data.sources.image_files import LooseImageStats, loose_entries, named_tables
+from workers.data.sources.files import IMAGE_SUFFIXES, METADATA_FILE, NOT_UTF8, TABLE_SUFFIXES, TEXT_SUFFIXES, File
+from workers.data.sources.image_files import LooseImageStats, image_suffixes, loose_entries
 from workers.data.sources.listing import Listing
-from workers.data.sources.pairing import is_embedding
 from workers.data.sources.skips import NoCaptions, SkipCounter, check_shards, check_usable, describe_skipped
 from workers.data.sources.splits import split_of, splits_beside_classes, training_patterns
-from workers.data.sources.tables import (
-    TABLE_LAYOUTS,
-    TableResult,
-    may_be_table,
-    read_caption_folders,
-    read_table,
-    suggests_captions,
-)
+from workers.data.sources.tables import TABLE_LAYOUTS, TableResult, read_caption_folders, read_tables, suggests_captions
 
-_KNOWN = {"parquet", "cls", *IMAGE_SUFFIXES, *TEXT_SUFFIXES, *TABLE_SUFFIXES, *ARCHIVE_SUFFIXES}
 _SKIPPED_PER_UNIT = 10_000
-_MAX_ENDINGS_TRIED = 20
 
 # A source is read by its splits, as one set whatever its names say, or as its test split alone.
 Reading = Literal["splits", "whole", "test"]
@@ -91,18 +70,19 @@ def scan(listing: Listing, *, captioned: bool, reading: Reading = "splits") -> S
     if listing.images:
         listing.images = _images_folder(listing, listing.images)
     packed = {name: units for name, units in (("webdataset", shards.tars), ("parquet", shards.parquet)) if units}
-    suffixes, unknown = _image_suffixes(listing)
-    tables = [] if source.layout in packed else _read_tables(listing, rules, shards, suffixes)
-    if rules.needs_caption_files and not packed and not any(table.captioned for table in tables):
+    suffixes, unknown = image_suffixes(listing)
+    needed = rules.needs_caption_files and not packed
+    tables = [] if source.layout in packed else read_tables(listing, suffixes, shards.parquet_tables, needed=needed)
+    if needed and not any(table.captioned for table in tables):
         tables += read_caption_folders(listing, suffixes)
-    loose, skips = LooseImageStats(), SkipCounter()
+    loose = LooseImageStats()
     if source.layout not in packed:
-        for unit in in_units(loose_entries(listing, rules, shards, suffixes, loose, skips)):
+        for unit in in_units(loose_entries(listing, rules, shards.opened, suffixes, loose)):
             listing.catalog.add_unit(unit)
 
-    layout = _choose(listing, rules, packed, loose)
+    layout = _choose_layout(rules, packed, loose)
     notes = list(shards.notes)
-    splits = loose.splits
+    splits, skips = loose.splits, loose.skips
     if units := packed.get(layout, []):
         if loose.splits:
             notes.append(f"Left out {loose.splits.total():,} loose images beside the shards.")
@@ -147,35 +127,7 @@ def _images_folder(listing: Listing, images: str) -> str:
     )
 
 
-def _image_suffixes(listing: Listing) -> tuple[set[str], Counter[str]]:
-    """Returns the image suffixes, with any unusual ones in this source, and counts the files of unknown kinds."""
-    suffixes = set(IMAGE_SUFFIXES)
-    unknown = Counter({suffix: count for suffix, count in listing.catalog.suffixes().items() if suffix not in _KNOWN})
-    for suffix, _ in unknown.most_common(_MAX_ENDINGS_TRIED):
-        for file in list(listing.catalog.files([suffix], limit=5)):
-            with contextlib.suppress(UnusableExample), listing.reader.open(file) as opened:
-                if is_embedding(file, listing.source):
-                    unknown.pop(suffix, None)
-                elif looks_like_image(opened.read(16)):
-                    suffixes.add(suffix)
-                    unknown.pop(suffix, None)
-    return suffixes, unknown
-
-
-def _read_tables(listing: Listing, rules: ReadOptions, shards: SourceShards, suffixes: set[str]) -> list[TableResult]:
-    if rules.source.layout not in ("auto", *TABLE_LAYOUTS):
-        return []
-    catalog = listing.catalog
-    files = [*catalog.unaccompanied(["json", "txt"], suffixes), *catalog.files(TABLE_SUFFIXES - {"json"})]
-    files = sorted([*filter(may_be_table, files), *shards.parquet_tables])
-    named = [file for file in named_tables(listing) if file.suffix != "parquet" or file in shards.parquet_tables]
-    if named_tables(listing) and not named:
-        return []
-    needed = rules.needs_caption_files and not (shards.tars or shards.parquet)
-    return [read_table(file, listing, named=bool(named), needed=needed) for file in named or files]
-
-
-def _choose(listing: Listing, rules: ReadOptions, packed: dict[str, list[Unit]], loose: LooseImageStats) -> str:
+def _choose_layout(rules: ReadOptions, packed: dict[str, list[Unit]], loose: LooseImageStats) -> str:
     source = rules.source
     own = loose.layouts.most_common(1)[0][0] if loose.layouts else "images"
     own = next((layout for layout in TABLE_LAYOUTS if layout in loose.layouts), own)

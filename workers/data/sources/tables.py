@@ -15,7 +15,7 @@ from workers.data.captions import captions_in_cell
 from workers.data.limits import ENCODING_REMEDY, SEE_ENCODING, UnusableExample
 from workers.data.sources.catalog import Annotation
 from workers.data.sources.columns import IMAGE_COLUMNS, Row, caption_columns, column_name, other_columns, take_captions
-from workers.data.sources.files import IMAGE_SUFFIXES, TEXT_SUFFIXES, File, suffix_of
+from workers.data.sources.files import IMAGE_SUFFIXES, TABLE_SUFFIXES, TEXT_SUFFIXES, File, suffix_of
 from workers.data.sources.listing import Listing
 from workers.data.sources.parquet import open_parquet, parquet_rows
 from workers.data.sources.splits import split_of
@@ -32,8 +32,6 @@ _TEXT_TABLE = re.compile(r"(^|[._-])(captions|metadata|tokens?)\.txt$")
 
 @dataclass(frozen=True)
 class TableResult:
-    """The result of reading one table."""
-
     name: str
     layout: str = ""  # empty if no row led to an image
     captioned: bool = False
@@ -42,7 +40,6 @@ class TableResult:
 
 
 def suggests_captions(name: str) -> bool:
-    """Returns whether a file's name suggests that it holds captions."""
     return bool(re.search(r"meta|caption|annotation|prompt", posixpath.basename(name).lower()))
 
 
@@ -51,7 +48,30 @@ def may_be_table(file: File) -> bool:
     return not _NOT_CAPTIONS.fullmatch(own) and (file.suffix != "txt" or bool(_TEXT_TABLE.search(own)))
 
 
-def read_table(file: File, listing: Listing, *, named: bool, needed: bool) -> TableResult:
+def named_tables(listing: Listing) -> list[File]:
+    """Returns the tables that `data.path` names, if it names nothing else. They then decide which images are used."""
+    chosen = listing.catalog.suffixes(chosen=True).keys()
+    if not listing.named_files or not chosen <= {"parquet", "txt", *TABLE_SUFFIXES}:
+        return []
+    return list(listing.catalog.files(chosen, chosen=True))
+
+
+def read_tables(
+    listing: Listing, image_suffixes: set[str], parquet_tables: list[File], *, needed: bool
+) -> list[TableResult]:
+    """Reads the tables that `data.path` names or, if it names none, every file that may be a table."""
+    if listing.source.layout not in ("auto", *TABLE_LAYOUTS):
+        return []
+    if named := named_tables(listing):
+        files = [file for file in named if file.suffix != "parquet" or file in parquet_tables]
+    else:
+        catalog = listing.catalog
+        files = [*catalog.unaccompanied(["json", "txt"], image_suffixes), *catalog.files(TABLE_SUFFIXES - {"json"})]
+        files = sorted([*filter(may_be_table, files), *parquet_tables])
+    return [_read_table(file, listing, named=bool(named), needed=needed) for file in files]
+
+
+def _read_table(file: File, listing: Listing, *, named: bool, needed: bool) -> TableResult:
     """Reads a table. Raises if it is unreadable and the user `named` it, or it seems to hold `needed` captions."""
     listing.catalog.index_names()
     reading = _TableReader(file, listing, needed)
@@ -117,16 +137,15 @@ def _names_an_image(listing: Listing, text: str) -> bool:
     return suffix_of(own) in IMAGE_SUFFIXES and bool(listing.catalog.ending_in(own))
 
 
+@dataclass
 class _TableReader:
-    def __init__(self, file: File, listing: Listing, needed: bool) -> None:
-        self._file = file
-        self._listing = listing
-        self._source = listing.source
-        self._needed = needed
-        self.has_begun = False
+    file: File
+    listing: Listing
+    needed: bool
+    has_begun: bool = False
 
     def read(self, shape: str | None, rows: Rows) -> TableResult:
-        name = self._file.name
+        name = self.file.name
         head = list(itertools.islice(rows, _FIRST_ROWS))
         first = [row for _, row in head]
         columns = list(dict.fromkeys(column for row in first for column in row if column))
@@ -139,31 +158,31 @@ class _TableReader:
             return TableResult(name, remark=lacks if columns else "has no rows")
 
         is_metadata = posixpath.basename(name).lower().startswith("metadata.")
-        layout = "kohya" if column == "image_path" and self._file.suffix == "jsonl" else "table"
+        layout = "kohya" if column == "image_path" and self.file.suffix == "jsonl" else "table"
         layout = shape or ("imagefolder" if is_metadata and layout == "table" else layout)
-        if self._source.layout not in ("auto", layout):
+        if self.listing.source.layout not in ("auto", layout):
             return TableResult(name, remark=f"has the layout `{layout}`")
         lists_urls = all(_is_url(row.get(column)) for row in first)
-        with _open(self._file, self._listing) as (_, again):  # seldom read far
-            rows_again = (row for _, row in itertools.islice(again, self._listing.catalog.max_rows))
-            paths = TablePaths(self._file, self._listing, _texts(rows_again, column))
+        with _open(self.file, self.listing) as (_, again):  # seldom read far
+            rows_again = (row for _, row in itertools.islice(again, self.listing.catalog.max_rows))
+            paths = TablePaths(self.file, self.listing, _texts(rows_again, column))
         found, captioned, missed = self._annotate(itertools.chain(head, rows), column, paths, layout)
         if not found:
-            self._listing.catalog.unskip(f"listed in {name}, ")
+            self.listing.catalog.unskip(f"listed in {name}, ")
             remark = f"leads to no image ({missed}; see `data.images`)" if missed else ""
             return TableResult(name, remark=remark, lists_urls=lists_urls)
         lacks = f"has no captions (it has {listed}; see `data.caption_column`)"
-        return TableResult(name, layout, captioned, remark=lacks if self._needed and not captioned else "")
+        return TableResult(name, layout, captioned, remark=lacks if self.needed and not captioned else "")
 
     def _image_column(self, first: list[Row], columns: list[str]) -> str | None:
-        if self._source.image_column:
-            wanted = column_name(self._source.image_column)
-            if wanted not in columns and caption_columns(columns, self._source) and suggests_captions(self._file.name):
-                remedy = suggest(wanted, columns)
-                raise UsageError(f"data.image_column: {self._file.name} has no column `{wanted}`. {remedy}")
+        name, source = self.file.name, self.listing.source
+        if source.image_column:
+            wanted = column_name(source.image_column)
+            if wanted not in columns and caption_columns(columns, source) and suggests_captions(name):
+                raise UsageError(f"data.image_column: {name} has no column `{wanted}`. {suggest(wanted, columns)}")
             return wanted if wanted in columns else None
         has_urls = {column for column in columns if any(map(_is_url, _texts(first, column)))}
-        others = [c for c in columns if c not in has_urls and not caption_columns([c], self._source)]
+        others = [c for c in columns if c not in has_urls and not caption_columns([c], source)]
         paths = {column: list(map(normalize_path, _texts(first, column))) for column in columns}
 
         def mostly(test: Callable[[str], object]) -> list[str]:
@@ -173,18 +192,18 @@ class _TableReader:
         naming = mostly(lambda path: suffix_of(path) in IMAGE_SUFFIXES)
         # Beside URLs, the names without an ending are img2dataset's keys, and its files have their own captions.
         best = [c for c in usual if c in naming] or naming or usual
-        best = best or ([] if has_urls else mostly(self._listing.catalog.ending_in))
+        best = best or ([] if has_urls else mostly(self.listing.catalog.ending_in))
         fullest = max(best, key=lambda column: sum(map(len, paths[column])), default=None)
         pairs = (pair for column in best for pair in zip(paths[fullest or column], paths[column], strict=False))
         if not all(f"/{whole}".endswith(f"/{end}") for whole, end in pairs):
             names = " and ".join(f"`{column}`" for column in best)
-            raise UsageError(f"data.image_column: {self._file.name} names images in {names}. Name one.")
+            raise UsageError(f"data.image_column: {name} names images in {names}. Name one.")
         return fullest
 
     def _annotate(self, rows: Rows, column: str, paths: TablePaths, layout: str) -> tuple[bool, bool, str]:
         """Annotates the images. Returns whether any was found, whether any has a caption, and the first failure."""
-        name, catalog, source = self._file.name, self._listing.catalog, self._source
-        split = split_of(name, self._listing.patterns)
+        name, catalog, source = self.file.name, self.listing.catalog, self.listing.source
+        split = split_of(name, self.listing.patterns)
         found = captioned = False
         missed = ""
         for where, row in rows:
@@ -202,8 +221,8 @@ class _TableReader:
                 missed = missed or f"{item.source}: {error}"
                 catalog.skip(item)
                 continue
-            self.has_begun = self._needed
-            captions = take_captions(row, source, f"{name}, {where}", needed=self._needed)
+            self.has_begun = self.needed
+            captions = take_captions(row, source, f"{name}, {where}", needed=self.needed)
             if layout == "kohya" and not source.caption_column and (tags := captions_in_cell(row.get("tags"), "utf-8")):
                 captions = [", ".join([caption, *tags]) for caption in captions] or [", ".join(tags)]
             found = True
