@@ -56,8 +56,6 @@ class CommitLost(Event):
 
 
 class Failure(Record):
-    """Describes why a job failed."""
-
     message: str
     kind: FailureKind = "other"
 
@@ -70,8 +68,6 @@ class StageFailed(Event):
 
 
 class PreviewSaved(Event):
-    """A preview has been saved at `location`."""
-
     preview: Preview
     location: str
 

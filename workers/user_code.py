@@ -158,7 +158,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if name not in self.modules:
             return None
         file = self.modules[name].path
-        inside = [str(Path(file).parent)] if Path(file).name == "__init__.py" else None
+        inside = [str(Path(file).parent)] if Path(file).name == _PACKAGE_FILE else None
         return importlib.util.spec_from_file_location(name, file, loader=self, submodule_search_locations=inside)
 
     def exec_module(self, module: ModuleType) -> None:

@@ -1,1 +1,1 @@
-"""The sections of a config, and the code that loads and checks one."""
+"""Defines, loads and validates the config of a run. docs/reference/config.md describes every key."""

@@ -35,15 +35,11 @@ class RawAdditions(Section):
     """Settings that are passed as they are to Slurm, Kubernetes or Ray."""
 
     slurm: Annotated[list[Line], one_or_many] = []
-    """These are more options for sbatch, such as `--qos=high`."""
     kuberay: dict[str, Any] = {}
-    """This is merged into the RayJob."""
     pod: dict[str, Any] = {}
-    """This is merged into the spec of every pod of a RayJob."""
     head_pod: dict[str, Any] = {}
     worker_pod: dict[str, Any] = {}
     ray: dict[str, Any] = {}
-    """This is merged into the Ray job's `runtime_env`."""
 
     @field_validator("slurm")
     @classmethod
@@ -55,36 +51,26 @@ class RawAdditions(Section):
 
 
 class ClusterConfig(Section):
-    """The `cluster` section of a config."""
-
     via: Via | None = None
-    """This is the default of `--via`."""
     name: Line | None = None
-    """This names the job. The default is the last folder of the store."""
     address: Line | None = None
-    """This is the dashboard of a Ray cluster, as in http://127.0.0.1:8265."""
     nodes: Count = 1
     gpus_per_node: Natural | None = None
-    """The default is 1, or 0 with `device: cpu`."""
     cpus_per_node: Count | None = None
     memory_per_node: Annotated[Text, AfterValidator(_memory)] | None = None
     gpu_type: Line | None = None
-    """This is Slurm's name for the GPUs."""
     partition: Line | None = None
     account: Line | None = None
     time: Seconds | None = None
-    """This is the length of one Slurm allocation. The run is requeued until it is done."""
+    """The length of one Slurm allocation. The run is requeued until it is done."""
     setup: Annotated[list[str], one_or_many] = []
-    """A Slurm job first runs these shell lines, such as `module load cuda`."""
     image: Line | None = None
     namespace: Line | None = None
     volumes: dict[Line, Line] = {}
-    """This maps the path at which every pod mounts a Kubernetes volume claim to that claim."""
+    """Maps each mount path in the pods to a Kubernetes volume claim."""
     secrets: Annotated[list[Line], one_or_many] = []
-    """These Kubernetes secrets become the pods' environment. Elsewhere, they name variables to pass on."""
     env: dict[str, Text] = {}
     time_to_save: Seconds = 300
-    """A job gets this long between being told to stop and being killed."""
     wait_for_nodes: Seconds = 600
     """On a cluster that does not autoscale, a stage waits this long for nodes that have left."""
     autoscaling: bool | Literal["auto"] = "auto"

@@ -87,8 +87,6 @@ class DatasetConfig(Plugin):
 
 
 class SourceFile(BaseModel):
-    """The path and the source text of one module."""
-
     path: str
     text: str
 

@@ -52,10 +52,9 @@ class Phase(Section):
     """A part of training that draws only from the examples that match `where`."""
 
     from_step: Natural | None = None
-    """The phase begins once this many steps are done."""
     from_epoch: NonNegative | None = None
     where: dict[str, Bounds] = {}
-    """This gives bounds by column. Without any, the phase draws from all examples."""
+    """The bounds for each column. Without any, the phase draws from all examples."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

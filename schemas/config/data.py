@@ -48,38 +48,25 @@ class Source(Section):
     """Says where examples come from, and how they are read."""
 
     path: RecordedPath | None = None
-    """This is a folder, an archive, a table or a glob, either local or at an fsspec URL."""
     layout: Layout = "auto"
     images: RecordedPath | None = None
-    """A table's paths are relative to this folder or zip file."""
     image_column: Name | None = None
     caption_column: Annotated[list[Name], one_or_many] | None = None
     """Several columns give alternative captions."""
     embeddings: Name | None = None
-    """This names the column, or the extension of the file beside each image, with precomputed text embeddings."""
     captions: Literal["auto", "folders", "filenames"] = "auto"
     caption_lines: Literal["ask", CaptionLines] = "ask"
-    """This says what a caption file of several lines means. `ask` refuses such a file."""
+    """What a caption file of several lines means. `ask` refuses such a file."""
     encoding: str = "utf-8"
-    """Caption files and tables without a byte-order mark are read in this encoding."""
     keep_uncaptioned: bool = False
-    """If this is true, images without a caption get the empty caption instead of being skipped."""
     allow_outside: bool = False
-    """If this is true, a table's paths may lead out of the data's folder."""
     background: tuple[Byte, Byte, Byte] = (255, 255, 255)
-    """This colour shows through transparent pixels."""
     value_range: ValueRange | None = None
-    """This gives black and white in images of more than 8 bits. `per_image` takes each image's lowest and highest."""
     split_by: Literal["content", "path"] = "content"
-    """This decides whether an image falls into the share that is held out."""
     max_unusable: Share = 0.5
-    """Training is refused when a greater share of the images is skipped."""
     min_size: Count | None = None
-    """Images whose shorter side is below this are left out."""
     flip: bool = False
-    """If this is true, half of the images are mirrored from left to right."""
     weight: Positive | None = None
-    """In a list of sources, each is drawn from in proportion to its weight."""
 
     @field_validator("encoding")
     @classmethod
@@ -144,9 +131,9 @@ Validation = Annotated[
 
 class _Mixture(Source):
     sources: list[ListedSource] = []
-    """This replaces `path`. Each entry takes the keys that it leaves out from this section."""
+    """An alternative to `path`. Each entry takes the keys that it leaves out from this section."""
     validation: Validation = 0.02
-    """This is the share of images held out of training, or a separate source, or several by name."""
+    """The share of images held out of training, or a separate source, or several by name."""
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
@@ -169,16 +156,12 @@ class StageData(_Mixture, _Partial):
 
 
 class DataConfig(_Mixture):
-    """The top-level `data` section of a config."""
-
     channels: Literal[1, 3] = 3
     prepared: RecordedPath | None = None
-    """Several runs can share their prepared data in this place. By default, the data go into the store."""
     cache: str | None = None
-    """Each node caches remote prepared data in this folder."""
     cache_size: Size | Literal["auto"] = "auto"
     storage_options: dict[str, Any] = Field(default={}, repr=False)
-    """These apply to the data's URLs, if the store's options do not suit them."""
+    """The options for the data's URLs, if the store's options do not suit them."""
 
     @field_validator("cache")
     @classmethod

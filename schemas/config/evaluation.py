@@ -52,18 +52,14 @@ class EvaluationConfig(Section):
     every: Count = 1
     """A stage is evaluated once in this many rounds, and always in its last round."""
     validation_every: Count | None = None
-    """This replaces `every` for validation, which costs far less than `metrics`."""
+    """Replaces `every` for validation, which costs far less than `metrics`."""
     validation_examples: Count = 512
-    """This many are drawn from each set. A smaller set is drawn again, at other noise levels."""
     psnr_images: Natural = 8
     metrics: Annotated[list[QualityMetric], one_or_many] = []
     samples: Annotated[Count, Field(ge=2)] = 2000
     network: RecordedPath = "facebook/dinov2-small"
-    """This is `inception`, a file of its weights, or the Hub name or folder of a transformers vision model."""
     reference: str = TRAINING_SET
-    """Samples are compared with these real images: `train`, or a validation set."""
     reference_samples: Annotated[Count, Field(ge=2)] | None = None
-    """The default is five times `samples`."""
 
     def intervals(self) -> dict[ScoreKind, int]:
         validation: dict[ScoreKind, int] = {"validation": self.validation_every or self.every}
@@ -79,7 +75,5 @@ class EarlyStopping(Section):
 
     metric: Metric = "validation_loss"
     patience: Count = 5
-    """Training stops after this many evaluations in a row without improvement."""
     min_delta: NonNegative = 0.0
-    """A smaller gain is no improvement."""
     stops: Literal["stage", "run"] = "stage"

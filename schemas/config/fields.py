@@ -15,7 +15,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     derived: ClassVar[tuple[str, ...]] = ()
-    """This names the lists whose defaults follow from other keys."""
+    """The names of the lists whose defaults follow from other keys."""
 
     def with_defaults(self, **values: Any) -> Self:
         """Returns a copy with these values, which still count as left out."""

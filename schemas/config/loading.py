@@ -193,9 +193,8 @@ def _read(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             contents = file.read(_MAX_BYTES + 1)
     except OSError as error:
-        raise UsageError(
-            f"Cannot read the config file {path}: {error.strerror}. `cascade init DATA` writes one."
-        ) from None
+        remedy = "`cascade init DATA` writes one"
+        raise UsageError(f"Cannot read the config file {path}: {error.strerror}. {remedy}.") from None
     if len(contents) > _MAX_BYTES:
         raise UsageError(f"{path} is larger than the limit of 1 MiB for a config. Give the config file, not the data.")
     try:

@@ -78,9 +78,8 @@ def _all_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + name
         for inner in sections_in(field.annotation):
-            if inner in (ListedSource, StageData):  # they repeat the keys of `data`
-                continue
-            yield from _all_keys(inner, "defaults." if name == "stages" else f"{prefix}{name}.")
+            if inner not in (ListedSource, StageData):  # those repeat the keys of `data`
+                yield from _all_keys(inner, "defaults." if name == "stages" else f"{prefix}{name}.")
 
 
 def _unknown_key(location: Location) -> str:

@@ -30,13 +30,9 @@ class TextConfig(Section):
     encoder: RecordedPath | None = "google-t5/t5-small"
     """A T5 model's name on the Hugging Face Hub, or its folder. It is `null` if the data bring embeddings."""
     dim: Count | None = None
-    """The width of the embeddings that the data bring."""
     max_tokens: Count = 77
-    """Captions are padded or cut to this many tokens."""
     lowercase: bool = True
-    """Whether captions are lower-cased, as diffusers' IF pipelines do and imagen-pytorch does not."""
     max_unknown: Share = 0.04
-    """Training is refused if the tokenizer does not know a greater fraction of a source's captions."""
     embeddings: Literal["auto", "cached", "computed"] = "auto"
     """`auto` caches the embeddings if they fit `budget`. A run keeps what it has chosen."""
     budget: Size = 32 * 10**9
@@ -54,18 +50,13 @@ class PreviewConfig(Section):
     """The settings of the sample grids that are saved during training."""
 
     prompts: list[str] = []
-    """The default is a few of the data's captions."""
     count: Count = 16
-    """The number of images from each stage, divided among the prompts. Every prompt gets at least one."""
     every: Count = 1
     """The number of rounds between previews. The last round always has one."""
     real_images: Natural = 4
-    """Each upsampler also enlarges this many real images, which are shown beside the originals."""
 
 
 class WandbConfig(Section):
-    """The settings for logging to Weights & Biases."""
-
     project: str = Field(min_length=1)
     entity: str | None = None
     group: str | None = None
@@ -78,7 +69,6 @@ class Cascade(Section):
     seed: Natural = 0
     device: DeviceChoice = "auto"
     deterministic: bool = False
-    """Whether to use deterministic kernels, which bit-identical weights need on CUDA."""
     data: DataConfig = DataConfig()
     text: TextConfig | None = TextConfig()
     """`null` trains without captions."""
@@ -168,9 +158,8 @@ class Cascade(Section):
         by_stage = [self.sources_of(stage.name) for stage in self.stages_on_data]
         sources = [source for sets in by_stage for source in (*sets.training, *sets.validation.values())]
         if self.text is None and any(source.embeddings for source in sources):
-            raise KeyProblem(
-                "data.embeddings", "cannot be used with `text: null`. Write `text: {encoder: null, dim: N}`."
-            )
+            problem = "cannot be used with `text: null`. Write `text: {encoder: null, dim: N}`."
+            raise KeyProblem("data.embeddings", problem)
         if self.text and self.text.encoder is None and not all(source.embeddings for source in sources):
             raise KeyProblem("text.encoder", "is null, so every source needs `data.embeddings`. Set one of them.")
         if self.text and self.text.encoder is None and self.preview and self.preview.prompts:
@@ -209,13 +198,9 @@ class Config(Cascade):
     """A whole config. It also accepts `defaults`: stage keys that apply to every stage."""
 
     store: str = Field(min_length=1)
-    """A folder or an fsspec URL."""
     storage_options: dict[str, Any] = Field(default={}, repr=False)
-    """These are passed to the store's file system, and never written anywhere."""
     retry_for: Seconds = 180
-    """How long training waits for a store that does not answer."""
     allow_new_data: bool = False
-    """Lets trained stages go on with data that have no images in common with those before."""
     cluster: ClusterConfig = ClusterConfig()
     wandb: WandbConfig | None = None
     shipped_code: str | None = Field(default=None, repr=False)
@@ -232,9 +217,8 @@ class Config(Cascade):
 
     def cascade(self) -> Cascade:
         """Returns the part that a run records. It goes through JSON, so a Python object leaves only its name."""
-        return Cascade.model_validate(
-            self.model_dump(mode="json", include=set(Cascade.model_fields), exclude={"data": UNRECORDED_KEYS})
-        )
+        recorded = self.model_dump(mode="json", include=set(Cascade.model_fields), exclude={"data": UNRECORDED_KEYS})
+        return Cascade.model_validate(recorded)
 
 
 def _check_source(stage: StageConfig, earlier: dict[str, StageConfig]) -> None:
@@ -264,9 +248,8 @@ def _check_order(stages: list[StageConfig]) -> None:
         graphlib.TopologicalSorter(waits).prepare()
     except graphlib.CycleError as error:
         circle = error.args[1][::-1]
-        raise KeyProblem(
-            f"stages.{circle[0]}.after", f"{' waits for '.join(circle)}, so none could begin. Remove one of them."
-        ) from None
+        problem = f"{' waits for '.join(circle)}, so none could begin. Remove one of them."
+        raise KeyProblem(f"stages.{circle[0]}.after", problem) from None
 
 
 def _check_needs(stages: dict[str, StageConfig]) -> None:
@@ -279,11 +262,9 @@ def _check_needs(stages: dict[str, StageConfig]) -> None:
             raise KeyProblem(key, "names the stage itself. Remove that.")
         if not stage.model.runs_user_code and not stage.callbacks and stage.needs.keys() - {stage.upsamples}:
             raise KeyProblem(key, "has no effect on this model. For an order of training, use `after`.")
-        for other in map(stages.__getitem__, stage.needed):
-            if (source := other.init_stage) and source not in before(stage.name):
-                raise KeyProblem(
-                    key, f"'{other.name}' has no weights until '{source}' has finished. Add it to `after`."
-                )
+        for other in stage.needed:
+            if (source := stages[other].init_stage) and source not in before(stage.name):
+                raise KeyProblem(key, f"'{other}' has no weights until '{source}' has finished. Add it to `after`.")
 
 
 def _with_defaults(stage: Any, defaults: dict[str, Any]) -> Any:

@@ -44,24 +44,17 @@ def local_batch_size(batch_size: int, world_size: int) -> int:
 
 
 class OptimizerConfig(Section):
-    """The settings of the optimizer and its learning rate schedule."""
-
     kind: Literal["adamw", "muon", "adafactor"] = "adamw"
     lr: Positive = 1e-4
     """The peak learning rate. It is absolute for Adafactor too. The built-in model's default follows its width."""
     betas: tuple[ShareBelowOne, ShareBelowOne] = (0.9, 0.99)
-    """Adafactor ignores `betas` and `eps`."""
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.0
     clip: Positive | None = 1.0
-    """The gradient is clipped to this global norm, unless it is `null`."""
     warmup_steps: Natural = 100
     schedule: Literal["constant", "cosine", "inverse_sqrt", "step"] = "constant"
-    """The schedule after the warm-up. `cosine` reaches `min_lr` at the stage's last step."""
     min_lr: NonNegative = 0.0
-    """No schedule decays below this."""
     milestones: list[Count] = []
-    """With `schedule: step`, the rate is multiplied by `gamma` after each of these steps."""
     gamma: Positive = 0.1
 
     @model_validator(mode="after")
@@ -92,26 +85,17 @@ class EmaConfig(Section):
     every: Count = 1
     """The number of steps between updates."""
     warmup: bool = True
-    """Whether the decay starts low and grows, so that early samples are already good."""
 
 
 class DiffusionConfig(Section):
-    """The settings of the diffusion training objective."""
-
     objective: str = "ddpm"
-    """How images are noised, and what the network learns to predict from them."""
     prediction: Literal["v", "epsilon"] = "v"
     schedule: Literal["cosine", "linear"] = "cosine"
     min_snr_gamma: Positive | None = None
-    """The gamma of Min-SNR loss weighting, for which 5 is usual."""
     caption_dropout: Share = 0.1
-    """The fraction of examples that are trained without their caption, which guidance needs."""
     max_noise_level: NoiseLevel = 300
-    """An upsampler's input is noised to a random timestep up to this one."""
     redraw_share: Share = 0.0
-    """The fraction of an upsampler's inputs that the stage before it has noised and denoised."""
     redraw_level: Annotated[NoiseLevel, Field(ge=1)] = 300
-    """Those inputs are noised to a random timestep up to this one."""
     redraw_steps: Annotated[Count, Field(le=MAX_SAMPLING_STEPS)] = 2
 
     @field_validator("objective")
@@ -128,9 +112,7 @@ class SamplingConfig(Section):
     sampler: Sampler = "dpm++"
     steps: Annotated[Count, Field(le=MAX_SAMPLING_STEPS)] = 25
     guidance: NonNegative = 3.0
-    """The weight of classifier-free guidance. 1 turns it off, and halves the cost."""
     noise_level: NoiseLevel = 50
-    """The timestep to which an upsampler's input is noised, capped at `diffusion.max_noise_level`."""
     thresholding: bool = True
     """Whether to use dynamic thresholding, which keeps strongly guided samples from saturating."""
 
@@ -143,7 +125,6 @@ class KeepConfig(Section):
     every: Count | None = None
     """The checkpoint that ends every n-th round is also kept."""
     best: Metric | None = None
-    """The metric that chooses the best checkpoint. The default is that of `early_stopping`, or the validation loss."""
 
 
 class InitFrom(Section):
@@ -162,12 +143,9 @@ class StageConfig(Section):
     image_size: Natural = 0
     """It is 0 for a stage without images."""
     upsamples: str | None = None
-    """The stage whose images this one enlarges. The default is the last earlier stage of its kind."""
     crop_size: Count | None = None
-    """An upsampler trains on random crops of this size. It still samples whole images."""
     data: StageData | None = None
     dataset: Annotated[DatasetConfig | None, target_shorthand] = None
-    """A map-style dataset of the user's, which replaces the run's data."""
     curriculum: Curriculum = []
     model: Model = UNetConfig()
     callbacks: list[Annotated[Plugin, target_shorthand]] = []
@@ -175,40 +153,25 @@ class StageConfig(Section):
     """The other stages that this one uses frozen, and which of their weights it gets."""
     steps: Count | None = None
     epochs: Positive | None = None
-    """The stage's length in epochs, as an alternative to `steps`."""
     steps_per_job: Count | None = None
-    """The number of steps between checkpoints. The default is 1000."""
     epochs_per_job: Positive | None = None
     batch_size: Count = 32
     """The number of examples in a step, over all workers."""
     save_every: Seconds | None = 900
-    """A checkpoint is also saved this often, even in the middle of a job."""
     init_from: InitFrom | None = None
-    """The weights that a stage without any checkpoint starts from."""
     micro_batch_size: Count | Literal["auto"] | None = None
-    """The largest number of examples in one forward pass on one worker. Gradients are accumulated."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     gradient_checkpointing: bool = False
     compile: bool = False
-    """Whether to train through `torch.compile`."""
     devices: Count | Literal["auto"] = "auto"
-    """The number of GPUs, or of CPU processes if there are no GPUs."""
     gpu_type: Annotated[str, Field(min_length=1)] | None = None
-    """Ray's name for the GPUs that the stage must run on, such as `A100`."""
     resources: dict[str, Positive] = {}
-    """Each worker also reserves these Ray resources."""
     shard_optimizer: bool = False
-    """Whether the optimizer's state and the EMA are divided among the workers."""
     threads: Count | Literal["auto"] = "auto"
-    """The number of CPU threads of each worker."""
     after: Annotated[list[str], one_or_many] = []
-    """These stages must finish before this one begins."""
     retries: Natural = 5
-    """How many times in a row the stage is restarted after losing its workers."""
     watchdog: Seconds | None = 1800
-    """Workers that report nothing for this long are treated as hung."""
     max_skipped_steps: Count = 25
-    """The stage fails after this many steps in a row with a non-finite loss or gradient."""
     optimizer: OptimizerConfig = OptimizerConfig()
     ema: EmaConfig | None = EmaConfig()
     diffusion: DiffusionConfig = DiffusionConfig()
@@ -316,8 +279,6 @@ class StageConfig(Section):
 
     def deciding_metrics(self) -> dict[str, str]:
         """Returns the metrics that early stopping and `keep.best` act on, by config key."""
-        named = {
-            "early_stopping.metric": self.early_stopping and self.early_stopping.metric,
-            "keep.best": self.keep.best,
-        }
+        stopping = self.early_stopping
+        named = {"early_stopping.metric": stopping and stopping.metric, "keep.best": self.keep.best}
         return {key: metric for key, metric in named.items() if metric and metric != TRAINING_LOSS}

@@ -42,8 +42,7 @@ def migrate_start(record: dict[str, Any]) -> dict[str, Any]:
     """Returns a stored start as this release would have written it."""
     for key, value in VALUES_BEFORE_A_KEY_EXISTED.items():
         _fill(record.get("config"), key.split("."), value)
-    for old, new in _MOVED_MODULES.items():
-        _move_targets(record.get("config"), f"{old}:", f"{new}:")
+    _move_targets(record.get("config"))
     # 0.1.0 recorded a token before a URL's @. It is not shown again, or copied into a later start.
     return dict(_without_secrets(record))
 
@@ -57,22 +56,21 @@ def without_newer_keys(stage: dict[str, Any], prefix: str = "stages.") -> dict[s
     }
 
 
-def _move_targets(value: Any, old: str, new: str) -> None:
+def _move_targets(value: Any) -> None:
     if isinstance(value, list):
         for item in value:
-            _move_targets(item, old, new)
+            _move_targets(item)
     elif isinstance(value, dict):
-        if str(value.get("target")).startswith(old):
-            value["target"] = new + value["target"].removeprefix(old)
-        _move_targets([value.get(key) for key in ("stages", "model", "callbacks")], old, new)
+        module, _, name = str(value.get("target")).rpartition(":")
+        if module in _MOVED_MODULES:
+            value["target"] = f"{_MOVED_MODULES[module]}:{name}"
+        _move_targets([value.get(key) for key in ("stages", "model", "callbacks")])
 
 
 def _without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
         # Options are passed to the user's code as they are, and prompts are no URLs to open.
-        return {
-            name: item if name in ("options", "prompts") else _without_secrets(item) for name, item in value.items()
-        }
+        return {key: item if key in ("options", "prompts") else _without_secrets(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_without_secrets, value))
     return without_url_secrets(value) if isinstance(value, str) else value
@@ -99,10 +97,10 @@ def with_recorded_defaults(
     kept: dict[str, Any] = {}
     if trained:
         _inherit(config, recorded, raw, "", kept)
+    before = {stage.name: stage for stage in recorded.stages if stage.name in trained}
     for stage, section in zip(config.stages, raw["stages"], strict=True):
-        for before in recorded.stages:
-            if before.name == stage.name and stage.name in trained:
-                _inherit(stage, before, section, f"stages.{stage.name}.", kept)
+        if stage.name in before:
+            _inherit(stage, before[stage.name], section, f"stages.{stage.name}.", kept)
     if not kept:
         return config, kept
     try:

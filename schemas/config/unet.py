@@ -23,17 +23,13 @@ class UNetConfig(BackboneConfig):
 
     kind: Literal["unet"] = "unet"
     preset: PresetName | None = None
-    """It fills in every key below that is left out. The default is `small`, unless `dims` is given."""
     dims: list[Count] = []
     """The number of channels at each level, from full resolution down. Each further level halves the image."""
     attention: list[bool] = []
-    """Which levels have attention. The middle block always has it."""
     layers: Count | list[Count] = 1
-    """The number of residual blocks in every level, or a list with a number for each level."""
     self_attention: bool = True
     """With `false`, attention looks at the text alone, so its cost is linear in the pixels."""
     head_dim: Count = 32
-    """The width of an attention head. It is lowered if need be, to divide every level that has attention."""
     dropout: ShareBelowOne = 0.0
 
     def resolved(self, stage: "StageConfig") -> Self:
@@ -89,10 +85,8 @@ class UNetConfig(BackboneConfig):
 
     def check_without_text(self, key: str) -> None:
         if not self.self_attention:
-            raise KeyProblem(
-                f"{key}.self_attention",
-                "is false, which leaves nothing to attend to with `text: null`. Set it to true.",
-            )
+            problem = "is false, which leaves nothing to attend to with `text: null`. Set it to true."
+            raise KeyProblem(f"{key}.self_attention", problem)
 
     def warnings(self, stage: "StageConfig") -> list[str]:
         # A stage that trains on crops still samples whole images.
@@ -175,12 +169,7 @@ _IMAGEN_UPSAMPLER = {
     "head_dim": 128,
 }
 _FIXED_PRESETS: dict[str, dict[str, Any]] = {
-    "imagen-64": {
-        "dims": [512, 1024, 1536, 2048],
-        "layers": 3,
-        "attention": [False, True, True, True],
-        "head_dim": 64,
-    },
+    "imagen-64": {"dims": [512, 1024, 1536, 2048], "layers": 3, "attention": [False, True, True, True], "head_dim": 64},
     "imagen-256": _IMAGEN_UPSAMPLER,
     "imagen-1024": _IMAGEN_UPSAMPLER | {"self_attention": False},
 }

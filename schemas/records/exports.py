@@ -26,8 +26,6 @@ class Conventions(Record):
 
 
 class ExportedFile(Record):
-    """The manifest's entry for one file."""
-
     run: str
     sha256: list[str]
     """It includes the checksum of the file that this one replaced, in case the export was killed in between."""

@@ -41,7 +41,7 @@ class CellShard(Shard):
     offsets_at: int
     cells_at: int
     cell_size: int | None
-    """This is set if all cells have the same size, so that the offsets need not be read."""
+    """It is set if all cells have the same size, so that the offsets need not be read."""
 
 
 class TextTable(Record):
@@ -94,7 +94,7 @@ class UnknownText(Record):
     """Statistics on the characters in captions that the encoder's tokenizer does not know."""
 
     share: float
-    """This is the fraction of a caption's characters that are unknown, averaged over the examples."""
+    """The fraction of a caption's characters that are unknown, averaged over the examples."""
     captions: int
     """This many captions have an unknown character. The worst is `example`, which loses the characters in `lost`."""
     example: str

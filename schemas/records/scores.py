@@ -17,14 +17,14 @@ class Standing(Record):
     best_step: int
     best_value: float
     mark: float
-    """This is the value at the last improvement that counted for early stopping."""
+    """The value at the last improvement that counted for early stopping."""
     waited: int
-    """This counts the evaluations since then, and is compared with `patience`."""
+    """The number of evaluations since then, which is compared with `patience`."""
     gain_step: int | None = None
     gain_value: float | None = None
-    """This is the last score that beat the previous `gain_value` by the share `CLEAR_GAIN`."""
+    """The last score that beat the previous `gain_value` by the share `CLEAR_GAIN`."""
     since_gain: int = 0
-    """This counts the evaluations since `gain_step`."""
+    """The number of evaluations since `gain_step`."""
 
 
 class Figure(Record):
@@ -32,13 +32,13 @@ class Figure(Record):
 
     name: str
     data: str
-    """This names the validation set, or is `train`."""
+    """The name of the validation set, or `train`."""
     value: float | None
-    """This is None if the value was not finite."""
+    """It is None if the value was not finite."""
     count: int
-    """This is the number of examples or samples behind the value."""
+    """The number of examples or samples behind the value."""
     error: float | None = None
-    """This is the standard error."""
+    """The standard error."""
     network: str | None = None
     reference_count: int | None = None
 
@@ -47,7 +47,7 @@ class Score(Figure):
     """A measured value that can be ranked against those of other checkpoints."""
 
     basis: str = ""
-    """This is a digest of the data and settings behind the value. Only scores with the same basis are compared."""
+    """A digest of the data and settings behind the value. Only scores with the same basis are compared."""
     standing: Standing | None = None
 
     def ranked(
@@ -98,7 +98,7 @@ class Evaluation(Record):
     kind: ScoreKind
     scores: list[Score]
     inputs: dict[str, VersionId] = {}
-    """These are the checkpoints of the earlier stages that the cascade's scores used."""
+    """The checkpoints of the earlier stages that the cascade's scores used."""
     start: int
     started: float
     finished: float

@@ -22,8 +22,9 @@ def resolve_encoder(text: TextConfig, known: Encoder | None = None) -> Encoder:
     if text.encoder is None:
         return Encoder(source="", revision=f"own-{text.dim}", dim=text.dim or 0, max_tokens=text.max_tokens)
     folder = Path(text.encoder)
+    settings = text.model_dump(include={"max_tokens", "lowercase"})
     if known and known.source == text.encoder and not folder.is_dir():
-        return known.model_copy(update={"max_tokens": text.max_tokens, "lowercase": text.lowercase})
+        return known.model_copy(update=settings)
     config_file = folder / "config.json" if folder.is_dir() else _download_config(text.encoder)
     try:
         config = json.loads(config_file.read_bytes())
@@ -32,14 +33,9 @@ def resolve_encoder(text: TextConfig, known: Encoder | None = None) -> Encoder:
         raise UsageError(f"text.encoder: {text.encoder} has no readable config.json. {_REMEDY}") from None
     if model_type not in T5_CLASSES:
         raise UsageError(f"text.encoder: {text.encoder} is a '{model_type}' model. {_REMEDY}")
-    return Encoder(
-        source=text.encoder,
-        # The Hub's cache names a snapshot's folder after its commit.
-        revision=folder_digest(folder) if folder.is_dir() else config_file.parent.name,
-        dim=config["d_model"],
-        max_tokens=text.max_tokens,
-        lowercase=text.lowercase,
-    )
+    # The Hub's cache names a snapshot's folder after its commit.
+    revision = folder_digest(folder) if folder.is_dir() else config_file.parent.name
+    return Encoder(source=text.encoder, revision=revision, dim=config["d_model"], **settings)
 
 
 def _download_config(name: str) -> Path:

@@ -25,6 +25,9 @@ from workers.sampling.sample import LoadedStage, inference_batch_size
 _NOISE_BAND = 200
 _MIN_SQUARED_ERROR = 1e-10
 
+CustomScores = dict[str, tuple[float, int]]
+"""Maps the name of each score of one batch to its sum and its number of terms."""
+
 
 class ExampleLoss(NamedTuple):
     """The losses of one example at one timestep."""
@@ -44,7 +47,7 @@ class LocalResults:
 
     losses: list[ExampleLoss] = field(default_factory=list)
     psnr: list[tuple[float, float, float]] = field(default_factory=list)
-    custom: list[dict[str, tuple[float, int]]] = field(default_factory=list)
+    custom: list[CustomScores] = field(default_factory=list)
 
 
 def measure(context: EvalContext, stage: LoadedStage, examples: EvalSet) -> LocalResults:
@@ -148,10 +151,6 @@ def _standard_error(values: Sequence[tuple[tuple[int, int], float]]) -> float | 
         by_example[example].append(value)
     means = [_mean(group) for group in by_example.values()]
     return statistics.stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None
-
-
-CustomScores = dict[str, tuple[float, int]]
-"""Maps the name of each score of one batch to its sum and its number of terms."""
 
 
 def validate(context: EvalContext, stage: LoadedStage, examples: EvalSet) -> list[CustomScores]:

@@ -70,7 +70,6 @@ class Evaluator:
     def run(self, job: EvaluateJob, spec: StageSpec) -> Evaluation | None:
         """Returns the stored evaluation on rank 0, which also raises the failure of any rank. The others get None."""
         started = time.time()
-        stage = self._store.stage(spec.name)
         try:
             (earlier,) = self._gather(job, lambda: self._begin(job))
             result = self._measure(job, spec, job.version, earlier)
@@ -93,7 +92,7 @@ class Evaluator:
             finished=time.time(),
             workers=result.workers,
         )
-        return stage.add_evaluation(evaluation)
+        return self._store.stage(spec.name).add_evaluation(evaluation)
 
     def _gather(self, job: EvaluateJob, compute: Callable[[], T], ranks: int = 1) -> list[T]:
         """Calls `compute` on the first `ranks` ranks. Every rank gets all results, or raises the first failure."""
@@ -114,10 +113,8 @@ class Evaluator:
 
     def _begin(self, job: EvaluateJob) -> _Weights:
         """Counts the attempt, and chooses the earlier stages' checkpoints once, since they may publish meanwhile."""
-        if (
-            self._store.stage(job.version.stage).record_attempt(job.version.id, job.kind, job.start.number)
-            > MAX_ATTEMPTS
-        ):
+        attempts = self._store.stage(job.version.stage).record_attempt(job.version.id, job.kind, job.start.number)
+        if attempts > MAX_ATTEMPTS:
             raise RunError(
                 f"{MAX_ATTEMPTS} starts have not finished it. If it outlasts a start, lower `evaluation.samples`. "
                 "Run `cascade eval` to get its scores."
@@ -179,16 +176,11 @@ class Evaluator:
         counts = settings is None or settings.is_due(job.kind, version.round or 0)
         goals = {name: "max" if name in HIGHER_IS_BETTER else "min" for name in RANKED}
         goals |= make_stage(spec).goals
-        return [
-            score.ranked(
-                version.id,
-                version.step,
-                find_score(before, f"{score.name}/{score.data}"),
-                stopping.min_delta if stopping and score is watched else 0,
-                counts=counts,
-                higher_is_better=goals[score.name] == "max",
-            )
-            if score.name in goals
-            else score
-            for score in scores
-        ]
+
+        def ranked(score: Score) -> Score:
+            old = find_score(before, f"{score.name}/{score.data}")
+            min_delta = stopping.min_delta if stopping and score is watched else 0
+            rises = goals[score.name] == "max"
+            return score.ranked(version.id, version.step, old, min_delta, counts=counts, higher_is_better=rises)
+
+        return [ranked(score) if score.name in goals else score for score in scores]

@@ -60,7 +60,7 @@ def make_preview(
         with stage.on_device(device):
             if has_input:
                 source = samples[config.upsamples].images if config.upsamples else None
-                samples[config.name] = sample_stage(stage, request, source)
+                samples[config.name] = sample_stage(stage, request, list(request.images()), source)
             if has_real:
                 examples = loader_cache.eval_set(spec, loader_cache.validation_sets(spec)[0])
                 grids.append(_on_real_images(stage, examples, settings.real_images))

@@ -88,9 +88,8 @@ class _SmokeTest:
 
     def validate_and_sample(self, position: Position, snapshot: Snapshot) -> None:
         spec = self._spec
-        stage = LoadedStage(
-            spec, snapshot[position.blob_to_sample(snapshot)], position.step, self._needed, lambda: None
-        )
+        weights = snapshot[position.blob_to_sample(snapshot)]
+        stage = LoadedStage(spec, weights, position.step, self._needed, lambda: None)
         with stage.on_device(self._group.device):
             for name in self._loaders.validation_sets(spec):
                 examples = self._loaders.eval_set(spec, name)

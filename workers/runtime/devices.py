@@ -52,18 +52,14 @@ def gpu_problem() -> str | None:
 def _gpu_without_kernels() -> str | None:
     if torch.version.cuda is None:  # ROCm names its architectures in another way
         return None
-    built = [
-        (kind, divmod(int(number), 10))
-        for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
-    ]
+    architectures = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    built = [(kind, divmod(int(number), 10)) for kind, number in architectures]
     if not built:
         return None
     for number in range(torch.cuda.device_count()):
-        capability = torch.cuda.get_device_capability(number)
+        gpu = torch.cuda.get_device_capability(number)
         # Machine code runs within its major version, and PTX on anything later.
-        if not any(
-            version <= capability and (kind == "compute" or version[0] == capability[0]) for kind, version in built
-        ):
+        if not any(version <= gpu and (kind == "compute" or version[0] == gpu[0]) for kind, version in built):
             return str(torch.cuda.get_device_name(number))
     return None
 
@@ -82,13 +78,9 @@ def local_device_kind(choice: DeviceChoice) -> DeviceKind:
         raise UsageError(
             f"device: this machine has a GPU, but {problem}. To use the CPU, set `device: cpu` or --device cpu."
         )
-    present: dict[DeviceKind, bool] = {
-        "cuda": torch.cuda.is_available(),
-        "mps": torch.backends.mps.is_available(),
-        "cpu": True,
-    }
+    present: dict[DeviceKind, bool] = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     if choice == "auto":
-        return next(kind for kind, is_present in present.items() if is_present)
+        return next((kind for kind, is_present in present.items() if is_present), "cpu")
     if not present[choice]:
         raise UsageError(
             f"device: '{choice}' was asked for, but torch {torch.__version__} finds no such device here. "

@@ -7,6 +7,9 @@ import torch
 from schemas.errors import CascadeError, Diverged, StoreError, UsageError
 from schemas.events import Failure
 from schemas.jobs import EvaluateJob, Job, PreviewJob
+from schemas.records.run import FailureKind
+
+_KINDS: dict[type, FailureKind] = {StoreError: "store", UsageError: "input", Diverged: "diverged"}
 
 
 class CollectiveError(Exception):
@@ -36,14 +39,9 @@ def _is_compile_error(error: BaseException) -> bool:
 
 
 def describe_failure(error: BaseException, job: Job | None = None) -> Failure:
-    if isinstance(error, StoreError):
-        return Failure(message=str(error), kind="store")
-    if isinstance(error, UsageError):
-        return Failure(message=str(error), kind="input")
-    if isinstance(error, Diverged):
-        return Failure(message=str(error), kind="diverged")
     if isinstance(error, CascadeError):
-        return Failure(message=str(error))
+        kind = next((kind for error_type, kind in _KINDS.items() if isinstance(error, error_type)), "other")
+        return Failure(message=str(error), kind=kind)
     if is_out_of_memory(error) and isinstance(job, PreviewJob):
         return Failure(message="it ran out of memory. Lower `preview.count`, or set `preview: null`.")
     if is_out_of_memory(error) and isinstance(job, EvaluateJob):

@@ -151,6 +151,14 @@ class SampleRequest:
     """These keys of `sampling` replace those of every stage."""
     weights: Mapping[str, CheckpointChoice] = field(default_factory=dict)
 
+    def images(self) -> Iterator[tuple[int, int]]:
+        """Yields each image's row in `embeddings`, and its number among the images of its prompt, counted from 1."""
+        counts = Counter[str]()
+        for row, prompt in enumerate(self.prompts, start=1):
+            for _ in range(self.per_prompt):
+                counts[prompt] += 1
+                yield row, counts[prompt]
+
 
 @dataclass(frozen=True)
 class StageSamples:
@@ -173,15 +181,6 @@ def as_input(picture: Image.Image) -> Tensor:
     return to_unit_range(torch.from_numpy(np.array(picture)).reshape(1, picture.height, picture.width, -1))
 
 
-def _requested_images(request: SampleRequest) -> Iterator[tuple[int, int]]:
-    """Yields each image's row in `embeddings`, and its number among the images of its prompt, counted from 1."""
-    counts = Counter[str]()
-    for row, prompt in enumerate(request.prompts, start=1):
-        for _ in range(request.per_prompt):
-            counts[prompt] += 1
-            yield row, counts[prompt]
-
-
 def sample_in_batches(
     store: RunStore,
     specs: Sequence[StageSpec],
@@ -197,22 +196,18 @@ def sample_in_batches(
     unit = math.lcm(*map(inference_batch_size, sizes))
     size = unit * max(min(_MAX_BATCH_PIXELS // max(*sizes, 1) ** 2, _MAX_BATCH_SIZE) // unit, 1)
 
-    wanted = _requested_images(request)
+    wanted = request.images()
     while batch := list(itertools.islice(wanted, size)):
         images = None if first_input is None else first_input.expand(len(batch), -1, -1, -1)
         samples = {}
         for stage in stages:
             with stage.on_device(device):
-                samples[stage.config.name] = _sample(stage, request, batch, images)
+                samples[stage.config.name] = sample_stage(stage, request, batch, images)
             images = samples[stage.config.name].images
         yield samples
 
 
-def sample_stage(stage: TrainedStage, request: SampleRequest, low_resolution: Tensor | None) -> StageSamples:
-    return _sample(stage, request, list(_requested_images(request)), low_resolution)
-
-
-def _sample(
+def sample_stage(
     stage: TrainedStage, request: SampleRequest, batch: list[tuple[int, int]], low_resolution: Tensor | None
 ) -> StageSamples:
     rows = [row for row, _ in batch]

@@ -63,11 +63,8 @@ class ForeignCheckpoint:
             ema = _subtree(contents.get("ema"), f"{index}.ema_model.")
             optimizer, scaler = contents.get(f"optim{index}"), contents.get(f"scaler{index}")
         else:
-            step, weights, ema = (
-                contents["step"],
-                dict(contents["model"]),
-                _subtree(contents.get("ema"), "ema_model."),
-            )
+            step, weights = contents["step"], dict(contents["model"])
+            ema = _subtree(contents.get("ema"), "ema_model.")
             optimizer, scaler = contents.get("opt"), contents.get("scaler")
         return SavedModel(int(step), weights, ema, optimizer, scaler or None)
 

@@ -30,12 +30,8 @@ class InitialWeights:
         self._run = run
         if source.path:
             path = Path(source.path)
-            files = (
-                path,
-                path / _IN_PIPELINE,
-                path / f"{self._source}.safetensors",
-                path / self._source / _IN_PIPELINE,
-            )
+            name = self._source
+            files = (path, path / _IN_PIPELINE, path / f"{name}.safetensors", path / name / _IN_PIPELINE)
             self._file = next((file for file in files if file.is_file()), None)
             same_protocol = source.path.partition("://")[0] == run.location.partition("://")[0]
             self._run = RunStore.at(source.path, run.options if same_protocol else {})
@@ -101,9 +97,9 @@ class InitialWeights:
             )
         trained = [stage.name for stage in start.config.stages if self._run.stage(stage.name).latest()]
         if self._source not in trained:
-            remedy = (
-                f"Name one in `init_from.stage`. {suggest(self._source, trained)}" if trained else "Train it first."
-            )
+            remedy = "Train it first."
+            if trained:
+                remedy = f"Name one in `init_from.stage`. {suggest(self._source, trained)}"
             raise UsageError(f"{self.key}: {self.location} has no trained stage '{self._source}'. {remedy}")
         if (latest := self._run.stage(self._source).latest()) and latest.blow_up:
             raise UsageError(
