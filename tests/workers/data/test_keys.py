@@ -38,7 +38,7 @@ UNITS = [
 
 
 def test_a_run_of_the_first_release_keeps_its_key():
-    config = load_config(CONFIG, VALUES_BEFORE_A_KEY_EXISTED)
+    config = load_config(CONFIG, {k.replace("stages.", "defaults."): v for k, v in VALUES_BEFORE_A_KEY_EXISTED.items()})
     found = [DataPlan(config.cascade(), WorkerConfig.of(config), ENCODER, reading=r).key for r in ("splits", "test")]
     assert found == ["aa26fa80a9188c9e792320f733f1180d", "94ac321a90889ba6b2adb16f503e7e40"]
 
