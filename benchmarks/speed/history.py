@@ -51,7 +51,7 @@ def _status(config: Config) -> float:
 
 def _resume(config: Config) -> float:
     def find() -> None:
-        run = Preflight(load_config(config), None, print)
+        run = Preflight(load_config(config), None)
         with run.data:
             run.is_complete()
 

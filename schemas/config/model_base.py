@@ -71,7 +71,9 @@ class ModelConfig(Section):
     def resolved(self, stage: "StageConfig") -> Self:
         """Returns the section with its presets filled in. Raises `KeyProblem` if it does not suit the stage."""
         if stage.crop_size and stage.upsamples is None:
-            raise KeyProblem("crop_size", "is for upsamplers; a base stage must see whole images. Remove it.")
+            raise KeyProblem(
+                "crop_size", "is for upsamplers; a base stage must see whole images. Remove it, or set `upsamples`."
+            )
         return self
 
     def check_without_text(self, key: str) -> None:
