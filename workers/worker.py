@@ -82,7 +82,7 @@ def forwarding_messages(link: DriverLink, group: ProcessGroup) -> AbstractContex
 
 
 class _Worker:
-    """Holds what lasts from job to job. All of a worker's jobs belong to one start."""
+    """Holds what lasts from job to job. All of a worker's jobs come from the same `train` command."""
 
     def __init__(self, config: WorkerConfig, group: ProcessGroup, link: DriverLink) -> None:
         self._store = RunStore.at(config.store, config.storage_options, retry_for=config.retry_for)

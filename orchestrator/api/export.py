@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,10 +47,7 @@ def export_run(
         code = trusted_code(start, config, trust_code=trust_code)
         specs = [StageSpec(start, name, code) for name in names]
         _check_have_pipelines(specs)
-    folder.mkdir(parents=True, exist_ok=True)
-    # Write to a temporary folder first, so that a failure leaves an earlier export intact.
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as temporary:
-        staged = Path(temporary)
+    with _staging_folder(folder) as staged:
         if format == "diffusers":
             _write_pipelines(store, specs, choices, config, staged)
             files = [_StagedFile(name, Path(name), path) for name in names for path in (staged / name).rglob("*")]
@@ -62,6 +60,19 @@ def export_run(
         if stage.name not in names:
             logger.warning(f"Left out '{stage.name}', which is not trained yet.")
     return [folder / (name if format == "diffusers" else f"{name}.safetensors") for name in names]
+
+
+@contextlib.contextmanager
+def _staging_folder(folder: Path) -> Iterator[Path]:
+    """Yields a temporary folder inside `folder`, so that a failure leaves an earlier export, or nothing."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as temporary:
+            yield Path(temporary)
+    finally:
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
 
 
 class _StagedFile(NamedTuple):

@@ -192,6 +192,8 @@ def _log_stages(preflight: Preflight, start: Start, tracker: StageTracker) -> No
     for stage in tracker.all.values():
         size = f"{pixels} px, " if (pixels := start.config.stage(stage.name).image_size) else ""
         steps = f"from step {stage.committed:,} of {stage.plan.steps:,}"
+        if stage.finished:
+            steps = f"finished at step {stage.committed:,}"
         workers = f"{counted(stage.plan.devices, 'worker')} with {counted(stage.plan.threads, 'thread')}"
         after = "".join(f", after '{name}'" for name in stage.after)
         logger.info(f"Stage '{stage.name}': {size}{steps}, {workers}{after}")

@@ -167,6 +167,6 @@ def _print_phases(run_plan: "Plan") -> None:
         stages = ", ".join(f"{name} on {counted(workers, unit)}" for name, workers in phase.workers.items())
         how = "" if len(phase.workers) == 1 else ", in turns" if phase.in_turns else ", at once"
         length = duration(phase.seconds) if run_plan.measured else f"{phase.seconds / total:.0%} of the time"
-        say(f"{number}. {stages}{how}: {length}, to the end of {' and '.join(phase.finishing)}")
+        say(f"{number}. {stages}{how}: {length}, after which {' and '.join(phase.finishing)} will be done")
     if run_plan.phases and not run_plan.measured:
         say("The shares are estimated from the models' FLOPs. Training measures them, and corrects `devices: auto`.")

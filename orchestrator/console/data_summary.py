@@ -20,7 +20,7 @@ def describe_source(summary: Summary) -> None:
         counts.append(f"{summary.test:,} more in a test split")
     if summary.uncaptioned:
         counts.append(f"{summary.uncaptioned:,} without a caption")
-    logger.info(f"Data: {', '.join(counts)}, in {summary.path} ({summary.layout})")
+    logger.info(f"Data: {', '.join(counts)}, in {summary.path} (layout: {summary.layout})")
     for note in summary.notes:
         logger.info(f"  {note}")
     if summary.skipped:

@@ -14,7 +14,7 @@ from orchestrator.scheduler.state import Group
 from schemas import events
 from schemas.errors import RunError
 from schemas.events import Event
-from schemas.jobs import Job
+from schemas.jobs import Job, TrainJob
 
 _POLL_SECONDS = 0.2
 _REMINDER_SECONDS = 60
@@ -181,7 +181,8 @@ class WorkerGroups:
             return events.GroupBroken(cause=f"{cause} (see `watchdog`)" if group.ready else cause)
         if not group.ready and before // _REMINDER_SECONDS < group.silent_seconds // _REMINDER_SECONDS:
             need = counted(group.shape.slots, self.backend.resources.unit)
-            return events.Notice(text=f"Still waiting for a group of workers to start on {need}.")
+            whose = f"the workers of '{group.job.stage}'" if isinstance(group.job, TrainJob) else "a group of workers"
+            return events.Notice(text=f"Still waiting for {whose} to start on {need}.")
         return None
 
     def _shut_down(self) -> None:

@@ -231,7 +231,7 @@ def _getting_worse(evidence: Evidence) -> str | None:
 
 def _untrained(evidence: Evidence) -> str | None:
     if not evidence.recent:
-        return "is untrained: it has published 0 steps."
+        return "is untrained: it has no checkpoint yet."
     loss, untrained = evidence.value("validation_loss"), evidence.value("untrained_loss")
     if not loss or not untrained or loss < _UNTRAINED_SHARE * untrained:
         return None
@@ -242,7 +242,7 @@ def _untrained(evidence: Evidence) -> str | None:
     elif remedy is None and _stalled(evidence):
         remedy = "It is not improving either. Check its images with `cascade data`, or try a larger `model`."
     return (
-        f"is untrained: its validation loss is {loss:.4g}, {loss / untrained:.0%} of the {untrained:.4g} of "
+        f"is undertrained: its validation loss is {loss:.4g}, {loss / untrained:.0%} of the {untrained:.4g} of "
         f"a model without any training, so expect noise from it. {remedy or 'Train it longer.'}"
     )
 
@@ -271,7 +271,7 @@ def _ignoring_captions(evidence: Evidence) -> str | None:
         return None
     return (
         f"is ignoring its captions: shuffling them changes its loss by {gap.value:+.2%} (± {gap.error:.2%}, over "
-        f"{gap.count:,} draws). Check with `cascade data` that they describe their images; if so, train it longer."
+        f"{gap.count:,} examples). Check with `cascade data` that they describe their images; if so, train it longer."
     )
 
 

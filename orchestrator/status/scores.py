@@ -39,7 +39,7 @@ class StageScore(Figure):
         """Describes the examples on which the score was measured."""
         if self.network:
             return f"{self.count:,} samples against {self.reference_count:,} of {self.data}, {self.network}"
-        return f"{self.count:,} {'images' if self.name.startswith('psnr') else 'draws'} of {self.data}"
+        return f"{self.count:,} {'images' if self.name.startswith('psnr') else 'examples'} of {self.data}"
 
 
 def stage_scores(

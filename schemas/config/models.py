@@ -115,7 +115,7 @@ class Inherited(Section):
 
 
 class CustomModel(Plugin, ModelConfig):
-    """A `Stage` of the user's own. A subclass of `DiffusionStage` gives the answers of its backbone."""
+    """A `Stage` of the user's own. For a subclass of `DiffusionStage`, defaults and checks are its backbone's."""
 
     runs_user_code = True
 

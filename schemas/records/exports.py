@@ -14,6 +14,8 @@ MANIFEST_FILE = ".cascade-export.json"
 class Conventions(Record):
     """The settings that weights depend on, beside their shapes."""
 
+    objective: str = "ddpm"
+    """Manifests without it are from before there were others."""
     prediction: str
     schedule: str
     encoder: str | None
@@ -22,7 +24,8 @@ class Conventions(Record):
     @classmethod
     def of(cls, config: Cascade, encoder: Encoder | None, stage: str) -> Self:
         diffusion = config.stage(stage).diffusion
-        return cls(prediction=diffusion.prediction, schedule=diffusion.schedule, encoder=encoder and encoder.revision)
+        settings = diffusion.model_dump(include={"objective", "prediction", "schedule"})
+        return cls(**settings, encoder=encoder and encoder.revision)
 
 
 class ExportedFile(Record):

@@ -15,7 +15,10 @@ from schemas.config.stage import TIMESTEPS, DiffusionConfig, SamplingConfig
 
 
 def as_levels(timesteps: Sequence[int]) -> Tensor:
-    """Converts timesteps, in which configs and scores count noise, to noise levels."""
+    """Converts timesteps (0 to 999) to noise levels (0 to 1).
+
+    Configs and scores count noise in timesteps, even in keys such as `noise_level` and `redraw_level`.
+    """
     return torch.tensor(timesteps, dtype=torch.float64, device="cpu") / TIMESTEPS
 
 

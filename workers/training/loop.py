@@ -42,8 +42,8 @@ def train_up_to(
             pace = (now - began) / len(metrics)
             emit(Progress(stage=stage.name, step=step.step, loss=mean_loss(metrics[-50:]), seconds_per_step=pace))
 
-    # Finite weights can still give nothing but NaN. Before they are saved in the middle of a run of skipped steps,
-    # check that the run ends. Skipped steps change no weight, so a dry run predicts the real steps exactly.
+    # Finite weights can still give nothing but NaN. Before they are saved during a streak of skipped steps,
+    # check that the streak ends. Skipped steps change no weight, so a dry run predicts the real steps exactly.
     with trainer.dry_run():
         while trainer.state.position.nonfinite_streak or trainer.state.position.update_streaks:
             trainer.step(next_batches())

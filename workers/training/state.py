@@ -52,7 +52,7 @@ class TrainState:
         self.position = Position()
         self._offloaded: list[tuple[Tensor, tuple[int, ...], Tensor]] = []
         if saved:
-            self._load_beside_weights(*saved)
+            self._load_checkpoint(*saved)
 
     def state_dict(self) -> dict[str, Values]:
         """Returns the live `weights`, `optimizer` and `ema` tensors on rank 0. Every rank must call it.
@@ -78,8 +78,8 @@ class TrainState:
             state["ema"] = {name: averages.get(id(tensor), tensor) for name, tensor in weights.items()}
         return state
 
-    def _load_beside_weights(self, position: Position, snapshot: Snapshot) -> None:
-        """Restores all but the weights, which were loaded as the model was built."""
+    def _load_checkpoint(self, position: Position, snapshot: Snapshot) -> None:
+        """Restores the position, EMA, scaler and optimizers. The weights were loaded as the model was built."""
         fields = {name: getattr(position, name) for name in Position.model_fields}
         self.position = Position(**fields | ({} if "ema" in snapshot else {"ema_updates": 0}))
         if self.ema and "ema" in snapshot:

@@ -77,10 +77,13 @@ class InitialWeights:
         if theirs is None and config.stage(self._stage).model.backbone:
             logger.warning(
                 f"{self.key} does not say how it was trained. Check that it had this text encoder, and "
-                f"`diffusion: {{prediction: {ours.prediction}, schedule: {ours.schedule}}}`."
+                f"`diffusion: {{objective: {ours.objective}, "
+                f"prediction: {ours.prediction}, schedule: {ours.schedule}}}`."
             )
         elif theirs and theirs != ours:
             was = f"prediction {theirs.prediction}, schedule {theirs.schedule}"
+            if theirs.objective != ours.objective:
+                was = f"objective {theirs.objective}"
             if theirs.encoder != ours.encoder:
                 was += ", another encoder"
             logger.warning(

@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from schemas.config.evaluation import TRAINING_LOSS
 from schemas.config.stage import StageConfig
 from schemas.errors import RunError, UsageError
 from schemas.jobs import StageSpec
@@ -18,6 +19,7 @@ from workers.stages.base import FrozenStage
 from workers.stages.build import BuiltStage, WeightsDoNotFit
 from workers.store import DamagedCheckpoint, RunStore, StageStore
 from workers.store.retention import checkpoints_from_step
+from workers.store.scores import deciding_metric
 from workers.store.selection import CheckpointChoice
 from workers.weights.init_from import InitialWeights
 
@@ -41,6 +43,9 @@ def read_weights(stage: StageStore, settings: StageConfig, choice: CheckpointCho
             weights = replace(weights, tensors=means)
     except DamagedCheckpoint as damage:
         raise RunError(f"Cannot read the chosen weights of '{stage.name}': {damage}. Choose others.") from None
+    asks_for_best = choice.best == "" and not settings.keep.best
+    if asks_for_best and deciding_metric(stage, stage.latest() or versions[0], settings.keep) == TRAINING_LOSS:
+        logger.warning(f"'{stage.name}' has no validation scores, so its best checkpoint is chosen by training loss.")
     if choice.version is None:  # an evaluation names its checkpoint, and needs no warning
         _warn_if_blown_up(stage, versions[0])
     return versions[0], weights

@@ -178,3 +178,9 @@ def test_damage_to_the_last_checkpoint_of_a_stopped_stage_is_repaired(scripted):
     damage(blob_file(config["store"], 4))
     run = train(config)
     assert [(version.number, version.step) for version in run.history()][-1] == (5, 4)
+
+
+def test_the_best_of_a_stage_without_validation_says_how_it_was_chosen(config):
+    run = train(base_only(config, defaults__steps=2))
+    with pytest.warns(UserWarning, match="'base' has no validation scores, so .* by training loss"):
+        run.model("base", at="best")

@@ -60,7 +60,7 @@ def test_a_healthy_stage_gets_no_verdict(facts):
             "from step 9",
         ),
         ({"validation_loss": 0.13}, "overfitting", "0.13 from 0.1 at step 5"),
-        ({"caption_gap": 0.004}, "ignoring_captions", "+0.40% (± 0.30%, over 512 draws)"),
+        ({"caption_gap": 0.004}, "ignoring_captions", "+0.40% (± 0.30%, over 512 examples)"),
         ({"caption_gap": 0.001, "gap_error": 0.0001}, "ignoring_captions", "+0.10%"),
         (ENLARGING | {"psnr_plain": 29}, "no_better_than_plain", "25.0 dB (27.0 dB for the mean of two samples)"),
         (ENLARGING | {"psnr": 23, "psnr_averaged": 23.1}, "no_better_than_plain", "bicubic's is 24.0 dB"),

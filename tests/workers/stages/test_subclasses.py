@@ -12,6 +12,8 @@ from orchestrator.api.plan import make_plan
 from schemas.config.loading import load_config
 from tests.support import cascade, changed, checksums, make_spec, stored_scores, tiny_config, train, write_config
 from tests.toys import Line, note, notes, toy_config
+from workers.diffusion.ddpm import DDPM
+from workers.diffusion.objective import Objective
 from workers.stages.build import BuiltStage
 from workers.store import RunStore
 
@@ -157,3 +159,10 @@ def test_each_model_of_one_stage_finds_the_attributes_that_its_own_build_left():
     assert (len(first.model), len(second.model)) == (2, 2)
     assert first.model[0].weight is not second.model[0].weight
     assert [built.stage.current() for built in (first, second)] == [(first.model[1], 1), (second.model[1], 2)]
+
+
+def test_an_objective_without_a_scheduler_is_refused_a_pipeline_and_leaves_no_folder(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(DDPM, "scheduler", Objective.scheduler)
+    with pytest.raises(UsageError, match="no scheduler for the objective of 'base'"):
+        load(trained).export(tmp_path / "out", format="diffusers")
+    assert not (tmp_path / "out").exists()

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from orchestrator import UsageError, load
+from schemas.config.models import OBJECTIVES
 from tests.support import base_only, blob_file, changed, checksums, files_of, train, versions_of
 
 
@@ -61,3 +62,14 @@ def test_a_foreign_file_is_never_loaded_in_part(config, tmp_path, write, message
     with pytest.raises(UsageError, match=message):
         train(base_only(config, defaults__init_from=tmp_path / "weights.safetensors"))
     assert versions_of(config["store"], "base") == []
+
+
+def test_weights_of_another_objective_are_warned_of(config, trained, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(OBJECTIVES, "other", OBJECTIVES["ddpm"])
+    load(trained).export(tmp_path / "out")
+    train(
+        base_only(
+            config, defaults__steps=1, defaults__init_from=tmp_path / "out", defaults__diffusion__objective="other"
+        )
+    )
+    assert "`diffusion` (objective ddpm)" in capsys.readouterr().err
