@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, get_args
 
-import loky
-
 from orchestrator.console.text import counted
 from orchestrator.scheduler.resources import GroupShape, NewGroup, Pool
 from schemas.config.run import Config, DeviceKind
@@ -86,6 +84,8 @@ class Backend(Protocol):
 
 def local_resources(config: Config, *, concurrent: bool) -> Resources:
     with gc_paused():
+        import loky
+
         from workers.runtime.devices import local_device_kind, local_gpus
 
     device = local_device_kind(config.device)
