@@ -1,4 +1,4 @@
-"""Custom stages, a data set and a callback that train in milliseconds, and do all that ordinary model code does."""
+"""Custom stages, a dataset and a callback that train in milliseconds, and do all that ordinary model code does."""
 
 import json
 import random

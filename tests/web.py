@@ -1,4 +1,4 @@
-"""Web servers on loopback: a plain one, and the part of the Hugging Face Hub's API that reads a data set."""
+"""Web servers on loopback: a plain one, and the part of the Hugging Face Hub's API that reads a dataset."""
 
 import contextlib
 import functools

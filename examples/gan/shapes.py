@@ -1,4 +1,4 @@
-"""A map-style data set of captioned shapes, which are drawn when they are asked for."""
+"""A map-style dataset of captioned shapes, which are drawn when they are asked for."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""Custom stages on real Ray: the GAN example under kills, teams, and code that only the driver has."""
+"""Custom stages on real Ray: the GAN example under kills, several workers, and code that only the driver has."""
 
 import os
 import shutil
@@ -76,7 +76,7 @@ orchestrator.train(config | {"evaluation": {"validation_examples": 12}}, backend
 """
 
 
-def test_a_team_trains_a_scripts_own_class_and_resumes_it_exactly(tmp_path):
+def test_several_workers_train_a_scripts_own_class_and_resume_it_exactly(tmp_path):
     shutil.copy(toys.__file__, tmp_path / "toy_copy.py")
     (tmp_path / "script.py").write_text(SCRIPT)
     for store, steps in (("whole", 8), ("parts", 6), ("parts", 8)):

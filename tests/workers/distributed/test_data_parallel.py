@@ -101,7 +101,7 @@ def _play(rank, folder, config, dataset, results):
 @pytest.fixture(scope="module")
 def played(tmp_path_factory, data):
     """The folder of the scenes' stores, and what each rank saw in each."""
-    folder = tmp_path_factory.mktemp("team")
+    folder = tmp_path_factory.mktemp("ranks")
     config = base_only(tiny_config(folder / "template", data))
     train(changed(config, defaults__steps=1))
     for name in [*(f"{recipe}-{kind}" for recipe in RECIPES for kind in ("whole", "sharded")), "nan", "drift", "death"]:

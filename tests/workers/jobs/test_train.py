@@ -135,7 +135,7 @@ def test_nothing_is_committed_on_top_of_a_failed_upload(config, monkeypatch):
 
 
 def commit_lost(monkeypatch, numbers, **fields):
-    """Has a rival publish the same state just before this writer does."""
+    """Has another writer publish the same state just before this writer does."""
     publish = StageStore.publish
 
     def rival_first(self, draft, *rest):

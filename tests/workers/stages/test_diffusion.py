@@ -45,7 +45,7 @@ def test_presets_run_at_64_256_and_1024_px(presets, millions):
 
 
 class Oracle(torch.nn.Module):
-    """The perfect denoiser for a data set in which each caption has one flat image, of the embedding's value."""
+    """The perfect denoiser for a dataset in which each caption has one flat image, of the embedding's value."""
 
     def __init__(self, stage):
         super().__init__()
