@@ -61,7 +61,7 @@ def test_data_reports_dumps_and_draws(mixed_data, tmp_path):
     )
 
     again = cascade("data", mixed_data, "--set", "data.max_unusable=0.1", "--set", "text=null")
-    assert re.search(r"Data: 6 images, 1 more in a test split.*\(sidecar\)", again.stdout)
+    assert re.search(r"Data: 6 images, 1 more in a test split.*\(layout: sidecar\)", again.stdout)
     assert re.search(r"train/bad\.png +empty file", again.stdout)
     assert "Training would be refused" in again.stderr
     assert "is not empty" in cascade("data", mixed_data, "--set", "text=null", "--dump", tmp_path, expect=2).stderr
