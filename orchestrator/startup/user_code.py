@@ -27,6 +27,8 @@ def with_inherited_models(config: Config, code: Code, training: Sequence[str], s
 
     That gives such a stage the built-in defaults and checks. Only its code can tell, so loading a config does not.
     """
+    if not any(stage.model.runs_user_code for stage in config.stages):
+        return config
     raw = given_keys(config)
     previous = store.latest_start()
     for stage, section in zip(config.stages, raw["stages"], strict=True):

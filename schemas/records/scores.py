@@ -38,7 +38,7 @@ class Figure(Record):
     count: int
     """The number of examples or samples behind the value."""
     error: float | None = None
-    """The standard error."""
+    """This is the standard error of `value`."""
     network: str | None = None
     reference_count: int | None = None
 

@@ -58,7 +58,6 @@ class TrainJobRunner:
         self._writer = AsyncCheckpointWriter(store, spec.name, emit)
         self._last: _LastCheckpoint | None = None
         self._trainer: Trainer | None = None
-        self._is_offloaded = False
         self._dependencies: dict[str, _Dependency] = {}
         self._fitted_micro_batch: int | None = None
 
@@ -104,7 +103,6 @@ class TrainJobRunner:
                 self._trainer = self._new_trainer(self._last.version, self._last.snapshot)
             if self._trainer:
                 self._trainer.state.reload()
-                self._is_offloaded = False
                 return self._trainer, self._last
 
         self._forget()
@@ -232,7 +230,7 @@ class TrainJobRunner:
 
     def free_device(self) -> None:
         """Makes room for another job, by offloading the trainer's state or else by dropping the trainer."""
-        if self._trainer is None or self._is_offloaded:
+        if self._trainer is None or self._trainer.state.is_offloaded:
             return
         self._dependencies = {}
         self._trainer.context.needs = {}
@@ -240,7 +238,6 @@ class TrainJobRunner:
         has_user_code = self._spec.config.model.runs_user_code or self._spec.config.callbacks
         if self._last and self._last.snapshot and not has_user_code:
             self._trainer.state.offload(self._last.snapshot)
-            self._is_offloaded = True
         else:
             self._trainer = None
             make_stage(self._spec)  # resets the attributes in which a stage may hold its model
@@ -253,7 +250,6 @@ class TrainJobRunner:
 
     def _forget(self) -> None:
         self._last = self._trainer = None
-        self._is_offloaded = False
 
     def close(self) -> None:
         self._writer.close()

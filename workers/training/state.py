@@ -108,6 +108,10 @@ class TrainState:
             for blob, values in self.state_dict().items()
         }
 
+    @property
+    def is_offloaded(self) -> bool:
+        return bool(self._offloaded)
+
     def offload(self, snapshot: Snapshot) -> None:
         """Frees the device's memory until `reload`. It is for a single worker, and `snapshot` must be up to date.
 
