@@ -27,6 +27,7 @@ from workers.runtime.failures import describe_failure, is_out_of_memory, machine
 from workers.runtime.global_rng import fork_global_rng
 from workers.runtime.process import keep_freed_memory
 from workers.store import RunStore
+from workers.training.loop import training_kernels
 
 _REPORT_SECONDS = 0.5
 
@@ -130,8 +131,7 @@ class _Worker:
         self._free_device(keep=spec.name)
         if spec.name not in self._runners:
             self._runners[spec.name] = TrainJobRunner(self._store, spec, self._group, self.emit)
-        tf32 = self._group.device.type == "cuda" and spec.config.precision != "fp32"
-        with cpu_threads(spec.plan.threads), kernels(deterministic=job.start.config.deterministic, tf32=tf32):
+        with training_kernels(spec, self._group.device):
             self._runners[spec.name].run(job, self._loaders.loader(spec), self._link.stop_requested)
 
     def _preview(self, job: PreviewJob, specs: list[StageSpec]) -> None:

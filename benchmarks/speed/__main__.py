@@ -41,7 +41,8 @@ def main() -> None:
     failed = []
     for group in arguments.groups or GROUPS:  # each in a new process, which no earlier one has warmed or bloated
         python = arguments.peers if group in _WITH_PEERS else sys.executable
-        failed += [group] * bool(subprocess.run([python, "-m", "benchmarks.speed", group, *options]).returncode)
+        if subprocess.run([python, "-m", "benchmarks.speed", group, *options]).returncode:
+            failed.append(group)
     sys.exit(f"Could not measure: {', '.join(failed)}" if failed else 0)
 
 

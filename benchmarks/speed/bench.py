@@ -56,8 +56,9 @@ class Row:
 
 def interleaved(repeats: int, *sides: Callable[[], Any], warm_up: bool = False) -> list[list[Any]]:
     """Each side's results. They take turns at going first, so that a drift of the machine favours none."""
-    for side in sides if warm_up else ():
-        side()
+    if warm_up:
+        for side in sides:
+            side()
     results: list[list[Any]] = [[] for _ in sides]
     for repeat in range(repeats):
         for number in range(len(sides))[:: -1 if repeat % 2 else 1]:
@@ -186,7 +187,8 @@ class Bench:
                 for looks in (usage, usages[-1])
                 if looks
             ]
-            yield Row(measure, result, theirs, "images/s", target, f" (GPU {' against '.join(notes)})" * bool(notes))
+            note = f" (GPU {' against '.join(notes)})" if notes else ""
+            yield Row(measure, result, theirs, "images/s", target, note)
 
     def images_a_second(self, config: Config) -> float:
         """In the second round of a new run, with all that lies between its steps. The first is uploaded meanwhile."""

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -41,6 +42,14 @@ ALTERNATIVES = (("steps", "epochs"), ("steps_per_job", "epochs_per_job"))
 def local_batch_size(batch_size: int, world_size: int) -> int:
     """Returns the largest number of a batch's examples that one worker takes."""
     return math.ceil(batch_size / world_size)
+
+
+def is_muon_matrix(shape: Sequence[int]) -> bool:
+    """Tells whether Muon orthogonalises a parameter of this shape, or leaves it to AdamW.
+
+    A matrix with fewer than 16 rows or columns, such as the first or last layer's, has too few directions to even out.
+    """
+    return len(shape) > 1 and min(shape[0], math.prod(shape[1:])) >= 16
 
 
 class OptimizerConfig(Section):

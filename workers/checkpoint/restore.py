@@ -10,7 +10,7 @@ from torch import Tensor
 
 from schemas.records.run import Position, Version, file_key
 from workers.checkpoint.snapshot import Snapshot, Tensors, read_files
-from workers.distributed.process_group import Items, ProcessGroup
+from workers.distributed.process_group import Items, ProcessGroup, on_host
 from workers.distributed.shards import is_sharded, local_shard, rows_of_rank
 from workers.store import DamagedCheckpoint, StageStore
 from workers.store.checkpoints import Head, Loaded
@@ -82,7 +82,7 @@ def _damage_on_all_ranks(group: ProcessGroup) -> Iterator[None]:
 
 
 def load_latest(store: StageStore, group: ProcessGroup, load: Callable[[Version], T]) -> tuple[Head, Loaded[T] | None]:
-    """Is `StageStore.load` for a group. Rank 0 chooses each checkpoint to try, and all ranks call `load` on it."""
+    """Loads the newest checkpoint that is whole. Rank 0 chooses each one to try, and all ranks call `load` on it."""
     if group.is_main:
         head, loaded = store.load(lambda version: load(group.broadcast_object(version)))
         return group.broadcast_object(head), loaded
@@ -98,7 +98,7 @@ def load_latest(store: StageStore, group: ProcessGroup, load: Callable[[Version]
 def broadcast_tensors(group: ProcessGroup, tensors: Tensors | None) -> Tensors:
     """Gives every rank the tensors of rank 0, in host memory."""
     items = group.broadcast_each(tensors.values().items() if tensors else ())
-    received = Tensors.of((name, _on_host(value)) for name, value in items if not group.is_main)
+    received = Tensors.of(on_host(item for item in items if not group.is_main))
     return tensors or received
 
 
@@ -114,7 +114,3 @@ def join_shards(group: ProcessGroup, shard: Tensors, *, keep: bool) -> Tensors |
             if keep:
                 rows_of_rank(whole[name], rank, group.world_size).copy_(torch.as_tensor(rows))
     return Tensors(whole, shard.aliases, shard.numbers, disposable=True) if keep else None
-
-
-def _on_host(value: Tensor | float) -> Tensor | float:
-    return value.cpu() if isinstance(value, Tensor) else value

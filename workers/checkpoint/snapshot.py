@@ -88,7 +88,7 @@ class Tensors:
             header[name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": [offset, offset + tensor.nbytes]}
             offset += tensor.nbytes
         text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
+        text += b" " * (-len(text) % 8)  # the tensors then begin at a multiple of 8 bytes
         yield len(text).to_bytes(8, "little") + text
         for name in names:
             if self.tensors[name].numel():

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from schemas.config.stage import StageConfig
 from schemas.errors import RunError
 from schemas.log import logger
-from workers.distributed.process_group import ProcessGroup, Values, collective
+from workers.distributed.process_group import ProcessGroup, Values, collective, on_host
 from workers.distributed.shards import local_shard
 
 T = TypeVar("T")
@@ -92,10 +92,10 @@ class DataParallel:
             loss.backward()
             return
         loss = loss * self._group.world_size  # DDP takes the mean
-        parameters = list(self._ddp.parameters())
-        if sync and self._config.model.runs_user_code and not _ddp_can_follow(loss, parameters):
+        if sync and self._config.model.runs_user_code and not _ddp_can_follow(loss, self._ddp):
             # The gradients are computed first, and a pass that adds zero to one of them starts the all-reduce.
             loss.backward()
+            parameters = list(self._ddp.parameters())
             loss = next((each for each in parameters if each.grad is not None), parameters[0]).sum() * 0
         with collective(among_other_work=True):
             (self._ddp(lambda: loss) if sync else loss).backward()
@@ -126,10 +126,13 @@ class DataParallel:
     def gather_state(self, local: Values) -> dict[str, Tensor | float]:
         """Returns what this rank saves of a sharded optimizer or EMA. Other ranks' values arrive in host memory."""
         gathered = dict(local)
-        for rank in range(1, self._group.world_size if self._shards_optimizer else 1):
-            for name, value in self._group.broadcast_each(local.items(), source=rank):
-                if self._group.is_main and name not in gathered:
-                    gathered[name] = value.cpu() if isinstance(value, Tensor) else value
+        if not self._shards_optimizer:
+            return gathered
+        on_main = self._group.broadcast_object(set(local))  # an update that is not sharded has its state everywhere
+        own = [(name, value) for name, value in local.items() if name not in on_main]
+        for rank in range(1, self._group.world_size):
+            received = self._group.broadcast_each(own, source=rank)
+            gathered.update(on_host(item for item in received if self._group.is_main))
         return gathered
 
     def weights_agree(self, model: nn.Module) -> bool:
@@ -178,9 +181,9 @@ def graph_of(loss: Tensor) -> list[Any]:
     return nodes
 
 
-def _ddp_can_follow(loss: Tensor, parameters: Sequence[nn.Parameter]) -> bool:
+def _ddp_can_follow(loss: Tensor, ddp: nn.Module) -> bool:
     """DDP must find a parameter in the graph, and all that get a gradient. Reentrant checkpointing hides some."""
     nodes = graph_of(loss)
-    own = set(map(id, parameters))
+    own = set(map(id, ddp.parameters()))
     is_reentrant = any(node.name() == "CheckpointFunctionBackward" for node in nodes)
     return not is_reentrant and any(id(getattr(node, "variable", None)) in own for node in nodes)

@@ -39,8 +39,7 @@ class FullyShardedDataParallel(DataParallel):
         mesh = DeviceMesh.from_group(dist.group.WORLD, self._group.device.type)
         # Autocast would keep a 16-bit copy of every block until the backward pass, so they are gathered in 16 bits.
         half = MixedPrecisionPolicy(DTYPES[precision], torch.float32, cast_forward_inputs=False)
-        # The other trainers' models decide at random whether to run twice, so each of those stays one block.
-        blocks = [] if self._config.model.library else blocks_of(model)
+        blocks = blocks_of(model, self._config.model)
         for block in blocks:
             keeps_precision = precision == "fp32" or any(True for _ in block.buffers())
             fully_shard(_contiguous(block), mesh=mesh, mp_policy=MixedPrecisionPolicy() if keeps_precision else half)
@@ -51,9 +50,10 @@ class FullyShardedDataParallel(DataParallel):
         root.reshard()
         self._owners = assign_owners(list(model.parameters()), self._group.world_size)
         self._names: dict[int, str] = {}
-        paths = {module: path for path, module in model.named_modules()}
-        for module in [*blocks, self._runner] if self._config.model.runs_user_code else []:
-            module.register_forward_pre_hook(functools.partial(self._note_names, paths.get(module)))
+        if self._config.model.runs_user_code:
+            paths = {module: path for path, module in model.named_modules()}
+            for module in [*blocks, self._runner]:
+                module.register_forward_pre_hook(functools.partial(self._note_names, paths.get(module)))
         return model
 
     def _note_names(self, path: str | None, module: Any, _inputs: object) -> None:

@@ -1,6 +1,7 @@
 """The collectives among the workers that train a stage together. With a single worker, they do nothing."""
 
 import contextlib
+import functools
 import os
 import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -56,12 +57,12 @@ class ProcessGroup:
         """Returns this rank's part of a batch. Taking every n-th position keeps it to its own lanes of the data."""
         return positions[(self.rank - positions.start) % self.world_size :: self.world_size]
 
-    def all_gather_object(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
         if self.world_size == 1:
             return [value]
         values: list[Any] = [None] * self.world_size
         with collective():
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, group)
         return values
 
     def broadcast_object(self, value: T, source: int = 0) -> T:
@@ -104,14 +105,7 @@ class ProcessGroup:
         """Returns an `all_gather_object` on a gloo group of its own, which cannot mix with training's collectives."""
         with collective():
             group = dist.new_group(backend="gloo", timeout=_BACKGROUND_TIMEOUT)
-
-        def all_gather_object(value: T) -> list[T]:
-            values: list[Any] = [None] * self.world_size
-            with collective():
-                dist.all_gather_object(values, value, group)
-            return values
-
-        return all_gather_object
+        return functools.partial(self.all_gather_object, group=group)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Replaces the tensor by its sum over the ranks, and returns it."""
@@ -135,6 +129,12 @@ class ProcessGroup:
         parts = [tensor.detach().to(self.device).reshape(-1) for tensor in tensors if tensor.numel()]
         nothing = torch.empty(0, dtype=torch.uint8, device=self.device)
         return torch.cat([nothing, *(part.contiguous().view(torch.uint8) for part in parts)])
+
+
+def on_host(items: Items) -> Iterator[tuple[str, Tensor | float]]:
+    """Moves each tensor to host memory as it arrives, so that they never fill the device."""
+    for name, value in items:
+        yield name, value.cpu() if isinstance(value, Tensor) else value
 
 
 @torch.no_grad()

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from schemas.config.model_base import ModelConfig
+
 # A block with more than this fraction of the parameters is divided further, if it has blocks of its own.
 _MAX_BLOCK_FRACTION = 1 / 16
 
@@ -26,8 +28,10 @@ def rows_of_rank(whole: Tensor, rank: int, world_size: int) -> Tensor:
     return whole[rank * rows : (rank + 1) * rows]
 
 
-def blocks_of(model: nn.Module) -> list[nn.Module]:
+def blocks_of(model: nn.Module, config: ModelConfig) -> list[nn.Module]:
     """Returns the modules to gather one at a time, inner ones first: the members of `ModuleList`s and `Sequential`s."""
+    if config.library:  # the other trainers' models decide at random whether to run twice, so ranks would differ
+        return []
 
     def uses(module: nn.Module) -> Counter[int]:
         return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))

@@ -16,9 +16,9 @@ from schemas.jobs import StageSpec, WorkerConfig
 from workers.data.loader import Loader
 from workers.distributed.process_group import ProcessGroup
 from workers.jobs.loaders import LoaderCache
-from workers.runtime.devices import cpu_threads, kernels
 from workers.runtime.failures import is_out_of_memory
 from workers.runtime.global_rng import fork_global_rng
+from workers.training.loop import training_kernels
 from workers.training.micro_batch import fit_micro_batch, fits_automatically
 from workers.training.trainer import Trainer
 from workers.weights.load import frozen_stage
@@ -49,13 +49,11 @@ class Measurement:
 def measure(worker_config: WorkerConfig, spec: StageSpec) -> Measurement:
     """Trains a new model on one worker, which takes the spec's whole batch. Raises `RunError` if it does not fit."""
     group = ProcessGroup(worker_config.device)
-    tf32 = group.device.type == "cuda" and spec.config.precision != "fp32"
     gc.collect()  # frees the stage that was measured before
     with (
         contextlib.closing(LoaderCache(worker_config, group.device)) as loaders,
         fork_global_rng(group.device),
-        cpu_threads(spec.plan.threads),
-        kernels(deterministic=spec.start.config.deterministic, tf32=tf32),
+        training_kernels(spec, group.device),
     ):
         try:
             return _measure(spec, group, loaders.loader(spec))

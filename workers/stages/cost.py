@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
-from schemas.config.stage import StageConfig
+from schemas.config.stage import StageConfig, is_muon_matrix
 from schemas.footprint import Footprint
 from schemas.jobs import StageSpec
 from workers.distributed.shards import blocks_of, gathered_bytes
@@ -24,7 +24,6 @@ from workers.runtime.global_rng import fork_global_rng
 from workers.stages.build import BuiltStage, make_stage
 
 _META = torch.device("meta")
-_MUON_THINNEST = 16
 
 
 class Trace(NamedTuple):
@@ -77,7 +76,7 @@ def _sizes(model: nn.Module, config: StageConfig) -> Footprint:
         gradients=gradients,
         optimizer=sum(_optimizer_values(config.optimizer.kind, p.shape) * p.element_size() for p in trainable),
         ema=gradients if config.ema else 0,
-        largest_block=max(gathered_bytes(model, [] if config.model.library else blocks_of(model))),
+        largest_block=max(gathered_bytes(model, blocks_of(model, config.model))),
     )
 
 
@@ -86,7 +85,7 @@ def _optimizer_values(kind: str, shape: torch.Size) -> int:
     if kind == "adafactor":
         # It factors the last two dimensions, which for a 3 x 3 kernel saves only a third.
         return math.prod(shape[:-2]) * (shape[-2] + shape[-1]) if len(shape) > 1 else shape.numel()
-    if kind == "muon" and len(shape) > 1 and min(shape[0], math.prod(shape[1:])) >= _MUON_THINNEST:
+    if kind == "muon" and is_muon_matrix(shape):
         return shape.numel()
     return 2 * shape.numel()
 

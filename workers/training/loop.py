@@ -1,19 +1,32 @@
 """The loop of steps in one job, which reports progress and fails a stage that keeps skipping steps."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
 
 from schemas.config.stage import StageConfig
 from schemas.errors import Diverged, RunError
 from schemas.events import Event, Progress
+from schemas.jobs import StageSpec
 from schemas.log import logger
 from schemas.records.run import StepMetrics
 from workers.checkpoint.metadata import mean_loss
 from workers.data.loader import Loader
+from workers.runtime.devices import cpu_threads, kernels
 from workers.training.trainer import Trainer
 
 _REPORT_SECONDS = 0.5
+
+
+@contextlib.contextmanager
+def training_kernels(spec: StageSpec, device: torch.device) -> Iterator[None]:
+    """Sets the number of threads, and chooses the kernels, that the stage trains with."""
+    tf32 = device.type == "cuda" and spec.config.precision != "fp32"
+    with cpu_threads(spec.plan.threads), kernels(deterministic=spec.start.config.deterministic, tf32=tf32):
+        yield
 
 
 def train_up_to(

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from schemas.config.stage import is_muon_matrix
 from workers.runtime.devices import resolve_precision
 
-# A thinner matrix, such as that of the first or last layer, has too few directions to even out.
-_THINNEST = 16
 _NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 _ADAMW_RMS = 0.2
 
@@ -35,10 +34,6 @@ def _working_type(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if resolve_precision("auto", device) == "bf16" else torch.float32
 
 
-def _is_matrix(parameter: Tensor) -> bool:
-    return parameter.ndim > 1 and min(len(parameter), parameter.shape[1:].numel()) >= _THINNEST
-
-
 class Muon(torch.optim.AdamW):
     """Matrices and kernels follow their orthogonalised momentum. The rest is left to AdamW."""
 
@@ -47,7 +42,7 @@ class Muon(torch.optim.AdamW):
         """Updates all parameters, and sets the gradients of the matrices to None."""
         for group in self.param_groups:
             for parameter in group["params"]:
-                if parameter.grad is not None and _is_matrix(parameter):
+                if parameter.grad is not None and is_muon_matrix(parameter.shape):
                     self._move(parameter, parameter.grad, group)
                     parameter.grad = None
         return super().step(closure)

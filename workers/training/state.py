@@ -99,9 +99,12 @@ class TrainState:
                     saved.copy_into(self.ema.weights[name], torch.as_tensor(value))
         if saved.position.scaler and self.scaler.is_enabled():
             self.scaler.load_state_dict(saved.position.scaler)
+        if "optimizer" in saved.blobs:
+            self._load_optimizers(saved)
 
+    def _load_optimizers(self, saved: SavedState) -> None:
         updates = {update.name: update for update in self.updates}
-        for key, value in saved.read("optimizer") if "optimizer" in saved.blobs else ():
+        for key, value in saved.read("optimizer"):
             update, _, rest = key.partition("/")
             name, _, field = rest.rpartition("/")
             if update not in updates:
