@@ -45,7 +45,7 @@ test-peers: $(PEERS)/.installed
 	$(PEERS)/bin/pytest tests/peers
 
 test-floors: $(FLOORS)/.installed
-	$(FLOORS)/bin/pytest --numprocesses 2 --dist worksteal
+	PYTHONPATH="$(CURDIR)" $(FLOORS)/bin/pytest --numprocesses 2 --dist worksteal
 
 # This uses $(PYTHON) as it is, and installs nothing. REHEARSE=1 runs it on the CPU.
 gpu-check:

@@ -25,7 +25,7 @@ OFFLINE = {"HF_HUB_OFFLINE": "1"}
         pytest.param(
             {"device": "cuda"},
             "device: 'cuda' was asked for",
-            marks=pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has CUDA"),
+            marks=[pytest.mark.ray, pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has CUDA")],
         ),
     ],
 )

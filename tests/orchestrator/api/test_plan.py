@@ -91,6 +91,7 @@ def test_measuring_takes_real_steps_without_prepared_data_and_writes_nothing(con
     assert (made["measured"], made["gpu_hours"]) == (True, None)
 
 
+@pytest.mark.ray
 def test_one_device_is_measured_with_the_batch_of_one_worker(config, tmp_path, monkeypatch):
     monkeypatch.setattr(measure, "_MAX_STEPS", 3)
     done = plan(base_only(config, defaults__devices=2, text=None), tmp_path, "--measure", "--backend", "ray")
