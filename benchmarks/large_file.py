@@ -5,6 +5,7 @@ python -m benchmarks.large_file
 
 import argparse
 import contextlib
+import gc
 import os
 import tempfile
 import threading
@@ -31,6 +32,7 @@ def measured(label: str) -> Iterator[None]:
         memory = psutil.Process().memory_info()
         return int(memory.rss - memory.shared)
 
+    gc.collect()  # s3fs's errors hold on to their callers' tensors, whose release would hide the growth
     readings = [used()]
     done = threading.Event()
     began = time.monotonic()
