@@ -23,6 +23,8 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 # Under `nohup`, the runs that tests start would inherit an ignored SIGHUP. A handler is not inherited.
 if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
+# A script's background job ignores SIGINT in the same way.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
