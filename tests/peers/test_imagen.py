@@ -133,6 +133,7 @@ def test_the_example_gives_the_same_weights_in_turns_and_at_once(config, tmp_pat
         defaults__micro_batch_size=4,
         defaults__model__options__timesteps=2,
         preview__count=1,
+        preview__every=1,
         evaluation={"validation_examples": 8, "psnr_images": 1},
     )
     for backend in ("sequential", "ray"):
