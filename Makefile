@@ -42,7 +42,7 @@ test-cluster: $(INSTALLED)
 	$(BIN)/pytest tests/cluster $(ONLY:%=-m %)
 
 test-peers: $(PEERS)/.installed
-	$(PEERS)/bin/pytest tests/peers
+	$(PEERS)/bin/pytest tests/peers $(ONLY:%=-m %)
 
 test-floors: $(FLOORS)/.installed
 	PYTHONPATH="$(CURDIR)" $(FLOORS)/bin/pytest --numprocesses 2 --dist worksteal

@@ -14,6 +14,8 @@ from tests.support import REPOSITORY, base_only, cascade, changed, checksums, te
 from workers.data.batches import to_pixels
 from workers.stages.adapters.imagen import imagen_pytorch
 
+pytestmark = pytest.mark.essential
+
 UNET = {"dim": 8, "dim_mults": (1, 2), "attn_heads": 1, "attn_dim_head": 8}
 STEPS, CONTINUOUS = {"timesteps": 30}, {"learned_sinusoidal_cond": True}
 KARRAS = {

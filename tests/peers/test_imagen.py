@@ -27,6 +27,8 @@ from tests.support import (
 from workers.data.batches import to_pixels
 from workers.stages.adapters.imagen import imagen_pytorch
 
+pytestmark = pytest.mark.essential
+
 UNET = {"dim": 8, "dim_mults": (1, 2), "attn_heads": 2, "attn_dim_head": 8, "max_text_len": 6, "attn_pool_text": False}
 SECOND = {"memory_efficient": True, "layer_attns": False}
 OPTIONS = {"Imagen": {"timesteps": (3, 2)}, "ElucidatedImagen": {"num_sample_steps": (3, 2), "sigma_max": (80, 160)}}
