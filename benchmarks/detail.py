@@ -12,7 +12,7 @@ from PIL import Image
 
 import orchestrator
 from tests.workers.stages.test_diffusion import surviving_grain
-from workers.diffusion.samplers import sampling_timesteps
+from workers.standalone.sampling import sampling_timesteps
 
 GRAIN = 0.03  # its deviation, for pixels in [-1, 1]
 SAMPLERS = ("dpm++", "dpm++sde", "ddim", "ddpm")

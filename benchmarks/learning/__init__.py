@@ -1,1 +1,1 @@
-"""The training time until samples match their prompts. docs/reference/performance.md has the method and the results."""
+"""The quality of a cascade after equal training time. docs/reference/learning.md has the method and the results."""

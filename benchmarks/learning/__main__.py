@@ -1,61 +1,97 @@
-"""python -m benchmarks.learning [RECIPE]... [--tasks fashion shapes] [--seeds N] [--seconds S]"""
+"""python -m benchmarks.learning [RECIPE]... [--tasks fashion emoji] [--seeds N] [--seconds S...] [--work FOLDER]"""
 
 import argparse
 import functools
+import itertools
+import json
+import statistics
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from benchmarks.learning.contenders import Contender, ImagenPytorch, Ours
-from benchmarks.learning.tasks import WRITERS, Task
+from benchmarks.learning.contenders import Cascade, ImagenPytorch
+from benchmarks.learning.tasks import READERS, Task
 
-_GOAL, _FIRST_LOOK, _GROWTH = 0.8, 100, 1.4
+_TURN_SECONDS = 120
+_UNET = {"stages__base__model": {"preset": "tiny"}, "stages__sr__model": {"preset": "tiny"}}
 RECIPES = {
-    "defaults": Ours,
-    "muon": functools.partial(Ours, optimizer={"kind": "muon", "lr": 4e-3, "warmup_steps": 20}),
-    "adamw-as-muon": functools.partial(Ours, optimizer={"lr": 4e-3, "warmup_steps": 20}),
-    "lr-1e-4": functools.partial(Ours, optimizer={"lr": 1e-4}),
-    "imagen-defaults": functools.partial(ImagenPytorch, dim=32, objective="noise"),
-    "imagen-32-noise-1e-3": functools.partial(ImagenPytorch, dim=32, objective="noise", lr=1e-3),
-    "imagen-32-v-1e-3": functools.partial(ImagenPytorch, dim=32, objective="v", lr=1e-3),
-    "imagen-16-v-1e-3": functools.partial(ImagenPytorch, dim=16, objective="v", lr=1e-3),
-    "imagen-16-v-3e-3": functools.partial(ImagenPytorch, dim=16, objective="v", lr=3e-3, max_grad_norm=1.0),
+    "init": Cascade,
+    "0.1.0": functools.partial(Cascade, release=True),
+    "imagen-pytorch": functools.partial(ImagenPytorch, dim=16, lr=3e-3),
+    # These each differ from `init` in one choice.
+    "adamw": functools.partial(Cascade, defaults__optimizer__kind="adamw"),
+    "ddpm": functools.partial(Cascade, defaults__diffusion__objective="ddpm"),
+    "unet": functools.partial(Cascade, **_UNET, defaults__diffusion__objective="flow", stages__base__batch_size=32),
+    "uniform": functools.partial(Cascade, defaults__diffusion__density="uniform"),
+    "no-residual": functools.partial(Cascade, defaults__diffusion__residual_scale=0),
+    # These are the other settings of imagen-pytorch that were tried.
+    "imagen-16-1e-3": functools.partial(ImagenPytorch, dim=16, lr=1e-3),
+    "imagen-16-raw": functools.partial(ImagenPytorch, dim=16, lr=3e-3, use_ema=False),
+    "imagen-32-1e-3": functools.partial(ImagenPytorch, dim=32, lr=1e-3),
 }
 
 
-def race(contender: Contender, task: Task, most_seconds: float) -> str:
-    """Looks at ever longer intervals, and interpolates between the two looks around the goal."""
-    step, before, looks = _FIRST_LOOK, (0.0, 1 / len(task.captions)), []
-    while True:
-        seconds = contender.train_to(step)
-        share = max(task.matching(images, task.asked) for images in contender.samples())
-        looks.append(f"{share:.0%} at step {step} ({seconds:.0f} s)")
-        if share >= _GOAL:
-            result = f"{before[0] + (seconds - before[0]) * (_GOAL - before[1]) / (share - before[1]):.0f} s"
-            break
-        if seconds >= most_seconds:
-            result = f"over {seconds:.0f} s"
-            break
-        step, before = round(step * _GROWTH), (seconds, share)
-    return f"{result} | {', '.join(looks)}"
+def stored_results(work: Path) -> list[dict[str, Any]]:
+    path = work / "results.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def race(task: Task, recipes: Sequence[str], seed: int, budgets: Sequence[int], work: Path) -> None:
+    """Trains the recipes in turns, since the machine's speed drifts, and scores each at the budgets that it lacks."""
+    done = {(r["recipe"], r["budget"]) for r in stored_results(work) if (r["task"], r["seed"]) == (task.name, seed)}
+    missing = {name: [budget for budget in budgets if (name, budget) not in done] for name in recipes}
+    folder = work / task.name
+    contenders = {name: RECIPES[name](task, folder / f"{name}-{seed}", seed) for name in recipes if missing[name]}
+    for seconds in sorted({*budgets, *range(_TURN_SECONDS, max(budgets), _TURN_SECONDS)}):
+        for name, contender in contenders.items():
+            if seconds <= max(missing[name]):
+                contender.train_for(seconds)
+            if seconds in missing[name]:
+                result = {"task": task.name, "recipe": name, "seed": seed, "budget": seconds}
+                result |= {"seconds": contender.seconds, "steps": contender.steps}
+                result |= task.scores(contender.samples())._asdict()
+                with (work / "results.jsonl").open("a") as file:
+                    print(json.dumps(result), file=file)
+                print(result, flush=True)
+
+
+def print_table(task: Task, recipes: Sequence[str], work: Path) -> None:
+    def spread(rows: Sequence[dict[str, Any]], key: str, digits: int) -> str:
+        values = [row[key] for row in rows]
+        ends = f" ({min(values):,.{digits}f} to {max(values):,.{digits}f})" if len(values) > 1 else ""
+        return f"{statistics.mean(values):,.{digits}f}{ends}"
+
+    real = task.scores(task.images[task.asked])
+    print(f"\n{task.name}, whose own images have a distance of {real.distance:.1f} and {real.accuracy:.1f}%:")
+    print("| Recipe | Seeds | Seconds | Steps | Distance | Accuracy, % |\n|---|---|---|---|---|---|")
+    for name in recipes:
+        results = [result for result in stored_results(work) if (result["task"], result["recipe"]) == (task.name, name)]
+        for budget in sorted({result["budget"] for result in results}):
+            rows = [result for result in results if result["budget"] == budget]
+            means = [f"{statistics.mean(row[key] for row in rows):,.0f}" for key in ("seconds", "steps")]
+            cells = [name, str(len(rows)), *means, spread(rows, "distance", 1), spread(rows, "accuracy", 1)]
+            print(f"| {' | '.join(cells)} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=f"by default all: {', '.join(RECIPES)}")
-    parser.add_argument("--tasks", nargs="+", choices=WRITERS, default=list(WRITERS))
-    parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--seconds", type=float, default=60, help="a recipe is given up at its first look after these")
+    parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=f"by default the first three of {list(RECIPES)}")
+    parser.add_argument("--tasks", nargs="+", choices=READERS, default=list(READERS))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seconds", nargs="+", type=int, default=[60, 240], help="the training times to score at")
+    parser.add_argument("--work", type=Path, help="keeps the runs and the results, so that the benchmark can resume")
     arguments = parser.parse_args()
     if unknown := set(arguments.recipes) - set(RECIPES):
         parser.error(f"there is no recipe {unknown.pop()}")
-    print("| Data | Recipe | Time to 80% | Looks |\n|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
-        for task in (Task(name, Path(folder)) for name in arguments.tasks):
-            print(f"| {task.name} | its own images | | {task.matching(task.images, task.labels):.0%} |", flush=True)
-            for name in arguments.recipes or RECIPES:
-                for seed in range(arguments.seeds):
-                    result = race(RECIPES[name](task, Path(folder), seed), task, arguments.seconds)
-                    print(f"| {task.name} | {name} | {result} |", flush=True)
+    recipes = arguments.recipes or list(RECIPES)[:3]
+    with tempfile.TemporaryDirectory() as temporary:
+        work = (arguments.work or Path(temporary)).absolute()
+        tasks = [Task(name, work) for name in arguments.tasks]
+        for seed, task in itertools.product(range(arguments.seeds), tasks):
+            race(task, recipes, seed, arguments.seconds, work)
+        for task in tasks:
+            print_table(task, recipes, work)
 
 
 if __name__ == "__main__":

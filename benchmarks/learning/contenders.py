@@ -1,85 +1,143 @@
-"""The two trainers, behind one interface."""
+"""The trainers, behind one interface. Each trains a 16 -> 32 px cascade, with equal steps for its two stages."""
 
-import uuid
+import os
+import subprocess
+import sys
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import transformers
+import yaml
+from PIL import Image
 from torch import Tensor
 
 import orchestrator
-from benchmarks.learning.tasks import ENCODER, SIZE, TOKENS, Task, as_tensor
-from benchmarks.speed.bench import timed
+from benchmarks.learning.tasks import SIZE, Task, as_tensor
+from benchmarks.speed.bench import release_source, timed
 from benchmarks.speed.imagen import LEVELS, UNET
-from tests.support import changed
+from tests.support import REPOSITORY, changed
 from workers.stages.adapters.imagen import imagen_pytorch
 
-_BATCH, _GUIDANCE, _SAMPLING_STEPS = 32, 3, 20
+_FIRST_STEPS = 100
+_TOLERANCE = 0.03
+_TOKENS = 16
 
 
-class Contender(Protocol):
-    def train_to(self, step: int) -> float:
-        """The seconds of all its steps so far."""
+class Contender(ABC):
+    steps = 0
+    seconds = 0.0
+    """The time of all training steps so far, without starting, saving, validating or sampling."""
 
-    def samples(self) -> list[Tensor]:
-        """For `task.asked`, from each set of weights that it offers."""
+    def train_for(self, seconds: float) -> None:
+        """Trains until its steps have taken just under this long, or until it stops early."""
+        while self.seconds < (1 - _TOLERANCE) * seconds:
+            before = self.seconds
+            self.train_to(int(0.99 * seconds * self.steps / before) if self.steps else _FIRST_STEPS)
+            if self.seconds == before:
+                return
+
+    @abstractmethod
+    def train_to(self, step: int) -> None:
+        """Trains each stage up to this step, and updates `steps` and `seconds`."""
+
+    @abstractmethod
+    def samples(self) -> Tensor:
+        """Returns an image in [0, 1] for each of the task's prompts."""
 
 
-class Ours:
-    def __init__(self, task: Task, root: Path, seed: int, **stage: Any) -> None:
+class Cascade(Contender):
+    """Trains what `cascade init` writes through the command line, with `changes` to its keys. It can resume."""
+
+    def __init__(self, task: Task, folder: Path, seed: int, *, release: bool = False, **changes: Any) -> None:
         self._task = task
-        self._config = {
-            "store": str(root / uuid.uuid4().hex),
-            "seed": seed,
-            "data": {"path": str(task.folder), "channels": task.channels, "validation": 0, "prepared": f"{root}/ready"},
-            "text": {"encoder": ENCODER, "max_tokens": TOKENS},
-            "defaults": {"image_size": SIZE, "batch_size": _BATCH, "model": {"preset": "tiny"}} | stage,
-            "stages": [{"name": "base"}],
-            "preview": None,
-            "evaluation": None,
-        }
+        self._folder = folder
+        self._source = release_source(folder.parent) if release else REPOSITORY
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (folder / "init.yaml").exists():
+            self._command("init", str(task.folder), "--out", "init.yaml")
+        config = yaml.safe_load((folder / "init.yaml").read_text())
+        prepared = str(folder.parent / f"prepared-{self._source.name}")
+        self._config = changed(config, store="run", seed=seed, preview=None, data__prepared=prepared, **changes)
+        if (folder / "run").exists():
+            self._read_history()
 
-    def train_to(self, step: int) -> float:
-        self._run = orchestrator.train(changed(self._config, defaults__steps=step), backend="sequential", quiet=True)
-        return sum(version.train_seconds for version in self._run.history())
+    def _command(self, *arguments: str) -> None:
+        command = [sys.executable, "-m", "orchestrator", *arguments]
+        environment = os.environ | {"PYTHONPATH": str(self._source)}
+        done = subprocess.run(command, cwd=self._folder, env=environment, capture_output=True, text=True)
+        if done.returncode:
+            raise SystemExit(done.stdout + done.stderr)
 
-    def samples(self) -> list[Tensor]:
-        prompts = [self._task.captions[label] for label in self._task.asked]
-        return [as_tensor(self._run.sample(prompts, steps=_SAMPLING_STEPS, guidance=_GUIDANCE))]
+    def _read_history(self) -> None:
+        history = orchestrator.load(self._folder / "run").history()
+        self.steps = max((version.step for version in history), default=0)
+        self.seconds = sum(version.train_seconds for version in history)
+
+    def train_to(self, step: int) -> None:
+        config = changed(self._config, stages__base__steps=step, stages__sr__steps=step)
+        (self._folder / "cascade.yaml").write_text(yaml.safe_dump(config))
+        self._command("train", "cascade.yaml", "--backend", "sequential")
+        self._read_history()
+
+    def samples(self, options: Sequence[str] = ()) -> Tensor:
+        with tempfile.TemporaryDirectory() as out:
+            self._command("sample", "cascade.yaml", "--out", out, *options, "--", *self._task.prompts)
+            return as_tensor([Image.open(path).copy() for path in sorted(Path(out).glob("*.png"))])
 
 
-class ImagenPytorch:
-    def __init__(self, task: Task, root: Path, seed: int, dim: int, objective: str, **trainer: Any) -> None:
-        library, self._task, self._step, self._seconds = imagen_pytorch(), task, 0, 0.0
+class ImagenPytorch(Contender):
+    """imagen-pytorch in its own trainer, on images in memory and with the batch sizes of release 0.1.0."""
+
+    def __init__(self, task: Task, folder: Path, seed: int, *, dim: int, lr: float, use_ema: bool = True) -> None:
+        library = imagen_pytorch()
         self._text = _embeddings(task.captions)
+        self._asked = task.asked
+        self._use_ema = use_ema
+        self._trainers = []
         torch.manual_seed(seed)
-        model = library.Imagen(
-            library.Unet(**UNET | LEVELS[0] | {"dim": dim, "max_text_len": TOKENS}),
-            image_sizes=(SIZE,),
-            channels=task.channels,
-            text_embed_dim=self._text.shape[-1],
-            pred_objectives=objective,
-            timesteps=_SAMPLING_STEPS,  # it trains in continuous time
-        )
-        self._trainer = library.ImagenTrainer(model, verbose=False, **trainer)
-        data = torch.utils.data.TensorDataset(task.images, self._text[task.labels])
-        self._trainer.add_train_dataset(data, batch_size=_BATCH, shuffle=True, drop_last=True)
+        for batch_size in (32, 8):  # a trainer takes one UNet for good
+            model = library.Imagen(
+                [library.Unet(**UNET | levels | {"dim": dim, "max_text_len": _TOKENS}) for levels in LEVELS],
+                image_sizes=(SIZE // 2, SIZE),
+                channels=task.images.shape[1],
+                text_embed_dim=self._text.shape[-1],
+                pred_objectives=("v", "v"),
+                timesteps=25,  # it trains in continuous time
+            )
+            trainer = library.ImagenTrainer(model, verbose=False, lr=lr, max_grad_norm=1.0)
+            data = torch.utils.data.TensorDataset(task.images, self._text)
+            trainer.add_train_dataset(data, batch_size=batch_size, shuffle=True, drop_last=True)
+            self._trainers.append(trainer)
 
-    def train_to(self, step: int) -> float:
-        steps, self._step = step - self._step, step
-        self._seconds += timed(lambda: [self._trainer.train_step(unet_number=1) for _ in range(steps)])
-        return self._seconds
+    def train_to(self, step: int) -> None:
+        def train() -> None:
+            for number, trainer in enumerate(self._trainers, start=1):
+                for _ in range(self.steps, step):
+                    trainer.train_step(unet_number=number)
 
-    def samples(self) -> list[Tensor]:
-        text = {"text_embeds": self._text[self._task.asked], "cond_scale": float(_GUIDANCE), "use_tqdm": False}
-        return [self._trainer.sample(**text, use_non_ema=raw).cpu() for raw in (False, True)]
+        self.seconds += timed(train)
+        self.steps = step
+
+    def samples(self) -> Tensor:
+        base, upsampler = self._trainers
+        images = []
+        for text in self._text[self._asked].split(50):
+            shared = {"text_embeds": text, "use_non_ema": not self._use_ema, "use_tqdm": False}
+            small = base.sample(**shared, cond_scale=3.0, stop_at_unet_number=1)
+            images.append(upsampler.sample(**shared, start_at_unet_number=2, start_image_or_video=small))
+        return torch.cat(images).cpu()
 
 
 @torch.no_grad()
 def _embeddings(captions: list[str]) -> Tensor:
-    """With zeros for padding, as the library's own encoder gives them."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(ENCODER)
-    tokens = tokenizer(captions, padding="longest", return_tensors="pt")
-    hidden = transformers.T5EncoderModel.from_pretrained(ENCODER)(**tokens).last_hidden_state
-    return hidden * tokens["attention_mask"][..., None]
+    """Returns t5-small's embeddings with zeros for padding, as the library's own encoder gives them."""
+    name = "google-t5/t5-small"
+    distinct = sorted(set(captions))
+    options = {"padding": "longest", "truncation": True, "max_length": _TOKENS, "return_tensors": "pt"}
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(distinct, **options)
+    hidden = transformers.T5EncoderModel.from_pretrained(name)(**tokens).last_hidden_state
+    return (hidden * tokens["attention_mask"][..., None])[[distinct.index(caption) for caption in captions]]

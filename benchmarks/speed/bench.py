@@ -31,6 +31,14 @@ _MODELS = {
 }
 
 
+def release_source(root: Path) -> Path:
+    """Unpacks release 0.1.0 from the repository's history. Put the result first on a process's `PYTHONPATH`."""
+    archive = subprocess.check_output(["git", "archive", _RELEASE], cwd=REPOSITORY)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        tar.extractall(root / "release", filter="data")
+    return root / "release"
+
+
 @dataclass(frozen=True)
 class Row:
     measure: str
@@ -90,11 +98,7 @@ class Bench:
 
     @functools.cached_property
     def release(self) -> Path:
-        """The source of release 0.1.0, from the repository's history. Put it first on a process's `PYTHONPATH`."""
-        archive = subprocess.check_output(["git", "archive", _RELEASE], cwd=REPOSITORY)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-            tar.extractall(self.root / "release", filter="data")
-        return self.root / "release"
+        return release_source(self.root)
 
     def config(self, stages: int = 1, **overrides: Any) -> Config:
         """Like stages that upsample nothing, in a new store, without previews or evaluation."""

@@ -19,10 +19,10 @@ from orchestrator.startup.stored_run import Choices, chosen_device, relocated_en
 from orchestrator.startup.user_code import trusted_code
 from orchestrator.status.scores import StageScore, stage_scores
 from schemas.config.data import Source
+from schemas.config.diffusion import TIMESTEPS
 from schemas.config.evaluation import INCEPTION, TRAINING_SET, EvaluationConfig
 from schemas.config.loading import locate
 from schemas.config.run import Cascade, Config, DeviceChoice
-from schemas.config.stage import TIMESTEPS
 from schemas.errors import UsageError, suggest
 from schemas.jobs import StageSpec, WorkerConfig
 from schemas.log import logger

@@ -1,6 +1,7 @@
 """Implements `export`, which writes a run's weights as safetensors files or diffusers pipelines."""
 
 import contextlib
+import functools
 import importlib.resources
 import json
 import os
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import jinja2
 
 from orchestrator.api.outputs import foreign_file_error, is_in_use
-from orchestrator.startup.stored_run import Choices, relocated_encoder, trained_stages
+from orchestrator.startup.stored_run import Choices, check_guide, relocated_encoder, trained_stages
 from orchestrator.startup.user_code import trusted_code
 from schemas.config.run import Config
 from schemas.errors import UsageError, suggest
@@ -36,7 +37,9 @@ def export_run(
     start = store.current_start()
     names = trained_stages(store, start)
     for stage in map(start.config.stage, names):
-        choices[stage.name].versions(store.stage(stage.name), stage)  # refuses a bad choice before anything is written
+        chosen = choices[stage.name].versions(store.stage(stage.name), stage)  # refuses a bad choice before any writing
+        if format == "diffusers" and not stage.has_if_pipeline:
+            check_guide(store, stage, chosen)
         place = folder / stage.name
         in_the_way = format == "diffusers" and is_in_use(place)
         if in_the_way and not (place.is_dir() and (force or Manifest.read(place).files)):
@@ -138,11 +141,11 @@ def _write_pipelines(
 ) -> None:
     import torch
 
-    from workers.diffusion.samplers import sampling_timesteps
     from workers.encoders import open_text_encoder
     from workers.encoders.base import quiet_transformers
     from workers.stages.build import BuiltStage
-    from workers.weights.load import read_weights
+    from workers.standalone.sampling import sampling_timesteps
+    from workers.weights.load import load_guide, read_weights
 
     names = [spec.name for spec in specs]
     start = specs[0].start
@@ -154,6 +157,7 @@ def _write_pipelines(
     for name, spec in zip(names, specs, strict=True):
         versions[name], weights = read_weights(store.stage(name), spec.config, choices[name])
         built = BuiltStage(spec, weights, step=versions[name].step)
+        built.context.guide = functools.partial(load_guide, store, spec, built.step)
         with quiet_transformers():
             built.stage.export_pipeline(built.model.eval(), text, folder / name)
         if name != names[0]:
@@ -170,12 +174,16 @@ def _write_pipelines(
         about = {"chain": chain, "versions": versions, "choices": choices, "encoder": encoder, "plain": plain}
         readme = card.render(about, channels=start.config.data.channels, timesteps=sampling_timesteps)
         (folder / name / "README.md").write_text(readme, "utf-8")
+    stock = [spec.config for spec in specs if spec.config.has_if_pipeline]
     remedy = "so give them `prompt_embeds`"
-    if encoder and text and not encoder.lowercase:
+    if stock and encoder and text and not encoder.lowercase:
         logger.warning(f"The stock pipelines lower-case a plain prompt, and this run does not, {remedy}.")
-    elif encoder and text and not plain:
+    elif stock and encoder and text and not plain:
         lengths = f"{_PIPELINE_TOKENS} tokens, and this run was trained on {encoder.max_tokens}"
         logger.warning(f"The stock pipelines pad a plain prompt to {lengths}, {remedy}, as each README.md shows.")
+    for stage in stock:
+        if stage.sampling.model_dump(include={"guidance_interval", "autoguidance"}, exclude_defaults=True):
+            logger.warning(f"The stock pipeline of '{stage.name}' has no guidance interval and no autoguidance.")
 
 
 def _hard_link(original: Path, copy: Path) -> None:

@@ -203,7 +203,7 @@ def _footprints(channels: int, tokens: int | None, stages: Sequence[StageRecipe]
 
     drafts = [
         {"name": s.name, "image_size": s.image_size, "crop_size": s.crop_size, "steps": 1}
-        | {"model": {"preset": s.preset, "dropout": dropout}}
+        | {"model": {"kind": "transformer", "preset": s.preset, "dropout": dropout}}
         for s in stages
     ]
     config = load_config({"store": ".", "data": {"path": ".", "channels": channels}, "stages": drafts})

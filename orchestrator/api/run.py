@@ -11,9 +11,9 @@ from orchestrator.startup.stored_run import At, checkpoint_choices
 from orchestrator.startup.user_code import trusted_code
 from orchestrator.status.run_status import StageStatus, run_status
 from orchestrator.status.scores import StageScore
+from schemas.config.diffusion import Sampler
 from schemas.config.loading import CONFIG_SUFFIXES, ConfigSource, load_config, locate
 from schemas.config.run import Config, DeviceChoice
-from schemas.config.stage import Sampler
 from schemas.errors import UsageError
 from schemas.jobs import StageSpec
 from schemas.records.run import Version
@@ -76,6 +76,8 @@ class Run:
         at: At = "latest",
         raw: bool = False,
         average: int = 1,
+        autoguidance: float | None = None,
+        guidance_interval: tuple[int, int] | None = None,
     ) -> "list[Image.Image]":
         """Returns `n` images for each prompt, in the order of the prompts, drawn with the EMA weights.
 
@@ -88,7 +90,9 @@ class Run:
         from orchestrator.api.sample import SampleOptions, draw_samples
 
         options = SampleOptions(
-            n, seed, steps, guidance, sampler, from_stage, image, to_stage, device, embeddings, at, raw, average
+            *(n, seed, steps, guidance, sampler, from_stage, image, to_stage, device, embeddings, at, raw, average),
+            autoguidance=autoguidance,
+            guidance_interval=guidance_interval,
         )
         samples = draw_samples(self._store, _as_list(prompts), options, self._config, self._trust_code)
         return [picture for batch in samples.batches for picture in list(batch.values())[-1].pictures()]

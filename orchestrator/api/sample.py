@@ -17,10 +17,10 @@ from orchestrator.api.run import open_store
 from orchestrator.console.data_summary import prompt_warnings
 from orchestrator.console.progress import Display
 from orchestrator.console.text import counted
-from orchestrator.startup.stored_run import At, checkpoint_choices, chosen_device, relocated_encoder
+from orchestrator.startup.stored_run import At, check_guide, checkpoint_choices, chosen_device, relocated_encoder
 from orchestrator.startup.user_code import trusted_code
+from schemas.config.diffusion import MAX_SAMPLING_STEPS, TIMESTEPS, Sampler
 from schemas.config.run import Config, DeviceChoice
-from schemas.config.stage import MAX_SAMPLING_STEPS, Sampler
 from schemas.errors import UsageError, suggest
 from schemas.jobs import StageSpec
 from schemas.log import logger
@@ -58,11 +58,14 @@ class SampleOptions:
     at: At = "latest"
     raw: bool = False
     average: int = 1
+    autoguidance: float | None = None
+    guidance_interval: tuple[int, int] | None = None
 
     @property
     def overrides(self) -> dict[str, Any]:
         """The given options that replace keys of each stage's `sampling` section."""
-        return {key: value for key in ("steps", "guidance", "sampler") if (value := getattr(self, key)) is not None}
+        keys = ("steps", "guidance", "sampler", "autoguidance", "guidance_interval")
+        return {key: value for key in keys if (value := getattr(self, key)) is not None}
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,8 @@ def draw_samples(
     _warn_of_ignored_options(specs, options)
     weights = checkpoint_choices(start.config, options.at, raw=options.raw, average=options.average)
     for spec in specs:
-        weights[spec.name].versions(store.stage(spec.name), spec.config)  # refuses a bad choice before any work
+        chosen = weights[spec.name].versions(store.stage(spec.name), spec.config)  # refuses a bad choice early
+        check_guide(store, spec.config, chosen, options.autoguidance)
     picture = _input_picture(start, specs[0].name, options.image)
 
     given = None if options.embeddings is None else _given_embeddings(encoder, options.embeddings, prompts)
@@ -116,7 +120,7 @@ def draw_samples(
         text = _encode(to_encode, relocated_encoder(encoder, config), device)
     if text is not None and given is not None:
         text = torch.cat([text, torch.from_numpy(given).float()])
-    request = SampleRequest(prompts, text, options.n, options.seed, options.overrides, weights=weights)
+    request = SampleRequest(prompts, text, options.n, options.seed, options.overrides, weights, given is not None)
     batches = sample_in_batches(store, specs, request, device, as_input(picture) if picture else None)
     return Samples(prompts, options.n, options.seed, batches)
 
@@ -159,8 +163,11 @@ def _check_options(start: Start, prompts: list[str], options: SampleOptions) -> 
         raise UsageError(f"n: should be 1 or more, not {options.n}.")
     if options.steps is not None and not 1 <= options.steps <= MAX_SAMPLING_STEPS:
         raise UsageError(f"steps: should be from 1 to {MAX_SAMPLING_STEPS}, not {options.steps}.")
-    if options.guidance is not None and not 0 <= options.guidance < math.inf:
-        raise UsageError(f"guidance: should be 0 or more, not {options.guidance}.")
+    for key, weight in (("guidance", options.guidance), ("autoguidance", options.autoguidance)):
+        if weight is not None and not 0 <= weight < math.inf:
+            raise UsageError(f"{key}: should be 0 or more, not {weight}.")
+    if (ends := options.guidance_interval) is not None and not (len(ends) == 2 and 0 <= ends[0] <= ends[1] < TIMESTEPS):
+        raise UsageError(f"guidance_interval: should be two timesteps from 0 to 999, the lower first, not {ends}.")
     for key, value, kind in (("sampler", options.sampler, Sampler), ("device", options.device, DeviceChoice)):
         if value is not None and value not in get_args(kind):
             raise UsageError(f"{key}: there is no '{value}'. {suggest(value, get_args(kind))}")

@@ -20,11 +20,12 @@ _CROP_SIZE = 256
 _SMALL_DATA = 50_000
 # The base stage's and the upsamplers' presets, with the images, the GB of a GPU and the GB of all GPUs that they need.
 _PRESETS = [
-    ("imagen-64", "medium", 100_000_000, 16, 1000),
+    ("xl", "medium", 100_000_000, 16, 1000),
     ("large", "medium", 5_000_000, 16, 160),
     ("medium", "small", _SMALL_DATA, 16, 20),
     ("small", "small", 0, 0, 0),
 ]
+_CPU_BATCH = 64
 _MAX_BATCH = 2048
 _MAX_LOCAL_BATCH = 256  # more examples on a GPU no longer make each one cheaper
 _MAX_STATE_FRACTION = 2 / 3  # of a GPU's usable memory, which leaves the rest to activations
@@ -88,6 +89,7 @@ def size_recipe(examples: int, typical_size: int, hardware: Hardware, footprints
     is_small = examples < _SMALL_DATA
     if hardware.device == "cpu":
         stages = _stages(_CPU_SIZES, typical_size, ("tiny", "tiny"))
+        stages[0] = replace(stages[0], batch_size=_CPU_BATCH)
         validation = _held_out_share(examples, at_least=10)
         return Recipe(stages, 2000, 250, 30, validation, patience=3 if is_small and validation else None)
 
@@ -130,7 +132,7 @@ def _presets(examples: int, typical_size: int, hardware: Hardware) -> tuple[str,
         (base, upsampler)
         for base, upsampler, min_examples, min_each, min_total in _PRESETS
         if examples >= min_examples and gigabytes >= min_each and gigabytes * hardware.gpus >= min_total
-        if base != "imagen-64" or typical_size >= 128  # smaller images get a base stage below 64 px
+        if base != "xl" or typical_size >= 128  # smaller images get a base stage below 64 px
     )
 
 

@@ -49,7 +49,7 @@ def _show_version(asked: bool) -> None:
 def cascade(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
-    """Train cascaded diffusion models: a base UNet, then upsamplers."""
+    """Train cascaded diffusion models: a base model, then upsamplers."""
 
 
 @app.command()

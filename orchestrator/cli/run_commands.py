@@ -14,7 +14,7 @@ from orchestrator.api import StageScore, headlines
 from orchestrator.api.run import load
 from orchestrator.cli.common import DeviceOption, ForceOption, JsonOption, RunArgument, print_table, say
 from orchestrator.console.text import counted, duration
-from schemas.config.stage import Sampler
+from schemas.config.diffusion import Sampler
 from schemas.errors import RunError
 
 app = typer.Typer()
@@ -37,6 +37,10 @@ def sample(
     seed: Annotated[int, typer.Option(help="The same seed and prompt give the same noise.")] = 0,
     steps: Annotated[int | None, typer.Option(help="Denoising steps. Default: each stage's own.")] = None,
     guidance: Annotated[float | None, typer.Option(help="1 for none. Default: each stage's own.")] = None,
+    guidance_interval: Annotated[
+        tuple[int, int] | None, typer.Option(metavar="LOW HIGH", help="Guide only between these timesteps (0 to 999).")
+    ] = None,
+    autoguidance: Annotated[float | None, typer.Option(help="Guide away from an early checkpoint. 1 for none.")] = None,
     sampler: Annotated[Sampler | None, typer.Option(help="Default: each stage's own.")] = None,
     from_stage: Annotated[str | None, typer.Option("--from", metavar="STAGE", help="Begin at this upsampler.")] = None,
     image: Annotated[Path | None, typer.Option(metavar="FILE", help="The image that --from enlarges.")] = None,
@@ -56,7 +60,9 @@ def sample(
     from orchestrator.api.sample import SampleOptions, sample_to_folder
 
     options = SampleOptions(
-        n, seed, steps, guidance, sampler, from_stage, image, to_stage, device, embeddings, at or (), raw, average
+        *(n, seed, steps, guidance, sampler, from_stage, image, to_stage, device, embeddings, at or (), raw, average),
+        autoguidance=autoguidance,
+        guidance_interval=guidance_interval,
     )
     sample_to_folder(run, prompts or [], options, out, grid, force=force, trust_code=trust_code)
 

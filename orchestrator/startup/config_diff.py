@@ -14,10 +14,23 @@ from schemas.records.run import Encoder, Start, Version
 from workers.store import RunStore
 
 # No trained stage can change these. Its model and its `Stage` name further keys.
-_FIXED_KEYS = ("model.kind", "diffusion.objective", "diffusion.prediction", "diffusion.schedule", "optimizer.kind")
+_FIXED_KEYS = (
+    "model.kind",
+    *(f"diffusion.{key}" for key in ("objective", "prediction", "schedule", "shift", "residual_scale")),
+    "optimizer.kind",
+)
 # A change to these keys has an effect only on a stage that has steps left.
 _RUN_KEYS_FOR_STEPS = ("seed", "text.max_tokens", "text.lowercase", "data.flip")
-_STAGE_KEYS_FOR_STEPS = ("optimizer", "ema", "diffusion", "batch_size", "crop_size", "curriculum", "model.dropout")
+_STAGE_KEYS_FOR_STEPS = (
+    "optimizer",
+    "ema",
+    "diffusion",
+    "batch_size",
+    "crop_size",
+    "degradations",
+    "curriculum",
+    "model.dropout",
+)
 
 MORE_STEPS = (
     "To train on, raise its `steps` or `epochs`, or its `patience` if it stopped early. To train anew, use another "

@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 
 from schemas.config.evaluation import TRAINING_LOSS, unknown_metric
 from schemas.config.run import Cascade, Config, DeviceChoice, DeviceKind
+from schemas.config.stage import StageConfig
 from schemas.errors import UsageError
 from schemas.jobs import WorkerConfig
-from schemas.records.run import Encoder, Start
+from schemas.log import logger
+from schemas.records.run import Encoder, Start, Version
 from workers.store import RunStore
 from workers.store.run_store import INTERACTIVE_RETRY_SECONDS
-from workers.store.selection import CheckpointChoice
+from workers.store.selection import CheckpointChoice, guide_for
 
 At = str | int | Sequence[str] | Mapping[str, str | int]
 Choices = Mapping[str, CheckpointChoice]
@@ -82,3 +84,18 @@ def _parse_choice(value: str, raw: bool, average: int, *, checked: bool) -> Chec
     if metric and checked and (problem := unknown_metric(metric, [TRAINING_LOSS])):
         raise UsageError(f"--at: {problem}")
     return CheckpointChoice(best=metric, raw=raw, average=average)
+
+
+def check_guide(store: RunStore, stage: StageConfig, chosen: Sequence[Version], asked: float | None = None) -> None:
+    """Says so if autoguidance lacks an early checkpoint. That is an error only if a command has `asked` for it."""
+    weight = stage.sampling.autoguidance if asked is None else asked
+    version = chosen[0] if chosen else store.stage(stage.name).latest()
+    if weight == 1 or version is None:
+        return
+    if stage.model.backbone is None:
+        logger.warning(f"'{stage.name}' is not the built-in model, so it has no autoguidance.")
+    elif guide_for(store.stage(stage.name), version.step) is None:
+        problem = f"'{stage.name}' has kept no checkpoint from the first half of its {version.step:,} steps"
+        if asked is not None:
+            raise UsageError(f"autoguidance: {problem}, to serve as the guide. Set `keep.guide: true`, and train on.")
+        logger.warning(f"{problem}, so it goes without autoguidance.")

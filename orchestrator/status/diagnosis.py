@@ -180,7 +180,8 @@ def _advice_on_rate(evidence: Evidence) -> str | None:
     """Judges the learning rate by its value, since too high and too low a rate can give the same flat curve."""
     stage = evidence.stage
     lowest, highest = _USUAL_RATES
-    if (default := stage.model.default_lr) is not None:
+    backbone = stage.model.backbone
+    if default := backbone.default_lr(stage.optimizer.kind) if backbone else None:
         lowest, highest = default / _UNUSUAL_FACTOR, default * _UNUSUAL_FACTOR
     usual = f", where {default:g} suits this model" if default else ""
     if (trend := evidence.recent[0].trend) and (blow_up := trend.blow_up):

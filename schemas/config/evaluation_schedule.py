@@ -75,8 +75,9 @@ def _pixels(size: int) -> int:
 
 
 def _sampling_passes(config: Cascade, stage: StageConfig) -> int:
+    """Counts guidance as if it applied in every step."""
     is_guided = config.text is not None and stage.sampling.guidance != 1
-    return stage.sampling.steps * (2 if is_guided else 1)
+    return stage.sampling.steps * (1 + is_guided + (stage.sampling.autoguidance != 1))
 
 
 def _validation_work(config: Cascade, stage: StageConfig, settings: EvaluationConfig) -> Fraction:

@@ -23,6 +23,10 @@ class Section(BaseModel):
         copy.model_fields_set.intersection_update(self.model_fields_set)
         return copy
 
+    def unless_given(self, **defaults: Any) -> Self:
+        """Returns a copy with these defaults for the keys that were left out."""
+        return self.with_defaults(**{key: value for key, value in defaults.items() if key not in self.model_fields_set})
+
 
 def given_keys(section: Section, mode: Literal["python", "json"] = "python") -> dict[str, Any]:
     """Dumps a section without its defaults, so that a stored run can still put its own in their place."""

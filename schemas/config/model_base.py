@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from schemas.config.fields import KeyProblem, Section
 
 if TYPE_CHECKING:
+    from schemas.config.diffusion import DiffusionConfig
     from schemas.config.stage import StageConfig
 
 
@@ -54,11 +55,6 @@ class ModelConfig(Section):
         return None
 
     @property
-    def default_lr(self) -> float | None:
-        """The learning rate that suits this model, if one is known."""
-        return None
-
-    @property
     def takes_images(self) -> bool:
         """Whether the items of a user's dataset are images with captions, from which we make the batches."""
         return True
@@ -99,7 +95,24 @@ class BackboneConfig(ModelConfig):
     """Its `Backbone`, as `module:Class`."""
     stage_factory = "workers.stages.diffusion:diffusion_stage"
     family = "diffusion"
+    masks_text: ClassVar[bool] = False
+    """Whether the network is told which tokens of a text are padding."""
+    default_objective: ClassVar[str] = "flow"
+    default_optimizer: ClassVar[str] = "adamw"
 
     @property
     def backbone(self) -> "BackboneConfig":
         return self
+
+    def default_lr(self, optimizer: str) -> float | None:
+        """Returns the learning rate that suits this network under a kind of optimizer, if one is known."""
+        return None
+
+    @property
+    def predicts_images(self) -> bool:
+        """Whether a flow should by default predict images, and not velocities."""
+        return False
+
+    def suits_if_pipeline(self, diffusion: "DiffusionConfig") -> bool:
+        """Tells whether diffusers' IF pipelines can run the stage. It then trains and samples by their conventions."""
+        return False

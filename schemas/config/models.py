@@ -10,12 +10,14 @@ from pydantic import BeforeValidator, Discriminator, Field, SerializeAsAny, Tag,
 from schemas.config.code import Options, Plugin, as_plugin
 from schemas.config.fields import KeyProblem, Section
 from schemas.config.model_base import BackboneConfig, ExampleSpec, ModelConfig
+from schemas.config.transformer import TransformerConfig
 from schemas.config.unet import UNetConfig
 from schemas.errors import suggest
 
 if TYPE_CHECKING:
     from schemas.config.stage import StageConfig
 
+# A `model` section that names no kind is a UNet. A stage without that section gets the transformer.
 DEFAULT_KIND = "unet"
 
 # These arguments of the other libraries follow from our own keys.
@@ -128,10 +130,6 @@ class CustomModel(Plugin, ModelConfig):
         return self.inherited.model if self.inherited else None
 
     @property
-    def default_lr(self) -> float | None:
-        return self.backbone.default_lr if self.backbone else None
-
-    @property
     def takes_images(self) -> bool:
         return self.inherited is not None
 
@@ -163,11 +161,11 @@ class CustomModel(Plugin, ModelConfig):
 
 
 # To add a backbone, list its `BackboneConfig` here.
-_SECTIONS: list[type[ModelConfig]] = [UNetConfig, CustomModel, ImagenModel, DenoisingModel]
+_SECTIONS: list[type[ModelConfig]] = [TransformerConfig, UNetConfig, CustomModel, ImagenModel, DenoisingModel]
 MODELS = {section.model_fields["kind"].default: section for section in _SECTIONS}
 
 # To add a value of `diffusion.objective`, name its `Objective` here.
-OBJECTIVES = {"ddpm": "workers.diffusion.ddpm:DDPM"}
+OBJECTIVES = {"ddpm": "workers.diffusion.ddpm:DDPM", "flow": "workers.diffusion.flow:Flow"}
 
 
 def kind_of(model: Any, default: str = DEFAULT_KIND) -> str:

@@ -114,6 +114,9 @@ class Cascade(Section):
                 raise KeyProblem("stages", f"two stages are named '{stage.name}'. Give each its own name.")
             if stage.upsamples is not None:
                 _check_source(stage, earlier)
+            elif stage.degradations:
+                problem = "is for upsamplers, whose inputs it changes. Move it to one."
+                raise KeyProblem(f"stages.{stage.name}.degradations", problem)
             if not stage.dataset and any(source.path is None for source in self.sources_of(stage.name).training):
                 raise KeyProblem("data.path", "is missing. Add it.")
             if self.text is None:
@@ -179,6 +182,11 @@ class Cascade(Section):
     def stages_on_data(self) -> list[StageConfig]:
         """The stages that train on the run's `data`, and not on a `dataset`."""
         return [stage for stage in self.stages if not stage.dataset]
+
+    @property
+    def masks_text(self) -> bool:
+        """Whether any stage's network is told which tokens are padding. Another stage may hand it its batches."""
+        return any(stage.model.backbone and stage.model.backbone.masks_text for stage in self.stages)
 
     @property
     def takes_prompts(self) -> bool:

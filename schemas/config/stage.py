@@ -11,6 +11,7 @@ from pydantic import Field, field_validator, model_validator
 from schemas.config.code import DatasetConfig, Plugin, target_shorthand
 from schemas.config.curriculum import Curriculum
 from schemas.config.data import StageData
+from schemas.config.diffusion import Degradations, DiffusionConfig, SamplingConfig
 from schemas.config.evaluation import TRAINING_LOSS, EarlyStopping, Metric
 from schemas.config.fields import (
     Count,
@@ -21,19 +22,11 @@ from schemas.config.fields import (
     RecordedPath,
     Seconds,
     Section,
-    Share,
     ShareBelowOne,
     one_or_many,
 )
-from schemas.config.models import OBJECTIVES, Model
-from schemas.config.unet import UNetConfig
-from schemas.errors import suggest
-
-TIMESTEPS = 1000
-MAX_SAMPLING_STEPS = 500  # near TIMESTEPS, the solvers would visit a timestep twice
-
-Sampler = Literal["dpm++", "dpm++sde", "ddim", "ddpm"]
-NoiseLevel = Annotated[Natural, Field(lt=TIMESTEPS)]
+from schemas.config.models import Model
+from schemas.config.transformer import TransformerConfig
 
 # A stage gives one key of each pair.
 ALTERNATIVES = (("steps", "epochs"), ("steps_per_job", "epochs_per_job"))
@@ -96,36 +89,6 @@ class EmaConfig(Section):
     warmup: bool = True
 
 
-class DiffusionConfig(Section):
-    objective: str = "ddpm"
-    prediction: Literal["v", "epsilon"] = "v"
-    schedule: Literal["cosine", "linear"] = "cosine"
-    min_snr_gamma: Positive | None = None
-    caption_dropout: Share = 0.1
-    max_noise_level: NoiseLevel = 300
-    redraw_share: Share = 0.0
-    redraw_level: Annotated[NoiseLevel, Field(ge=1)] = 300
-    redraw_steps: Annotated[Count, Field(le=MAX_SAMPLING_STEPS)] = 2
-
-    @field_validator("objective")
-    @classmethod
-    def _is_registered(cls, objective: str) -> str:
-        if objective not in OBJECTIVES:
-            raise ValueError(f"there is no '{objective}'. {suggest(objective, OBJECTIVES)}")
-        return objective
-
-
-class SamplingConfig(Section):
-    """The default settings for sampling from a stage."""
-
-    sampler: Sampler = "dpm++"
-    steps: Annotated[Count, Field(le=MAX_SAMPLING_STEPS)] = 25
-    guidance: NonNegative = 3.0
-    noise_level: NoiseLevel = 50
-    thresholding: bool = True
-    """Whether to use dynamic thresholding, which keeps strongly guided samples from saturating."""
-
-
 class KeepConfig(Section):
     """The settings that decide which checkpoints are kept."""
 
@@ -134,6 +97,8 @@ class KeepConfig(Section):
     every: Count | None = None
     """The checkpoint that ends every n-th round is also kept."""
     best: Metric | None = None
+    guide: bool = False
+    """Whether a few early checkpoints are also kept, for autoguidance."""
 
 
 class InitFrom(Section):
@@ -153,10 +118,11 @@ class StageConfig(Section):
     """It is 0 for a stage without images."""
     upsamples: str | None = None
     crop_size: Count | None = None
+    degradations: Degradations | None = None
     data: StageData | None = None
     dataset: Annotated[DatasetConfig | None, target_shorthand] = None
     curriculum: Curriculum = []
-    model: Model = UNetConfig()
+    model: Model = TransformerConfig()
     callbacks: list[Annotated[Plugin, target_shorthand]] = []
     needs: dict[str, Literal["ema", "raw"]] = {}
     """The other stages that this one uses frozen, and which of their weights it gets."""
@@ -245,12 +211,26 @@ class StageConfig(Section):
             raise KeyProblem("init_from", "names nothing. Give a `path`, or another `stage` of this run.")
         if self.crop_size and self.crop_size > self.image_size:
             raise KeyProblem("crop_size", f"{self.crop_size} is above image_size ({self.image_size}). Lower it.")
-        self.model = self.model.resolved(self)
-        if self.model.default_lr and "lr" not in self.optimizer.model_fields_set:
-            self.optimizer = self.optimizer.with_defaults(lr=self.model.default_lr)
-        self.optimizer.check_min_lr("optimizer.min_lr")
+        self._fill_in_defaults()
         self.model_fields_set.intersection_update(given)  # what was filled in here is a default
         return self
+
+    def _fill_in_defaults(self) -> None:
+        """Each section's defaults follow from those before it."""
+        self.model = self.model.resolved(self)
+        self.diffusion = self.diffusion.resolved(self)
+        self.sampling = self.sampling.resolved(self)
+        if backbone := self.model.backbone:
+            self.optimizer = self.optimizer.unless_given(kind=backbone.default_optimizer)
+            if lr := backbone.default_lr(self.optimizer.kind):
+                self.optimizer = self.optimizer.unless_given(lr=lr)
+        self.optimizer.check_min_lr("optimizer.min_lr")
+        if self.sampling.autoguidance != 1:
+            self.keep = self.keep.with_defaults(guide=True)
+
+    @property
+    def has_if_pipeline(self) -> bool:
+        return self.model.backbone is not None and self.model.backbone.suits_if_pipeline(self.diffusion)
 
     @property
     def has_image_batches(self) -> bool:

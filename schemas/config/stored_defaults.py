@@ -27,6 +27,13 @@ VALUES_BEFORE_A_KEY_EXISTED: dict[str, Any] = {
     "data.value_range": None,
     "text.max_unknown": 1.0,
     "stages.diffusion.objective": "ddpm",
+    "stages.diffusion.density": "uniform",
+    "stages.diffusion.shift": 1.0,
+    "stages.diffusion.residual_scale": 0.0,
+    "stages.sampling.guidance_interval": [0, 999],
+    "stages.sampling.autoguidance": 1.0,
+    "stages.degradations": None,
+    "stages.keep.guide": False,
     "stages.shard_model": False,
 }
 # A class that was given in Python is recorded by the module that defined it then.
@@ -37,6 +44,9 @@ _MOVED_MODULES = {
 
 # A run keeps its intervals, since `early_stopping.patience` counts evaluations.
 _INHERITED_ALTHOUGH_AUTO = ("preview.every", "evaluation.every")
+
+# A recorded model or objective changes the defaults of these, so even a value that equals today's default is written.
+_SECTIONS_THAT_FOLLOW_THE_MODEL = (".optimizer.", ".diffusion.", ".sampling.")
 
 # These choose a model, and the rest of its section follows from them.
 _MODEL_CHOICES = ("preset", "dims", "target")
@@ -125,13 +135,17 @@ def _inherit(section: Section, recorded: Section, raw: dict[str, Any], prefix: s
             # Whether a section such as `preview` is on follows the config alone.
             if isinstance(before, Section) and (key != "model" or _is_same_model(raw.get(key, {}), values[key])):
                 if type(current) is type(before):
-                    _inherit(current, before, raw.setdefault(key, {}), f"{prefix}{key}.", kept)
+                    inner = raw.setdefault(key, {"kind": values[key]["kind"]} if key == "model" else {})
+                    _inherit(current, before, inner, f"{prefix}{key}.", kept)
                 elif not isinstance(before, Plugin):  # only a config may name code to run
                     raw[key] = kept[prefix + key] = values[key]
         elif key == "upsamples":  # by default, it follows the order of the stages
             continue
-        elif key not in raw and key in values and not _is_unset(prefix + key, current) and current != before:
-            raw[key] = kept[prefix + key] = values[key]
+        elif key not in raw and key in values and not _is_unset(prefix + key, current):
+            if current != before:
+                raw[key] = kept[prefix + key] = values[key]
+            elif prefix.endswith(_SECTIONS_THAT_FOLLOW_THE_MODEL):
+                raw[key] = values[key]
 
 
 def _is_unset(key: str, default: Any) -> bool:

@@ -9,6 +9,7 @@ from schemas.config.fields import Count, KeyProblem, ShareBelowOne
 from schemas.config.model_base import BackboneConfig, ExampleSpec
 
 if TYPE_CHECKING:
+    from schemas.config.diffusion import DiffusionConfig
     from schemas.config.stage import StageConfig
 
 PresetName = Literal["tiny", "small", "medium", "large", "imagen-64", "imagen-256", "imagen-1024"]
@@ -20,6 +21,7 @@ class UNetConfig(BackboneConfig):
 
     backbone_class = "workers.models.unet:UNet"
     derived = ("dims", "attention", "layers")
+    default_objective = "ddpm"  # which stock pipelines can run
 
     kind: Literal["unet"] = "unet"
     preset: PresetName | None = None
@@ -54,8 +56,10 @@ class UNetConfig(BackboneConfig):
         shape._check()
         return self.with_defaults(**dict(shape))
 
-    @property
-    def default_lr(self) -> float:
+    def suits_if_pipeline(self, diffusion: "DiffusionConfig") -> bool:
+        return diffusion.objective == "ddpm" and not diffusion.residual_scale
+
+    def default_lr(self, optimizer: str) -> float:
         """The rate falls from the best one measured at 64 channels to the 1e-4 that wide models train with."""
         return float(f"{min(max(2e-3 * (64 / max(self.dims)) ** 1.5, 1e-4), 2e-3):.2g}")
 

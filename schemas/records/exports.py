@@ -18,14 +18,24 @@ class Conventions(Record):
     """Manifests without it are from before there were others."""
     prediction: str
     schedule: str
+    shift: float = 1.0
+    residual_scale: float = 0.0
     encoder: str | None
     """The text encoder's revision."""
 
     @classmethod
     def of(cls, config: Cascade, encoder: Encoder | None, stage: str) -> Self:
         diffusion = config.stage(stage).diffusion
-        settings = diffusion.model_dump(include={"objective", "prediction", "schedule"})
+        settings = diffusion.model_dump(include={"objective", "prediction", "schedule", "shift", "residual_scale"})
         return cls(**settings, encoder=encoder and encoder.revision)
+
+    @property
+    def diffusion_keys(self) -> str:
+        """The settings, as they are written in a `diffusion` section."""
+        keys = ["objective", "prediction", "shift" if self.objective == "flow" else "schedule"]
+        if self.residual_scale:
+            keys.append("residual_scale")
+        return ", ".join(f"{key}: {getattr(self, key)}" for key in keys)
 
 
 class ExportedFile(Record):

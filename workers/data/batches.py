@@ -12,6 +12,7 @@ from torch import Tensor
 from schemas.config.model_base import ExampleSpec
 from schemas.records.run import Encoder
 from workers.data.pixels import Pixels
+from workers.encoders.padding import TextMask
 from workers.runtime.keyed_random import derive
 from workers.runtime.transfer import copy_to
 
@@ -31,9 +32,16 @@ def example_seed(key: Sequence[int | str], position: int) -> int:
     return derive(*key, position, "example")
 
 
-def crop_corner(seed: int, whole: Sequence[int], size: int) -> tuple[int, int]:
+def crop_corner(seed: int, whole: Sequence[int], size: int, stride: int) -> tuple[int, int]:
     """Returns the top and the left of an example's square crop, in an image whose height and width are `whole`."""
-    return derive(seed, "top") % (whole[0] - size + 1), derive(seed, "left") % (whole[1] - size + 1)
+    top = derive(seed, "top") % ((whole[0] - size) // stride + 1)
+    left = derive(seed, "left") % ((whole[1] - size) // stride + 1)
+    return stride * top, stride * left
+
+
+def crop_stride(whole: Sequence[int], low: Sequence[int] | None, *, as_if_pipeline: bool) -> int:
+    """Crops begin where a pixel of the input does, as a whole image does. An IF pipeline's input has no such places."""
+    return 1 if low is None or as_if_pipeline or whole[0] % low[0] else whole[0] // low[0]
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,8 @@ class Batch:
     """The captions that have no cached embedding, by their indices in the batch."""
     cropped_from: tuple[int, int] | None = None
     """The whole images' height and width, if `pixels` holds only their crops. A custom stage gets whole images."""
+    caption_mask: Tensor | None = None
+    """Which tokens the captions fill, `[B, tokens]`, if the run has a backbone that asks."""
 
     @classmethod
     def blank(cls, example: ExampleSpec) -> "Batch":
@@ -74,8 +84,8 @@ class Batch:
         return None if self.low_pixels is None else to_unit_range(self.low_pixels)
 
     def _map_tensors(self, move: Callable[[Tensor], Tensor]) -> "Batch":
-        low, text = (None if t is None else move(t) for t in (self.low_pixels, self.text))
-        return replace(self, pixels=move(self.pixels), low_pixels=low, text=text)
+        low, text, mask = (None if t is None else move(t) for t in (self.low_pixels, self.text, self.caption_mask))
+        return replace(self, pixels=move(self.pixels), low_pixels=low, text=text, caption_mask=mask)
 
     def part(self, indices: slice) -> "Batch":
         """Returns a slice of the batch, whose captions must already be encoded."""
@@ -123,7 +133,14 @@ class BatchItem(NamedTuple):
     columns: Mapping[str, Any]
 
 
-def collate(items: Sequence[BatchItem], positions: range, key: Sequence[int | str], encoder: Encoder | None) -> Batch:
+def collate(
+    items: Sequence[BatchItem],
+    positions: range,
+    key: Sequence[int | str],
+    encoder: Encoder | None,
+    text_mask: TextMask | None,
+) -> Batch:
+    captions = [item.caption for item in items]
     lows = [item.low_resolution for item in items if item.low_resolution is not None]
     to_encode = {index: item.text for index, item in enumerate(items) if isinstance(item.text, str)}
     return Batch(
@@ -132,9 +149,10 @@ def collate(items: Sequence[BatchItem], positions: range, key: Sequence[int | st
         pixels=_stack([item.image for item in items]),
         low_pixels=_stack(lows) if lows else None,
         text=_cached_text(items, encoder) if encoder and len(to_encode) < len(items) else None,
-        captions=[item.caption for item in items],
+        captions=captions,
         columns=[item.columns for item in items],
         to_encode=to_encode,
+        caption_mask=text_mask.of_captions(captions) if text_mask else None,
     )
 
 

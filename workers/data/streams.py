@@ -12,13 +12,15 @@ from numpy.typing import NDArray
 
 from schemas.config.data import Source
 from schemas.jobs import StageSpec
-from workers.data.batches import Batch, BatchItem, collate, crop_corner, example_seed
+from workers.data.batches import Batch, BatchItem, collate, crop_corner, crop_stride, example_seed
 from workers.data.curriculum import prepared_rows
+from workers.data.degradations import with_degraded_inputs
 from workers.data.pixels import MAX_RAW_SIZE, WHOLE, Pixels, Window
 from workers.data.preparation.requirements import DataRequirements
 from workers.data.prepared_data import PreparedData, PreparedPart
 from workers.data.sampler import Mixture, Order, block_rows, examples_in_use
 from workers.encoders import normal_prompt
+from workers.encoders.padding import TextMask
 from workers.runtime.keyed_random import derive, uniform
 
 # Below this share of a source, fetching an example's neighbours would mostly push wanted pages out of the cache.
@@ -41,7 +43,7 @@ class _SourceStream:
 
 
 class ExampleStream:
-    """Mixes a stage's sources into one endless sequence. A `fixed_set` has no seed, flips or caption dropout."""
+    """Mixes a stage's sources into one endless sequence. A `fixed_set` has no seed and no augmentation."""
 
     def __init__(
         self,
@@ -55,6 +57,7 @@ class ExampleStream:
         start, stage = spec.start, spec.name
         self._data = data
         self._encoder = start.encoder
+        self._text_mask = TextMask(start.encoder) if start.config.masks_text else None
         self._example = spec.example
         self._stage = spec.config
         self._key: tuple[int | str, ...] = (start.config.seed, stage)
@@ -110,7 +113,8 @@ class ExampleStream:
 
     def batch(self, positions: range, readers: Executor | None = None) -> Batch:
         items = list((readers.map if readers else map)(self._item, positions))
-        batch = collate(items, positions, self._key, self._encoder)
+        batch = collate(items, positions, self._key, self._encoder, self._text_mask)
+        batch = with_degraded_inputs(batch, None if self._is_fixed else self._stage.degradations)
         return replace(batch, cropped_from=(self._example.height, self._example.width)) if self._crop_size else batch
 
     def _item(self, position: int) -> BatchItem:
@@ -134,7 +138,9 @@ class ExampleStream:
         """Returns the part of the stored image that the example trains on."""
         if (size := self._crop_size) is None:
             return WHOLE
-        top, left = crop_corner(example_seed(self._key, position), self._example.shape[1:], size)
+        whole = self._example.shape[1:]
+        stride = crop_stride(whole, self._example.low_resolution, as_if_pipeline=self._stage.has_if_pipeline)
+        top, left = crop_corner(example_seed(self._key, position), whole, size, stride)
         if flipped:  # the corner is that of the flipped image
             left = self._example.width - size - left
         return slice(top, top + size), slice(left, left + size)

@@ -16,12 +16,14 @@ from schemas.errors import UsageError, suggest
 from schemas.jobs import StageSpec
 from workers.data.batches import BatchItem, collate
 from workers.data.curriculum import PhaseFilter
+from workers.data.degradations import with_degraded_inputs
 from workers.data.images import square, to_srgb
 from workers.data.limits import UnusableExample
 from workers.data.pixels import Pixels
 from workers.data.precomputed_embeddings import fit_embeddings
 from workers.data.unknown_text import check_readable, unknown_text_in
 from workers.encoders import normal_prompt
+from workers.encoders.padding import TextMask
 from workers.runtime.devices import cpu_threads
 from workers.runtime.global_rng import fork_global_rng, seed_global_rng
 from workers.runtime.keyed_random import derive, permutation, uniform
@@ -88,6 +90,8 @@ class DatasetStream:
         self._stage = spec.config
         self._key: tuple[int | str, ...] = ("fixed",) if fixed else (spec.start.config.seed, spec.name)
         self._dropout = dropout
+        self._degradations = None if fixed else spec.config.degradations
+        self._text_mask = TextMask(spec.start.encoder) if spec.start.config.masks_text else None
         self._rows = dataset_rows(dataset, self._stage, phase)
         self._first = 0
         if phase is not None:
@@ -112,7 +116,8 @@ class DatasetStream:
             if not self._stage.has_image_batches:
                 return getattr(self._dataset, "collate", default_collate)(items)
             items = list(map(self._batch_item, items, positions))
-        return collate(items, positions, self._key, self._start.encoder)
+        batch = collate(items, positions, self._key, self._start.encoder, self._text_mask)
+        return with_degraded_inputs(batch, self._degradations)
 
     def _batch_item(self, item: Any, position: int) -> BatchItem:
         if isinstance(item, Mapping):

@@ -1,48 +1,57 @@
 """What a network is conditioned on: an upsampler's noised input (Ho et al. 2022), and text with guidance."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from schemas.config.diffusion import SamplingConfig
 from workers.diffusion.noise import Noise
 from workers.diffusion.objective import Objective, as_levels
 from workers.diffusion.samplers import Predict
 from workers.models.backbone import Condition
 from workers.runtime.transfer import copy_to
+from workers.standalone.sampling import is_within
+
+# Maps noisy images, their noise levels and a condition to a network's output.
+Network = Callable[[Tensor, Tensor, Condition], Tensor]
 
 
-def enlarge(images: Tensor, size: Sequence[int]) -> Tensor:
-    """Resizes an upsampler's input in the way of diffusers' IF pipelines."""
-    return functional.interpolate(images, tuple(size), mode="bilinear", align_corners=True)
-
-
-def upsampler_condition(
-    objective: Objective, text: Tensor | None, enlarged: Tensor, timesteps: Sequence[int], draw: Noise
+def with_noised_image(
+    condition: Condition, objective: Objective, enlarged: Tensor, timesteps: Sequence[int], draw: Noise
 ) -> Condition:
-    """Noises the enlarged input, which hides the flaws of the stage that drew it."""
+    """Adds an upsampler's enlarged input, with noise that hides the flaws of the stage that drew it."""
     levels = as_levels(timesteps)
     noise = copy_to(draw(enlarged.shape[1:]), enlarged.device)
-    return Condition(text, objective.add_noise(enlarged, noise, levels), levels)
+    return replace(condition, image=objective.add_noise(enlarged, noise, levels), image_levels=levels)
 
 
 def with_guidance(
-    predict: Callable[[Tensor, Tensor, Condition], Tensor],
-    condition: Condition,
-    empty_text: Tensor | None,
-    weight: float,
+    network: Network, condition: Condition, empty: Condition | None, guide: Network | None, settings: SamplingConfig
 ) -> Predict:
-    """Returns `predict` for this condition, with classifier-free guidance (Ho and Salimans 2022) if there is text."""
-    if weight == 1 or condition.text is None or empty_text is None:
-        return lambda noisy, levels: predict(noisy, levels, condition)
-    text = torch.cat([empty_text.expand_as(condition.text), condition.text])
-    both = Condition(
-        text, *(None if t is None else torch.cat([t, t]) for t in (condition.image, condition.image_levels))
-    )
+    """Returns the network's prediction for this condition, guided within an interval (Kynkäänniemi et al. 2024).
+
+    Classifier-free guidance (Ho and Salimans 2022) moves it away from the prediction for the `empty` prompt.
+    Autoguidance (Karras et al. 2024) moves it away from that of the `guide`, which is the network early in training.
+    """
+    both = _joined(empty, condition) if empty and settings.guidance != 1 else None
 
     def guided(noisy: Tensor, levels: Tensor) -> Tensor:
-        unconditional, conditional = predict(torch.cat([noisy, noisy]), torch.cat([levels, levels]), both).chunk(2)
-        return unconditional + weight * (conditional - unconditional)
+        if not is_within(float(levels[0]), settings.guidance_interval):
+            return network(noisy, levels, condition)
+        if both:
+            unconditional, conditional = network(torch.cat([noisy, noisy]), torch.cat([levels, levels]), both).chunk(2)
+            output = unconditional + settings.guidance * (conditional - unconditional)
+        else:
+            output = conditional = network(noisy, levels, condition)
+        if guide and settings.autoguidance != 1:
+            output = output + (settings.autoguidance - 1) * (conditional - guide(noisy, levels, condition))
+        return output
 
     return guided
+
+
+def _joined(first: Condition, second: Condition) -> Condition:
+    pairs = zip(vars(first).values(), vars(second).values(), strict=True)
+    return Condition(*(None if one is None else torch.cat([one, other]) for one, other in pairs))

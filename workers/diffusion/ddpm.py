@@ -1,25 +1,28 @@
-"""The built-in objective: DDPM (Ho et al. 2020) with 1,000 timesteps, predicting the noise or the velocity."""
+"""DDPM (Ho et al. 2020) with 1,000 timesteps, predicting the noise or the velocity."""
 
 from typing import Any
 
 from diffusers import DDPMScheduler, DPMSolverMultistepScheduler
 from torch import Tensor
 
+from schemas.config.diffusion import TIMESTEPS, DiffusionConfig, SamplingConfig
 from schemas.config.model_base import ExampleSpec
-from schemas.config.stage import TIMESTEPS, DiffusionConfig, SamplingConfig
 from workers.diffusion.objective import Objective
 from workers.runtime.transfer import copy_to
+from workers.standalone.sampling import MAX_THRESHOLD, THRESHOLD_QUANTILE
 
-_BETA_SCHEDULES = {"cosine": "squaredcos_cap_v2", "linear": "linear"}
+BETA_SCHEDULES = {"cosine": "squaredcos_cap_v2", "linear": "linear"}
 
 
 class DDPM(Objective):
+    has_pipeline = True
+
     def __init__(self, config: DiffusionConfig, example: ExampleSpec) -> None:
         super().__init__(config, example)
         self._predicts_v = config.prediction == "v"
         self._arguments = {
             "num_train_timesteps": TIMESTEPS,
-            "beta_schedule": _BETA_SCHEDULES[config.schedule],
+            "beta_schedule": BETA_SCHEDULES[config.schedule],
             "prediction_type": "v_prediction" if self._predicts_v else "epsilon",
         }
         self._alphas_cumprod: Tensor = self.noising_scheduler().alphas_cumprod
@@ -53,13 +56,15 @@ class DDPM(Objective):
         return errors * snr.clamp(max=self.config.min_snr_gamma) / (snr + 1 if self._predicts_v else snr)
 
     def noising_scheduler(self) -> Any:
+        """Returns the diffusers scheduler with which an IF pipeline noises an upsampler's input."""
         return DDPMScheduler(**self._arguments)
 
     def scheduler(self, settings: SamplingConfig) -> Any:
+        """Returns the diffusers scheduler with which an IF pipeline samples."""
         arguments = self._arguments | {
             "thresholding": settings.thresholding,
-            "dynamic_thresholding_ratio": 0.95,
-            "sample_max_value": 1.5,
+            "dynamic_thresholding_ratio": THRESHOLD_QUANTILE,
+            "sample_max_value": MAX_THRESHOLD,
         }
         if settings.sampler == "ddpm":
             return DDPMScheduler(**arguments, clip_sample=False, timestep_spacing="trailing")

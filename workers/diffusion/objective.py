@@ -5,14 +5,15 @@ To add one, subclass `Objective` in a new file here, and name it in `OBJECTIVES`
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from schemas.config.diffusion import TIMESTEPS, DiffusionConfig
 from schemas.config.model_base import ExampleSpec
-from schemas.config.stage import TIMESTEPS, DiffusionConfig, SamplingConfig
 from workers.runtime.transfer import copy_to
+from workers.standalone.sampling import sampling_timesteps
 
 
 def as_levels(timesteps: Sequence[int]) -> Tensor:
@@ -29,6 +30,9 @@ class Objective(ABC):
     Images, noise and outputs are `[B, C, H, W]`, and images lie in [-1, 1]. `levels` is a float64 tensor `[B]` on the
     CPU, from 0 (clean) to 1 (pure noise). The three abstract methods are enough for training, validation and sampling.
     """
+
+    has_pipeline: ClassVar[bool] = False
+    """Whether workers/standalone/pipeline.py has its formulas, so that a stage can be exported to diffusers."""
 
     def __init__(self, config: DiffusionConfig, example: ExampleSpec) -> None:
         self.config = config
@@ -50,17 +54,17 @@ class Objective(ABC):
         """Maps numbers that are uniform in [0, 1) to the noise levels to train on."""
         return uniform
 
+    def errors(self, difference: Tensor, levels: Tensor) -> Tensor:
+        """Turns the output minus the target into each example's mean squared error, `[B]`, which validation reports."""
+        return difference.square().mean(dim=(1, 2, 3))
+
     def weighted(self, errors: Tensor, levels: Tensor) -> Tensor:
         """Turns each example's mean squared error, `[B]`, into its training loss."""
         return errors
 
-    def scheduler(self, settings: SamplingConfig) -> Any:
-        """Returns the diffusers scheduler to sample with. Without one, sampling uses DDIM and there is no pipeline."""
-        return None
-
-    def noising_scheduler(self) -> Any:
-        """Returns the diffusers scheduler with which an exported upsampler noises its input."""
-        return None
+    def sampling_levels(self, steps: int) -> list[float]:
+        """Returns the noise levels that sampling visits, from high to low."""
+        return [timestep / TIMESTEPS for timestep in sampling_timesteps(steps)]
 
     def alpha_and_sigma(self, levels: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
         """Returns `schedule(levels)` as `[B, 1, 1, 1]`, with the device and type of `like`."""

@@ -65,6 +65,11 @@ class Tokenizer:
         length = self._max_tokens
         return self.stock(texts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
 
+    def lengths(self, prompts: Sequence[str]) -> list[int]:
+        """Returns how many of each prompt's `padded` tokens are not padding."""
+        texts = [normal_prompt(prompt, self._encoder) for prompt in prompts]
+        return list(map(len, self.stock(texts, max_length=self._max_tokens, truncation=True)["input_ids"]))
+
     def are_truncated(self, prompts: Sequence[str]) -> list[bool]:
         texts = [normal_prompt(prompt, self._encoder) for prompt in prompts]
         tokens = self.stock(texts, max_length=self._max_tokens + 1, truncation=True)["input_ids"] if texts else []

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from schemas.config.evaluation import EvaluationConfig
+from schemas.config.stored_defaults import without_newer_keys
 from schemas.jobs import StageSpec
 from workers.data.eval_sets import EvalSet
 from workers.sampling.sample import TrainedStage, WeightsSource
@@ -49,7 +50,9 @@ class EvalContext:
         return chunks[self.rank :: self.world_size]
 
     def sampling(self, stage: str) -> dict[str, Any]:
-        return self.spec.sibling(stage).config.sampling.model_dump() | dict(self.overrides)
+        """Returns the settings under which scores of samples can be compared."""
+        settings = self.spec.sibling(stage).config.sampling.model_dump(mode="json") | dict(self.overrides)
+        return without_newer_keys(settings, "stages.sampling.")
 
 
 def finite(value: float) -> float | None:

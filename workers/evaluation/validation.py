@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from schemas.config.stage import TIMESTEPS
+from schemas.config.diffusion import TIMESTEPS
 from schemas.errors import UsageError
 from schemas.records.run import digest
 from schemas.records.scores import NOISE_PREFIX, Score
@@ -40,7 +40,7 @@ class ExampleLoss(NamedTuple):
     timestep: int
     loss: float
     untrained: float
-    """The loss of an output of zeros, which is how a UNet begins."""
+    """The loss of an output of zeros, which is how the built-in networks begin."""
     wrong_caption: float | None
     """The loss with another example's caption. It is None if that caption was the same."""
 
@@ -92,7 +92,8 @@ def _example_losses(stage: LoadedStage, examples: EvalSet, longer: Batch, count:
     """Returns the losses of all but the batch's last example, which only lends its caption."""
     batch, others = longer.part(slice(-1)), longer.part(slice(1, None))
     chunk = batch.positions
-    timesteps = [(2 * position + 1) * TIMESTEPS // (2 * count) for position in chunk]
+    # The tiny addition keeps a quantile that lies on a timestep from being rounded to the one below.
+    timesteps = stage.stage.validation_timesteps([(position + 0.5) / count + 1e-12 for position in chunk])
 
     def errors(batch: Batch) -> tuple[Tensor, Tensor]:
         with stage.computing(batch.seeds[0]):
@@ -101,7 +102,9 @@ def _example_losses(stage: LoadedStage, examples: EvalSet, longer: Batch, count:
     losses, untrained = errors(batch)
     wrong: list[float | None] = [None] * len(chunk)
     if batch.text is not None and others.text is not None:
-        swapped = errors(replace(batch, text=others.text, captions=others.captions))[0]
+        swapped = errors(replace(batch, text=others.text, captions=others.captions, caption_mask=others.caption_mask))[
+            0
+        ]
         differs = (batch.text != others.text).flatten(1).any(1).tolist()
         wrong = [loss if differ else None for loss, differ in zip(swapped.tolist(), differs, strict=True)]
     columns = (map(examples.stream.locate, chunk), timesteps, losses.tolist(), untrained.tolist(), wrong)

@@ -1,13 +1,17 @@
 """The interface between `DiffusionStage` and a network."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from schemas.config.diffusion import TIMESTEPS
 from schemas.config.model_base import ExampleSpec
 from schemas.errors import UsageError
+from workers.runtime.transfer import copy_to
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,8 @@ class Condition:
     """An upsampler's input, enlarged and noised, `[B, C, H, W]`."""
     image_levels: Tensor | None = None
     """The noise levels of `image`, `[B]`."""
+    text_mask: Tensor | None = None
+    """Which tokens of `text` are not padding, `[B, tokens]`, if the backbone's config `masks_text`."""
 
 
 class Backbone(ABC):
@@ -46,6 +52,29 @@ class Backbone(ABC):
         """Returns the blocks that are compiled one by one, none inside another. Without any, the whole network is."""
         return []
 
-    def pipeline(self, model: Any, text_encoder: tuple[Any, Any] | None, scheduler: Any, noiser: Any) -> Any:
-        """Returns the network in a stock diffusers pipeline. `noiser` is the scheduler for an upsampler's input."""
+    def blank_network(self) -> Any:
+        """Returns the diffusers model that an export loads the trained weights into."""
         raise UsageError(f"--format: diffusers has no pipeline for a {type(self).__name__}. Use safetensors.")
+
+    def if_pipeline(self, model: Any, text_encoder: tuple[Any, Any] | None, scheduler: Any, noiser: Any) -> Any:
+        """Returns the network in a stock IF pipeline, if its config says that it `suits_if_pipeline`."""
+        raise NotImplementedError
+
+
+def network_inputs(noisy: Tensor, levels: Tensor, condition: Condition) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Returns the `sample`, `timestep` and `class_labels` of a diffusers model."""
+
+    def timesteps(levels: Tensor) -> Tensor:
+        return copy_to((levels * TIMESTEPS).float(), noisy.device)
+
+    inputs = noisy if condition.image is None else torch.cat([noisy, condition.image], dim=1)
+    labels = None if condition.image_levels is None else timesteps(condition.image_levels)
+    return inputs.contiguous(memory_format=torch.channels_last), timesteps(levels), labels
+
+
+def with_weights(blank: Any, weights: Mapping[str, Tensor]) -> Any:
+    """Returns a network that was built without memory, holding these weights."""
+    if weights.keys() != blank.state_dict().keys():
+        raise UsageError("--format: the stage's `build` changes the network, so it has no pipeline. Use safetensors.")
+    blank.load_state_dict({name: tensor.contiguous() for name, tensor in weights.items()}, assign=True)
+    return blank

@@ -1,4 +1,4 @@
-"""The built-in backbone: diffusers' `UNet2DConditionModel`, as DeepFloyd IF uses it."""
+"""A backbone: diffusers' `UNet2DConditionModel`, as DeepFloyd IF uses it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,11 +11,8 @@ from diffusers.models.attention_processor import Attention
 from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 
-from schemas.config.stage import TIMESTEPS
 from schemas.config.unet import UNetConfig
-from schemas.errors import UsageError
-from workers.models.backbone import Backbone, Condition
-from workers.runtime.transfer import copy_to
+from workers.models.backbone import Backbone, Condition, network_inputs, with_weights
 
 # The IF pipelines expect variance channels after the prediction. Our schedulers ignore them.
 _OUTPUT_LAYER = ("conv_out.weight", "conv_out.bias")
@@ -42,30 +39,26 @@ class UNet(Backbone):
         return model
 
     def predict(self, model: Any, noisy: Tensor, levels: Tensor, condition: Condition) -> Tensor:
-        def timesteps(levels: Tensor) -> Tensor:
-            return copy_to((levels * TIMESTEPS).float(), noisy.device)
-
-        inputs = noisy if condition.image is None else torch.cat([noisy, condition.image], dim=1)
-        inputs = inputs.contiguous(memory_format=torch.channels_last)
+        inputs, timesteps, labels = network_inputs(noisy, levels, condition)
         text = condition.text
         if text is None:  # the attention blocks then get one constant token
             text = noisy.new_zeros(len(noisy), 1, model.config.cross_attention_dim)
-        labels = None if condition.image_levels is None else timesteps(condition.image_levels)
-        output: Tensor = model(inputs, timesteps(levels), text.float(), class_labels=labels).sample
+        output: Tensor = model(inputs, timesteps, text.float(), class_labels=labels).sample
         return output.float()
 
     def repeated_blocks(self, model: nn.Module) -> list[nn.Module]:
         return [module for module in model.modules() if isinstance(module, ResnetBlock2D | Attention)]
 
-    def pipeline(self, model: Any, text_encoder: tuple[Any, Any] | None, scheduler: Any, noiser: Any) -> Any:
-        arguments = self.config.network_arguments(self.example) | {"out_channels": 2 * self.example.channels}
+    def blank_network(self, **changes: Any) -> Any:
         with init_empty_weights(include_buffers=False):
-            unet = UNet2DConditionModel(**arguments)
-        weights = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
-        if weights.keys() != unet.state_dict().keys():
-            raise UsageError("--format: the stage's `build` changes the UNet, so it has no pipeline. Use safetensors.")
-        weights |= {name: torch.cat([weights[name], torch.zeros_like(weights[name])]) for name in _OUTPUT_LAYER}
-        unet.load_state_dict(weights, assign=True)
+            return UNet2DConditionModel(**self.config.network_arguments(self.example) | changes)
+
+    def if_pipeline(self, model: Any, text_encoder: tuple[Any, Any] | None, scheduler: Any, noiser: Any) -> Any:
+        weights = {
+            name: torch.cat([tensor, torch.zeros_like(tensor)]) if name in _OUTPUT_LAYER else tensor
+            for name, tensor in model.state_dict().items()
+        }
+        unet = with_weights(self.blank_network(out_channels=2 * self.example.channels), weights)
         tokenizer, encoder = text_encoder or (None, None)
         parts = {"tokenizer": tokenizer, "text_encoder": encoder, "unet": unet, "scheduler": scheduler}
         parts |= dict.fromkeys(["safety_checker", "feature_extractor", "watermarker"])

@@ -1,6 +1,7 @@
 """Samples images through a run's stages, with one stage on the device at a time."""
 
 import contextlib
+import functools
 import itertools
 import math
 import weakref
@@ -26,7 +27,7 @@ from workers.stages.base import FrozenStage, SampleInputs
 from workers.stages.build import BuiltStage
 from workers.store import RunStore
 from workers.store.selection import CheckpointChoice
-from workers.weights.load import LazyNeeds, frozen_stage, read_needed, read_weights
+from workers.weights.load import LazyNeeds, frozen_stage, load_guide, read_needed, read_weights
 
 _MAX_PIXELS_PER_FORWARD = 2**18
 _MAX_IMAGES_PER_FORWARD = 32
@@ -150,6 +151,24 @@ class TrainedStage(LoadedStage):
             return read_needed(store, spec, other, steps.get(other, 0))
 
         super().__init__(spec, weights, self.version.step, needed, before_forward)
+        this = weakref.proxy(self)
+        self._load_guide = functools.partial(load_guide, store, spec, self.version.step)
+        self._guide: Any = None
+        self.context.guide = lambda: this._guide_on_device()
+
+    def _guide_on_device(self) -> Any:
+        if self._guide is None:
+            self._guide = self._load_guide()
+        return None if self._guide is None else self._guide.to(self.device)
+
+    @contextlib.contextmanager
+    def on_device(self, device: torch.device) -> Iterator[None]:
+        try:
+            with super().on_device(device):
+                yield
+        finally:
+            if self._guide is not None:
+                self._guide.to(HOST)
 
 
 @dataclass(frozen=True)
@@ -165,6 +184,8 @@ class SampleRequest:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     """These keys of `sampling` replace those of every stage."""
     weights: Mapping[str, CheckpointChoice] = field(default_factory=dict)
+    prompts_are_labels: bool = False
+    """The embeddings were given, so the stages are told of no prompt."""
 
     def images(self) -> Iterator[tuple[int, int]]:
         """Yields each image's row in `embeddings`, and its number among the images of its prompt, counted from 1."""
@@ -231,5 +252,6 @@ def sample_stage(
     seeds = [derive(request.seed, stage.config.name, request.prompts[row - 1], number) for row, number in batch]
     embeddings = request.embeddings
     text, empty = (None, None) if embeddings is None else (embeddings[rows], embeddings[:1])
-    images = stage.sample(seeds, prompts, text, empty, low_resolution, request.overrides)
+    captions = [""] * len(prompts) if request.prompts_are_labels else prompts
+    images = stage.sample(seeds, captions, text, empty, low_resolution, request.overrides)
     return StageSamples(stage.version, images, seeds, prompts)

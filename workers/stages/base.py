@@ -8,10 +8,11 @@ from typing import Any, ClassVar, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
+from schemas.config.diffusion import TIMESTEPS, SamplingConfig
 from schemas.config.model_base import ExampleSpec
 from schemas.config.models import Inherited
 from schemas.config.run import Cascade
-from schemas.config.stage import SamplingConfig, StageConfig
+from schemas.config.stage import StageConfig
 from schemas.records.run import Version
 from workers.data.batches import Batch
 from workers.runtime.global_rng import HOST
@@ -45,6 +46,8 @@ class Context:
     step: int = 0
     """The step being taken, counted from 1. Outside training, it is the step of the weights."""
     needs: Mapping[str, FrozenStage] = field(default_factory=dict)
+    guide: Callable[[], Any] = lambda: None
+    """Returns the model of an early checkpoint for autoguidance, on the same device, or None if there is none yet."""
 
     @property
     def text_dim(self) -> int | None:
@@ -159,6 +162,10 @@ class Stage(Callback):
         It replaces the default `validate`, and brings the loss by timestep, the caption gap and a diagnosis.
         """
         raise NotImplementedError
+
+    def validation_timesteps(self, quantiles: Sequence[float]) -> list[int]:
+        """Returns the timesteps at these quantiles of training's noise, so that the two losses can be compared."""
+        return [int(quantile * TIMESTEPS) for quantile in quantiles]
 
     def example_loss(self, model: Any) -> Losses:
         """Computes the loss of one blank example. `plan` and the scheduler trace it to estimate the stage's cost."""

@@ -2,9 +2,8 @@
 
 import contextlib
 import copy
-import functools
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,8 +15,8 @@ from schemas.config.code import Code, Plugin
 from schemas.config.stage import StageConfig
 from schemas.errors import RunError, UsageError
 from schemas.jobs import StageSpec
-from schemas.records.run import Encoder
 from workers.checkpoint.snapshot import Tensors
+from workers.encoders.padding import TextMask
 from workers.runtime.global_rng import HOST, fork_global_rng, seed_global_rng
 from workers.runtime.keyed_random import derive
 from workers.runtime.process import gc_paused
@@ -59,9 +58,7 @@ def _user_stage(plugin: Plugin, key: str, code: Code) -> Stage:
 def make_stage(spec: StageSpec) -> Stage:
     """Returns the stage with its context, and without a model."""
     stage = construct_stage(spec.config, spec.start.config.seed, spec.code)
-    stage.context = Context(
-        spec.config, spec.start.config, spec.example, spec.plan.steps, _TextMask(spec.start.encoder)
-    )
+    stage.context = Context(spec.config, spec.start.config, spec.example, spec.plan.steps, TextMask(spec.start.encoder))
     return stage
 
 
@@ -211,24 +208,3 @@ def _build_uninitialised(stage: Stage) -> nn.Module | None:
     saved = set(map(id, model.state_dict(keep_vars=True).values()))
     attributes = (value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor))
     return model if all(id(tensor) in saved for tensor in (*mode.skipped, *model.buffers(), *attributes)) else None
-
-
-class _TextMask:
-    """Implements `Context.text_mask`, and loads the tokenizer only if a stage calls it."""
-
-    def __init__(self, encoder: Encoder | None) -> None:
-        self._encoder = encoder
-
-    @functools.cached_property
-    def _tokenizer(self) -> Any:
-        from workers.encoders.base import Tokenizer
-
-        return Tokenizer(self._encoder) if self._encoder and self._encoder.source else None
-
-    def __call__(self, captions: Sequence[str], text: Tensor) -> Tensor:
-        # Precomputed embeddings come with an empty caption, and are taken to be padded with zeros.
-        mask = text.ne(0).any(-1)
-        if self._tokenizer:
-            tokens = self._tokenizer.padded(captions)["attention_mask"].bool()
-            mask &= (tokens | torch.tensor([not caption for caption in captions])[:, None]).to(mask.device)
-        return mask

@@ -8,27 +8,32 @@ import pkgutil
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from schemas.config.diffusion import TIMESTEPS, SamplingConfig
 from schemas.config.model_base import BackboneConfig
 from schemas.config.models import OBJECTIVES, Inherited, backbone_config
-from schemas.config.stage import SamplingConfig, StageConfig
+from schemas.config.stage import StageConfig
 from schemas.errors import UsageError
 from workers.data.batches import Batch
 from workers.diffusion import samplers
-from workers.diffusion.conditioning import enlarge, upsampler_condition, with_guidance
-from workers.diffusion.crops import cropped_pair
+from workers.diffusion.conditioning import with_guidance, with_noised_image
+from workers.diffusion.crops import cropped_pair, enlarged_input
+from workers.diffusion.ddpm import DDPM
 from workers.diffusion.noise import CounterNoise, GeneratorNoise, Noise
 from workers.diffusion.objective import Objective, as_levels
-from workers.models.backbone import Backbone, Condition
+from workers.encoders.padding import without_zeros
+from workers.models.backbone import Backbone, Condition, with_weights
 from workers.runtime.global_rng import HOST
 from workers.runtime.keyed_random import derive, uniform
 from workers.runtime.transfer import copy_to
 from workers.stages.base import SampleInputs, Stage
+from workers.stages.pipelines import write_pipeline
+from workers.standalone.sampling import Residual
 
 _GOLDEN_RATIO_64 = 0x9E3779B97F4A7C15
 
@@ -67,6 +72,10 @@ class DiffusionStage(Stage):
         objective: Objective = pkgutil.resolve_name(OBJECTIVES[settings.objective])(settings, self.context.example)
         return objective
 
+    @property
+    def _has_if_pipeline(self) -> bool:
+        return bool(self.backbone.config.suits_if_pipeline(self.config.diffusion))
+
     def build(self) -> nn.Module:
         return self.backbone.build(gradient_checkpointing=self.config.gradient_checkpointing)
 
@@ -79,25 +88,40 @@ class DiffusionStage(Stage):
         errors, _ = self._errors(model, batch, levels, self._partly_redrawn(batch))
         return self.objective.weighted(errors, levels)
 
+    def validation_timesteps(self, quantiles: Sequence[float]) -> list[int]:
+        levels = self.objective.training_levels(torch.tensor(quantiles, dtype=torch.float64))
+        return [min(round(level * TIMESTEPS), TIMESTEPS - 1) for level in levels.tolist()]
+
     def denoising_errors(self, model: nn.Module, batch: Batch, timesteps: Sequence[int]) -> tuple[Tensor, Tensor]:
-        errors, target = self._errors(model, batch, as_levels(timesteps), batch.low_resolution)
-        return errors, target.square().mean(dim=(1, 2, 3))
+        levels = as_levels(timesteps)
+        errors, target = self._errors(model, batch, levels, batch.low_resolution)
+        return errors, self.objective.errors(target, levels)
 
     def _errors(self, model: nn.Module, batch: Batch, levels: Tensor, low: Tensor | None) -> tuple[Tensor, Tensor]:
         """Noises the images and runs the network. Returns each example's mean squared error, and the target."""
         # Stored validation scores are compared with new ones, so validation's noise must stay as it is.
         draw = (CounterNoise if model.training else GeneratorNoise)(batch.seeds, batch.images.device)
-        images, enlarged = cropped_pair(batch, low, self.config.crop_size)
-        condition = Condition(batch.text)
+        images, enlarged = cropped_pair(batch, low, self.config.crop_size, as_if_pipeline=self._has_if_pipeline)
+        condition = self._text_condition(batch.text, batch.caption_mask)
         if enlarged is not None:
             timesteps = [derive(seed, "level") % (self.config.diffusion.max_noise_level + 1) for seed in batch.seeds]
-            condition = upsampler_condition(self.objective, batch.text, enlarged, timesteps, draw)
+            condition = with_noised_image(condition, self.objective, enlarged, timesteps, draw)
+            images = self._residual(enlarged).of(images)
 
         noise = draw(images.shape[1:])
         noisy = self.objective.add_noise(images, noise, levels)
         target = self.objective.target(images, noise, levels)
         output = self.backbone.predict(model, noisy, levels, condition)
-        return (output - target).square().mean(dim=(1, 2, 3)), target
+        return self.objective.errors(output - target, levels), target
+
+    def _text_condition(self, text: Tensor | None, caption_mask: Tensor | None) -> Condition:
+        if text is None or not self.backbone.config.masks_text:
+            return Condition(text)
+        return Condition(text, text_mask=without_zeros(caption_mask, text))
+
+    def _residual(self, enlarged: Tensor) -> Residual:
+        scale = self.config.diffusion.residual_scale
+        return Residual(enlarged, scale) if scale else Residual()
 
     def _evenly_spread(self, positions: range) -> Tensor:
         """Returns numbers in [0, 1) from a low-discrepancy sequence, so that any batch covers the levels evenly."""
@@ -123,58 +147,92 @@ class DiffusionStage(Stage):
         timesteps = [1 + derive(seed, "level") % settings.redraw_level for seed in seeds]
         low = batch.low_resolution.clone()
         index = copy_to(torch.tensor(rows), low.device)  # indexing with the list would wait for the device
-        text = None if batch.text is None else batch.text[index]
-        low[index] = source.stage.redraw(source.model, low[index], text, seeds, timesteps, settings.redraw_steps)
+        text, mask = (None if each is None else each[index] for each in (batch.text, batch.caption_mask))
+        low[index] = source.stage.redraw(source.model, low[index], text, seeds, timesteps, settings.redraw_steps, mask)
         return low
 
     @torch.no_grad()
     def redraw(
-        self, model: nn.Module, images: Tensor, text: Tensor | None, seeds: list[int], timesteps: list[int], steps: int
+        self,
+        model: nn.Module,
+        images: Tensor,
+        text: Tensor | None,
+        seeds: list[int],
+        timesteps: list[int],
+        steps: int,
+        caption_mask: Tensor | None = None,
     ) -> Tensor:
         """Noises each image to its timestep, and denoises it again in `steps` unguided steps."""
         draw = CounterNoise(seeds, images.device)
-        low = None
+        condition, residual = self._text_condition(text, caption_mask), Residual()
         if size := self.context.example.low_resolution:
             low = functional.interpolate(images, size, mode="bilinear", antialias=True)
-        condition = self._sampling_condition(text, low, self.config.sampling, draw)
+            condition, residual = self._with_input(condition, low, self.config.sampling, draw)
         predict = functools.partial(self.backbone.predict, model, condition=condition)
         levels = (as_levels([timestep * left // steps for timestep in timesteps]) for left in range(steps, 0, -1))
-        return samplers.ddim(self.objective, predict, images, draw(images.shape[1:]), levels)
+        return samplers.redraw(self.objective, predict, images, draw(images.shape[1:]), residual, levels)
 
     def sample(self, model: nn.Module, inputs: SampleInputs) -> Tensor:
+        settings = inputs.settings
         # The noise is drawn on the CPU, so that a seed means the same on any device.
         draw = GeneratorNoise(inputs.seeds, HOST)
         noise = draw(self.context.example.shape).to(next(model.parameters()).device)
-        condition = self._sampling_condition(inputs.text, inputs.low_resolution, inputs.settings, draw)
-        guidance = inputs.settings.guidance if self.config.diffusion.caption_dropout else 1
-        predict = with_guidance(functools.partial(self.backbone.predict, model), condition, inputs.empty_text, guidance)
-        return samplers.sample(self.objective, predict, noise, inputs.settings, draw.generators)
+        condition, residual = Condition(inputs.text), Residual()
+        if inputs.text is not None and self.backbone.config.masks_text:
+            condition = replace(condition, text_mask=self.context.text_mask(inputs.prompts, inputs.text))
+        if inputs.low_resolution is not None:
+            condition, residual = self._with_input(condition, inputs.low_resolution, settings, draw)
 
-    def _sampling_condition(
-        self, text: Tensor | None, low: Tensor | None, settings: SamplingConfig, draw: Noise
-    ) -> Condition:
-        if low is None:
-            return Condition(text)
-        timestep = min(settings.noise_level, self.config.diffusion.max_noise_level)
-        enlarged = enlarge(low, self.context.example.shape[1:])
-        return upsampler_condition(self.objective, text, enlarged, [timestep] * len(low), draw)
+        empty = None
+        if inputs.text is not None and inputs.empty_text is not None and self.config.diffusion.caption_dropout:
+            prompt = self._text_condition(inputs.empty_text.expand_as(inputs.text), None)
+            empty = replace(condition, text=prompt.text, text_mask=prompt.text_mask)
+        early = self.context.guide() if settings.autoguidance != 1 else None
+        guide = None if early is None else functools.partial(self.backbone.predict, early)
+        predict = with_guidance(functools.partial(self.backbone.predict, model), condition, empty, guide, settings)
+        if self._has_if_pipeline:
+            scheduler = cast(DDPM, self.objective).scheduler(settings)
+            return samplers.sample_as_if_pipeline(scheduler, predict, noise, settings.steps, draw)
+        return samplers.sample(self.objective, predict, noise, residual, settings, draw)
+
+    def _with_input(
+        self, condition: Condition, low: Tensor, settings: SamplingConfig, draw: Noise
+    ) -> tuple[Condition, Residual]:
+        """Adds an upsampler's input to the condition, as sampling has it. Also returns what the network then draws."""
+        timesteps = [min(settings.noise_level, self.config.diffusion.max_noise_level)] * len(low)
+        enlarged = enlarged_input(low, self.context.example.shape[1:], as_if_pipeline=self._has_if_pipeline)
+        return with_noised_image(condition, self.objective, enlarged, timesteps, draw), self._residual(enlarged)
 
     def example_loss(self, model: nn.Module) -> Tensor:
         # `loss` itself may draw from generators, which a tensor without memory cannot.
         batch = Batch.blank(self.context.example).to(next(model.parameters()).device)
         images = batch.images[..., : self.config.crop_size, : self.config.crop_size]
-        condition = Condition(batch.text)
+        condition = self._text_condition(batch.text, None)
         if batch.low_resolution is not None:
             condition = replace(condition, image=images, image_levels=as_levels([0]))
         return self.backbone.predict(model, images, as_levels([0]), condition).mean()
 
     def export_pipeline(self, model: nn.Module, text_encoder: tuple[Any, Any] | None, folder: Path) -> None:
-        if (scheduler := self.objective.scheduler(self.config.sampling)) is None:
+        if not self.objective.has_pipeline:
             raise UsageError(
                 f"--format: diffusers has no scheduler for the objective of '{self.config.name}'. Use safetensors."
             )
-        pipeline = self.backbone.pipeline(model, text_encoder, scheduler, self.objective.noising_scheduler())
-        pipeline.save_pretrained(folder, max_shard_size="1000GB")  # `init_from` reads a single file
+        if self._has_if_pipeline:
+            ddpm = cast(DDPM, self.objective)
+            schedulers = ddpm.scheduler(self.config.sampling), ddpm.noising_scheduler()
+            pipeline = self.backbone.if_pipeline(model, text_encoder, *schedulers)
+            pipeline.save_pretrained(folder, max_shard_size="1000GB")  # `init_from` reads a single file
+            return
+        networks = {
+            "denoiser": model,
+            "guide": self.context.guide() if self.config.sampling.autoguidance != 1 else None,
+        }
+        components = dict(zip(("tokenizer", "text_encoder"), text_encoder or (None, None), strict=True))
+        for name, network in networks.items():
+            components[name] = (
+                None if network is None else with_weights(self.backbone.blank_network(), network.state_dict())
+            )
+        write_pipeline(components, self.context, folder, masks_text=self.backbone.config.masks_text)
 
 
 def diffusion_stage(model: BackboneConfig, key: str) -> DiffusionStage:

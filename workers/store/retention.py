@@ -17,6 +17,8 @@ from workers.store.scores import best_to_keep, latest_evaluation, pending_evalua
 
 IsNeeded = Callable[[Version], bool]  # tells whether another stage needs the checkpoint
 
+_MAX_GUIDE_AGE = 32
+
 
 @dataclass(frozen=True)
 class Garbage:
@@ -30,6 +32,12 @@ def is_milestone(version: Version, keep: KeepConfig) -> bool:
     return bool(keep.every and version.round and version.round % keep.every == 0)
 
 
+def is_kept_as_guide(version: Version, newest: Version, keep: KeepConfig) -> bool:
+    """The first checkpoint past each power of 4 is kept for a while, so one always lies near an eighth of the way."""
+    passes_a_power = (version.step.bit_length() + 1) // 2 > (version.from_step.bit_length() + 1) // 2
+    return keep.guide and passes_a_power and _MAX_GUIDE_AGE * version.step > newest.step
+
+
 def recent_checkpoints(stage: StageStore, newest: Version, keep: KeepConfig) -> list[Version]:
     return list(itertools.islice(stage.lineage(newest), None if keep.last == "all" else max(keep.last, 2)))
 
@@ -40,7 +48,7 @@ def keeps_at_least(keep: KeepConfig, earlier: KeepConfig) -> bool:
         return True
     last = earlier.last != "all" and max(keep.last, 2) >= earlier.last
     every = earlier.every is None or (keep.every is not None and earlier.every % keep.every == 0)
-    return last and every and keep.best == earlier.best
+    return last and every and keep.best == earlier.best and keep.guide >= earlier.guide
 
 
 def find_garbage(
@@ -71,6 +79,7 @@ def find_garbage(
         elif not (
             keep.last == "all"
             or is_milestone(version, keep)
+            or is_kept_as_guide(version, newest, keep)
             or any(version.number in numbers for numbers in undoable)
             or blobs in best_or_pending()
             or (needed and needed(version))

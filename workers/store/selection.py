@@ -1,6 +1,7 @@
 """Resolves a choice such as `--at best` or `--average 3` to stored checkpoints."""
 
 import itertools
+import math
 from dataclasses import dataclass
 
 from schemas.config.stage import StageConfig
@@ -11,6 +12,7 @@ from workers.store.checkpoints import StageStore
 from workers.store.scores import best_checkpoint, best_with_weights, deciding_metric
 
 _MAX_LISTED = 12
+_GUIDE_SHARE = 1 / 8  # as in Karras et al. 2024
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,14 @@ def kept_at_step(stage: StageStore, step: int) -> Version | None:
     with_blobs = stage.with_blobs()
     later = itertools.takewhile(lambda version: version.step >= step, stage.lineage())
     return next((version for version in later if version.step == step and version.id in with_blobs), None)
+
+
+def guide_for(stage: StageStore, step: int) -> Version | None:
+    """Returns the checkpoint that autoguides the one at `step`: the nearest to an eighth of it, and at most half."""
+    with_blobs = stage.with_blobs()
+    kept = filter(None, (stage.version(blobs.number) for blobs in with_blobs))
+    early = [version for version in kept if version.id in with_blobs and 0 < 2 * version.step <= step]
+    return min(early, key=lambda v: (abs(math.log(v.step / (_GUIDE_SHARE * step))), -v.number), default=None)
 
 
 def describe_kept(stage: StageStore) -> str:

@@ -4,6 +4,7 @@ torch's own takes no convolutions, leaves the other parameters to a second optim
 """
 
 import functools
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -14,18 +15,20 @@ from workers.runtime.devices import resolve_precision
 
 _NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 _ADAMW_RMS = 0.2
+_MAX_BATCH_VALUES = 2**24  # bounds the memory of the iteration
 
 
-def orthogonalised(matrix: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Returns a matrix with the same singular vectors, and singular values of roughly 1."""
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T, dtype).T
+def orthogonalised(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Returns matrices `[B, rows, columns]` with the same singular vectors, and singular values of roughly 1."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalised(matrices.mT, dtype).mT
     linear, cubic, quintic = _NEWTON_SCHULZ
-    matrix = (matrix / matrix.norm().clamp(min=1e-12)).to(dtype)
+    matrices = (matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)).to(dtype)
     for _ in range(_ITERATIONS):
-        gram = matrix @ matrix.T
-        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
-    return matrix
+        gram = matrices @ matrices.mT
+        factor = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        matrices = torch.baddbmm(matrices, factor, matrices, beta=linear)
+    return matrices
 
 
 @functools.cache
@@ -41,18 +44,30 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: Any = None) -> Any:
         """Updates all parameters, and sets the gradients of the matrices to None."""
         for group in self.param_groups:
+            by_shape = defaultdict(list)
             for parameter in group["params"]:
                 if parameter.grad is not None and is_muon_matrix(parameter.shape):
-                    self._move(parameter, parameter.grad, group)
-                    parameter.grad = None
+                    by_shape[parameter.shape, parameter.dtype, parameter.device].append(parameter)
+            for alike in by_shape.values():
+                size = max(_MAX_BATCH_VALUES // alike[0].numel(), 1)
+                for first in range(0, len(alike), size):
+                    self._move(alike[first : first + size], group)
         return super().step(closure)
 
-    def _move(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        state, beta = self.state[parameter], group["betas"][0]
-        if not state:
-            state["momentum"] = torch.zeros_like(parameter)
-        nesterov = gradient.lerp(state["momentum"].lerp_(gradient, 1 - beta), beta)
-        direction = orthogonalised(nesterov.flatten(1).float(), _working_type(parameter.device))
-        if group["weight_decay"]:
-            parameter.mul_(1 - group["lr"] * group["weight_decay"])
-        parameter.sub_(direction.reshape_as(parameter), alpha=group["lr"] * _ADAMW_RMS * max(direction.shape) ** 0.5)
+    def _move(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+        """Updates matrices of one shape together, which takes far fewer kernels than one by one."""
+        beta = group["betas"][0]
+        nesterov = []
+        for parameter in parameters:
+            state, gradient = self.state[parameter], parameter.grad
+            assert gradient is not None
+            if not state:
+                state["momentum"] = torch.zeros_like(parameter)
+            nesterov.append(gradient.lerp(state["momentum"].lerp_(gradient, 1 - beta), beta).flatten(1))
+            parameter.grad = None
+        directions = orthogonalised(torch.stack(nesterov).float(), _working_type(parameters[0].device))
+        rate = group["lr"] * _ADAMW_RMS * max(directions.shape[1:]) ** 0.5
+        for parameter, direction in zip(parameters, directions, strict=True):
+            if group["weight_decay"]:
+                parameter.mul_(1 - group["lr"] * group["weight_decay"])
+            parameter.sub_(direction.reshape_as(parameter), alpha=rate)

@@ -16,7 +16,8 @@ from schemas.records.run import Encoder, Version, example_spec
 from workers.io.object_store import scratch_folder
 from workers.store import RunStore
 
-_IN_PIPELINE = "unet/diffusion_pytorch_model.safetensors"
+_IN_IF_PIPELINE = "unet/diffusion_pytorch_model.safetensors"
+_IN_PIPELINES = (_IN_IF_PIPELINE, "denoiser/diffusion_pytorch_model.safetensors")
 
 
 class InitialWeights:
@@ -31,12 +32,14 @@ class InitialWeights:
         if source.path:
             path = Path(source.path)
             name = self._source
-            files = (path, path / _IN_PIPELINE, path / f"{name}.safetensors", path / name / _IN_PIPELINE)
+            files = [path, *(path / inner for inner in _IN_PIPELINES), path / f"{name}.safetensors"]
+            files += [path / name / inner for inner in _IN_PIPELINES]
             self._file = next((file for file in files if file.is_file()), None)
             same_protocol = source.path.partition("://")[0] == run.location.partition("://")[0]
             self._run = RunStore.at(source.path, run.options if same_protocol else {})
         self._in_this_run = source.path is None
-        self.from_pipeline = self._file is not None and self._file.match(_IN_PIPELINE)
+        self._from_pipeline = self._file is not None and any(map(self._file.match, _IN_PIPELINES))
+        self.from_if_pipeline = self._file is not None and self._file.match(_IN_IF_PIPELINE)
         self.location = str(self._file or self._run.location)
 
     def check(self, config: Cascade, encoder: Encoder | None) -> None:
@@ -48,26 +51,33 @@ class InitialWeights:
             source = (config, encoder) if self._in_this_run else self._source_config()
             found, theirs = _shape(*source, self._source), Conventions.of(*source, self._source)
         differing = [key for key in found | wanted if key != "sample_size" and found.get(key) != wanted.get(key)]
+        if found and wanted and _kind(found) != _kind(wanted):
+            raise UsageError(
+                f"{self.key}: {self.location} holds a {_kind(found)}, and this stage's model is a {_kind(wanted)}. "
+                f"Give it the same `model`, with `kind: {_kind(found)}`."
+            )
         if found and wanted and differing:
             argument = differing[0]
             raise UsageError(
-                f"{self.key}: the UNet in {self.location} has {argument} {found.get(argument)}, and this "
+                f"{self.key}: the model in {self.location} has {argument} {found.get(argument)}, and this "
                 f"stage's has {wanted.get(argument)}. Give it the same `model`, `data.channels` and text encoder."
             )
         self._compare_conventions(config, encoder, theirs)
 
     def _exported_shape(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-            if self.from_pipeline:
+            if self._from_pipeline:
                 config = json.loads(Path(self.location).with_name("config.json").read_bytes())
-                return {key: config[key] for key in wanted} | {"out_channels": config["out_channels"] // 2}
+                if self.from_if_pipeline:
+                    config["out_channels"] //= 2
+                return {key: config[key] for key in wanted} if _kind(config) == _kind(wanted) else dict(config)
             arguments = dict(json.loads(Path(self.location).with_suffix(".json").read_bytes()))
-            return arguments if "block_out_channels" in arguments else {}
+            return arguments if _kind(arguments) else {}
         return {}
 
     def _exported_conventions(self, file: Path) -> Conventions | None:
         """Returns None for a file that is no export of this release, or that has been taken out of its folder."""
-        home = file.parents[1] if self.from_pipeline else file.parent
+        home = file.parents[1] if self._from_pipeline else file.parent
         listed = Manifest.read(home).files.get(file.relative_to(home).as_posix())
         return listed.conventions if listed else None
 
@@ -77,13 +87,10 @@ class InitialWeights:
         if theirs is None and config.stage(self._stage).model.backbone:
             logger.warning(
                 f"{self.key} does not say how it was trained. Check that it had this text encoder, and "
-                f"`diffusion: {{objective: {ours.objective}, "
-                f"prediction: {ours.prediction}, schedule: {ours.schedule}}}`."
+                f"`diffusion: {{{ours.diffusion_keys}}}`."
             )
         elif theirs and theirs != ours:
-            was = f"prediction {theirs.prediction}, schedule {theirs.schedule}"
-            if theirs.objective != ours.objective:
-                was = f"objective {theirs.objective}"
+            was = theirs.diffusion_keys
             if theirs.encoder != ours.encoder:
                 was += ", another encoder"
             logger.warning(
@@ -127,6 +134,11 @@ class InitialWeights:
             if (loaded := stage.load(copy)[1]) is None:
                 raise UsageError(f"{self.key}: a worker finds no weights in {self.location}. Every node must see it.")
             yield loaded.value
+
+
+def _kind(arguments: Mapping[str, Any]) -> str | None:
+    """Tells a network's kind from its arguments, which are all that an export of weights records."""
+    return "unet" if "block_out_channels" in arguments else "transformer" if "patch_size" in arguments else None
 
 
 def _shape(config: Cascade, encoder: Encoder | None, stage: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -15,12 +16,13 @@ from schemas.jobs import StageSpec
 from schemas.log import logger
 from schemas.records.run import NeededWeights, Version
 from workers.checkpoint.snapshot import Tensors, read_tensors
+from workers.runtime.global_rng import HOST
 from workers.stages.base import FrozenStage
 from workers.stages.build import BuiltStage, WeightsDoNotFit
 from workers.store import DamagedCheckpoint, RunStore, StageStore
 from workers.store.retention import checkpoints_from_step
 from workers.store.scores import deciding_metric
-from workers.store.selection import CheckpointChoice
+from workers.store.selection import CheckpointChoice, guide_for
 from workers.weights.init_from import InitialWeights
 
 
@@ -75,7 +77,7 @@ def initial_weights(run: RunStore, spec: StageSpec) -> Tensors | None:
     try:
         with weights.files() as paths:
             tensors = Tensors.load(*paths)
-        if weights.from_pipeline:
+        if weights.from_if_pipeline:
             from workers.models.unet import without_variance
 
             tensors = replace(tensors, tensors=without_variance(tensors.tensors))
@@ -109,6 +111,15 @@ def read_needed(store: RunStore, dependent: StageSpec, name: str, step: int) -> 
     raise RunError(
         f"it needs '{name}' at step {step:,}, but no checkpoint from there on is undamaged. Train '{name}' again."
     )
+
+
+def load_guide(store: RunStore, spec: StageSpec, step: int) -> Any:
+    """Returns the model that autoguides the checkpoint at `step`, in host memory, or None if there is none."""
+    stage = store.stage(spec.name)
+    if (version := guide_for(stage, step)) is None:
+        return None
+    _, weights = read_weights(stage, spec.config, CheckpointChoice(version=version))
+    return frozen_stage(spec, weights, version.step, HOST).model
 
 
 def frozen_stage(spec: StageSpec, weights: Tensors | None, step: int, device: torch.device) -> FrozenStage:

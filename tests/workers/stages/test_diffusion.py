@@ -3,13 +3,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from schemas.config.stage import MAX_SAMPLING_STEPS, SamplingConfig
+from schemas.config.diffusion import MAX_SAMPLING_STEPS, SamplingConfig
 from schemas.jobs import StageSpec
 from tests.support import changed, make_spec, make_start, tiny_config
 from workers.data.batches import Batch
-from workers.diffusion.samplers import sampling_timesteps
 from workers.stages.base import SampleInputs
 from workers.stages.build import make_stage
+from workers.standalone.sampling import sampling_timesteps
 
 TINY = tiny_config("run", "data")
 

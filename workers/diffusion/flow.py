@@ -1,0 +1,45 @@
+"""Flow matching (Lipman et al. 2023, Liu et al. 2023): images and noise are mixed along a straight line."""
+
+import torch
+from torch import Tensor
+
+from workers.diffusion.objective import Objective
+from workers.standalone.sampling import flow_levels, shifted
+
+# A logit-normal density has almost no draws at its ends, where sampling begins and finishes.
+_UNIFORM_SHARE = 0.1
+_MIN_SIGMA = 0.05
+
+
+class Flow(Objective):
+    """The network predicts the velocity, `noise - images`, or the images. Either way, the loss is the velocity's."""
+
+    has_pipeline = True
+
+    def training_levels(self, uniform: Tensor) -> Tensor:
+        if self.config.density == "uniform":
+            return uniform
+        rest = (uniform - _UNIFORM_SHARE).clamp(min=0) / (1 - _UNIFORM_SHARE)
+        return torch.where(uniform < _UNIFORM_SHARE, uniform / _UNIFORM_SHARE, torch.special.ndtri(rest).sigmoid())
+
+    def sampling_levels(self, steps: int) -> list[float]:
+        return flow_levels(steps)
+
+    def schedule(self, levels: Tensor) -> tuple[Tensor, Tensor]:
+        sigma = shifted(levels, self.config.shift)
+        return 1 - sigma, sigma
+
+    def target(self, images: Tensor, noise: Tensor, levels: Tensor) -> Tensor:
+        return images if self.config.prediction == "x" else noise - images
+
+    def predicted_images(self, output: Tensor, noisy: Tensor, levels: Tensor) -> Tensor:
+        if self.config.prediction == "x":
+            return output
+        _, sigma = self.alpha_and_sigma(levels, noisy)
+        return noisy - sigma * output
+
+    def errors(self, difference: Tensor, levels: Tensor) -> Tensor:
+        if self.config.prediction == "x":  # as in Li and He 2025
+            _, sigma = self.alpha_and_sigma(levels, difference)
+            difference = difference / sigma.clamp(min=_MIN_SIGMA)
+        return super().errors(difference, levels)
