@@ -29,6 +29,7 @@ REPOSITORY = Path(__file__).parent.parent
 COMMAND = warm.command()
 STEP_HOOKS = str(REPOSITORY / "tests/step_hooks")
 WORDS = ["a", "red", "green", "blue", "square", "dot"]
+TINY_TRANSFORMER = {"kind": "transformer", "width": 16, "depth": 2, "head_dim": 8, "decoder_channels": 4}
 HOSTILE = "</li></script><img src=x onerror=document.title=666> [red]{{7*7}}\x1b[2J"
 
 

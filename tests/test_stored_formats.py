@@ -99,7 +99,7 @@ def test_its_files_are_read_again_into_the_same_captions_and_split(released):
 
 
 def test_it_keeps_its_own_default_when_that_of_a_later_release_differs(released, monkeypatch):
-    monkeypatch.setattr(UNetConfig, "default_lr", 0.05)
+    monkeypatch.setattr(UNetConfig, "default_lr", lambda *_: 0.05)
     train(released / "cascade.yaml", overrides={"defaults.steps": 12})
     assert_the_same_losses(released)
 

@@ -36,7 +36,9 @@ class Contender(ABC):
         """Trains until its steps have taken just under this long, or until it stops early."""
         while self.seconds < (1 - _TOLERANCE) * seconds:
             before = self.seconds
-            self.train_to(int(0.99 * seconds * self.steps / before) if self.steps else _FIRST_STEPS)
+            # The speed so far is a poor guide to a much longer turn, which might overshoot.
+            aim = (0.99 if 2 * before > seconds else 0.8) * seconds
+            self.train_to(int(aim * self.steps / before) if self.steps else _FIRST_STEPS)
             if self.seconds == before:
                 return
 

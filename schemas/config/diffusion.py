@@ -110,7 +110,7 @@ class SamplingConfig(Section):
         """Returns the section with the defaults that suit the stage, whose `diffusion` must be resolved already."""
         if stage.diffusion.objective != "flow":
             return self
-        flow = self.unless_given(steps=16, guidance_interval=(0, 750), thresholding=False)
+        flow = self.unless_given(steps=16, guidance_interval=(0, 650), thresholding=False)
         if stage.upsamples:
             return flow.unless_given(steps=8, guidance=1.0, noise_level=20)
         return flow.unless_given(guidance=4.0)

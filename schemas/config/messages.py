@@ -13,6 +13,8 @@ from schemas.config.data import ListedSource, StageData
 from schemas.config.fields import KeyProblem, sections_in
 from schemas.config.models import MODELS
 from schemas.config.run import Config
+from schemas.config.transformer import TransformerConfig
+from schemas.config.unet import UNetConfig
 from schemas.errors import suggest
 
 Location = Sequence[str | int]
@@ -87,6 +89,8 @@ def _unknown_key(location: Location) -> str:
     _, section = _walk(location)
     known = [*section.model_fields, *(["defaults"] if section is Config else [])]
     meant = {"learning_rate": "lr", "grad_clip": "clip", "gpus": "devices"}.get(key, key)
+    if section is UNetConfig and key not in known and key in TransformerConfig.model_fields:
+        return "unknown key for a UNet, which a `model` without a kind is. Did you leave out `kind: transformer`?"
     if meant not in known and not difflib.get_close_matches(key, known, cutoff=0.8):
         for elsewhere in _all_keys(Config):
             if elsewhere.endswith(f".{meant}") or elsewhere == meant:

@@ -1,6 +1,6 @@
 """Defines the settings of the built-in transformer, and the presets that fill them in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from schemas.config.fields import Count, KeyProblem, Natural, ShareBelowOne
@@ -38,6 +38,8 @@ _PRESETS = {
     "xl": _Preset(2048, 24, head_dim=128, decoder_channels=64),
     "xxl": _Preset(3072, 32, head_dim=128, decoder_channels=64),
 }
+# A tiny upsampler learns sooner from more steps than from more weights.
+_UPSAMPLER_PRESETS = _PRESETS | {"tiny": replace(_PRESETS["tiny"], width=64, depth=2)}
 
 
 class TransformerConfig(BackboneConfig):
@@ -60,7 +62,7 @@ class TransformerConfig(BackboneConfig):
     def resolved(self, stage: "StageConfig") -> Self:
         """Fills in every key, so that a stored run never depends on what a preset means."""
         given = self.model_dump(include=set(_SHAPE_KEYS), exclude_unset=True)
-        preset = _PRESETS[self.preset]
+        preset = (_UPSAMPLER_PRESETS if stage.upsamples else _PRESETS)[self.preset]
         patch_size = preset.min_patch_size
         while patch_size < _MAX_PATCH_SIZE and patch_size * preset.grid < (stage.crop_size or stage.image_size):
             patch_size *= 2

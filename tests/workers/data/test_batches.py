@@ -83,8 +83,9 @@ def test_flips_are_asked_for_and_keep_both_sizes_alike(config, tmp_path):
     assert made.stream("base").batch(range(100)).pixels[:, 0, 0, 0].all()
 
 
-@pytest.mark.parametrize("size", [16, 144])
-def test_the_built_in_model_gets_the_crops_of_the_whole_images_that_a_subclass_gets(config, tmp_path, size):
+@pytest.mark.parametrize(("size", "objective"), [(16, "ddpm"), (144, "ddpm"), (32, "flow")])
+def test_the_built_in_model_gets_the_crops_of_the_whole_images_that_a_subclass_gets(config, tmp_path, size, objective):
+    config = changed(config, defaults__diffusion={"objective": objective})
     data = write_images(tmp_path / "d", count=3, size=size)
     config = changed(config, data__path=data, data__flip=True, text=None, stages__sr__image_size=size)
     made = prepared(config)
@@ -94,7 +95,9 @@ def test_the_built_in_model_gets_the_crops_of_the_whole_images_that_a_subclass_g
     whole = ExampleStream(made.data, custom).batch(range(30))
     held_out = ExampleStream(made.data, StageSpec(made.start, "sr"), "training").batch(range(3))
     assert [batch.images.shape[2:] for batch in (crops, whole, held_out)] == [(8, 8), (size, size), (size, size)]
-    pairs = (cropped_pair(batch, batch.low_resolution, 8) for batch in (crops, whole))
+    pairs = (
+        cropped_pair(batch, batch.low_resolution, 8, as_if_pipeline=objective == "ddpm") for batch in (crops, whole)
+    )
     torch.testing.assert_close(*pairs, rtol=0, atol=0)
 
 

@@ -9,10 +9,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.support import changed, make_spec, tiny_config
+from tests.support import TINY_TRANSFORMER, changed, make_spec, tiny_config
 from workers.data.batches import Batch, crop_corner
-from workers.diffusion.conditioning import enlarge
-from workers.diffusion.crops import cropped_pair
+from workers.diffusion.crops import cropped_pair, enlarged_input
 from workers.runtime.devices import autocast, resolve_precision
 from workers.stages.build import BuiltStage
 
@@ -23,6 +22,8 @@ CONFIG = changed(
     defaults__diffusion={"min_snr_gamma": 5},
     stages__sr__diffusion={"redraw_share": 0.5, "redraw_steps": 2},
 )
+DEFAULT_RECIPE = changed(CONFIG, defaults__model=TINY_TRANSFORMER | {"dropout": 0.1}, defaults__diffusion={})
+both_recipes = pytest.mark.parametrize("config", [CONFIG, DEFAULT_RECIPE], ids=["unet", "transformer"])
 
 
 def random_batch(count, size, low_size=None):
@@ -30,14 +31,15 @@ def random_batch(count, size, low_size=None):
         return torch.randint(256, (count, size, size, 3), dtype=torch.uint8)
 
     text = torch.randn(count, 6, 4).half()
-    return Batch(range(count), list(range(count)), pixels(size), low_size and pixels(low_size), text)
+    mask = torch.ones(count, 6, dtype=torch.bool)
+    return Batch(range(count), list(range(count)), pixels(size), low_size and pixels(low_size), text, caption_mask=mask)
 
 
-def training_pass(name, count, device):
+def training_pass(config, name, count, device):
     """Returns a function that runs the pass, from a batch in host memory."""
-    base = BuiltStage(make_spec(CONFIG, "base", text_dim=4), None, device)
+    base = BuiltStage(make_spec(config, "base", text_dim=4), None, device)
     needs = {"base": SimpleNamespace(stage=base.stage, model=base.model)}
-    built = BuiltStage(make_spec(CONFIG, name, text_dim=4), None, device, needs=needs)
+    built = BuiltStage(make_spec(config, name, text_dim=4), None, device, needs=needs)
     batch = random_batch(count, 8) if name == "base" else random_batch(count, 16, 8)
     return lambda: built.stage.loss(built.model, batch.to(device)).sum().backward()
 
@@ -51,10 +53,11 @@ class Operations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", ["base", "sr"])
-def test_a_larger_batch_takes_no_more_operations(name):
+@both_recipes
+def test_a_larger_batch_takes_no_more_operations(config, name):
     counts = []
     for count in (8, 24):
-        run = training_pass(name, count, torch.device("cpu"))
+        run = training_pass(config, name, count, torch.device("cpu"))
         with Operations() as operations:
             run()
         counts.append(operations.count)
@@ -78,9 +81,10 @@ class Copies(TorchFunctionMode):
         return result
 
 
-def test_all_that_reaches_the_device_goes_through_copy_to():
+@both_recipes
+def test_all_that_reaches_the_device_goes_through_copy_to(config):
     """Reading a value back, the other way to wait for a device, raises on the meta device."""
-    run = training_pass("sr", 8, torch.device("meta"))
+    run = training_pass(config, "sr", 8, torch.device("meta"))
     with Copies() as copies:
         run()
     assert copies.callers == {"copy_to"}
@@ -88,9 +92,10 @@ def test_all_that_reaches_the_device_goes_through_copy_to():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["base", "sr"])
-def test_a_pass_never_waits_for_the_gpu(name):
+@both_recipes
+def test_a_pass_never_waits_for_the_gpu(config, name):
     device = torch.device("cuda")
-    run = training_pass(name, 8, device)
+    run = training_pass(config, name, 8, device)
     with autocast(resolve_precision("auto", device), device):
         run()  # the libraries start up in the first pass
         torch.cuda.set_sync_debug_mode("error")
@@ -101,10 +106,11 @@ def test_a_pass_never_waits_for_the_gpu(name):
 
 
 @pytest.mark.parametrize("size", [8, 23, 24])
-def test_crops_are_those_of_the_image_and_of_its_whole_enlarged_input(size):
+@pytest.mark.parametrize(("stock", "stride"), [(True, 1), (False, 4)])
+def test_crops_are_those_of_the_image_and_of_its_whole_enlarged_input(size, stock, stride):
     batch = random_batch(40, 24, 6)
-    corners = [crop_corner(seed, (24, 24), size) for seed in batch.seeds]
-    wholes = batch.images, enlarge(batch.low_resolution, (24, 24))
-    for crops, whole in zip(cropped_pair(batch, batch.low_resolution, size), wholes, strict=True):
+    corners = [crop_corner(seed, (24, 24), size, stride) for seed in batch.seeds]
+    wholes = batch.images, enlarged_input(batch.low_resolution, (24, 24), as_if_pipeline=stock)
+    for crops, whole in zip(cropped_pair(batch, batch.low_resolution, size, as_if_pipeline=stock), wholes, strict=True):
         expected = [image[:, y : y + size, x : x + size] for image, (y, x) in zip(whole, corners, strict=True)]
         torch.testing.assert_close(crops, torch.stack(expected))

@@ -1,0 +1,137 @@
+"""Every pairing of backbone and objective trains, validates, redraws, resumes exactly and exports."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+
+from orchestrator import UsageError, load
+from orchestrator.api.sample import SampleOptions, draw_samples
+from tests.e2e.test_pipelines import PROMPT, SCRIPT, card_code
+from tests.support import (
+    TINY_TRANSFORMER,
+    base_only,
+    borrowing_environment,
+    changed,
+    checksums,
+    stored_scores,
+    tensors,
+    tiny_config,
+    train,
+    versions_of,
+)
+from workers.store import RunStore
+from workers.store.selection import guide_for
+
+RECIPES = {
+    "default": {"defaults__model": TINY_TRANSFORMER, "stages__sr__degradations": {}},
+    "images": {
+        "defaults__model": TINY_TRANSFORMER | {"patch_size": 3, "dropout": 0.1},
+        "defaults__diffusion": {"prediction": "x", "shift": 2, "density": "uniform", "residual_scale": 0},
+        "defaults__sampling": {"steps": 4, "sampler": "dpm++sde", "autoguidance": 1.5, "guidance": 2},
+    },
+    "ddpm": {"defaults__model": TINY_TRANSFORMER, "defaults__diffusion": {"prediction": "epsilon"}},
+    "grey-unet": {"defaults__diffusion": {"objective": "flow"}, "text": None, "data__channels": 1},
+    "after-a-stock-pipeline": {"stages__sr__diffusion": {"residual_scale": 0.5}},
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, data, encoder):
+    configs = {}
+    for name, recipe in RECIPES.items():
+        config = changed(
+            tiny_config(tmp_path_factory.mktemp(name) / "run", data, encoder),
+            defaults__steps=6,
+            defaults__steps_per_job=3,
+            defaults__optimizer__lr=0.02,
+            evaluation={"validation_examples": 10, "psnr_images": 1},
+            **recipe,
+        )
+        configs[name] = changed(config, stages__sr__diffusion__redraw_share=0.5)
+        train(configs[name])
+    return configs
+
+
+def test_each_is_validated_and_resumes_bit_for_bit(runs, tmp_path):
+    for name, config in runs.items():
+        scores = stored_scores(config["store"], "sr")[6]
+        assert 0 < scores["validation_loss/train"] < scores["untrained_loss/train"], name
+        assert scores["psnr/train"] > 0
+        for steps in (3, 6):
+            train(changed(config, store=tmp_path / name, evaluation=None, defaults__steps=steps))
+        assert checksums(tmp_path / name) == checksums(config["store"]), name
+
+
+@pytest.mark.filterwarnings("ignore:The stock pipelines")
+def test_each_export_gives_our_images_without_this_package(runs, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    codes, ours = {}, {}
+    for name, config in runs.items():
+        load(config).export(tmp_path / name, format="diffusers")
+        prompts = [PROMPT] if config["text"] else []
+        (ours[name],) = draw_samples(RunStore.at(config["store"]), prompts, SampleOptions()).batches
+        codes[str(tmp_path / name)] = card_code(tmp_path / name, "sr", [s.seeds[0] for s in ours[name].values()])
+    python = borrowing_environment(tmp_path / "environment") / "python"
+    done = subprocess.run([python, "-I", "-c", SCRIPT], input=json.dumps(codes), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for name, samples in ours.items():
+        error = (torch.load(tmp_path / name / "images.pt") - samples["sr"].images).abs().max()
+        print(f"{name}: the largest difference is {error:.1e}")
+        assert error < 1e-3, name
+
+
+def test_the_pipeline_takes_batches_other_sizes_and_pillow_images(runs, tmp_path):
+    from diffusers import DiffusionPipeline
+
+    load(runs["default"]).export(tmp_path, format="diffusers")
+    base, upsampler = (DiffusionPipeline.from_pretrained(tmp_path / s, trust_remote_code=True) for s in ("base", "sr"))
+    small = base(["a red dot", ""], num_images_per_prompt=2, height=6, width=10).images
+    assert [image.size for image in upsampler("a red dot", small).images] == [(20, 12)] * 4
+    for call, message in (
+        (lambda: base("a dot", small), "leave out `image`"),
+        (lambda: upsampler("a dot"), "Give an `image`"),
+        (lambda: upsampler(["a", "dot"], small), "as many"),
+        (lambda: base("a dot", autoguidance=2), "without an early checkpoint"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+@pytest.mark.parametrize("format", ["diffusers", "safetensors"])
+def test_init_from_takes_a_transformers_export_back_and_no_other_kind(runs, config, tmp_path, format):
+    load(runs["default"]).export(tmp_path / "out", format=format)
+    config = base_only(config, defaults__steps=1, defaults__init_from=tmp_path / "out")
+    with pytest.raises(UsageError, match="holds a transformer, and this stage's model is a unet"):
+        train(config)
+    train(changed(config, defaults__model=TINY_TRANSFORMER)).rollback(step=0)
+    torch.testing.assert_close(tensors(config["store"]), tensors(runs["default"]["store"], blob="ema"), rtol=0, atol=0)
+
+
+def test_no_token_of_given_embeddings_is_taken_for_padding(runs):
+    from workers.encoders import open_text_encoder
+
+    store = RunStore.at(runs["default"]["store"])
+    text = open_text_encoder(store.latest_start().encoder, torch.device("cpu")).encode(["a red square red dot"])
+    changed_at_the_end = torch.cat([text[:, :-1], -text[:, -1:]], 1)
+    first, second = (
+        next(draw_samples(store, [], SampleOptions(embeddings=t.numpy())).batches) for t in (text, changed_at_the_end)
+    )
+    assert not torch.equal(first["base"].images, second["base"].images)
+
+
+def test_early_checkpoints_are_kept_for_autoguidance_only_on_request(config):
+    config = base_only(config, defaults__model=TINY_TRANSFORMER, defaults__steps=20, defaults__steps_per_job=2)
+    run = train(config)
+    with pytest.raises(UsageError, match=r"no checkpoint from the first half of its 20 steps.*keep\.guide"):
+        run.sample("a dot", autoguidance=2)
+
+    run = train(changed(config, defaults__steps=300, defaults__steps_per_job=20, defaults__keep={"guide": True}))
+    stage = RunStore.at(config["store"]).stage("base")
+    kept = [version.step for version in versions_of(config["store"], "base") if stage.has_blobs(version.id)]
+    assert {80, 260, 280, 300} <= set(kept)
+    assert not {100, 240} & set(kept)
+    assert guide_for(stage, 300).step in (16, 80)
+    plain, same, guided = (run.sample("a dot", autoguidance=weight)[0].tobytes() for weight in (None, 1, 2))
+    assert plain == same != guided
