@@ -8,22 +8,19 @@ text:
   max_tokens: 6
 defaults:
   devices: 1
-  model: {dims: [16, 32, 64], attention: [false, false, false]}
-  optimizer: {lr: 2.0e-3, warmup_steps: 30}
+  model: {kind: transformer, preset: tiny}
+  optimizer: {warmup_steps: 30}
 stages:
   - name: base
     image_size: 16
-    batch_size: 16
+    batch_size: 32
     steps: 900
     steps_per_job: 300
-    sampling: {steps: 15, guidance: 3, sampler: dpm++sde}
   - name: sr
     image_size: 32
-    crop_size: 16
-    batch_size: 16
-    steps: 750
-    steps_per_job: 250
-    sampling: {steps: 10, guidance: 1, sampler: dpm++sde}
+    batch_size: 8
+    steps: 1500
+    steps_per_job: 500
 evaluation: {every: 1}
 preview:
   prompts: [a red circle, a green triangle, a blue square, a yellow cross]

@@ -8,6 +8,7 @@ import torch
 
 from orchestrator import load
 from tests.support import (
+    TINY_TRANSFORMER,
     base_only,
     cascade,
     changed,
@@ -34,6 +35,13 @@ def config(config, gpu_device):
     return changed(config, device=gpu_device, deterministic=True, defaults__model=model, defaults__steps_per_job=5)
 
 
+@pytest.fixture(params=["transformer", "unet"])
+def either_model(request, config):
+    if request.param == "transformer":
+        config["defaults"]["model"] = TINY_TRANSFORMER | {"width": 32, "head_dim": 16}
+
+
+@pytest.mark.usefixtures("either_model")
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_killed_cascade_resumes_to_the_bits_of_an_unbroken_one(config, precision, launch, tmp_path):
     config = changed(config, defaults__precision=precision, defaults__model__dropout=0.1)
@@ -53,7 +61,8 @@ def test_a_killed_cascade_resumes_to_the_bits_of_an_unbroken_one(config, precisi
         assert {version.precision for version in versions_of(config["store"], stage)} == {precision}
 
 
-def test_a_compiled_unet_resumes_exactly_and_stays_near_an_uncompiled_one(config, tmp_path):
+@pytest.mark.usefixtures("either_model")
+def test_a_compiled_model_resumes_exactly_and_stays_near_an_uncompiled_one(config, tmp_path):
     # With a large epsilon, Adam does not blow the rounding of tiny gradients up to whole steps.
     config = base_only(config, defaults__steps=10, defaults__optimizer__eps=1e-3)
     train(changed(config, store=tmp_path / "eager"))
@@ -121,6 +130,7 @@ def test_an_automatic_micro_batch_fits_under_a_real_memory_cap(config, gpu_devic
     assert math.isfinite(version.loss)
 
 
+@pytest.mark.usefixtures("either_model")
 def test_the_default_kernels_train_preview_evaluate_and_sample(config, gpu_device, network, tmp_path):
     config = changed(
         config,

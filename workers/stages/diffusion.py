@@ -215,7 +215,7 @@ class DiffusionStage(Stage):
     def export_pipeline(self, model: nn.Module, text_encoder: tuple[Any, Any] | None, folder: Path) -> None:
         if not self.objective.has_pipeline:
             raise UsageError(
-                f"--format: diffusers has no scheduler for the objective of '{self.config.name}'. Use safetensors."
+                f"--format: diffusers has no pipeline for the objective of '{self.config.name}'. Use safetensors."
             )
         if self._has_if_pipeline:
             ddpm = cast(DDPM, self.objective)

@@ -56,7 +56,7 @@ def _tiny_config(store: str, data: Path, device: DeviceKind, precisions: Sequenc
         "defaults": {
             "image_size": _IMAGE_SIZE,
             "upsamples": None,
-            "model": {"dims": [8, 16], "attention": [False, True], "head_dim": 8},
+            "model": {"kind": "transformer", "width": 32, "depth": 2, "head_dim": 16, "decoder_channels": 16},
             "batch_size": 4,
             "steps": steps,
             "steps_per_job": _STEPS_PER_JOB,

@@ -50,7 +50,10 @@ def test_init_from_an_export_gets_the_check_that_a_store_gets(trained, config, t
     train(config)
     assert "init_from" not in capsys.readouterr().err
     train(changed(config, store=tmp_path / "other", defaults__diffusion={"prediction": "epsilon"}))
-    assert "another text encoder or `diffusion` (prediction v, schedule cosine)" in capsys.readouterr().err
+    assert (
+        "another text encoder or `diffusion` (objective: ddpm, prediction: v, schedule: cosine)"
+        in capsys.readouterr().err
+    )
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from orchestrator.api.sizing import Hardware, flips_seem_harmless, max_tokens, s
 from schemas.footprint import USABLE_MEMORY, Footprint
 from schemas.gpus import GIB
 
-# Roughly the presets' millions of parameters, and megabytes of activations at 64 px.
-SIZES = {"small": (23, 120), "medium": (107, 270), "large": (316, 590), "imagen-64": (2170, 1600)}
+# Made-up models: their millions of parameters, and their megabytes of activations at 64 px.
+SIZES = {"small": (23, 120), "medium": (107, 270), "large": (316, 590), "xl": (2170, 1600)}
 ORDER = list(SIZES)
 
 
@@ -59,7 +59,7 @@ def test_more_data_get_a_longer_run_and_no_smaller_model(gpus, gigabytes):
 )
 def test_the_state_is_sharded_only_as_far_as_it_must_be(gpus, gigabytes, savings):
     base, upsampler = recipe(400_000_000, gpus, gigabytes).stages
-    assert (base.preset, (base.shard_optimizer, base.shard_model)) == ("imagen-64", savings)
+    assert (base.preset, (base.shard_optimizer, base.shard_model)) == ("xl", savings)
     assert not (upsampler.shard_optimizer or upsampler.shard_model or upsampler.gradient_checkpointing)
 
 
@@ -70,7 +70,7 @@ def test_a_tiny_gpu_recomputes_the_activations_that_it_cannot_hold():
 @pytest.mark.parametrize("examples", [1, 785, 12_000_000])
 def test_a_cpu_gets_a_short_run_of_tiny_models_without_tracing_them(examples):
     made = size_recipe(examples, 256, Hardware("cpu"), None)
-    assert [(s.image_size, s.preset, s.batch_size) for s in made.stages] == [(16, "tiny", 32), (32, "tiny", 8)]
+    assert [(s.image_size, s.preset, s.batch_size) for s in made.stages] == [(16, "tiny", 64), (32, "tiny", 8)]
     assert (made.steps, made.dropout, made.compile, bool(made.patience)) == (2000, 0, False, examples == 785)
 
 

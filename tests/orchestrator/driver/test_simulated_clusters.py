@@ -316,5 +316,6 @@ def test_only_a_run_that_is_too_short_for_two_previews_gets_smaller_ones(monkeyp
     cluster, jobs = cluster_of(8, transfer=1, preview=30), []
     send = cluster.send
     monkeypatch.setattr(cluster, "send", lambda number, job: (jobs.append(job), send(number, job)))
-    cluster.train([stage("a", devices=8, steps=steps)], preview={"count": 300})  # that is 30 s of work
+    trained = stage("a", devices=8, steps=steps) | {"sampling": {"steps": 25}}
+    cluster.train([trained], preview={"count": 300})  # that is 30 s of work
     assert [job.reduction for job in jobs if isinstance(job, PreviewJob)] == expected

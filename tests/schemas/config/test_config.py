@@ -21,7 +21,7 @@ MINIMAL = {
 def test_only_store_data_and_each_stages_name_size_and_length_are_required():
     config = load_config(MINIMAL)
     assert [stage.upsamples for stage in config.stages] == [None, "base"]
-    assert config.stages[0].model.dims == [64, 128, 128, 256]
+    assert config.stages[0].model.preset == "small"
     assert config.stages[0].steps_per_job == 1000
 
 
@@ -89,8 +89,11 @@ def test_yaml_json_and_toml_agree_in_any_encoding(tmp_path, encoding):
         ({"defaults__optimizer": {"lr": float("nan")}}, "defaults.optimizer.lr: should be a finite number"),
         ({"stages__base__epochs": 1}, "stages.base.epochs: cannot be combined with `steps`"),
         ({"stages__base__steps": None}, "stages.base.steps: is missing"),
-        ({"stages__base__image_size": 100}, "stages.base.image_size: 100 cannot be halved 3 times"),
-        ({"stages__sr__crop_size": 100}, "stages.sr.crop_size: 100 cannot be halved"),
+        (
+            {"defaults__model__kind": "unet", "stages__base__image_size": 100},
+            "stages.base.image_size: 100 cannot be halved 3 times",
+        ),
+        ({"defaults__model__kind": "unet", "stages__sr__crop_size": 100}, "stages.sr.crop_size: 100 cannot be halved"),
         ({"stages__base__crop_size": 32}, "stages.base.crop_size: is for upsamplers"),
         ({"stages__sr__image_size": 64}, "stages.sr.image_size: 64 is not larger than the 64 px of 'base'"),
         ({"stages__sr__upsamples": "bas"}, "'bas' is not an earlier stage. Did you mean 'base'?"),

@@ -11,7 +11,7 @@ from tests.support import base_only, changed, stored_scores, train
 CASCADE = {
     "store": "run",
     "data": {"path": "data"},
-    "defaults": {"steps": 100_000},
+    "defaults": {"steps": 100_000, "model": {"preset": "small"}},
     "stages": [{"name": "base", "image_size": 64}, {"name": "sr", "image_size": 1024, "crop_size": 256}],
 }
 

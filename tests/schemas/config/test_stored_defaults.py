@@ -40,7 +40,8 @@ def test_a_stage_without_a_checkpoint_keeps_nothing():
 def test_optional_settings_are_not_inherited_when_left_out():
     stage = {"devices": 2, "early_stopping": {}, "callbacks": ["a.py:B"], "ema": None, "model": "a.py:C"}
     config, kept = resumed({"device": "cuda", "preview": None, "data__captions": "folders", "defaults": stage})
-    assert list(kept) == ["evaluation.every", "stages.base.optimizer.lr"]
+    recipe = ("stages.base.optimizer.", "stages.base.diffusion.", "stages.base.sampling.")
+    assert [key for key in kept if not key.startswith(recipe)] == ["evaluation.every"]
     assert config.stages[0].plugins() == {}
 
 

@@ -11,6 +11,7 @@ from schemas.errors import StoreError, UsageError
 from schemas.events import GroupBroken, JobEnded, Notice, StageFailed
 from tests import toys
 from tests.support import (
+    TINY_TRANSFORMER,
     base_only,
     blob_file,
     changed,
@@ -44,6 +45,7 @@ RECIPES = {
     "adamw": {"micro_batch_size": 1},
     "adafactor": toy("Rivals", optimizer={"kind": "adafactor", "lr": 1e-3, "warmup_steps": 0}, ema=None),
     "muon": {"optimizer": {"kind": "muon", "warmup_steps": 0}, "gradient_checkpointing": True},
+    "transformer": {"model": TINY_TRANSFORMER, "optimizer": {"warmup_steps": 0, "eps": 1e-3}},
     "fp16": toy("Rivals", precision="fp16"),
     "tied": toy("Line", batch_size=6),
     "rivals": toy("Rivals", micro_batch_size=1),
@@ -98,7 +100,8 @@ def _play(group, finish, folder, config):
             scenes.play(f"{recipe}-{mode}-resumed", 4, **settings, **MODES[mode])
     for name, settings in ODD_MODELS.items():
         scenes.play(name, 4, **settings)
-    scenes.play("bf16", 2, shard_model=True, precision="bf16")
+    for recipe in ("adamw", "transformer"):
+        scenes.play(f"{recipe}-bf16", 2, shard_model=True, precision="bf16", **RECIPES[recipe])
     for recipe in ("adamw", "muon"):
         scenes.play(f"{recipe}-joined", 4, like=f"{recipe}-fsdp-half", **RECIPES[recipe])
         scenes.play(f"{recipe}-split", 4, like=f"{recipe}-zero-half", shard_model=True, **RECIPES[recipe])
@@ -180,8 +183,9 @@ def test_ddp_resumes_exactly(played):
     assert checksums(played[0].folder / "adamw-ddp-resumed") == checksums(played[0].folder / "adamw-ddp")
 
 
-def test_blocks_that_are_gathered_in_16_bits_give_nearly_the_same_loss(played):
-    half, full = (versions_of(played[0].folder / name, "base")[0].loss for name in ("bf16", "adamw-fsdp-half"))
+@pytest.mark.parametrize("recipe", ["adamw", "transformer"])
+def test_blocks_that_are_gathered_in_16_bits_give_nearly_the_same_loss(played, recipe):
+    half, full = (versions_of(played[0].folder / f"{recipe}-{name}", "base")[0].loss for name in ("bf16", "fsdp-half"))
     assert half != full
     assert half == pytest.approx(full, rel=0.02)
 
@@ -197,7 +201,7 @@ def test_state_and_weights_are_held_once(played):
     assert max(held) < 0.4 * sum(held)
 
 
-@pytest.mark.parametrize("recipe", ["adamw", "adafactor", "muon", "rivals"])
+@pytest.mark.parametrize("recipe", ["adamw", "adafactor", "muon", "transformer", "rivals"])
 def test_three_workers_agree_with_one_and_their_checkpoints_open_on_any_number(played, recipe):
     one, _ = played
     one.play(f"{recipe}-one", 4, **RECIPES[recipe])

@@ -157,8 +157,8 @@ def test_each_model_of_one_stage_finds_the_attributes_that_its_own_build_left():
     assert [built.stage.current() for built in (first, second)] == [(first.model[1], 1), (second.model[1], 2)]
 
 
-def test_an_objective_without_a_scheduler_is_refused_a_pipeline_and_leaves_no_folder(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(DDPM, "scheduler", Objective.scheduler)
-    with pytest.raises(UsageError, match="no scheduler for the objective of 'base'"):
+def test_an_objective_that_no_pipeline_knows_is_refused_one_and_leaves_no_folder(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(DDPM, "has_pipeline", Objective.has_pipeline)
+    with pytest.raises(UsageError, match="no pipeline for the objective of 'base'"):
         load(trained).export(tmp_path / "out", format="diffusers")
     assert not (tmp_path / "out").exists()

@@ -72,4 +72,4 @@ def test_weights_of_another_objective_are_warned_of(config, trained, tmp_path, m
             config, defaults__steps=1, defaults__init_from=tmp_path / "out", defaults__diffusion__objective="other"
         )
     )
-    assert "`diffusion` (objective ddpm)" in capsys.readouterr().err
+    assert "`diffusion` (objective: ddpm, " in capsys.readouterr().err
