@@ -8,19 +8,20 @@ text:
   max_tokens: 6
 defaults:
   devices: 1
-  model: {kind: transformer, preset: tiny}
-  optimizer: {warmup_steps: 30}
+  model: {kind: transformer, preset: tiny, width: 64}
+  optimizer: {warmup_steps: 30, schedule: cosine}
 stages:
   - name: base
     image_size: 16
     batch_size: 32
-    steps: 900
-    steps_per_job: 300
+    steps: 960
+    steps_per_job: 320
+    sampling: {guidance: 1.5, sampler: dpm++sde}  # the captions leave little to guide
   - name: sr
     image_size: 32
     batch_size: 8
-    steps: 1500
-    steps_per_job: 500
+    steps: 1200
+    steps_per_job: 400
 evaluation: {every: 1}
 preview:
   prompts: [a red circle, a green triangle, a blue square, a yellow cross]

@@ -62,8 +62,8 @@ class DiffusionConfig(Section):
                 defaults |= {"residual_scale": 0.3, "max_noise_level": 100}
             else:
                 defaults["shift"] = round(max(stage.image_size / _UNSHIFTED_SIZE, 1) ** 0.5, 2)
-            if backbone and backbone.predicts_images:
-                defaults["prediction"] = "x"
+            if backbone:
+                defaults["prediction"] = backbone.flow_prediction
         return self.unless_given(**defaults)
 
     def _implied_objective(self) -> str | None:
@@ -110,9 +110,9 @@ class SamplingConfig(Section):
         """Returns the section with the defaults that suit the stage, whose `diffusion` must be resolved already."""
         if stage.diffusion.objective != "flow":
             return self
-        flow = self.unless_given(steps=16, guidance_interval=(0, 650), thresholding=False)
+        flow = self.unless_given(steps=16, guidance_interval=(50, 650), thresholding=False)
         if stage.upsamples:
-            return flow.unless_given(steps=8, guidance=1.0, noise_level=20)
+            return flow.unless_given(sampler="dpm++sde", steps=12, guidance=1.0, noise_level=20)
         return flow.unless_given(guidance=4.0)
 
 

@@ -98,6 +98,8 @@ class BackboneConfig(ModelConfig):
     masks_text: ClassVar[bool] = False
     """Whether the network is told which tokens of a text are padding."""
     default_objective: ClassVar[str] = "flow"
+    flow_prediction: ClassVar[str] = "v"
+    """The default of `diffusion.prediction` under flow matching."""
     default_optimizer: ClassVar[str] = "adamw"
 
     @property
@@ -107,11 +109,6 @@ class BackboneConfig(ModelConfig):
     def default_lr(self, optimizer: str) -> float | None:
         """Returns the learning rate that suits this network under a kind of optimizer, if one is known."""
         return None
-
-    @property
-    def predicts_images(self) -> bool:
-        """Whether a flow should by default predict images, and not velocities."""
-        return False
 
     def suits_if_pipeline(self, diffusion: "DiffusionConfig") -> bool:
         """Tells whether diffusers' IF pipelines can run the stage. It then trains and samples by their conventions."""

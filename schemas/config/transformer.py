@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from schemas.config.fields import Count, KeyProblem, Natural, ShareBelowOne
+from schemas.config.fields import Count, KeyProblem, ShareBelowOne
 from schemas.config.model_base import BackboneConfig, ExampleSpec
 
 if TYPE_CHECKING:
@@ -11,8 +11,6 @@ if TYPE_CHECKING:
 
 _SHAPE_KEYS = ("width", "depth", "head_dim", "patch_size", "decoder_channels")
 _MAX_PATCH_SIZE = 32
-_MAX_PATCH_WITHOUT_DECODER = 4
-_MIN_PATCH_TO_PREDICT_IMAGES = 16
 _MAX_TOKENS = 128**2
 # These are the best rates at a width of 64, and each falls in proportion to the width.
 _RATES_AT_WIDTH_64 = {"muon": 8e-3, "adamw": 3e-3, "adafactor": 3e-3}
@@ -47,6 +45,7 @@ class TransformerConfig(BackboneConfig):
 
     backbone_class = "workers.models.transformer:Transformer"
     masks_text = True
+    flow_prediction = "x"  # a predicted velocity leaves grain in flat areas
     default_optimizer = "muon"
 
     kind: Literal["transformer"] = "transformer"
@@ -55,8 +54,8 @@ class TransformerConfig(BackboneConfig):
     depth: Count = 12
     head_dim: Count = 64
     patch_size: Count = 2
-    decoder_channels: Natural = 0
-    """The channels of the convolutions that follow the last block. With 0, there are none."""
+    decoder_channels: Count = 32
+    """The channels of the convolutions that follow the last block."""
     dropout: ShareBelowOne = 0.0
 
     def resolved(self, stage: "StageConfig") -> Self:
@@ -66,14 +65,13 @@ class TransformerConfig(BackboneConfig):
         patch_size = preset.min_patch_size
         while patch_size < _MAX_PATCH_SIZE and patch_size * preset.grid < (stage.crop_size or stage.image_size):
             patch_size *= 2
-        needs_decoder = stage.upsamples or given.get("patch_size", patch_size) > _MAX_PATCH_WITHOUT_DECODER
         width = given.get("width", preset.width)
         values = {
             "width": width,
             "depth": preset.depth,
             "head_dim": next((size for size in range(preset.head_dim, 0, -4) if width % size == 0), 4),
             "patch_size": patch_size,
-            "decoder_channels": preset.decoder_channels if needs_decoder else 0,
+            "decoder_channels": preset.decoder_channels,
         }
         shape = super().resolved(stage).with_defaults(**values | given)
         shape._check()
@@ -89,10 +87,6 @@ class TransformerConfig(BackboneConfig):
 
     def default_lr(self, optimizer: str) -> float:
         return float(f"{_RATES_AT_WIDTH_64[optimizer] * min(64 / self.width, 1):.2g}")
-
-    @property
-    def predicts_images(self) -> bool:
-        return self.patch_size >= _MIN_PATCH_TO_PREDICT_IMAGES
 
     def warnings(self, stage: "StageConfig") -> list[str]:
         # A stage that trains on crops still samples whole images.

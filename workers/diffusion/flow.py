@@ -43,3 +43,8 @@ class Flow(Objective):
             _, sigma = self.alpha_and_sigma(levels, difference)
             difference = difference / sigma.clamp(min=_MIN_SIGMA)
         return super().errors(difference, levels)
+
+    def untrained_errors(self, images: Tensor, noise: Tensor, levels: Tensor) -> Tensor:
+        """An image of zeros is nearly right for a smooth picture's residual. A velocity of zeros never is."""
+        without_velocity = super().errors(noise - images, levels)
+        return torch.maximum(super().untrained_errors(images, noise, levels), without_velocity)

@@ -58,6 +58,10 @@ class Objective(ABC):
         """Turns the output minus the target into each example's mean squared error, `[B]`, which validation reports."""
         return difference.square().mean(dim=(1, 2, 3))
 
+    def untrained_errors(self, images: Tensor, noise: Tensor, levels: Tensor) -> Tensor:
+        """Returns the `errors` that the diagnosis takes for those of a network without any training."""
+        return self.errors(self.target(images, noise, levels), levels)
+
     def weighted(self, errors: Tensor, levels: Tensor) -> Tensor:
         """Turns each example's mean squared error, `[B]`, into its training loss."""
         return errors

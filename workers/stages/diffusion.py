@@ -85,7 +85,7 @@ class DiffusionStage(Stage):
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """Returns each example's loss, `[B]`, at a noise level that follows from its position in training."""
         levels = self.objective.training_levels(self._evenly_spread(batch.positions))
-        errors, _ = self._errors(model, batch, levels, self._partly_redrawn(batch))
+        errors, _, _ = self._errors(model, batch, levels, self._partly_redrawn(batch))
         return self.objective.weighted(errors, levels)
 
     def validation_timesteps(self, quantiles: Sequence[float]) -> list[int]:
@@ -94,11 +94,11 @@ class DiffusionStage(Stage):
 
     def denoising_errors(self, model: nn.Module, batch: Batch, timesteps: Sequence[int]) -> tuple[Tensor, Tensor]:
         levels = as_levels(timesteps)
-        errors, target = self._errors(model, batch, levels, batch.low_resolution)
-        return errors, self.objective.errors(target, levels)
+        errors, clean, noise = self._errors(model, batch, levels, batch.low_resolution)
+        return errors, self.objective.untrained_errors(clean, noise, levels)
 
-    def _errors(self, model: nn.Module, batch: Batch, levels: Tensor, low: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Noises the images and runs the network. Returns each example's mean squared error, and the target."""
+    def _errors(self, model: nn.Module, batch: Batch, levels: Tensor, low: Tensor | None) -> tuple[Tensor, ...]:
+        """Noises the images and runs the network. Returns each example's error, what was noised, and the noise."""
         # Stored validation scores are compared with new ones, so validation's noise must stay as it is.
         draw = (CounterNoise if model.training else GeneratorNoise)(batch.seeds, batch.images.device)
         images, enlarged = cropped_pair(batch, low, self.config.crop_size, as_if_pipeline=self._has_if_pipeline)
@@ -112,7 +112,7 @@ class DiffusionStage(Stage):
         noisy = self.objective.add_noise(images, noise, levels)
         target = self.objective.target(images, noise, levels)
         output = self.backbone.predict(model, noisy, levels, condition)
-        return self.objective.errors(output - target, levels), target
+        return self.objective.errors(output - target, levels), images, noise
 
     def _text_condition(self, text: Tensor | None, caption_mask: Tensor | None) -> Condition:
         if text is None or not self.backbone.config.masks_text:

@@ -137,10 +137,8 @@ class PixelTransformer(ModelMixin, ConfigMixin):  # type: ignore[misc]
         self.position_in = None if upsamples else nn.Linear(4 * _POSITION_FREQUENCIES, width)
         self.blocks = nn.ModuleList(Block(width, head_dim, dropout, has_text=bool(text_dim)) for _ in range(depth))
         self.modulation_out = _zeroed(nn.Linear(width, 2 * width))
-        self.patch_out = nn.Linear(width, (decoder_channels or channels) * patch_size**2)
-        self.decoder = PixelDecoder(width, in_channels, decoder_channels, channels) if decoder_channels else None
-        if self.decoder is None:
-            _zeroed(self.patch_out)
+        self.patch_out = nn.Linear(width, decoder_channels * patch_size**2)
+        self.decoder = PixelDecoder(width, in_channels, decoder_channels, channels)
         self.skip_gain = _zeroed(nn.Linear(width, in_channels))
 
     def forward(
@@ -191,10 +189,8 @@ class PixelTransformer(ModelMixin, ConfigMixin):  # type: ignore[misc]
                 tokens = block(tokens, modulation, text, mask, rotation)
 
         patches = self.patch_out(_modulated(tokens, *self.modulation_out(condition)[:, None].chunk(2, -1)))
-        output = _as_images(patches, rows, size)
-        if self.decoder is not None:
-            output = self.decoder(output, inputs, condition)
-        # A token may be narrower than its patch, and could then not carry the noise from the input to the output.
+        output = self.decoder(_as_images(patches, rows, size), inputs, condition)
+        # A token may be narrower than its patch, and could then not carry the input's fine detail to the output.
         skipped = self.skip_gain(condition)[..., None, None] * inputs
         output = sum(skipped.split(self.config.channels, 1), output)
         return Transformer2DModelOutput(sample=output[..., :height, :width])

@@ -38,11 +38,10 @@ def test_the_recipe_follows_from_what_the_config_names(keys, expected):
         assert (stage.model.kind, stage.diffusion.objective, stage.optimizer.kind) == expected
 
 
-def test_patches_shift_and_prediction_follow_the_size():
+def test_patches_and_the_shift_follow_the_size():
     stages = [config_of([size]).stages[0] for size in (16, 64, 256, 1024)]
     assert [stage.model.patch_size for stage in stages] == [2, 4, 16, 32]
     assert [stage.diffusion.shift for stage in stages] == [1, 2, 4, 8]
-    assert [stage.diffusion.prediction for stage in stages] == ["v", "v", "x", "x"]
 
 
 def test_only_an_upsampler_draws_a_residual_and_only_a_base_stage_is_guided():

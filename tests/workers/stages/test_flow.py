@@ -112,11 +112,14 @@ def test_guidance_applies_only_within_its_interval():
 
 
 def test_autoguidance_moves_away_from_the_guide_and_adds_to_guidance():
+    def mean(guidance):
+        return drawn(stage, told(0.3), guidance=guidance, autoguidance=3, guidance_interval=(0, 999)).mean()
+
     stage = stage_of()
-    assert drawn(stage, told(0.3), guidance=1, autoguidance=3).mean() == pytest.approx(0.3, abs=1e-3)
+    assert mean(guidance=1) == pytest.approx(0.3, abs=1e-3)
     stage.context = replace(stage.context, guide=lambda: Oracle(stage, offset=0.05))
-    assert drawn(stage, told(0.3), guidance=1, autoguidance=3).mean() == pytest.approx(0.2, abs=1e-3)
-    assert drawn(stage, told(0.3), guidance=2, autoguidance=3).mean() == pytest.approx(0.4, abs=1e-3)
+    assert mean(guidance=1) == pytest.approx(0.2, abs=1e-3)
+    assert mean(guidance=2) == pytest.approx(0.4, abs=1e-3)
 
 
 def test_an_upsampler_learns_the_scaled_difference_from_its_input():
@@ -129,6 +132,13 @@ def test_an_upsampler_learns_the_scaled_difference_from_its_input():
     images = drawn(stage, told(0.2, count=2), low)
     torch.testing.assert_close(images, enlarge(low, (16, 16)) + 0.1, atol=1e-3, rtol=0)
     assert drawn(stage, told(9.0, count=2), low).flatten().tolist() == pytest.approx([1] * images.numel())
+
+
+def test_an_upsampler_of_images_that_enlarge_perfectly_is_not_measured_against_a_loss_of_zero():
+    stage = stage_of("sr", defaults__diffusion__prediction="x")
+    batch = grey_batch(4, told(0, count=4), size=16, low=153)
+    _, untrained = stage.denoising_errors(Oracle(stage), batch, [100, 300, 600, 900])
+    assert untrained.mean() == pytest.approx(1, abs=0.15)
 
 
 @pytest.mark.parametrize(("name", "expected"), [("base", 0.2), ("sr", 0.4 + 0.3 * 0.2)])

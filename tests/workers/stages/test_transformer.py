@@ -38,22 +38,21 @@ def test_presets_run_at_64_256_and_1024_px(preset, millions):
             assert model.num_parameters() / 1e6 == pytest.approx(millions, rel=0.2)
 
 
-@pytest.mark.parametrize("decoder_channels", [0, 4])
 @pytest.mark.parametrize("size", [(1, 1), (8, 20), (13, 6)])
-def test_it_takes_any_height_and_width(size, decoder_channels):
-    model = random_transformer(decoder_channels=decoder_channels)
+def test_it_takes_any_height_and_width(size):
+    model = random_transformer()
     output = model(torch.randn(2, 3, *size), torch.tensor([10.0, 900.0]), torch.randn(2, 6, 5)).sample
     assert output.shape == (2, 3, *size)
     assert output.isfinite().all()
 
 
 def test_a_patch_of_the_output_lies_where_its_input_does():
-    model = random_transformer(decoder_channels=0, depth=0)
-    images = torch.randn(1, 3, 8, 12).repeat(2, 1, 1, 1)
-    images[1, 0, 5, 9] += 1
+    model = random_transformer(depth=0)
+    images = torch.randn(1, 3, 12, 16).repeat(2, 1, 1, 1)
+    images[1, 0, 9, 13] += 1
     first, second = model(images, torch.full((2,), 500.0), torch.ones(2, 6, 5)).sample
-    expected = torch.zeros(3, 8, 12, dtype=torch.bool)
-    expected[:, 4:, 8:] = True
+    expected = torch.zeros(3, 12, 16, dtype=torch.bool)
+    expected[:, 6:, 10:] = True  # two convolutions follow
     assert torch.equal(first != second, expected)
 
 
