@@ -113,7 +113,7 @@ class SamplingConfig(Section):
         flow = self.unless_given(steps=16, guidance_interval=(50, 650), thresholding=False)
         if stage.upsamples:
             return flow.unless_given(sampler="dpm++sde", steps=12, guidance=1.0, noise_level=20)
-        return flow.unless_given(guidance=4.0)
+        return flow.unless_given(guidance=3.5)
 
 
 class Degradations(Section):

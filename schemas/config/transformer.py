@@ -29,7 +29,7 @@ class _Preset:
 
 
 _PRESETS = {
-    "tiny": _Preset(96, 4, head_dim=32, decoder_channels=16, grid=8, min_patch_size=4),
+    "tiny": _Preset(96, 3, head_dim=32, decoder_channels=16, grid=8, min_patch_size=4),
     "small": _Preset(384, 12, head_dim=64, decoder_channels=32),
     "medium": _Preset(768, 12, head_dim=64, decoder_channels=32),
     "large": _Preset(1024, 24, head_dim=64, decoder_channels=64),

@@ -8,11 +8,15 @@ from workers.standalone.sampling import flow_levels, shifted
 
 # A logit-normal density has almost no draws at its ends, where sampling begins and finishes.
 _UNIFORM_SHARE = 0.1
-_MIN_SIGMA = 0.05
+# Li and He 2025 have 0.05, with which the nearly clean images take most of the gradient.
+_MIN_SIGMA = 0.25
 
 
 class Flow(Objective):
-    """The network predicts the velocity, `noise - images`, or the images. Either way, the loss is the velocity's."""
+    """The network predicts the velocity, `noise - images`, or the images. Either way, the loss is the velocity's.
+
+    An error in the images counts `1 / sigma` times in the velocity. That factor is capped, as in min-SNR weighting.
+    """
 
     has_pipeline = True
 
@@ -39,7 +43,7 @@ class Flow(Objective):
         return noisy - sigma * output
 
     def errors(self, difference: Tensor, levels: Tensor) -> Tensor:
-        if self.config.prediction == "x":  # as in Li and He 2025
+        if self.config.prediction == "x":
             _, sigma = self.alpha_and_sigma(levels, difference)
             difference = difference / sigma.clamp(min=_MIN_SIGMA)
         return super().errors(difference, levels)

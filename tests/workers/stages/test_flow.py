@@ -6,10 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from schemas.config.diffusion import TIMESTEPS
 from tests.support import changed, make_spec, tiny_config
 from workers.data.batches import Batch
 from workers.stages.base import SampleInputs
 from workers.stages.build import make_stage
+from workers.standalone import sampling
 from workers.standalone.sampling import enlarge
 
 FLOW = changed(tiny_config("run", "data"), defaults__diffusion={"objective": "flow"}, defaults__sampling={})
@@ -65,6 +67,16 @@ def test_the_loss_is_the_squared_error_of_the_velocity(prediction, shift):
     assert stage.loss(Oracle(stage), grey_batch(50, told(0.2, count=50))).max() < 1e-6
     errors, _ = stage.denoising_errors(Oracle(stage), grey_batch(1, told(0.5)), [500])
     assert errors.item() == pytest.approx((0.3 / (shift / (shift + 1))) ** 2, rel=1e-4)
+
+
+def test_an_error_in_a_nearly_clean_image_counts_at_most_four_times():
+    stage = stage_of(defaults__diffusion__prediction="x")
+    errors, _ = stage.denoising_errors(Oracle(stage), grey_batch(2, told(0.5, count=2)), [10, 250])
+    assert errors.tolist() == pytest.approx([(4 * 0.3) ** 2] * 2, rel=1e-4)
+
+
+def test_exported_pipelines_count_timesteps_as_configs_do():
+    assert sampling.TIMESTEPS == TIMESTEPS
 
 
 @pytest.mark.parametrize(("density", "middle"), [("uniform", 0.5), ("logit_normal", 0.9 * 0.728 + 0.1 * 0.5)])
