@@ -3,6 +3,7 @@
 The record carries the trend of the training loss, which tells when it has blown up and whether it has recovered.
 """
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 
@@ -153,7 +154,10 @@ def _limit(trend: LossTrend, config: StageConfig) -> float:
         return max(_RISE * trend.first, _UNTRAINED_LOSS)
     # The loss must have lost half of its progress. A stage that began from trained weights has little to lose.
     rise = _RISE_FROM_SCRATCH if trend.first >= _UNTRAINED_LOSS else _RISE
-    return max(rise * trend.lowest, (trend.first + trend.lowest) / 2)
+    halfway = (trend.first + trend.lowest) / 2
+    if config.diffusion.prediction == "x":  # its first loss is several times that of a network that has collapsed
+        halfway = math.sqrt(trend.first * trend.lowest)
+    return max(rise * trend.lowest, halfway)
 
 
 def _after_step(trend: LossTrend, config: StageConfig, step: int, loss: float) -> LossTrend:

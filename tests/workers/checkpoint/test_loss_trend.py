@@ -6,9 +6,9 @@ from tests.support import base_only, draft_after, make_start, tiny_config
 from workers.checkpoint.metadata import update_loss_trend
 
 
-def last_checkpoint(losses, batch_size=32, steps_per_job=100):
+def last_checkpoint(losses, batch_size=32, steps_per_job=100, **changes):
     """Returns the last checkpoint of a run with these losses."""
-    start, parent = make_start(base_only(tiny_config("run", "data"), defaults__batch_size=batch_size)), None
+    start, parent = make_start(base_only(tiny_config("run", "data"), defaults__batch_size=batch_size, **changes)), None
     steps = [StepMetrics(step=step, loss=loss, grad_norm=1, lr=1) for step, loss in enumerate(losses, start=1)]
     for first in range(0, len(steps), steps_per_job):
         job = steps[first : first + steps_per_job]
@@ -30,6 +30,12 @@ def test_the_noise_of_fine_tuning_is_no_blow_up(batch_size, seed):
     levels = (rng.random() + np.arange(count) * 0.6180339887) % 1
     losses = 0.001 + 0.8 * np.exp(-20 * levels) * rng.lognormal(0, 0.5, count)
     assert last_checkpoint(losses.reshape(-1, batch_size).mean(1).tolist(), batch_size).trend.blow_up is None
+
+
+def test_a_predictor_of_images_has_blown_up_long_before_it_is_back_at_its_first_loss():
+    flow = {"objective": "flow", "prediction": "x"}
+    assert last_checkpoint([4, *[0.17] * 500, *[1.2] * 100], defaults__diffusion=flow).blow_up.step > 500
+    assert last_checkpoint([4, *[0.17] * 500, *[0.4] * 100], defaults__diffusion=flow).blow_up is None
 
 
 def test_a_spike_that_passes_is_recovered_from():
