@@ -89,8 +89,7 @@ def _parse_choice(value: str, raw: bool, average: int, *, checked: bool) -> Chec
 def check_guide(store: RunStore, stage: StageConfig, chosen: Sequence[Version], asked: float | None = None) -> None:
     """Says so if autoguidance lacks an early checkpoint. That is an error only if a command has `asked` for it."""
     weight = stage.sampling.autoguidance if asked is None else asked
-    version = chosen[0] if chosen else store.stage(stage.name).latest()
-    if weight == 1 or version is None:
+    if weight == 1 or (version := chosen[0] if chosen else store.stage(stage.name).latest()) is None:
         return
     if stage.model.backbone is None:
         logger.warning(f"'{stage.name}' is not the built-in model, so it has no autoguidance.")

@@ -45,7 +45,7 @@ def with_guidance(
             output = unconditional + settings.guidance * (conditional - unconditional)
         else:
             output = conditional = network(noisy, levels, condition)
-        if guide and settings.autoguidance != 1:
+        if guide:
             output = output + (settings.autoguidance - 1) * (conditional - guide(noisy, levels, condition))
         return output
 

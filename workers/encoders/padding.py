@@ -2,8 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,33 +13,35 @@ from workers.runtime.transfer import copy_to
 
 
 class TextMask:
-    """Finds the tokens that are not padding. It loads the tokenizer on first use, and any thread may call it."""
+    """Finds the tokens that are not padding. Any thread may call it."""
 
     def __init__(self, encoder: Encoder | None) -> None:
         self._encoder = encoder
         self._lock = threading.Lock()
+        self._tokenizer = None
+        if encoder and encoder.source:
+            from workers.encoders.base import Tokenizer
 
-    @functools.cached_property
-    def _tokenizer(self) -> Any:
-        from workers.encoders.base import Tokenizer
-
-        return Tokenizer(self._encoder) if self._encoder and self._encoder.source else None
+            self._tokenizer = Tokenizer(encoder)
 
     def of_captions(self, captions: Sequence[str]) -> Tensor | None:
         """Returns `[B, tokens]` on the CPU, or None without a tokenizer.
 
         An empty caption keeps all of its tokens, since it also stands for an embedding that came with the data.
         """
+        if self._encoder is None or self._tokenizer is None:
+            return None
         with self._lock:
-            if self._encoder is None or self._tokenizer is None:
-                return None
             lengths = self._tokenizer.lengths(captions)
         tokens = self._encoder.max_tokens
         kept = [n if normal_prompt(text, self._encoder) else tokens for n, text in zip(lengths, captions, strict=True)]
         return torch.arange(tokens, device="cpu") < torch.tensor(kept, device="cpu")[:, None]
 
-    def __call__(self, captions: Sequence[str], text: Tensor) -> Tensor:
-        return without_zeros(self.of_captions(captions), text)
+
+def lazy_text_mask(encoder: Encoder | None) -> Callable[[Sequence[str], Tensor], Tensor]:
+    """Returns a function from captions and their embeddings to the mask, which loads the tokenizer on first use."""
+    text_mask = functools.cache(lambda: TextMask(encoder))
+    return lambda captions, text: without_zeros(text_mask().of_captions(captions), text)
 
 
 def without_zeros(mask: Tensor | None, text: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from schemas.config.transformer import TransformerConfig
 from workers.models.backbone import Backbone, Condition, network_inputs
-from workers.standalone.transformer import PixelTransformer
+from workers.standalone.transformer import Block, PixelTransformer
 
 
 class Transformer(Backbone):
@@ -25,8 +25,8 @@ class Transformer(Backbone):
         output: Tensor = model(inputs, timesteps, text, labels, condition.text_mask).sample
         return output.float()
 
-    def repeated_blocks(self, model: Any) -> list[nn.Module]:
-        return list(model.blocks)
+    def repeated_blocks(self, model: nn.Module) -> list[nn.Module]:
+        return [module for module in model.modules() if isinstance(module, Block)]
 
     def blank_network(self) -> Any:
         with init_empty_weights():

@@ -152,13 +152,12 @@ class TrainedStage(LoadedStage):
 
         super().__init__(spec, weights, self.version.step, needed, before_forward)
         this = weakref.proxy(self)
-        self._load_guide = functools.partial(load_guide, store, spec, self.version.step)
+        self._load_guide = functools.cache(functools.partial(load_guide, store, spec, self.version.step))
         self._guide: Any = None
         self.context.guide = lambda: this._guide_on_device()
 
     def _guide_on_device(self) -> Any:
-        if self._guide is None:
-            self._guide = self._load_guide()
+        self._guide = self._load_guide()
         return None if self._guide is None else self._guide.to(self.device)
 
     @contextlib.contextmanager

@@ -16,7 +16,7 @@ from schemas.config.stage import StageConfig
 from schemas.errors import RunError, UsageError
 from schemas.jobs import StageSpec
 from workers.checkpoint.snapshot import Tensors
-from workers.encoders.padding import TextMask
+from workers.encoders.padding import lazy_text_mask
 from workers.runtime.global_rng import HOST, fork_global_rng, seed_global_rng
 from workers.runtime.keyed_random import derive
 from workers.runtime.process import gc_paused
@@ -58,7 +58,9 @@ def _user_stage(plugin: Plugin, key: str, code: Code) -> Stage:
 def make_stage(spec: StageSpec) -> Stage:
     """Returns the stage with its context, and without a model."""
     stage = construct_stage(spec.config, spec.start.config.seed, spec.code)
-    stage.context = Context(spec.config, spec.start.config, spec.example, spec.plan.steps, TextMask(spec.start.encoder))
+    stage.context = Context(
+        spec.config, spec.start.config, spec.example, spec.plan.steps, lazy_text_mask(spec.start.encoder)
+    )
     return stage
 
 

@@ -8,7 +8,7 @@ import pkgutil
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -75,6 +75,12 @@ class DiffusionStage(Stage):
     @property
     def _has_if_pipeline(self) -> bool:
         return bool(self.backbone.config.suits_if_pipeline(self.config.diffusion))
+
+    @property
+    def _ddpm(self) -> DDPM:
+        """The objective of a stage that has an IF pipeline."""
+        assert isinstance(self.objective, DDPM)
+        return self.objective
 
     def build(self) -> nn.Module:
         return self.backbone.build(gradient_checkpointing=self.config.gradient_checkpointing)
@@ -191,8 +197,7 @@ class DiffusionStage(Stage):
         guide = None if early is None else functools.partial(self.backbone.predict, early)
         predict = with_guidance(functools.partial(self.backbone.predict, model), condition, empty, guide, settings)
         if self._has_if_pipeline:
-            scheduler = cast(DDPM, self.objective).scheduler(settings)
-            return samplers.sample_as_if_pipeline(scheduler, predict, noise, settings.steps, draw)
+            return samplers.sample_as_if_pipeline(self._ddpm.scheduler(settings), predict, noise, settings.steps, draw)
         return samplers.sample(self.objective, predict, noise, residual, settings, draw)
 
     def _with_input(
@@ -218,8 +223,7 @@ class DiffusionStage(Stage):
                 f"--format: diffusers has no pipeline for the objective of '{self.config.name}'. Use safetensors."
             )
         if self._has_if_pipeline:
-            ddpm = cast(DDPM, self.objective)
-            schedulers = ddpm.scheduler(self.config.sampling), ddpm.noising_scheduler()
+            schedulers = self._ddpm.scheduler(self.config.sampling), self._ddpm.noising_scheduler()
             pipeline = self.backbone.if_pipeline(model, text_encoder, *schedulers)
             pipeline.save_pretrained(folder, max_shard_size="1000GB")  # `init_from` reads a single file
             return
