@@ -1,4 +1,4 @@
-"""python -m benchmarks.learning [RECIPE]... [--tasks fashion emoji] [--seeds N] [--seconds S...] [--work FOLDER]"""
+"""python -m benchmarks.learning [RECIPE]... [--tasks fashion emoji] [--seeds N] [--max-seconds S] [--work FOLDER]"""
 
 import argparse
 import functools
@@ -13,23 +13,27 @@ from typing import Any
 from benchmarks.learning.contenders import Cascade, ImagenPytorch
 from benchmarks.learning.tasks import READERS, Task
 
-_TURN_SECONDS = 120
+_TURNS = (60, 120, 240, 420, *range(600, 2401, 300))  # the training time at which each turn ends
 _UNET = {"stages__base__model": {"preset": "tiny"}, "stages__sr__model": {"preset": "tiny"}}
 RECIPES = {
     "init": Cascade,
     "0.1.0": functools.partial(Cascade, release=True),
-    "imagen-pytorch": functools.partial(ImagenPytorch, dim=16, lr=3e-3),
+    "imagen-pytorch": functools.partial(ImagenPytorch, base="wide", lr=3e-3),
     # These each differ from `init` in one choice.
     "adamw": functools.partial(Cascade, defaults__optimizer__kind="adamw"),
     "ddpm": functools.partial(Cascade, defaults__diffusion__objective="ddpm"),
     "unet": functools.partial(Cascade, **_UNET, defaults__diffusion__objective="flow", stages__base__batch_size=32),
+    "velocity": functools.partial(Cascade, defaults__diffusion={"objective": "flow", "prediction": "v"}),
     "uniform": functools.partial(Cascade, defaults__diffusion__density="uniform"),
     "no-residual": functools.partial(Cascade, defaults__diffusion__residual_scale=0),
     # These are the other settings of imagen-pytorch that were tried.
-    "imagen-16-1e-3": functools.partial(ImagenPytorch, dim=16, lr=1e-3),
-    "imagen-16-raw": functools.partial(ImagenPytorch, dim=16, lr=3e-3, use_ema=False),
-    "imagen-32-1e-3": functools.partial(ImagenPytorch, dim=32, lr=1e-3),
+    "imagen-slower": functools.partial(ImagenPytorch, base="wide", lr=1e-3),
+    "imagen-deep": functools.partial(ImagenPytorch, base="deep", lr=3e-3),
 }
+# These are the training times at which a recipe is scored. The other recipes are scored at the shortest.
+_SHORTEST = 60
+_BUDGETS = {"init": (_SHORTEST, 600, 2400), "0.1.0": (240, 600, 2400)}
+_BUDGETS |= {name: (240,) for name in RECIPES if name.startswith("imagen")}
 
 
 def stored_results(work: Path) -> list[dict[str, Any]]:
@@ -37,13 +41,18 @@ def stored_results(work: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
-def race(task: Task, recipes: Sequence[str], seed: int, budgets: Sequence[int], work: Path) -> None:
+def race(task: Task, recipes: Sequence[str], seed: int, max_seconds: int, work: Path) -> None:
     """Trains the recipes in turns, since the machine's speed drifts, and scores each at the budgets that it lacks."""
     done = {(r["recipe"], r["budget"]) for r in stored_results(work) if (r["task"], r["seed"]) == (task.name, seed)}
-    missing = {name: [budget for budget in budgets if (name, budget) not in done] for name in recipes}
+    missing = {
+        name: [
+            budget for budget in _BUDGETS.get(name, [_SHORTEST]) if budget <= max_seconds and (name, budget) not in done
+        ]
+        for name in recipes
+    }
     folder = work / task.name
     contenders = {name: RECIPES[name](task, folder / f"{name}-{seed}", seed) for name in recipes if missing[name]}
-    for seconds in sorted({*budgets, *range(_TURN_SECONDS, max(budgets), _TURN_SECONDS)}):
+    for seconds in _TURNS:
         for name, contender in contenders.items():
             if seconds <= max(missing[name]):
                 contender.train_for(seconds)
@@ -79,7 +88,7 @@ def main() -> None:
     parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=f"by default the first three of {list(RECIPES)}")
     parser.add_argument("--tasks", nargs="+", choices=READERS, default=list(READERS))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--seconds", nargs="+", type=int, default=[60, 240], help="the training times to score at")
+    parser.add_argument("--max-seconds", type=int, default=240, help="600 and 2400 add the long budgets")
     parser.add_argument("--work", type=Path, help="keeps the runs and the results, so that the benchmark can resume")
     arguments = parser.parse_args()
     if unknown := set(arguments.recipes) - set(RECIPES):
@@ -89,7 +98,7 @@ def main() -> None:
         work = (arguments.work or Path(temporary)).absolute()
         tasks = [Task(name, work) for name in arguments.tasks]
         for seed, task in itertools.product(range(arguments.seeds), tasks):
-            race(task, recipes, seed, arguments.seconds, work)
+            race(task, recipes, seed, arguments.max_seconds, work)
         for task in tasks:
             print_table(task, recipes, work)
 

@@ -18,13 +18,20 @@ from torch import Tensor
 import orchestrator
 from benchmarks.learning.tasks import SIZE, Task, as_tensor
 from benchmarks.speed.bench import release_source, timed
-from benchmarks.speed.imagen import LEVELS, UNET
-from tests.support import REPOSITORY, changed
+from tests.support import REPOSITORY, changed, stored_scores
+from workers.runtime.process import claim_process, keep_freed_memory
 from workers.stages.adapters.imagen import imagen_pytorch
 
 _FIRST_STEPS = 100
 _TOLERANCE = 0.03
 _TOKENS = 16
+_ATTENTION = {"attn_heads": 2, "attn_dim_head": 16, "max_text_len": _TOKENS, "attn_pool_text": False}
+_TWO_LEVELS = {"dim_mults": (1, 2), "layer_attns": (False, True), "layer_cross_attns": (False, True)}
+_THREE_LEVELS = {"dim_mults": (1, 2, 4), "layer_attns": (False, False, True), "layer_cross_attns": (False, True, True)}
+_BASE_UNETS = {"wide": {"dim": 32, "memory_efficient": True, **_TWO_LEVELS}, "deep": {"dim": 16, **_THREE_LEVELS}}
+_UPSAMPLER_UNET = {"dim": 16, "memory_efficient": True, **_TWO_LEVELS, "layer_attns": False}
+# Its default EMA lags too far behind in a run of a thousand steps.
+_TRAINER = {"max_grad_norm": 1.0, "warmup_steps": 30, "ema_beta": 0.95, "ema_update_every": 4, "verbose": False}
 
 
 class Contender(ABC):
@@ -54,7 +61,9 @@ class Contender(ABC):
 class Cascade(Contender):
     """Trains what `cascade init` writes through the command line, with `changes` to its keys. It can resume."""
 
-    def __init__(self, task: Task, folder: Path, seed: int, *, release: bool = False, **changes: Any) -> None:
+    def __init__(
+        self, task: Task, folder: Path, seed: int, *, release: bool = False, stages: int = 2, **changes: Any
+    ) -> None:
         self._task = task
         self._folder = folder
         self._source = release_source(folder.parent) if release else REPOSITORY
@@ -62,6 +71,7 @@ class Cascade(Contender):
         if not (folder / "init.yaml").exists():
             self._command("init", str(task.folder), "--out", "init.yaml")
         config = yaml.safe_load((folder / "init.yaml").read_text())
+        config["stages"] = config["stages"][:stages]
         prepared = str(folder.parent / f"prepared-{self._source.name}")
         self._config = changed(config, store="run", seed=seed, preview=None, data__prepared=prepared, **changes)
         if (folder / "run").exists():
@@ -80,10 +90,14 @@ class Cascade(Contender):
         self.seconds = sum(version.train_seconds for version in history)
 
     def train_to(self, step: int) -> None:
-        config = changed(self._config, stages__base__steps=step, stages__sr__steps=step)
+        config = self._config | {"stages": [stage | {"steps": step} for stage in self._config["stages"]]}
         (self._folder / "cascade.yaml").write_text(yaml.safe_dump(config))
         self._command("train", "cascade.yaml", "--backend", "sequential")
         self._read_history()
+
+    def validation_loss(self) -> float:
+        """Returns the base stage's last loss on the held-out images."""
+        return stored_scores(self._folder / "run")[self.steps]["validation_loss/validation"]
 
     def samples(self, options: Sequence[str] = ()) -> Tensor:
         with tempfile.TemporaryDirectory() as out:
@@ -94,23 +108,24 @@ class Cascade(Contender):
 class ImagenPytorch(Contender):
     """imagen-pytorch in its own trainer, on images in memory and with the batch sizes of release 0.1.0."""
 
-    def __init__(self, task: Task, folder: Path, seed: int, *, dim: int, lr: float, use_ema: bool = True) -> None:
+    def __init__(self, task: Task, folder: Path, seed: int, *, base: str, lr: float) -> None:
         library = imagen_pytorch()
+        claim_process()
+        keep_freed_memory()  # as our own workers do
         self._text = _embeddings(task.captions)
         self._asked = task.asked
-        self._use_ema = use_ema
         self._trainers = []
         torch.manual_seed(seed)
         for batch_size in (32, 8):  # a trainer takes one UNet for good
             model = library.Imagen(
-                [library.Unet(**UNET | levels | {"dim": dim, "max_text_len": _TOKENS}) for levels in LEVELS],
+                [library.Unet(**unet, **_ATTENTION) for unet in (_BASE_UNETS[base], _UPSAMPLER_UNET)],
                 image_sizes=(SIZE // 2, SIZE),
                 channels=task.images.shape[1],
                 text_embed_dim=self._text.shape[-1],
                 pred_objectives=("v", "v"),
                 timesteps=25,  # it trains in continuous time
             )
-            trainer = library.ImagenTrainer(model, verbose=False, lr=lr, max_grad_norm=1.0)
+            trainer = library.ImagenTrainer(model, lr=lr, **_TRAINER)
             data = torch.utils.data.TensorDataset(task.images, self._text)
             trainer.add_train_dataset(data, batch_size=batch_size, shuffle=True, drop_last=True)
             self._trainers.append(trainer)
@@ -127,8 +142,8 @@ class ImagenPytorch(Contender):
     def samples(self) -> Tensor:
         base, upsampler = self._trainers
         images = []
-        for text in self._text[self._asked].split(50):
-            shared = {"text_embeds": text, "use_non_ema": not self._use_ema, "use_tqdm": False}
+        for text in self._text[self._asked].split(100):
+            shared = {"text_embeds": text, "use_tqdm": False}
             small = base.sample(**shared, cond_scale=3.0, stop_at_unet_number=1)
             images.append(upsampler.sample(**shared, start_at_unet_number=2, start_image_or_video=small))
         return torch.cat(images).cpu()
