@@ -18,7 +18,7 @@ _UNET = {"stages__base__model": {"preset": "tiny"}, "stages__sr__model": {"prese
 RECIPES = {
     "init": Cascade,
     "0.1.0": functools.partial(Cascade, release=True),
-    "imagen-pytorch": functools.partial(ImagenPytorch, base="wide", lr=3e-3),
+    "imagen-pytorch": ImagenPytorch,
     # These each differ from `init` in one choice.
     "adamw": functools.partial(Cascade, defaults__optimizer__kind="adamw"),
     "ddpm": functools.partial(Cascade, defaults__diffusion__objective="ddpm"),
@@ -26,14 +26,10 @@ RECIPES = {
     "velocity": functools.partial(Cascade, defaults__diffusion={"objective": "flow", "prediction": "v"}),
     "uniform": functools.partial(Cascade, defaults__diffusion__density="uniform"),
     "no-residual": functools.partial(Cascade, defaults__diffusion__residual_scale=0),
-    # These are the other settings of imagen-pytorch that were tried.
-    "imagen-slower": functools.partial(ImagenPytorch, base="wide", lr=1e-3),
-    "imagen-deep": functools.partial(ImagenPytorch, base="deep", lr=3e-3),
 }
 # These are the training times at which a recipe is scored. The other recipes are scored at the shortest.
 _SHORTEST = 60
-_BUDGETS = {"init": (_SHORTEST, 600, 2400), "0.1.0": (240, 600, 2400)}
-_BUDGETS |= {name: (240,) for name in RECIPES if name.startswith("imagen")}
+_BUDGETS = {"init": (_SHORTEST, 600, 2400), "0.1.0": (240, 600, 2400), "imagen-pytorch": (240,)}
 
 
 def stored_results(work: Path) -> list[dict[str, Any]]:

@@ -25,13 +25,20 @@ from workers.stages.adapters.imagen import imagen_pytorch
 _FIRST_STEPS = 100
 _TOLERANCE = 0.03
 _TOKENS = 16
-_ATTENTION = {"attn_heads": 2, "attn_dim_head": 16, "max_text_len": _TOKENS, "attn_pool_text": False}
-_TWO_LEVELS = {"dim_mults": (1, 2), "layer_attns": (False, True), "layer_cross_attns": (False, True)}
-_THREE_LEVELS = {"dim_mults": (1, 2, 4), "layer_attns": (False, False, True), "layer_cross_attns": (False, True, True)}
-_BASE_UNETS = {"wide": {"dim": 32, "memory_efficient": True, **_TWO_LEVELS}, "deep": {"dim": 16, **_THREE_LEVELS}}
-_UPSAMPLER_UNET = {"dim": 16, "memory_efficient": True, **_TWO_LEVELS, "layer_attns": False}
-# Its default EMA lags too far behind in a run of a thousand steps.
-_TRAINER = {"max_grad_norm": 1.0, "warmup_steps": 30, "ema_beta": 0.95, "ema_update_every": 4, "verbose": False}
+# These settings of imagen-pytorch did best in short trials, which docs/reference/learning.md lists.
+_UNET = {
+    "dim_mults": (1, 2),
+    "layer_cross_attns": (False, True),
+    "attn_heads": 2,
+    "attn_dim_head": 16,
+    "max_text_len": _TOKENS,
+    "attn_pool_text": False,
+    "memory_efficient": True,
+    "init_conv_to_final_conv_residual": True,
+}
+_UNETS = (_UNET | {"dim": 32, "layer_attns": (False, True)}, _UNET | {"dim": 16, "layer_attns": False})
+_DIFFUSION = {"pred_objectives": "x_start", "min_snr_gamma": (0.5, 0.05), "lowres_sample_noise_level": 0.05}
+_TRAINER = {"lr": (5e-3, 3e-3), "max_grad_norm": 1.0, "warmup_steps": 30, "ema_beta": 0.95, "ema_update_every": 4}
 
 
 class Contender(ABC):
@@ -108,7 +115,7 @@ class Cascade(Contender):
 class ImagenPytorch(Contender):
     """imagen-pytorch in its own trainer, on images in memory and with the batch sizes of release 0.1.0."""
 
-    def __init__(self, task: Task, folder: Path, seed: int, *, base: str, lr: float) -> None:
+    def __init__(self, task: Task, folder: Path, seed: int) -> None:
         library = imagen_pytorch()
         claim_process()
         keep_freed_memory()  # as our own workers do
@@ -118,14 +125,14 @@ class ImagenPytorch(Contender):
         torch.manual_seed(seed)
         for batch_size in (32, 8):  # a trainer takes one UNet for good
             model = library.Imagen(
-                [library.Unet(**unet, **_ATTENTION) for unet in (_BASE_UNETS[base], _UPSAMPLER_UNET)],
+                [library.Unet(**unet) for unet in _UNETS],
                 image_sizes=(SIZE // 2, SIZE),
                 channels=task.images.shape[1],
                 text_embed_dim=self._text.shape[-1],
-                pred_objectives=("v", "v"),
                 timesteps=25,  # it trains in continuous time
+                **_DIFFUSION,
             )
-            trainer = library.ImagenTrainer(model, lr=lr, **_TRAINER)
+            trainer = library.ImagenTrainer(model, verbose=False, **_TRAINER)
             data = torch.utils.data.TensorDataset(task.images, self._text)
             trainer.add_train_dataset(data, batch_size=batch_size, shuffle=True, drop_last=True)
             self._trainers.append(trainer)
