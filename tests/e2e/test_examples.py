@@ -1,10 +1,12 @@
 """The demo and the example, cut to a few steps. Their full runs are measured in docs/reference/results.md."""
 
 import gzip
+import json
 import re
 import shutil
 import subprocess
 import sys
+import tarfile
 
 import numpy as np
 import pytest
@@ -19,6 +21,7 @@ from tests.support import REPOSITORY, cascade, changed, stored_scores, train, wr
 from workers.encoders.resolve import resolve_encoder
 
 EXAMPLE = REPOSITORY / "examples/fashion_mnist"
+EMOJI = REPOSITORY / "examples/emoji"
 TUTORIAL = REPOSITORY / "examples/custom_stage"
 
 
@@ -72,6 +75,42 @@ def test_the_fashion_mnist_example_goes_from_the_publishers_format_to_a_score(tm
         stage.update(steps=1, sampling={"steps": 1})
     train(config)
     assert "10 samples: " in script("score.py", tmp_path / "run", "-n", 1, "--classifier-steps", 1)
+
+
+def test_the_emoji_example_goes_from_the_npm_package_to_the_nearest_images(tmp_path, encoder):
+    pictures = tmp_path / "package/img/google/64"
+    pictures.mkdir(parents=True)
+    for name, colour in {"a": (0, 0, 0, 0), "b": (245, 245, 245, 255), "c": (225, 225, 225, 255)}.items():
+        Image.new("RGBA", (64, 64), colour).save(pictures / f"{name}.png")
+    tones = {"1F3FF": {"image": "c.png"}, "1F3FB-1F3FF": {"image": "pair.png"}}
+    shared = {"has_img_google": True, "category": "People"}
+    entries = [
+        shared | {"name": "GHOST", "image": "a.png"},
+        shared | {"name": "HAND", "image": "b.png", "skin_variations": tones},
+        shared | {"name": "UNDRAWN", "image": "none.png", "has_img_google": False},
+    ]
+    (tmp_path / "package/emoji.json").write_text(json.dumps(entries))
+    with tarfile.open(tmp_path / "emoji.tgz", "w:gz") as archive:
+        archive.add(tmp_path / "package", "package")
+
+    def script(name, *arguments):
+        command = [sys.executable, EMOJI / name, *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    data = tmp_path / "data"
+    script("make_folder.py", "--source", tmp_path / "emoji.tgz", "--out", data)
+    captions = [json.loads(line)["text"] for line in (data / "metadata.jsonl").read_text().splitlines()]
+    assert captions == ["ghost", "hand", "hand, dark skin"]
+    config = yaml.safe_load((EMOJI / "cascade.yaml").read_text())
+    config = changed(
+        config, store=tmp_path / "run", data__path=data, text__encoder=encoder, preview=None, evaluation=None
+    )
+    for stage in config["stages"]:
+        stage.update(steps=1, batch_size=1, sampling={"steps": 1})
+    train(config)
+    said = script("nearest.py", tmp_path / "run", "--data", data, "--out", tmp_path / "sheet.png", "-n", 3)
+    assert "to the nearest other one is 10.0." in said  # the transparent one is white
+    assert Image.open(tmp_path / "sheet.png").size == (3 * 64, 2 * 64)
 
 
 def test_the_tutorial_is_short_is_in_the_docs_and_learns_in_both_phases(tmp_path):
