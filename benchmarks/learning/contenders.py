@@ -25,7 +25,7 @@ from workers.stages.adapters.imagen import imagen_pytorch
 _FIRST_STEPS = 100
 _TOLERANCE = 0.03
 _TOKENS = 16
-# These settings of imagen-pytorch did best in short trials, which docs/reference/learning.md lists.
+# These settings of imagen-pytorch did best in short trials on Fashion-MNIST.
 _UNET = {
     "dim_mults": (1, 2),
     "layer_cross_attns": (False, True),
