@@ -13,7 +13,6 @@ from typing import Any
 from benchmarks.learning.contenders import Cascade, ImagenPytorch
 from benchmarks.learning.tasks import READERS, Task
 
-_TURNS = (60, 120, 240, 420, *range(600, 2401, 300))  # the training time at which each turn ends
 _UNET = {"stages__base__model": {"preset": "tiny"}, "stages__sr__model": {"preset": "tiny"}}
 RECIPES = {
     "init": Cascade,
@@ -30,6 +29,8 @@ RECIPES = {
 # These are the training times at which a recipe is scored. The other recipes are scored at the shortest.
 _SHORTEST = 60
 _BUDGETS = {"init": (_SHORTEST, 600, 2400), "0.1.0": (240, 600, 2400), "imagen-pytorch": (240,)}
+# These are the training times at which a turn ends.
+_TURNS = sorted({120, 420, *range(900, 2400, 300), *itertools.chain(*_BUDGETS.values())})
 
 
 def stored_results(work: Path) -> list[dict[str, Any]]:

@@ -25,6 +25,10 @@ EMOJI = REPOSITORY / "examples/emoji"
 TUTORIAL = REPOSITORY / "examples/custom_stage"
 
 
+def script(*arguments):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, check=True).stdout
+
+
 def test_the_demo_runs_with_its_t5_from_the_hub(tmp_path):
     file = set_up(tmp_path / "demo")
     config = yaml.safe_load(file.read_text())
@@ -56,11 +60,7 @@ def test_the_fashion_mnist_example_goes_from_the_publishers_format_to_a_score(tm
         (tmp_path / f"{split}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + images.tobytes()))
         (tmp_path / f"{split}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + bytes(range(10)) * 2))
 
-    def script(name, *arguments):
-        command = [sys.executable, EXAMPLE / name, "--source", tmp_path, *map(str, arguments)]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-    script("make_folder.py", "--out", tmp_path / "data")
+    script(EXAMPLE / "make_folder.py", "--source", tmp_path, "--out", tmp_path / "data")
     assert np.array_equal(np.asarray(Image.open(tmp_path / "data/00003.png"))[2:30, 2:30], images[3])
     config = load_config(EXAMPLE / "cascade.yaml").model_dump()
     config = changed(
@@ -74,7 +74,8 @@ def test_the_fashion_mnist_example_goes_from_the_publishers_format_to_a_score(tm
     for stage in config["stages"]:
         stage.update(steps=1, sampling={"steps": 1})
     train(config)
-    assert "10 samples: " in script("score.py", tmp_path / "run", "-n", 1, "--classifier-steps", 1)
+    said = script(EXAMPLE / "score.py", tmp_path / "run", "--source", tmp_path, "-n", 1, "--classifier-steps", 1)
+    assert "10 samples: " in said
 
 
 def test_the_emoji_example_goes_from_the_npm_package_to_the_nearest_images(tmp_path, encoder):
@@ -93,12 +94,8 @@ def test_the_emoji_example_goes_from_the_npm_package_to_the_nearest_images(tmp_p
     with tarfile.open(tmp_path / "emoji.tgz", "w:gz") as archive:
         archive.add(tmp_path / "package", "package")
 
-    def script(name, *arguments):
-        command = [sys.executable, EMOJI / name, *map(str, arguments)]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
     data = tmp_path / "data"
-    script("make_folder.py", "--source", tmp_path / "emoji.tgz", "--out", data)
+    script(EMOJI / "make_folder.py", "--source", tmp_path / "emoji.tgz", "--out", data)
     captions = [json.loads(line)["text"] for line in (data / "metadata.jsonl").read_text().splitlines()]
     assert captions == ["ghost", "hand", "hand, dark skin"]
     config = yaml.safe_load((EMOJI / "cascade.yaml").read_text())
@@ -108,7 +105,7 @@ def test_the_emoji_example_goes_from_the_npm_package_to_the_nearest_images(tmp_p
     for stage in config["stages"]:
         stage.update(steps=1, batch_size=1, sampling={"steps": 1})
     train(config)
-    said = script("nearest.py", tmp_path / "run", "--data", data, "--out", tmp_path / "sheet.png", "-n", 3)
+    said = script(EMOJI / "nearest.py", tmp_path / "run", "--data", data, "--out", tmp_path / "sheet.png", "-n", 3)
     assert "to the nearest other one is 10.0." in said  # the transparent one is white
     assert Image.open(tmp_path / "sheet.png").size == (3 * 64, 2 * 64)
 
