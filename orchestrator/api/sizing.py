@@ -26,11 +26,12 @@ _PRESETS = [
     ("small", "small", 0, 0, 0),
 ]
 _CPU_BATCH = 64
+_CPU_JOB_STEPS = 250
+_PATIENCE_EPOCHS = 25  # overfitting takes many epochs to show, and a shorter flat stretch is the scores' noise
 _MAX_BATCH = 2048
 _MAX_LOCAL_BATCH = 256  # more examples on a GPU no longer make each one cheaper
 _MAX_STATE_FRACTION = 2 / 3  # of a GPU's usable memory, which leaves the rest to activations
 _MIN_STEPS = 3000
-_MIN_STEPS_TO_COMPILE = 20_000
 
 _CAPTIONS_KEPT_WHOLE = 0.95
 _MIN_TOKENS = 16
@@ -91,7 +92,8 @@ def size_recipe(examples: int, typical_size: int, hardware: Hardware, footprints
         stages = _stages(_CPU_SIZES, typical_size, ("tiny", "tiny"))
         stages[0] = replace(stages[0], batch_size=_CPU_BATCH)
         validation = _held_out_share(examples, at_least=10)
-        return Recipe(stages, 2000, 250, 30, validation, patience=3 if is_small and validation else None)
+        patience = max(math.ceil(_PATIENCE_EPOCHS * examples / (_CPU_BATCH * _CPU_JOB_STEPS)), 3)
+        return Recipe(stages, 2000, _CPU_JOB_STEPS, 30, validation, patience if is_small and validation else None)
 
     dropout = 0.1 if is_small else 0
     stages = _stages(_GPU_SIZES, typical_size, _presets(examples, typical_size, hardware))
@@ -110,7 +112,7 @@ def size_recipe(examples: int, typical_size: int, hardware: Hardware, footprints
         validation=validation,
         patience=5 if is_small and validation else None,
         dropout=dropout,
-        compile=hardware.device == "cuda" and steps >= _MIN_STEPS_TO_COMPILE,
+        compile=hardware.device == "cuda",
         wants_flips=is_small,
     )
 

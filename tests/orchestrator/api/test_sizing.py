@@ -36,7 +36,7 @@ def test_large_gpus_are_filled():
 def test_few_images_get_a_small_batch_and_guards_against_overfitting_whatever_the_hardware():
     made = recipe(785, gpus=8, gigabytes=80)
     assert [(stage.preset, stage.batch_size) for stage in made.stages] == [("small", 32), ("small", 16)]
-    assert (made.dropout, made.patience, made.wants_flips, made.compile) == (0.1, 5, True, False)
+    assert (made.dropout, made.patience, made.wants_flips, made.compile) == (0.1, 5, True, True)
     assert made.validation * 785 > 32
     assert made.steps // made.steps_per_job > 5 * made.patience
 
@@ -72,6 +72,11 @@ def test_a_cpu_gets_a_short_run_of_tiny_models_without_tracing_them(examples):
     made = size_recipe(examples, 256, Hardware("cpu"), None)
     assert [(s.image_size, s.preset, s.batch_size) for s in made.stages] == [(16, "tiny", 64), (32, "tiny", 8)]
     assert (made.steps, made.dropout, made.compile, bool(made.patience)) == (2000, 0, False, examples == 785)
+
+
+@pytest.mark.parametrize(("examples", "patience"), [(100, 3), (3500, 6), (10_000, 16)])
+def test_on_a_cpu_more_images_get_more_patience(examples, patience):
+    assert size_recipe(examples, 256, Hardware("cpu"), None).patience == patience
 
 
 def test_a_few_long_captions_are_cut_and_do_not_set_the_length():
