@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from workers.training.muon import Muon
+from workers.training.muon import Muon, batches, orthogonalised, orthogonalised_together
 
 SETTINGS = {"lr": 0.01, "weight_decay": 0.5}
 
@@ -41,3 +41,36 @@ def test_a_gradient_of_zeros_moves_nothing():
     parameter.grad = torch.zeros(16, 16)
     Muon([parameter], weight_decay=0).step()
     assert torch.equal(parameter, torch.ones(16, 16))
+
+
+def test_padding_to_one_shape_changes_no_direction():
+    generator = torch.Generator().manual_seed(0)
+    stacks = [torch.randn(shape, generator=generator) for shape in [(2, 96, 32), (3, 24, 24), (1, 16, 50), (1, 40, 17)]]
+    for together, stack in zip(orthogonalised_together(stacks, torch.float32), stacks, strict=True):
+        torch.testing.assert_close(together, orthogonalised(stack), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("mix_shapes", "sizes"), [(True, [[1], [4], [1, 2, 1], [1]]), (False, [[1], [4], [1], [2], [1], [1]])]
+)
+def test_a_batch_stays_under_its_bound_with_its_padding_unless_it_is_one_matrix(mix_shapes, sizes):
+    shapes = [(16, 16), (32, 8, 3, 3), (64, 512), (64, 512), *[(4096, 1024)] * 5, (8192, 8192)]
+    made = list(batches([torch.empty(shape, device="meta") for shape in shapes], mix_shapes=mix_shapes))
+    assert [[len(alike) for alike in batch] for batch in made] == sizes
+
+
+@pytest.mark.gpu
+def test_a_gpu_moves_parameters_of_many_shapes_as_the_cpu_does(gpu_device):
+    def changes(device):
+        generator = torch.Generator().manual_seed(0)
+        shapes = [(16, 48), (48, 16), (48, 16), (32, 8, 3, 3), (64, 64), (64,)]
+        parameters = [nn.Parameter(torch.zeros(shape, device=device)) for shape in shapes]
+        optimizer = Muon(parameters, **SETTINGS)
+        for _ in range(3):
+            for parameter in parameters:
+                parameter.grad = torch.randn(parameter.shape, generator=generator).to(device)
+            optimizer.step()
+        return [parameter.detach().cpu() for parameter in parameters]
+
+    for ours, exact in zip(changes(gpu_device), changes("cpu"), strict=True):
+        assert (ours - exact).norm() < 0.05 * exact.norm()
