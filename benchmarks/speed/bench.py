@@ -27,7 +27,7 @@ Config = dict[str, Any]
 _RELEASE = "d77b207"
 _MODELS = {
     "cpu": {"image_size": 16, "batch_size": 32, "model": {"dims": [32, 64], "attention": [False, True]}},
-    "cuda": {"image_size": 64, "batch_size": 128, "model": {"preset": "medium"}},
+    "cuda": {"image_size": 64, "batch_size": 128, "model": {"kind": "transformer", "preset": "medium"}},
 }
 
 
@@ -165,7 +165,8 @@ class Bench:
             while not done.wait(0.5):
                 with contextlib.suppress(OSError, ValueError, subprocess.CalledProcessError):
                     busy, memory = map(float, subprocess.check_output(query, text=True).split(","))
-                    usage.append((busy, memory))
+                    if busy:  # a side spends most of its time starting and saving, which is not timed
+                        usage.append((busy, memory))
 
         def run() -> float:
             done = threading.Event()

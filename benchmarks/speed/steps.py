@@ -4,6 +4,7 @@
 """
 
 import math
+import pkgutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -20,18 +21,18 @@ from schemas.config.model_base import ExampleSpec
 from schemas.config.stage import StageConfig
 from schemas.gpus import peak_flops
 from tests.support import changed
-from workers.models.unet import UNet
 from workers.runtime.devices import autocast, kernels, resolve_precision
 from workers.runtime.process import claim_process, keep_freed_memory
+from workers.training.optimizer import build_optimizer
 
 _JOB_SECONDS = 10
 _SHORT_JOB_STEPS = 40
 _TEXT = (12, 16)
 
 
-def build_unet(stage: StageConfig) -> torch.nn.Module:
+def build_network(stage: StageConfig) -> torch.nn.Module:
     example = ExampleSpec(3, stage.image_size, stage.image_size, None, _TEXT)
-    return UNet(stage.model, example).build(gradient_checkpointing=False)
+    return pkgutil.resolve_name(stage.model.backbone_class)(stage.model, example).build(gradient_checkpointing=False)
 
 
 class BareLoop:
@@ -40,11 +41,11 @@ class BareLoop:
         claim_process()
         if self.device.type == "cpu":
             keep_freed_memory()  # as a job does
-        self.unet = build_unet(self.stage).to(self.device, memory_format=torch.channels_last)
+        self.network = build_network(self.stage).to(self.device, memory_format=torch.channels_last)
         if self.stage.compile:
-            self.unet.compile()  # all at once, as a user's own loop would do
-        self.parameters = list(self.unet.parameters())
-        self.optimizer = torch.optim.AdamW(self.parameters, 1e-4, (0.9, 0.99), weight_decay=0, fused=True)
+            self.network.compile()  # all at once, as a user's own loop would do
+        self.parameters = list(self.network.parameters())
+        self.optimizer = build_optimizer(self.stage.optimizer, [{"params": self.parameters}], 1e-4)
         self.ema = [parameter.detach().clone() for parameter in self.parameters]
         self.scheduler = DDPMScheduler(beta_schedule="squaredcos_cap_v2", prediction_type="v_prediction")
         count, size = self.stage.batch_size, self.stage.image_size
@@ -58,7 +59,9 @@ class BareLoop:
                 torch.randint(1000, (len(self.images),), device=self.device),
             )
             with autocast(resolve_precision("auto", self.device), self.device):
-                output = self.unet(self.scheduler.add_noise(self.images, noise, timesteps), timesteps, self.text).sample
+                output = self.network(
+                    self.scheduler.add_noise(self.images, noise, timesteps), timesteps, self.text
+                ).sample
             loss = (output.float() - self.scheduler.get_velocity(self.images, noise, timesteps)).square().mean()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(self.parameters, 1.0, foreach=True)
@@ -73,9 +76,9 @@ def training_flops(config: Config) -> int:
     """The FLOPs of one example: its forward pass, and twice that for the backward pass."""
     stage = load_config(config).stages[0]
     with torch.device("meta"):
-        unet = build_unet(stage)
+        network = build_network(stage)
         with FlopCounterMode(display=False) as counter:
-            unet(torch.empty(1, 3, stage.image_size, stage.image_size), torch.empty(1), torch.empty(1, *_TEXT))
+            network(torch.empty(1, 3, stage.image_size, stage.image_size), torch.empty(1), torch.empty(1, *_TEXT))
     return 3 * counter.get_total_flops()
 
 
