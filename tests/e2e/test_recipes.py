@@ -51,7 +51,7 @@ def runs(tmp_path_factory, data, encoder):
             tiny_config(tmp_path_factory.mktemp(name) / "run", data, encoder),
             defaults__steps=6,
             defaults__steps_per_job=3,
-            defaults__optimizer__lr=0.02,
+            defaults__optimizer__lr=0.005,
             evaluation={"validation_examples": 10, "psnr_images": 1},
             **recipe,
         )
@@ -63,7 +63,7 @@ def runs(tmp_path_factory, data, encoder):
 def test_each_is_validated_and_resumes_bit_for_bit(runs, tmp_path):
     for name, config in runs.items():
         scores = stored_scores(config["store"], "sr")[6]
-        assert 0 < scores["validation_loss/train"] < 2 * scores["untrained_loss/train"], name
+        assert 0 < scores["validation_loss/train"] < scores["untrained_loss/train"], name
         assert scores["psnr/train"] > 0
         for steps in (3, 6):
             train(changed(config, store=tmp_path / name, evaluation=None, defaults__steps=steps))
@@ -103,6 +103,25 @@ def test_the_pipeline_takes_batches_other_sizes_and_pillow_images(runs, tmp_path
     ):
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_the_pipeline_takes_embeddings_and_runs_in_16_bits(runs, tmp_path):
+    from diffusers import DiffusionPipeline
+
+    load(runs["default"]).export(tmp_path, format="diffusers")
+
+    def drawn(dtype=torch.float32, **text):
+        base = DiffusionPipeline.from_pretrained(tmp_path / "base", trust_remote_code=True, dtype=dtype)
+        assert base.denoiser.dtype == dtype
+        return base(**text, generator=torch.Generator().manual_seed(0), output_type="pt").images
+
+    base = DiffusionPipeline.from_pretrained(tmp_path / "base", trust_remote_code=True)
+    embeddings = base.text_encoder(**base.tokenizer(["a red dot"], return_tensors="pt"))[0]
+    expected = drawn(prompt="a red dot")
+    assert (drawn(prompt="a square") - expected).abs().max() > 1e-3
+    torch.testing.assert_close(drawn(prompt_embeds=embeddings), expected, rtol=0, atol=1e-4)
+    for dtype in (torch.float16, torch.bfloat16):
+        torch.testing.assert_close(drawn(dtype, prompt="a red dot"), expected, rtol=0, atol=0.05)
 
 
 @pytest.mark.parametrize("format", ["diffusers", "safetensors"])
