@@ -267,7 +267,8 @@ def _stalled(evidence: Evidence) -> str | None:
     step = (evidence.validated or evidence.recent)[0].step
     if standing.since_gain < _STALLED_EVALUATIONS or step - standing.gain_step < _STALLED_SHARE * step:
         return None
-    usual = "More steps are unlikely to help much. Add data, let the rate decay, or use a larger `model`."
+    decay = ", let the rate decay," if evidence.stage.optimizer.schedule == "constant" else ""
+    usual = f"More steps are unlikely to help much. Add data{decay} or use a larger `model`."
     remedy = _advice_on_rate(evidence) or usual
     return (
         f"has stopped improving: its {score.name} is {score.value:.4g}, and has gained less than {CLEAR_GAIN:.1%} "

@@ -146,6 +146,14 @@ def test_a_flat_curve_is_no_success(healthy, tmp_path):
     assert NO_FAULT not in page(healthy, tmp_path)
 
 
+@pytest.mark.parametrize("schedule", ["constant", "cosine"])
+def test_only_a_constant_rate_is_advised_to_decay(healthy, monkeypatch, schedule):
+    train(changed(healthy, defaults__steps=200, defaults__optimizer__lr=1e-9, defaults__optimizer__schedule=schedule))
+    monkeypatch.setattr(diagnosis, "_advice_on_rate", lambda _: None)
+    assert "Add data" in advice(healthy)
+    assert ("decay" in advice(healthy)) == (schedule == "constant")
+
+
 def test_a_failed_stage_is_no_success(tmp_path):
     config = toy_config(tmp_path / "run") | {"evaluation": {"validation_examples": 6}}
     with pytest.raises(RunError, match="a bug in the model"):
