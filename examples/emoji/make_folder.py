@@ -1,10 +1,22 @@
-"""Turns the emoji into a folder of PNGs with a metadata.jsonl of captions."""
+"""Turns the emoji into the folders train/ and held_out/, each of PNGs with a metadata.jsonl of captions."""
 
 import argparse
 import json
 from pathlib import Path
 
-from noto import read_emoji
+from noto import Emoji, read_emoji
+
+HOLD_OUT_EVERY = 31  # of the emoji with a skin tone, whose other tones the model does see
+
+
+def write(emoji: dict[int, Emoji], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    lines = []
+    for number, (picture, caption, _) in emoji.items():
+        picture.save(folder / f"{number:04d}.png")
+        lines.append(json.dumps({"file_name": f"{number:04d}.png", "text": caption}) + "\n")
+    (folder / "metadata.jsonl").write_text("".join(lines))
+    print(f"Wrote {len(lines):,} captioned images to {folder}")
 
 
 def main() -> None:
@@ -13,14 +25,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "data")
     arguments = parser.parse_args()
 
-    found = read_emoji(arguments.source)
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    lines = []
-    for number, (picture, caption, _) in enumerate(found):
-        picture.save(arguments.out / f"{number:04d}.png")
-        lines.append(json.dumps({"file_name": f"{number:04d}.png", "text": caption}) + "\n")
-    (arguments.out / "metadata.jsonl").write_text("".join(lines))
-    print(f"Wrote {len(lines):,} captioned images to {arguments.out}")
+    found = dict(enumerate(read_emoji(arguments.source)))
+    toned = [number for number, emoji in found.items() if emoji.caption.endswith(" skin")]
+    write({number: found.pop(number) for number in toned[::HOLD_OUT_EVERY]}, arguments.out / "held_out")
+    write(found, arguments.out / "train")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Measures how near a run's samples are to the emoji that it trained on, and draws some above their nearest ones."""
+"""Measures how near a run's samples are to the emoji that it trained on, and draws a sheet of them."""
 
 import argparse
 import json
@@ -12,7 +12,8 @@ from PIL import Image
 import orchestrator
 
 HERE = Path(__file__).parent
-COLUMNS, ROWS = 13, 3
+COLUMNS = 13
+ROWS = {"train": 4, "held_out": 1}
 
 
 def distances(images: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
@@ -20,34 +21,41 @@ def distances(images: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
     return torch.cdist(images.flatten(1).double(), others.flatten(1).double()) / images[0].numel() ** 0.5
 
 
-def sheet(samples: torch.Tensor, nearest: torch.Tensor) -> Image.Image:
-    """Lays out rows of samples, each followed by a row of their nearest emoji."""
-    rows = [row for pair in zip(samples.split(COLUMNS), nearest.split(COLUMNS), strict=True) for row in pair]
-    return Image.fromarray(torch.cat([torch.cat(list(row), 1) for row in rows]).numpy())
+def read(folder: Path) -> tuple[list[str], torch.Tensor]:
+    rows = [json.loads(line) for line in (folder / "metadata.jsonl").read_text().splitlines()]
+    images = np.stack([Image.open(folder / row["file_name"]).copy() for row in rows])
+    return [row["text"] for row in rows], torch.tensor(images)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", nargs="?", default=HERE / "cascade.yaml")
     parser.add_argument("--data", type=Path, default=HERE / "data")
-    parser.add_argument("--out", type=Path, default=HERE / "runs/nearest.png")
-    parser.add_argument("-n", type=int, default=260, help="how many of the captions to draw")
+    parser.add_argument("--out", type=Path, default=HERE / "runs/samples.png")
+    parser.add_argument("-n", type=int, default=260, help="how many of each folder's captions to draw")
     arguments = parser.parse_args()
 
-    rows = [json.loads(line) for line in (arguments.data / "metadata.jsonl").read_text().splitlines()]
-    real = torch.tensor(np.stack([Image.open(arguments.data / row["file_name"]).copy() for row in rows]))
-    chosen = random.Random(0).sample(range(len(rows)), arguments.n)
-    samples = torch.tensor(np.stack(orchestrator.load(arguments.run).sample([rows[i]["text"] for i in chosen])))
+    run = orchestrator.load(arguments.run)
+    _, trained_on = read(arguments.data / "train")
+    sheet = Image.new("RGB", (COLUMNS * 64, sum(ROWS.values()) * 64), "white")
+    top = 0
+    print("| Captions | Sample to nearest training image | Sample to its own emoji | Emoji to nearest other one |")
+    for name, rows in ROWS.items():
+        captions, real = read(arguments.data / name)
+        chosen = random.Random(0).sample(range(len(captions)), min(arguments.n, len(captions)))
+        pictures = run.sample([captions[index] for index in chosen])
+        samples = torch.tensor(np.stack(pictures))
 
-    of_samples, nearest = distances(samples, real).min(1)
-    of_emoji = distances(real[chosen], real).scatter(1, torch.tensor(chosen)[:, None], torch.inf).amin(1)
-    print(f"The median distance from a sample to the nearest emoji is {of_samples.median():.1f}.")
-    print(f"The median distance from an emoji to the nearest other one is {of_emoji.median():.1f}.")
-    own = (nearest == torch.tensor(chosen)).double().mean()
-    print(f"For {own:.0%} of the samples, the nearest emoji is the one that the prompt names.")
+        among_emoji = distances(real[chosen], trained_on)
+        if name == "train":
+            among_emoji[range(len(chosen)), chosen] = torch.inf
+        found = distances(samples, trained_on).amin(1), distances(samples, real[chosen]).diag(), among_emoji.amin(1)
+        print(f"| {name} | {' | '.join(f'{values.median():.1f}' for values in found)} |")
 
-    shown = min(arguments.n // COLUMNS, ROWS) * COLUMNS or arguments.n
-    sheet(samples[:shown], real[nearest[:shown]]).save(arguments.out)
+        for place, picture in enumerate(pictures[: rows * COLUMNS]):
+            sheet.paste(picture, (place % COLUMNS * 64, (top + place // COLUMNS) * 64))
+        top += rows
+    sheet.save(arguments.out)
 
 
 if __name__ == "__main__":

@@ -96,18 +96,20 @@ def test_the_emoji_example_goes_from_the_npm_package_to_the_nearest_images(tmp_p
 
     data = tmp_path / "data"
     script(EMOJI / "make_folder.py", "--source", tmp_path / "emoji.tgz", "--out", data)
-    captions = [json.loads(line)["text"] for line in (data / "metadata.jsonl").read_text().splitlines()]
-    assert captions == ["ghost", "hand", "hand, dark skin"]
+    for name, captions in {"train": ["ghost", "hand"], "held_out": ["hand, dark skin"]}.items():
+        lines = (data / name / "metadata.jsonl").read_text().splitlines()
+        assert [json.loads(line)["text"] for line in lines] == captions
     config = yaml.safe_load((EMOJI / "cascade.yaml").read_text())
     config = changed(
-        config, store=tmp_path / "run", data__path=data, text__encoder=encoder, preview=None, evaluation=None
+        config, store=tmp_path / "run", data__path=data / "train", text__encoder=encoder, preview=None, evaluation=None
     )
+    config["data"]["validation"] = {"held_out": str(data / "held_out")}
     for stage in config["stages"]:
         stage.update(steps=1, batch_size=1, sampling={"steps": 1})
     train(config)
     said = script(EMOJI / "nearest.py", tmp_path / "run", "--data", data, "--out", tmp_path / "sheet.png", "-n", 3)
-    assert "to the nearest other one is 10.0." in said  # the transparent one is white
-    assert Image.open(tmp_path / "sheet.png").size == (3 * 64, 2 * 64)
+    assert [line.split("|")[4].strip() for line in said.splitlines()[1:]] == ["10.0", "20.0"]  # transparent is white
+    assert Image.open(tmp_path / "sheet.png").size == (13 * 64, 5 * 64)
 
 
 def test_the_tutorial_is_short_is_in_the_docs_and_learns_in_both_phases(tmp_path):
