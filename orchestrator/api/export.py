@@ -14,7 +14,13 @@ from typing import NamedTuple
 import jinja2
 
 from orchestrator.api.outputs import foreign_file_error, is_in_use
-from orchestrator.startup.stored_run import Choices, check_guide, relocated_encoder, trained_stages
+from orchestrator.startup.stored_run import (
+    Choices,
+    check_guide,
+    relocated_encoder,
+    trained_stages,
+    warn_of_unrecorded_sampling,
+)
 from orchestrator.startup.user_code import trusted_code
 from schemas.config.run import Config
 from schemas.errors import UsageError, suggest
@@ -40,6 +46,7 @@ def export_run(
         chosen = choices[stage.name].versions(store.stage(stage.name), stage)  # refuses a bad choice before any writing
         if format == "diffusers" and not stage.has_if_pipeline:
             check_guide(store, stage, chosen)
+        warn_of_unrecorded_sampling(stage, config)
         place = folder / stage.name
         in_the_way = format == "diffusers" and is_in_use(place)
         if in_the_way and not (place.is_dir() and (force or Manifest.read(place).files)):

@@ -17,7 +17,14 @@ from orchestrator.api.run import open_store
 from orchestrator.console.data_summary import prompt_warnings
 from orchestrator.console.progress import Display
 from orchestrator.console.text import counted
-from orchestrator.startup.stored_run import At, check_guide, checkpoint_choices, chosen_device, relocated_encoder
+from orchestrator.startup.stored_run import (
+    At,
+    check_guide,
+    checkpoint_choices,
+    chosen_device,
+    relocated_encoder,
+    warn_of_unrecorded_sampling,
+)
 from orchestrator.startup.user_code import trusted_code
 from schemas.config.diffusion import MAX_SAMPLING_STEPS, TIMESTEPS, Sampler
 from schemas.config.run import Config, DeviceChoice
@@ -76,6 +83,7 @@ class Samples:
     per_prompt: int
     seed: int
     batches: "Iterator[dict[str, StageSamples]]"
+    overrides: dict[str, Any]
 
 
 def draw_samples(
@@ -92,6 +100,7 @@ def draw_samples(
     for spec in specs:
         chosen = weights[spec.name].versions(store.stage(spec.name), spec.config)  # refuses a bad choice early
         check_guide(store, spec.config, chosen, options.autoguidance)
+        warn_of_unrecorded_sampling(spec.config, config)
     picture = _input_picture(start, specs[0].name, options.image)
 
     given = None if options.embeddings is None else _given_embeddings(encoder, options.embeddings, prompts)
@@ -122,7 +131,7 @@ def draw_samples(
         text = torch.cat([text, torch.from_numpy(given).float()])
     request = SampleRequest(prompts, text, options.n, options.seed, options.overrides, weights, given is not None)
     batches = sample_in_batches(store, specs, request, device, as_input(picture) if picture else None)
-    return Samples(prompts, options.n, options.seed, batches)
+    return Samples(prompts, options.n, options.seed, batches, options.overrides)
 
 
 def _warn_of_ignored_options(specs: list[StageSpec], options: SampleOptions) -> None:
@@ -284,6 +293,8 @@ def save_samples(
             (folder / SAMPLES_MARKER).touch()
         stage, last = list(batch.items())[-1]
         shared = {"seed": samples.seed, "stage": stage, "step": last.version.step}
+        if samples.overrides:
+            shared["sampling"] = samples.overrides
         with (folder / METADATA_FILE).open("a", encoding="utf-8", buffering=1) as metadata:
             for place, (prompt, picture) in enumerate(zip(last.prompts, last.pictures(), strict=True)):
                 name, number = _save_new(picture, folder, number, prompt)

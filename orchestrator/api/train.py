@@ -191,14 +191,17 @@ def _log_stages(preflight: Preflight, start: Start, tracker: StageTracker) -> No
     for early_stop in preflight.early_stops:
         logger.info(f"Stopped early: {early_stop.reason}. More `patience` lets it go on.")
     for stage in tracker.all.values():
-        size = f"{pixels} px, " if (pixels := start.config.stage(stage.name).image_size) else ""
+        config = start.config.stage(stage.name)
+        size = f"{config.image_size} px, " if config.image_size else ""
+        if backbone := config.model.backbone:  # one key can imply another recipe, which should not go unseen
+            size += f"a {backbone.kind} with {config.diffusion.objective} and {config.optimizer.kind}, "
         steps = f"from step {stage.committed:,} of {stage.plan.steps:,}"
         if stage.finished:
             steps = f"finished at step {stage.committed:,}"
         workers = f"{counted(stage.plan.devices, 'worker')} with {counted(stage.plan.threads, 'thread')}"
         after = "".join(f", after '{name}'" for name in stage.after)
         logger.info(f"Stage '{stage.name}': {size}{steps}, {workers}{after}")
-        if start.config.stage(stage.name).shard_model and stage.plan.devices == 1:
+        if config.shard_model and stage.plan.devices == 1:
             logger.info(f"'{stage.name}' has one worker, so `shard_model` shards nothing.")
         rounds = stage.plan.rounds_done(stage.plan.steps)
         for kind, schedule in stage.schedules.items():

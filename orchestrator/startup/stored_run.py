@@ -86,15 +86,29 @@ def _parse_choice(value: str, raw: bool, average: int, *, checked: bool) -> Chec
     return CheckpointChoice(best=metric, raw=raw, average=average)
 
 
+def warn_of_unrecorded_sampling(stage: StageConfig, config: Config | None) -> None:
+    """Sampling follows the settings that the run recorded, so an edit of the config alone would go unnoticed."""
+    edited = next((each.sampling for each in (config.stages if config else []) if each.name == stage.name), None)
+    for key in sorted(edited.model_fields_set) if edited else []:
+        if (recorded := getattr(stage.sampling, key)) != getattr(edited, key):
+            logger.warning(
+                f"'{stage.name}' uses `sampling.{key}: {recorded}`, as the run recorded it. To record the config's "
+                "value, run `cascade train` once more, which takes no steps on a finished run."
+            )
+
+
 def check_guide(store: RunStore, stage: StageConfig, chosen: Sequence[Version], asked: float | None = None) -> None:
     """Says so if autoguidance lacks an early checkpoint. That is an error only if a command has `asked` for it."""
     weight = stage.sampling.autoguidance if asked is None else asked
     if weight == 1 or (version := chosen[0] if chosen else store.stage(stage.name).latest()) is None:
         return
+    if weight < 1:
+        logger.warning(f"An autoguidance of {weight:g} pulls '{stage.name}' towards its early checkpoint. 1 is off.")
     if stage.model.backbone is None:
         logger.warning(f"'{stage.name}' is not the built-in model, so it has no autoguidance.")
     elif guide_for(store.stage(stage.name), version.step) is None:
         problem = f"'{stage.name}' has kept no checkpoint from the first half of its {version.step:,} steps"
         if asked is not None:
-            raise UsageError(f"autoguidance: {problem}, to serve as the guide. Set `keep.guide: true`, and train on.")
+            remedy = "Choose a later checkpoint, or" if stage.keep.guide else "Set `keep.guide: true`, and"
+            raise UsageError(f"autoguidance: {problem}, to serve as the guide. {remedy} train on.")
         logger.warning(f"{problem}, so it goes without autoguidance.")

@@ -91,6 +91,8 @@ def _unknown_key(location: Location) -> str:
     meant = {"learning_rate": "lr", "grad_clip": "clip", "gpus": "devices"}.get(key, key)
     if section is UNetConfig and key not in known and key in TransformerConfig.model_fields:
         return "unknown key for a UNet, which a `model` without a kind is. Did you leave out `kind: transformer`?"
+    if section is TransformerConfig and key not in known and key in UNetConfig.model_fields:
+        return "unknown key for a transformer. It belongs to `kind: unet`, so remove it or change the kind."
     if meant not in known and not difflib.get_close_matches(key, known, cutoff=0.8):
         for elsewhere in _all_keys(Config):
             if elsewhere.endswith(f".{meant}") or elsewhere == meant:

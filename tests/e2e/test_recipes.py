@@ -13,6 +13,7 @@ from tests.support import (
     TINY_TRANSFORMER,
     base_only,
     borrowing_environment,
+    cascade,
     changed,
     checksums,
     stored_scores,
@@ -20,6 +21,7 @@ from tests.support import (
     tiny_config,
     train,
     versions_of,
+    write_config,
 )
 from workers.store import RunStore
 from workers.store.selection import guide_for
@@ -100,9 +102,43 @@ def test_the_pipeline_takes_batches_other_sizes_and_pillow_images(runs, tmp_path
         (lambda: upsampler("a dot"), "Give an `image`"),
         (lambda: upsampler(["a", "dot"], small), "as many"),
         (lambda: base("a dot", autoguidance=2), "without an early checkpoint"),
+        (lambda: base("a dot", guidance_interval=(0.1, 0.8)), "two timesteps from 0 to 999"),
+        (lambda: base("a dot", guidance_interval=(800, 50)), "in order"),
+        (lambda: upsampler("a dot", small, noise_level=-5), "0 or more"),
     ):
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("recipe", ["default", "grey-unet"])
+def test_a_pipeline_that_diffusers_saved_again_loads_and_draws_the_same(runs, tmp_path, recipe):
+    from diffusers import DiffusionPipeline
+
+    load(runs[recipe]).export(tmp_path, format="diffusers")
+    first = DiffusionPipeline.from_pretrained(tmp_path / "base", trust_remote_code=True)
+    first.save_pretrained(tmp_path / "copy")
+    second = DiffusionPipeline.from_pretrained(tmp_path / "copy", trust_remote_code=True)
+    images = [each(generator=torch.Generator().manual_seed(0), output_type="pt").images for each in (first, second)]
+    assert torch.equal(*images)
+
+
+def test_sampling_settings_that_the_run_has_not_recorded_are_pointed_out(runs, tmp_path):
+    def warnings(config):
+        file = write_config(tmp_path / "cascade.yaml", config)
+        sampled = cascade("sample", file, "a dot", "--steps", 2, "--out", tmp_path / "samples")
+        exported = cascade("export", file, "--out", tmp_path / "weights")
+        return ["`sampling.autoguidance: 1.0`, as the run recorded" in done.stderr for done in (sampled, exported)]
+
+    assert warnings(runs["default"]) == [False, False]
+    assert warnings(changed(runs["default"], defaults__sampling__autoguidance=1.3)) == [True, True]
+    line = (tmp_path / "samples/metadata.jsonl").read_text().splitlines()[0]
+    assert json.loads(line)["sampling"] == {"steps": 2}
+
+
+def test_training_names_the_recipe_that_a_key_implied(config, tmp_path):
+    config = base_only(config, defaults__model=TINY_TRANSFORMER, defaults__diffusion={"min_snr_gamma": 5})
+    done = cascade("train", write_config(tmp_path / "cascade.yaml", config), "--backend", "sequential")
+    assert "a transformer with ddpm and muon" in done.stdout
 
 
 def test_the_pipeline_takes_embeddings_and_runs_in_16_bits(runs, tmp_path):

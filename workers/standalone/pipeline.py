@@ -1,7 +1,10 @@
 """A diffusers pipeline for one stage of a cascaded diffusion model in pixel space."""
 
+import inspect
+import json
 import unicodedata
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +33,23 @@ class CascadeStagePipeline(DiffusionPipeline):  # type: ignore[misc]
         super().__init__()
         self.register_modules(denoiser=denoiser, tokenizer=tokenizer, text_encoder=text_encoder, guide=guide)
         self.register_to_config(recipe=recipe)
+
+    def save_config(self, save_directory: str | Path, **kwargs: Any) -> None:
+        """Adds the code to what `save_pretrained` writes, since diffusers would only name its classes."""
+        super().save_config(save_directory, **kwargs)
+        folder = Path(save_directory)
+        index = json.loads((folder / self.config_name).read_text())
+        index["_class_name"] = ["pipeline", type(self).__name__]
+        code = {folder / "pipeline.py": Path(__file__), folder / "sampling.py": Path(inspect.getfile(solve))}
+        for name in ("denoiser", "guide"):
+            if (network := getattr(self, name)) is not None and not type(network).__module__.startswith("diffusers."):
+                source = Path(inspect.getfile(type(network).forward))
+                index[name][0] = source.stem
+                code[folder / name / source.name] = source
+        for path, source in code.items():
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(source.read_bytes())
+        (folder / self.config_name).write_text(json.dumps(index, indent=1))
 
     @torch.no_grad()
     def __call__(
@@ -135,7 +155,15 @@ class CascadeStagePipeline(DiffusionPipeline):  # type: ignore[misc]
         if settings["steps"] < 1:
             raise ValueError(f"`num_inference_steps` should be 1 or more, not {settings['steps']}.")
         if settings["autoguidance"] != 1 and self.guide is None:
-            raise ValueError("This model was exported without an early checkpoint, so leave out `autoguidance`.")
+            raise ValueError(
+                "This model was exported without an early checkpoint. Leave out `autoguidance`, or export a run that "
+                "has `sampling.autoguidance` set."
+            )
+        low, high = settings["guidance_interval"]
+        if not 0 <= low <= high < TIMESTEPS or low % 1 or high % 1:
+            raise ValueError(f"`guidance_interval` should be two timesteps from 0 to 999, in order, not {low, high}.")
+        if settings["noise_level"] < 0:
+            raise ValueError(f"`noise_level` should be 0 or more, not {settings['noise_level']}.")
 
     def _encoded(self, prompt: str | Sequence[str] | None) -> tuple[Tensor, Tensor]:
         """Returns the prompts' embeddings, and which of their tokens are not padding."""
@@ -163,7 +191,7 @@ class CascadeStagePipeline(DiffusionPipeline):  # type: ignore[misc]
 
     def _as_tensor(self, image: Any) -> Tensor:
         images: Tensor = image if isinstance(image, Tensor) else self._processor.preprocess(image)
-        return images.to(self.device, torch.float32)
+        return images.reshape(-1, *images.shape[-3:]).to(self.device, torch.float32)
 
     def _schedule(self, levels: Tensor) -> tuple[Tensor, Tensor]:
         recipe = self.config.recipe

@@ -66,7 +66,7 @@ def test_the_rate_falls_with_the_width():
         ({"diffusion": {"objective": "ddpm", "shift": 3}}, "shift: 3.0 is for the objective flow"),
         ({"model": TRANSFORMER | {"width": 100, "head_dim": 32}}, "model.width: 100 cannot be divided"),
         ({"model": TRANSFORMER | {"head_dim": 6}}, "model.head_dim: .* multiple of 4"),
-        ({"model": TRANSFORMER | {"dims": [8]}}, "model.dims: unknown key"),
+        ({"model": TRANSFORMER | {"dims": [8]}}, "model.dims: unknown key for a transformer"),
         ({"model": {"width": 64}}, "model.width: .*`kind: transformer`"),
         ({"sampling": {"guidance_interval": [700, 100]}}, "Put the lower one first"),
         ({"degradations": {}}, "stages.base.degradations: is for upsamplers"),
