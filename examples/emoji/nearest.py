@@ -36,12 +36,13 @@ def main() -> None:
     arguments = parser.parse_args()
 
     run = orchestrator.load(arguments.run)
-    _, trained_on = read(arguments.data / "train")
+    folders = {name: read(arguments.data / name) for name in ROWS}
+    _, trained_on = folders["train"]
     sheet = Image.new("RGB", (COLUMNS * 64, sum(ROWS.values()) * 64), "white")
     top = 0
     print("| Captions | Sample to nearest training image | Sample to its own emoji | Emoji to nearest other one |")
     for name, rows in ROWS.items():
-        captions, real = read(arguments.data / name)
+        captions, real = folders[name]
         chosen = random.Random(0).sample(range(len(captions)), min(arguments.n, len(captions)))
         pictures = run.sample([captions[index] for index in chosen])
         samples = torch.tensor(np.stack(pictures))

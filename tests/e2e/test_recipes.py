@@ -97,6 +97,7 @@ def test_the_pipeline_takes_batches_other_sizes_and_pillow_images(runs, tmp_path
     base, upsampler = (DiffusionPipeline.from_pretrained(tmp_path / s, trust_remote_code=True) for s in ("base", "sr"))
     small = base(["a red dot", ""], num_images_per_prompt=2, height=6, width=10).images
     assert [image.size for image in upsampler("a red dot", small).images] == [(20, 12)] * 4
+    assert upsampler("a red dot", torch.zeros(3, 6, 10), output_type="pt").images.shape == (1, 3, 12, 20)
     for call, message in (
         (lambda: base("a dot", small), "leave out `image`"),
         (lambda: upsampler("a dot"), "Give an `image`"),
@@ -182,7 +183,7 @@ def test_no_token_of_given_embeddings_is_taken_for_padding(runs):
     assert not torch.equal(first["base"].images, second["base"].images)
 
 
-def test_early_checkpoints_are_kept_for_autoguidance_only_on_request(config):
+def test_early_checkpoints_are_kept_for_autoguidance_only_on_request(config, tmp_path):
     config = base_only(config, defaults__model=TINY_TRANSFORMER, defaults__steps=20)
     run = train(config)
     with pytest.raises(UsageError, match=r"no checkpoint from the first half of its 20 steps.*keep\.guide"):
@@ -194,5 +195,9 @@ def test_early_checkpoints_are_kept_for_autoguidance_only_on_request(config):
     assert {20, 80, 260, 280, 300} <= set(kept)
     assert not {100, 240} & set(kept)
     assert guide_for(stage, 300).step == 20
+    with pytest.raises(UsageError, match="Choose a later checkpoint"):
+        run.sample("a dot", autoguidance=2, at=20)
+    done = cascade("sample", config["store"], "a dot", "--autoguidance", 0.3, "--out", tmp_path / "samples")
+    assert "0.3 pulls 'base' towards its early checkpoint" in done.stderr
     plain, same, guided = (run.sample("a dot", autoguidance=weight)[0].tobytes() for weight in (None, 1, 2))
     assert plain == same != guided

@@ -47,7 +47,7 @@ def _ray_start(options: list[str], folder: Path, replies: int) -> None:
 
 
 def _end_session(folder: Path) -> None:
-    """Kills every other process of this session, which is exactly what this script started, and exits."""
+    """Kills every other process of its POSIX session, which is exactly what this script started, and exits."""
 
     def others() -> list[psutil.Process]:
         found = []
