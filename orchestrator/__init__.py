@@ -17,7 +17,7 @@ def _refuse_shadowed_packages() -> None:
 
 _refuse_shadowed_packages()
 
-from orchestrator.api.run import Run, load  # noqa: E402
+from orchestrator.api.run import Export, Run, load  # noqa: E402
 from schemas import CascadeError, Config, RunError, Stopped, UsageError  # noqa: E402
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from workers.stages.base import Callback, SampleInputs, Stage, StepInfo, Update
     from workers.stages.diffusion import DiffusionStage
 
-__all__ = ["Config", "Run", "debug", "doctor", "import_checkpoint", "load", "plan", "prepare", "train"]
+__all__ = ["Config", "Export", "Run", "debug", "doctor", "import_checkpoint", "load", "plan", "prepare", "train"]
 __all__ += ["CascadeError", "RunError", "Stopped", "UsageError"]
 __all__ += ["Batch", "Callback", "DiffusionStage", "SampleInputs", "Stage", "StepInfo", "Update"]  # for custom stages
 

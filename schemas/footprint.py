@@ -22,6 +22,8 @@ class Footprint:
     optimizer: int
     ema: int
     largest_block: int = 0
+    frozen: int = 0
+    """The part of `weights` that is not trained."""
     flops: int | None = None
     """The FLOPs of one example's forward pass. This and the fields below are None if tracing failed."""
     operations: int | None = None
@@ -31,7 +33,7 @@ class Footprint:
 
     @property
     def checkpoint(self) -> int:
-        return self.weights + self.optimizer + self.ema
+        return self.weights - self.frozen + self.optimizer + self.ema
 
     def state_memory(self, workers: int, *, shard_optimizer: bool, shard_model: bool) -> int:
         """Returns the bytes of weights, gradients, optimizer state and EMA on each worker."""
@@ -51,6 +53,8 @@ class Footprint:
             return state + activations
         # Autocast keeps a 16-bit copy of the weights for the backward pass, unless they are gathered in 16 bits.
         copy = 0 if is_sharded else self.weights // 2
+        if stage.lora and on_cuda and not is_sharded:  # the frozen weights exist only in 16 bits
+            copy -= self.frozen
         return state + copy + int(activations * MIXED_ACTIVATION_RATIO)
 
     def min_workers(self, stage: StageConfig, gpu_memory: int) -> int | None:

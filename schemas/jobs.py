@@ -10,7 +10,7 @@ from schemas.config.evaluation import ScoreKind
 from schemas.config.model_base import ExampleSpec
 from schemas.config.run import Config, DeviceKind
 from schemas.config.stage import StageConfig
-from schemas.records.run import Record, StagePlan, Start, Version, VersionId, example_spec
+from schemas.records.run import Encoder, Record, StagePlan, Start, Version, VersionId, example_spec
 
 _USUAL_PROTOCOLS = ("s3", "gs", "gcs", "az", "abfs", "hf", "http", "https", "ftp", "sftp")
 
@@ -76,8 +76,12 @@ class StageSpec:
         return self.start.plans[self.name]
 
     @property
+    def encoder(self) -> Encoder | None:
+        return self.start.encoders.of(self.config)
+
+    @property
     def example(self) -> ExampleSpec:
-        return example_spec(self.start.config, self.name, self.start.encoder)
+        return example_spec(self.start.config, self.name, self.encoder)
 
     def sibling(self, name: str) -> "StageSpec":
         """Returns the spec of another stage of the same run."""

@@ -20,7 +20,7 @@ from workers.io.credentials import adopt_credentials
 from workers.jobs.at_hand import CommitWatcher, weights_at_hand
 from workers.jobs.evaluate import Evaluator
 from workers.jobs.loaders import LoaderCache
-from workers.jobs.preview import make_preview
+from workers.jobs.preview import PreviewMaker
 from workers.jobs.train import TrainJobRunner
 from workers.runtime.devices import cpu_threads, kernels
 from workers.runtime.failures import describe_failure, is_out_of_memory, machine_fault
@@ -141,18 +141,19 @@ class _Worker:
             return
         self._check_store()
         with cpu_threads(job.threads):
-            drawn = self._with_room_to_sample(
-                lambda: make_preview(
-                    job, specs, at_hand, self._store, self._loaders, group.device, self._before_forward
-                )
-            )
+            maker = PreviewMaker(job, specs, self._store, self._loaders, group.device, self._before_forward)
+            if initial := self._with_room_to_sample(maker.draw_step_zero):
+                self.emit(initial.save(self._store))
+            drawn = self._with_room_to_sample(lambda: maker.draw_round(at_hand))
         if drawn:
             shown = [weights.version for weights in at_hand.values()]
             self._commits.after_commit(shown, lambda: self.emit(drawn.save(self._store)))
 
     def _evaluate(self, job: EvaluateJob, spec: StageSpec) -> None:
         at_hand = weights_at_hand(self._runners, {spec.name: job.version.id}, self._group, everywhere=True)
-        with cpu_threads(spec.plan.threads), kernels(deterministic=job.start.config.deterministic):
+        config = job.start.config
+        chosen = kernels(deterministic=config.deterministic, shapes_vary=config.data.fit == "buckets")
+        with cpu_threads(spec.plan.threads), chosen:
             if evaluation := self._with_room_to_sample(lambda: self._evaluator.run(job, spec, at_hand.get(spec.name))):
                 self.emit(Evaluated(evaluation=evaluation))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
+from orchestrator.api.models import StoredModels
 from orchestrator.api.outputs import is_in_use
 from orchestrator.api.run import Run
 from orchestrator.api.sample import Grid, SampleOptions, draw_samples
@@ -35,7 +36,7 @@ def run_demo(folder: Path, backend: BackendChoice | None) -> tuple[Path, Run, di
     run = train(config, backend=backend, address="local" if backend == "ray" else None)
 
     prompts = [f"a {colour} {shape}" for shape in SHAPES for colour in COLOURS]
-    samples = draw_samples(RunStore.at(run.location), prompts, SampleOptions(n=4))
+    samples = draw_samples(StoredModels(RunStore.at(run.location)), prompts, SampleOptions(n=4))
     grid = Grid(samples)
     for batch in samples.batches:
         grid.add(batch)

@@ -15,12 +15,18 @@ from pydantic import ValidationError
 from orchestrator.backends.local_executor import LocalExecutors
 from orchestrator.console.progress import Display
 from orchestrator.console.text import counted
-from orchestrator.startup.stored_run import Choices, chosen_device, relocated_encoder, trained_stages, worker_config_of
+from orchestrator.startup.stored_run import (
+    Choices,
+    chosen_device,
+    trained_stages,
+    with_relocated_encoder,
+    worker_config_of,
+)
 from orchestrator.startup.user_code import trusted_code
 from orchestrator.status.scores import StageScore, stage_scores
 from schemas.config.data import Source
 from schemas.config.diffusion import TIMESTEPS
-from schemas.config.evaluation import INCEPTION, TRAINING_SET, EvaluationConfig
+from schemas.config.evaluation import CLIP_SCORE, INCEPTION, TRAINING_SET, EvaluationConfig
 from schemas.config.loading import locate
 from schemas.config.run import Cascade, Config, DeviceChoice
 from schemas.errors import UsageError, suggest
@@ -64,7 +70,7 @@ def evaluate(
     config = config and store.with_recorded_defaults(config)[0]
     start = store.current_start()
     code = trusted_code(start, config, trust_code=request.trust_code)
-    start = start.model_copy(update={"encoder": start.encoder and relocated_encoder(start.encoder, config)})
+    start = with_relocated_encoder(start, config)
     names = trained_stages(store, start, request.stages)
     settings = _settings(start, config, request)
     _check_sweep(start, names, request, settings)
@@ -83,8 +89,8 @@ def evaluate(
 
     worker_config = worker_config_of(store, start, config, local_device_kind(chosen_device(request.device, config)))
     device = torch.device(worker_config.device)
-    network = functools.lru_cache(1)(FeatureNetwork)
-    if settings.metrics:
+    network = functools.lru_cache(2)(FeatureNetwork)
+    if set(settings.metrics) - {CLIP_SCORE}:
         network(settings.network)
     dataset = store.prepared.dataset(start.dataset)
     has_own_test = dataset is not None and any(_TEST_SET in sets for sets in dataset.held_out.values())
@@ -105,7 +111,7 @@ def evaluate(
             examples = functools.cache(functools.partial(loader_cache.eval_set, spec))
             context = EvalContext(store, spec, settings, examples, weights, device)
             sets = [on] if on else loader_cache.validation_sets(spec)
-            points = request.points(upsamples=bool(start.config.stage(name).upsamples))
+            points = request.points(upsamples=start.config.stage(name).is_upsampler)
             for step, sampling, scores in sweep(context, sets, points, network):
                 for score in stage_scores(name, step, scores):
                     yield score.model_copy(update={"sampling": sampling, "data": label or score.data})
@@ -122,7 +128,7 @@ def _settings(start: Start, config: Config | None, request: EvalRequest) -> Eval
         first = error.errors()[0]
         raise UsageError(f"{first['loc'][0]}: {first['msg']}, not {first['input']!r}.") from None
     if not settings.metrics and given.keys() & {"samples", "network"}:
-        raise UsageError("--samples and --network are for FID and KID. Add --metric fid.")
+        raise UsageError("--samples and --network are for the scores of samples. Add --metric fid.")
     return settings
 
 
@@ -135,12 +141,14 @@ def _check_sweep(start: Start, names: Sequence[str], request: EvalRequest, setti
         raise UsageError("Give either --on or --data, not both.")
     if not all(0 <= value < math.inf for value in request.guidance):
         raise UsageError(f"--guidance: should be 0 or more, not {list(request.guidance)}.")
-    upsamplers = [stage for stage in map(start.config.stage, names) if stage.upsamples]
+    upsamplers = [stage for stage in map(start.config.stage, names) if stage.is_upsampler]
     highest = min((stage.diffusion.max_noise_level for stage in upsamplers), default=TIMESTEPS)
     if request.noise_levels and not upsamplers:
         raise UsageError("--noise-level is for upsamplers, and none is evaluated. Leave it out.")
     if not all(0 <= level <= highest for level in request.noise_levels):
         raise UsageError(f"--noise-level: should be from 0 to {highest}, the highest that it was trained with.")
+    if CLIP_SCORE in settings.metrics and not (start.encoder and start.encoder.source):
+        raise UsageError(f"--metric: {CLIP_SCORE} needs captions, and this run has none. Leave it out.")
     if request.guidance and not (start.encoder and (settings.metrics or upsamplers)):
         remedy = "Add --metric fid." if start.encoder else "This run has no text, so leave it out."
         raise UsageError(f"--guidance: would change no score. {remedy}")
@@ -159,7 +167,7 @@ def _with_test_data(start: Start, worker_config: WorkerConfig, request: EvalRequ
         config["data"] |= source.model_dump() | {"sources": [], "layout": "auto"}
     cascade = Cascade.model_validate(config)
     reading: Reading = "test" if request.data is None else "whole"
-    with DataPlan(cascade, worker_config, start.encoder, start, reading) as data_plan:
+    with DataPlan(cascade, worker_config, start.encoders, start, reading) as data_plan:
         if (dataset := data_plan.prepared) is None:
             logger.info("Preparing the test images")
             executors = LocalExecutors(worker_config.device, in_process="memory://" in worker_config.store)

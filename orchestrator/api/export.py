@@ -1,38 +1,41 @@
-"""Implements `export`, which writes a run's weights as safetensors files or diffusers pipelines."""
+"""Implements `export`, which writes a run's weights as safetensors files, diffusers pipelines or LoRA files."""
 
 import contextlib
 import functools
-import importlib.resources
 import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jinja2
-
+from orchestrator.api.model_card import write_model_cards
 from orchestrator.api.outputs import foreign_file_error, is_in_use
 from orchestrator.startup.stored_run import (
     Choices,
     check_guide,
-    relocated_encoder,
     trained_stages,
     warn_of_unrecorded_sampling,
+    with_relocated_encoder,
 )
 from orchestrator.startup.user_code import trusted_code
+from schemas.config.code import Code
 from schemas.config.run import Config
 from schemas.errors import UsageError, suggest
 from schemas.jobs import StageSpec
 from schemas.log import logger
-from schemas.records.exports import MANIFEST_FILE, Conventions, ExportedFile, Manifest
-from schemas.records.run import Start, Version
+from schemas.records.exports import MANIFEST_FILE, Conventions, ExportedFile, ExportedStage, Manifest
+from schemas.records.run import Encoder, Start, Version
 from workers.io.object_store import sha256_of
 from workers.store import RunStore
 
-_FORMATS = ("safetensors", "diffusers")
-_PIPELINE_TOKENS = 77
+if TYPE_CHECKING:
+    from workers.stages.build import BuiltStage
+
+_FORMATS = ("safetensors", "diffusers", "lora")
+_LORA_FILE = "pytorch_lora_weights.safetensors"
+_STAGE_KEYS = {"name", "image_size", "upsamples", "scale", "crop_size", "precision", "diffusion", "sampling"}
 
 
 def export_run(
@@ -40,36 +43,62 @@ def export_run(
 ) -> list[Path]:
     if format not in _FORMATS:
         raise UsageError(f"format: there is no '{format}'. {suggest(format, _FORMATS)}")
-    start = store.current_start()
-    names = trained_stages(store, start)
+    start = with_relocated_encoder(store.current_start(), config)
+    names = trained = trained_stages(store, start)
+    if format == "lora" and not (names := [name for name in trained if start.config.stage(name).lora]):
+        raise UsageError("--format: no stage of this run has `lora`. Use diffusers or safetensors.")
     for stage in map(start.config.stage, names):
         chosen = choices[stage.name].versions(store.stage(stage.name), stage)  # refuses a bad choice before any writing
         if format == "diffusers" and not stage.has_if_pipeline:
             check_guide(store, stage, chosen)
         warn_of_unrecorded_sampling(stage, config)
         place = folder / stage.name
-        in_the_way = format == "diffusers" and is_in_use(place)
+        in_the_way = format != "safetensors" and is_in_use(place)
         if in_the_way and not (place.is_dir() and (force or Manifest.read(place).files)):
             remedy = "Give another folder, or add --force to write into it" if place.is_dir() else "Move it"
             raise UsageError(f"--out: {place} exists, and is not an earlier export. {remedy}.")
-    specs = []
+    # Building a model may run the user's code, which a file of weights needs only to merge LoRA.
+    builds = format == "diffusers" or any(start.config.stage(name).lora for name in names)
+    code = trusted_code(start, config, trust_code=trust_code) if builds else Code()
+    specs = [StageSpec(start, name, code) for name in names]
     if format == "diffusers":
-        code = trusted_code(start, config, trust_code=trust_code)
-        specs = [StageSpec(start, name, code) for name in names]
         _check_have_pipelines(specs)
+    write = {"safetensors": _write_weights, "diffusers": _write_pipelines, "lora": _write_loras}[format]
     with _staging_folder(folder) as staged:
-        if format == "diffusers":
-            _write_pipelines(store, specs, choices, config, staged)
-            files = [_StagedFile(name, Path(name), path) for name in names for path in (staged / name).rglob("*")]
-        else:
-            _write_weights(store, start, names, choices, staged)
+        versions = write(store, specs, choices, staged)
+        if format == "safetensors":
             suffixes = (".safetensors", ".json")
             files = [_StagedFile(name, Path(), staged / (name + suffix)) for name in names for suffix in suffixes]
-        _install([file for file in files if file.path.is_file()], staged, folder, store.run_id() or "", start, force)
+        else:
+            files = [_StagedFile(name, Path(name), path) for name in names for path in (staged / name).rglob("*")]
+        stages = {spec.name: _describe(spec, versions[spec.name], format) for spec in specs if format != "lora"}
+        files = [file for file in files if file.path.is_file()]
+        _install(files, stages, staged, folder, store.run_id() or "", start, force)
     for stage in start.config.stages:
         if stage.name not in names:
-            logger.warning(f"Left out '{stage.name}', which is not trained yet.")
-    return [folder / (name if format == "diffusers" else f"{name}.safetensors") for name in names]
+            logger.warning(
+                f"Left out '{stage.name}', which {'has no LoRA' if stage.name in trained else 'is not trained yet'}."
+            )
+    written = {"safetensors": "{}.safetensors", "diffusers": "{}", "lora": f"{{}}/{_LORA_FILE}"}[format]
+    return [folder / written.format(name) for name in names]
+
+
+def _describe(spec: StageSpec, version: Version, format: str) -> ExportedStage:
+    """Returns the manifest's record of a stage. A pipeline holds all of its parts, so its record names no path."""
+    config, encoder = spec.config, spec.encoder
+    keys = config.model_dump(mode="json", include=_STAGE_KEYS)
+    keys["diffusion"]["redraw_share"] = 0
+    model = config.model.stock_pipeline and config.model.pretrained_model
+    if config.model.backbone and not model:
+        keys["model"] = config.model.backbone.model_dump(mode="json")
+    if format == "diffusers":
+        encoder = encoder and encoder.model_copy(update={"source": "", "pipeline_folder": None})
+    elif config.model.runs_user_code:
+        keys.pop("model", None)
+    else:
+        keys |= config.model_dump(mode="json", include={"autoencoder", "model"} if model else {"autoencoder"})
+    shapes: dict[str, Any] = {"shape": config.shape, "input_shape": spec.example.low_resolution}
+    return ExportedStage(keys=keys, channels=spec.example.channels, encoder=encoder, step=version.step, **shapes)
 
 
 @contextlib.contextmanager
@@ -92,7 +121,15 @@ class _StagedFile(NamedTuple):
     path: Path
 
 
-def _install(files: list[_StagedFile], staged: Path, folder: Path, run: str, start: Start, force: bool) -> None:
+def _install(
+    files: list[_StagedFile],
+    stages: dict[str, ExportedStage],
+    staged: Path,
+    folder: Path,
+    run: str,
+    start: Start,
+    force: bool,
+) -> None:
     """Moves the files into place, unless one would replace something other than this run's earlier export."""
     manifests = {file.home: dict(Manifest.read(folder / file.home).files) for file in files}
     for file in files:
@@ -105,12 +142,14 @@ def _install(files: list[_StagedFile], staged: Path, folder: Path, run: str, sta
         old = sha256_of(final) if final.exists() else new
         if old != new and not force and not (known and known.run == run and old in known.sha256):
             raise foreign_file_error(final, "--out")
-        conventions = Conventions.of(start.config, start.encoder, file.stage)
+        conventions = Conventions.of(start.config, StageSpec(start, file.stage).encoder, file.stage)
         manifests[file.home][name] = ExportedFile(run=run, sha256=sorted({old, new}), conventions=conventions)
 
     for home, listed in manifests.items():
         (folder / home).mkdir(exist_ok=True)
-        (staged / MANIFEST_FILE).write_text(Manifest(files=listed).model_dump_json(indent=1), "utf-8")
+        own = {file.stage: stages[file.stage] for file in files if file.home == home and file.stage in stages}
+        manifest = Manifest(files=listed, stages=own or Manifest.read(folder / home).stages)
+        (staged / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=1), "utf-8")
         mode = (staged / MANIFEST_FILE).stat().st_mode
         (staged / MANIFEST_FILE).replace(folder / home / MANIFEST_FILE)
     for file in files:
@@ -123,15 +162,48 @@ def _install(files: list[_StagedFile], staged: Path, folder: Path, run: str, sta
             final.with_name(f"{final.name}.index.json").unlink(missing_ok=True)
 
 
-def _write_weights(store: RunStore, start: Start, names: list[str], choices: Choices, folder: Path) -> None:
+def _merged_model(store: RunStore, spec: StageSpec, choices: Choices) -> "tuple[Version, BuiltStage]":
+    from workers.stages.build import BuiltStage
+    from workers.stages.lora import merge_lora
     from workers.weights.load import read_weights
 
-    for name in names:
-        stage = start.config.stage(name)
-        read_weights(store.stage(name), stage, choices[name])[1].save(folder / f"{name}.safetensors")
-        arguments = stage.model.network_arguments(StageSpec(start, name).example)
+    version, weights = read_weights(store.stage(spec.name), spec.config, choices[spec.name])
+    built = BuiltStage(spec, weights, step=version.step)
+    if spec.config.lora:
+        merge_lora(built.model)
+    return version, built
+
+
+def _write_weights(store: RunStore, specs: list[StageSpec], choices: Choices, folder: Path) -> dict[str, Version]:
+    from workers.checkpoint.snapshot import Tensors
+    from workers.weights.load import read_weights
+
+    versions = {}
+    for spec in specs:
+        name, stage = spec.name, spec.config
+        if stage.lora:
+            versions[name], built = _merged_model(store, spec, choices)
+            weights = Tensors.of(built.model.state_dict().items())
+        else:
+            versions[name], weights = read_weights(store.stage(name), stage, choices[name])
+        weights.save(folder / f"{name}.safetensors")
+        arguments = stage.model.network_arguments(spec.example.denoised)
         arguments = arguments or stage.model.model_dump(mode="json", exclude={"inherited"})
         (folder / f"{name}.json").write_text(json.dumps(arguments, indent=1))
+    return versions
+
+
+def _write_loras(store: RunStore, specs: list[StageSpec], choices: Choices, folder: Path) -> dict[str, Version]:
+    from workers.checkpoint.snapshot import Tensors
+    from workers.stages.lora import lora_file_weights
+    from workers.weights.load import read_weights
+
+    versions = {}
+    for spec in specs:
+        versions[spec.name], weights = read_weights(store.stage(spec.name), spec.config, choices[spec.name])
+        (folder / spec.name).mkdir()
+        Tensors(lora_file_weights(weights.by_name(), spec.config)).save(folder / spec.name / _LORA_FILE)
+    return versions
 
 
 def _check_have_pipelines(specs: list[StageSpec]) -> None:
@@ -143,54 +215,37 @@ def _check_have_pipelines(specs: list[StageSpec]) -> None:
             raise UsageError(f"--format: '{spec.name}' is not the built-in model, and has no pipeline. {remedy}")
 
 
-def _write_pipelines(
-    store: RunStore, specs: list[StageSpec], choices: Choices, config: Config | None, folder: Path
-) -> None:
+def _write_pipelines(store: RunStore, specs: list[StageSpec], choices: Choices, folder: Path) -> dict[str, Version]:
     import torch
 
     from workers.encoders import open_text_encoder
     from workers.encoders.base import quiet_transformers
-    from workers.stages.build import BuiltStage
-    from workers.standalone.sampling import sampling_timesteps
-    from workers.weights.load import load_guide, read_weights
+    from workers.stages.lora import merge_lora
+    from workers.weights.load import load_guide
 
-    names = [spec.name for spec in specs]
-    start = specs[0].start
-    encoder = start.encoder
+    def merged_guide(spec: StageSpec, step: int) -> Any:
+        if (guide := load_guide(store, spec, step)) is not None and spec.config.lora:
+            merge_lora(guide)
+        return guide
+
+    text_encoder = functools.lru_cache(1)(lambda encoder: open_text_encoder(encoder, torch.device("cpu")).parts())
     versions: dict[str, Version] = {}
-    text = None
-    if encoder and encoder.source:
-        text = open_text_encoder(relocated_encoder(encoder, config), torch.device("cpu")).parts()
-    for name, spec in zip(names, specs, strict=True):
-        versions[name], weights = read_weights(store.stage(name), spec.config, choices[name])
-        built = BuiltStage(spec, weights, step=versions[name].step)
-        built.context.guide = functools.partial(load_guide, store, spec, built.step)
+    first_with: dict[Encoder, str] = {}
+    for spec in specs:
+        name = spec.name
+        # A pretrained pipeline is written with the encoder that it came with.
+        encoder = (
+            spec.encoder if spec.encoder and spec.encoder.source and not spec.config.model.stock_pipeline else None
+        )
+        versions[name], built = _merged_model(store, spec, choices)
+        built.context.guide = functools.partial(merged_guide, spec, built.step)
         with quiet_transformers():
-            built.stage.export_pipeline(built.model.eval(), text, folder / name)
-        if name != names[0]:
+            built.stage.export_pipeline(built.model.eval(), text_encoder(encoder) if encoder else None, folder / name)
+        if encoder and (first := first_with.setdefault(encoder, name)) != name:
             for path in (folder / name).glob("text_encoder/*.safetensors"):
-                _hard_link(folder / names[0] / "text_encoder" / path.name, path)
-    source = importlib.resources.files(__package__).joinpath("model_card.md.jinja").read_text("utf-8")
-    card = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True).from_string(source)
-    plain = bool(text and encoder and encoder.max_tokens == _PIPELINE_TOKENS and encoder.lowercase)
-    for name in names:
-        chain = start.config.chain(name)
-        if not all(stage.model.backbone for stage in chain):
-            continue  # the card describes the built-in pipelines
-        chain = chain[max((place + 1 for place, stage in enumerate(chain) if stage.name not in names), default=0) :]
-        about = {"chain": chain, "versions": versions, "choices": choices, "encoder": encoder, "plain": plain}
-        readme = card.render(about, channels=start.config.data.channels, timesteps=sampling_timesteps)
-        (folder / name / "README.md").write_text(readme, "utf-8")
-    stock = [spec.config for spec in specs if spec.config.has_if_pipeline]
-    remedy = "so give them `prompt_embeds`"
-    if stock and encoder and text and not encoder.lowercase:
-        logger.warning(f"The stock pipelines lower-case a plain prompt, and this run does not, {remedy}.")
-    elif stock and encoder and text and not plain:
-        lengths = f"{_PIPELINE_TOKENS} tokens, and this run was trained on {encoder.max_tokens}"
-        logger.warning(f"The stock pipelines pad a plain prompt to {lengths}, {remedy}, as each README.md shows.")
-    for stage in stock:
-        if stage.sampling.model_dump(include={"guidance_interval", "autoguidance"}, exclude_defaults=True):
-            logger.warning(f"The stock pipeline of '{stage.name}' has no guidance interval and no autoguidance.")
+                _hard_link(folder / first / "text_encoder" / path.name, path)
+    write_model_cards(specs, versions, choices, folder)
+    return versions
 
 
 def _hard_link(original: Path, copy: Path) -> None:

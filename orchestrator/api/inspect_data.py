@@ -15,14 +15,21 @@ from PIL import Image, ImageDraw
 
 from orchestrator.api.outputs import check_file, check_outside_data, is_in_use, save_picture
 from orchestrator.api.prepare import local_executors
-from orchestrator.console.data_summary import enlargement_warning, truncation_warning, unknown_text_warning
+from orchestrator.console.data_summary import (
+    crop_warning,
+    enlargement_warning,
+    truncation_warning,
+    unknown_text_warning,
+)
 from orchestrator.console.progress import Display
-from orchestrator.startup.data import open_data_plan, resolve_encoder_of
+from orchestrator.startup.data import open_data_plan, resolve_encoders
+from orchestrator.startup.pretrained import with_pretrained_models
+from orchestrator.startup.stored_run import completed_config
 from schemas.config.run import Config
 from schemas.errors import CascadeError, UsageError
 from schemas.log import log_to
 from schemas.records.prepared import Skipped, Summary
-from schemas.records.run import Encoder
+from schemas.records.run import Encoder, Encoders
 from workers.data.preparation import inspection
 from workers.data.preparation.executor import ProgressCallback, TaskExecutor, ordered_map
 from workers.data.preparation.inspection import THUMBNAIL, Dump, Thumbnail
@@ -59,6 +66,8 @@ class StageCounts:
     enlarged: int
     too_small: int
     copies: int
+    cut: int
+    """This many training images lose more than a quarter of their area to the crop."""
 
 
 @dataclass
@@ -90,8 +99,10 @@ def inspect_data(
     """Reads the data, saves their contact sheet as `sheet`, and returns the report."""
     check_file(sheet, "--sheet", "picture", force=force)
     check_outside_data(sheet, "--sheet", [config])
-    with contextlib.suppress(CascadeError):  # the data can be inspected even if the store cannot be reached
-        config, _ = RunStore.at(config.store, config.storage_options, retry_for=0).with_recorded_defaults(config)
+    try:
+        config, _ = completed_config(config, RunStore.at(config.store, config.storage_options, retry_for=0))
+    except CascadeError:  # the data can be inspected even if the store cannot be reached
+        config = with_pretrained_models(config, {})
     with Display(quiet=quiet) as display:
         report = report_on_data(config, dump and dump.absolute(), limit, display.preparing)
         display.clear()
@@ -113,17 +124,17 @@ def report_on_data(config: Config, dump: Path | None, limit: int | None, progres
         raise UsageError("Every stage has a `dataset`, which this command does not read. Use `cascade train --debug`.")
     report = DataReport()
     try:
-        encoder = resolve_encoder_of(config, None)
-        are_truncated = _truncation_test(encoder)
+        encoders = resolve_encoders(config, None)
+        are_truncated = _truncation_test(encoders.main)
     except UsageError as error:
         if any(source.embeddings for s in config.stages_on_data for source in config.sources_of(s.name).training):
             raise
-        encoder = Encoder(source="", revision="", dim=1, max_tokens=1)
+        encoders = Encoders(Encoder(source="", revision="", dim=1, max_tokens=1))
         are_truncated = report.truncated_captions = None
         report.warnings.append(f"Cut captions were not counted. {error}")
     with (
         log_to(lambda record: report.warnings.append(record.getMessage())),
-        open_data_plan(config, encoder, None, limit) as data_plan,
+        open_data_plan(config, encoders, None, limit) as data_plan,
     ):
         report.partial = data_plan.is_partial
         inspector = _Inspector(data_plan, report, dump, limit, are_truncated, progress)
@@ -175,9 +186,9 @@ class _Inspector:
         where = self._where(part)
 
         def task(number: int, unit: Unit) -> inspection.InspectionTask:
-            dump = Dump(self.dump, f"{part}-{number:04d}", use.size, use.min_size) if self.dump and use else None
+            dump = Dump(self.dump, f"{part}-{number:04d}", use.min_size) if self.dump and use else None
             thumbnails = max(-(-2 * _THUMBNAILS * unit.rows // max(self.total, 1)), 1)
-            return inspection.InspectionTask(recipe, unit, thumbnails, dump, self.limit)
+            return inspection.InspectionTask(recipe, unit, data_plan.config.framing(last), thumbnails, dump, self.limit)
 
         def tick() -> None:
             self.progress("images", self._done, max(self.total, self._done))
@@ -288,13 +299,16 @@ def _summarize(
             enlarged=sum(choice.enlarged for choice in split.training),
             too_small=sum(choice.too_small for choice in split.training),
             copies=sum(choice.copies for choice in split.training),
+            cut=sum(choice.cut for choice in split.training),
         )
         report.stages.append(counts)
         report.warnings += filter(None, [enlargement_warning(stage, counts.enlarged, counts.train)])
 
+    most_cut = max(report.stages, key=lambda counts: counts.cut)
+    report.warnings += filter(None, [crop_warning(data_plan.config, most_cut.cut, most_cut.train)])
     report.train = sum(int(mask.sum()) for mask in trained)
     report.validation = sum(int((out & ~used).sum()) for out, used in zip(held, trained, strict=True))
-    if len(sides := np.concatenate([stats.facts["side"] for stats in all_stats])):
+    if len(sides := np.concatenate([stats.sides for stats in all_stats])):
         report.sizes = {"smallest": int(sides.min()), "median": int(np.median(sides)), "largest": int(sides.max())}
     report.captions = len(np.unique(np.concatenate([hashes for stats in all_stats for hashes in stats.caption_hashes])))
     if report.truncated_captions is not None:

@@ -13,7 +13,8 @@ from orchestrator.console.data_summary import describe_dataset
 from orchestrator.console.progress import Display
 from orchestrator.console.text import counted, duration
 from orchestrator.driver.signals import StopRequests, stop_requests
-from orchestrator.startup.data import open_data_plan, resolve_encoder_of
+from orchestrator.startup.data import model_paths, open_data_plan, resolve_encoders
+from orchestrator.startup.stored_run import completed_config
 from schemas.config.loading import ConfigSource, load_config
 from schemas.config.run import Config
 from schemas.errors import RunError, Stopped, UsageError
@@ -47,9 +48,9 @@ def prepare(
         with signals.interrupting(STOPPED_PREPARING):
             store = RunStore.at(loaded.store, loaded.storage_options)
             store.check_usable()
-            loaded, _ = store.with_recorded_defaults(loaded)
+            loaded, _ = completed_config(loaded, store)
             previous = store.latest_start()
-            data_plan = stack.enter_context(open_data_plan(loaded, resolve_encoder_of(loaded, previous), previous))
+            data_plan = stack.enter_context(open_data_plan(loaded, resolve_encoders(loaded, previous), previous))
             local = local_executors(loaded, data_plan)
             on_cluster = already_connected() or address not in (None, "local")
             if dataset := None if repair else data_plan.prepared:
@@ -83,8 +84,7 @@ def preparation_executors(
     from orchestrator.backends.ray.executor import RayExecutors
 
     paths = [("data.path", path) for path in data_plan.local_paths()]
-    if data_plan.encoder and Path(data_plan.encoder.source).is_absolute():
-        paths.append(("text.encoder", data_plan.encoder.source))
+    paths += model_paths(data_plan.config, data_plan.encoders)
     return RayExecutors(data_plan.worker_config, run_id, paths, config.device)
 
 
@@ -93,8 +93,9 @@ def run_preparation(
 ) -> Dataset:
     for scan in data_plan.scans:
         logger.info(f"Preparing about {counted(scan.examples, 'image')} of {scan.rules.source.path} ({scan.layout})")
-    if data_plan.encoder and data_plan.encoder.source and not Path(data_plan.encoder.source).is_absolute():
-        logger.info(f"The captions need {data_plan.encoder.source}, which is downloaded on first use.")
+    for encoder in data_plan.encoders.distinct():
+        if encoder.source and not Path(encoder.source).is_absolute():
+            logger.info(f"The captions need {encoder.source}, which is downloaded on first use.")
 
     def report(what: str, done: int, total: int) -> None:
         if reason := signals.reason():

@@ -1,5 +1,6 @@
 """Defines `Run`, through which users inspect, sample, export and maintain a stored run, and `load`."""
 
+import abc
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -24,8 +25,105 @@ if TYPE_CHECKING:
     from PIL import Image
     from torch import nn
 
+    from orchestrator.api.models import Models
+    from orchestrator.api.pictures import ImageSource
 
-class Run:
+
+class Sampling(abc.ABC):
+    """What a run and an export can both do: draw images, and enlarge photos."""
+
+    @abc.abstractmethod
+    def models(self) -> "Models": ...
+
+    def sample(
+        self,
+        prompts: str | Sequence[str] = (),
+        *,
+        n: int = 1,
+        seed: int = 0,
+        steps: int | None = None,
+        guidance: float | None = None,
+        sampler: Sampler | None = None,
+        from_stage: str | None = None,
+        image: "ImageSource | None" = None,
+        to_stage: str | None = None,
+        device: DeviceChoice = "auto",
+        embeddings: Any = None,
+        at: At = "latest",
+        raw: bool = False,
+        average: int = 1,
+        autoguidance: float | None = None,
+        guidance_interval: tuple[int, int] | None = None,
+        size: str | tuple[int, int] | None = None,
+        negative: str = "",
+        init: "ImageSource | None" = None,
+        strength: float | None = None,
+        mask: "ImageSource | None" = None,
+    ) -> "list[Image.Image]":
+        """Returns `n` images for each prompt, in the order of the prompts, drawn with the EMA weights.
+
+        `from_stage` is an upsampler that enlarges `image`, and `to_stage` is where to end. Without
+        `to_stage`, sampling stops at the last trained stage, with a warning if others follow it.
+        `embeddings` stand in for prompts: an array or a file, of shape `[tokens, dim]` or `[prompts, tokens, dim]`.
+        `at` is `latest`, `best`, `best:METRIC` or a step, or a mapping from stages to those. `raw` takes the
+        weights without the EMA, and `average` the mean of that many checkpoints.
+        `size` is a width and a height, and `negative` a prompt to guide away from. `init` is a picture to redraw,
+        the more so the nearer `strength` is to 1, and only where a `mask` is white.
+        """
+        from orchestrator.api.sample import SampleOptions, draw_samples
+
+        options = SampleOptions(
+            *(n, seed, steps, guidance, sampler, from_stage, image, to_stage, device, embeddings, at, raw, average),
+            autoguidance=autoguidance,
+            guidance_interval=guidance_interval,
+            size=size,
+            negative=negative,
+            init=init,
+            strength=strength,
+            mask=mask,
+        )
+        samples = draw_samples(self.models(), _as_list(prompts), options)
+        return [picture for batch in samples.batches for picture in list(batch.values())[-1].pictures()]
+
+    def upscale(
+        self,
+        image: "ImageSource",
+        *,
+        prompt: str = "",
+        seed: int = 0,
+        steps: int | None = None,
+        guidance: float | None = None,
+        from_stage: str | None = None,
+        to_stage: str | None = None,
+        device: DeviceChoice = "auto",
+        at: At = "latest",
+    ) -> "Image.Image":
+        """Returns a photo of any size, enlarged by all upsamplers or by those from `from_stage` to `to_stage`."""
+        from orchestrator.api.sample import SampleOptions
+        from orchestrator.api.upscale import Upscaler
+
+        stages: dict[str, Any] = {"from_stage": from_stage, "to_stage": to_stage}
+        options = SampleOptions(seed=seed, steps=steps, guidance=guidance, device=device, at=at, **stages)
+        return Upscaler(self.models(), prompt, options).enlarge(image)
+
+
+class Export(Sampling):
+    """The folder that `export` wrote, or a diffusers pipeline that `model.pretrained` takes."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        from orchestrator.api.models import is_export
+
+        self._folder = Path(folder)
+        if not is_export(self._folder):
+            raise UsageError(f"There is no export in {folder}. Give the folder that `cascade export` wrote.")
+
+    def models(self) -> "Models":
+        from orchestrator.api.models import ExportedModels
+
+        return ExportedModels(self._folder)
+
+
+class Run(Sampling):
     """A stored run. Every method reads the store anew, so it can be used while the run is being trained."""
 
     def __init__(self, store: RunStore, config: Config | None = None, *, trust_code: bool = False) -> None:
@@ -59,43 +157,10 @@ class Run:
             versions += sorted(found, key=lambda version: version.number)
         return versions
 
-    def sample(
-        self,
-        prompts: str | Sequence[str] = (),
-        *,
-        n: int = 1,
-        seed: int = 0,
-        steps: int | None = None,
-        guidance: float | None = None,
-        sampler: Sampler | None = None,
-        from_stage: str | None = None,
-        image: "Image.Image | str | os.PathLike[str] | None" = None,
-        to_stage: str | None = None,
-        device: DeviceChoice = "auto",
-        embeddings: Any = None,
-        at: At = "latest",
-        raw: bool = False,
-        average: int = 1,
-        autoguidance: float | None = None,
-        guidance_interval: tuple[int, int] | None = None,
-    ) -> "list[Image.Image]":
-        """Returns `n` images for each prompt, in the order of the prompts, drawn with the EMA weights.
+    def models(self) -> "Models":
+        from orchestrator.api.models import StoredModels
 
-        `from_stage` is an upsampler that enlarges `image`, and `to_stage` is where to end. Without
-        `to_stage`, sampling stops at the last trained stage, with a warning if others follow it.
-        `embeddings` stand in for prompts: an array or a file, of shape `[tokens, dim]` or `[prompts, tokens, dim]`.
-        `at` is `latest`, `best`, `best:METRIC` or a step, or a mapping from stages to those. `raw` takes the
-        weights without the EMA, and `average` the mean of that many checkpoints.
-        """
-        from orchestrator.api.sample import SampleOptions, draw_samples
-
-        options = SampleOptions(
-            *(n, seed, steps, guidance, sampler, from_stage, image, to_stage, device, embeddings, at, raw, average),
-            autoguidance=autoguidance,
-            guidance_interval=guidance_interval,
-        )
-        samples = draw_samples(self._store, _as_list(prompts), options, self._config, self._trust_code)
-        return [picture for batch in samples.batches for picture in list(batch.values())[-1].pictures()]
+        return StoredModels(self._store, self._config, trust_code=self._trust_code)
 
     def model(self, stage: str, *, at: At = "latest", raw: bool = False, average: int = 1) -> "nn.Module":
         """Returns a stage's model with its EMA weights, on the CPU and in evaluation mode."""
@@ -121,6 +186,7 @@ class Run:
     ) -> list[Path]:
         """Writes each trained stage's weights as a file, or with `format="diffusers"` as a pipeline's folder.
 
+        Both have LoRA merged in. `format="lora"` writes the LoRA weights alone.
         It replaces only this run's earlier export, unless `force` is set.
         """
         from orchestrator.api.export import export_run
@@ -203,6 +269,13 @@ def load(run: ConfigSource, *, storage_options: Mapping[str, Any] | None = None,
     With `trust_code`, sampling and evaluating may run the code that the store names, and not only the config's.
     """
     return Run(*open_store(run, storage_options), trust_code=trust_code)
+
+
+def open_models(run: str, *, trust_code: bool) -> "Models":
+    """Opens what `sample` and `upscale` are given: a run's store or config, or an export's folder."""
+    from orchestrator.api.models import is_export
+
+    return (Export(run) if is_export(Path(run)) else load(run, trust_code=trust_code)).models()
 
 
 def open_store(run: ConfigSource, storage_options: Mapping[str, Any] | None = None) -> tuple[RunStore, Config | None]:

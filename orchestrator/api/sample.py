@@ -5,47 +5,42 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from PIL import Image
 
+from orchestrator.api import pictures
+from orchestrator.api.models import Models
 from orchestrator.api.outputs import check_file, check_folder, check_outside_data, check_samples_folder, save_picture
-from orchestrator.api.run import open_store
+from orchestrator.api.pictures import ImageSource, Size
 from orchestrator.console.data_summary import prompt_warnings
 from orchestrator.console.progress import Display
 from orchestrator.console.text import counted
-from orchestrator.startup.stored_run import (
-    At,
-    check_guide,
-    checkpoint_choices,
-    chosen_device,
-    relocated_encoder,
-    warn_of_unrecorded_sampling,
-)
-from orchestrator.startup.user_code import trusted_code
+from orchestrator.startup.stored_run import At, chosen_device
 from schemas.config.diffusion import MAX_SAMPLING_STEPS, TIMESTEPS, Sampler
-from schemas.config.run import Config, DeviceChoice
+from schemas.config.run import Cascade, DeviceChoice
+from schemas.config.shapes import Shape, scaled
+from schemas.config.stage import StageConfig
 from schemas.errors import UsageError, suggest
-from schemas.jobs import StageSpec
 from schemas.log import logger
+from schemas.records.prepared import Dataset
 from schemas.records.run import Encoder, Start
-from workers.data.images import read_image, square, to_srgb
 from workers.data.limits import UnusableExample
 from workers.data.precomputed_embeddings import fit_embeddings
 from workers.data.sources.files import METADATA_FILE, SAMPLES_MARKER
-from workers.store import RunStore
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
     from workers.sampling.sample import StageSamples
+    from workers.stages.base import InitImage
 
-ImageSource = Image.Image | str | os.PathLike[str]
 _MAX_GRID_IMAGES = 256
+_DEFAULT_STRENGTH = 0.6
 
 
 @dataclass(frozen=True)
@@ -67,12 +62,24 @@ class SampleOptions:
     average: int = 1
     autoguidance: float | None = None
     guidance_interval: tuple[int, int] | None = None
+    size: Size | None = None
+    negative: str = ""
+    init: ImageSource | None = None
+    strength: float | None = None
+    mask: ImageSource | None = None
 
     @property
     def overrides(self) -> dict[str, Any]:
         """The given options that replace keys of each stage's `sampling` section."""
         keys = ("steps", "guidance", "sampler", "autoguidance", "guidance_interval")
         return {key: value for key in keys if (value := getattr(self, key)) is not None}
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """The given options that metadata.jsonl notes beside each image."""
+        given = {"sampling": self.overrides, "negative": self.negative, "strength": self.strength}
+        files = {key: Path(file).name for key in ("init", "mask") if isinstance(file := getattr(self, key), str | Path)}
+        return {key: value for key, value in given.items() if value} | files
 
 
 @dataclass(frozen=True)
@@ -83,79 +90,136 @@ class Samples:
     per_prompt: int
     seed: int
     batches: "Iterator[dict[str, StageSamples]]"
-    overrides: dict[str, Any]
+    recorded: dict[str, Any]
 
 
-def draw_samples(
-    store: RunStore, prompts: list[str], options: SampleOptions, config: Config | None = None, trust_code: bool = False
-) -> Samples:
-    start = store.current_start()
-    encoder, preview = start.encoder, start.config.preview
-    code = trusted_code(start, config, trust_code=trust_code)
-    _check_options(start, prompts, options)
-    names = _choose_stages(store, start, options.from_stage, options.to_stage)
-    specs = [StageSpec(start, name, code) for name in names]
-    _warn_of_ignored_options(specs, options)
-    weights = checkpoint_choices(start.config, options.at, raw=options.raw, average=options.average)
-    for spec in specs:
-        chosen = weights[spec.name].versions(store.stage(spec.name), spec.config)  # refuses a bad choice early
-        check_guide(store, spec.config, chosen, options.autoguidance)
-        warn_of_unrecorded_sampling(spec.config, config)
-    picture = _input_picture(start, specs[0].name, options.image)
+def draw_samples(models: Models, prompts: list[str], options: SampleOptions) -> Samples:
+    start, config = models.start, models.start.config
+    check_options(start, prompts, options)
+    names = choose_stages(models, options.from_stage, options.to_stage)
+    stages = list(map(config.stage, names))
+    _check_stages_follow(start, stages, options)
+    models.choose(names, options.at, raw=options.raw, average=options.average, autoguidance=options.autoguidance)
 
-    given = None if options.embeddings is None else _given_embeddings(encoder, options.embeddings, prompts)
-    dataset = store.prepared.dataset(start.dataset) if encoder and (not prompts or not encoder.source) else None
-    if given is not None:
-        prompts = [f"embedding {number}" for number in range(len(given))]
-    elif encoder and not encoder.source and prompts and not (dataset and {*prompts} <= {"", *dataset.example_captions}):
-        raise UsageError("This run has `text.encoder: null`, so it cannot encode a prompt. Give --embeddings instead.")
-    if (encoder or (preview and preview.prompts)) and not prompts:
-        prompts = (preview and preview.prompts) or (dataset and dataset.example_captions) or [""]
-        logger.warning("No prompt was given, so these are the prompts of the previews.")
-    prompts = prompts or [""]
+    low = _input_picture(config, stages[0], options.image)
+    init = None if options.init is None else pictures.read_picture(options.init, config.data)
+    mask = None if options.mask is None or init is None else pictures.read_mask(options.mask, init)
+    shapes = {}
+    if stages[-1].image_size:
+        shapes = pictures.stage_shapes(stages, pictures.output_shape(config, stages, options.size, init, low))
+    given = None if options.embeddings is None else _given_embeddings(models, names, options.embeddings, prompts)
+    prompts = _prompts(models, prompts) if given is None else [f"embedding {number}" for number in range(len(given))]
 
     import torch
 
-    from workers.jobs.preview import example_embeddings
-    from workers.runtime.devices import local_device_kind
     from workers.sampling.sample import SampleRequest, as_input, sample_in_batches
 
-    device = torch.device(local_device_kind(chosen_device(options.device, config)))
-    to_encode = prompts if given is None else []
-    text = None
-    if encoder and not encoder.source:
-        text = example_embeddings(store, encoder, dataset, to_encode)
-    elif encoder:
-        text = _encode(to_encode, relocated_encoder(encoder, config), device)
-    if text is not None and given is not None:
-        text = torch.cat([text, torch.from_numpy(given).float()])
-    request = SampleRequest(prompts, text, options.n, options.seed, options.overrides, weights, given is not None)
-    batches = sample_in_batches(store, specs, request, device, as_input(picture) if picture else None)
-    return Samples(prompts, options.n, options.seed, batches, options.overrides)
+    device = device_for(models, options)
+    text = encode_for_stages(models, names, options.negative, prompts if given is None else [], device)
+    if given is not None:
+        text = {name: torch.cat([empty, torch.from_numpy(given).float()]) for name, empty in text.items()}
+    first_input = None
+    if low:
+        shape = scaled(shapes[names[0]], 1 / config.scale_of(names[0]))
+        pictures.warn_if_reduced(low, shape, "--image", "`cascade upscale` enlarges it at its own size.")
+        first_input = as_input(pictures.fitted(low, shape, config.data, pads=config.data.fit == "pad"))
+    inits = _init_images(config, shapes, init, mask, options.strength) if init else {}
+    request = SampleRequest(
+        prompts, text, options.n, options.seed, options.overrides, given is not None, options.negative, shapes, inits
+    )
+    batches = sample_in_batches(list(map(models.load, names)), request, device, first_input)
+    return Samples(prompts, options.n, options.seed, batches, options.recorded)
 
 
-def _warn_of_ignored_options(specs: list[StageSpec], options: SampleOptions) -> None:
-    for spec in specs:
-        if spec.config.model.library and (options.steps or options.sampler):
-            logger.warning(f"'{spec.name}' samples as its `model.options` say, whatever --steps and --sampler are.")
-    guided = any(not s.config.model.backbone or (s.start.encoder and s.config.diffusion.caption_dropout) for s in specs)
+def device_for(models: Models, options: SampleOptions) -> "torch.device":
+    import torch
+
+    from workers.runtime.devices import local_device_kind
+
+    return torch.device(local_device_kind(chosen_device(options.device, models.config)))
+
+
+def _dataset(models: Models) -> Dataset | None:
+    return models.store.prepared.dataset(models.start.dataset) if models.store else None
+
+
+def _prompts(models: Models, given: list[str]) -> list[str]:
+    preview = models.start.config.preview
+    if given or not (models.start.encoder or (preview and preview.prompts)):
+        return given or [""]
+    prompts = (preview and preview.prompts) or ((dataset := _dataset(models)) and dataset.example_captions)
+    logger.warning(f"No prompt was given, so {'these are the prompts of the previews' if prompts else 'it is empty'}.")
+    return prompts or [""]
+
+
+def _init_images(
+    config: Cascade, shapes: Mapping[str, Shape], init: Image.Image, mask: Image.Image | None, strength: float | None
+) -> "dict[str, InitImage]":
+    from workers.sampling.sample import as_input
+    from workers.stages.base import InitImage
+
+    pictures.warn_if_reduced(init, list(shapes.values())[-1], "--init", "--size chooses another size.")
+    strength = strength or (1 if mask else _DEFAULT_STRENGTH)
+    inits = {}
+    for name, shape in shapes.items():
+        weights = (as_input(pictures.fitted(mask, shape, config.data)) + 1) / 2 if mask else None
+        inits[name] = InitImage(as_input(pictures.fitted(init, shape, config.data)), strength, weights)
+    return inits
+
+
+def _check_stages_follow(start: Start, stages: Sequence[StageConfig], options: SampleOptions) -> None:
+    """Refuses an option that a stage cannot follow, and warns of one that changes nothing."""
+    for stage in stages:
+        if stage.model.library and (options.steps or options.sampler):
+            logger.warning(f"'{stage.name}' samples as its `model.options` say, whatever --steps and --sampler are.")
+        if options.init is not None and not stage.model.backbone:
+            raise UsageError(f"--init: '{stage.name}' is not a built-in or pretrained model. Leave it out.")
+        if options.negative and stage.model.library:
+            raise UsageError(f"--negative: {stage.model.library} has no negative prompt. Leave it out.")
+        if options.size is not None and not stage.image_size:
+            raise UsageError(f"--size: '{stage.name}' has no `image_size`. Leave it out.")
+        if options.sampler == "pipeline" and not stage.model.stock_pipeline:
+            raise UsageError(f"--sampler: '{stage.name}' has no pretrained pipeline of diffusers. Use dpm++.")
+    guided = [s for s in stages if not s.model.backbone or (start.encoders.of(s) and s.knows_the_empty_prompt)]
     if options.guidance not in (None, 1) and not guided:
         logger.warning("The guidance changes nothing, as no stage was trained both with and without captions.")
+    if options.negative and all(options.overrides.get("guidance", s.sampling.guidance) == 1 for s in guided):
+        logger.warning("The negative prompt changes nothing, as it acts through guidance, and no stage is guided.")
 
 
-def _encode(prompts: list[str], encoder: Encoder, device: "torch.device") -> "Tensor":
-    """Returns the embeddings of the empty prompt, which guidance needs, and then those of `prompts`."""
+def encode_for_stages(
+    models: Models, names: Sequence[str], negative: str, prompts: list[str], device: "torch.device"
+) -> "dict[str, Tensor]":
+    """Returns, for each stage with text, the embeddings of the negative prompt, which may be empty, and `prompts`."""
+    encoders = {name: encoder for name in names if (encoder := models.spec(name).encoder)}
+    embeddings = {each: _encode(models, each, negative, prompts, device) for each in dict.fromkeys(encoders.values())}
+    return {name: embeddings[encoder] for name, encoder in encoders.items()}
+
+
+def _encode(models: Models, encoder: Encoder, negative: str, prompts: list[str], device: "torch.device") -> "Tensor":
     from workers.encoders.base import Tokenizer
     from workers.encoders.prompts import encode_prompts
+    from workers.jobs.preview import example_embeddings
 
-    if cut := sum(Tokenizer(encoder).are_truncated(prompts)):
+    if not encoder.source:
+        dataset = _dataset(models)
+        if negative or not {*prompts} <= {"", *(dataset.example_captions if dataset else [])}:
+            raise UsageError(
+                "This run has `text.encoder: null`, so it cannot encode a prompt. Give --embeddings instead."
+            )
+        return example_embeddings(models.store, encoder, dataset, prompts)
+    if cut := sum(Tokenizer(encoder).are_truncated([negative, *prompts])):
         logger.warning(f"{cut} of the prompts were cut to the run's {encoder.max_tokens} tokens.")
-    for warning in prompt_warnings(prompts, encoder):
+    for warning in prompt_warnings([*prompts, negative] if negative else prompts, encoder):
         logger.warning(warning)
-    return encode_prompts(encoder, ["", *prompts], device)
+    return encode_prompts(encoder, [negative, *prompts], device)
 
 
-def _given_embeddings(encoder: Encoder | None, embeddings: Any, prompts: list[str]) -> Any:
+def _given_embeddings(models: Models, names: Sequence[str], embeddings: Any, prompts: list[str]) -> Any:
+    encoders = [encoder for name in names if (encoder := models.spec(name).encoder)]
+    if len({(encoder.dim, encoder.max_tokens) for encoder in encoders}) > 1:
+        raise UsageError("--embeddings suit one text encoder, and these stages have several. Give prompts instead.")
+    encoder = next(iter(encoders), None)
     if encoder is None or prompts:
         raise UsageError("--embeddings stand in for the prompts of a run with text. Leave one of them out.")
     try:
@@ -165,9 +229,13 @@ def _given_embeddings(encoder: Encoder | None, embeddings: Any, prompts: list[st
         raise UsageError(f"--embeddings: {error}. Give an array of (tokens, {encoder.dim}).") from None
 
 
-def _check_options(start: Start, prompts: list[str], options: SampleOptions) -> None:
-    if not start.config.takes_prompts and any(prompts):
+def check_options(start: Start, prompts: list[str], options: SampleOptions) -> None:
+    if not start.config.takes_prompts and (any(prompts) or options.negative):
         raise UsageError("This run was trained with `text: null`, so it takes no prompt. Leave the prompts out.")
+    if options.init is None and (options.mask is not None or options.strength is not None):
+        raise UsageError("--mask and --strength are for a picture to start from. Give one with --init.")
+    if options.strength is not None and not 0 < options.strength <= 1:
+        raise UsageError(f"strength: should be above 0 and at most 1, not {options.strength}.")
     if options.n < 1:
         raise UsageError(f"n: should be 1 or more, not {options.n}.")
     if options.steps is not None and not 1 <= options.steps <= MAX_SAMPLING_STEPS:
@@ -182,9 +250,9 @@ def _check_options(start: Start, prompts: list[str], options: SampleOptions) -> 
             raise UsageError(f"{key}: there is no '{value}'. {suggest(value, get_args(kind))}")
 
 
-def _choose_stages(store: RunStore, start: Start, from_stage: str | None, to_stage: str | None) -> list[str]:
+def choose_stages(models: Models, from_stage: str | None, to_stage: str | None) -> list[str]:
     """Returns the names of the stages to sample through, in order."""
-    config = start.config
+    start, config = models.start, models.start.config
     first = from_stage and config.stage(from_stage).name
     ends = [to_stage] if to_stage else [stage.name for stage in reversed(config.stages)]
     if not (ends := [end for end in ends if not {s.name for s in config.chain(end)} & {*start.without_samples}]):
@@ -195,11 +263,11 @@ def _choose_stages(store: RunStore, start: Start, from_stage: str | None, to_sta
     if not chains:
         raise UsageError(f"Stage '{to_stage}' does not follow '{from_stage}'. Swap them, or leave one out.")
 
-    latest = {stage.name: store.stage(stage.name).latest() for stage in config.stages}
-    chain = next((chain for chain in chains if latest[chain[0]]), chains[0])
+    is_trained = {stage.name: models.is_trained(stage.name) for stage in config.stages}
+    chain = next((chain for chain in chains if is_trained[chain[0]]), chains[0])
     names = []
     for name in chain:
-        if latest[name]:
+        if is_trained[name]:
             names.append(name)
         elif names and not to_stage:
             logger.warning(f"Stopped at '{names[-1]}', the last trained stage: '{name}' is not trained yet.")
@@ -209,39 +277,30 @@ def _choose_stages(store: RunStore, start: Start, from_stage: str | None, to_sta
     return names
 
 
-def _input_picture(start: Start, first: str, image: ImageSource | None) -> Image.Image | None:
-    source = start.config.stage(first).upsamples
-    if source is None:
+def _input_picture(config: Cascade, first: StageConfig, image: ImageSource | None) -> Image.Image | None:
+    if not first.is_upsampler:
         if image is not None:
-            raise UsageError(f"Stage '{first}' starts from noise, not an image. Name an upsampler with --from.")
+            remedy = "Name an upsampler with --from, or redraw the picture with --init."
+            raise UsageError(f"Stage '{first.name}' starts from noise, not an image. {remedy}")
         return None
     if image is None:
-        raise UsageError(f"Stage '{first}' enlarges an image. Give one with --image, or leave --from out.")
-    data = start.config.data
-    try:
-        if isinstance(image, Image.Image):
-            picture = to_srgb(image, data.channels, data, "the image")
-        else:
-            picture = read_image(Path(image).read_bytes(), data.channels, data, os.fspath(image)).image
-    except (UnusableExample, OSError) as error:
-        cause = getattr(error, "strerror", error)
-        raise UsageError(f"Cannot read the image {image}: {cause}. Give a PNG, JPEG or WebP file.") from None
-    return square(picture, start.config.stage(source).image_size)
+        remedy = "or leave --from out" if first.upsamples else "or use `cascade upscale`"
+        raise UsageError(f"Stage '{first.name}' enlarges an image. Give one with --image, {remedy}.")
+    return pictures.read_picture(image, config.data)
 
 
 def sample_to_folder(
-    run: str, prompts: list[str], options: SampleOptions, out: Path, grid: Path | None, *, force: bool, trust_code: bool
+    models: Models, prompts: list[str], options: SampleOptions, out: Path, grid: Path | None, *, force: bool
 ) -> None:
     """Saves samples in the folder `out`, and a labelled grid of all stages in the file `grid`."""
     check_folder(out)
-    store, config = open_store(run)
-    configs = [store.current_start().config, config]
+    configs = [models.start.config, models.config] if models.store else []
     check_samples_folder(out, configs, force=force)
     if grid:
         check_file(grid, "--grid", "picture", force=force)
         if not grid.resolve().is_relative_to(out.resolve()):
             check_outside_data(grid, "--grid", configs)
-    samples = draw_samples(store, prompts, options, config, trust_code)
+    samples = draw_samples(models, prompts, options)
     overview = Grid(samples) if grid else None
     with Display() as display:
         steps = save_samples(samples, out, overview, display.sampling)
@@ -266,8 +325,8 @@ class Grid:
     def add(self, batch: "Mapping[str, StageSamples]") -> None:
         from workers.jobs.preview import panel_title
 
-        for drawn in batch.values():
-            panel = self.panels.setdefault(panel_title(drawn.version, drawn.images.shape[-1]), [])
+        for name, drawn in batch.items():
+            panel = self.panels.setdefault(panel_title(name, drawn.step, drawn.shape), [])
             for number, picture in enumerate(drawn.pictures(), start=self._seen):
                 if number % self._samples.per_prompt < self.per_prompt:
                     panel.append(picture)
@@ -292,9 +351,7 @@ def save_samples(
         if not any(folder.iterdir()):
             (folder / SAMPLES_MARKER).touch()
         stage, last = list(batch.items())[-1]
-        shared = {"seed": samples.seed, "stage": stage, "step": last.version.step}
-        if samples.overrides:
-            shared["sampling"] = samples.overrides
+        shared = {"seed": samples.seed, "stage": stage, "step": last.step} | samples.recorded
         with (folder / METADATA_FILE).open("a", encoding="utf-8", buffering=1) as metadata:
             for place, (prompt, picture) in enumerate(zip(last.prompts, last.pictures(), strict=True)):
                 name, number = _save_new(picture, folder, number, prompt)
@@ -305,7 +362,7 @@ def save_samples(
             grid.add(batch)
         done += len(last.seeds)
         progress(done, total)
-    return {name: drawn.version.step for name, drawn in batch.items()}
+    return {name: drawn.step for name, drawn in batch.items()}
 
 
 def _save_new(picture: Image.Image, folder: Path, number: int, prompt: str) -> tuple[str, int]:

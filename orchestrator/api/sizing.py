@@ -91,7 +91,7 @@ def size_recipe(examples: int, typical_size: int, hardware: Hardware, footprints
     if hardware.device == "cpu":
         stages = _stages(_CPU_SIZES, typical_size, ("tiny", "tiny"))
         stages[0] = replace(stages[0], batch_size=_CPU_BATCH)
-        validation = _held_out_share(examples, at_least=10)
+        validation = held_out_share(examples, at_least=10)
         patience = max(math.ceil(_PATIENCE_EPOCHS * examples / (_CPU_BATCH * _CPU_JOB_STEPS)), 3)
         return Recipe(stages, 2000, _CPU_JOB_STEPS, 30, validation, patience if is_small and validation else None)
 
@@ -103,7 +103,7 @@ def size_recipe(examples: int, typical_size: int, hardware: Hardware, footprints
         # An upsampler learns from every pixel and so needs fewer images, but it must still see all of them.
         stages = [base, *(replace(s, batch_size=max(s.batch_size, base.batch_size // 8)) for s in upsamplers)]
     steps = max(int(float(f"{_epochs(examples) * examples / stages[0].batch_size:.2g}")), _MIN_STEPS)
-    validation = _held_out_share(examples, at_least=40)
+    validation = held_out_share(examples, at_least=40)
     return Recipe(
         stages,
         steps,
@@ -165,7 +165,11 @@ def _epochs(examples: int) -> float:
     return float(400 * (max(examples, 1) / 1000) ** -0.3)
 
 
-def _held_out_share(examples: int, at_least: int) -> float:
+def describe_epochs(epochs: float) -> str:
+    return f"{epochs:,.0f}" if epochs >= 10 else f"{epochs:.2g}"
+
+
+def held_out_share(examples: int, at_least: int) -> float:
     """Holds out 2% and at most a few thousand, or more of a small dataset, which needs them to find its best."""
     if examples < 30:
         return 0

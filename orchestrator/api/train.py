@@ -28,6 +28,7 @@ from orchestrator.status.run_status import StageStatus, run_status
 from schemas.config.evaluation_schedule import Schedule
 from schemas.config.fields import Seconds
 from schemas.config.loading import ConfigSource, load_config
+from schemas.config.shapes import describe_shape
 from schemas.errors import RunError, Stopped, UsageError
 from schemas.log import logger
 from schemas.records.prepared import Dataset
@@ -152,7 +153,7 @@ def _log_setup(preflight: Preflight, backend: Backend, run_plan: RunPlan) -> Non
             logger.warning(f"The sequential backend ignores the `gpu_type` and `resources` of stage '{stage.name}'.")
         for warning in stage.model.warnings(stage):
             logger.warning(warning)
-    for warning in prompt_warnings(config.preview.prompts if config.preview else [], preflight.encoder):
+    for warning in prompt_warnings(config.preview.prompts if config.preview else [], preflight.encoders.main):
         logger.warning(warning)
 
 
@@ -192,9 +193,13 @@ def _log_stages(preflight: Preflight, start: Start, tracker: StageTracker) -> No
         logger.info(f"Stopped early: {early_stop.reason}. More `patience` lets it go on.")
     for stage in tracker.all.values():
         config = start.config.stage(stage.name)
-        size = f"{config.image_size} px, " if config.image_size else ""
-        if backbone := config.model.backbone:  # one key can imply another recipe, which should not go unseen
+        size = f"{describe_shape(config.shape)}, " if config.image_size else ""
+        if (pretrained := config.model.pretrained_model) and pretrained.pipeline:
+            size += f"{pretrained.pretrained} at {pretrained.pipeline.revision[:8]}, "
+        elif backbone := config.model.backbone:  # one key can imply another recipe, which should not go unseen
             size += f"a {backbone.kind} with {config.diffusion.objective} and {config.optimizer.kind}, "
+        if config.lora:
+            size += f"LoRA of rank {config.lora.rank}, "
         steps = f"from step {stage.committed:,} of {stage.plan.steps:,}"
         if stage.finished:
             steps = f"finished at step {stage.committed:,}"
@@ -206,7 +211,7 @@ def _log_stages(preflight: Preflight, start: Start, tracker: StageTracker) -> No
         rounds = stage.plan.rounds_done(stage.plan.steps)
         for kind, schedule in stage.schedules.items():
             if due := _describe_rounds(schedule, rounds):
-                what = "Validation" if kind == "validation" else "FID or KID"
+                what = "Validation" if kind == "validation" else "Scoring of samples"
                 logger.info(f"{what} of '{stage.name}': in {due} of {rounds:,}. `evaluation.every` changes that.")
     logger.info(f"Report, refreshed each round: {preflight.store.reports.report_location}")
 

@@ -29,7 +29,7 @@ def trial(
             logger.info("The data are not prepared, so this uses their first examples, without any curriculum.")
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
             worker_config = worker_config.model_copy(update={"prepared": scratch})
-            data_plan = stack.enter_context(DataPlan(cascade, worker_config, preflight.encoder, preflight.previous))
+            data_plan = stack.enter_context(DataPlan(cascade, worker_config, preflight.encoders, preflight.previous))
             executors = LocalExecutors(preflight.config.device, in_process=True)
             dataset = prepare(data_plan, executors, lambda *_: None, max_units=_MAX_UNITS_PREPARED).dataset
             plain = [s if s.dataset else s.model_copy(update={"curriculum": []}) for s in cascade.stages]

@@ -50,7 +50,7 @@ class LocalExecutors:
             return _Threads(cores, "cpu")
         return _Processes(["cpu"] * cores)
 
-    def for_text(self, count: int) -> tuple[TaskExecutor, int]:
+    def for_networks(self, count: int) -> tuple[TaskExecutor, int]:
         from workers.runtime.devices import local_device_kind, local_gpus
 
         present = local_device_kind("cpu" if self._device == "cpu" else "auto")

@@ -4,7 +4,7 @@ import shlex
 import sys
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, get_args
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 from rich.color import Color
@@ -91,6 +91,10 @@ def _print_pictures(pictures: "dict[str, Image]") -> None:
 def init(
     data: Annotated[str, typer.Argument(help="A folder, an archive, a table, a glob or a URL.")],
     out: Annotated[Path, typer.Option(help="The config file to write.")] = _CONFIG,
+    pretrained: Annotated[
+        list[str] | None,
+        typer.Option("--from", metavar="MODEL", help="Fine-tune this pipeline or export. Repeat it for an upscaler."),
+    ] = None,
     device: DeviceOption = "auto",
     gpus: Annotated[int | None, typer.Option(help="Size it for this many GPUs, wherever they are.")] = None,
     gpu_memory: GpuMemoryOption = None,
@@ -105,7 +109,8 @@ def init(
     is_interactive = sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()
     ask = _ask_caption_lines if is_interactive else None
     overrides = parse_overrides(assignments or [])
-    write_config(data, out, device, overrides, ask, gpus=gpus, gpu_memory=gpu_memory, gpu_type=gpu_type)
+    hardware: dict[str, Any] = {"gpus": gpus, "gpu_memory": gpu_memory, "gpu_type": gpu_type}
+    write_config(data, out, device, overrides, ask, pretrained=pretrained or (), **hardware)
 
 
 def _ask_caption_lines(question: str, default: str) -> str:

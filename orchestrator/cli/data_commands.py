@@ -96,7 +96,9 @@ def _print_report(report: "DataReport") -> None:
     cut = "" if report.truncated_captions is None else f", {report.truncated_captions:,} cut"
     say(f"Captions: {report.captions:,} distinct{cut}; {counted(report.missing_captions, 'image')} without any\n")
     rows = [[name, *(f"{count:,}" for count in counts)] for name, *counts in map(dataclasses.astuple, report.stages)]
-    print_table(["stage", "train", "validation", "enlarged", "below min_size", "copies of held-out"], rows)
+    print_table(
+        ["stage", "train", "validation", "enlarged", "below min_size", "copies of held-out", "cut by over 1/4"], rows
+    )
     if report.skipped:
         say("")
         print_table(["skipped", "reason"], [[item.source, item.reason] for item in report.skipped[:_MAX_LISTED]])

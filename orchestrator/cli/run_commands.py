@@ -1,4 +1,4 @@
-"""Defines the commands that use, inspect or maintain a stored run. Only `sample`, `export` and `eval` need torch."""
+"""Defines the commands that use, inspect or maintain a stored run. Only those that use weights need torch."""
 
 import dataclasses
 import json
@@ -11,7 +11,7 @@ import typer
 from rich.filesize import decimal
 
 from orchestrator.api import StageScore, headlines
-from orchestrator.api.run import load
+from orchestrator.api.run import load, open_models
 from orchestrator.cli.common import DeviceOption, ForceOption, JsonOption, RunArgument, print_table, say
 from orchestrator.console.text import counted, duration
 from schemas.config.diffusion import Sampler
@@ -26,25 +26,37 @@ AtOption = Annotated[
 RawOption = Annotated[bool, typer.Option("--raw", help="Use the trained weights, and not their EMA.")]
 AverageOption = Annotated[int, typer.Option(metavar="K", help="Average the K checkpoints that end with that one.")]
 TrustOption = Annotated[bool, typer.Option("--trust-code", help="Run the code that the store names.")]
+ModelsArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's store or config, or an export's folder.")]
+StepsOption = Annotated[int | None, typer.Option(help="Denoising steps. Default: each stage's own.")]
+GuidanceOption = Annotated[float | None, typer.Option(help="1 for none. Default: each stage's own.")]
+FromOption = Annotated[str | None, typer.Option("--from", metavar="STAGE", help="Begin at this upsampler.")]
+ToOption = Annotated[str | None, typer.Option("--to", metavar="STAGE", help="End at this stage.")]
 
 
 @app.command()
 def sample(
-    run: RunArgument,
+    run: ModelsArgument,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the PNGs and metadata.jsonl.")],
     prompts: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]...", help="Default: the previews'.")] = None,
     n: Annotated[int, typer.Option("-n", help="Images for each prompt.")] = 1,
     seed: Annotated[int, typer.Option(help="The same seed and prompt give the same noise.")] = 0,
-    steps: Annotated[int | None, typer.Option(help="Denoising steps. Default: each stage's own.")] = None,
-    guidance: Annotated[float | None, typer.Option(help="1 for none. Default: each stage's own.")] = None,
+    size: Annotated[str | None, typer.Option(metavar="WxH", help="Default: the last stage's size.")] = None,
+    negative: Annotated[str, typer.Option(metavar="TEXT", help="What the images should not show.")] = "",
+    init: Annotated[Path | None, typer.Option(metavar="FILE", help="A picture to redraw.")] = None,
+    strength: Annotated[
+        float | None, typer.Option(help="How much of --init changes, up to 1. Default: 0.6, or 1 with --mask.")
+    ] = None,
+    mask: Annotated[Path | None, typer.Option(metavar="FILE", help="Redraw --init only where this is white.")] = None,
+    steps: StepsOption = None,
+    guidance: GuidanceOption = None,
     guidance_interval: Annotated[
         tuple[int, int] | None, typer.Option(metavar="LOW HIGH", help="Guide only between these timesteps (0 to 999).")
     ] = None,
     autoguidance: Annotated[float | None, typer.Option(help="Guide away from an early checkpoint. 1 for none.")] = None,
     sampler: Annotated[Sampler | None, typer.Option(help="Default: each stage's own.")] = None,
-    from_stage: Annotated[str | None, typer.Option("--from", metavar="STAGE", help="Begin at this upsampler.")] = None,
+    from_stage: FromOption = None,
     image: Annotated[Path | None, typer.Option(metavar="FILE", help="The image that --from enlarges.")] = None,
-    to_stage: Annotated[str | None, typer.Option("--to", metavar="STAGE", help="End at this stage.")] = None,
+    to_stage: ToOption = None,
     embeddings: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Text embeddings in place of prompts: .npy or .safetensors.")
     ] = None,
@@ -63,8 +75,39 @@ def sample(
         *(n, seed, steps, guidance, sampler, from_stage, image, to_stage, device, embeddings, at or (), raw, average),
         autoguidance=autoguidance,
         guidance_interval=guidance_interval,
+        size=size,
+        negative=negative,
+        init=init,
+        strength=strength,
+        mask=mask,
     )
-    sample_to_folder(run, prompts or [], options, out, grid, force=force, trust_code=trust_code)
+    sample_to_folder(open_models(run, trust_code=trust_code), prompts or [], options, out, grid, force=force)
+
+
+@app.command()
+def upscale(
+    run: ModelsArgument,
+    photos: Annotated[list[Path], typer.Argument(metavar="IMAGE_OR_FOLDER...", help="Photos of any size.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the PNGs.")],
+    prompt: Annotated[str, typer.Option(metavar="TEXT", help="What the photos show. None is needed.")] = "",
+    seed: Annotated[int, typer.Option(help="The same seed gives the same detail.")] = 0,
+    steps: StepsOption = None,
+    guidance: GuidanceOption = None,
+    from_stage: FromOption = None,
+    to_stage: ToOption = None,
+    at: AtOption = None,
+    device: DeviceOption = "auto",
+    trust_code: TrustOption = False,
+    force: ForceOption = False,
+) -> None:
+    """Enlarge photos with the upsamplers, tile by tile."""
+    from orchestrator.api.sample import SampleOptions
+    from orchestrator.api.upscale import upscale_to_folder
+
+    options = SampleOptions(
+        seed=seed, steps=steps, guidance=guidance, from_stage=from_stage, to_stage=to_stage, device=device, at=at or ()
+    )
+    upscale_to_folder(open_models(run, trust_code=trust_code), photos, out, prompt, options, force=force)
 
 
 @app.command()
@@ -72,7 +115,10 @@ def export(
     run: RunArgument,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")],
     format: Annotated[
-        str, typer.Option(help="safetensors: DIR/<stage>.safetensors. diffusers: a pipeline in DIR/<stage>/.")
+        str,
+        typer.Option(
+            help="safetensors: DIR/<stage>.safetensors. diffusers or lora: a pipeline or LoRA in DIR/<stage>/."
+        ),
     ] = "safetensors",
     at: AtOption = None,
     raw: RawOption = False,
@@ -106,9 +152,9 @@ def evaluate(
     ] = None,
     data: Annotated[str | None, typer.Option(metavar="PATH", help="A test set in a folder, archive or URL.")] = None,
     metric: Annotated[
-        list[str] | None, typer.Option(metavar="fid|kid", help="Default: the config's. Repeatable.")
+        list[str] | None, typer.Option(metavar="fid|kid|clip_score", help="Default: the config's. Repeatable.")
     ] = None,
-    samples: Annotated[int | None, typer.Option(help="For FID and KID.")] = None,
+    samples: Annotated[int | None, typer.Option(help="For FID, KID and the CLIP score.")] = None,
     network: Annotated[str | None, typer.Option(help="inception, or a transformers vision model.")] = None,
     guidance: Annotated[list[float] | None, typer.Option(help="Repeat it to sweep.")] = None,
     noise_level: Annotated[list[int] | None, typer.Option(help="The upsamplers' noise. Repeat to sweep.")] = None,

@@ -6,10 +6,12 @@ from rich.filesize import decimal
 
 from orchestrator.console.text import counted
 from schemas.config.run import Cascade
+from schemas.config.shapes import describe_shape
 from schemas.config.stage import StageConfig
 from schemas.log import logger
 from schemas.records.prepared import Dataset, Selection, Summary
 from schemas.records.run import Encoder
+from workers.data.preparation.statistics import FEW_CUT
 from workers.data.sources.skips import describe_skipped, total_skipped
 from workers.data.unknown_text import MULTILINGUAL_ENCODER, describe_unknown, unknown_text_in
 
@@ -31,21 +33,33 @@ def describe_source(summary: Summary) -> None:
 def enlargement_warning(stage: StageConfig, enlarged: int, count: int) -> str | None:
     if not enlarged:
         return None
-    if stage.upsamples and 2 * enlarged > count:
+    size = describe_shape(stage.shape)
+    if stage.is_upsampler and 2 * enlarged > count:
         return (
             f"Stage '{stage.name}' would mostly learn from enlarged images: {enlarged:,} of its {count:,} are smaller "
-            f"than its {stage.image_size} px, which teaches it blur. Give it `data: {{min_size: {stage.image_size}}}`, "
+            f"than its {size}, which teaches it blur. Give it `data: {{min_size: {stage.side}}}`, "
             "larger images, or a lower `image_size`."
         )
     return (
-        f"Enlarged {counted(enlarged, 'image')} to the {stage.image_size} px of '{stage.name}', "
+        f"Enlarged {counted(enlarged, 'image')} to the {size} of '{stage.name}', "
         "which cannot learn fine detail from them."
     )
+
+
+def crop_warning(config: Cascade, cut: int, count: int) -> str | None:
+    if cut <= FEW_CUT * count:
+        return None
+    remedy = (
+        "`data.fit: pad` cuts nothing" if config.data.fit == "buckets" else "`data.fit: buckets` or `pad` keeps them"
+    )
+    return f"The crop cuts more than a quarter off {cut:,} of the {counted(count, 'training image')}. {remedy}."
 
 
 def truncation_warning(count: int, config: Cascade) -> str | None:
     if not count or not config.text:
         return None
+    if any(stage.text for stage in config.stages):
+        return f"Cut {counted(count, 'caption')} to the length that a stage's text encoder takes."
     tokens = config.text.max_tokens
     return f"Cut {counted(count, 'caption')} to {tokens} tokens. Raise `text.max_tokens` to keep them whole."
 
@@ -89,6 +103,8 @@ def describe_dataset(dataset: Dataset, config: Cascade) -> None:
     for stage in config.stages_on_data:
         chosen = dataset.training[stage.name]
         warnings.append(enlargement_warning(stage, sum(s.enlarged for s in chosen), sum(s.count for s in chosen)))
+    cuts = [(sum(s.cut for s in chosen), sum(s.count for s in chosen)) for chosen in dataset.training.values()]
+    warnings.append(crop_warning(config, *max(cuts, default=(0, 0))))
     for warning in filter(None, warnings):
         logger.warning(warning)
 

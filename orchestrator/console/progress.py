@@ -100,7 +100,10 @@ class Display:
         return True
 
     def preparing(self, what: str, done: int, total: int) -> None:
-        self._count(f"Reading {what}", done, total)
+        self._count(f"{'Encoding' if what == 'latents' else 'Reading'} {what}", done, total)
+
+    def upscaling(self, done: int, total: int) -> None:
+        self._count("Drawing tiles", done, total)
 
     def sampling(self, done: int, total: int) -> None:
         self._count("Drawing images", done, total)

@@ -204,7 +204,7 @@ class StageTracker:
     def evaluation_failed(self, item: PendingEvaluation, cause: str) -> None:
         stage = self.all[item.version.stage]
         stage.take_pending(item.version.id, item.kind)
-        what = "validation" if item.kind == "validation" else "FID or KID"
+        what = "validation" if item.kind == "validation" else "scoring of samples"
         step = item.version.step
         logger.warning(f"The {what} of '{stage.name}' at step {step:,} failed, and training goes on: {cause}")
 

@@ -63,8 +63,10 @@ def _chart_and_line(score: Score) -> tuple[str, str] | None:
     """Returns the title of the score's chart and the label of its line, or None if it is not drawn."""
     if score.network:
         what = "the cascade" if score.name.startswith(CASCADE_PREFIX) else "this stage"
-        details = f"{score.count:,} samples against {score.data}, {score.network}"
-        return score.name.removeprefix(CASCADE_PREFIX).upper(), f"{what}: {details}"
+        details = (
+            f"{score.count:,} samples {'against' if score.reference_count else 'for'} {score.data}, {score.network}"
+        )
+        return score.name.removeprefix(CASCADE_PREFIX).upper().replace("_SCORE", " score"), f"{what}: {details}"
     if score.name.startswith(NOISE_PREFIX):
         return f"Loss by timestep, on {score.data}", score.name.removeprefix(NOISE_PREFIX)
     return {

@@ -113,7 +113,7 @@ def _scaled(cost: StepCost, seconds: float, local_batch: int, workers: int) -> S
 
 def _forward_flops(stages: Sequence[StageConfig], footprints: Mapping[str, Footprint]) -> dict[str, float]:
     """Returns each stage's FLOPs. One that was not traced is taken to cost as much for a pixel as the others."""
-    pixels = {s.name: (s.crop_size or s.image_size) ** 2 or _PIXELS_OF_A_STAGE_WITHOUT_IMAGES for s in stages}
+    pixels = {s.name: (s.crop_size or s.side) ** 2 or _PIXELS_OF_A_STAGE_WITHOUT_IMAGES for s in stages}
     traced = {name: footprint.flops for name, footprint in footprints.items() if footprint.flops}
     rates = [flops / pixels[name] for name, flops in traced.items()]
     rate = statistics.geometric_mean(rates) if rates else _FLOPS_PER_PIXEL_OF_AN_UNKNOWN_MODEL

@@ -8,9 +8,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from schemas.config.run import Cascade
+from schemas.config.shapes import describe_shape
 from schemas.config.stage import InitFrom
 from schemas.errors import UsageError
-from schemas.records.run import Encoder, Start, Version
+from schemas.records.run import Encoders, Start, Version
 from workers.store import RunStore
 
 # No trained stage can change these. Its model and its `Stage` name further keys.
@@ -18,9 +19,11 @@ _FIXED_KEYS = (
     "model.kind",
     *(f"diffusion.{key}" for key in ("objective", "prediction", "schedule", "shift", "residual_scale")),
     "optimizer.kind",
+    *(f"lora.{key}" for key in ("rank", "alpha", "targets")),
+    "autoencoder.latents.revision",
 )
 # A change to these keys has an effect only on a stage that has steps left.
-_RUN_KEYS_FOR_STEPS = ("seed", "text.max_tokens", "text.lowercase", "data.flip")
+_RUN_KEYS_FOR_STEPS = ("seed", "text.max_tokens", "text.lowercase", "data.flip", "data.fit")
 _STAGE_KEYS_FOR_STEPS = (
     "optimizer",
     "ema",
@@ -77,7 +80,7 @@ def describe_changes(before: Cascade, after: Cascade) -> list[str]:
 def check_resumable(
     store: RunStore,
     config: Cascade,
-    encoder: Encoder | None,
+    encoders: Encoders,
     latest: Mapping[str, Version | None],
     own_keys: Mapping[str, Collection[str]] = {},
 ) -> None:
@@ -85,7 +88,7 @@ def check_resumable(
     for name, version in latest.items():
         if version is None or (trained := store.start(version.start)) is None:
             continue
-        if conflicts := _conflicts(name, trained, config, encoder, own_keys.get(name, ())):
+        if conflicts := _conflicts(name, trained, config, encoders, own_keys.get(name, ())):
             key, was, now = conflicts[0]
             hint = " A stage upsamples the one before it in the list." if key.endswith(".upsamples") else ""
             raise UsageError(
@@ -149,7 +152,7 @@ def check_changes_take_effect(before: Cascade, after: Cascade, finished: Mapping
 
 
 def _conflicts(
-    name: str, trained: Start, config: Cascade, encoder: Encoder | None, own_keys: Collection[str]
+    name: str, trained: Start, config: Cascade, encoders: Encoders, own_keys: Collection[str]
 ) -> list[tuple[str, Any, Any]]:
     """Returns the key, the old value and the new value of each change that the trained stage cannot take."""
     old, new = _flat_config(trained.config), _flat_config(config)
@@ -160,10 +163,13 @@ def _conflicts(
 
     if _input_of(trained.config, name) != _input_of(config, name):
         conflicts.append((f"stages.{name}.upsamples", _input_of(trained.config, name), _input_of(config, name)))
-    encoders = (trained.encoder, encoder)
-    if config.stage(name).may_use_text_encoder and len({e and e.revision for e in encoders}) > 1:
-        was, now = (e and (f"{e.source} at {e.revision[:8]}" if e.source else f"null, {e.dim} wide") for e in encoders)
-        conflicts.append(("text.encoder", was, now))
+    before, stage = trained.config.stage(name), config.stage(name)
+    both = (trained.encoders.of(before), encoders.of(stage))
+    if (before.may_use_text_encoder or stage.may_use_text_encoder) and len({e and e.revision for e in both}) > 1:
+        was, now = (e and (f"{e.source} at {e.revision[:8]}" if e.source else f"null, {e.dim} wide") for e in both)
+        conflicts.append(
+            (f"stages.{name}.text" if before.has_own_text or stage.has_own_text else "text.encoder", was, now)
+        )
     return conflicts
 
 
@@ -175,5 +181,5 @@ def _agree(key: str, was: Any, now: Any) -> bool:
 
 
 def _input_of(config: Cascade, name: str) -> str | None:
-    source = config.stage(name).upsamples
-    return source and f"a stage of {config.stage(source).image_size} px"
+    shape = config.input_shape(name)
+    return f"a stage of {describe_shape(shape)}" if shape else None

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 
 from orchestrator.startup.stored_run import worker_config_of
-from schemas.config.run import Config
+from schemas.config.run import Cascade, Config
 from schemas.errors import StoreError, UsageError
 from schemas.jobs import WorkerConfig
 from schemas.records.prepared import Dataset
-from schemas.records.run import Encoder, Start, Version
+from schemas.records.run import Encoders, Start, Version
 from workers.data.overlap import StageImages
 from workers.data.preparation.plan import DataPlan
 from workers.io.credentials import credential_variables
@@ -63,18 +64,33 @@ def _was_trained_on(store: RunStore, config: Config, name: str, dataset: Dataset
         return not set(_paths(before, name)).isdisjoint(_paths(dataset, name))
 
 
-def resolve_encoder_of(config: Config, previous: Start | None) -> Encoder | None:
+def resolve_encoders(config: Config, previous: Start | None) -> Encoders:
     if config.text is None:
-        return None
+        return Encoders(None)
     from workers.encoders.resolve import resolve_encoder
 
-    return resolve_encoder(config.text, previous.encoder if previous else None)
+    known = previous.encoders if previous else Encoders(None)
+    own = {
+        stage.name: resolve_encoder(stage.text, known.own.get(stage.name), f"stages.{stage.name}.text")
+        for stage in config.stages
+        if stage.text
+    }
+    if own and not any(stage.may_use_text_encoder and not stage.has_own_text for stage in config.stages):
+        return Encoders(next(iter(own.values())), own)
+    return Encoders(resolve_encoder(config.text, known.main), own)
 
 
-def open_data_plan(
-    config: Config, encoder: Encoder | None, previous: Start | None, limit: int | None = None
-) -> DataPlan:
+def model_paths(config: Cascade, encoders: Encoders) -> list[tuple[str, str]]:
+    """Returns the folders of the pretrained models that workers load, with their config keys."""
+    paths = [("text.encoder", encoder.source) for encoder in encoders.distinct()]
+    for stage in config.stages:
+        sections = {"model.pretrained": stage.model.pretrained_model, "autoencoder": stage.autoencoder}
+        paths += [(f"stages.{stage.name}.{key}", each.pretrained) for key, each in sections.items() if each]
+    return [(key, path) for key, path in paths if Path(path).is_absolute()]
+
+
+def open_data_plan(config: Config, encoders: Encoders, previous: Start | None, limit: int | None = None) -> DataPlan:
     # Preparation tasks on other machines need this machine's credentials.
     credentials = credential_variables(also=config.cluster.secrets)
     worker_config = WorkerConfig.of(config).model_copy(update={"credentials": credentials})
-    return DataPlan(config.cascade(), worker_config, encoder, previous, limit=limit)
+    return DataPlan(config.cascade(), worker_config, encoders, previous, limit=limit)

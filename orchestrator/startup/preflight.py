@@ -14,8 +14,15 @@ from orchestrator.scheduler import GroupShape, Pool
 from orchestrator.scheduler.throughput import Timing
 from orchestrator.startup import placement, provenance
 from orchestrator.startup.config_diff import MORE_STEPS, check_changes_take_effect, check_resumable, describe_changes
-from orchestrator.startup.data import epoch_offsets, open_data_plan, resolve_encoder_of, stages_with_other_data
+from orchestrator.startup.data import (
+    epoch_offsets,
+    model_paths,
+    open_data_plan,
+    resolve_encoders,
+    stages_with_other_data,
+)
 from orchestrator.startup.placement import Placement, RunPlan, scheduled_stages
+from orchestrator.startup.stored_run import completed_config
 from orchestrator.startup.user_code import CodeInfo, inspect_code, with_inherited_models
 from orchestrator.status.early_stopping import stored_early_stops
 from schemas.config.evaluation import TRAINING_SET, kind_of_score
@@ -59,12 +66,12 @@ class Preflight:
         RunStore.at(config.store, config.storage_options, retry_for=brief).check_usable()
         self.store = RunStore.at(config.store, config.storage_options, retry_for=config.retry_for)
         config = with_inherited_models(config, self.code, self.names, self.store)
-        config, self.kept_defaults = self.store.with_recorded_defaults(config)
+        config, self.kept_defaults = completed_config(config, self.store)
         self.config = config
         self.cascade = config.cascade()
         self.previous = self.store.latest_start()
-        self.encoder = resolve_encoder_of(config, self.previous)
-        self.data = open_data_plan(config, self.encoder, self.previous)
+        self.encoders = resolve_encoders(config, self.previous)
+        self.data = open_data_plan(config, self.encoders, self.previous)
         heads = {stage.name: self.store.stage(stage.name).head() for stage in config.stages}
         early_stops = stored_early_stops(self.store, self.cascade, {name: head.version for name, head in heads.items()})
         self.last_numbers: dict[str, int] = {}
@@ -72,11 +79,11 @@ class Preflight:
         for name, head in heads.items():
             stopped = any(stop.whole_run or stop.stage == name for stop in early_stops)
             self.last_numbers[name], self.latest[name] = self._resume_point(config.stage(name), head, stopped=stopped)
-        check_resumable(self.store, self.cascade, self.encoder, self.latest)
+        check_resumable(self.store, self.cascade, self.encoders, self.latest)
         self.early_stops = stored_early_stops(self.store, self.cascade, self.latest)
         for name in self.names:
             if (source := config.stage(name).init_from) and self.latest[name] is None:
-                InitialWeights(name, source, self.store).check(self.cascade, self.encoder)
+                InitialWeights(name, source, self.store).check(self.cascade, self.encoders)
 
     @functools.cached_property
     def _specs(self) -> list[StageSpec]:
@@ -98,7 +105,7 @@ class Preflight:
     def _code_info(self) -> CodeInfo:
         info = inspect_code(self._specs, self.names, self.previous)
         with_keys = {name: self.latest[name] for name, keys in info.fixed_keys.items() if keys}
-        check_resumable(self.store, self.cascade, self.encoder, with_keys, info.fixed_keys)
+        check_resumable(self.store, self.cascade, self.encoders, with_keys, info.fixed_keys)
         return info
 
     @property
@@ -122,7 +129,8 @@ class Preflight:
             backend=backend,
             device=device,
             config=self.cascade,
-            encoder=self.encoder,
+            encoder=self.encoders.main,
+            stage_encoders=dict(self.encoders.own),
             dataset=dataset,
             embedding_mode=self.previous.embedding_mode if self.previous else None,
             plans=plans,
@@ -205,8 +213,7 @@ class Preflight:
     def paths_for_workers(self, *, prepared: bool) -> list[tuple[str, str]]:
         """Returns the local files that workers will read, with their config keys."""
         paths = [] if prepared else [("data.path", path) for path in self.data.local_paths()]
-        if self.encoder:
-            paths.append(("text.encoder", self.encoder.source))
+        paths += model_paths(self.cascade, self.encoders)
         for name in self.names:
             if (source := self.config.stage(name).init_from) and source.path and self.latest[name] is None:
                 paths.append((f"stages.{name}.init_from", source.path))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from schemas.config.evaluation import TRAINING_LOSS, unknown_metric
 from schemas.config.run import Cascade, Config, DeviceChoice, DeviceKind
@@ -9,7 +10,7 @@ from schemas.config.stage import StageConfig
 from schemas.errors import UsageError
 from schemas.jobs import WorkerConfig
 from schemas.log import logger
-from schemas.records.run import Encoder, Start, Version
+from schemas.records.run import Start, Version
 from workers.store import RunStore
 from workers.store.run_store import INTERACTIVE_RETRY_SECONDS
 from workers.store.selection import CheckpointChoice, guide_for
@@ -36,14 +37,25 @@ def chosen_device(asked: DeviceChoice, config: Config | None) -> DeviceChoice:
     return "cpu" if asked == "auto" and config and config.device == "cpu" else asked
 
 
-def relocated_encoder(encoder: Encoder, config: Config | None) -> Encoder:
-    """Returns the encoder at the place that `config` names, since a moved run still records its old folder."""
-    if config and config.text and config.text.encoder not in (encoder.source, None):
+def completed_config(config: Config, store: RunStore) -> tuple[Config, dict[str, Any]]:
+    """Adds what the config's pretrained models and the stored run decide. Also returns the run's own defaults."""
+    if any(stage.model.pretrained_model or stage.autoencoder for stage in config.stages):
+        from orchestrator.startup.pretrained import with_pretrained_models
+
+        config = with_pretrained_models(config, store.trained_stages(config))
+    return store.with_recorded_defaults(config)
+
+
+def with_relocated_encoder(start: Start, config: Config | None) -> Start:
+    """Takes the run's encoder from the place that `config` names, since a moved run still records its old folder."""
+    encoder = start.encoder
+    is_shared = encoder not in start.stage_encoders.values()
+    if encoder and is_shared and config and config.text and config.text.encoder not in (encoder.source, None):
         from workers.encoders.resolve import resolve_encoder
 
         if (found := resolve_encoder(config.text)).revision == encoder.revision:
-            return encoder.model_copy(update={"source": found.source})
-    return encoder
+            return start.model_copy(update={"encoder": encoder.model_copy(update={"source": found.source})})
+    return start
 
 
 def trained_stages(store: RunStore, start: Start, asked: Sequence[str] = ()) -> list[str]:

@@ -279,7 +279,7 @@ def _stalled(evidence: Evidence) -> str | None:
 def _ignoring_captions(evidence: Evidence) -> str | None:
     """Upsamplers are exempt from this verdict, because their input already shows the subject."""
     gap = find_score(evidence.scores, "caption_gap")
-    if evidence.stage.upsamples or gap is None or gap.value is None or gap.error is None:
+    if evidence.stage.is_upsampler or gap is None or gap.value is None or gap.error is None:
         return None
     if gap.value > max(3 * gap.error, _MIN_CAPTION_GAP) or gap.value + 2 * gap.error > _CLEAR_CAPTION_GAP:
         return None

@@ -37,6 +37,8 @@ class StageScore(Figure):
 
     def behind(self) -> str:
         """Describes the examples on which the score was measured."""
+        if self.network and self.reference_count is None:
+            return f"{self.count:,} samples for captions of {self.data}, {self.network}"
         if self.network:
             return f"{self.count:,} samples against {self.reference_count:,} of {self.data}, {self.network}"
         return f"{self.count:,} {'images' if self.name.startswith('psnr') else 'examples'} of {self.data}"

@@ -31,6 +31,7 @@ from schemas.config.fields import (
     Size,
     one_or_many,
 )
+from schemas.config.shapes import Fit
 from schemas.text_files import codec_of
 
 Layout = Literal["auto", "images", "sidecar", "imagefolder", "table", "kohya", "coco", "parquet", "webdataset"]
@@ -157,6 +158,7 @@ class StageData(_Mixture, _Partial):
 
 class DataConfig(_Mixture):
     channels: Literal[1, 3] = 3
+    fit: Fit = "crop"
     prepared: RecordedPath | None = None
     cache: str | None = None
     cache_size: Size | Literal["auto"] = "auto"

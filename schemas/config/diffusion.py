@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 TIMESTEPS = 1000
 MAX_SAMPLING_STEPS = 500  # near TIMESTEPS, the solvers would visit a timestep twice
 
-Sampler = Literal["dpm++", "dpm++sde", "ddim", "ddpm"]
+Sampler = Literal["dpm++", "dpm++sde", "ddim", "ddpm", "pipeline"]  # the last is a pretrained pipeline's scheduler
 NoiseLevel = Annotated[Natural, Field(lt=TIMESTEPS)]
 
 # A flow's shift is 1 at this size, and grows with the root of the size.
@@ -58,10 +58,10 @@ class DiffusionConfig(Section):
         defaults: dict[str, Any] = {"objective": objective}
         if objective == "flow":
             defaults["density"] = "logit_normal"
-            if stage.upsamples:  # its input settles all that a shift would give more time to
-                defaults |= {"residual_scale": 0.3, "max_noise_level": 100}
+            if stage.is_upsampler:  # its input settles all that a shift would give more time to
+                defaults |= {"residual_scale": 0 if stage.autoencoder else 0.3, "max_noise_level": 100}
             else:
-                defaults["shift"] = round(max(stage.image_size / _UNSHIFTED_SIZE, 1) ** 0.5, 2)
+                defaults["shift"] = round(max(stage.side / stage.latent_factor / _UNSHIFTED_SIZE, 1) ** 0.5, 2)
             if backbone:
                 defaults["prediction"] = backbone.flow_prediction
         return self.unless_given(**defaults)
@@ -108,10 +108,14 @@ class SamplingConfig(Section):
 
     def resolved(self, stage: "StageConfig") -> Self:
         """Returns the section with the defaults that suit the stage, whose `diffusion` must be resolved already."""
+        if self.sampler == "pipeline" and not (stage.model.stock_pipeline or stage.awaits_its_pipeline):
+            raise KeyProblem("sampling.sampler", "`pipeline` is for a pretrained pipeline of diffusers. Use dpm++.")
+        if stage.autoencoder and self.thresholding and "thresholding" in self.model_fields_set:
+            raise KeyProblem("sampling.thresholding", "is for pixels, and latents have no limits. Remove it.")
         if stage.diffusion.objective != "flow":
-            return self
+            return self.unless_given(thresholding=False) if stage.autoencoder else self
         flow = self.unless_given(steps=16, guidance_interval=(50, 650), thresholding=False)
-        if stage.upsamples:
+        if stage.is_upsampler:
             return flow.unless_given(sampler="dpm++sde", steps=12, guidance=1.0, noise_level=20)
         return flow.unless_given(guidance=3.5)
 

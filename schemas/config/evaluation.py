@@ -10,11 +10,12 @@ from schemas.errors import suggest
 
 # Each kind is a job of its own, so that a failure of one loses nothing of the other.
 ScoreKind = Literal["validation", "quality"]
-QualityMetric = Literal["fid", "kid"]
+QualityMetric = Literal["fid", "kid", "clip_score"]
 
 TRAINING_SET = "train"
 INCEPTION = "inception"
 CASCADE_PREFIX = "cascade_"
+CLIP_SCORE = "clip_score"
 
 # The checkpoints of any stage can be ranked by these scores. A custom stage adds its `goals`.
 RANKED: dict[str, ScoreKind] = {
@@ -23,7 +24,7 @@ RANKED: dict[str, ScoreKind] = {
     "psnr": "validation",
     **{prefix + name: "quality" for prefix in ("", CASCADE_PREFIX) for name in get_args(QualityMetric)},
 }
-HIGHER_IS_BETTER = {"caption_gap", "psnr"}
+HIGHER_IS_BETTER = {"caption_gap", "psnr", CLIP_SCORE, CASCADE_PREFIX + CLIP_SCORE}
 TRAINING_LOSS = "loss"
 
 

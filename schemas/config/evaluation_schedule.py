@@ -48,7 +48,7 @@ def evaluation_schedules(config: Cascade, name: str, steps_per_job: Fraction) ->
         return {}
     stage = config.stage(name)
     examples = steps_per_job * min(stage.batch_size, _MAX_COUNTED_BATCH_SIZE)
-    training = _PASSES_PER_TRAINING_EXAMPLE * examples * _pixels(stage.crop_size or stage.image_size)
+    training = _PASSES_PER_TRAINING_EXAMPLE * examples * _pixels(stage.crop_size or stage.side)
     free_rounds = min(_FREE_ROUNDS, _FREE_TRAINING_EXAMPLES // (steps_per_job * stage.batch_size))
     schedules = {}
     for kind, every in settings.intervals().items():
@@ -65,9 +65,9 @@ def evaluation_schedules(config: Cascade, name: str, steps_per_job: Fraction) ->
 def preview_in_examples(config: Cascade, name: str) -> float:
     """Returns how many of the stage's training examples cost as much as its part of a preview."""
     stage, preview = config.stage(name), config.preview
-    images = preview.count + (preview.real_images if stage.upsamples else 0) if preview else 0
-    work = images * _sampling_passes(config, stage) * _pixels(stage.image_size)
-    return work / (_PASSES_PER_TRAINING_EXAMPLE * _pixels(stage.crop_size or stage.image_size))
+    images = preview.count + (preview.real_images if stage.is_upsampler else 0) if preview else 0
+    work = images * _sampling_passes(config, stage) * _pixels(stage.side)
+    return work / (_PASSES_PER_TRAINING_EXAMPLE * _pixels(stage.crop_size or stage.side))
 
 
 def _pixels(size: int) -> int:
@@ -76,16 +76,16 @@ def _pixels(size: int) -> int:
 
 def _sampling_passes(config: Cascade, stage: StageConfig) -> int:
     """Counts guidance as if it applied in every step."""
-    is_guided = config.text is not None and stage.sampling.guidance != 1
+    is_guided = config.text_of(stage.name) is not None and stage.sampling.guidance != 1
     return stage.sampling.steps * (1 + is_guided + (stage.sampling.autoguidance != 1))
 
 
 def _validation_work(config: Cascade, stage: StageConfig, settings: EvaluationConfig) -> Fraction:
     """Counts the loss on crops, with the right and a wrong caption, and an upsampler's two samples of whole images."""
-    whole = _pixels(stage.image_size)
-    loss = (2 if config.text else 1) * _pixels(stage.crop_size or stage.image_size)
+    whole = _pixels(stage.side)
+    loss = (2 if config.text_of(stage.name) else 1) * _pixels(stage.crop_size or stage.side)
     work = settings.validation_examples * (loss + _PASSES_PER_LOAD * whole)
-    if stage.upsamples:
+    if stage.is_upsampler:
         work += settings.psnr_images * 2 * _sampling_passes(config, stage) * whole
     sets = stage.dataset.validation if stage.dataset else config.sources_of(stage.name).validation
     return max(len(sets), 1) * work
@@ -95,4 +95,4 @@ def _quality_work(config: Cascade, stage: StageConfig, settings: EvaluationConfi
     """Counts the samples of the stage and of its cascade. An earlier stage is smaller but wider, so it counts alike."""
     chains = [[stage], config.chain(stage.name)] if config.ends_cascade(stage.name) else [[stage]]
     passes = sum(_PASSES_PER_LOAD + sum(_sampling_passes(config, each) for each in chain) for chain in chains)
-    return settings.samples * Fraction(passes * _pixels(stage.image_size) + len(chains) * _FEATURE_NETWORK_WORK)
+    return settings.samples * Fraction(passes * _pixels(stage.side) + len(chains) * _FEATURE_NETWORK_WORK)

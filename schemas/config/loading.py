@@ -71,16 +71,22 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
             stage.init_from.path = locate(stage.init_from.path, folder)
         for plugin in stage.plugins().values():
             plugin.target = _located_target(plugin.target, folder)
-    if config.text and config.text.encoder:
-        # A name that is no folder is taken for a model on the Hub.
-        encoder = locate(config.text.encoder, folder)
-        if Path(encoder).is_dir():
-            config.text.encoder = encoder
+        for section in filter(None, [stage.model.pretrained_model, stage.autoencoder]):
+            section.pretrained = locate_model(section.pretrained, folder)
+    for text in filter(None, [config.text, *(stage.text for stage in config.stages)]):
+        if text.encoder and (encoder := locate_model(text.encoder, folder)) != text.encoder:
+            text.encoder = encoder
     if config.evaluation and config.evaluation.network != INCEPTION:
         network = locate(config.evaluation.network, folder)
         if os.path.exists(network):  # noqa: PTH110 (pathlib raises on a long name)
             config.evaluation.network = network
     return config
+
+
+def locate_model(name: str, folder: Path) -> str:
+    """Returns the path of a folder. A name that is no folder is taken for a model on the Hub."""
+    path = locate(name, folder)
+    return path if os.path.isdir(path) else name  # noqa: PTH112 (pathlib raises on a long name)
 
 
 def stores_named_in(folder: Path) -> set[str]:

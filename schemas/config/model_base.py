@@ -3,19 +3,20 @@
 These answers need no torch, because commands such as `status` check a config without building its models.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from schemas.config.fields import KeyProblem, Section
 
 if TYPE_CHECKING:
     from schemas.config.diffusion import DiffusionConfig
+    from schemas.config.pretrained import Pipeline, PretrainedConfig
     from schemas.config.stage import StageConfig
 
 
 @dataclass(frozen=True)
 class ExampleSpec:
-    """The shape of one example of a stage."""
+    """The shape of one example of a stage. With aspect buckets, it is that of a square one."""
 
     channels: int
     height: int
@@ -24,6 +25,16 @@ class ExampleSpec:
     """The height and width of an upsampler's input."""
     text: tuple[int, int] | None
     """The number of tokens in a caption's embedding, and their width."""
+    latents: tuple[int, int] | None = None
+    """The number of channels in the stage's latents, and how many times as wide as those an image is."""
+
+    @property
+    def denoised(self) -> "ExampleSpec":
+        """The shape of what the network denoises: the latents, or else the image itself."""
+        if self.latents is None:
+            return self
+        channels, factor = self.latents
+        return replace(self, channels=channels, height=self.height // factor, width=self.width // factor, latents=None)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -55,6 +66,21 @@ class ModelConfig(Section):
         return None
 
     @property
+    def pretrained_model(self) -> "PretrainedConfig | None":
+        """The section that names the pretrained pipeline from which the network starts, if there is one."""
+        return None
+
+    @property
+    def stock_pipeline(self) -> "Pipeline | None":
+        """The pipeline of diffusers' own by whose conventions the stage trains and samples, if there is one."""
+        return None
+
+    @property
+    def size_multiple(self) -> int | None:
+        """The height and width of the network's input must be multiples of this. It is None if that is not known."""
+        return None
+
+    @property
     def takes_images(self) -> bool:
         """Whether the items of a user's dataset are images with captions, from which we make the batches."""
         return True
@@ -66,7 +92,7 @@ class ModelConfig(Section):
 
     def resolved(self, stage: "StageConfig") -> Self:
         """Returns the section with its presets filled in. Raises `KeyProblem` if it does not suit the stage."""
-        if stage.crop_size and stage.upsamples is None:
+        if stage.crop_size and not stage.is_upsampler:
             raise KeyProblem(
                 "crop_size", "is for upsamplers; a base stage must see whole images. Remove it, or set `upsamples`."
             )

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Discriminator, Field, SerializeAsAny, Tag,
 from schemas.config.code import Options, Plugin, as_plugin
 from schemas.config.fields import KeyProblem, Section
 from schemas.config.model_base import BackboneConfig, ExampleSpec, ModelConfig
+from schemas.config.pretrained import Pipeline, PretrainedConfig
 from schemas.config.transformer import TransformerConfig
 from schemas.config.unet import UNetConfig
 from schemas.errors import suggest
@@ -54,6 +55,13 @@ class AdapterModel(ModelConfig):
                 if source := _DERIVED_ARGUMENTS.get(name):
                     raise KeyProblem(f"{section}.{name}", f"follows from {source}. Set it there, and remove it here.")
         return self
+
+    def resolved(self, stage: "StageConfig") -> Self:
+        if not isinstance(stage.image_size, int):
+            raise KeyProblem("image_size", f"must be one number, as {self.library} draws only squares.")
+        if stage.scale:
+            raise KeyProblem("scale", f"is not possible, as {self.library} needs the stage before. Add that one.")
+        return super().resolved(stage)
 
     def warnings(self, stage: "StageConfig") -> list[str]:
         keys = [f"diffusion.{key}" for key in stage.diffusion.model_dump(exclude_defaults=True)]
@@ -127,7 +135,15 @@ class CustomModel(Plugin, ModelConfig):
 
     @property
     def backbone(self) -> BackboneConfig | None:
-        return self.inherited.model if self.inherited else None
+        return self.inherited.model.backbone if self.inherited else None
+
+    @property
+    def pretrained_model(self) -> PretrainedConfig | None:
+        return self.inherited.model.pretrained_model if self.inherited else None
+
+    @property
+    def stock_pipeline(self) -> Pipeline | None:
+        return self.inherited.model.stock_pipeline if self.inherited else None
 
     @property
     def takes_images(self) -> bool:
@@ -161,7 +177,14 @@ class CustomModel(Plugin, ModelConfig):
 
 
 # To add a backbone, list its `BackboneConfig` here.
-_SECTIONS: list[type[ModelConfig]] = [TransformerConfig, UNetConfig, CustomModel, ImagenModel, DenoisingModel]
+_SECTIONS: list[type[ModelConfig]] = [
+    TransformerConfig,
+    UNetConfig,
+    PretrainedConfig,
+    CustomModel,
+    ImagenModel,
+    DenoisingModel,
+]
 MODELS = {section.model_fields["kind"].default: section for section in _SECTIONS}
 
 # To add a value of `diffusion.objective`, name its `Objective` here.
@@ -171,7 +194,8 @@ OBJECTIVES = {"ddpm": "workers.diffusion.ddpm:DDPM", "flow": "workers.diffusion.
 def kind_of(model: Any, default: str = DEFAULT_KIND) -> str:
     """Returns the kind of a `model` section in any form in which a user may write it."""
     if isinstance(model, dict):
-        return str(model.get("kind", "custom" if "target" in model else default))
+        implied = "custom" if "target" in model else "pretrained" if "pretrained" in model else default
+        return str(model.get("kind", implied))
     if isinstance(model, Section):
         return str(getattr(model, "kind", default))
     return "custom" if callable(model) or (isinstance(model, str) and ":" in model) else default

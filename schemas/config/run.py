@@ -1,6 +1,8 @@
 """Defines the config of a run, and the checks that involve several stages."""
 
 import graphlib
+import math
+from fractions import Fraction
 from typing import Any, Literal, Self
 
 from pydantic import Field, ModelWrapValidatorHandler, model_validator
@@ -9,6 +11,7 @@ from schemas.config.cluster import ClusterConfig
 from schemas.config.data import UNRECORDED_KEYS, DataConfig, StageSources, stage_sources
 from schemas.config.evaluation import (
     CASCADE_PREFIX,
+    CLIP_SCORE,
     TRAINING_LOSS,
     EvaluationConfig,
     Interval,
@@ -16,35 +19,15 @@ from schemas.config.evaluation import (
     metric_name,
     unknown_metric,
 )
-from schemas.config.fields import Count, KeyProblem, Natural, RecordedPath, Seconds, Section, Share, Size
+from schemas.config.fields import Count, KeyProblem, Natural, Seconds, Section
 from schemas.config.models import family_of, kind_of
+from schemas.config.shapes import Framing, Shape, aspect_buckets, describe_shape, scaled
 from schemas.config.stage import ALTERNATIVES, StageConfig
+from schemas.config.text import StageText, TextConfig
 from schemas.errors import UsageError, suggest
 
 DeviceKind = Literal["cuda", "mps", "cpu"]
 DeviceChoice = Literal["auto", "cuda", "mps", "cpu"]
-
-
-class TextConfig(Section):
-    """The settings for turning captions into embeddings."""
-
-    encoder: RecordedPath | None = "google-t5/t5-small"
-    """A T5 model's name on the Hugging Face Hub, or its folder. It is `null` if the data bring embeddings."""
-    dim: Count | None = None
-    max_tokens: Count = 77
-    lowercase: bool = True
-    max_unknown: Share = 0.04
-    embeddings: Literal["auto", "cached", "computed"] = "auto"
-    """`auto` caches the embeddings if they fit `budget`. A run keeps what it has chosen."""
-    budget: Size = 32 * 10**9
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.encoder is None and self.dim is None:
-            raise KeyProblem("encoder", "is null, which needs `text.dim`. For no captions, write `text: null`.")
-        if self.encoder and self.dim:
-            raise KeyProblem("dim", "is for `encoder: null`; an encoder knows its width. Remove one of them.")
-        return self
 
 
 class PreviewConfig(Section):
@@ -93,7 +76,7 @@ class Cascade(Section):
             raw["stages"] = [_with_defaults(stage, defaults) for stage in raw["stages"]]
             for number, stage in enumerate(raw["stages"]):
                 if isinstance(stage, dict) and (family := family_of(stage.get("model"))):
-                    if "upsamples" not in stage:
+                    if "upsamples" not in stage and not stage.get("scale"):
                         stage["upsamples"] = last_of_family.get(family)
                         filled_in.append(number)
                     last_of_family[family] = stage["name"] if isinstance(stage.get("name"), str) else None
@@ -114,13 +97,19 @@ class Cascade(Section):
                 raise KeyProblem("stages", f"two stages are named '{stage.name}'. Give each its own name.")
             if stage.upsamples is not None:
                 _check_source(stage, earlier)
-            elif stage.degradations:
+            elif stage.degradations and not stage.scale and not stage.awaits_its_pipeline:
                 problem = "is for upsamplers, whose inputs it changes. Move it to one."
                 raise KeyProblem(f"stages.{stage.name}.degradations", problem)
             if not stage.dataset and any(source.path is None for source in self.sources_of(stage.name).training):
                 raise KeyProblem("data.path", "is missing. Add it.")
-            if self.text is None:
+            if self.text is None and stage.text:
+                raise KeyProblem(f"stages.{stage.name}.text", "cannot be used with `text: null`. Remove one of them.")
+            if self.text_of(stage.name) is None:
                 stage.model.check_without_text(f"stages.{stage.name}.model")
+            if stage.autoencoder and self.data.channels != 3:
+                raise KeyProblem(f"stages.{stage.name}.autoencoder", "needs colour images. Set `data.channels: 3`.")
+            if self.data.fit == "buckets":
+                _check_takes_buckets(stage)
             earlier[stage.name] = stage
         _check_order(self.stages)
         _check_needs({stage.name: stage for stage in self.stages})
@@ -161,9 +150,9 @@ class Cascade(Section):
             return f"is not measured. Add {name.removeprefix(CASCADE_PREFIX)} to `evaluation.metrics`"
         if name.startswith(CASCADE_PREFIX) and not self.ends_cascade(stage.name):
             return "belongs to the last upsampler. Move it there"
-        if name == "psnr" and not (stage.upsamples and self.evaluation.psnr_images):
+        if name == "psnr" and not ((stage.is_upsampler or stage.awaits_its_pipeline) and self.evaluation.psnr_images):
             return "is for upsamplers, with `evaluation.psnr_images` above 0. Move it to one"
-        if name == "caption_gap" and self.text is None:
+        if name.removeprefix(CASCADE_PREFIX) in ("caption_gap", CLIP_SCORE) and self.text_of(stage.name) is None:
             return "is not measured with `text: null`. Remove that"
         return None
 
@@ -173,6 +162,12 @@ class Cascade(Section):
         if self.text is None and any(source.embeddings for source in sources):
             problem = "cannot be used with `text: null`. Write `text: {encoder: null, dim: N}`."
             raise KeyProblem("data.embeddings", problem)
+        own = next((stage for stage in self.stages if stage.text), None)
+        if own and (any(source.embeddings for source in sources) or (self.text and self.text.encoder is None)):
+            problem = "has an encoder of its own, which cannot use the data's embeddings. Give the data captions."
+            raise KeyProblem(f"stages.{own.name}.text", problem)
+        if self.evaluation and CLIP_SCORE in self.evaluation.metrics and not (self.text and self.text.encoder):
+            raise KeyProblem("evaluation.metrics", f"{CLIP_SCORE} needs captions, and this run has none. Remove it.")
         if self.text and self.text.encoder is None and not all(source.embeddings for source in sources):
             raise KeyProblem("text.encoder", "is null, so every source needs `data.embeddings`. Set one of them.")
         if self.text and self.text.encoder is None and self.preview and self.preview.prompts:
@@ -192,6 +187,41 @@ class Cascade(Section):
     def takes_prompts(self) -> bool:
         """Whether sampling accepts prompts. A custom stage may read them without the encoder."""
         return self.text is not None or any(stage.model.runs_user_code for stage in self.stages)
+
+    def text_of(self, name: str) -> TextConfig | StageText | None:
+        stage = self.stage(name)
+        return stage.text if stage.has_own_text else self.text
+
+    def input_shape(self, name: str) -> Shape | None:
+        """Returns the shape of what a stage enlarges, or None if it is no upsampler."""
+        stage = self.stage(name)
+        if stage.scale:
+            return scaled(stage.shape, Fraction(1, stage.scale))
+        return self.stage(stage.upsamples).shape if stage.upsamples else None
+
+    def scale_of(self, name: str) -> Fraction:
+        """Returns how many times as wide as its input a stage's images are. It is 1 for a base stage."""
+        shape = self.input_shape(name)
+        return Fraction(self.stage(name).shape[0], shape[0]) if shape else Fraction(1)
+
+    def size_multiple(self, stages: list[StageConfig], at: Shape) -> int:
+        """Returns the step between the sizes that all these stages can draw, in pixels of the shape `at`."""
+        steps = [Fraction(stage.size_multiple * at[0], stage.shape[0]) for stage in stages]
+        steps += [Fraction(at[0], shape[0]) for stage in stages if (shape := self.input_shape(stage.name))]
+        return math.lcm(*(step.numerator for step in steps))
+
+    def framing(self, name: str) -> Framing:
+        """Returns the shapes of a stage's images. The buckets of a cascade are those of its smallest, scaled up."""
+        stage, first = self.stage(name), self.chain(name)[0]
+        if self.data.fit != "buckets":
+            return Framing((stage.shape,), pads=self.data.fit == "pad")
+        smallest = self.input_shape(first.name) or first.shape
+        cascade = [other for other in self.stages if self.chain(other.name)[0] is first]
+        buckets = aspect_buckets(smallest[0], self.size_multiple(cascade, smallest))
+        return buckets.scaled(Fraction(stage.shape[0], smallest[0]))
+
+    def input_framing(self, name: str) -> Framing | None:
+        return self.framing(name).scaled(1 / self.scale_of(name)) if self.stage(name).is_upsampler else None
 
     def sources_of(self, stage: str) -> StageSources:
         return stage_sources(self.data, self.stage(stage).data)
@@ -244,16 +274,35 @@ def _check_source(stage: StageConfig, earlier: dict[str, StageConfig]) -> None:
     if source is None:
         remedy = suggest(stage.upsamples or "", earlier) if earlier else "Remove it from the first stage."
         raise KeyProblem(f"stages.{stage.name}.upsamples", f"'{stage.upsamples}' is not an earlier stage. {remedy}")
+    if stage.awaits_its_pipeline or source.awaits_its_pipeline:
+        return
     if not source.image_size:
         raise KeyProblem(f"stages.{source.name}.image_size", f"is missing, and '{stage.name}' upsamples it. Add it.")
     if stage.diffusion.redraw_share and (stage.model.library or source.model.library):
         raise KeyProblem(f"stages.{stage.name}.diffusion.redraw_share", "is for the built-in model. Set it to 0.")
-    if stage.image_size <= source.image_size:
+    is_special = source.autoencoder or source.model.stock_pipeline or source.has_own_text or stage.has_own_text
+    if stage.diffusion.redraw_share and is_special:
+        problem = f"needs '{source.name}' to be a built-in model in pixels, and both to share `text`. Set it to 0."
+        raise KeyProblem(f"stages.{stage.name}.diffusion.redraw_share", problem)
+    theirs = f"the {describe_shape(source.shape)} of '{source.name}', which it upsamples"
+    if stage.side <= source.side:
         raise KeyProblem(
             f"stages.{stage.name}.image_size",
-            f"{stage.image_size} is not larger than the {source.image_size} px of '{source.name}', which it "
-            "upsamples. List the stages from small to large, or set `upsamples: null` to make it a base stage.",
+            f"{stage.image_size} is not larger than {theirs}. List the stages from small to large, or set "
+            "`upsamples: null` to make it a base stage.",
         )
+    if stage.shape[0] * source.shape[1] != stage.shape[1] * source.shape[0]:
+        problem = f"has other proportions than {theirs}. Multiply the height and the width by the same factor."
+        raise KeyProblem(f"stages.{stage.name}.image_size", problem)
+
+
+def _check_takes_buckets(stage: StageConfig) -> None:
+    if not isinstance(stage.image_size, int):
+        problem = "must be one number with `data.fit: buckets`: the side of a square with the buckets' area."
+        raise KeyProblem(f"stages.{stage.name}.image_size", problem)
+    if stage.model.library or (stage.dataset and stage.has_image_batches):
+        why = f"{stage.model.library} draws only squares" if stage.model.library else "a `dataset` is not sorted"
+        raise KeyProblem("data.fit", f"stage '{stage.name}' cannot train on buckets, as {why}. Use `pad` or `crop`.")
 
 
 def _check_order(stages: list[StageConfig]) -> None:

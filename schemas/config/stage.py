@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, field_validator, model_serializer, model_validator
 
 from schemas.config.code import DatasetConfig, Plugin, target_shorthand
 from schemas.config.curriculum import Curriculum
@@ -26,6 +26,9 @@ from schemas.config.fields import (
     one_or_many,
 )
 from schemas.config.models import Model
+from schemas.config.pretrained import LORA_LR, SMALL_MODEL_LORA_LR, AutoencoderConfig, Lora
+from schemas.config.shapes import ImageSize, Shape
+from schemas.config.text import StageText
 from schemas.config.transformer import TransformerConfig
 
 # A stage gives one key of each pair.
@@ -114,15 +117,21 @@ class StageConfig(Section):
     """The settings of one model of the cascade, and of its training."""
 
     name: str
-    image_size: Natural = 0
-    """It is 0 for a stage without images."""
+    image_size: ImageSize = 0
+    """The side of a square, or a height and a width. It is 0 for a stage without images."""
     upsamples: str | None = None
+    scale: Annotated[Count, Field(ge=2)] | None = None
+    """The factor of an upsampler that has no stage before it."""
     crop_size: Count | None = None
     degradations: Degradations | None = None
     data: StageData | None = None
     dataset: Annotated[DatasetConfig | None, target_shorthand] = None
     curriculum: Curriculum = []
     model: Model = TransformerConfig()
+    lora: Lora = None
+    autoencoder: AutoencoderConfig | None = None
+    text: StageText | None = None
+    """If it is left out, the stage has the run's encoder. With `null`, it has none."""
     callbacks: list[Annotated[Plugin, target_shorthand]] = []
     needs: dict[str, Literal["ema", "raw"]] = {}
     """The other stages that this one uses frozen, and which of their weights it gets."""
@@ -155,6 +164,10 @@ class StageConfig(Section):
     sampling: SamplingConfig = SamplingConfig()
     keep: KeepConfig = KeepConfig()
     early_stopping: EarlyStopping | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_shared_text(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key != "text" or self.has_own_text}
 
     @field_validator("init_from", mode="before")
     @classmethod
@@ -204,33 +217,104 @@ class StageConfig(Section):
             self.keep = self.keep.model_copy(update={"best": self.early_stopping.metric})
         if self.dataset and self.data:
             raise KeyProblem("data", "cannot be combined with `dataset`, which replaces it. Remove one of them.")
-        if not self.image_size and (self.has_image_batches or self.upsamples):
+        if not self.image_size and (self.has_image_batches or self.is_upsampler) and not self.awaits_its_pipeline:
             other = "" if self.dataset or self.model.takes_images else ", or give the stage a `dataset` of its own"
             raise KeyProblem("image_size", f"is missing, or 0. Add it{other}.")
         if self.init_from and self.init_from.path is None and self.init_from.stage in (None, self.name):
             raise KeyProblem("init_from", "names nothing. Give a `path`, or another `stage` of this run.")
-        if self.crop_size and self.crop_size > self.image_size:
-            raise KeyProblem("crop_size", f"{self.crop_size} is above image_size ({self.image_size}). Lower it.")
+        self._check_sizes()
+        if self.lora and not (self.model.pretrained_model or self.model.runs_user_code or self.init_from):
+            raise KeyProblem("lora", "would freeze an untrained network. Set `model.pretrained` or `init_from`.")
+        if self.autoencoder and self.model.library:
+            raise KeyProblem("autoencoder", f"is not possible, as {self.model.library} draws pixels. Remove it.")
         self._fill_in_defaults()
         self.model_fields_set.intersection_update(given)  # what was filled in here is a default
         return self
+
+    def _check_sizes(self) -> None:
+        if self.crop_size and self.image_size and self.crop_size > min(self.shape):
+            raise KeyProblem("crop_size", f"{self.crop_size} is above image_size ({self.image_size}). Lower it.")
+        if self.scale and self.upsamples:
+            raise KeyProblem("scale", f"follows from '{self.upsamples}', which the stage upsamples. Remove it.")
+        if self.scale and any(side % self.scale for side in self.shape):
+            raise KeyProblem("image_size", f"{self.image_size} is no multiple of `scale` ({self.scale}). Change one.")
+        self.check_size_is_multiple(1, "its autoencoder needs")
+
+    def check_size_is_multiple(self, network_multiple: int, reason: str, remedy: str = "") -> None:
+        """Raises `KeyProblem` unless the network's input has sides that are multiples of `network_multiple`."""
+        unit = network_multiple * self.latent_factor
+        for key, size in [*(("image_size", side) for side in self.shape), ("crop_size", self.crop_size or 0)]:
+            if size % unit:
+                near = " or ".join(str(n) for n in (size // unit * unit, (size // unit + 1) * unit) if n)
+                raise KeyProblem(key, f"{size} is not a multiple of {unit}, which {reason}. Use {near}{remedy}.")
 
     def _fill_in_defaults(self) -> None:
         """Each section's defaults follow from those before it."""
         self.model = self.model.resolved(self)
         self.diffusion = self.diffusion.resolved(self)
         self.sampling = self.sampling.resolved(self)
-        if backbone := self.model.backbone:
+        if self.lora:
+            stock = self.model.stock_pipeline
+            is_small = stock.family == "unconditional" if stock else self.model.backbone is not None
+            self.optimizer = self.optimizer.unless_given(lr=SMALL_MODEL_LORA_LR if is_small else LORA_LR)
+        elif backbone := self.model.backbone:
             self.optimizer = self.optimizer.unless_given(kind=backbone.default_optimizer)
             if lr := backbone.default_lr(self.optimizer.kind):
-                self.optimizer = self.optimizer.unless_given(lr=lr)
-        self.optimizer.check_min_lr("optimizer.min_lr")
+                is_own_export = self.model.pretrained_model and not self.model.stock_pipeline
+                self.optimizer = self.optimizer.unless_given(lr=lr / 10 if is_own_export else lr)
+        if not self.awaits_its_pipeline:
+            self.optimizer.check_min_lr("optimizer.min_lr")
         if self.sampling.autoguidance != 1:
             self.keep = self.keep.with_defaults(guide=True)
 
     @property
+    def shape(self) -> Shape:
+        return (self.image_size, self.image_size) if isinstance(self.image_size, int) else self.image_size
+
+    @property
+    def side(self) -> int:
+        """The side of a square with the area of the stage's images."""
+        return round(math.sqrt(math.prod(self.shape)))
+
+    @property
+    def is_upsampler(self) -> bool:
+        return bool(self.upsamples or self.scale)
+
+    @property
+    def latent_factor(self) -> int:
+        return self.autoencoder.latents.factor if self.autoencoder and self.autoencoder.latents else 1
+
+    @property
+    def size_multiple(self) -> int:
+        """The stage can draw any image whose sides are multiples of this. For a custom model, that is a guess."""
+        multiple = (self.model.backbone or self.model).size_multiple
+        return multiple * self.latent_factor if multiple else math.lcm(math.gcd(8, *self.shape), self.latent_factor)
+
+    @property
+    def awaits_its_pipeline(self) -> bool:
+        """Whether keys such as `image_size` are still to come from a pretrained pipeline, which has not been read."""
+        return bool((model := self.model.pretrained_model) and model.pipeline is None)
+
+    @property
+    def has_own_text(self) -> bool:
+        return "text" in self.model_fields_set
+
+    @property
     def has_if_pipeline(self) -> bool:
-        return self.model.backbone is not None and self.model.backbone.suits_if_pipeline(self.diffusion)
+        """Whether it is a built-in stage that diffusers' IF pipelines can run, by whose conventions it then works."""
+        backbone = self.model.backbone
+        return backbone is not None and not self.autoencoder and backbone.suits_if_pipeline(self.diffusion)
+
+    @property
+    def knows_the_empty_prompt(self) -> bool:
+        """Whether it has been trained without captions too, which classifier-free guidance needs."""
+        return bool(self.diffusion.caption_dropout or self.model.stock_pipeline)
+
+    @property
+    def aligns_corners(self) -> bool:
+        """Whether an upsampler's input is enlarged as in an IF pipeline."""
+        stock = self.model.stock_pipeline
+        return self.has_if_pipeline or bool(stock and stock.family == "if-upscaler")
 
     @property
     def has_image_batches(self) -> bool:
@@ -239,7 +323,7 @@ class StageConfig(Section):
 
     @property
     def may_use_text_encoder(self) -> bool:
-        return self.has_image_batches and self.model.reads_text
+        return self.has_image_batches and self.model.reads_text and not (self.has_own_text and self.text is None)
 
     @property
     def loss_may_rise(self) -> bool:

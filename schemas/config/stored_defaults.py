@@ -25,7 +25,11 @@ VALUES_BEFORE_A_KEY_EXISTED: dict[str, Any] = {
     "data.caption_lines": "alternatives",
     "data.split_by": "path",
     "data.value_range": None,
+    "data.fit": "crop",
     "text.max_unknown": 1.0,
+    "stages.scale": None,
+    "stages.lora": None,
+    "stages.autoencoder": None,
     "stages.diffusion.objective": "ddpm",
     "stages.diffusion.density": "uniform",
     "stages.diffusion.shift": 1.0,
@@ -49,7 +53,7 @@ _INHERITED_ALTHOUGH_AUTO = ("preview.every", "evaluation.every")
 _SECTIONS_THAT_FOLLOW_THE_MODEL = (".optimizer.", ".diffusion.", ".sampling.")
 
 # These choose a model, and the rest of its section follows from them.
-_MODEL_CHOICES = ("preset", "dims", "target")
+_MODEL_CHOICES = ("preset", "dims", "target", "pretrained")
 
 
 def migrate_start(record: dict[str, Any]) -> dict[str, Any]:

@@ -61,9 +61,10 @@ class TransformerConfig(BackboneConfig):
     def resolved(self, stage: "StageConfig") -> Self:
         """Fills in every key, so that a stored run never depends on what a preset means."""
         given = self.model_dump(include=set(_SHAPE_KEYS), exclude_unset=True)
-        preset = (_UPSAMPLER_PRESETS if stage.upsamples else _PRESETS)[self.preset]
+        preset = (_UPSAMPLER_PRESETS if stage.is_upsampler else _PRESETS)[self.preset]
         patch_size = preset.min_patch_size
-        while patch_size < _MAX_PATCH_SIZE and patch_size * preset.grid < (stage.crop_size or stage.image_size):
+        side = (stage.crop_size or stage.side) // stage.latent_factor
+        while patch_size < _MAX_PATCH_SIZE and patch_size * preset.grid < side:
             patch_size *= 2
         width = given.get("width", preset.width)
         values = {
@@ -85,12 +86,16 @@ class TransformerConfig(BackboneConfig):
             problem = f"{self.width} cannot be divided into heads of {self.head_dim}. Use a multiple of that."
             raise KeyProblem("model.width", problem)
 
+    @property
+    def size_multiple(self) -> int:
+        return 1  # it pads its input to whole patches
+
     def default_lr(self, optimizer: str) -> float:
         return float(f"{_RATES_AT_WIDTH_64[optimizer] * min(64 / self.width, 1):.2g}")
 
     def warnings(self, stage: "StageConfig") -> list[str]:
         # A stage that trains on crops still samples whole images.
-        if (tokens := (stage.image_size // self.patch_size) ** 2) <= _MAX_TOKENS:
+        if (tokens := (stage.side // stage.latent_factor // self.patch_size) ** 2) <= _MAX_TOKENS:
             return []
         return [f"Stage '{stage.name}' has {tokens:,} patches an image, which is very slow. Raise `model.patch_size`."]
 

@@ -35,10 +35,15 @@ class UNetConfig(BackboneConfig):
     dropout: ShareBelowOne = 0.0
 
     def resolved(self, stage: "StageConfig") -> Self:
-        shape = super().resolved(stage)._with_preset(stage.image_size)
-        shape._check_halving("image_size", stage.image_size)
-        shape._check_halving("crop_size", stage.crop_size or 0)
+        shape = super().resolved(stage)._with_preset(stage.side // stage.latent_factor)
+        halvings = len(shape.dims) - 1
+        reason = f"a UNet with dims {shape.dims} needs to halve it {halvings} {'time' if halvings == 1 else 'times'}"
+        stage.check_size_is_multiple(shape.size_multiple, reason, ", or fewer levels in `model.dims`")
         return shape
+
+    @property
+    def size_multiple(self) -> int:
+        return 1 << (len(self.dims) - 1)
 
     def _with_preset(self, image_size: int) -> Self:
         """Fills in every key, so that a stored run never depends on what a preset means."""
@@ -76,17 +81,6 @@ class UNetConfig(BackboneConfig):
         if any(dim % 4 for dim in self.dims):
             raise KeyProblem("model.dims", f"{self.dims} cannot be normalised in groups. Use multiples of 4.")
 
-    def _check_halving(self, key: str, size: int) -> None:
-        halvings = len(self.dims) - 1
-        unit = 2**halvings
-        if size % unit:
-            near = " or ".join(str(n) for n in (size // unit * unit, (size // unit + 1) * unit) if n)
-            raise KeyProblem(
-                key,
-                f"{size} cannot be halved {halvings} {'time' if halvings == 1 else 'times'}, as a UNet with dims "
-                f"{self.dims} needs. Use a multiple of {unit} ({near}), or fewer levels in `model.dims`.",
-            )
-
     def check_without_text(self, key: str) -> None:
         if not self.self_attention:
             problem = "is false, which leaves nothing to attend to with `text: null`. Set it to true."
@@ -95,7 +89,7 @@ class UNetConfig(BackboneConfig):
     def warnings(self, stage: "StageConfig") -> list[str]:
         # A stage that trains on crops still samples whole images.
         level = next((level for level, attends in enumerate(self.attention) if attends), len(self.dims) - 1)
-        if not self.self_attention or (size := stage.image_size >> level) <= _MAX_ATTENTION_PX:
+        if not self.self_attention or (size := stage.side // stage.latent_factor >> level) <= _MAX_ATTENTION_PX:
             return []
         gigabytes = 2 * (self.dims[level] // self._head_dim) * size**4 / 1e9
         remedy = "Turn it off there in `model.attention`" if self.attention[level] else "Add levels to `model.dims`"
@@ -117,7 +111,7 @@ class UNetConfig(BackboneConfig):
     def network_arguments(self, example: ExampleSpec) -> dict[str, Any]:
         """Returns the arguments of diffusers' `UNet2DConditionModel`, in the form that its IF pipelines use."""
         arguments = {
-            "sample_size": example.height,
+            "sample_size": example.height if example.height == example.width else [example.height, example.width],
             "in_channels": example.channels * (2 if example.low_resolution else 1),
             "out_channels": example.channels,
             "block_out_channels": self.dims,

@@ -1,11 +1,12 @@
 """Defines the manifest of an export, which lists its files and how their weights were trained."""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import ValidationError
 
 from schemas.config.run import Cascade
+from schemas.config.shapes import Shape
 from schemas.records.run import Encoder, Record
 
 MANIFEST_FILE = ".cascade-export.json"
@@ -45,10 +46,23 @@ class ExportedFile(Record):
     conventions: Conventions
 
 
+class ExportedStage(Record):
+    """What it takes to sample an exported stage, or to start from it."""
+
+    keys: dict[str, Any]
+    """Its stage keys. They have a `model` only if the weights need that section to be built."""
+    channels: int
+    shape: Shape
+    input_shape: Shape | None
+    encoder: Encoder | None
+    step: int
+
+
 class Manifest(Record):
     """The exported files, by their paths relative to the manifest's folder."""
 
     files: dict[str, ExportedFile] = {}
+    stages: dict[str, ExportedStage] = {}
 
     @classmethod
     def read(cls, folder: Path) -> Self:

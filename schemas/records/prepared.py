@@ -63,21 +63,37 @@ class Piece(Record):
     last: str
     """`first` and `last` bound the names of its files, so that a later preparation can find pixels to reuse."""
     index: Shard
-    images: dict[int, list[CellShard]]
-    wanted_from: dict[int, int]
-    """At each size, an image whose shorter side is below this value has an empty cell."""
+    images: dict[str, list[CellShard]]
+    """The keys are names of framings."""
+    wanted_from: dict[str, int]
+    """In each framing, an image whose shorter side is below this value has an empty cell."""
+    latents: dict[str, list[CellShard]] = {}
     own_embeddings: list[CellShard] = []
     skipped: Shard | None = None
     test_contents: list[int] = []
     """Each image in a test split is recorded by a hash of its pixels."""
     text: TextTable | None = None
     """The table leaves out the captions that are in `Dataset.common_text`."""
+    more_text: list[TextTable] = []
+    """The tables of further encoders."""
+
+    @property
+    def text_tables(self) -> list[TextTable]:
+        return [table for table in (self.text, *self.more_text) if table]
 
     def shards(self) -> Iterator[Shard]:
         yield from filter(None, [self.index, self.skipped, *self.own_embeddings])
-        yield from (shard for shards in self.images.values() for shard in shards)
-        if self.text:
-            yield from self.text.shards()
+        yield from (shard for shards in (*self.images.values(), *self.latents.values()) for shard in shards)
+        yield from (shard for table in self.text_tables for shard in table.shards())
+
+
+class LatentShards(Record):
+    """The latents of one piece's images, in the same order."""
+
+    cells: list[CellShard]
+
+    def shards(self) -> Iterator[Shard]:
+        return iter(self.cells)
 
 
 class Pieces(Record):
@@ -121,7 +137,9 @@ class Part(Summary):
 
     pieces: Shard
     contents: dict[str, Hex]
-    """There is one digest of the captions, and one of the pixels at each size."""
+    """There is one digest of the captions, and one of the pixels in each framing."""
+    buckets: dict[str, Shard] = {}
+    """For each framing with aspect buckets, a table has the number of every example's bucket."""
 
 
 class Selection(Record):
@@ -134,6 +152,8 @@ class Selection(Record):
     too_small: int
     copies: int = 0
     """This many examples are left out of training because the same image is held out."""
+    cut: int = 0
+    """This many examples lose more than a quarter of their area to the crop."""
 
 
 class Dataset(Record):
@@ -148,7 +168,7 @@ class Dataset(Record):
     embedding_bytes: int = 0
     """The caption embeddings take this many bytes, or would if they were cached."""
     common_text: list[TextTable] = []
-    """These tables hold the empty caption and the captions that many pieces share."""
+    """These tables hold the empty caption and the captions that many pieces share, for each encoder."""
     captions: int
     truncated_captions: int
     example_captions: list[str]
@@ -164,7 +184,7 @@ class Dataset(Record):
         held_out = [selections for sets in self.held_out.values() for selections in sets.values()]
         yield from {chosen.mask for selections in [*self.training.values(), *held_out] for chosen in selections}
         yield from (shard for table in self.common_text for shard in table.shards())
-        yield from (part.pieces for part in self.parts)
+        yield from (shard for part in self.parts for shard in (part.pieces, *part.buckets.values()))
         yield from self.example_embeddings
 
     def has_examples_of(self, other: "Dataset", stage: str) -> bool:

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Container, Mapping
 from fractions import Fraction
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
@@ -13,7 +13,7 @@ from schemas.config.evaluation import ScoreKind
 from schemas.config.evaluation_schedule import Schedule, evaluation_schedules
 from schemas.config.model_base import ExampleSpec
 from schemas.config.run import Cascade, DeviceKind
-from schemas.config.stage import local_batch_size
+from schemas.config.stage import StageConfig, local_batch_size
 from schemas.config.stored_defaults import without_newer_keys
 
 STORE_FORMAT = 2
@@ -66,6 +66,8 @@ class Encoder(Record):
     dim: int
     max_tokens: int
     lowercase: bool = True
+    pipeline_folder: str | None = None
+    """It is set if the encoder is part of a diffusers pipeline, and is relative to `source`."""
 
     @property
     def identity(self) -> list[str | int]:
@@ -73,12 +75,31 @@ class Encoder(Record):
         return [self.revision, self.max_tokens] if self.lowercase else [self.revision, self.max_tokens, "cased"]
 
 
+class Encoders(NamedTuple):
+    """The text encoders of a run."""
+
+    main: Encoder | None
+    """The run's encoder or, if no stage uses that, the first of the stages' own."""
+    own: Mapping[str, Encoder] = {}
+    """The encoders that stages name under their own `text`."""
+
+    def of(self, stage: StageConfig) -> Encoder | None:
+        return self.own.get(stage.name) if stage.has_own_text else self.main
+
+    def distinct(self) -> list[Encoder]:
+        """Returns one of each that gives other embeddings, beginning with the main one."""
+        by_identity: dict[str, Encoder] = {}
+        for encoder in filter(None, [self.main, *self.own.values()]):
+            by_identity.setdefault(digest(encoder.identity), encoder)
+        return list(by_identity.values())
+
+
 def example_spec(config: Cascade, name: str, encoder: Encoder | None) -> ExampleSpec:
     stage = config.stage(name)
-    size = config.stage(stage.upsamples).image_size if stage.upsamples else None
-    low_resolution = (size, size) if size else None
+    latents = stage.autoencoder and stage.autoencoder.latents
     text = (encoder.max_tokens, encoder.dim) if encoder else None
-    return ExampleSpec(config.data.channels, stage.image_size, stage.image_size, low_resolution, text)
+    latent_shape = (latents.channels, latents.factor) if latents else None
+    return ExampleSpec(config.data.channels, *stage.shape, config.input_shape(name), text, latent_shape)
 
 
 class StagePlan(Record):
@@ -123,6 +144,7 @@ class Start(Record):
     device: DeviceKind
     config: Cascade
     encoder: Encoder | None
+    stage_encoders: dict[str, Encoder] = {}
     dataset: Hex
     """It is `NO_DATASET` if no stage reads prepared data, or if the start only imported weights."""
     embedding_mode: EmbeddingMode | None = "cached"
@@ -152,6 +174,19 @@ class Start(Record):
         """The rounds in which each stage is evaluated. They are written with the record, and follow from the rest."""
         names = (stage.name for stage in self.config.stages if stage.name in self.plans)
         return {name: evaluation_schedules(self.config, name, self.plans[name].steps_per_job) for name in names}
+
+    @classmethod
+    def without_data(cls, config: Cascade, encoders: Encoders) -> "Start":
+        """Returns a record that is never stored, for building a config's models outside a run."""
+        plans = {stage.name: StagePlan(steps=1, steps_per_job=1, devices=1, threads=1) for stage in config.stages}
+        text: dict[str, Any] = {"encoder": encoders.main, "stage_encoders": encoders.own}
+        return cls(
+            time=0, host="", pid=0, backend="", device="cpu", config=config, dataset=NO_DATASET, plans=plans, **text
+        )
+
+    @property
+    def encoders(self) -> Encoders:
+        return Encoders(self.encoder, self.stage_encoders)
 
     def rounds_before(self, name: str) -> int:
         return rounds_before(self.config, self.plans, name)
@@ -269,6 +304,8 @@ class Version(Position):
     number: int
     nonce: Hex
     parent: VersionId | None
+    frozen_in: VersionId | None = None
+    """The earlier checkpoint whose `weights` hold the frozen parameters that this one leaves out."""
     start: int
     recipe: str
     from_step: int
@@ -301,7 +338,8 @@ class Version(Position):
         position = [self.step, self.cursor, self.ema_updates, self.skipped_steps, self.nonfinite_streak, self.scaler]
         files = {name: file.sha256 for name, file in self.files.items()}
         parent = self.parent and [self.parent.number, self.parent.nonce]
-        return digest([self.number, self.nonce, parent, position, self.micro_batch_size, files])
+        frozen_in = [self.frozen_in.number, self.frozen_in.nonce] if self.frozen_in else []
+        return digest([self.number, self.nonce, parent, position, self.micro_batch_size, files, *frozen_in])
 
     def sealed(self) -> "Version":
         return self.model_copy(update={"seal": self._expected_seal()})

@@ -15,7 +15,7 @@ from PIL import Image
 
 from orchestrator.api.demo import set_up
 from schemas.config.loading import load_config
-from schemas.config.run import TextConfig
+from schemas.config.text import TextConfig
 from schemas.errors import UsageError
 from tests.support import REPOSITORY, cascade, changed, stored_scores, train, write_config
 from workers.encoders.resolve import resolve_encoder

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from orchestrator import UsageError, load
+from orchestrator.api.models import StoredModels
 from orchestrator.api.sample import SampleOptions, draw_samples, save_samples
 from tests.support import base_only, borrowing_environment, changed, tensors, train
 from workers.store import RunStore
@@ -48,7 +49,7 @@ def test_the_stock_pipelines_give_our_images(evaluated, trained, config, tmp_pat
             assert load(store).export(tmp_path / name, format="diffusers") == [
                 tmp_path / name / s for s in ("base", "sr")
             ]
-        samples = draw_samples(RunStore.at(store), [PROMPT] * (name != "grey"), SampleOptions())
+        samples = draw_samples(StoredModels(RunStore.at(store)), [PROMPT] * (name != "grey"), SampleOptions())
         (ours[name],) = samples.batches
         save_samples(replace(samples, batches=[ours[name]]), tmp_path / name / "ours")
         seeds = json.loads((tmp_path / name / "ours/metadata.jsonl").read_text())["noise_seeds"]

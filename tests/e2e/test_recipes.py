@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from orchestrator import UsageError, load
+from orchestrator.api.models import StoredModels
 from orchestrator.api.sample import SampleOptions, draw_samples
 from tests.e2e.test_pipelines import PROMPT, SCRIPT, card_code
 from tests.support import (
@@ -79,7 +80,7 @@ def test_each_export_gives_our_images_without_this_package(runs, tmp_path, monke
     for name, config in runs.items():
         load(config).export(tmp_path / name, format="diffusers")
         prompts = [PROMPT] if config["text"] else []
-        (ours[name],) = draw_samples(RunStore.at(config["store"]), prompts, SampleOptions()).batches
+        (ours[name],) = draw_samples(StoredModels(RunStore.at(config["store"])), prompts, SampleOptions()).batches
         codes[str(tmp_path / name)] = card_code(tmp_path / name, "sr", [s.seeds[0] for s in ours[name].values()])
     python = borrowing_environment(tmp_path / "environment") / "python"
     done = subprocess.run([python, "-I", "-c", SCRIPT], input=json.dumps(codes), capture_output=True, text=True)
@@ -178,7 +179,8 @@ def test_no_token_of_given_embeddings_is_taken_for_padding(runs):
     text = open_text_encoder(store.latest_start().encoder, torch.device("cpu")).encode(["a red square red dot"])
     changed_at_the_end = torch.cat([text[:, :-1], -text[:, -1:]], 1)
     first, second = (
-        next(draw_samples(store, [], SampleOptions(embeddings=t.numpy())).batches) for t in (text, changed_at_the_end)
+        next(draw_samples(StoredModels(store), [], SampleOptions(embeddings=t.numpy())).batches)
+        for t in (text, changed_at_the_end)
     )
     assert not torch.equal(first["base"].images, second["base"].images)
 

@@ -57,6 +57,7 @@ def checkpoint_metadata(
     data_seconds: float = 0,
     workers: list[WorkerInfo],
     needs: Mapping[str, NeededWeights] | None = None,
+    frozen_in: VersionId | None = None,
 ) -> Version:
     """Returns the record of a checkpoint that is about to be uploaded. One without any step is an import."""
     plan = start.plans[stage]
@@ -76,12 +77,15 @@ def checkpoint_metadata(
         spared = [*spared, identity]
         if start.config.evaluation:
             last_due["validation"] = identity
+        if start.config.evaluation and start.config.stage(stage).model.pretrained_model:
+            last_due |= dict.fromkeys(start.config.evaluation.intervals(), identity)
     return Version(
         **position.model_dump(),
         **identity.model_dump(),
         kind="train" if metrics else "import",
         stage=stage,
         parent=parent.id if parent else None,
+        frozen_in=frozen_in,
         start=start.number,
         recipe=start.recipe(stage),
         from_step=position.step - len(metrics),

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -28,6 +28,8 @@ class SavedState:
     read: Callable[[str], Items]
     is_own_shard: bool = False
     """Whether `read` gives only this rank's rows of a sharded tensor. Otherwise every tensor is whole."""
+    frozen: "SavedState | None" = None
+    """The checkpoint whose `weights` hold the frozen parameters that this one leaves out."""
 
     @classmethod
     def in_memory(
@@ -56,7 +58,16 @@ class SavedState:
                 items = read_files(paths) if paths else ()
                 yield from items if has_own_files else group.broadcast_each(items)
 
-        return cls(group, version, version.blobs, read, has_own_files)
+        return cls(group, version, version.blobs, read, has_own_files).with_frozen(store, version, sharded=sharded)
+
+    def with_frozen(self, store: StageStore, version: Version, *, sharded: bool) -> "SavedState":
+        if version.frozen_in is None:
+            return self
+        with _damage_on_all_ranks(self.group):
+            holder = store.frozen_holder(version) if self.group.is_main else None
+        holder = self.group.broadcast_object(holder)
+        assert holder is not None
+        return replace(self, frozen=self.in_store(store, holder, self.group, sharded=sharded))
 
     @torch.no_grad()
     def copy_into(self, target: Tensor, value: Tensor) -> bool:

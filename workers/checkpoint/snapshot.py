@@ -170,7 +170,15 @@ def blob_contents(snapshot: Snapshot, rank: int = 0) -> dict[str, BlobContents]:
 
 def read_tensors(store: StageStore, version: Version, blob: str) -> Tensors:
     with store.blob_files(version, blob) as paths:
-        return Tensors.load(*paths)
+        tensors = Tensors.load(*paths)
+    return tensors if blob == "optimizer" else with_frozen(store, version, tensors)
+
+
+def with_frozen(store: StageStore, version: Version, weights: Tensors) -> Tensors:
+    """Adds to a checkpoint's weights or EMA the frozen parameters that an earlier checkpoint holds for it."""
+    if (holder := store.frozen_holder(version)) is None:
+        return weights
+    return Tensors.of((read_tensors(store, holder, "weights").values() | weights.values()).items())
 
 
 def read_snapshot(store: StageStore, version: Version, blobs: Iterable[str]) -> Snapshot:

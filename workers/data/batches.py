@@ -1,15 +1,19 @@
 """Defines the batch of images and text that a stage receives, and collates examples into it."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from schemas.config.model_base import ExampleSpec
+from schemas.config.shapes import Shape
+from schemas.config.stage import StageConfig
 from schemas.records.run import Encoder
 from workers.data.pixels import Pixels
 from workers.encoders.padding import TextMask
@@ -32,16 +36,27 @@ def example_seed(key: Sequence[int | str], position: int) -> int:
     return derive(*key, position, "example")
 
 
-def crop_corner(seed: int, whole: Sequence[int], size: int, stride: int) -> tuple[int, int]:
-    """Returns the top and the left of an example's square crop, in an image whose height and width are `whole`."""
-    top = derive(seed, "top") % ((whole[0] - size) // stride + 1)
-    left = derive(seed, "left") % ((whole[1] - size) // stride + 1)
-    return stride * top, stride * left
+@dataclass(frozen=True)
+class Crops:
+    """Says where an upsampler's examples are cropped. The loader and the stage both cut by it."""
 
+    shape: Shape
+    whole: Shape
+    stride: int
 
-def crop_stride(whole: Sequence[int], low: Sequence[int] | None, *, as_if_pipeline: bool) -> int:
-    """Crops begin where a pixel of the input does, as a whole image does. An IF pipeline's input has no such places."""
-    return 1 if low is None or as_if_pipeline or whole[0] % low[0] else whole[0] // low[0]
+    @classmethod
+    def of(cls, stage: StageConfig, whole: Sequence[int], low: Sequence[int] | None) -> "Crops":
+        """Crops begin where a pixel of the input does, as a whole image does. An IF pipeline's has no such places."""
+        assert stage.crop_size is not None
+        stride = 1 if low is None or stage.aligns_corners or whole[0] % low[0] else whole[0] // low[0]
+        shape = (min(stage.crop_size, whole[0]), min(stage.crop_size, whole[1]))  # a bucket may be narrower
+        return cls(shape, (whole[0], whole[1]), math.lcm(stride, stage.latent_factor))
+
+    def corner(self, seed: int) -> tuple[int, int]:
+        """Returns the top and the left of an example's crop."""
+        top = derive(seed, "top") % ((self.whole[0] - self.shape[0]) // self.stride + 1)
+        left = derive(seed, "left") % ((self.whole[1] - self.shape[1]) // self.stride + 1)
+        return self.stride * top, self.stride * left
 
 
 @dataclass(frozen=True)
@@ -64,6 +79,8 @@ class Batch:
     """The whole images' height and width, if `pixels` holds only their crops. A custom stage gets whole images."""
     caption_mask: Tensor | None = None
     """Which tokens the captions fill, `[B, tokens]`, if the run has a backbone that asks."""
+    latents: Tensor | None = None
+    """The cached means and then standard deviations of the whole images' latents, `[B, 2 * C, h, w]`."""
 
     @classmethod
     def blank(cls, example: ExampleSpec) -> "Batch":
@@ -72,6 +89,11 @@ class Batch:
         low = pixels.new_zeros(1, *example.low_resolution, example.channels) if example.low_resolution else None
         text = torch.zeros(1, *example.text) if example.text else None
         return cls(range(1), [0], pixels, low, text, [""], [{}])
+
+    @property
+    def size(self) -> Shape:
+        """The height and width of the whole images."""
+        return self.cropped_from or (self.pixels.shape[1], self.pixels.shape[2])
 
     @functools.cached_property
     def images(self) -> Tensor:
@@ -84,13 +106,20 @@ class Batch:
         return None if self.low_pixels is None else to_unit_range(self.low_pixels)
 
     def _map_tensors(self, move: Callable[[Tensor], Tensor]) -> "Batch":
-        low, text, mask = (None if t is None else move(t) for t in (self.low_pixels, self.text, self.caption_mask))
-        return replace(self, pixels=move(self.pixels), low_pixels=low, text=text, caption_mask=mask)
+        names = ("pixels", "low_pixels", "text", "caption_mask", "latents")
+        moved: dict[str, Any] = {name: move(t) for name in names if (t := getattr(self, name)) is not None}
+        return replace(self, **moved)
 
     def part(self, indices: slice) -> "Batch":
         """Returns a slice of the batch, whose captions must already be encoded."""
         lists = {name: getattr(self, name)[indices] for name in ("positions", "seeds", "captions", "columns")}
         return replace(self._map_tensors(lambda tensor: tensor[indices]), **lists)
+
+    def repeated(self, size: int) -> "Batch":
+        """Returns a batch of `size` that repeats these examples, whose captions must already be encoded."""
+        rows = [row % len(self.seeds) for row in range(size)]
+        lists: Any = {name: [getattr(self, name)[row] for row in rows] for name in ("seeds", "captions", "columns")}
+        return replace(self._map_tensors(lambda tensor: tensor[rows]), positions=range(size), **lists)
 
     def pinned_for(self, device: torch.device) -> "Batch":
         if device.type != "cuda":
@@ -131,6 +160,7 @@ class BatchItem(NamedTuple):
     caption: str
     text: bytes | str | None  # an embedding, a caption to encode, or None for zeros
     columns: Mapping[str, Any]
+    latents: NDArray[np.float16] | None = None
 
 
 def collate(
@@ -142,6 +172,7 @@ def collate(
 ) -> Batch:
     captions = [item.caption for item in items]
     lows = [item.low_resolution for item in items if item.low_resolution is not None]
+    latents = [item.latents for item in items if item.latents is not None]
     to_encode = {index: item.text for index, item in enumerate(items) if isinstance(item.text, str)}
     return Batch(
         positions=positions,
@@ -153,6 +184,7 @@ def collate(
         columns=[item.columns for item in items],
         to_encode=to_encode,
         caption_mask=text_mask.of_captions(captions) if text_mask else None,
+        latents=torch.from_numpy(np.stack(latents)) if latents else None,
     )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections.abc import Iterable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from schemas.errors import UsageError, suggest
 from schemas.jobs import StageSpec
 from schemas.records.run import Encoder, digest
 from workers.data.batches import Batch, Encode
+from workers.data.preparation.keys import encoder_key
 from workers.data.prepared_data import PreparedData
 from workers.data.streams import ExampleStream
 from workers.data.user_dataset import DatasetStream, open_dataset
@@ -38,9 +40,12 @@ class EvalSet:
     readers: Executor | None = None
 
     def batch(self, positions: range) -> Any:
-        """Returns the examples at these positions, encoded and in host memory."""
+        """Returns the examples at these positions, which must be of one shape, encoded and in host memory."""
         batch = self.stream.batch(positions, self.readers)
         return batch.encoded(self.encode).to(HOST) if isinstance(batch, Batch) else batch
+
+    def of_one_shape(self, chunks: Iterable[range]) -> list[range]:
+        return [part for chunk in chunks for part in self.stream.of_one_shape(chunk)]
 
     @functools.cached_property
     def identity(self) -> str:
@@ -49,8 +54,8 @@ class EvalSet:
             return self.source
         contents = hashlib.sha256(str(self.count).encode())
         positions = range(min(self.count, _MAX_HASHED_EXAMPLES))
-        for first in positions[::_READ_BATCH_SIZE]:
-            chunk = positions[first : first + _READ_BATCH_SIZE]
+        chunks = (positions[first : first + _READ_BATCH_SIZE] for first in positions[::_READ_BATCH_SIZE])
+        for chunk in self.of_one_shape(chunks):
             contents.update(self.stream.batch(chunk, self.readers).pixels.numpy().tobytes())
             contents.update(digest(list(map(self.stream.label, chunk))).encode())
         return contents.hexdigest()
@@ -62,7 +67,7 @@ class EvalSet:
         shape = (1, self.encoder.max_tokens, self.encoder.dim)
         if not self.encoder.source:
             return torch.zeros(shape)
-        if cached := self.data and self.data.common_embedding(""):
+        if cached := self.data and self.data.common_embedding("", encoder_key(self.encoder)):
             return torch.frombuffer(bytearray(cached), dtype=torch.float16).view(shape).float()
         return self.encode([""]).half().float().cpu()
 
@@ -76,10 +81,10 @@ def prepared_eval_set(
         raise UsageError(f"Stage '{stage}' has no set '{name}'. {suggest(name, sets)}")
     stream = ExampleStream(data, spec, fixed_set=name)
     parts = [(chosen.mask.sha256, dataset.parts[chosen.part].contents) for chosen in sets[name]]
-    size = str(spec.config.image_size)
+    size = spec.start.config.framing(stage).name
     source = digest([[(mask, part["captions"], part[size]) for mask, part in parts], stream.weights])
     count = sum(chosen.count for chosen in sets[name])
-    return EvalSet(name, stream, count, source, spec.start.encoder, encode, data, readers)
+    return EvalSet(name, stream, count, source, spec.encoder, encode, data, readers)
 
 
 def user_eval_set(spec: StageSpec, name: str, encode: Encode) -> EvalSet:
@@ -90,4 +95,4 @@ def user_eval_set(spec: StageSpec, name: str, encode: Encode) -> EvalSet:
     options = config.dataset.options | config.dataset.validation.get(name, {})
     source = digest([config.dataset.target.rpartition(":")[2], options, len(dataset), config.image_size])
     stream = DatasetStream(dataset, spec, fixed=True)
-    return EvalSet(name, stream, len(dataset), source, spec.start.encoder, encode)
+    return EvalSet(name, stream, len(dataset), source, spec.encoder, encode)

@@ -1,4 +1,4 @@
-"""Decodes image files to upright 8-bit sRGB, hashes their pixels, and crops them."""
+"""Decodes image files to upright 8-bit sRGB, hashes their pixels, and fits them to a stage's size."""
 
 import contextlib
 import functools
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from schemas.config.data import Source, ValueRange
+from schemas.config.shapes import Framing, Shape
 from schemas.errors import UsageError
 from workers.data.limits import MAX_PIXELS, UnusableExample
 
@@ -22,6 +23,7 @@ from workers.data.limits import MAX_PIXELS, UnusableExample
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM")
 
 _GRID = 64
+_MAX_PADDED_SIDE = 8192
 _MAX_COLOURS_OF_A_DRAWING = 64
 
 
@@ -175,12 +177,34 @@ def _content_hash(image: Image.Image) -> int:
     return int.from_bytes(hashlib.sha256(b"%d %d " % image.size + data).digest()[:8]) >> 1
 
 
-def square(image: Image.Image, size: int) -> Image.Image:
-    """Crops the central square and resizes it."""
-    side = min(image.size)
-    left, top = (image.width - side) / 2, (image.height - side) / 2
+def cropped(image: Image.Image, shape: Shape) -> Image.Image:
+    """Crops the largest central part that has the proportions of `shape`, and resizes it."""
+    rows, columns = shape
+    width, height = min(image.width, image.height * columns / rows), min(image.height, image.width * rows / columns)
+    left, top = (image.width - width) / 2, (image.height - height) / 2
+    box = (left, top, min(left + width, image.width), min(top + height, image.height))
     # As in Pillow's `thumbnail`: whole pixels are averaged first, down to no less than twice the size.
-    return image.resize((size, size), Image.Resampling.BICUBIC, (left, top, left + side, top + side), reducing_gap=2)
+    return image.resize((columns, rows), Image.Resampling.BICUBIC, box, reducing_gap=2)
+
+
+def framed(image: Image.Image, framing: Framing, background: tuple[int, int, int]) -> Image.Image:
+    """Returns the image as a stage gets it."""
+    shape = framing.shape_of(*image.size)
+    return cropped(_padded(image, shape, background) if framing.pads else image, shape)
+
+
+def _padded(image: Image.Image, shape: Shape, background: tuple[int, int, int]) -> Image.Image:
+    """Pads before resizing, so that the picture lies in exactly the same place at every stage's size."""
+    if max(image.size) > _MAX_PADDED_SIDE:  # a panorama's padding would take gigabytes
+        image = image.reduce(-(-max(image.size) // _MAX_PADDED_SIDE))
+    rows, columns = shape
+    width, height = (
+        max(image.width, -(-image.height * columns // rows)),
+        max(image.height, -(-image.width * rows // columns)),
+    )
+    canvas = Image.new("RGB", (width, height), background).convert(image.mode)
+    canvas.paste(image, ((width - image.width) // 2, (height - image.height) // 2))
+    return canvas
 
 
 _SIXTEEN_BIT_WHITE = 65535

@@ -64,7 +64,10 @@ class Loader:
             self._prefetched[step] = self._prefetched.get(step) or self._source.submit(step)
 
     def step(self, step_at: Callable[[int], MicroBatches]) -> list[Any]:
-        """Returns the current step's batches. `step_at(n)` describes the step that lies `n` steps ahead."""
+        """Returns the current step's batches. `step_at(n)` describes the step that lies `n` steps ahead.
+
+        A micro-batch with images of several shapes comes as several batches.
+        """
         began = time.monotonic()
         wanted = list(map(step_at, range(self._source.steps_ahead + 1)))
         for stale in self._prefetched.keys() - set(wanted):
@@ -98,7 +101,8 @@ class PreparedBatchSource:
         self._readers = ThreadPoolExecutor(READ_CONCURRENCY) if slow else None
 
     def _load(self, stream: ExampleStream, step: MicroBatches) -> list[Any]:
-        return [stream.batch(positions, self._readers).pinned_for(self._device) for positions in step.positions]
+        parts = (part for positions in step.positions for part in stream.of_one_shape(positions))
+        return [stream.batch(part, self._readers).pinned_for(self._device) for part in parts]
 
     def load(self, step: MicroBatches) -> list[Any]:
         return self._load(self._stream_of(step.phase), step)

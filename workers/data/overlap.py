@@ -28,7 +28,7 @@ class StageImages:
         """Returns whether a substantial share of the smaller set is also in the larger one."""
         if not (sizes := self._sizes & other._sizes):
             return True  # without a common size, nothing can be compared or refused
-        size = min(sizes)
+        size = min(sizes, key=lambda name: (len(name), name))
         if self._shards(size) & other._shards(size):  # a shard is named by its contents
             return True
         ours = list(self._fingerprints(size))
@@ -38,10 +38,10 @@ class StageImages:
         if_contained = len(ours) * len(theirs) / max(self._count, other._count)
         return shared >= _MIN_SHARE * if_contained
 
-    def _shards(self, size: int) -> set[str]:
+    def _shards(self, size: str) -> set[str]:
         return {shard.sha256 for piece in self._pieces for shard in piece.images[size] if shard.rows > 1}
 
-    def _fingerprints(self, size: int) -> Iterator[tuple[str, str]]:
+    def _fingerprints(self, size: str) -> Iterator[tuple[str, str]]:
         """Yields each image's pixel hash, which survives a move, and file stamp, which survives a new background."""
         count = 0
         for number in permutation(len(self._pieces), "overlap", self._count):

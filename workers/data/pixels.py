@@ -9,8 +9,11 @@ import math
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from PIL import Image
 
-MAX_RAW_SIZE = 128
+from schemas.config.shapes import Shape
+
+MAX_RAW_SIZE = 128  # the side of a square with the most pixels that are stored raw
 _BAND_ROWS = 128
 # It is followed by each band's length in 32 bits, and then the bands. An image from store format 1 is one bare band.
 _BANDS_MARK = b"BAND"
@@ -20,9 +23,13 @@ Window = tuple[slice, slice]  # the rows and the columns of a part of an image
 WHOLE: Window = (slice(None), slice(None))
 
 
+def as_pixels(image: Image.Image) -> Pixels:
+    return np.asarray(image).reshape(image.height, image.width, -1)
+
+
 def encode_pixels(pixels: Pixels) -> bytes:
     """Compresses a large image's differences from green and from the row above: as small as PNG, and much faster."""
-    if len(pixels) <= MAX_RAW_SIZE:
+    if math.prod(pixels.shape[:2]) <= MAX_RAW_SIZE**2:
         return pixels.tobytes()
     planes = pixels.transpose(2, 0, 1).copy()
     if len(planes) == 3:
@@ -34,18 +41,19 @@ def encode_pixels(pixels: Pixels) -> bytes:
     return b"".join([_BANDS_MARK, np.array(list(map(len, bands)), "<u4").tobytes(), *bands])
 
 
-def decode_pixels(data: bytes | memoryview, size: int, channels: int, window: Window = WHOLE) -> Pixels:
+def decode_pixels(data: bytes | memoryview, shape: Shape, channels: int, window: Window = WHOLE) -> Pixels:
     """Returns a window of the image."""
-    if size <= MAX_RAW_SIZE:
-        return np.frombuffer(data, np.uint8).reshape(size, size, channels)[window]
+    if math.prod(shape) <= MAX_RAW_SIZE**2:
+        return np.frombuffer(data, np.uint8).reshape(*shape, channels)[window]
+    height, width = shape
     rows, columns = window
-    top, bottom, _ = rows.indices(size)
-    height, bands = _bands(memoryview(data), size)
+    top, bottom, _ = rows.indices(height)
+    band_rows, bands = _bands(memoryview(data), height)
     parts = []
-    for first in range(top - top % height, bottom, height):
-        shape = (channels, min(height, size - first), size)
-        steps = np.frombuffer(pa.Codec("zstd").decompress(bands[first // height], math.prod(shape)), np.uint8)
-        band = steps.reshape(shape)[:, : bottom - first, columns].copy()
+    for first in range(top - top % band_rows, bottom, band_rows):
+        sides = (channels, min(band_rows, height - first), width)
+        steps = np.frombuffer(pa.Codec("zstd").decompress(bands[first // band_rows], math.prod(sides)), np.uint8)
+        band = steps.reshape(sides)[:, : bottom - first, columns].copy()
         _accumulate_rows(band)
         parts.append(band[:, max(top - first, 0) :])
     planes = np.concatenate(parts, axis=1)
@@ -54,11 +62,11 @@ def decode_pixels(data: bytes | memoryview, size: int, channels: int, window: Wi
     return planes.transpose(1, 2, 0)
 
 
-def _bands(data: memoryview, size: int) -> tuple[int, list[memoryview]]:
+def _bands(data: memoryview, height: int) -> tuple[int, list[memoryview]]:
     """Returns the number of rows in a band, and the compressed bands."""
     if data[: len(_BANDS_MARK)] != _BANDS_MARK:
-        return size, [data]
-    lengths = np.frombuffer(data, "<u4", math.ceil(size / _BAND_ROWS), len(_BANDS_MARK))
+        return height, [data]
+    lengths = np.frombuffer(data, "<u4", math.ceil(height / _BAND_ROWS), len(_BANDS_MARK))
     offsets = itertools.accumulate(lengths.tolist(), initial=len(_BANDS_MARK) + lengths.nbytes)
     return _BAND_ROWS, [data[start:end] for start, end in itertools.pairwise(offsets)]
 

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from schemas.config.shapes import Framing, Shape
 from schemas.errors import RunError
 from schemas.jobs import WorkerConfig
 from schemas.records.prepared import CellShard, Dataset, Part, Piece, Selection, Shard
@@ -59,6 +60,7 @@ class PreparedPart:
         self._text = cached(lambda number: reader.table(self._piece(number).index).select(_TEXT_COLUMNS))
         self._encoded = cached(self._encoded_captions)
         self._facts = cached(lambda number: reader.table(self._piece(number).index).select(_FACTS))
+        self._buckets = functools.cache(lambda name: reader.table(part.buckets[name])["numbers"][0].as_py())
         self.count = int(self._counts.sum())
 
     def _locate(self, row: int) -> tuple[int, int]:
@@ -88,10 +90,21 @@ class PreparedPart:
         for number in range(len(self._counts)):
             yield from map(_columns, self._facts(number).to_pylist())
 
-    def pixels(self, row: int, size: int, channels: int, page_rows: int, window: Window = WHOLE) -> Pixels:
+    def bucket(self, row: int, framing: Framing) -> int:
+        return int(self._buckets(framing.name)[row]) if len(framing.shapes) > 1 else 0
+
+    def shape(self, row: int, framing: Framing) -> Shape:
+        return framing.shapes[self.bucket(row, framing)]
+
+    def pixels(self, row: int, framing: Framing, channels: int, page_rows: int, window: Window = WHOLE) -> Pixels:
         number, offset = self._locate(row)
-        cell = self._reader.cell(self._piece(number).images[size], offset, page_rows)
-        return decode_pixels(cell, size, channels, window)
+        cell = self._reader.cell(self._piece(number).images[framing.name], offset, page_rows)
+        return decode_pixels(cell, self.shape(row, framing), channels, window)
+
+    def latents(self, row: int, name: str, page_rows: int) -> NDArray[np.float16]:
+        """Returns the means and the standard deviations, flattened."""
+        number, offset = self._locate(row)
+        return np.frombuffer(self._reader.cell(self._piece(number).latents[name], offset, page_rows), np.float16)
 
     def captions(self, row: int) -> list[str]:
         number, offset = self._locate(row)
@@ -103,15 +116,15 @@ class PreparedPart:
         shards = self._piece(number).own_embeddings
         return _embedding(self._reader, shards, first + draw % count, alone=alone) if count else None
 
-    def _encoded_captions(self, number: int) -> tuple[pa.ChunkedArray, list[CellShard]]:
-        text = self._piece(number).text
+    def _encoded_captions(self, number: int, encoder: str) -> tuple[pa.ChunkedArray, list[CellShard]]:
+        text = next((table for table in self._piece(number).text_tables if table.encoder == encoder), None)
         if text is None or text.captions is None:
             raise RunError("its captions have no embeddings. `cascade prepare CONFIG --repair` makes them.")
         return self._reader.table(text.captions)["caption"], text.embeddings
 
-    def embedding(self, row: int, prompt: str, *, alone: bool) -> bytes:
+    def embedding(self, row: int, prompt: str, encoder: str, *, alone: bool) -> bytes:
         """Returns the embedding of one of this row's captions, which must not be in `Dataset.common_text`."""
-        captions, shards = self._encoded(self._locate(row)[0])
+        captions, shards = self._encoded(self._locate(row)[0], encoder)
         return _embedding(self._reader, shards, captions.index(prompt).as_py(), alone=alone)
 
 
@@ -130,16 +143,17 @@ class PreparedData:
         self.common_embedding = functools.lru_cache(_MAX_CACHED_EMBEDDINGS)(self._read_common)
 
     @functools.cached_property
-    def _common(self) -> dict[str, tuple[list[CellShard], int]]:
+    def _common(self) -> dict[tuple[str, str], tuple[list[CellShard], int]]:
         return {
-            caption: (table.embeddings, row)
+            (caption, table.encoder): (table.embeddings, row)
             for table in self.dataset.common_text
             if table.captions
             for row, caption in enumerate(self._reader.table(table.captions)["caption"].to_pylist())
         }
 
-    def _read_common(self, prompt: str) -> bytes | None:
-        place = self._common.get(prompt)
+    def _read_common(self, prompt: str, encoder: str) -> bytes | None:
+        """`encoder` is an `encoder_key`."""
+        place = self._common.get((prompt, encoder))
         return _embedding(self._reader, *place) if place else None
 
 

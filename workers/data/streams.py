@@ -11,12 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from schemas.config.data import Source
+from schemas.config.shapes import Framing, Shape
 from schemas.jobs import StageSpec
-from workers.data.batches import Batch, BatchItem, collate, crop_corner, crop_stride, example_seed
+from workers.data.batches import Batch, BatchItem, Crops, collate, example_seed
+from workers.data.buckets import BucketOrder, runs_of_one_bucket
 from workers.data.curriculum import prepared_rows
 from workers.data.degradations import with_degraded_inputs
 from workers.data.pixels import MAX_RAW_SIZE, WHOLE, Pixels, Window
-from workers.data.preparation.requirements import DataRequirements
+from workers.data.preparation.keys import encoder_key
+from workers.data.preparation.requirements import DataRequirements, LatentUse
 from workers.data.prepared_data import PreparedData, PreparedPart
 from workers.data.sampler import Mixture, Order, block_rows, examples_in_use
 from workers.encoders import normal_prompt
@@ -56,16 +59,22 @@ class ExampleStream:
     ) -> None:
         start, stage = spec.start, spec.name
         self._data = data
-        self._encoder = start.encoder
-        self._text_mask = TextMask(start.encoder) if start.config.masks_text else None
+        self._encoder = spec.encoder
+        self._encoder_key = encoder_key(spec.encoder) if spec.encoder else ""
+        self._has_captions = start.encoder is not None
+        self._text_mask = TextMask(spec.encoder) if start.config.masks_text else None
+        self._framing = start.config.framing(stage)
+        self._input_framing = start.config.input_framing(stage)
         self._example = spec.example
         self._stage = spec.config
         self._key: tuple[int | str, ...] = (start.config.seed, stage)
         self._dropout = self._stage.diffusion.caption_dropout if drops_captions else 0
         self._is_fixed = fixed_set is not None
-        # The built-in model trains on nothing but its crops. Evaluation and any other model get whole images.
+        # The built-in model trains only on its crops or latents. Evaluation and any other model get whole images.
         is_built_in = self._stage.model.backbone is not None and not self._stage.model.runs_user_code
-        self._crop_size = self._stage.crop_size if is_built_in and not self._is_fixed else None
+        self._reads_a_part = (
+            is_built_in and not self._is_fixed and bool(self._stage.crop_size or self._stage.autoencoder)
+        )
         selections, sources = data.dataset.training[stage], start.config.sources_of(stage).training
         if fixed_set is not None:
             self._key = ("fixed",)
@@ -91,21 +100,41 @@ class ExampleStream:
             if len(source_rows):
                 self._streams.append(_SourceStream(data.part(chosen.part), source_rows, source, image_bytes, *key))
         in_use = sum(examples_in_use(len(stream.rows), image_bytes) for stream in self._streams)
-        compression = 2 if self._stage.image_size > MAX_RAW_SIZE else 1
+        compression = 2 if self._stage.side > MAX_RAW_SIZE else 1
         self.fits_cache = data.cache is None or in_use * image_bytes / compression <= data.cache.limit
         """If it is false, examples are fetched singly, as the rest of a block would be evicted before its use."""
         self.weights = [stream.source.weight or len(stream.rows) for stream in self._streams]
         self._mixture = Mixture(self.weights)
+        self._by_bucket = None
+        if len(self._framing.shapes) > 1 and not self._is_fixed:  # the first few of a fixed set must be a fair sample
+            self._by_bucket = BucketOrder(
+                lambda position: self._bucket(*self._locate_unsorted(position)),
+                self._first,
+                sum(len(stream.rows) for stream in self._streams),
+                self._stage.batch_size,
+            )
 
     def locate(self, position: int) -> tuple[int, int]:
         """Returns the index of the example's source, and its row there."""
+        return self._locate_unsorted(self._by_bucket[position] if self._by_bucket else position)
+
+    def _locate_unsorted(self, position: int) -> tuple[int, int]:
         number, within = self._mixture[position - self._first]
         return number, self._streams[number].row(within)
+
+    def _bucket(self, number: int, row: int) -> int:
+        return self._streams[number].part.bucket(row, self._framing)
+
+    def of_one_shape(self, positions: range) -> list[range]:
+        """Splits positions where the images' shape changes, since a batch has only one."""
+        if len(self._framing.shapes) == 1:
+            return [positions]
+        return runs_of_one_bucket(positions, lambda position: self._bucket(*self.locate(position)))
 
     def label(self, position: int) -> str:
         """Returns the caption of the example at this position, if the run has text."""
         number, row = self.locate(position)
-        return self._caption(self._streams[number], row, position) if self._encoder else ""
+        return self._caption(self._streams[number], row, position) if self._has_captions else ""
 
     def _caption(self, stream: _SourceStream, row: int, position: int) -> str:
         captions = stream.part.captions(row)
@@ -115,7 +144,9 @@ class ExampleStream:
         items = list((readers.map if readers else map)(self._item, positions))
         batch = collate(items, positions, self._key, self._encoder, self._text_mask)
         batch = with_degraded_inputs(batch, None if self._is_fixed else self._stage.degradations)
-        return replace(batch, cropped_from=(self._example.height, self._example.width)) if self._crop_size else batch
+        if self._reads_a_part:
+            return replace(batch, cropped_from=self._framing.shapes[self._bucket(*self.locate(positions.start))])
+        return batch
 
     def _item(self, position: int) -> BatchItem:
         number, row = self.locate(position)
@@ -125,25 +156,35 @@ class ExampleStream:
         # An evaluation reads a few examples from all over the data.
         alone = self._is_fixed or stream.is_sparse or not self.fits_cache
 
-        def pixels(size: int, window: Window = WHOLE) -> Pixels:  # prepared images are square
-            stored = stream.part.pixels(row, size, example.channels, 1 if alone else stream.block_rows, window)
+        page_rows = 1 if alone else stream.block_rows
+        shape = stream.part.shape(row, self._framing)
+
+        def pixels(framing: Framing, window: Window = WHOLE) -> Pixels:
+            stored = stream.part.pixels(row, framing, example.channels, page_rows, window)
             return stored[:, ::-1] if flipped else stored
 
-        image = pixels(example.height, self._window(position, flipped=flipped))
-        low = pixels(example.low_resolution[0]) if example.low_resolution else None
+        low = pixels(self._input_framing) if self._input_framing else None
+        latents = None
+        if autoencoder := self._stage.autoencoder:
+            flat = stream.part.latents(row, LatentUse(self._framing, autoencoder, flipped).name, page_rows)
+            latents = flat.reshape(-1, *(side // self._stage.latent_factor for side in shape))
+        if not self._reads_a_part:
+            image = pixels(self._framing)
+        elif autoencoder:
+            image = np.empty((0, 0, example.channels), np.uint8)
+        else:
+            image = pixels(self._framing, self._window(position, shape, low, flipped=flipped))
         columns = stream.part.columns(row) if self._stage.model.runs_user_code else {}
-        return BatchItem(image, low, *self._text(stream, row, position, alone=alone), columns)
+        return BatchItem(image, low, *self._text(stream, row, position, alone=alone), columns, latents)
 
-    def _window(self, position: int, *, flipped: bool) -> Window:
+    def _window(self, position: int, whole: Shape, low: Pixels | None, *, flipped: bool) -> Window:
         """Returns the part of the stored image that the example trains on."""
-        if (size := self._crop_size) is None:
-            return WHOLE
-        whole = self._example.shape[1:]
-        stride = crop_stride(whole, self._example.low_resolution, as_if_pipeline=self._stage.has_if_pipeline)
-        top, left = crop_corner(example_seed(self._key, position), whole, size, stride)
+        crops = Crops.of(self._stage, whole, None if low is None else low.shape)
+        top, left = crops.corner(example_seed(self._key, position))
+        height, width = crops.shape
         if flipped:  # the corner is that of the flipped image
-            left = self._example.width - size - left
-        return slice(top, top + size), slice(left, left + size)
+            left = whole[1] - width - left
+        return slice(top, top + height), slice(left, left + width)
 
     def _text(self, stream: _SourceStream, row: int, position: int, *, alone: bool) -> tuple[str, bytes | str | None]:
         if self._encoder is None:
@@ -158,4 +199,5 @@ class ExampleStream:
             return prompt, None
         if self._data.dataset.embedding_mode == "computed":
             return prompt, prompt
-        return prompt, self._data.common_embedding(prompt) or stream.part.embedding(row, prompt, alone=alone)
+        key = self._encoder_key
+        return prompt, self._data.common_embedding(prompt, key) or stream.part.embedding(row, prompt, key, alone=alone)

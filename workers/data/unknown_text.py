@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Sequence
 
-from schemas.config.run import TextConfig
+from schemas.config.text import TextConfig
 from schemas.errors import UsageError
 from schemas.records.prepared import UnknownText
 from schemas.records.run import Encoder

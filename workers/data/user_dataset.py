@@ -11,15 +11,16 @@ from PIL import Image
 from torch.utils.data import default_collate
 
 from schemas.config.evaluation import TRAINING_SET
+from schemas.config.shapes import Framing
 from schemas.config.stage import StageConfig
 from schemas.errors import UsageError, suggest
 from schemas.jobs import StageSpec
 from workers.data.batches import BatchItem, collate
 from workers.data.curriculum import PhaseFilter
 from workers.data.degradations import with_degraded_inputs
-from workers.data.images import square, to_srgb
+from workers.data.images import framed, to_srgb
 from workers.data.limits import UnusableExample
-from workers.data.pixels import Pixels
+from workers.data.pixels import Pixels, as_pixels
 from workers.data.precomputed_embeddings import fit_embeddings
 from workers.data.unknown_text import check_readable, unknown_text_in
 from workers.encoders import normal_prompt
@@ -56,11 +57,11 @@ def open_dataset(spec: StageSpec, name: str = TRAINING_SET) -> Any:
 
 def check_captions(dataset: Any, spec: StageSpec) -> None:
     """Raises `UsageError` if the tokenizer cannot read a sample of the dataset's captions."""
-    start = spec.start
-    if start.encoder and start.encoder.source and spec.config.has_image_batches:
+    if spec.encoder and spec.encoder.source and spec.config.has_image_batches:
         with fork_global_rng():
             batch = DatasetStream(dataset, spec, fixed=True).batch(range(min(len(dataset), _CAPTIONS_CHECKED)))
-        check_readable(unknown_text_in(batch.captions, start.encoder), start.config.text, f"stages.{spec.name}.dataset")
+        unknown = unknown_text_in(batch.captions, spec.encoder)
+        check_readable(unknown, spec.start.config.text, f"stages.{spec.name}.dataset")
 
 
 def dataset_rows(dataset: Any, stage: StageConfig, phase: int | None) -> NDArray[np.intp]:
@@ -86,12 +87,12 @@ class DatasetStream:
     ) -> None:
         self._dataset = dataset
         self._start = spec.start
-        self._example = spec.example
+        self._encoder = spec.encoder
         self._stage = spec.config
         self._key: tuple[int | str, ...] = ("fixed",) if fixed else (spec.start.config.seed, spec.name)
         self._dropout = dropout
         self._degradations = None if fixed else spec.config.degradations
-        self._text_mask = TextMask(spec.start.encoder) if spec.start.config.masks_text else None
+        self._text_mask = TextMask(spec.encoder) if spec.start.config.masks_text else None
         self._rows = dataset_rows(dataset, self._stage, phase)
         self._first = 0
         if phase is not None:
@@ -106,6 +107,9 @@ class DatasetStream:
     def label(self, position: int) -> str:
         return str(self.batch(range(position, position + 1)).captions[0])
 
+    def of_one_shape(self, positions: range) -> list[range]:
+        return [positions]
+
     def _item(self, position: int) -> Any:
         seed_global_rng(derive(*self._key, position, "item"))
         return self._dataset[self.locate(position)[1]]
@@ -116,26 +120,26 @@ class DatasetStream:
             if not self._stage.has_image_batches:
                 return getattr(self._dataset, "collate", default_collate)(items)
             items = list(map(self._batch_item, items, positions))
-        batch = collate(items, positions, self._key, self._start.encoder, self._text_mask)
+        batch = collate(items, positions, self._key, self._encoder, self._text_mask)
         return with_degraded_inputs(batch, self._degradations)
 
     def _batch_item(self, item: Any, position: int) -> BatchItem:
         if isinstance(item, Mapping):
             item = (item.get("image"), item.get("text", item.get("caption")))
         image, text, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
-        example = self._example
+        config = self._start.config
         where = f"stages.{self._stage.name}.dataset, example {self.locate(position)[1]}"
-        pil_image = to_srgb(_as_pil(image, where), example.channels, self._start.config.data, where)
+        pil_image = to_srgb(_as_pil(image, where), config.data.channels, config.data, where)
 
-        def pixels(size: int) -> Pixels:
-            return np.asarray(square(pil_image, size)).reshape(size, size, -1)
+        def pixels(framing: Framing) -> Pixels:
+            return as_pixels(framed(pil_image, framing, config.data.background))
 
-        low = pixels(example.low_resolution[0]) if example.low_resolution else None
+        low = pixels(framing) if (framing := config.input_framing(self._stage.name)) else None
         dropped = uniform(*self._key, position, "drop") < self._dropout
-        return BatchItem(pixels(example.height), low, *self._text(text, where, dropped=dropped), {})
+        return BatchItem(pixels(config.framing(self._stage.name)), low, *self._text(text, where, dropped=dropped), {})
 
     def _text(self, text: Any, where: str, *, dropped: bool) -> tuple[str, bytes | str | None]:
-        if (encoder := self._start.encoder) is None:
+        if (encoder := self._encoder) is None:
             return "", None
         if dropped:
             return "", "" if encoder.source else None

@@ -47,6 +47,9 @@ def with_guidance(
             output = conditional = network(noisy, levels, condition)
         if guide:
             output = output + (settings.autoguidance - 1) * (conditional - guide(noisy, levels, condition))
+        channels = noisy.shape[1]
+        if output.shape[1] > channels:  # a predicted variance is not guided
+            return torch.cat([output[:, :channels], conditional[:, channels:]], dim=1)
         return output
 
     return guided

@@ -6,43 +6,61 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from workers.data.batches import Batch, crop_corner, crop_stride
+from schemas.config.stage import StageConfig
+from workers.data.batches import Batch, Crops
 from workers.runtime.transfer import copy_to
 from workers.standalone.sampling import enlarge
 
 
-def enlarged_input(low: Tensor, size: Sequence[int], *, as_if_pipeline: bool) -> Tensor:
+def enlarged_input(low: Tensor, size: Sequence[int], *, align_corners: bool) -> Tensor:
     """Diffusers' IF pipeline aligns the corner pixels, which shifts all others against the larger image."""
-    if as_if_pipeline:
+    if align_corners:
         return functional.interpolate(low, tuple(size), mode="bilinear", align_corners=True)
     return enlarge(low, size)
 
 
-def cropped_pair(
-    batch: Batch, low: Tensor | None, size: int | None, *, as_if_pipeline: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Returns the crops of the images, and the same places of the inputs `low`, enlarged. Both are `[B, C, H, W]`."""
-    images = batch.images
-    if size is None:
-        return images, None if low is None else enlarged_input(low, images.shape[2:], as_if_pipeline=as_if_pipeline)
-    whole = batch.cropped_from or images.shape[2:]
-    stride = crop_stride(whole, None if low is None else low.shape[2:], as_if_pipeline=as_if_pipeline)
-    corners = torch.tensor([crop_corner(seed, whole, size, stride) for seed in batch.seeds], device="cpu")
-    rows, columns = (copy_to(corners, images.device)[..., None] + torch.arange(size, device=images.device)).unbind(1)
-    if not batch.cropped_from:
-        examples = torch.arange(len(images), device=images.device)
-        images = images[examples[:, None, None], :, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
-    return images, None if low is None else _enlarged_at(low, whole, rows, columns, as_if_pipeline)
+class BatchCrops:
+    """Cuts each example's crop out of a batch's tensors, `[B, C, H, W]`. Without `crop_size`, it cuts none."""
 
+    def __init__(self, batch: Batch, stage: StageConfig) -> None:
+        self._batch = batch
+        self._align_corners = stage.aligns_corners
+        self._whole = batch.size
+        self._crops = None
+        if stage.crop_size:
+            self._crops = Crops.of(stage, self._whole, None if batch.low_pixels is None else batch.low_pixels.shape[1:])
+            corners = torch.tensor(list(map(self._crops.corner, batch.seeds)), device="cpu")
+            self._corners = copy_to(corners, batch.pixels.device)
 
-def _enlarged_at(low: Tensor, size: Sequence[int], rows: Tensor, columns: Tensor, as_if_pipeline: bool) -> Tensor:
-    """Returns these rows and columns of `enlarged_input`, without computing the others."""
+    def images(self) -> Tensor:
+        return self._batch.images if self._batch.cropped_from else self.of(self._batch.images)
 
-    def coordinates(pixels: Tensor, length: int) -> Tensor:
-        return pixels * (2 / max(length - 1, 1)) - 1 if as_if_pipeline else (2 * pixels + 1) / length - 1
+    def of(self, whole: Tensor) -> Tensor:
+        """Crops whole images, or tensors such as latents whose sides are a whole fraction of theirs."""
+        if self._crops is None:
+            return whole
+        rows, columns = self._places(self._whole[0] // whole.shape[2])
+        examples = torch.arange(len(whole), device=whole.device)
+        return whole[examples[:, None, None], :, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
 
-    x, y = coordinates(columns, size[1]), coordinates(rows, size[0])
-    grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1).to(low.dtype)
-    if as_if_pipeline:
-        return functional.grid_sample(low, grid, mode="bilinear", align_corners=True)
-    return functional.grid_sample(low, grid, mode="bicubic", padding_mode="border", align_corners=False)
+    def enlarged(self, low: Tensor) -> Tensor:
+        """Returns the crops of `enlarged_input`, without computing the rest of it."""
+        if self._crops is None:
+            return enlarged_input(low, self._whole, align_corners=self._align_corners)
+
+        def coordinates(pixels: Tensor, length: int) -> Tensor:
+            return pixels * (2 / max(length - 1, 1)) - 1 if self._align_corners else (2 * pixels + 1) / length - 1
+
+        y, x = map(coordinates, self._places(1), self._whole)
+        grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1).to(low.dtype)
+        if self._align_corners:
+            return functional.grid_sample(low, grid, mode="bilinear", align_corners=True)
+        return functional.grid_sample(low, grid, mode="bicubic", padding_mode="border", align_corners=False)
+
+    def _places(self, factor: int) -> list[Tensor]:
+        """Returns the rows and the columns of each example's crop, in an image that is `factor` times smaller."""
+        assert self._crops is not None
+        return [
+            self._corners[:, axis, None] // factor + torch.arange(length // factor, device=self._corners.device)
+            for axis, length in enumerate(self._crops.shape)
+        ]

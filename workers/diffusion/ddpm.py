@@ -12,6 +12,7 @@ from workers.runtime.transfer import copy_to
 from workers.standalone.sampling import MAX_THRESHOLD, THRESHOLD_QUANTILE
 
 BETA_SCHEDULES = {"cosine": "squaredcos_cap_v2", "linear": "linear"}
+MIN_LOG_SNR = -5.1  # below this, the cosine schedule holds too little signal for DPM-Solver
 
 
 class DDPM(Objective):
@@ -72,5 +73,5 @@ class DDPM(Objective):
             **arguments,
             algorithm_type="sde-dpmsolver++" if settings.sampler == "dpm++sde" else "dpmsolver++",
             solver_order=1 if settings.sampler == "ddim" else 2,  # the first-order solver is DDIM
-            lambda_min_clipped=-5.1,  # for an exported pipeline that is called without `timesteps`
+            lambda_min_clipped=MIN_LOG_SNR,  # for an exported pipeline that is called without `timesteps`
         )

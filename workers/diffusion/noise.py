@@ -29,10 +29,7 @@ class CounterNoise:
         count = math.prod(shape)
         pairs = torch.arange((count + 1) // 2, device=seeds.device)
         # The key has room for half of a seed, so the other half goes into the counter.
-        first, second = philox(pairs.expand(len(seeds), -1), seeds >> 32, key=seeds & _LOW_WORD)
-        # The Box-Muller transform turns two uniform numbers into two normal ones.
-        radius = ((first.float() + 0.5) / 2**32).log_().mul_(-2).sqrt_()
-        angle = second.float() * (2 * math.pi / 2**32)
+        radius, angle = _polar(*philox(pairs.expand(len(seeds), -1), seeds >> 32, key=seeds & _LOW_WORD))
         return torch.cat([radius * angle.cos(), radius * angle.sin()], dim=1)[:, :count].reshape(-1, *shape)
 
 
@@ -44,6 +41,31 @@ class GeneratorNoise:
 
     def __call__(self, shape: Sequence[int]) -> Tensor:
         return torch.stack([torch.randn(tuple(shape), generator=each, device=each.device) for each in self.generators])
+
+
+class TileNoise:
+    """The noise of tiles of one picture. It follows from each place, so tiles get the same where they overlap."""
+
+    def __init__(self, seed: int, corners: Sequence[tuple[int, int]], tile_height: int, device: torch.device) -> None:
+        """The tiles' top left corners and their height are in pixels, also if the noise is for latents."""
+        self._seed = seed
+        self._corners = torch.tensor(corners, device=device)
+        self._tile_height = tile_height
+        self._draws = 0
+
+    def __call__(self, shape: Sequence[int]) -> Tensor:
+        channels, rows, columns = (torch.arange(length, device=self._corners.device) for length in shape)
+        top, left = (self._corners * len(rows) // self._tile_height).T[..., None, None, None]
+        across = (left + columns) * len(channels) + channels[:, None, None]
+        key = torch.full_like(top, derive(self._seed, self._draws) & _LOW_WORD)
+        self._draws += 1
+        radius, angle = _polar(*philox(across.expand(-1, *shape), top + rows[:, None], key))
+        return radius * angle.cos()
+
+
+def _polar(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Turns two random words into the radius and the angle of two normal numbers, as Box and Muller do."""
+    return ((first.float() + 0.5) / 2**32).log_().mul_(-2).sqrt_(), second.float() * (2 * math.pi / 2**32)
 
 
 def philox(first: Tensor, second: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:

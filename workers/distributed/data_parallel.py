@@ -73,8 +73,8 @@ class DataParallel:
         local = getattr(optimizer, "optim", optimizer) if self._shards_optimizer else optimizer
         return local, {parameter: parameter for group in local.param_groups for parameter in group["params"]}
 
-    def passes(self, own: int, most: int) -> int:
-        """Returns how many passes a rank with `own` micro-batches must run, if another rank has the `most`."""
+    def passes(self, own: int, most: int | None) -> int:
+        """Returns how many passes a rank with `own` micro-batches must run, given the `most` of any if known."""
         return own
 
     def begin_update(self, name: str, parameters: Sequence[nn.Parameter]) -> None:

@@ -71,8 +71,8 @@ class FullyShardedDataParallel(DataParallel):
             return optimizer.local, optimizer.wholes
         return super().optimized_here(optimizer)
 
-    def passes(self, own: int, most: int) -> int:
-        return most
+    def passes(self, own: int, most: int | None) -> int:
+        return most or max(self._group.all_gather_object(own))
 
     def begin_update(self, name: str, parameters: Sequence[nn.Parameter]) -> None:
         pass

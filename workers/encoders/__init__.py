@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
 def open_text_encoder(encoder: Encoder, device: "torch.device", *, half: bool = False) -> "TextEncoder":
     """Returns the encoder that a run's record names, in fp32 or in the half precision that suits the device."""
-    from workers.encoders.t5 import T5Encoder
+    from workers.encoders.base import TextEncoder
 
-    return T5Encoder(encoder, device, half=half)
+    return TextEncoder(encoder, device, half=half)
 
 
 def normal_prompt(prompt: str, encoder: Encoder | None) -> str:

@@ -1,12 +1,11 @@
-"""Holds what all text encoders share: loading from transformers, tokenizing, and encoding in batches."""
+"""Loads a text encoder from transformers, tokenizes prompts, and encodes them in batches."""
 
-import abc
 import contextlib
 import functools
+import posixpath
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import loky
 import torch
@@ -16,6 +15,8 @@ from torch import Tensor
 from schemas.errors import RunError, UsageError
 from schemas.records.run import Encoder
 from workers.encoders import normal_prompt
+from workers.encoders.hub import loading
+from workers.encoders.resolve import TEXT_MODELS
 from workers.runtime.devices import DTYPES, cpu_threads, resolve_precision
 from workers.runtime.transfer import copy_to
 
@@ -37,17 +38,11 @@ def quiet_transformers() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _loading(encoder: Encoder) -> Iterator[dict[str, Any]]:
-    """Yields the options for `from_pretrained`, keeps it quiet, and explains its failures."""
-    revision = None if Path(encoder.source).is_absolute() else encoder.revision
-    try:
-        with quiet_transformers():
-            yield {"revision": revision, "trust_remote_code": False}
-    except (OSError, ValueError, KeyError) as error:
-        raise UsageError(
-            f"text.encoder: cannot load {encoder.source}: {str(error).splitlines()[0]} "
-            "Check that the model is complete, and that this machine can reach it."
-        ) from None
+def _loading(encoder: Encoder, component: str) -> Iterator[dict[str, Any]]:
+    """Yields the options for `from_pretrained`. `component` is the folder to read if the source is a pipeline."""
+    folder = "" if encoder.pipeline_folder is None else posixpath.join(encoder.pipeline_folder, component)
+    with loading(encoder.source, encoder.revision, "text.encoder") as options, quiet_transformers():
+        yield options | {"subfolder": folder, "trust_remote_code": False}
 
 
 class Tokenizer:
@@ -55,15 +50,15 @@ class Tokenizer:
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder, self._max_tokens = encoder, encoder.max_tokens
-        with _loading(encoder) as options:
+        with _loading(encoder, "tokenizer") as options:
             self.stock = transformers.AutoTokenizer.from_pretrained(encoder.source, **options)
         if len(self.stock) - len(self.stock.all_special_ids) < 2:  # transformers makes a stub for a missing one
             raise UsageError(f"text.encoder: {encoder.source} lacks its tokenizer. Give a complete model.")
 
     def padded(self, prompts: Sequence[str]) -> Any:
         texts = [normal_prompt(prompt, self._encoder) for prompt in prompts]
-        length = self._max_tokens
-        return self.stock(texts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+        options = {"padding": "max_length", "max_length": self._max_tokens, "truncation": True}
+        return self.stock(texts, return_attention_mask=True, return_tensors="pt", **options)
 
     def lengths(self, prompts: Sequence[str]) -> list[int]:
         """Returns how many of each prompt's `padded` tokens are not padding."""
@@ -78,9 +73,9 @@ class Tokenizer:
     def lost_characters(self, prompts: Sequence[str]) -> list[str]:
         """Returns each prompt's characters that become the unknown token, except for ASCII symbols such as `<`."""
         texts = [normal_prompt(prompt, self._encoder) for prompt in prompts]
-        tokens = self.stock(texts, return_offsets_mapping=True, verbose=False) if texts else {}
-        if "offset_mapping" not in tokens:  # a tokenizer of bytes, which loses nothing
-            return [""] * len(texts)
+        if not texts or not self.stock.is_fast:  # it cannot say where a token came from, so each character is tried
+            return ["".join(filter(self._is_unknown, text)) for text in texts]
+        tokens = self.stock(texts, return_offsets_mapping=True, add_special_tokens=False, verbose=False)
         lost = []
         unknown = self.stock.unk_token_id
         for text, ids, spans in zip(texts, tokens["input_ids"], tokens["offset_mapping"], strict=True):
@@ -88,8 +83,11 @@ class Tokenizer:
             lost.append("".join(character for character in "".join(unread) if not character.isascii()))
         return lost
 
+    def _is_unknown(self, character: str) -> bool:
+        return not character.isascii() and self.stock.unk_token_id in self.stock.encode(character)
 
-class TextEncoder(abc.ABC):
+
+class TextEncoder:
     """A frozen model that turns prompts into embeddings `[B, max_tokens, dim]`. It is loaded on first use."""
 
     def __init__(self, encoder: Encoder, device: torch.device, *, half: bool = False) -> None:
@@ -100,19 +98,12 @@ class TextEncoder(abc.ABC):
         self._tokenizer = Tokenizer(encoder)
         self.are_truncated = self._tokenizer.are_truncated
 
-    @abc.abstractmethod
-    def _model_class(self, model_type: str) -> Any:
-        """Returns the class of transformers that holds only the text encoder of such a model."""
-
-    @abc.abstractmethod
-    def _forward(self, model: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        """Returns the embeddings of padded tokens."""
-
     @functools.cached_property
     def _model(self) -> Any:
         source = self._encoder.source
-        with _loading(self._encoder) as options:
-            model_class = self._model_class(transformers.AutoConfig.from_pretrained(source, **options).model_type)
+        with _loading(self._encoder, "text_encoder") as options:
+            model_type = transformers.AutoConfig.from_pretrained(source, **options).model_type
+            model_class = getattr(transformers, TEXT_MODELS[model_type].class_name)
             model, report = model_class.from_pretrained(source, dtype=self._dtype, output_loading_info=True, **options)
         if report["missing_keys"]:  # transformers fills them in at random
             raise UsageError(f"text.encoder: {source} lacks its weights. Give a complete model.")
@@ -153,4 +144,10 @@ class TextEncoder(abc.ABC):
     def _embed(self, model: Any, tokens: Any) -> Tensor:
         input_ids, attention_mask = (copy_to(tokens[name], self._device) for name in ("input_ids", "attention_mask"))
         with torch.no_grad():
-            return self._forward(model, input_ids, attention_mask)
+            output = model(input_ids=input_ids, attention_mask=attention_mask if is_masked(model) else None)
+        return cast(Tensor, output.last_hidden_state)
+
+
+def is_masked(model: Any) -> bool:
+    """Tells whether a text encoder of transformers is given the mask of the padding."""
+    return TEXT_MODELS[model.config.model_type].is_masked

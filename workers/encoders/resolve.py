@@ -1,62 +1,86 @@
-"""Identifies a text encoder from its config file alone, so that a wrong name fails within a second."""
+"""Identifies a text encoder or an autoencoder from its config files, so that a wrong name fails within a second."""
 
-import hashlib
-import json
+import posixpath
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import HFValidationError
-
-from schemas.config.run import TextConfig
+from schemas.config.pretrained import AutoencoderConfig, Latents
+from schemas.config.text import StageText, TextConfig
 from schemas.errors import UsageError
 from schemas.records.run import Encoder
-
-T5_CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
-
-_REMEDY = "Give a T5 model: a name on the Hugging Face Hub, such as google-t5/t5-small, or a folder."
-_SAMPLED_BYTES = 2**20
+from workers.encoders.hub import PIPELINE_INDEX, ModelFiles
 
 
-def resolve_encoder(text: TextConfig, known: Encoder | None = None) -> Encoder:
+class TextModel(NamedTuple):
+    """A family of text encoders."""
+
+    class_name: str
+    """The class of transformers that holds only the text encoder."""
+    is_masked: bool = True
+    """Whether it is told which tokens are padding. CLIP in Stable Diffusion and SigLIP never were."""
+    width: int = 512
+    max_tokens: int | None = None
+    """This and `width` are the defaults of its config, which the files may leave out."""
+
+
+_CLIP = TextModel("CLIPTextModel", is_masked=False, max_tokens=77)
+_SIGLIP = TextModel("SiglipTextModel", is_masked=False, width=768, max_tokens=64)
+TEXT_MODELS = {
+    "t5": TextModel("T5EncoderModel"),
+    "mt5": TextModel("MT5EncoderModel"),
+    "umt5": TextModel("UMT5EncoderModel"),
+    "clip": _CLIP,
+    "clip_text_model": _CLIP,
+    "siglip": _SIGLIP,
+    "siglip_text_model": _SIGLIP,
+}
+
+_REMEDY = "Give a T5, CLIP or SigLIP model: a name on the Hugging Face Hub, such as google-t5/t5-small, or a folder."
+
+
+def resolve_encoder(text: TextConfig | StageText, known: Encoder | None = None, key: str = "text") -> Encoder:
     """Returns the encoder's record. `known`, the run's encoder so far, keeps its revision when the Hub's changes."""
     if text.encoder is None:
+        assert isinstance(text, TextConfig)
         return Encoder(source="", revision=f"own-{text.dim}", dim=text.dim or 0, max_tokens=text.max_tokens)
-    folder = Path(text.encoder)
-    settings = text.model_dump(include={"max_tokens", "lowercase"})
-    if known and known.source == text.encoder and not folder.is_dir():
-        return known.model_copy(update=settings)
-    config_file = folder / "config.json" if folder.is_dir() else _download_config(text.encoder)
-    try:
-        config = json.loads(config_file.read_bytes())
-        model_type = config["model_type"]
-    except (OSError, ValueError, KeyError, TypeError):
-        raise UsageError(f"text.encoder: {text.encoder} has no readable config.json. {_REMEDY}") from None
-    if model_type not in T5_CLASSES:
-        raise UsageError(f"text.encoder: {text.encoder} is a '{model_type}' model. {_REMEDY}")
-    # The Hub's cache names a snapshot's folder after its commit.
-    revision = folder_digest(folder) if folder.is_dir() else config_file.parent.name
-    return Encoder(source=text.encoder, revision=revision, dim=config["d_model"], **settings)
+    is_known = known and known.source == text.encoder and not Path(text.encoder).is_absolute()
+    if known and is_known and text.revision in (None, known.revision) and text.max_tokens <= known.max_tokens:
+        return known.model_copy(update=text.model_dump(include={"max_tokens", "lowercase"}))
+
+    revision = text.revision or (known.revision if known and is_known else None)
+    files = ModelFiles(text.encoder, revision, f"{key}.encoder")
+    pipeline_folder = text.pipeline_folder if isinstance(text, StageText) else None
+    folder = "" if pipeline_folder is None else posixpath.join(pipeline_folder, "text_encoder")
+    config = files.read_json(folder, "config.json")
+    if not config or "model_type" not in config:
+        raise UsageError(f"{files.key}: {text.encoder} has no readable config.json. {_REMEDY}")
+    if (model := TEXT_MODELS.get(config["model_type"])) is None:
+        raise UsageError(f"{files.key}: {text.encoder} is a '{config['model_type']}' model. {_REMEDY}")
+    config = config.get("text_config") or config
+    return Encoder(
+        source=text.encoder,
+        revision=files.revision_of(folder),
+        dim=config.get("d_model") or config.get("hidden_size", model.width),
+        max_tokens=min(text.max_tokens, config.get("max_position_embeddings", model.max_tokens) or text.max_tokens),
+        lowercase=text.lowercase,
+        pipeline_folder=pipeline_folder,
+    )
 
 
-def _download_config(name: str) -> Path:
-    try:
-        return Path(hf_hub_download(name, "config.json"))
-    except HFValidationError:
-        raise UsageError(f"text.encoder: '{name}' is neither a folder nor a Hub name. {_REMEDY}") from None
-    except Exception as error:  # its HTTP client's errors share no base with the Hub's own
-        raise UsageError(
-            f"text.encoder: '{name}' is not a folder, and the Hugging Face Hub did not provide it "
-            f"({type(error).__name__}). Check the spelling, the network, and `hf auth login` for a private model."
-        ) from None
-
-
-def folder_digest(folder: Path) -> str:
-    """Returns a digest that identifies a model wherever it is moved, without reading all of its gigabytes."""
-    digest = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
-        if path.suffix in (".safetensors", ".bin", ".model") or path.name in ("config.json", "tokenizer.json"):
-            with path.open("rb") as file:
-                digest.update(file.read(_SAMPLED_BYTES))
-                file.seek(max(path.stat().st_size - _SAMPLED_BYTES, 0))
-                digest.update(file.read())
-    return digest.hexdigest()[:32]
+def resolve_autoencoder(autoencoder: AutoencoderConfig, revision: str | None, key: str) -> Latents:
+    """Returns the facts of a VAE, which stands alone or is part of a pipeline."""
+    files = ModelFiles(autoencoder.pretrained, revision, key)
+    folder = autoencoder.subfolder or ""
+    if files.read_json(folder, PIPELINE_INDEX):
+        folder = posixpath.join(folder, "vae")
+    config: dict[str, Any] = files.read_json(folder, "config.json") or {}
+    if (name := config.get("_class_name")) != "AutoencoderKL":
+        found = f"is a {name}" if name else "holds no VAE of diffusers"
+        remedy = "Give an AutoencoderKL, such as stabilityai/sd-vae-ft-mse."
+        raise UsageError(f"{key}: {autoencoder.pretrained} {found}. {remedy}")
+    return Latents(
+        revision=files.revision_of(folder),
+        folder=folder,
+        channels=config.get("latent_channels", 4),
+        factor=2 ** (len(config["block_out_channels"]) - 1),
+    )

@@ -39,7 +39,7 @@ class EvalContext:
 
     @property
     def psnr_images(self) -> int:
-        return self.settings.psnr_images if self.spec.config.upsamples and self.has_comparable_samples else 0
+        return self.settings.psnr_images if self.spec.config.is_upsampler and self.has_comparable_samples else 0
 
     def load(self, stage: str) -> TrainedStage:
         return TrainedStage(self.store, self.spec.sibling(stage), self.weights[stage], self.before_forward)

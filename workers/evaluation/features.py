@@ -1,8 +1,9 @@
-"""Loads the networks whose features FID and KID compare."""
+"""Loads the networks whose features FID and KID compare, and those that tell how well a picture fits a caption."""
 
 import contextlib
+import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,16 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
-from schemas.config.evaluation import INCEPTION
+from schemas.config.evaluation import INCEPTION, EvaluationConfig
 from schemas.errors import UsageError
 from workers.encoders.base import quiet_transformers
-from workers.encoders.resolve import folder_digest
+from workers.encoders.hub import folder_digest
 from workers.io.object_store import scratch_folder, sha256_of
 
 _BATCH_SIZE = 16
 _REMEDY = f"Give `{INCEPTION}`, or a vision model: a name on the Hugging Face Hub or a folder."
+
+_DEFAULT_JUDGE = "google/siglip-base-patch16-224"
 
 Extract = Callable[[Tensor], Tensor]
 
@@ -27,6 +30,7 @@ class FeatureNetwork:
     """Inception or a vision model of transformers, which stays in host memory while it is not in use."""
 
     def __init__(self, source: str) -> None:
+        self.source = source
         is_inception = source == INCEPTION or Path(source).is_file()
         with torch.random.fork_rng(devices=[]):  # building a model draws from the caller's generator
             self._module, self._extract, self.revision = (_inception if is_inception else _vision_model)(source)
@@ -49,6 +53,30 @@ class FeatureNetwork:
             yield features
         finally:
             self._module.cpu()
+
+    @property
+    def reads_text(self) -> bool:
+        return hasattr(self._module, "get_text_features")
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        with quiet_transformers():
+            return transformers.AutoTokenizer.from_pretrained(self.source, trust_remote_code=False)
+
+    @torch.no_grad()
+    def similarities(self, image_features: Tensor, captions: Sequence[str]) -> Tensor:
+        """Returns the cosine between each image's features and its caption's, as in CLIPScore (Hessel et al. 2021)."""
+        model: Any = self._module
+        length = model.config.text_config.max_position_embeddings  # SigLIP reads the last token, also if it is padding
+        tokens = self._tokenizer(list(captions), padding="max_length", max_length=length, truncation=True)
+        text = model.get_text_features(input_ids=torch.tensor(tokens.input_ids, device=model.device)).pooler_output
+        return functional.cosine_similarity(image_features, text.float().cpu())
+
+
+def text_and_image_network(source: str, networks: Callable[[str], FeatureNetwork]) -> FeatureNetwork:
+    """Returns the network `source` if it is like CLIP, and otherwise SigLIP."""
+    is_default = source in (INCEPTION, EvaluationConfig().network)
+    return networks(source) if not is_default and networks(source).reads_text else networks(_DEFAULT_JUDGE)
 
 
 def _inception(source: str) -> tuple[nn.Module, Extract, str]:

@@ -24,7 +24,7 @@ class Measurement:
         self._context = context
         self._sets = [context.examples(name) for name in sets if kind == "validation"]
         has_quality = kind == "quality" and context.has_comparable_samples
-        self._quality = QualityMeasurement(context, network(context.settings.network)) if has_quality else None
+        self._quality = QualityMeasurement(context, network) if has_quality else None
 
     def measure(self, stage: TrainedStage) -> Any:
         if self._quality:

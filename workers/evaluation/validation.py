@@ -23,7 +23,7 @@ from workers.data.eval_sets import EvalSet
 from workers.evaluation.context import EvalContext, finite
 from workers.runtime.global_rng import HOST
 from workers.runtime.keyed_random import derive
-from workers.sampling.sample import LoadedStage, inference_batch_size
+from workers.sampling.sample import LoadedStage
 
 _NOISE_BAND = 200
 _MIN_SQUARED_ERROR = 1e-10
@@ -62,49 +62,66 @@ def measure(context: EvalContext, stage: LoadedStage, examples: EvalSet) -> Loca
         if not denoises or stage.stage.defines("validate"):
             local.custom = validate(context, stage, examples)
         if denoises:
-            size = inference_batch_size(stage.config.crop_size or stage.config.image_size)
+            crop = stage.config.crop_size
+            size = stage.batch_size((crop, crop) if crop else None)
             # The order is random, so the next example's caption is a shuffled one.
             longer = [range(chunk.start, chunk.stop + 1) for chunk in context.local_chunks(range(count), size)]
-            for batch in _read_ahead(examples, longer):
-                local.losses += _example_losses(stage, examples, batch.to(stage.device), count)
+            for batches in _read_ahead(examples, longer):
+                for batch, swapped in _with_next_captions(batches):
+                    local.losses += _example_losses(stage, examples, batch, swapped, count)
         if all(math.isfinite(row.loss) for row in local.losses):
             images = range(min(context.psnr_images, examples.count))
-            for chunk in context.local_chunks(images, inference_batch_size(stage.config.image_size)):
+            for chunk in examples.of_one_shape(context.local_chunks(images, stage.batch_size())):
                 local.psnr += _upsampling_psnr(context, stage, examples.batch(chunk), examples.empty_text())
     return local
 
 
-def _read_ahead(examples: EvalSet, chunks: Sequence[range]) -> Iterator[Batch]:
-    """Yields each chunk's batch. If examples are slow to read, the next ones are read while the network runs."""
+def _read_ahead(examples: EvalSet, chunks: Sequence[range]) -> Iterator[list[Batch]]:
+    """Yields each chunk's batches. If examples are slow to read, the next ones are read while the network runs."""
     if examples.readers is None:
-        yield from map(examples.batch, chunks)
+        yield from (list(map(examples.batch, examples.of_one_shape([chunk]))) for chunk in chunks)
         return
+
+    def read(chunk: range) -> list[Batch]:
+        return [examples.stream.batch(part, examples.readers) for part in examples.of_one_shape([chunk])]
+
     with ThreadPoolExecutor(_READ_AHEAD) as threads:
-        reads = (threads.submit(examples.stream.batch, chunk, examples.readers) for chunk in chunks)
+        reads = (threads.submit(read, chunk) for chunk in chunks)
         ahead = deque(itertools.islice(reads, _READ_AHEAD))
         while ahead:
-            batch = ahead.popleft().result()
+            batches = ahead.popleft().result()
             ahead.extend(itertools.islice(reads, 1))
-            yield batch.encoded(examples.encode).to(HOST)
+            yield [batch.encoded(examples.encode).to(HOST) for batch in batches]
 
 
-def _example_losses(stage: LoadedStage, examples: EvalSet, longer: Batch, count: int) -> list[ExampleLoss]:
-    """Returns the losses of all but the batch's last example, which only lends its caption."""
-    batch, others = longer.part(slice(-1)), longer.part(slice(1, None))
+def _with_next_captions(batches: list[Batch]) -> Iterator[tuple[Batch, Batch]]:
+    """Yields each batch, and a copy with each example's successor's caption. The last example only lends its own."""
+    columns: dict[str, Any] = {"captions": [caption for batch in batches for caption in batch.captions]}
+    for name in ("text", "caption_mask"):
+        if getattr(batches[0], name) is not None:
+            columns[name] = torch.cat([getattr(batch, name) for batch in batches])
+    first = 1
+    for batch in [*batches[:-1], batches[-1].part(slice(-1))]:
+        if count := len(batch.seeds):
+            yield batch, replace(batch, **{name: values[first : first + count] for name, values in columns.items()})
+        first += count
+
+
+def _example_losses(
+    stage: LoadedStage, examples: EvalSet, batch: Batch, others: Batch, count: int
+) -> list[ExampleLoss]:
     chunk = batch.positions
     # The tiny addition keeps a quantile that lies on a timestep from being rounded to the one below.
     timesteps = stage.stage.validation_timesteps([(position + 0.5) / count + 1e-12 for position in chunk])
 
     def errors(batch: Batch) -> tuple[Tensor, Tensor]:
         with stage.computing(batch.seeds[0]):
-            return stage.stage.denoising_errors(stage.model, batch, timesteps)
+            return stage.stage.denoising_errors(stage.model, batch.to(stage.device), timesteps)
 
     losses, untrained = errors(batch)
     wrong: list[float | None] = [None] * len(chunk)
     if batch.text is not None and others.text is not None:
-        swapped = errors(replace(batch, text=others.text, captions=others.captions, caption_mask=others.caption_mask))[
-            0
-        ]
+        swapped, _ = errors(others)
         differs = (batch.text != others.text).flatten(1).any(1).tolist()
         wrong = [loss if differ else None for loss, differ in zip(swapped.tolist(), differs, strict=True)]
     columns = (map(examples.stream.locate, chunk), timesteps, losses.tolist(), untrained.tolist(), wrong)
@@ -127,8 +144,9 @@ def _upsampling_psnr(
     assert batch.low_resolution is not None
     truth, low = batch.images, batch.low_resolution
     seeds = ([derive(seed, number) for seed in batch.seeds] for number in range(2))
-    first, second = (stage.sample(each, batch.captions, batch.text, empty, low, context.overrides) for each in seeds)
-    plain = functional.interpolate(low, truth.shape[-1], mode="bicubic").clamp(-1, 1)
+    inputs = (batch.captions, batch.text, empty, low, context.overrides)
+    first, second = (stage.sample(each, *inputs, size=batch.size) for each in seeds)
+    plain = functional.interpolate(low, batch.size, mode="bicubic").clamp(-1, 1)
     return list(zip(*(psnr(images, truth) for images in (first, (first + second) / 2, plain)), strict=True))
 
 
@@ -181,8 +199,8 @@ def validate(context: EvalContext, stage: LoadedStage, examples: EvalSet) -> lis
     if examples.count < count:  # whole epochs, so that every example counts the same
         count -= count % examples.count
     size = config.micro_batch_size if isinstance(config.micro_batch_size, int) else config.batch_size
-    chunks = context.local_chunks(range(count), min(size, inference_batch_size(config.image_size)))
-    return [validate_batch(stage, examples.batch(chunk), chunk) for chunk in chunks]
+    chunks = context.local_chunks(range(count), min(size, stage.batch_size()))
+    return [validate_batch(stage, examples.batch(chunk), chunk) for chunk in examples.of_one_shape(chunks)]
 
 
 def validate_batch(stage: LoadedStage, batch: Any, positions: range) -> CustomScores:

@@ -74,7 +74,7 @@ class Evaluator:
         self._loader_cache = loader_cache
         self._commits = commits
         self._before_forward = before_forward
-        self._network = functools.lru_cache(1)(FeatureNetwork)
+        self._network = functools.lru_cache(2)(FeatureNetwork)
 
     def run(self, job: EvaluateJob, spec: StageSpec, at_hand: LoadedWeights | None) -> Evaluation | None:
         """Returns the evaluation on rank 0, which also raises the failure of any rank. The others get None."""

@@ -1,4 +1,4 @@
-"""Keeps a worker's prepared data, loaders, evaluation sets and text encoder from job to job."""
+"""Keeps a worker's prepared data, loaders, evaluation sets and text encoders from job to job."""
 
 import functools
 import math
@@ -17,6 +17,7 @@ from schemas.records.run import Encoder, Start
 from workers.data.eval_sets import EvalSet, prepared_eval_set, user_eval_set
 from workers.data.loader import READ_CONCURRENCY, BatchSource, DatasetBatchSource, Loader, PreparedBatchSource
 from workers.data.pixels import MAX_RAW_SIZE
+from workers.data.preparation.keys import encoder_key
 from workers.data.preparation.text import embedding_bytes
 from workers.data.prepared_data import PreparedData
 from workers.data.streams import ExampleStream
@@ -28,7 +29,7 @@ from workers.store.prepared import PreparedStore
 
 def _is_slow_to_read(data: PreparedData, spec: StageSpec) -> bool:
     """Returns whether the stage's examples must be fetched or decompressed, which is worth threads."""
-    return data.cache is not None or spec.config.image_size > MAX_RAW_SIZE
+    return data.cache is not None or spec.config.side > MAX_RAW_SIZE
 
 
 class LoaderCache:
@@ -37,7 +38,7 @@ class LoaderCache:
     def __init__(self, worker_config: WorkerConfig, device: torch.device) -> None:
         self._worker_config, self._device = worker_config, device
         self._data: PreparedData | None = None
-        self._encoder: TextEncoder | None = None
+        self._encoders: dict[str, TextEncoder] = {}
         self._loaders: dict[str, Loader] = {}
         self._sets: dict[tuple[str, str], EvalSet] = {}
         self._readers = ThreadPoolExecutor(READ_CONCURRENCY)
@@ -46,7 +47,7 @@ class LoaderCache:
         if spec.name not in self._loaders:
             start, config = spec.start, spec.config
             drops_captions = make_stage(spec).drops_captions
-            encode = functools.partial(self._encode, start.encoder)
+            encode = functools.partial(self._encode, spec.encoder)
             source: BatchSource
             if config.dataset:
                 source = DatasetBatchSource(spec, config.dataset.workers, drops_captions=drops_captions)
@@ -54,7 +55,7 @@ class LoaderCache:
             else:
                 data = self._open(start)
                 slow = _is_slow_to_read(data, spec)
-                example_bytes = math.prod(spec.example.shape) + (embedding_bytes(start.encoder) if start.encoder else 0)
+                example_bytes = math.prod(spec.example.shape) + (embedding_bytes(spec.encoder) if spec.encoder else 0)
                 stream_of = functools.partial(self._stream, spec, drops_captions)
                 source = PreparedBatchSource(stream_of, self._device, example_bytes * config.batch_size, slow=slow)
                 examples = data.dataset.examples()[spec.name]
@@ -73,7 +74,7 @@ class LoaderCache:
 
     def eval_set(self, spec: StageSpec, name: str) -> EvalSet:
         if (spec.name, name) not in self._sets:
-            encode = functools.partial(self._encode, spec.start.encoder)
+            encode = functools.partial(self._encode, spec.encoder)
             if spec.config.dataset:
                 self._sets[spec.name, name] = user_eval_set(spec, name, encode)
             else:
@@ -98,10 +99,10 @@ class LoaderCache:
         return self._data
 
     def _encode(self, encoder: Encoder | None, prompts: Sequence[str]) -> Tensor:
-        if self._encoder is None:
-            assert encoder is not None
-            self._encoder = open_text_encoder(encoder, self._device, half=True)
-        return self._encoder.encode_on_device(prompts)
+        assert encoder is not None
+        if (key := encoder_key(encoder)) not in self._encoders:
+            self._encoders[key] = open_text_encoder(encoder, self._device, half=True)
+        return self._encoders[key].encode_on_device(prompts)
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)

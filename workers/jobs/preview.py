@@ -2,7 +2,8 @@
 
 import io
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 import safetensors.torch
@@ -10,22 +11,32 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from schemas.config.run import PreviewConfig
+from schemas.config.shapes import Shape, describe_shape
 from schemas.events import PreviewSaved
 from schemas.jobs import PreviewJob, StageSpec
 from schemas.records.prepared import Dataset
-from schemas.records.run import Encoder, Preview, Version, digest
+from schemas.records.run import Encoder, Preview, digest
 from workers.data.eval_sets import EvalSet
 from workers.data.shards import ShardReader
 from workers.encoders.prompts import encode_prompts
 from workers.jobs.loaders import LoaderCache
 from workers.sampling.grid import draw_grid, stack_vertically
-from workers.sampling.sample import LoadedWeights, SampleRequest, StageSamples, TrainedStage, as_pictures, sample_stage
+from workers.sampling.sample import (
+    LoadedWeights,
+    SampleRequest,
+    StageSamples,
+    TrainedStage,
+    WeightsSource,
+    as_pictures,
+    sample_stage,
+)
 from workers.store import RunStore
 from workers.store.selection import CheckpointChoice
 
 
-def panel_title(version: Version, size: int) -> str:
-    return f"{version.stage}, {size} px, step {version.step:,}"
+def panel_title(stage: str, step: int, shape: Shape) -> str:
+    return f"{stage}, {describe_shape(shape)}, step {step:,}"
 
 
 class DrawnPreview(NamedTuple):
@@ -38,87 +49,111 @@ class DrawnPreview(NamedTuple):
         return PreviewSaved(preview=self.record, location=store.add_preview(self.record, self.png))
 
 
-def make_preview(
-    job: PreviewJob,
-    specs: Sequence[StageSpec],
-    at_hand: Mapping[str, LoadedWeights],
-    store: RunStore,
-    loader_cache: LoaderCache,
-    device: torch.device,
-    before_forward: Callable[[], None],
-) -> DrawnPreview | None:
-    """Draws samples of every trained stage, from `at_hand` or else the store. Returns None if there are none."""
-    started = time.time()
-    start, settings = job.start, job.start.config.preview
-    if settings is None:
-        return None
-    dataset = store.prepared.dataset(start.dataset)
-    prompts = settings.prompts or (dataset.example_captions[: settings.count] if dataset else []) or [""]
-    embeddings = _embeddings(store, start.encoder, dataset, prompts, device) if start.encoder else None
-    count = max(settings.count // job.reduction, 1)
-    prompts = settings.prompts or prompts[:count]
-    request = SampleRequest(
-        prompts=prompts,
-        embeddings=None if embeddings is None else embeddings[: len(prompts) + 1],
-        per_prompt=max(count // len(prompts), 1),
-        seed=start.config.seed,
-    )
-    samples: dict[str, StageSamples] = {}
-    grids, versions = [], []
-    for spec in specs:
-        config = spec.config
-        has_input = config.upsamples in (None, *samples)
-        has_real = bool(config.upsamples and settings.real_images and config.has_image_batches)
-        if config.name in start.without_samples or not (has_input or has_real):
-            continue
-        if config.name not in at_hand and store.stage(config.name).latest() is None:
-            continue
-        stage = TrainedStage(store, spec, at_hand.get(config.name, CheckpointChoice()), before_forward)
-        versions.append(stage.version)
-        with stage.on_device(device):
-            if has_input:
-                source = samples[config.upsamples].images if config.upsamples else None
-                samples[config.name] = sample_stage(stage, request, list(request.images()), source)
-            if has_real:
-                examples = loader_cache.eval_set(spec, loader_cache.validation_sets(spec)[0])
-                grids.append(_on_real_images(stage, examples, max(settings.real_images // job.reduction, 1)))
-    if not versions:
-        return None
+@dataclass(frozen=True)
+class PreviewMaker:
+    """Draws the previews of one job."""
 
-    if samples:
-        panels = {panel_title(each.version, each.images.shape[-1]): each.pictures() for each in samples.values()}
-        grids.insert(0, draw_grid(prompts, panels))
-    png = io.BytesIO()
-    stack_vertically(grids).save(png, "PNG")
-    preview = Preview(
-        round=job.round,
-        versions={version.stage: version.id for version in versions},
-        steps={version.stage: version.step for version in versions},
-        prompts=prompts,
-        started=started,
-        finished=time.time(),
-    )
-    return DrawnPreview(preview, png.getvalue())
+    job: PreviewJob
+    specs: Sequence[StageSpec]
+    store: RunStore
+    loader_cache: LoaderCache
+    device: torch.device
+    before_forward: Callable[[], None]
+
+    def draw_round(self, at_hand: Mapping[str, LoadedWeights]) -> DrawnPreview | None:
+        """Draws samples of every trained stage, from `at_hand` or else the store. Returns None if there are none."""
+        trained = (spec.name for spec in self.specs if spec.name in at_hand or self.store.stage(spec.name).latest())
+        return self._draw(self.job.round, {name: at_hand.get(name, CheckpointChoice()) for name in trained})
+
+    def draw_step_zero(self) -> DrawnPreview | None:
+        """Draws round 0 from the stages that began with trained weights, unless the run has had a preview."""
+        names = [spec.name for spec in self.specs if spec.config.model.pretrained_model or spec.config.lora]
+        if not names or self.store.preview():
+            return None
+        firsts = (version for name in names if (version := self.store.stage(name).version(1)) and not version.step)
+        kept = (version for version in firsts if self.store.stage(version.stage).has_blobs(version.id))
+        return self._draw(0, {version.stage: CheckpointChoice(version) for version in kept})
+
+    def _draw(self, round_: int, weights: Mapping[str, WeightsSource]) -> DrawnPreview | None:
+        started = time.time()
+        start, settings = self.job.start, self.job.start.config.preview
+        if settings is None:
+            return None
+        request = self._request(settings, weights)
+        samples: dict[str, StageSamples] = {}
+        grids, versions = [], []
+        for spec in (spec for spec in self.specs if spec.name in weights and spec.name not in start.without_samples):
+            config = spec.config
+            has_input = not config.is_upsampler or config.upsamples in samples
+            has_real = bool(config.is_upsampler and settings.real_images and config.has_image_batches)
+            if not (has_input or has_real):
+                continue
+            stage = TrainedStage(self.store, spec, weights[spec.name], self.before_forward)
+            versions.append(stage.version)
+            with stage.on_device(self.device):
+                if has_input:
+                    source = samples[config.upsamples].images if config.upsamples else None
+                    samples[config.name] = sample_stage(stage, request, list(request.images()), source)
+                if has_real:
+                    examples = self.loader_cache.eval_set(spec, self.loader_cache.validation_sets(spec)[0])
+                    grids.append(_on_real_images(stage, examples, max(settings.real_images // self.job.reduction, 1)))
+        if not versions:
+            return None
+
+        if samples:
+            panels = {panel_title(name, each.step, each.shape): each.pictures() for name, each in samples.items()}
+            grids.insert(0, draw_grid(request.prompts, panels))
+        png = io.BytesIO()
+        stack_vertically(grids).save(png, "PNG")
+        preview = Preview(
+            round=round_,
+            versions={version.stage: version.id for version in versions},
+            steps={version.stage: version.step for version in versions},
+            prompts=list(request.prompts),
+            started=started,
+            finished=time.time(),
+        )
+        return DrawnPreview(preview, png.getvalue())
+
+    def _request(self, settings: PreviewConfig, stages: Collection[str]) -> SampleRequest:
+        dataset = self.store.prepared.dataset(self.job.start.dataset)
+        prompts = settings.prompts or (dataset.example_captions[: settings.count] if dataset else []) or [""]
+        count = max(settings.count // self.job.reduction, 1)
+        shown = settings.prompts or prompts[:count]
+        embeddings = {
+            spec.name: _embeddings(self.store, spec.encoder, dataset, prompts, self.device)[: len(shown) + 1]
+            for spec in self.specs
+            if spec.encoder and spec.name in stages
+        }
+        return SampleRequest(shown, embeddings, max(count // len(shown), 1), self.job.start.config.seed)
 
 
 def _on_real_images(stage: TrainedStage, examples: EvalSet, count: int) -> Image.Image:
-    batch = examples.batch(range(min(count, examples.count)))
-    assert batch.low_resolution is not None
-    low, truth = batch.low_resolution, batch.images
-    samples = stage.sample(batch.seeds, batch.captions, batch.text, examples.empty_text(), low, {})
+    positions = range(min(count, examples.count))
+    inputs, samples, truths = [], [], []
+    for batch in map(examples.batch, examples.of_one_shape([positions])):
+        assert batch.low_resolution is not None
+        low = batch.low_resolution
+        drawn = stage.sample(batch.seeds, batch.captions, batch.text, examples.empty_text(), low, {}, size=batch.size)
+        inputs += as_pictures(low)
+        samples += as_pictures(drawn)
+        truths += as_pictures(batch.images)
+    example = stage.context.example
+    assert example.low_resolution is not None
     panels = {
-        f"real input, {low.shape[-1]} px": low,
-        panel_title(stage.version, truth.shape[-1]): samples,
-        f"truth ({examples.name})": truth,
+        f"real input, {describe_shape(example.low_resolution)}": inputs,
+        panel_title(stage.config.name, stage.step, stage.config.shape): samples,
+        f"truth ({examples.name})": truths,
     }
-    labels = [examples.stream.label(position) for position in batch.positions]
-    return draw_grid(labels, {title: as_pictures(images) for title, images in panels.items()})
+    return draw_grid(list(map(examples.stream.label, positions)), panels)
 
 
-def example_embeddings(store: RunStore, encoder: Encoder, dataset: Dataset | None, prompts: Sequence[str]) -> Tensor:
+def example_embeddings(
+    store: RunStore | None, encoder: Encoder, dataset: Dataset | None, prompts: Sequence[str]
+) -> Tensor:
     """Returns zeros for the empty prompt, then the data's embeddings of these captions, in a run without an encoder."""
     known = {"": bytes(2 * encoder.max_tokens * encoder.dim)}
-    if dataset:
+    if store and dataset:
         cells = [cell for shard in dataset.example_embeddings for cell in ShardReader(store.prepared).cells(shard)]
         known |= zip(dataset.example_captions, cells, strict=True)
     joined = bytearray(b"".join(known[prompt] for prompt in ["", *prompts]))

@@ -80,7 +80,8 @@ class _SmokeTest:
                 step, _ = trainer.step(loader.load(trainer.micro_batches(0, loader.examples)))
                 shown = {"loss": step.loss, "grad_norm": step.grad_norm} | step.metrics
                 logger.info(f"{spec.name}  step {step.step:,}  {_figures(shown)}  ({time.monotonic() - began:.2f} s)")
-            saved = trainer.state.position, {blob: _through_a_file(t) for blob, t in trainer.state.snapshot().items()}
+            snapshot = trainer.state.snapshot(with_frozen=True)
+            saved = trainer.state.position, {blob: _through_a_file(tensors) for blob, tensors in snapshot.items()}
             del trainer
         assert saved is not None
         if saved[0].nonfinite_streak >= _STEPS and saved[0].scaler is None:
@@ -94,8 +95,9 @@ class _SmokeTest:
         with stage.on_device(self._group.device):
             for name in self._loaders.validation_sets(spec):
                 examples = self._loaders.eval_set(spec, name)
-                batch = examples.batch(_VALIDATED)
-                if scores := validate_batch(stage, batch, _VALIDATED):
+                positions = examples.of_one_shape([_VALIDATED])[0]
+                batch = examples.batch(positions)
+                if scores := validate_batch(stage, batch, positions):
                     means = {score: total / max(count, 1) for score, (total, count) in scores.items()}
                     logger.info(f"{spec.name}  on {name}  {_figures(means)}")
             if spec.name not in spec.start.without_samples:
@@ -104,7 +106,9 @@ class _SmokeTest:
     def _sample(self, stage: LoadedStage, batch: object, empty_text: Tensor | None) -> None:
         if isinstance(batch, Batch):
             first = batch.part(slice(1))
-            images = stage.sample([0], first.captions, first.text, empty_text, first.low_resolution, {})
+            images = stage.sample(
+                [0], first.captions, first.text, empty_text, first.low_resolution, {}, size=first.size
+            )
         else:
             preview, example = self._spec.start.config.preview, self._spec.example
             prompts = (preview and preview.prompts) or [""]

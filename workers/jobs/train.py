@@ -85,8 +85,9 @@ class TrainJobRunner:
             self._load_dependencies(job, trainer, round_)
         if fits_automatically(config, self._group.device):
             self._fit_micro_batch(trainer, loader, last.version)
-        if last.version is None and config.init_from:
-            # The initial weights are published first, so that the stage no longer depends on their source.
+        has_start = config.init_from or config.model.pretrained_model or trainer.state.frozen.in_a_checkpoint
+        if last.version is None and has_start:
+            # Step 0 is published first. It is what training must beat, and it holds the frozen parameters for all.
             last = self._publish(trainer, last, [], started, 0, 0) or last
 
         began, waited = time.monotonic(), loader.waited
@@ -107,6 +108,7 @@ class TrainJobRunner:
             if self._trainer is None:
                 assert last.version and last.snapshot is not None
                 saved = SavedState.in_memory(last.version, last.snapshot, group, sharded=self._sharded)
+                saved = saved.with_frozen(self._store, last.version, sharded=self._sharded)
                 self._trainer = self._resumed_trainer(saved, loader)
             self._trainer.state.reload()
             return self._trainer, last
@@ -202,6 +204,11 @@ class TrainJobRunner:
         if not parent_committed:
             self._forget()
             return None
+        # The parent's upload has ended, so its memory is free.
+        snapshot = state.snapshot(parent.snapshot, with_frozen=parent.version is None)
+        frozen_in = None
+        if parent.version and state.frozen.in_a_checkpoint:
+            frozen_in = parent.version.frozen_in or parent.version.id
         version = checkpoint_metadata(
             self._spec.start,
             name,
@@ -216,8 +223,8 @@ class TrainJobRunner:
             data_seconds=data_seconds,
             workers=group.all_gather_object(group.info),
             needs={other: dependency.record for other, dependency in self._dependencies.items() if metrics},
+            frozen_in=frozen_in,
         )
-        snapshot = state.snapshot(parent.snapshot)  # the parent's upload has ended, so its memory is free
         if self._sharded:  # no rank may begin an upload that another cannot join
             group.all_gather_object(None)
         parent.snapshot = None

@@ -124,7 +124,7 @@ def release_cpu_threads() -> None:
 
 
 @contextlib.contextmanager
-def kernels(*, deterministic: bool, tf32: bool = False) -> Iterator[None]:
+def kernels(*, deterministic: bool, tf32: bool = False, shapes_vary: bool = False) -> Iterator[None]:
     """Selects the fastest or the deterministic kernels. `tf32` enables TF32 for matmuls; convolutions use it anyway."""
     matmul = torch.backends.cuda.matmul
     matmul_precision = matmul.fp32_precision
@@ -134,7 +134,7 @@ def kernels(*, deterministic: bool, tf32: bool = False) -> Iterator[None]:
     benchmarked = torch.backends.cudnn.benchmark
     if deterministic:
         torch.use_deterministic_algorithms(True)
-    torch.backends.cudnn.benchmark = not deterministic
+    torch.backends.cudnn.benchmark = not (deterministic or shapes_vary)  # it searches again for every shape
     try:
         yield
     finally:

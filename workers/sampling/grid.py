@@ -23,7 +23,7 @@ def draw_grid(prompts: Sequence[str], panels: Mapping[str, Sequence[Image.Image]
     """Returns the grid. `panels` maps each panel's title to its images, which are ordered by prompt."""
     per_prompt = len(next(iter(panels.values()))) // len(prompts)
     columns = min(per_prompt, _MAX_COLUMNS if any(prompts) else math.ceil(math.sqrt(per_prompt)))
-    largest = max(pictures[0].width for pictures in panels.values())
+    largest = max(max(picture.size) for pictures in panels.values() for picture in pictures)
     cell = min(largest * math.ceil(_MIN_CELL / largest), _MAX_CELL)
     pitch = cell + _GAP
     band = math.ceil(per_prompt / columns) * pitch
@@ -46,9 +46,10 @@ def draw_grid(prompts: Sequence[str], panels: Mapping[str, Sequence[Image.Image]
         for number, picture in enumerate(pictures):
             row, index = divmod(number, per_prompt)
             # Small images keep their hard pixels, so that each stage's resolution shows.
-            method = Image.Resampling.NEAREST if picture.width <= cell else Image.Resampling.LANCZOS
-            corner = (x + index % columns * pitch, top + row * band + index // columns * pitch)
-            sheet.paste(picture.resize((cell, cell), method), corner)
+            method = Image.Resampling.NEAREST if max(picture.size) <= cell else Image.Resampling.LANCZOS
+            width, height = (max(side * cell // max(picture.size), 1) for side in picture.size)
+            corner = (x + index % columns * pitch, top + row * band + index // columns * pitch + (cell - height) // 2)
+            sheet.paste(picture.resize((width, height), method), corner)
     return sheet
 
 

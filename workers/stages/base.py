@@ -12,13 +12,16 @@ from schemas.config.diffusion import TIMESTEPS, SamplingConfig
 from schemas.config.model_base import ExampleSpec
 from schemas.config.models import Inherited
 from schemas.config.run import Cascade
+from schemas.config.shapes import Shape
 from schemas.config.stage import StageConfig
 from schemas.records.run import Version
 from workers.data.batches import Batch
+from workers.diffusion.noise import Noise
 from workers.runtime.global_rng import HOST
 
 # A loss is a mean or a value for each example. A mapping has it under `loss`, with metrics beside it.
 Losses = Tensor | Mapping[str, Tensor | float]
+HOOKS = ("after_backward", "after_step", "after_publish")
 
 
 class FrozenStage(Protocol):
@@ -70,6 +73,17 @@ class Update:
 
 
 @dataclass(frozen=True)
+class InitImage:
+    """The picture that image-to-image or inpainting starts from. It serves for all images of a request."""
+
+    image: Tensor
+    """`[1, C, H, W]` in [-1, 1], at the size to draw."""
+    strength: float
+    mask: Tensor | None
+    """`[1, 1, H, W]`, with 1 where the picture is drawn anew."""
+
+
+@dataclass(frozen=True)
 class SampleInputs:
     """A request for one image for each seed. Its tensors are on the model's device."""
 
@@ -77,11 +91,17 @@ class SampleInputs:
     prompts: Sequence[str]
     text: Tensor | None
     empty_text: Tensor | None
-    """The embedding of the empty prompt, for guidance."""
+    """The embedding of the empty prompt, or of `negative_prompt`, for guidance."""
     low_resolution: Tensor | None
     """An upsampler's input, `[B, C, h, w]` in [-1, 1]."""
     settings: SamplingConfig
     device: torch.device = HOST
+    size: Shape | None = None
+    """The height and width to draw. The default is the stage's `image_size`."""
+    negative_prompt: str = ""
+    init: InitImage | None = None
+    noise: Noise | None = None
+    """The tiles of a picture get this, which gives the same noise where they overlap, in place of their seeds'."""
 
 
 @dataclass(frozen=True)
@@ -129,6 +149,8 @@ class Stage(Callback):
     """Whether its batches follow `diffusion.caption_dropout`."""
     builds_empty: ClassVar[bool] = False
     """Whether `build` works without its parameters' values, so that their initialisation can be skipped for a load."""
+    halves_frozen: ClassVar[bool] = True
+    """Whether frozen linear and convolutional layers may be held in 16 bits on a GPU."""
     fixed_keys: ClassVar[Sequence[str]] = ()
     """The stage's config keys, such as `model.options.width`, that may not change once it has been trained."""
 

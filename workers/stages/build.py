@@ -21,6 +21,8 @@ from workers.runtime.global_rng import HOST, fork_global_rng, seed_global_rng
 from workers.runtime.keyed_random import derive
 from workers.runtime.process import gc_paused
 from workers.stages.base import Callback, Context, FrozenStage, Stage
+from workers.stages.frozen_parameters import frozen_pretrained_parameters, is_pretrained
+from workers.stages.lora import add_lora, has_lora_weights
 from workers.user_code import create
 
 
@@ -58,9 +60,7 @@ def _user_stage(plugin: Plugin, key: str, code: Code) -> Stage:
 def make_stage(spec: StageSpec) -> Stage:
     """Returns the stage with its context, and without a model."""
     stage = construct_stage(spec.config, spec.start.config.seed, spec.code)
-    stage.context = Context(
-        spec.config, spec.start.config, spec.example, spec.plan.steps, lazy_text_mask(spec.start.encoder)
-    )
+    stage.context = Context(spec.config, spec.start.config, spec.example, spec.plan.steps, lazy_text_mask(spec.encoder))
     return stage
 
 
@@ -98,17 +98,23 @@ class BuiltStage:
         self.context = self._stage.context
         self.context.step = step
         self.context.needs = needs or {}
-        model = _build_uninitialised(self._stage) if (weights or will_load) and self._stage.builds_empty else None
+        config = spec.config
+        may_skip = (weights or will_load) and self._stage.builds_empty and not config.model.pretrained_model
+        model = _build_uninitialised(self._stage) if may_skip else None
         if model is None:
             model = _build(self._stage)
-        try:
-            if weights and weights.disposable:
-                _take_over(model, weights)
-            if weights:
-                model.load_state_dict(weights.values())
-        except RuntimeError as error:
-            detail = str(error).splitlines()[1].strip()[:300]
-            raise WeightsDoNotFit(f"The weights do not fit the model of '{spec.name}': {detail}") from None
+        is_base_of_lora = bool(config.lora and weights and not has_lora_weights(weights.tensors))
+        if weights and is_base_of_lora:
+            _load(model, weights, spec.name)
+        if config.lora:
+            with fork_global_rng():
+                seed_global_rng(derive(spec.start.config.seed, spec.name, "lora"))
+                add_lora(model, config)
+        if weights and not is_base_of_lora:
+            _load(model, weights, spec.name)
+        # These frozen parameters have their values from a pretrained model, so a checkpoint need not hold them.
+        self.pretrained = set[str]() if is_base_of_lora else set(frozen_pretrained_parameters(model))
+        self.pretrained -= weights.by_name().keys() if weights else set()
         self.model: Any = model.to(device)
 
     @property
@@ -119,6 +125,16 @@ class BuiltStage:
     @property
     def step(self) -> int:
         return self.context.step
+
+
+def _load(model: nn.Module, weights: Tensors, stage: str) -> None:
+    try:
+        if weights.disposable:
+            _take_over(model, weights)
+        model.load_state_dict(frozen_pretrained_parameters(model) | weights.values())
+    except RuntimeError as error:
+        detail = str(error).splitlines()[1].strip()[:300]
+        raise WeightsDoNotFit(f"The weights do not fit the model of '{stage}': {detail}") from None
 
 
 def _take_over(model: nn.Module, weights: Tensors) -> None:
@@ -149,6 +165,7 @@ def _build(stage: Stage) -> nn.Module:
         raise UsageError(
             f"stages.{config.name}.model: `build` gave a {type(built).__name__}. Return a module, or several."
         )
+    new |= {id(parameter) for parameter in model.parameters() if is_pretrained(parameter)}  # diffusers skips the hook
     if config.model.runs_user_code and any(id(parameter) not in new for parameter in model.parameters()):
         return _private_copy(stage, model, new)
     return model

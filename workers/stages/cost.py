@@ -75,6 +75,7 @@ def _sizes(model: nn.Module, config: StageConfig) -> Footprint:
         weights=sum(parameter.nbytes for parameter in parameters),
         gradients=gradients,
         optimizer=sum(_optimizer_values(config.optimizer.kind, p.shape) * p.element_size() for p in trainable),
+        frozen=sum(parameter.nbytes for parameter in parameters) - gradients,
         ema=gradients if config.ema else 0,
         largest_block=max(gathered_bytes(model, blocks_of(model, config.model))),
     )

@@ -1,4 +1,4 @@
-"""A diffusers pipeline for one stage of a cascaded diffusion model in pixel space."""
+"""A diffusers pipeline for one stage of a cascaded diffusion model."""
 
 import inspect
 import json
@@ -22,16 +22,22 @@ class CascadeStagePipeline(DiffusionPipeline):  # type: ignore[misc]
     """Draws images from prompts or, if the stage is an upsampler, enlarges them.
 
     `recipe` says how the denoiser was trained, and holds the defaults for sampling. `guide` is the denoiser from early
-    in training, for autoguidance.
+    in training, for autoguidance. With a `vae`, the denoiser works on its latents.
     """
 
-    _optional_components = ["tokenizer", "text_encoder", "guide"]
+    _optional_components = ["tokenizer", "text_encoder", "guide", "vae"]
 
     def __init__(
-        self, denoiser: Any, tokenizer: Any, text_encoder: Any, guide: Any, recipe: dict[str, Any] | None = None
+        self,
+        denoiser: Any,
+        tokenizer: Any,
+        text_encoder: Any,
+        guide: Any,
+        vae: Any,
+        recipe: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.register_modules(denoiser=denoiser, tokenizer=tokenizer, text_encoder=text_encoder, guide=guide)
+        self.register_modules(denoiser=denoiser, tokenizer=tokenizer, text_encoder=text_encoder, guide=guide, vae=vae)
         self.register_to_config(recipe=recipe)
 
     def save_config(self, save_directory: str | Path, **kwargs: Any) -> None:
@@ -57,6 +63,7 @@ class CascadeStagePipeline(DiffusionPipeline):  # type: ignore[misc]
         prompt: str | Sequence[str] | None = None,
         image: Any = None,
         *,
+        negative_prompt: str = "",
         prompt_embeds: Tensor | None = None,
         num_images_per_prompt: int = 1,
         height: int | None = None,
@@ -91,29 +98,33 @@ class CascadeStagePipeline(DiffusionPipeline):  # type: ignore[misc]
         low = None if image is None else self._as_tensor(image)
         count = max(len(text), 1 if low is None else len(low))
         text, mask = (_repeated(each, count, num_images_per_prompt) for each in (text, mask))
-        size = [recipe["image_size"]] * 2
+        size = recipe["image_size"]
         if low is not None:
-            size = [round(side * recipe["image_size"] / recipe["input_size"]) for side in low.shape[2:]]
-        shape = (count * num_images_per_prompt, recipe["channels"], height or size[0], width or size[1])
+            size = [round(side * size[0] / recipe["input_size"][0]) for side in low.shape[2:]]
+        size = [height or size[0], width or size[1]]
+        channels, factor = recipe["latents"] or (recipe["channels"], 1)
+        shape = (count * num_images_per_prompt, channels, size[0] // factor, size[1] // factor)
 
         def new_noise() -> Tensor:
             noise: Tensor = randn_tensor(shape, generator, self.device, torch.float32)
             return noise
 
         noise = new_noise()
-        residual = Residual()
+        residual = Residual(is_bounded=self.vae is None)
         extra_channels: list[Tensor] = []
         labels = None
         if low is not None:
-            enlarged = enlarge(_repeated(low, count, num_images_per_prompt), shape[2:])
+            enlarged = self._as_latents(enlarge(_repeated(low, count, num_images_per_prompt), size))
             timestep = min(settings["noise_level"], recipe["max_noise_level"])
             alpha, sigma = self._alpha_and_sigma(timestep / TIMESTEPS)
             extra_channels = [alpha * enlarged + sigma * new_noise()]
             labels = noise.new_full(shape[:1], timestep)
             if recipe["residual_scale"]:
-                residual = Residual(enlarged, recipe["residual_scale"])
+                residual = Residual(enlarged, recipe["residual_scale"], residual.is_bounded)
         is_guided = recipe["drops_captions"] and settings["guidance"] != 1
-        empty = [each.expand(len(noise), *each.shape[1:]) for each in self._encoded("")] if is_guided else []
+        empty = (
+            [each.expand(len(noise), *each.shape[1:]) for each in self._encoded(negative_prompt)] if is_guided else []
+        )
 
         def predict(model: Any, noisy: Tensor, level: float, text: Any, mask: Any) -> Tensor:
             output: Tensor = model(
@@ -139,7 +150,8 @@ class CascadeStagePipeline(DiffusionPipeline):  # type: ignore[misc]
         levels = flow_levels(settings["steps"])
         if recipe["objective"] == "ddpm":
             levels = [timestep / TIMESTEPS for timestep in sampling_timesteps(settings["steps"])]
-        images = residual.images(solve(denoise, self._schedule, levels, settings["sampler"], noise, new_noise))
+        drawn = solve(denoise, self._schedule, levels, settings["sampler"], noise, new_noise)
+        images = self._as_images(residual.images(drawn))
         return ImagePipelineOutput(images if output_type == "pt" else self._processor.postprocess(images, output_type))
 
     def _check(self, settings: dict[str, Any], *, has_image: bool, has_text: bool) -> None:
@@ -179,8 +191,10 @@ class CascadeStagePipeline(DiffusionPipeline):  # type: ignore[misc]
         prompts = [unicodedata.normalize("NFC", each).strip() for each in prompts]
         prompts = [each.lower() if recipe["lowercase"] else each for each in prompts]
         options = {"padding": "max_length", "max_length": recipe["text_shape"][0], "truncation": True}
-        tokens = self.tokenizer(prompts, return_tensors="pt", **options).to(self.text_encoder.device)
-        text = self.text_encoder(tokens.input_ids, attention_mask=tokens.attention_mask)[0]
+        tokens = self.tokenizer(prompts, return_tensors="pt", return_attention_mask=True, **options)
+        tokens = tokens.to(self.text_encoder.device)
+        mask = tokens.attention_mask if recipe["masks_encoder"] else None
+        text = self.text_encoder(tokens.input_ids, attention_mask=mask)[0]
         is_empty = torch.tensor([not each for each in prompts], device=text.device)  # it was trained with its padding
         return text, tokens.attention_mask.bool() | is_empty[:, None]
 
@@ -192,6 +206,19 @@ class CascadeStagePipeline(DiffusionPipeline):  # type: ignore[misc]
     def _as_tensor(self, image: Any) -> Tensor:
         images: Tensor = image if isinstance(image, Tensor) else self._processor.preprocess(image)
         return images.reshape(-1, *images.shape[-3:]).to(self.device, torch.float32)
+
+    def _as_latents(self, images: Tensor) -> Tensor:
+        if self.vae is None:
+            return images
+        mean: Tensor = self.vae.encode(images.to(self.vae.dtype)).latent_dist.mean.float()
+        return (mean - float(self.vae.config.shift_factor or 0)) * float(self.vae.config.scaling_factor)
+
+    def _as_images(self, latents: Tensor) -> Tensor:
+        if self.vae is None:
+            return latents
+        latents = latents / self.vae.config.scaling_factor + (self.vae.config.shift_factor or 0)
+        images: Tensor = self.vae.decode(latents.to(self.vae.dtype)).sample
+        return images.float().clamp(-1, 1)
 
     def _schedule(self, levels: Tensor) -> tuple[Tensor, Tensor]:
         recipe = self.config.recipe

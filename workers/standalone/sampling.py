@@ -61,6 +61,8 @@ class Residual:
 
     base: Tensor | float = 0
     scale: float = 1
+    is_bounded: bool = True
+    """It is false for latents, which have no range to keep to."""
 
     def of(self, images: Tensor) -> Tensor:
         return (images - self.base) / self.scale
@@ -70,6 +72,8 @@ class Residual:
 
     def clipped(self, residuals: Tensor, *, dynamic: bool = False) -> Tensor:
         """Brings the images into [-1, 1]. Dynamic thresholding (Saharia et al. 2022) first scales them down."""
+        if not self.is_bounded:
+            return residuals
         images = self.images(residuals)
         if dynamic:
             threshold = images.flatten(1).abs().quantile(THRESHOLD_QUANTILE, dim=1).clamp(1, MAX_THRESHOLD)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from diffusers import ConfigMixin, ModelMixin
 from diffusers.configuration_utils import register_to_config
+from diffusers.loaders import PeftAdapterMixin
 from diffusers.models.embeddings import get_timestep_embedding
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
@@ -105,7 +106,7 @@ class PixelDecoder(nn.Module):
         return output
 
 
-class PixelTransformer(ModelMixin, ConfigMixin):  # type: ignore[misc]
+class PixelTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):  # type: ignore[misc]
     """Takes images of any height and width, and is called like diffusers' `UNet2DConditionModel`."""
 
     _supports_gradient_checkpointing = True

@@ -236,6 +236,18 @@ class StageStore:
         for name in version.files:
             with self.blob(version, name):
                 pass
+        if holder := self.frozen_holder(version):
+            with self.blob_files(holder, "weights"):
+                pass
+
+    def frozen_holder(self, version: Version) -> Version | None:
+        """Returns the checkpoint whose `weights` hold the frozen parameters that `version` leaves out, if it does."""
+        if version.frozen_in is None:
+            return None
+        holder = self.version(version.frozen_in.number)
+        if holder is None or holder.id != version.frozen_in:
+            raise DamagedCheckpoint(f"the record of checkpoint {version.frozen_in.number} is missing or damaged")
+        return holder
 
     def load(self, read: Callable[[Version], T]) -> tuple[Head, Loaded[T] | None]:
         """Calls `read` on the newest undamaged checkpoint, and warns if it had to skip a newer one."""

@@ -70,9 +70,11 @@ def find_garbage(
         return [*waiting, best.id if best else None]
 
     garbage = []
-    for blobs in stage.with_blobs():
+    with_blobs = stage.with_blobs()
+    read = functools.cache(stage.version)
+    for blobs in with_blobs:
         # A higher number may be another writer's, about to be committed.
-        if blobs in kept or not pinned < blobs.number <= newest.number or not (version := stage.version(blobs.number)):
+        if blobs in kept or not pinned < blobs.number <= newest.number or not (version := read(blobs.number)):
             continue
         if version.id != blobs:
             garbage.append(Garbage(blobs, None))
@@ -85,7 +87,13 @@ def find_garbage(
             or (needed and needed(version))
         ):
             garbage.append(Garbage(blobs, version))
-    return garbage
+    if not any(item.version and item.version.frozen_in is None for item in garbage):
+        return garbage
+    # A checkpoint that holds the frozen parameters of one that stays must stay too.
+    others = set(with_blobs) - {item.blobs for item in garbage} - {version.id for version in recent}
+    staying = [newest, *recent, *(read(blobs.number) for blobs in others)]
+    holders = {version.frozen_in for version in staying if version}
+    return [item for item in garbage if item.blobs not in holders]
 
 
 def remove(stage: StageStore, garbage: list[Garbage]) -> None:

@@ -179,13 +179,18 @@ class RunStore:
             start = self.start(version.start)
         return start.config.stage(name) if start and name in start.plans else None
 
+    def trained_stages(self, config: Config) -> dict[str, StageConfig]:
+        """Returns the recorded settings of those of the config's stages that have a checkpoint."""
+        start = self.latest_start()
+        trained = [stage.name for stage in config.stages if start and self.stage(stage.name).latest()]
+        return {name: stage for name in trained if start and (stage := self.recorded_stage(name, start))}
+
     def with_recorded_defaults(self, config: Config) -> tuple[Config, dict[str, Any]]:
         """Returns the config as it applies to this run, and the keys for which the run keeps a value of its own."""
         if (start := self.latest_start()) is None:
             return config, {}
-        trained = [stage.name for stage in config.stages if self.stage(stage.name).latest()]
-        stages = [stage for name in trained if (stage := self.recorded_stage(name, start))]
-        return with_recorded_defaults(config, start.config.model_copy(update={"stages": stages}), trained)
+        trained = self.trained_stages(config)
+        return with_recorded_defaults(config, start.config.model_copy(update={"stages": [*trained.values()]}), trained)
 
     def add_start(self, draft: Start) -> Start:
         with contextlib.ExitStack() as locks:

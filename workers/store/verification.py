@@ -79,6 +79,8 @@ def _required(stage: StageStore, newest: Version, lineage: list[Version], polici
     """Returns the numbers of the checkpoints that the `keep` settings of all starts have spared."""
     distinct = list({keep.model_dump_json(): keep for keep in policies}.values())
     required = {version.number for version in lineage if all(is_milestone(version, keep) for keep in distinct)}
+    if newest.frozen_in:
+        required.add(newest.frozen_in.number)
     for version in min((recent_checkpoints(stage, newest, keep) for keep in distinct), key=len):
         required.add(version.number)
         if version.parent and version.parent.number != version.number - 1:

@@ -60,7 +60,7 @@ def compile_model(stage: Stage, model: nn.Module) -> None:
     """Compiles the `forward` of each of the stage's `compiled_modules`, on its first call. Hooks stay outside it."""
     _choose_cache()
     # Left to itself, torch turns dynamic at the second shape, so the kernels would depend on where a job resumed.
-    dynamic = not stage.context.config.has_image_batches
+    dynamic = not stage.context.config.has_image_batches or stage.context.cascade.data.fit == "buckets"
     for module in stage.compiled_modules(model):
         # The limits are set around each call, as they belong to a thread, and checkpointing calls from autograd's.
         limits = torch._dynamo.config.patch(recompile_limit=_MAX_VARIANTS, accumulated_recompile_limit=_MAX_VARIANTS)

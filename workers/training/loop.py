@@ -25,7 +25,9 @@ _REPORT_SECONDS = 0.5
 def training_kernels(spec: StageSpec, device: torch.device) -> Iterator[None]:
     """Sets the number of threads, and chooses the kernels, that the stage trains with."""
     tf32 = device.type == "cuda" and spec.config.precision != "fp32"
-    with cpu_threads(spec.plan.threads), kernels(deterministic=spec.start.config.deterministic, tf32=tf32):
+    config = spec.start.config
+    chosen = kernels(deterministic=config.deterministic, tf32=tf32, shapes_vary=config.data.fit == "buckets")
+    with cpu_threads(spec.plan.threads), chosen:
         yield
 
 

@@ -32,7 +32,9 @@ def fit_micro_batch(trainer: Trainer, loader: Loader, at_most: int | None) -> in
 
     def attempt(size: int) -> None:
         _reserved = torch.empty(reserve, dtype=torch.uint8, device=device)
-        (batch,) = loader.load(MicroBatches((range(size),)))
+        batch, *other_shapes = loader.load(MicroBatches((range(size),)))
+        if other_shapes:
+            batch = batch.repeated(size)
         for update in state.updates:
             try:
                 for _ in range(1 if size == local_batch else 2):  # a second pass must fit beside the gradients

@@ -7,15 +7,18 @@ from torch import Tensor, nn
 
 from schemas.config.stage import StageConfig
 from schemas.jobs import StageSpec
-from schemas.records.run import Position
+from schemas.records.run import Position, Version
 from workers.checkpoint.restore import SavedState
 from workers.checkpoint.snapshot import Snapshot, Tensors
 from workers.distributed.data_parallel import DataParallel
 from workers.distributed.process_group import ProcessGroup, Values
 from workers.runtime.devices import resolve_precision
+from workers.runtime.global_rng import HOST
 from workers.stages.build import BuiltStage, WeightsDoNotFit
+from workers.stages.frozen_parameters import halve_frozen_layers
 from workers.training.compile import compile_model, should_compile
 from workers.training.ema import Ema, averaged_parameters
+from workers.training.frozen import FrozenParameters
 from workers.training.optimizer import UpdateOptimizer, check_updates
 
 _MIN_OFFLOADED_BYTES = 1024
@@ -36,13 +39,11 @@ class TrainState:
 
         self.is_sharded = shards_model(config, group)
         self.parallel = _parallelism(config, group)
-        if self.is_sharded:
-            self.built = BuiltStage(spec, None, will_load=saved is not None)
-        else:
-            self.built = BuiltStage(spec, Tensors.of(saved.read("weights")) if saved else None)
-        self.model = self.parallel.wrap(_in_training_mode(self.built.model), self.precision)
-        if self.is_sharded and saved:
-            _load_shards(spec.name, self.model.state_dict(), saved)
+        self._unrounded: dict[str, Tensor] = {}
+        own_names = self._build_sharded(spec, saved) if self.is_sharded else self._build(spec, saved, group.device)
+        may_write = config.model.runs_user_code or config.callbacks
+        changed = own_names if saved and saved.frozen else ()
+        self.frozen = FrozenParameters(self.model, self.built.pretrained, changed, group if may_write else None)
         if should_compile(config, group):
             compile_model(self.built.stage, self.model)
         self.buffers = Buffers(self.model)
@@ -65,9 +66,35 @@ class TrainState:
         if saved:
             self._load_checkpoint(saved)
 
-    def state_dict(self) -> dict[str, Values]:
+    def _build(self, spec: StageSpec, saved: SavedState | None, device: torch.device) -> set[str]:
+        """Builds and loads the model. Returns the names of the weights that the checkpoint itself holds."""
+        frozen = dict(saved.frozen.read("weights")) if saved and saved.frozen else {}
+        own = dict(saved.read("weights")) if saved else {}
+        self.built = BuiltStage(spec, Tensors.of((frozen | own).items()) if saved else None)
+        unrounded = halve_frozen_layers(self.built.stage, self.built.model, self.precision, device)
+        if not (saved and isinstance(saved.position, Version)):  # the first checkpoint stores all of their bits
+            self._unrounded = {name: tensor for name, tensor in unrounded.items() if name not in self.built.pretrained}
+        self.model = self.parallel.wrap(_in_training_mode(self.built.model), self.precision)
+        return set(own)
+
+    def _build_sharded(self, spec: StageSpec, saved: SavedState | None) -> set[str]:
+        """Like `_build`, but loads a tensor at a time into the shards, which `load_state_dict` cannot."""
+        self.built = BuiltStage(spec, None, will_load=saved is not None)
+        self.model = self.parallel.wrap(_in_training_mode(self.built.model), self.precision)
+        if saved is None:
+            return set()
+        targets = self.model.state_dict()
+        frozen = _load_shards(spec.name, targets, saved.frozen) if saved.frozen else set()
+        own = _load_shards(spec.name, targets, saved)
+        if missing := targets.keys() - frozen - own - self.built.pretrained:
+            raise WeightsDoNotFit(f"The weights do not fit the model of '{spec.name}': they differ in {min(missing)}.")
+        self.built.pretrained -= frozen | own
+        return own
+
+    def state_dict(self, *, with_frozen: bool = False) -> dict[str, Values]:
         """Returns the live `weights`, `optimizer` and `ema` tensors that this rank saves. Every rank must call it.
 
+        Frozen parameters are left out. `with_frozen` adds those that no pretrained model supplies.
         Optimizer state is keyed `update/parameter/field`, and that of a parameter group `update//field`.
         """
         optimizer = self.parallel.gather_state(
@@ -82,9 +109,15 @@ class TrainState:
         ema = self.parallel.gather_state(self.ema.weights) if self.ema else None
         if not self.parallel.saves_here:
             return {}
-        weights = self.model.state_dict(keep_vars=True)
+        added = self.frozen.in_a_checkpoint if with_frozen else set()
+        weights = {
+            name: self._unrounded.get(name, tensor) if name in added else tensor
+            for name, tensor in self.model.state_dict(keep_vars=True).items()
+            if name in added or name not in self.frozen.tensors
+        }
         state: dict[str, Values] = {"weights": weights, "optimizer": optimizer}
-        if ema is not None:  # it loads as a whole model, so what is not averaged is saved as it is
+        # It loads in place of the weights, so what is not averaged is saved as it is. At step 0, it is only a copy.
+        if ema is not None and (self.position.step or not added):
             averages = {id(self.trainable[name]): tensor for name, tensor in ema.items()}
             state["ema"] = {name: averages.get(id(tensor), tensor) for name, tensor in weights.items()}
         return state
@@ -114,11 +147,14 @@ class TrainState:
             elif name in self.owned and updates[update].owns(self.owned[name]):  # it may have been frozen since
                 updates[update].restore(self.owned[name], field, value, saved)
 
-    def snapshot(self, reusable: Snapshot | None = None) -> Snapshot:
+    def snapshot(self, reusable: Snapshot | None = None, *, with_frozen: bool = False) -> Snapshot:
         """Copies `state_dict` to host memory, overwriting the `reusable` snapshot if there is one."""
+        self.frozen.drop_changed()
+        state = self.state_dict(with_frozen=with_frozen)
+        self._unrounded = {}
         return {
             blob: replace(Tensors.copy_of(values, (reusable or {}).get(blob)), buffers=self.buffers.names)
-            for blob, values in self.state_dict().items()
+            for blob, values in state.items()
         }
 
     @property
@@ -130,15 +166,17 @@ class TrainState:
 
         The tensors stay the same objects, so the stage's next turn costs one copy, and no building or compiling.
         """
-        for blob, values in self.state_dict().items():
-            copies = snapshot[blob].by_name()
+        on_device = {name: tensor for name, tensor in self.frozen.tensors.items() if tensor.device != HOST}
+        for blob, values in (self.state_dict() | {"frozen": on_device}).items():
+            copies = snapshot[blob].by_name() if blob in snapshot else {}
             for name, tensor in values.items():
                 # A view shares its storage, which emptying the view would not free.
                 if (
                     isinstance(tensor, Tensor)
                     and tensor.untyped_storage().nbytes() == tensor.nbytes >= _MIN_OFFLOADED_BYTES
                 ):
-                    self._offloaded.append((tensor, tensor.stride(), copies[name]))
+                    copy = copies[name] if name in copies else tensor.detach().to(HOST)
+                    self._offloaded.append((tensor, tensor.stride(), copy))
                     tensor.data = tensor.new_empty(0)  # MPS cannot resize a storage
 
     @torch.no_grad()
@@ -181,14 +219,14 @@ def _parallelism(config: StageConfig, group: ProcessGroup) -> DataParallel:
     return FullyShardedDataParallel(group, config)
 
 
-def _load_shards(stage: str, targets: dict[str, Tensor], saved: SavedState) -> None:
-    """Does the work of `load_state_dict`, which would need all tensors at once."""
-    misfits = []
+def _load_shards(stage: str, targets: dict[str, Tensor], saved: SavedState) -> set[str]:
+    """Returns the names that it has loaded."""
+    fits = {}
     for name, value in saved.read("weights"):
-        if name not in targets or not saved.copy_into(targets.pop(name), torch.as_tensor(value)):
-            misfits.append(name)
-    if misfits := [*misfits, *targets]:
+        fits[name] = name in targets and saved.copy_into(targets[name], torch.as_tensor(value))
+    if misfits := [name for name in fits if not fits[name]]:
         raise WeightsDoNotFit(f"The weights do not fit the model of '{stage}': they differ in {misfits[0]}.")
+    return set(fits)
 
 
 def _in_training_mode(model: nn.Module) -> nn.Module:

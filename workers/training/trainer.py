@@ -15,7 +15,7 @@ from schemas.errors import UsageError
 from schemas.jobs import StageSpec
 from schemas.records.run import Position, StepMetrics, Version
 from workers.checkpoint.restore import SavedState
-from workers.data.batches import to_device
+from workers.data.batches import Batch, to_device
 from workers.data.loader import MicroBatches
 from workers.distributed.process_group import ProcessGroup
 from workers.runtime.devices import autocast
@@ -51,6 +51,7 @@ class Trainer:
         self._callbacks = make_callbacks(spec)
         self.state = TrainState(spec, group, saved)
         self.context = self.state.built.context
+        self._has_buckets = spec.start.config.data.fit == "buckets"
         self._dry_run = False
         self._has_had_gradients = False
 
@@ -66,7 +67,10 @@ class Trainer:
         metrics: Metrics = {}
 
         # Most stages have one update. A GAN has one for its critic and one for its generator.
-        micro_batches = list(zip(self.micro_batches().positions, batches, strict=True))
+        positions = list(self.micro_batches().positions)
+        if self._has_buckets and isinstance(batches[0], Batch):  # the loader has split them where the shape changes
+            positions = [batch.positions for batch in batches]
+        micro_batches = list(zip(positions, batches, strict=True))
         due = [update for update in state.updates if step % update.every == 0]
         results = {update.name: self._update(update, micro_batches, metrics, wants_stop) for update in due}
         state.scaler.update()
@@ -101,7 +105,8 @@ class Trainer:
         # 1. Accumulate gradients over the micro-batches. The last backward pass also all-reduces them.
         parallel.begin_update(update.name, update.parameters)
         local_batch = local_batch_size(self.config.batch_size, self.group.world_size)
-        passes = parallel.passes(len(micro_batches), math.ceil(local_batch / (self.micro_batch_size or local_batch)))
+        most = None if self._has_buckets else math.ceil(local_batch / (self.micro_batch_size or local_batch))
+        passes = parallel.passes(len(micro_batches), most)
         means: dict[str, Tensor] = {}
         for number, (positions, batch) in enumerate(micro_batches, start=1):
             for name, part in self.forward_backward(update, positions, batch, sync=number == passes).items():

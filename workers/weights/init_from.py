@@ -2,8 +2,7 @@
 
 import contextlib
 import json
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,8 @@ from schemas.config.stage import InitFrom
 from schemas.errors import UsageError, suggest
 from schemas.log import logger
 from schemas.records.exports import Conventions, Manifest
-from schemas.records.run import Encoder, Version, example_spec
-from workers.io.object_store import scratch_folder
-from workers.store import RunStore
+from schemas.records.run import Encoder, Encoders, example_spec
+from workers.store import RunStore, StageStore
 
 _IN_IF_PIPELINE = "unet/diffusion_pytorch_model.safetensors"
 _IN_PIPELINES = (_IN_IF_PIPELINE, "denoiser/diffusion_pytorch_model.safetensors")
@@ -27,28 +25,30 @@ class InitialWeights:
         self.key = f"stages.{stage}.init_from"
         self._stage = stage
         self._source = source.stage or stage
-        self._file = None
+        self.file = None
         self._run = run
         if source.path:
             path = Path(source.path)
             name = self._source
             files = [path, *(path / inner for inner in _IN_PIPELINES), path / f"{name}.safetensors"]
             files += [path / name / inner for inner in _IN_PIPELINES]
-            self._file = next((file for file in files if file.is_file()), None)
+            self.file = next((file for file in files if file.is_file()), None)
             same_protocol = source.path.partition("://")[0] == run.location.partition("://")[0]
             self._run = RunStore.at(source.path, run.options if same_protocol else {})
         self._in_this_run = source.path is None
-        self._from_pipeline = self._file is not None and any(map(self._file.match, _IN_PIPELINES))
-        self.from_if_pipeline = self._file is not None and self._file.match(_IN_IF_PIPELINE)
-        self.location = str(self._file or self._run.location)
+        self._from_pipeline = self.file is not None and any(map(self.file.match, _IN_PIPELINES))
+        self.from_if_pipeline = self.file is not None and self.file.match(_IN_IF_PIPELINE)
+        self.location = str(self.file or self._run.location)
 
-    def check(self, config: Cascade, encoder: Encoder | None) -> None:
+    def check(self, config: Cascade, encoders: Encoders) -> None:
         """Refuses weights that are known not to fit. Loading them checks every tensor once more."""
+        encoder = encoders.of(config.stage(self._stage))
         wanted = _shape(config, encoder, self._stage)
-        if self._file:
-            found, theirs = self._exported_shape(wanted), self._exported_conventions(self._file)
+        if self.file:
+            found, theirs = self._exported_shape(wanted), self._exported_conventions(self.file)
         else:
-            source = (config, encoder) if self._in_this_run else self._source_config()
+            own = config, encoders.of(config.stage(self._source if self._in_this_run else self._stage))
+            source = own if self._in_this_run else self._source_config()
             found, theirs = _shape(*source, self._source), Conventions.of(*source, self._source)
         differing = [key for key in found | wanted if key != "sample_size" and found.get(key) != wanted.get(key)]
         if found and wanted and _kind(found) != _kind(wanted):
@@ -116,24 +116,12 @@ class InitialWeights:
                 f"{self.key}: the loss of '{self._source}' in {self.location} has blown up, which ruined its latest "
                 "weights. Export it with `--at best`, and start from that."
             )
-        return start.config, start.encoder
+        return start.config, start.encoders.of(start.config.stage(self._source))
 
-    @contextlib.contextmanager
-    def files(self) -> Iterator[list[Path]]:
-        """Yields a local safetensors file, or one for each shard. Of a run, they hold the EMA, as an export would."""
-        if self._file:
-            yield [self._file]
-            return
-        stage = self._run.stage(self._source)
-        with scratch_folder() as scratch:
-
-            def copy(version: Version) -> list[Path]:
-                with stage.blob_files(version, version.blob_to_sample(version.files)) as paths:
-                    return [shutil.copyfile(path, scratch / str(rank)) for rank, path in enumerate(paths)]
-
-            if (loaded := stage.load(copy)[1]) is None:
-                raise UsageError(f"{self.key}: a worker finds no weights in {self.location}. Every node must see it.")
-            yield loaded.value
+    @property
+    def stage_store(self) -> StageStore:
+        """The store that holds the weights, unless they are a `file`."""
+        return self._run.stage(self._source)
 
 
 def _kind(arguments: Mapping[str, Any]) -> str | None:
@@ -142,4 +130,4 @@ def _kind(arguments: Mapping[str, Any]) -> str | None:
 
 
 def _shape(config: Cascade, encoder: Encoder | None, stage: str) -> dict[str, Any]:
-    return config.stage(stage).model.network_arguments(example_spec(config, stage, encoder))
+    return config.stage(stage).model.network_arguments(example_spec(config, stage, encoder).denoised)

@@ -75,8 +75,7 @@ def initial_weights(run: RunStore, spec: StageSpec) -> Tensors | None:
         return None
     weights = InitialWeights(spec.name, spec.config.init_from, run)
     try:
-        with weights.files() as paths:
-            tensors = Tensors.load(*paths)
+        tensors = Tensors.load(weights.file) if weights.file else _latest_of(weights)
         if weights.from_if_pipeline:
             from workers.models.unet import without_variance
 
@@ -84,12 +83,23 @@ def initial_weights(run: RunStore, spec: StageSpec) -> Tensors | None:
         # Any tensor may be a mask with infinities, so only NaN is refused. Publishing checks the parameters fully.
         if nonfinite := replace(tensors, buffers=frozenset(tensors.tensors)).first_nonfinite():
             raise WeightsDoNotFit(f"{nonfinite} is not finite.")
-        BuiltStage(spec, tensors)
+        built = BuiltStage(spec, tensors)
+        if spec.config.lora:  # it has renamed layers, and added its own
+            tensors = Tensors.of(item for item in built.model.state_dict().items() if item[0] not in built.pretrained)
     except (SafetensorError, WeightsDoNotFit) as error:
         raise UsageError(
             f"{weights.key}: cannot start from {weights.location}: {error} Give weights of the same `model`."
         ) from None
     return tensors
+
+
+def _latest_of(source: InitialWeights) -> Tensors:
+    """Reads the EMA of another run or stage, as an export would."""
+    stage = source.stage_store
+    loaded = stage.load(lambda version: read_tensors(stage, version, version.blob_to_sample(version.files)))[1]
+    if loaded is None:
+        raise UsageError(f"{source.key}: a worker finds no weights in {source.location}. Every node must see it.")
+    return loaded.value
 
 
 def read_needed(store: RunStore, dependent: StageSpec, name: str, step: int) -> tuple[NeededWeights, Tensors | None]:

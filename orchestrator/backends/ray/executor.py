@@ -51,7 +51,7 @@ class RayExecutors:
         cores = sum(int(node.resources["CPU"]) for node in self._nodes)
         return _Tasks(max(cores, 8), "cpu", {"num_cpus": 1, **self._where})
 
-    def for_text(self, count: int) -> tuple[TaskExecutor, int]:
+    def for_networks(self, count: int) -> tuple[TaskExecutor, int]:
         listed = [node for node in self._nodes if node.resources.get("GPU") and self._device in ("auto", "cuda")]
         cluster.refuse_unusable_gpus(listed)
         real = [node for node, _ in cluster.findings(listed, cluster.has_cuda)]

@@ -14,11 +14,11 @@ from PIL import Image
 
 from orchestrator.api.inspect_data import report_on_data
 from orchestrator.backends.local_executor import LocalExecutors
-from orchestrator.startup.data import open_data_plan, resolve_encoder_of
+from orchestrator.startup.data import open_data_plan, resolve_encoders
 from schemas.config.loading import load_config
 from schemas.jobs import StageSpec
 from schemas.records.prepared import Skipped
-from schemas.records.run import Encoder
+from schemas.records.run import Encoder, Encoders
 from tests.support import make_start
 from workers.data.preparation.executor import TaskContext
 from workers.data.preparation.pieces import DecodedExample, InTestSplit, decode_unit
@@ -186,7 +186,7 @@ def read(path, captioned=True, text=None, **keys):
     text = text or ({} if captioned else None)
     config = load_config({"store": "unused", "data": {"path": str(path)} | keys, "text": text, "stages": stages})
     encoder = Encoder(source="t5", revision="0", dim=4, max_tokens=3) if captioned else None
-    with open_data_plan(config, resolve_encoder_of(config, None) if text else encoder, None) as data_plan:
+    with open_data_plan(config, resolve_encoders(config, None) if text else Encoders(encoder), None) as data_plan:
         (scan,) = data_plan.scans
         found = [item for unit in scan.units() for item in decode_unit(data_plan.recipe(0), unit, TaskContext())]
     decoded = [item for item in found if isinstance(item, DecodedExample)]
@@ -205,11 +205,11 @@ def read(path, captioned=True, text=None, **keys):
 
 def prepared(config, report=lambda *_: None, repair=False):
     loaded = load_config(config)
-    encoder = resolve_encoder_of(loaded, None)
-    with open_data_plan(loaded, encoder, None) as data_plan:
+    encoders = resolve_encoders(loaded, None)
+    with open_data_plan(loaded, encoders, None) as data_plan:
         data_plan.check_sources()
         dataset, decoded = prepare(data_plan, LocalExecutors(in_process=True), report, repair=repair)
-    start = make_start(config).model_copy(update={"encoder": encoder})
+    start = make_start(config).model_copy(update={"encoder": encoders.main, "stage_encoders": encoders.own})
     data = PreparedData(data_plan.store, dataset, data_plan.worker_config)
 
     def stream(name="base"):

@@ -14,7 +14,7 @@ from PIL import Image
 from schemas.errors import UsageError
 from tests.support import changed
 from tests.workers.data.support import encoded, folder_of, jsonl, png, prepared, read, report_on, tar_of, zip_of
-from workers.data.images import square
+from workers.data.images import cropped
 from workers.data.pixels import WHOLE, decode_pixels, encode_pixels
 
 
@@ -74,7 +74,11 @@ def test_exif_orientation_is_applied(tmp_path, kind):
 def test_images_are_cropped_and_not_stretched_and_the_enlarged_are_counted(config, tmp_path):
     wide = Image.new("RGB", (90, 10), "red")
     wide.paste("blue", (30, 0, 60, 10))
-    assert square(wide, 4).getcolors() == square(wide.rotate(90, expand=True), 4).getcolors() == [(16, (0, 0, 255))]
+    assert (
+        cropped(wide, (4, 4)).getcolors()
+        == cropped(wide.rotate(90, expand=True), (4, 4)).getcolors()
+        == [(16, (0, 0, 255))]
+    )
     files = {"wide.png": encoded(wide), "small.png": png(size=4), "large.png": png(size=16)}
     training = prepared(changed(config, data__path=folder_of(tmp_path / "data", files), text=None)).dataset.training
     assert [training[stage][0].enlarged for stage in ("base", "sr")] == [1, 2]
@@ -172,9 +176,9 @@ def test_a_text_run_without_captions_is_refused(tmp_path, files, message):
 @pytest.mark.parametrize(("size", "channels"), [(8, 1), (8, 3), (256, 1), (256, 3), (131, 3)])
 def test_prepared_pixels_come_back_exactly(size, channels):
     pixels = np.random.default_rng(0).integers(0, 256, (size, size, channels), dtype=np.uint8)
-    assert np.array_equal(decode_pixels(encode_pixels(pixels), size, channels), pixels)
+    assert np.array_equal(decode_pixels(encode_pixels(pixels), (size, size), channels), pixels)
     for window in (np.s_[:1, :1], np.s_[3:8, 2:7], np.s_[size - 7 :, 1:]):
-        assert np.array_equal(decode_pixels(encode_pixels(pixels), size, channels, window), pixels[window])
+        assert np.array_equal(decode_pixels(encode_pixels(pixels), (size, size), channels, window), pixels[window])
 
 
 def test_large_images_are_kept_compressed():
@@ -281,5 +285,5 @@ def test_a_large_image_that_store_format_1_compressed_whole_is_read():
     planes[::2] -= planes[1]
     stored = pa.compress(np.diff(planes, axis=1, prepend=np.uint8(0)).tobytes(), "zstd", asbytes=True)
     for window in (WHOLE, (slice(130, 290), slice(7, 167))):
-        assert np.array_equal(decode_pixels(stored, 300, 3, window), pixels[window])
-        assert np.array_equal(decode_pixels(encode_pixels(pixels), 300, 3, window), pixels[window])
+        assert np.array_equal(decode_pixels(stored, (300, 300), 3, window), pixels[window])
+        assert np.array_equal(decode_pixels(encode_pixels(pixels), (300, 300), 3, window), pixels[window])

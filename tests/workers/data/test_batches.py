@@ -13,7 +13,7 @@ from tests.workers.data.support import encoded, folder_of, jsonl, number_of, par
 from workers.data import shards
 from workers.data.sources import entries
 from workers.data.streams import ExampleStream
-from workers.diffusion.crops import cropped_pair
+from workers.diffusion.crops import BatchCrops
 from workers.encoders import open_text_encoder
 
 CPU = torch.device("cpu")
@@ -95,9 +95,8 @@ def test_the_built_in_model_gets_the_crops_of_the_whole_images_that_a_subclass_g
     whole = ExampleStream(made.data, custom).batch(range(30))
     held_out = ExampleStream(made.data, StageSpec(made.start, "sr"), "training").batch(range(3))
     assert [batch.images.shape[2:] for batch in (crops, whole, held_out)] == [(8, 8), (size, size), (size, size)]
-    pairs = (
-        cropped_pair(batch, batch.low_resolution, 8, as_if_pipeline=objective == "ddpm") for batch in (crops, whole)
-    )
+    cutters = [BatchCrops(batch, made.start.config.stage("sr")) for batch in (crops, whole)]
+    pairs = [(cutter.images(), cutter.enlarged(whole.low_resolution)) for cutter in cutters]
     torch.testing.assert_close(*pairs, rtol=0, atol=0)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from schemas.config.shapes import Framing
 from schemas.errors import UsageError
 from tests.support import changed
 from tests.workers.data.support import encoded, folder_of, number_of, parquet_of, png, prepared, report_on, zip_of
@@ -24,7 +25,9 @@ def split(config, **data):
 
     def numbers(selections):
         parts = [(made.data.part(chosen.part), chosen) for chosen in selections]
-        return {number_of(part.pixels(row, 8, 3, 1)) for part, chosen in parts for row in part.rows(chosen)}
+        return {
+            number_of(part.pixels(row, Framing(((8, 8),)), 3, 1)) for part, chosen in parts for row in part.rows(chosen)
+        }
 
     training, held_out = numbers(made.dataset.training["base"]), numbers(made.dataset.held_out["base"]["validation"])
     assert training and held_out and not training & held_out

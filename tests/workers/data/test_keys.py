@@ -2,9 +2,10 @@
 
 from schemas.config.data import Source
 from schemas.config.loading import load_config
+from schemas.config.shapes import Framing
 from schemas.config.stored_defaults import VALUES_BEFORE_A_KEY_EXISTED
 from schemas.jobs import WorkerConfig
-from schemas.records.run import Encoder
+from schemas.records.run import Encoder, Encoders
 from workers.data.preparation import keys
 from workers.data.preparation.pieces import Recipe
 from workers.data.preparation.plan import DataPlan
@@ -39,18 +40,25 @@ UNITS = [
 
 def test_a_run_of_the_first_release_keeps_its_key():
     config = load_config(CONFIG, {k.replace("stages.", "defaults."): v for k, v in VALUES_BEFORE_A_KEY_EXISTED.items()})
-    found = [DataPlan(config.cascade(), WorkerConfig.of(config), ENCODER, reading=r).key for r in ("splits", "test")]
+    found = [
+        DataPlan(config.cascade(), WorkerConfig.of(config), Encoders(ENCODER), reading=r).key
+        for r in ("splits", "test")
+    ]
     assert found == ["aa26fa80a9188c9e792320f733f1180d", "94ac321a90889ba6b2adb16f503e7e40"]
 
 
 def test_the_key_of_a_new_config():
     config = load_config(CONFIG)
-    assert DataPlan(config.cascade(), WorkerConfig.of(config), ENCODER).key == "aca440ea243a3b569e83d0891cf65075"
+    assert (
+        DataPlan(config.cascade(), WorkerConfig.of(config), Encoders(ENCODER)).key == "aca440ea243a3b569e83d0891cf65075"
+    )
 
 
 def test_the_keys_of_units():
     rules = ReadOptions(Source(path="/data", embeddings="npy"), captioned=True, root="/data")
-    recipe = Recipe(WorkerConfig.of(load_config(CONFIG)), rules, {64: 0, 256: 9}, 3, ENCODER)
+    recipe = Recipe(
+        WorkerConfig.of(load_config(CONFIG)), rules, {Framing(((64, 64),)): 0, Framing(((256, 256),)): 9}, 3, ENCODER
+    )
     assert recipe.pixels_key == "24519cbe383f"
     assert [recipe.key(unit) for unit in UNITS] == [
         "24bc3462e749fc91b804548c921b4971",

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import orchestrator
+from schemas.config.shapes import Framing
 from schemas.errors import RunError, Stopped, UsageError
 from tests.support import changed, checksums, damage, train
 from tests.web import serving_folder
@@ -120,7 +121,7 @@ def test_adding_examples_moves_none_across_the_split(config, tmp_path, kind):
         root = folder_of(tmp_path / name, files[kind])
         made = prepared(changed(config, data__path=root, text=None, data__validation=0.25))
         part, (chosen,) = made.data.part(0), made.dataset.held_out["base"]["validation"]
-        return {number_of(part.pixels(row, 8, 3, 1)) for row in part.rows(chosen)}
+        return {number_of(part.pixels(row, Framing(((8, 8),)), 3, 1)) for row in part.rows(chosen)}
 
     before = held_out(range(25, 125), "a")
     assert 12 < len(before) < 40
@@ -150,7 +151,7 @@ def test_concurrent_preparations_agree(config):
 def test_a_small_stage_reads_nothing_of_the_large_images(config):
     made = prepared(changed(config, stages__sr__image_size=256))
     for piece in pieces_of(made.dataset.parts[0], ShardReader(RunStore.at(config["store"]).prepared)):
-        for shard in piece.images[256]:
+        for shard in piece.images["256"]:
             Path(config["store"], f"data/shards/{shard.sha256}.arrow").unlink()
     assert len({number_of(image) for image in made.stream("base").batch(range(100)).pixels}) == 100
 
@@ -158,7 +159,7 @@ def test_a_small_stage_reads_nothing_of_the_large_images(config):
 @pytest.mark.parametrize("size", [16, 256])
 def test_altered_pixels_are_refused_until_they_are_repaired(config, size):
     made = prepared(config := changed(config, stages__sr__image_size=size))
-    shard = pieces_of(made.dataset.parts[0], ShardReader(RunStore.at(config["store"]).prepared))[1].images[size][0]
+    shard = pieces_of(made.dataset.parts[0], ShardReader(RunStore.at(config["store"]).prepared))[1].images[str(size)][0]
     path = Path(config["store"], f"data/shards/{shard.sha256}.arrow")
     contents = bytearray(path.read_bytes())
     contents[shard.cells_at + 5] ^= 1

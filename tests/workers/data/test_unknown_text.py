@@ -5,7 +5,7 @@ import pytest
 import orchestrator
 from orchestrator.api.init import write_config
 from schemas.config.loading import load_config
-from schemas.config.run import TextConfig
+from schemas.config.text import TextConfig
 from schemas.errors import UsageError
 from tests.support import changed, train
 from tests.workers.data.support import captioned, folder_of, report_on

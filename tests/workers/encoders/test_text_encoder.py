@@ -2,14 +2,14 @@ import shutil
 
 import pytest
 import torch
+from workers.encoders.t5 import T5Encoder
 
-from schemas.config.run import TextConfig
+from schemas.config.text import TextConfig
 from schemas.errors import UsageError
 from schemas.log import log_to
 from workers.encoders import open_text_encoder
 from workers.encoders.prompts import encode_prompts
 from workers.encoders.resolve import resolve_encoder
-from workers.encoders.t5 import T5Encoder
 
 PROMPTS = ["", "a red dot"]
 

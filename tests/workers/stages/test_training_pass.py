@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.support import TINY_TRANSFORMER, changed, make_spec, tiny_config
-from workers.data.batches import Batch, crop_corner
-from workers.diffusion.crops import cropped_pair, enlarged_input
+from workers.data.batches import Batch, Crops
+from workers.diffusion.crops import BatchCrops, enlarged_input
 from workers.runtime.devices import autocast, resolve_precision
 from workers.stages.build import BuiltStage
 
@@ -109,8 +109,10 @@ def test_a_pass_never_waits_for_the_gpu(config, name):
 @pytest.mark.parametrize(("stock", "stride"), [(True, 1), (False, 4)])
 def test_crops_are_those_of_the_image_and_of_its_whole_enlarged_input(size, stock, stride):
     batch = random_batch(40, 24, 6)
-    corners = [crop_corner(seed, (24, 24), size, stride) for seed in batch.seeds]
-    wholes = batch.images, enlarged_input(batch.low_resolution, (24, 24), as_if_pipeline=stock)
-    for crops, whole in zip(cropped_pair(batch, batch.low_resolution, size, as_if_pipeline=stock), wholes, strict=True):
+    stage = SimpleNamespace(crop_size=size, aligns_corners=stock, latent_factor=1)
+    corners = list(map(Crops((size, size), (24, 24), stride).corner, batch.seeds))
+    cutter = BatchCrops(batch, stage)
+    wholes = batch.images, enlarged_input(batch.low_resolution, (24, 24), align_corners=stock)
+    for crops, whole in zip((cutter.images(), cutter.enlarged(batch.low_resolution)), wholes, strict=True):
         expected = [image[:, y : y + size, x : x + size] for image, (y, x) in zip(whole, corners, strict=True)]
         torch.testing.assert_close(crops, torch.stack(expected))

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from schemas.jobs import WorkerConfig
-from schemas.records.prepared import Piece, Pieces, TextTable
+from schemas.records.prepared import LatentShards, Piece, Pieces, TextTable
 from schemas.records.run import digest
 from workers.data.preparation.executor import ExecutorFactory, ProgressCallback
 from workers.data.prepared_data import pieces_of
 from workers.data.shards import ShardReader
 from workers.store.prepared import DamagedData, PreparedStore
 
-Result = TypeVar("Result", Pieces, TextTable)
+Result = TypeVar("Result", Pieces, TextTable, LatentShards)
 
 
 @dataclass(frozen=True)

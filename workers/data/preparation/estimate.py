@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from schemas.records.prepared import Skipped
 from schemas.records.run import EmbeddingMode
 from workers.data.preparation.executor import TaskContext
-from workers.data.preparation.pieces import DecodedExample, Recipe, decode_unit, image_cell
+from workers.data.preparation.pieces import DecodedExample, Recipe, decode_unit
 from workers.data.preparation.plan import DataPlan
+from workers.data.preparation.requirements import framings_read
 from workers.data.preparation.text import embedding_bytes
 from workers.data.prepared_data import pieces_of
 from workers.data.sampler import examples_in_use
@@ -25,7 +26,7 @@ _EXAMPLES_SAMPLED = 64
 
 @dataclass(frozen=True)
 class DataDisk:
-    """Disk space in bytes. Embeddings are counted even if they are not cached."""
+    """Disk space in bytes. Latents count as images, and embeddings are counted even if they are not cached."""
 
     images: int
     embeddings: int
@@ -52,11 +53,13 @@ def data_disk(data_plan: DataPlan) -> DataDisk:
     text_each = (own + encoded if mode == "cached" else own) / max(sum(counts), 1)
     cache = 0.0
     for stage, uses in data_plan.needs.training.items():
-        read = [other.image_size for other in data_plan.config.chain(stage)[-2:]]
+        read = [framing.name for framing in framings_read(data_plan.config, stage)]
         for use in uses:
             each = sum(sizes[use.part][size] for size in read) / max(counts[use.part], 1) + text_each
-            cache += each * examples_in_use(max(counts[use.part], 1), use.size**2 * data_plan.needs.channels)
+            cache += each * examples_in_use(max(counts[use.part], 1), use.framing.pixels * data_plan.needs.channels)
     images = sum(sum(by_size.values()) for by_size in sizes)
+    for need, count in zip(data_plan.needs.parts, counts, strict=True):
+        images += count * sum(use.cell_bytes for use in need.latents.values())
     return DataDisk(images, own + encoded, mode, round(min(2 * cache, images + text_each * sum(counts))), bool(dataset))
 
 
@@ -78,10 +81,10 @@ def sample_examples(scan: Scan, recipe: Recipe, skips: SkipCounter) -> Iterator[
                         break
 
 
-def _estimate_part(data_plan: DataPlan, part: int) -> tuple[dict[int, int], int, int]:
+def _estimate_part(data_plan: DataPlan, part: int) -> tuple[dict[str, int], int, int]:
     """Estimates the bytes of a source's images at each size, of its own embeddings, and of those to be encoded."""
     scan, recipe = data_plan.scans[part], data_plan.recipe(part)
-    sizes = dict.fromkeys(recipe.sizes, 0)
+    sizes = {framing.name: 0 for framing in recipe.sizes}
     prompts = Counter[str]()
     count = own = 0
     for item in sample_examples(scan, recipe, SkipCounter()):
@@ -89,8 +92,8 @@ def _estimate_part(data_plan: DataPlan, part: int) -> tuple[dict[int, int], int,
             count += 1
             own += len(item.embeddings)
             prompts.update(normal_prompt(caption, recipe.encoder) for caption in item.example.captions)
-            for size, min_side in recipe.sizes.items():
-                sizes[size] += len(image_cell(item.image, size, min_side))
+            for name, cell in recipe.cells(item.image).items():
+                sizes[name] += len(cell)
     scale = scan.examples / max(count, 1)
     width = embedding_bytes(recipe.encoder) if recipe.encoder else 0
     sizes = {size: round(scale * total) for size, total in sizes.items()}
@@ -98,4 +101,5 @@ def _estimate_part(data_plan: DataPlan, part: int) -> tuple[dict[int, int], int,
         return sizes, round(scale * width * own), 0
     # A caption seen twice in so small a sample is a common one. Those seen once stand for many (Good-Turing).
     seen_once = sum(times == 1 for times in prompts.values())
+    width = sum(map(embedding_bytes, data_plan.encoders.distinct()))
     return sizes, 0, round(width * (scale * seen_once + (len(prompts) - seen_once)))

@@ -45,8 +45,8 @@ class ExecutorFactory(Protocol):
 
     def for_images(self, count: int) -> TaskExecutor: ...
 
-    def for_text(self, count: int) -> tuple[TaskExecutor, int]:
-        """Returns an executor, and the number of captions that make one call worth its overhead."""
+    def for_networks(self, count: int) -> tuple[TaskExecutor, int]:
+        """Returns an executor for a text encoder or an autoencoder, and the number of captions worth one call."""
 
 
 # It is called with what is being prepared, the count done and the total. It may raise to stop the preparation.

@@ -3,14 +3,16 @@
 import itertools
 import posixpath
 import re
+from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 from PIL import Image
 
+from schemas.config.shapes import Framing, scaled
 from schemas.records.prepared import Skipped
-from workers.data.images import square
+from workers.data.images import framed
 from workers.data.preparation.executor import TaskContext
 from workers.data.preparation.pieces import IndexWriter, InTestSplit, Recipe, decode_unit
 from workers.data.sources.entries import Unit
@@ -20,17 +22,17 @@ THUMBNAIL = 160
 
 
 class Dump(NamedTuple):
-    """The folder and the size at which `cascade data --dump` writes images."""
+    """The folder to which `cascade data --dump` writes images."""
 
     folder: Path
     prefix: str
-    size: int
     min_size: int
 
 
 class InspectionTask(NamedTuple):
     recipe: Recipe
     unit: Unit
+    framing: Framing
     thumbnails: int
     dump: Dump | None
     limit: int | None
@@ -70,17 +72,19 @@ def inspect_unit(task: InspectionTask, task_context: TaskContext) -> InspectionR
             if (dump := task.dump) and min(image.size) >= dump.min_size:
                 stem = re.sub(r"[^A-Za-z0-9_]+", "-", posixpath.splitext(posixpath.basename(example.source))[0])
                 dumped[len(index)] = name = f"{dump.prefix}-{len(index):04d}-{stem[:48]}.png"
-                _bare_square(image, dump.size).save(dump.folder / name, compress_level=1)
+                _bare(image, task.framing, task.recipe).save(dump.folder / name, compress_level=1)
             draw = uniform("sheet", example.source)
             if len(thumbnails) < task.thumbnails or draw < thumbnails[-1].draw:
-                thumbnail = Thumbnail(draw, example.source, list(example.captions), _bare_square(image, THUMBNAIL))
+                shape = task.framing.shape_of(*image.size)
+                small = Framing((scaled(shape, Fraction(THUMBNAIL, max(shape))),), task.framing.pads)
+                thumbnail = Thumbnail(draw, example.source, list(example.captions), _bare(image, small, task.recipe))
                 thumbnails = sorted([*thumbnails, thumbnail], key=lambda item: item.draw)[: task.thumbnails]
             index.add(found, found.content, image.size)
     return InspectionResult(index.table(), skipped, test_contents, thumbnails, dumped)
 
 
-def _bare_square(image: Image.Image, size: int) -> Image.Image:
-    """Crops an image and drops its colour profile, with which a viewer would not show what the model sees."""
-    image = square(image, size)
+def _bare(image: Image.Image, framing: Framing, recipe: Recipe) -> Image.Image:
+    """Frames an image and drops its colour profile, with which a viewer would not show what the model sees."""
+    image = framed(image, framing, recipe.rules.source.background)
     image.info.clear()
     return image

@@ -8,7 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from schemas.config.data import Source
+from schemas.config.shapes import Framing
 from schemas.config.stored_defaults import VALUES_BEFORE_A_KEY_EXISTED
+from schemas.records.run import Encoder, digest
 from workers.data.preparation.requirements import DataRequirements, SourceUse
 from workers.data.sources.entries import Entry, Unit
 from workers.data.sources.files import File, Member
@@ -17,6 +19,10 @@ from workers.data.sources.files import File, Member
 PREPARATION = 2
 # Raise this when the same files are read differently. A run keeps its dataset until its files change.
 READING = 3
+
+
+def encoder_key(encoder: Encoder) -> str:
+    return digest([PREPARATION, *encoder.identity])
 
 
 def describe_source(source: Source) -> dict[str, Any]:
@@ -40,9 +46,17 @@ def describe_source(source: Source) -> dict[str, Any]:
     }
 
 
+def describe_sizes(sizes: Mapping[Framing, int]) -> list[tuple[int | str, int]]:
+    ordered = sorted(sizes, key=lambda framing: (framing.pixels, framing.name))
+    return [(int(framing.name) if framing.name.isdecimal() else framing.name, sizes[framing]) for framing in ordered]
+
+
 def describe_needs(needs: DataRequirements) -> list[Any]:
     """Returns everything that the manifest depends on, apart from the files and the encoder."""
-    parts = [[describe_source(need.source), need.for_validation, sorted(need.sizes.items())] for need in needs.parts]
+    parts = [
+        [describe_source(need.source), need.for_validation, describe_sizes(need.sizes), *sorted(need.latents)]
+        for need in needs.parts
+    ]
     training = {stage: _sequence(uses, map(_use, uses)) for stage, uses in needs.training.items()}
     validation = {
         stage: _mapping({name: _use(use) for name, use in sets.items()}) for stage, sets in needs.validation.items()
@@ -64,7 +78,7 @@ def describe_unit(unit: Unit) -> str:
 
 
 def _use(use: SourceUse) -> str:
-    return f"Use(part={use.part}, size={use.size}, min_size={use.min_size}, share={use.share!r})"
+    return f"Use(part={use.part}, size={use.framing.name}, min_size={use.min_size}, share={use.share!r})"
 
 
 def _entry(entry: Entry) -> str:

@@ -7,20 +7,20 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 from PIL import Image
 
+from schemas.config.shapes import Framing
 from schemas.errors import UsageError
 from schemas.jobs import WorkerConfig
 from schemas.records.prepared import CellShard, Piece, Pieces, Skipped
 from schemas.records.run import Encoder, digest
-from workers.data.images import content_hash, read_image, square
+from workers.data.images import content_hash, framed, read_image
 from workers.data.limits import UnusableExample
-from workers.data.pixels import encode_pixels
+from workers.data.pixels import as_pixels, encode_pixels
 from workers.data.precomputed_embeddings import fit_embeddings
 from workers.data.preparation.executor import TaskContext
-from workers.data.preparation.keys import READING, describe_source, describe_unit
+from workers.data.preparation.keys import READING, describe_sizes, describe_source, describe_unit
 from workers.data.preparation.text import embedding_bytes
 from workers.data.shards import CellWriter, ShardReader, write_table
 from workers.data.sources.entries import Unit
@@ -39,7 +39,7 @@ class Recipe:
 
     worker_config: WorkerConfig
     rules: ReadOptions
-    sizes: dict[int, int]
+    sizes: dict[Framing, int]
     channels: int
     encoder: Encoder | None
     lone_archive: str = ""  # the path of a source that is a single archive, which its members' names leave out
@@ -60,7 +60,15 @@ class Recipe:
             reading.append("only test")
         own = rules.source.embeddings and self.encoder
         shape = own and [bool(own.source), own.dim, own.max_tokens]
-        return digest([self.pixels_key, reading, sorted(self.sizes.items()), shape, describe_unit(unit)])
+        return digest([self.pixels_key, reading, describe_sizes(self.sizes), shape, describe_unit(unit)])
+
+    def cells(self, image: Image.Image) -> dict[str, bytes]:
+        """Returns the image as it is stored in each framing."""
+        cells = dict.fromkeys((framing.name for framing in self.sizes), b"")
+        for framing, min_side in self.sizes.items():
+            if min(image.size) >= min_side:
+                cells[framing.name] = encode_pixels(as_pixels(framed(image, framing, self.rules.source.background)))
+        return cells
 
 
 class PieceTask(NamedTuple):
@@ -148,16 +156,9 @@ def _prepare(task: PieceTask, store: PreparedStore, previous: "_ReusablePixels",
             if found.image is None:
                 writer.add(found, *previous.take(found.example.stamp))
             else:
-                cells = {size: image_cell(found.image, size, min_side) for size, min_side in recipe.sizes.items()}
-                writer.add(found, found.content, found.image.size, cells)
+                writer.add(found, found.content, found.image.size, recipe.cells(found.image))
                 decoded += 1
     return Pieces(pieces=[*pieces, writer.finish(task.unit)], decoded=decoded)
-
-
-def image_cell(image: Image.Image, size: int, min_side: int) -> bytes:
-    if min(image.size) < min_side:
-        return b""
-    return encode_pixels(np.frombuffer(square(image, size).tobytes(), np.uint8).reshape(size, size, -1))
 
 
 class _PieceWriter:
@@ -165,12 +166,12 @@ class _PieceWriter:
         self._store = store
         self._recipe = recipe
         self.index = IndexWriter()
-        self._images = {size: CellWriter(store, size * size * recipe.channels) for size in recipe.sizes}
+        self._images = {framing.name: CellWriter(store, framing.pixels * recipe.channels) for framing in recipe.sizes}
         self._embeddings = CellWriter(store, embedding_bytes(recipe.encoder) if recipe.encoder else 1)
         self.skipped: list[dict[str, str]] = []
         self.test_contents: list[int] = []
 
-    def add(self, found: DecodedExample, content: int, original_size: tuple[int, int], cells: dict[int, bytes]) -> None:
+    def add(self, found: DecodedExample, content: int, original_size: tuple[int, int], cells: dict[str, bytes]) -> None:
         self.index.add(found, content, original_size, f"{self._recipe.pixels_key}:{found.example.stamp}")
         for size, cell in cells.items():
             self._images[size].add(cell)
@@ -183,7 +184,7 @@ class _PieceWriter:
             last=unit.last,
             index=write_table(self._store, self.index.table()),
             images={size: writer.finish() for size, writer in self._images.items()},
-            wanted_from=self._recipe.sizes,
+            wanted_from={framing.name: min_side for framing, min_side in self._recipe.sizes.items()},
             own_embeddings=self._embeddings.finish(),
             skipped=write_table(self._store, pa.Table.from_pylist(self.skipped)) if self.skipped else None,
             test_contents=self.test_contents,
@@ -196,10 +197,10 @@ class _ReusablePixels:
     def __init__(self, pieces: Sequence[Piece], recipe: Recipe, store: PreparedStore) -> None:
         reader = ShardReader(store)
         prefix = f"{recipe.pixels_key}:"
-        self._sizes = recipe.sizes
+        self._sizes = {framing.name: min_side for framing, min_side in recipe.sizes.items()}
         self._cells: Callable[[CellShard], list[bytes]] = functools.lru_cache(2 * len(recipe.sizes))(reader.cells)
         self._places: dict[str, tuple[Piece, int, int, tuple[int, int]]] = {}
-        for piece in (piece for piece in pieces if piece.images.keys() >= recipe.sizes.keys()):
+        for piece in (piece for piece in pieces if piece.images.keys() >= self._sizes.keys()):
             for row, line in enumerate(reader.table(piece.index).drop_columns(["captions", "columns"]).to_pylist()):
                 if not line["stamp"].startswith(prefix):
                     break
@@ -210,7 +211,7 @@ class _ReusablePixels:
     def lacks(self, stamp: str) -> bool:
         return stamp not in self._places
 
-    def take(self, stamp: str) -> tuple[int, tuple[int, int], dict[int, bytes]]:
+    def take(self, stamp: str) -> tuple[int, tuple[int, int], dict[str, bytes]]:
         """Returns an image's hash, its original width and height, and its cell at each size."""
         piece, row, content, original_size = self._places[stamp]
         cells = {}

@@ -9,7 +9,7 @@ from schemas.errors import StoreError
 from schemas.jobs import WorkerConfig
 from schemas.log import logger
 from schemas.records.prepared import Dataset
-from schemas.records.run import NO_DATASET, EmbeddingMode, Encoder, Start, digest
+from schemas.records.run import NO_DATASET, EmbeddingMode, Encoders, Start, digest
 from workers.data.images import missing_extras
 from workers.data.preparation.keys import describe_needs
 from workers.data.preparation.pieces import Recipe
@@ -33,7 +33,7 @@ class DataPlan(contextlib.ExitStack):
         self,
         config: Cascade,
         worker_config: WorkerConfig,
-        encoder: Encoder | None,
+        encoders: Encoders,
         previous: Start | None = None,
         reading: Reading = "splits",
         limit: int | None = None,
@@ -41,14 +41,16 @@ class DataPlan(contextlib.ExitStack):
         super().__init__()
         self.config = config
         self.worker_config = worker_config
-        self.encoder = encoder
+        self.encoders = encoders
+        self.encoder = encoders.main
         self.needs = DataRequirements(config)
         self._reading = reading
         self._limit = limit
         outline = describe_needs(self.needs)
         if reading != "splits":
             outline.append(reading)
-        self.key = digest([outline, encoder and encoder.identity])
+        further = [encoder.identity for encoder in encoders.distinct()[1:]]
+        self.key = digest([outline, self.encoder and self.encoder.identity, *further])
         asked = config.text.embeddings if config.text else "auto"
         # Cached and computed embeddings differ in their last bits, so a run keeps its first choice.
         recorded = previous.embedding_mode if previous and previous.encoder else None
@@ -59,7 +61,7 @@ class DataPlan(contextlib.ExitStack):
         return PreparedStore.of(self.worker_config)
 
     def mode_for(self, embedding_bytes: int) -> EmbeddingMode | None:
-        if self.config.text is None or self.config.text.encoder is None:
+        if self.config.text is None or self.encoder is None or not self.encoder.source:
             return None
         return self._mode or ("cached" if embedding_bytes <= self.config.text.budget else "computed")
 

@@ -2,19 +2,22 @@
 
 import contextlib
 import itertools
+from collections import Counter
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from schemas.errors import UsageError
-from schemas.records.prepared import CellShard, Dataset, Part, Piece, Pieces, Selection, TextTable
+from schemas.records.prepared import CellShard, Dataset, Part, Piece, Pieces, Selection
 from schemas.records.run import digest
 from workers.data.images import NEEDS_AN_EXTRA
 from workers.data.preparation.context import PreparationContext, PreviousPreparation, source_key
 from workers.data.preparation.executor import ExecutorFactory, ProgressCallback, TaskExecutor, ordered_map
+from workers.data.preparation.latents import add_latents
 from workers.data.preparation.pieces import PieceTask, prepare_unit
 from workers.data.preparation.plan import DataPlan
+from workers.data.preparation.requirements import SourceRequirement
 from workers.data.preparation.statistics import Mask, SelectedExamples, SourceStatistics, StageSplit
 from workers.data.preparation.text import CaptionPlan, PartState
 from workers.data.shards import CellWriter, ShardReader, write_table
@@ -62,32 +65,36 @@ class _Preparation:
 
     def run(self) -> PreparationResult:
         data_plan = self._data_plan
-        needs, encoder = data_plan.needs, data_plan.encoder
+        needs = data_plan.needs
         with contextlib.closing(self._context.executors.for_images(self._total)) as executor:
             parts = [self._images(number, executor) for number in range(len(needs.parts))]
         splits = {stage: StageSplit(stage, needs, [part.stats for part in parts]) for stage in needs.training}
         for split in splits.values():
             split.check()
 
-        plan = CaptionPlan(parts, encoder) if encoder else None
-        mode = data_plan.mode_for(plan.bytes) if plan else None
-        common: list[TextTable] = plan.encode(mode, self._context) if plan and mode else []
-        tables = [*common, *(piece.text for part in parts for piece in part.pieces if piece.text)]
+        add_latents(parts, needs.parts, self._context)
+        plans = [CaptionPlan(parts, encoder) for encoder in data_plan.encoders.distinct()]
+        embedding_bytes = sum(plan.bytes for plan in plans)
+        mode = data_plan.mode_for(embedding_bytes)
+        common = [table for plan in plans if mode for table in plan.encode(mode, self._context)]
+        truncated = Counter[str]()
+        for table in [*common, *(table for part in parts for piece in part.pieces for table in piece.text_tables)]:
+            truncated[table.encoder] += table.truncated
         first = next(iter(splits.values())).training[0]
         example_captions, example_embeddings = self._examples(parts[first.use.part], first.mask)
         dataset = Dataset(
             id=data_plan.dataset_id(mode, lacks_extras=self._lacks_extras),
-            parts=list(map(self._part, parts)),
+            parts=list(map(self._part, parts, needs.parts)),
             training={stage: list(map(self._selection, split.training)) for stage, split in splits.items()},
             held_out={
                 stage: {name: list(map(self._selection, choices)) for name, choices in split.held_out.items()}
                 for stage, split in splits.items()
             },
             embedding_mode=mode,
-            embedding_bytes=plan.bytes if plan else 0,
+            embedding_bytes=embedding_bytes,
             common_text=common,
-            captions=plan.distinct if plan else 0,
-            truncated_captions=sum(t.truncated for t in tables) + sum(p.stats.truncated_embeddings for p in parts),
+            captions=plans[0].distinct if plans else 0,
+            truncated_captions=max(truncated.values(), default=0) + sum(p.stats.truncated_embeddings for p in parts),
             example_captions=example_captions,
             example_embeddings=example_embeddings,
         )
@@ -138,14 +145,19 @@ class _Preparation:
     def _skipped(self, piece: Piece) -> list[tuple[str, str]]:
         return list(zip(*self._reader.table(piece.skipped).to_pydict().values(), strict=True)) if piece.skipped else []
 
-    def _part(self, part: PartState) -> Part:
+    def _part(self, part: PartState, need: SourceRequirement) -> Part:
         pieces = part.pieces
         table = pa.table({"rows": [p.index.rows for p in pieces], "record": [p.model_dump_json() for p in pieces]})
         embeddings = [shard.sha256 for piece in pieces for shard in piece.own_embeddings]
         contents = {"captions": digest([part.captions_digest, embeddings])}
-        for size in pieces[0].images:
-            contents[str(size)] = digest([shard.sha256 for piece in pieces for shard in piece.images[size]])
-        return Part(**dict(part.stats.summary()), pieces=write_table(self._store, table), contents=contents)
+        for name in pieces[0].images:
+            contents[name] = digest([shard.sha256 for piece in pieces for shard in piece.images[name]])
+        buckets = {}
+        for framing in (framing for framing in need.sizes if len(framing.shapes) > 1):
+            numbers = part.stats.map_sizes(framing.bucket_of).astype(np.uint8)
+            buckets[framing.name] = write_table(self._store, pa.table({"numbers": [numbers.tobytes()]}))
+        summary = dict(part.stats.summary())
+        return Part(**summary, pieces=write_table(self._store, table), contents=contents, buckets=buckets)
 
     def _selection(self, choice: SelectedExamples) -> Selection:
         return Selection(
@@ -155,6 +167,7 @@ class _Preparation:
             enlarged=choice.enlarged,
             too_small=choice.too_small,
             copies=choice.copies,
+            cut=choice.cut,
         )
 
     def _examples(self, part: PartState, mask: Mask) -> tuple[list[str], list[CellShard]]:

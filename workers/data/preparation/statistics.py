@@ -3,7 +3,7 @@
 import array
 import functools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,11 @@ from workers.data.sources.skips import SkipCounter
 from workers.data.unknown_text import UnknownTextCounter
 from workers.encoders import normal_prompt
 
-_FACTS = np.dtype([("draw", "f8"), ("content", "i8"), ("side", "i4"), ("validation", "?"), ("train", "?")])
+_FACTS = np.dtype(
+    [("draw", "f8"), ("content", "i8"), ("width", "i4"), ("height", "i4"), ("validation", "?"), ("train", "?")]
+)
+MUCH_CUT = 0.25  # of a picture's area
+FEW_CUT = 0.1  # of the pictures
 _EXAMPLES_CHECKED = 64
 
 
@@ -48,7 +52,8 @@ class SourceStatistics:
     def add(self, index: pa.Table, skipped: Iterable[tuple[str, str]], test_contents: list[int]) -> None:
         facts = np.empty(index.num_rows, _FACTS)
         splits = np.array(index["split"].to_pylist(), object)
-        facts["content"], facts["side"] = index["content"].to_numpy(), np.minimum(index["width"], index["height"])
+        for column in ("content", "width", "height"):
+            facts[column] = index[column].to_numpy()
         by_path = self.scan.rules.source.split_by == "path"
         facts["draw"] = index["draw"].to_numpy() if by_path else (facts["content"] >> 10) / 2**53
         captions = index["captions"].to_pylist()
@@ -72,6 +77,19 @@ class SourceStatistics:
     def facts(self) -> NDArray[np.void]:
         facts, self._facts = np.concatenate(self._facts), []
         return facts
+
+    @property
+    def sides(self) -> NDArray[np.int32]:
+        """The shorter side of each image."""
+        sides: NDArray[np.int32] = np.minimum(self.facts["width"], self.facts["height"])
+        return sides
+
+    def map_sizes(self, function: Callable[[int, int], float]) -> NDArray[np.float64]:
+        """Returns a function of each image's width and height. It is called once for each distinct size."""
+        sizes, places = np.unique(
+            self.facts["width"].astype(np.int64) << 32 | self.facts["height"], return_inverse=True
+        )
+        return np.array([function(*divmod(size, 2**32)) for size in sizes.tolist()], float)[places]
 
     def summary(self) -> Summary:
         return Summary(
@@ -103,6 +121,7 @@ class SelectedExamples(NamedTuple):
     enlarged: int
     too_small: int
     copies: int
+    cut: int
 
     @property
     def total(self) -> int:
@@ -134,10 +153,11 @@ class StageSplit:
             self.training.append(self._choose(use, ~mask & ~copies, int(copies.sum())))
 
     def _choose(self, use: SourceUse, among: Mask, copies: int = 0) -> SelectedExamples:
-        sides = self._source_stats[use.part].facts["side"]
-        mask = among & (sides >= use.min_size)
-        enlarged = int((mask & (sides < use.size)).sum())
-        return SelectedExamples(use, mask, enlarged, too_small=int(among.sum() - mask.sum()), copies=copies)
+        stats = self._source_stats[use.part]
+        mask = among & (stats.sides >= use.min_size)
+        enlarged = int(stats.map_sizes(use.framing.enlarges)[mask].sum())
+        cut = int((stats.map_sizes(use.framing.share_cut)[mask] > MUCH_CUT).sum())
+        return SelectedExamples(use, mask, enlarged, int(among.sum() - mask.sum()), copies, cut)
 
     def check(self) -> None:
         """Raises if a source leaves nothing to train on."""
@@ -147,7 +167,7 @@ class StageSplit:
             stats = self._source_stats[choice.use.part]
             path, facts = stats.scan.rules.source.path, stats.facts
             if choice.too_small:
-                largest = facts["side"][~stats.held_out(choice.use.share)].max()
+                largest = stats.sides[~stats.held_out(choice.use.share)].max()
                 raise UsageError(
                     f"stages.{self._stage}.data.min_size: no training image in {path} has {choice.use.min_size} px on "
                     f"its shorter side; the largest has {largest}. Lower it."

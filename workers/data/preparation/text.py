@@ -13,15 +13,11 @@ from schemas.records.prepared import Piece, TextTable
 from schemas.records.run import EmbeddingMode, Encoder, digest
 from workers.data.preparation.context import PreparationContext, PreviousPreparation
 from workers.data.preparation.executor import TaskContext, ordered_map
-from workers.data.preparation.keys import PREPARATION
+from workers.data.preparation.keys import encoder_key
 from workers.data.preparation.statistics import SourceStatistics, distinct_prompts
 from workers.data.shards import CellWriter, ShardReader, write_table
 from workers.io.credentials import adopt_credentials
 from workers.store.prepared import DamagedData, PreparedStore
-
-
-def encoder_key(encoder: Encoder) -> str:
-    return digest([PREPARATION, *encoder.identity])
 
 
 def embedding_bytes(encoder: Encoder) -> int:
@@ -63,10 +59,10 @@ def _table(texts: CaptionGroup, task: TextTask, store: PreparedStore, task_conte
     from workers.encoders import open_text_encoder
     from workers.encoders.base import TextEncoder
 
-    if "encoder" not in task_context.kept:
-        task_context.kept["encoder"] = open_text_encoder(task.encoder, torch.device(task_context.device))
-    model: TextEncoder = task_context.kept["encoder"]
     key = encoder_key(task.encoder)
+    if key not in task_context.kept:
+        task_context.kept[key] = open_text_encoder(task.encoder, torch.device(task_context.device))
+    model: TextEncoder = task_context.kept[key]
     truncated = sum(model.are_truncated(texts.captions))
     if task.mode == "computed":
         return TextTable(encoder=key, captions=None, embeddings=[], truncated=truncated)
@@ -123,8 +119,8 @@ class CaptionPlan:
         self.bytes = self._rows * embedding_bytes(encoder)
 
     def encode(self, mode: EmbeddingMode, context: PreparationContext) -> list[TextTable]:
-        """Sets the text table of each piece, and returns the tables of the common captions."""
-        executor, per_call = context.executors.for_text(self._rows)
+        """Adds a text table to each piece, and returns the tables of the common captions."""
+        executor, per_call = context.executors.for_networks(self._rows)
         done = 0
         common = {""}
 
@@ -150,7 +146,7 @@ class CaptionPlan:
         with contextlib.closing(executor):
             own = iter(list(encoded(self._own_texts(common, context))))
             for part in self._parts:
-                part.pieces = [piece.model_copy(update={"text": next(own)}) for piece in part.pieces]
+                part.pieces = [_with_table(piece, next(own)) for piece in part.pieces]
             ordered = sorted(common)
             previous = self._parts[0].previous.common_text if self._parts else []
             starts = range(0, len(ordered), _COMMON_PER_TABLE)
@@ -165,8 +161,14 @@ class CaptionPlan:
             for piece, index in zip(part.pieces, indexes, strict=True):
                 prompts = distinct_prompts(index, self._encoder)
                 common.update(prompt for prompt in prompts if hash(prompt) in self._common)
-                previous = [old.text for old in part.previous.between(piece.first, piece.last) if old.text]
+                previous = [t for old in part.previous.between(piece.first, piece.last) for t in old.text_tables]
                 yield CaptionGroup([prompt for prompt in prompts if prompt not in common], previous)
+
+
+def _with_table(piece: Piece, table: TextTable | None) -> Piece:
+    if table is None:
+        return piece
+    return piece.model_copy(update={"more_text": [*piece.more_text, table]} if piece.text else {"text": table})
 
 
 def _bundles(texts: Iterable[CaptionGroup], min_captions: int) -> Iterator[list[CaptionGroup]]:

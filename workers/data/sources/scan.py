@@ -227,7 +227,8 @@ def no_captions(listing: Listing, tables: list[TableResult], unknown: Counter[st
     return NoCaptions(
         f"data.path: no image in {source.path} has a caption. {''.join(f'{text}. ' for text in seen[:4])}"
         f"Put x.txt beside x.png or list them in {METADATA_FILE} or captions.csv; or set `data.captions` to "
-        "`folders` or `filenames`; or train with `text: null`.",
+        "`folders` or `filenames`; or train with `text: null`, or for a pretrained model "
+        "`data.keep_uncaptioned: true`.",
         near_miss=bool(seen),
     )
 

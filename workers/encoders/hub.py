@@ -1,0 +1,103 @@
+"""Reads the small files of a model in a folder or on the Hugging Face Hub, and pins its revision. It needs no torch."""
+
+import contextlib
+import hashlib
+import json
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RemoteEntryNotFoundError, RevisionNotFoundError
+
+from schemas.errors import UsageError
+
+PIPELINE_INDEX = "model_index.json"
+_SAMPLED_BYTES = 2**20
+
+
+class ModelFiles:
+    """The files of one model, all from the same commit. `key` is the config key that errors blame."""
+
+    def __init__(self, source: str, revision: str | None, key: str) -> None:
+        self.source = source
+        self.key = key
+        self.is_folder = Path(source).is_absolute()
+        self._commit = revision
+        if self.is_folder and not Path(source).is_dir():
+            raise UsageError(f"{key}: there is no folder {source}. Correct the path.")
+
+    def read_json(self, *path: str) -> dict[str, Any] | None:
+        """Returns None if there is no such file."""
+        name = posixpath.join(*path)
+        file = Path(self.source, name) if self.is_folder else self._download(name)
+        if file is None or not file.is_file():
+            return None
+        try:
+            return dict(json.loads(file.read_bytes()))
+        except (ValueError, TypeError):
+            raise UsageError(f"{self.key}: {name} in {self.source} is damaged. Give a complete model.") from None
+
+    def revision_of(self, folder: str) -> str:
+        """Returns what identifies the weights in a folder. On the Hub, a file must have been read before."""
+        return folder_digest(Path(self.source, folder)) if self.is_folder else self._commit or ""
+
+    def _download(self, name: str) -> Path | None:
+        # Without the network, only the cache's note can tell a file that the model lacks from one not yet fetched.
+        try:
+            if try_to_load_from_cache(self.source, name, revision=self._commit) is _CACHED_NO_EXIST:
+                return None
+            file = Path(hf_hub_download(self.source, name, revision=self._commit))
+        except RemoteEntryNotFoundError:
+            return None
+        except HFValidationError:
+            problem = "is neither a folder nor a Hub name. Correct it."
+        except GatedRepoError:
+            problem = "is gated. Accept its licence on its page of the Hugging Face Hub, and run `hf auth login`."
+        except RevisionNotFoundError:
+            problem = f"has no revision '{self._commit}'. Give one of its branches, tags or commits."
+        except Exception as error:  # its HTTP client's errors share no base with the Hub's own
+            problem = (
+                f"is not a folder, and the Hugging Face Hub did not provide it ({type(error).__name__}). "
+                "Check the spelling, the network, and `hf auth login` for a private model."
+            )
+        else:
+            self._commit = file.parents[name.count("/")].name  # the cache names a snapshot's folder after its commit
+            return file
+        raise UsageError(f"{self.key}: '{self.source}' {problem}")
+
+
+def folder_digest(folder: Path) -> str:
+    """Returns a digest that identifies a model wherever it is moved, without reading all of its gigabytes."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        if path.suffix in (".safetensors", ".bin", ".model") or path.name in ("config.json", "tokenizer.json"):
+            with path.open("rb") as file:
+                digest.update(file.read(_SAMPLED_BYTES))
+                file.seek(max(path.stat().st_size - _SAMPLED_BYTES, 0))
+                digest.update(file.read())
+    return digest.hexdigest()[:32]
+
+
+@contextlib.contextmanager
+def loading(source: str, revision: str, key: str) -> Iterator[dict[str, Any]]:
+    """Yields the `revision` option of `from_pretrained`, and explains its failures."""
+    try:
+        yield {"revision": None if Path(source).is_absolute() else revision}
+    except (OSError, ValueError, KeyError) as error:
+        raise UsageError(
+            f"{key}: cannot load {source}: {str(error).strip().splitlines()[0]} "
+            "Check that the model is complete, and that this machine can reach it."
+        ) from None
+
+
+def load_diffusers_model(model_class: Any, source: str, folder: str, revision: str, key: str) -> Any:
+    """Returns the model in fp32. It refuses other weights than those to which the run is pinned."""
+    with loading(source, revision, key) as options:
+        if Path(source).is_absolute() and folder_digest(Path(source, folder)) != revision:
+            raise UsageError(f"{key}: the weights in {source} have changed since the run began. Put the old ones back.")
+        model, report = model_class.from_pretrained(source, subfolder=folder, output_loading_info=True, **options)
+    if report["missing_keys"]:
+        raise UsageError(f"{key}: {source} lacks some of its weights. Give a complete model.")
+    return model
