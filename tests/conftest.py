@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 
@@ -7,7 +8,17 @@ from hypothesis import settings
 from orchestrator.backends.ray.installation import has_ray
 from tests import warm
 from tests.minio import Minio, find_minio
-from tests.support import COMMAND, HOSTILE, changed, tiny_config, train, write_images, write_t5, write_vision_model
+from tests.support import (
+    COMMAND,
+    HOSTILE,
+    changed,
+    tiny_config,
+    train,
+    write_images,
+    write_shapes,
+    write_t5,
+    write_vision_model,
+)
 
 REHEARSING = bool(os.environ.get("CASCADE_REHEARSE_GPU"))
 
@@ -126,3 +137,17 @@ def launch(tmp_path):
         process.kill()
         process.wait()
         print(process.log.read_text())
+
+
+@pytest.fixture(scope="session")
+def pipeline(tmp_path_factory):
+    """Returns the folder of a family's small stock pipeline. Tests must leave it as it is."""
+    from tests.pipelines import write_pipeline
+
+    folder = tmp_path_factory.mktemp("pipelines")
+    return functools.cache(lambda family: write_pipeline(family, folder / family))
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    return write_shapes(tmp_path_factory.mktemp("shapes"))

@@ -46,6 +46,18 @@ def write_images(folder, count=24, size=16, captions=True, seed=0):
     return folder
 
 
+def write_shapes(folder):
+    """Writes 23 captioned pictures of six shapes, one of which is rare. A picture's red tells its number."""
+    sizes = [(40, 40)] * 7 + [(60, 40)] * 6 + [(30, 60)] * 5 + [(48, 36)] * 2 + [(90, 30)] * 2 + [(20, 80)]
+    rng = np.random.default_rng(0)
+    for number, size in enumerate(sizes):
+        pixels = np.array(Image.fromarray(rng.integers(0, 256, (4, 4, 3), dtype=np.uint8)).resize(size))
+        pixels[..., 0] = 10 * number
+        Image.fromarray(pixels).save(folder / f"{number:03d}.png")
+        (folder / f"{number:03d}.txt").write_text(f"a {WORDS[1 + number % 3]} dot")
+    return folder
+
+
 def write_t5(folder):
     """A real T5 of one small layer, so that no test but the demo's needs the network."""
     import torch

@@ -53,7 +53,7 @@ def assert_the_same_losses(project):
 
 
 def test_it_opens_whole_and_gives_the_same_sample(project, monkeypatch):
-    monkeypatch.setattr("workers.diffusion.samplers.sampling_timesteps", lambda _: [995, 498])  # those of 0.1.0
+    monkeypatch.setattr("workers.stages.diffusion.sampling_timesteps", lambda _: [995, 498])  # those of 0.1.0
     run, history = load(project / "cascade.yaml"), HISTORIES[project.name]
     assert run.verify().ok
     assert [(stage.step, stage.state) for stage in run.status()] == [(history[-1][1], "done")] * 2

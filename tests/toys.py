@@ -185,3 +185,20 @@ class Rivals(Stage):
                 "maker", model.maker, lambda *inputs: score(*inputs).square(), optimizer=torch.optim.RMSprop, every=2
             ),
         ]
+
+
+class PartlyFrozen(Stage):
+    """A frozen body under a head. From the step `moves_from` on, it writes into the body's bias."""
+
+    def __init__(self, freezes=True, moves_from=None):
+        self.freezes, self.moves_from = freezes, moves_from
+
+    def build(self):
+        model = nn.Sequential()
+        model.body, model.head = nn.Linear(1, 64).requires_grad_(not self.freezes), nn.Linear(64, 1)
+        return model
+
+    def loss(self, model, batch):
+        if model.training and self.moves_from and self.context.step >= self.moves_from:
+            model.body.bias.data += 1e-3
+        return (model(batch["rows"][:, :1]) - 1).square()

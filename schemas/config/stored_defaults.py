@@ -27,6 +27,7 @@ VALUES_BEFORE_A_KEY_EXISTED: dict[str, Any] = {
     "data.value_range": None,
     "data.fit": "crop",
     "text.max_unknown": 1.0,
+    "text.revision": None,
     "stages.scale": None,
     "stages.lora": None,
     "stages.autoencoder": None,

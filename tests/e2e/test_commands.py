@@ -18,7 +18,7 @@ OFFLINE = {"HF_HUB_OFFLINE": "1"}
     [
         ({"defaults__bach_size": 4}, "defaults.bach_size: unknown key. Did you mean 'batch_size'?"),
         ({"data__path": "absent"}, "absent does not exist"),
-        ({"stages__base__image_size": 7}, "stages.base.image_size: 7 cannot be halved"),
+        ({"stages__base__image_size": 7}, "stages.base.image_size: 7 is not a multiple of 2"),
         ({"stages__base__image_size": 16}, "stages.sr.image_size: 16 is not larger"),
         ({"text__encoder": "google-t5/t5-smal"}, "text.encoder: 'google-t5/t5-smal' is not a folder"),
         ({"store": "nosuch://run"}, "store: cannot open a nosuch:// URL"),

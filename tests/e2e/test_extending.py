@@ -28,7 +28,7 @@ def test_an_objective_and_a_backbone_take_one_file_and_one_registration_each(con
     text = registry.read_text()
     for code in (code for path, code in blocks if path not in files):
         listed = re.search(r"^(\w.*?) = ", code, re.MULTILINE)[1]
-        text, count = re.subn(rf"^{re.escape(listed)} = .*\n", code, text, flags=re.MULTILINE)
+        text, count = re.subn(rf"^{re.escape(listed)} = (\[\n[^]]*\]|.*)\n", code, text, flags=re.MULTILINE)
         assert count == 1
     registry.write_text(text)
 

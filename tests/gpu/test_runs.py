@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 from orchestrator import load
+from tests import toys
 from tests.support import (
     TINY_TRANSFORMER,
     base_only,
@@ -157,3 +159,57 @@ def test_the_default_kernels_train_preview_evaluate_and_sample(config, gpu_devic
         return torch.tensor(list(image.tobytes()), dtype=torch.float32)
 
     assert (pixels(0) - pixels(0)).abs().mean() < (pixels(0) - pixels(1)).abs().mean() / 4
+
+
+@pytest.mark.parametrize(("families", "precision"), [(("sd1", "x4"), "bf16"), (("if", "if2"), "fp16")])
+def test_lora_holds_the_frozen_layers_in_16_bits_and_resumes_exactly(
+    families, precision, gpu_device, pipeline, shapes, tmp_path, monkeypatch
+):
+    step, types = Trainer.step, set()
+
+    def watched(trainer, batches, **options):
+        layers = (m for m in trainer.state.model.modules() if isinstance(m, torch.nn.Linear | torch.nn.Conv2d))
+        types.update((layer.weight.requires_grad, layer.weight.element_size()) for layer in layers)
+        return step(trainer, batches, **options)
+
+    monkeypatch.setattr(Trainer, "step", watched)
+    defaults = {"lora": 2, "steps": 8, "steps_per_job": 2, "batch_size": 5, "precision": precision}
+    config = {
+        "store": str(tmp_path / "run"),
+        "device": gpu_device,
+        "deterministic": True,
+        "data": {"path": str(shapes), "fit": "buckets", "flip": True},
+        "defaults": defaults | {"sampling": {"steps": 4}, "optimizer": {"lr": 1e-2, "warmup_steps": 0}},
+        "stages": [{"name": family, "model": {"pretrained": str(pipeline(family))}} for family in families],
+        "preview": {"count": 1, "real_images": 1},
+        "evaluation": {"validation_examples": 4, "psnr_images": 1},
+    }
+    train(changed(config, defaults__steps=3))
+    run = train(config)
+    train(changed(config, store=tmp_path / "unbroken", defaults__steps_per_job=8, preview=None, evaluation=None))
+    assert checksums(config["store"]) == checksums(tmp_path / "unbroken")
+    assert types == {(True, 4), (False, 2 if gpu_device == "cuda" else 4)}
+    assert (tmp_path / "run/previews/latest.png").exists()
+    assert sorted(stored_scores(config["store"], families[1]))[0] == 0
+    start, mask = shapes / "000.png", Image.linear_gradient("L")
+    size = (48, 48)
+    assert run.sample("a red dot", init=start, mask=mask, strength=0.5, negative="blue", size=size)[0].size == size
+    assert run.upscale(shapes / "007.png").size == (240, 160)
+
+
+def test_a_custom_stages_frozen_weights_are_stored_with_all_of_their_bits(gpu_device, tmp_path):
+    model = {"target": f"{toys.__file__}:PartlyFrozen"}
+    config = toys.toy_config(tmp_path / "run", {"name": "base", "model": model})
+    on_cpu = train(changed(config, store=tmp_path / "cpu")).model("base")
+    on_gpu = train(changed(config, device=gpu_device)).model("base")
+    assert torch.equal(on_gpu.body.weight, on_cpu.body.weight)
+    torch.testing.assert_close(on_gpu.head.weight, on_cpu.head.weight, rtol=0, atol=0.05)
+
+
+def test_a_compiled_transformer_trains_on_buckets_with_a_few_compilations(config, shapes):
+    config["defaults"]["model"] = TINY_TRANSFORMER | {"width": 32, "head_dim": 16}
+    config = base_only(config, data__path=shapes, data__fit="buckets", stages__base__image_size=16)
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    run = train(changed(config, defaults__compile=True, defaults__steps=30))
+    assert 1 <= torch._dynamo.utils.counters["stats"]["unique_graphs"] - before <= 6
+    assert run.sample("a red dot", size="24x12")[0].size == (24, 12)

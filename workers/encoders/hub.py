@@ -8,63 +8,56 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RemoteEntryNotFoundError, RevisionNotFoundError
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError
 
 from schemas.errors import UsageError
+from schemas.records.exports import MANIFEST_FILE
 
 PIPELINE_INDEX = "model_index.json"
+_CONFIGS = ["config.json", "*/config.json", "*scheduler_config.json", f"*{PIPELINE_INDEX}", f"*{MANIFEST_FILE}"]
 _SAMPLED_BYTES = 2**20
 
 
 class ModelFiles:
-    """The files of one model, all from the same commit. `key` is the config key that errors blame."""
+    """The config files of one model, all from the same commit. `key` is the config key that errors blame."""
 
     def __init__(self, source: str, revision: str | None, key: str) -> None:
         self.source = source
         self.key = key
         self.is_folder = Path(source).is_absolute()
-        self._commit = revision
-        if self.is_folder and not Path(source).is_dir():
+        self._root = Path(source) if self.is_folder else self._download(revision)
+        if not self._root.is_dir():
             raise UsageError(f"{key}: there is no folder {source}. Correct the path.")
 
     def read_json(self, *path: str) -> dict[str, Any] | None:
         """Returns None if there is no such file."""
-        name = posixpath.join(*path)
-        file = Path(self.source, name) if self.is_folder else self._download(name)
-        if file is None or not file.is_file():
-            return None
+        file = self._root.joinpath(*path)
         try:
-            return dict(json.loads(file.read_bytes()))
+            return dict(json.loads(file.read_bytes())) if file.is_file() else None
         except (ValueError, TypeError):
+            name = posixpath.join(*path)
             raise UsageError(f"{self.key}: {name} in {self.source} is damaged. Give a complete model.") from None
 
     def revision_of(self, folder: str) -> str:
-        """Returns what identifies the weights in a folder. On the Hub, a file must have been read before."""
-        return folder_digest(Path(self.source, folder)) if self.is_folder else self._commit or ""
+        """Returns what identifies the weights in a folder. The Hub's cache names a snapshot after its commit."""
+        return folder_digest(self._root / folder) if self.is_folder else self._root.name
 
-    def _download(self, name: str) -> Path | None:
-        # Without the network, only the cache's note can tell a file that the model lacks from one not yet fetched.
+    def _download(self, revision: str | None) -> Path:
         try:
-            if try_to_load_from_cache(self.source, name, revision=self._commit) is _CACHED_NO_EXIST:
-                return None
-            file = Path(hf_hub_download(self.source, name, revision=self._commit))
-        except RemoteEntryNotFoundError:
-            return None
+            return Path(snapshot_download(self.source, revision=revision, allow_patterns=_CONFIGS))
         except HFValidationError:
             problem = "is neither a folder nor a Hub name. Correct it."
         except GatedRepoError:
             problem = "is gated. Accept its licence on its page of the Hugging Face Hub, and run `hf auth login`."
         except RevisionNotFoundError:
-            problem = f"has no revision '{self._commit}'. Give one of its branches, tags or commits."
+            problem = f"has no revision '{revision}'. Give one of its branches, tags or commits."
         except Exception as error:  # its HTTP client's errors share no base with the Hub's own
             problem = (
                 f"is not a folder, and the Hugging Face Hub did not provide it ({type(error).__name__}). "
-                "Check the spelling, the network, and `hf auth login` for a private model."
+                f"Check the spelling{', the revision' if revision else ''}, the network, and `hf auth login` for a "
+                "private model."
             )
-        else:
-            self._commit = file.parents[name.count("/")].name  # the cache names a snapshot's folder after its commit
-            return file
         raise UsageError(f"{self.key}: '{self.source}' {problem}")
 
 

@@ -1,7 +1,7 @@
 """Enlarges a picture of any size tile by tile.
 
-Tiles overlap, get the same noise where they do, and fade into each other. Each batch of tiles is blended into the 8-bit
-result at once, so nothing but that result grows with the picture.
+Tiles overlap, get the same noise where they do, and fade into each other. They are blended in 8 bits as they are
+drawn, first into their row and then into the result, so nothing but the picture itself grows with their number.
 """
 
 import itertools
@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from schemas.config.shapes import Shape, scaled
+from schemas.config.shapes import scaled
 from workers.data.batches import to_unit_range
 from workers.data.pixels import as_pixels
 from workers.diffusion.noise import TileNoise
@@ -51,6 +51,8 @@ def upscale_in_tiles(
     seed = derive(seed, config.name, "tiles")
 
     result = Image.new(picture.mode, scaled(picture.size, factor))
+    row = Image.new(picture.mode, (result.width, size[0]))
+    fade = round(overlap * factor)
     corners = itertools.product(tops, lefts)
     done = 0
     while batch := list(itertools.islice(corners, stage.batch_size(size))):
@@ -66,17 +68,18 @@ def upscale_in_tiles(
             size=size,
             noise=TileNoise(seed, places, size[0], HOST),
         )
-        for (top, left), drawn in zip(places, as_pictures(images), strict=True):
-            fades = scaled((overlap if top else 0, overlap if left else 0), factor)
-            result.paste(drawn, (left, top), _fade_in(size, fades))
+        for corner, (top, left), drawn in zip(batch, places, as_pictures(images), strict=True):
+            row.paste(drawn, (left, 0), _fade_in(drawn.size, fade, axis=1) if left else None)
+            if corner[1] == lefts[-1]:
+                result.paste(row, (0, top), _fade_in(row.size, fade, axis=0) if top else None)
         done += len(batch)
         progress(done, len(tops) * len(lefts))
     return result
 
 
-def _fade_in(size: Shape, fades: Shape) -> Image.Image:
-    """Returns a tile's opacity, which rises over `fades` rows from its top and columns from its left."""
-    down, across = (np.clip((np.arange(n) + 0.5) / (fade or 0.5), 0, 1) for n, fade in zip(size, fades, strict=True))
+def _fade_in(size: tuple[int, int], length: int, axis: int) -> Image.Image:
+    """Returns an opacity for an image of this width and height, which rises over its first rows or columns."""
+    shares = np.clip((np.arange(size[1 - axis]) + 0.5) / length, 0, 1)
     # A tile is least right at its border, so the curve is flat at both ends.
-    opacity = np.outer(np.sin(down * np.pi / 2) ** 2, np.sin(across * np.pi / 2) ** 2)
-    return Image.fromarray((255 * opacity).round().astype(np.uint8))
+    opacity = (255 * np.sin(shares * np.pi / 2) ** 2).round().astype(np.uint8)
+    return Image.fromarray(np.expand_dims(opacity, 1 - axis)).resize(size, Image.Resampling.NEAREST)

@@ -82,7 +82,7 @@ def test_a_test_set_is_the_datas_own_split_or_any_path(config, tmp_path):
         ({"on": "hold"}, "Did you mean 'held'"),
         ({"on": "test"}, "has no usable test split"),
         ({"on": "held", "data": "x"}, "either --on or --data"),
-        ({"metrics": ["fdi"]}, "metrics: Input should be 'fid' or 'kid'"),
+        ({"metrics": ["fdi"]}, "metrics: Input should be 'fid', 'kid' or"),
         ({"samples": 1}, "samples: Input should be greater"),
         ({"metrics": [], "samples": 9}, "Add --metric fid"),
         ({"noise_levels": [301]}, "from 0 to 300"),
@@ -101,7 +101,7 @@ def test_a_failed_metric_stops_nothing_and_is_made_up_for(config, network, tmp_p
     evaluation = {"metrics": ["fid"], "samples": 2, "validation_examples": 4, "network": str(tmp_path / "network")}
     config = base_only(config, defaults__steps=4, defaults__steps_per_job=1, evaluation=evaluation)
     assert train(changed(config, defaults__early_stopping={"metric": "fid"})).status()[0].state == "done"
-    assert "The FID or KID of 'base' at step 1 failed, and training goes on" in capsys.readouterr().err
+    assert "The scoring of samples of 'base' at step 1 failed, and training goes on" in capsys.readouterr().err
     shutil.copytree(network, tmp_path / "network", dirs_exist_ok=True)
     train(config)
     assert [

@@ -122,9 +122,9 @@ def test_samples_are_written_as_they_are_drawn_and_a_grid_takes_the_first(tmp_pa
 
     on_disk, sample = [], LoadedStage.sample
 
-    def draw(*arguments):
+    def draw(*arguments, **options):
         on_disk.append(len(list(tmp_path.glob("out/*.png"))))
-        return sample(*arguments)
+        return sample(*arguments, **options)
 
     monkeypatch.setattr(LoadedStage, "sample", draw)
     app(["sample", str(file), "-n", "150", "--out", str(tmp_path / "out")], standalone_mode=False)

@@ -111,7 +111,7 @@ def test_data_are_prepared_again_only_when_they_change(config, data, tmp_path):
 def test_a_failed_preview_does_not_stop_training_and_is_made_up_for(config, monkeypatch, capsys):
     config = base_only(config, defaults__steps=4, defaults__steps_per_job=2, preview={"count": 1})
     with monkeypatch.context() as patch:
-        patch.setattr(worker, "make_preview", lambda *_: 1 / 0)
+        patch.setattr(worker.PreviewMaker, "draw_round", lambda *_: 1 / 0)
         assert train(config).status()[0].state == "done"
     assert "The preview of round 1 failed" in capsys.readouterr().err
     train(config)

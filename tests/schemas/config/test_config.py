@@ -91,9 +91,12 @@ def test_yaml_json_and_toml_agree_in_any_encoding(tmp_path, encoding):
         ({"stages__base__steps": None}, "stages.base.steps: is missing"),
         (
             {"defaults__model__kind": "unet", "stages__base__image_size": 100},
-            "stages.base.image_size: 100 cannot be halved 3 times",
+            "stages.base.image_size: 100 is not a multiple of 8",
         ),
-        ({"defaults__model__kind": "unet", "stages__sr__crop_size": 100}, "stages.sr.crop_size: 100 cannot be halved"),
+        (
+            {"defaults__model__kind": "unet", "stages__sr__crop_size": 100},
+            "stages.sr.crop_size: 100 is not a multiple of 32",
+        ),
         ({"stages__base__crop_size": 32}, "stages.base.crop_size: is for upsamplers"),
         ({"stages__sr__image_size": 64}, "stages.sr.image_size: 64 is not larger than the 64 px of 'base'"),
         ({"stages__sr__upsamples": "bas"}, "'bas' is not an earlier stage. Did you mean 'base'?"),

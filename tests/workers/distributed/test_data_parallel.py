@@ -49,6 +49,8 @@ RECIPES = {
     "fp16": toy("Rivals", precision="fp16"),
     "tied": toy("Line", batch_size=6),
     "rivals": toy("Rivals", micro_batch_size=1),
+    "frozen": toy("PartlyFrozen", model={"target": f"{toys.__file__}:PartlyFrozen", "options": {"moves_from": 2}}),
+    "lora": toy("PartlyFrozen", lora=1),
 }
 ODD_MODELS = {"reentrant": toy("Checkpointed"), "alternating": toy("Alternating", micro_batch_size=1)}
 
@@ -102,7 +104,7 @@ def _play(group, finish, folder, config):
         scenes.play(name, 4, **settings)
     for recipe in ("adamw", "transformer"):
         scenes.play(f"{recipe}-bf16", 2, shard_model=True, precision="bf16", **RECIPES[recipe])
-    for recipe in ("adamw", "muon"):
+    for recipe in ("adamw", "muon", "frozen"):
         scenes.play(f"{recipe}-joined", 4, like=f"{recipe}-fsdp-half", **RECIPES[recipe])
         scenes.play(f"{recipe}-split", 4, like=f"{recipe}-zero-half", shard_model=True, **RECIPES[recipe])
 

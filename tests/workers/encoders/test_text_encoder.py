@@ -2,12 +2,12 @@ import shutil
 
 import pytest
 import torch
-from workers.encoders.t5 import T5Encoder
 
 from schemas.config.text import TextConfig
 from schemas.errors import UsageError
 from schemas.log import log_to
 from workers.encoders import open_text_encoder
+from workers.encoders.base import TextEncoder
 from workers.encoders.prompts import encode_prompts
 from workers.encoders.resolve import resolve_encoder
 
@@ -41,7 +41,7 @@ def test_an_embedding_does_not_depend_on_its_neighbours(encoder):
 
 def fail_on_the_gpu(monkeypatch, error):
     """Returns the thread counts of the calls on the CPU."""
-    encode, threads = T5Encoder.encode, []
+    encode, threads = TextEncoder.encode, []
 
     def failing(self, prompts):
         if self._device.type == "cuda":
@@ -49,7 +49,7 @@ def fail_on_the_gpu(monkeypatch, error):
         threads.append(torch.get_num_threads())
         return encode(self, prompts)
 
-    monkeypatch.setattr(T5Encoder, "encode", failing)
+    monkeypatch.setattr(TextEncoder, "encode", failing)
     return threads
 
 

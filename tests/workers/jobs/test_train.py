@@ -125,7 +125,7 @@ def test_a_loss_that_is_never_finite_is_not_blamed_on_the_rate(config, monkeypat
 def test_non_finite_weights_are_never_published(config, monkeypatch):
     snapshot = TrainState.snapshot
     bad = {"ema": Tensors({"w": torch.tensor(torch.inf)})}
-    monkeypatch.setattr(TrainState, "snapshot", lambda self, spare: snapshot(self) | bad)
+    monkeypatch.setattr(TrainState, "snapshot", lambda self, *_, **__: snapshot(self) | bad)
     with pytest.raises(RunError, match="not published"):
         train(base_only(config, defaults__steps=2))
     assert versions_of(config["store"], "base") == []

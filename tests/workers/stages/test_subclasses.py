@@ -80,7 +80,7 @@ def test_a_pipeline_from_the_store_alone_needs_trust_in_its_code(pair, tmp_path)
 
 
 def test_a_subclass_gets_its_parents_checks(pair, tmp_path):
-    with pytest.raises(UsageError, match=r"base.image_size: 7 cannot be halved"):
+    with pytest.raises(UsageError, match=r"base.image_size: 7 is not a multiple of 2"):
         train(changed(pair[1], store=tmp_path / "new", stages__base__image_size=7))
     with pytest.raises(UsageError, match=r"base.model.options.dims: is \[8, 32\], but .* was trained"):
         train(changed(pair[1], defaults__model__options__dims=[8, 32]))

@@ -95,7 +95,9 @@ def scan(listing: Listing, *, captioned: bool, reading: Reading = "splits") -> S
         raise no_images(listing, tables, skips.counts())
     if not units:
         if rules.needs_caption_files and not loose.layouts:
-            raise no_captions(listing, tables, unknown)
+            error = no_captions(listing, tables, unknown)
+            if error.near_miss or not listing.source.keep_uncaptioned:
+                raise error
         notes += notes_on(listing, tables, unknown, loose)
     notes += [f"{name} is read as a split. For a class, put `_` before it." for name in doubtful if name not in classes]
     is_all_held_out = not (splits[""] or splits["train"])
