@@ -125,9 +125,12 @@ class DataSample:
                     )
 
 
-def sample_data(source: Source, ask: Ask | None) -> DataSample:
+def sample_data(source: Source, ask: Ask | None, *, wants_captions: bool = True) -> DataSample:
     sample = DataSample(source, ask)
-    _find_captions(sample)
+    if wants_captions:
+        _find_captions(sample)
+    else:
+        sample.read(captioned=False)
     if not sample.seen:
         check_usable(source, 0, sample.skips.counts())
     check_not_instructions([(seen.captions, seen.columns) for seen in sample.seen], sample.source)

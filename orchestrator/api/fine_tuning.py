@@ -28,10 +28,9 @@ _MAX_UPSCALER_SIZE = 1024
 
 
 def fine_tuning_values(
-    names: Sequence[str], sample: DataSample, hardware: sizing.Hardware, fit: Fit | None
+    pipelines: Sequence[PipelineKeys], sample: DataSample, hardware: sizing.Hardware, fit: Fit | None
 ) -> tuple[dict[str, Any], str]:
     """Returns the template's values for fine-tuning these pipelines as one cascade, and a few words on it."""
-    pipelines = _read_cascade(names)
     first = pipelines[0]
     # DDPM's pipeline draws only the size that it was made for.
     fit = fit or sample.choose_fit("pad" if first.pipeline.family == "unconditional" else "buckets")
@@ -40,7 +39,11 @@ def fine_tuning_values(
     typical_size = sample.typical_size(fit)
     drafts = [_draft(keys, number, typical_size if len(pipelines) == 1 else 0) for number, keys in enumerate(pipelines)]
     config = with_pretrained_models(load_config({"store": ".", "data": {"path": "."}, "stages": drafts}), {})
-    _note_captions(sample, has_text=config.text is not None)
+    if config.text is None:
+        sample.notes.append("The model takes no prompt, so no captions are read.")
+    elif not sample.captions:
+        sample.choose("keep_uncaptioned", True, "no captions were found, so every image gets the empty prompt")
+        sample.notes.append("There are no captions, so every image gets the empty prompt.")
     if (last := config.stages[-1]).side > 1.15 * typical_size:
         sample.notes.append(
             f"The images are smaller than the {describe_shape(last.shape)} of '{last.name}', which would teach it "
@@ -69,10 +72,10 @@ def fine_tuning_values(
         "preview_every": max(steps // steps_per_job // 10, 1),
         "has_text": config.text is not None,
     }
-    return values, f"a fine-tuning of {' -> '.join(names)}"
+    return values, f"a fine-tuning of {' -> '.join(keys.pipeline.source for keys in pipelines)}"
 
 
-def _read_cascade(names: Sequence[str]) -> list[PipelineKeys]:
+def read_cascade(names: Sequence[str]) -> list[PipelineKeys]:
     """Returns the pipelines from the smallest to the largest. An export's folder stands for all of its stages."""
     sources: list[str] = []
     for source in (locate_model(name, Path.cwd()) for name in names):
@@ -98,14 +101,6 @@ def _draft(keys: PipelineKeys, number: int, typical_size: int) -> dict[str, Any]
         if keys.input_shape and typical_size > keys.shape[0] and not keys.export:
             draft["image_size"] = max(min(typical_size, _MAX_UPSCALER_SIZE) // step * step, keys.shape[0])
     return draft
-
-
-def _note_captions(sample: DataSample, *, has_text: bool) -> None:
-    if sample.captions and not has_text:
-        sample.notes.append("The model takes no prompt, so the captions are not used.")
-    elif has_text and not sample.captions:
-        sample.choose("keep_uncaptioned", True, "no captions were found, so every image gets the empty prompt")
-        sample.notes.append("There are no captions, so every image gets the empty prompt.")
 
 
 def _stage_values(stage: StageConfig, keys: PipelineKeys, hardware: sizing.Hardware) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import loky
 
 from orchestrator.api import sizing
 from orchestrator.api.data_sample import Ask, DataSample, choose_encoder, sample_data
-from orchestrator.api.fine_tuning import fine_tuning_values
+from orchestrator.api.fine_tuning import fine_tuning_values, read_cascade
 from orchestrator.api.sizing import Hardware, StageRecipe
 from orchestrator.console.text import counted
 from orchestrator.startup.placement import MEMORY_OF_AN_UNKNOWN_GPU
@@ -57,8 +57,9 @@ def write_config(
         raise UsageError(f"--out: the config is YAML, for its comments. End {out.name} in .yaml.")
     hardware = _hardware(device, gpus, requested_gpu_memory(gpu_memory, gpu_type))
     source = _source_of(data, overrides)
+    pipelines = read_cascade(pretrained)
     try:
-        sample = sample_data(source, ask)
+        sample = sample_data(source, ask, wants_captions=not pipelines or any(keys.reads_text for keys in pipelines))
     except UsageError as error:
         if key := next((key for key in re.findall(r"(?:^|`)(data\.\w+)", str(error)) if key != "data.path"), None):
             raise UsageError(f"{error}\nGive `init` such a key with --set, as in --set {key}=VALUE.") from None
@@ -67,7 +68,7 @@ def write_config(
     folder = out.absolute().parent
     if pretrained:
         template = "init_fine_tuning.yaml.jinja"
-        values, what = fine_tuning_values(pretrained, sample, hardware, overrides.get("data.fit"))
+        values, what = fine_tuning_values(pipelines, sample, hardware, overrides.get("data.fit"))
         for stage in values["stages"]:
             stage["pretrained"] = _relative_if_near(folder, stage["pretrained"])
     else:

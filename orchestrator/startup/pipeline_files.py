@@ -69,6 +69,10 @@ class PipelineKeys:
     export: ExportedStage | None = None
     """It is set if the pipeline is one of our own exports."""
 
+    @property
+    def reads_text(self) -> bool:
+        return "text" not in self.settled or self.settled["text"] is not None
+
 
 def read_pipeline(model: PretrainedConfig, revision: str | None, given: DiffusionConfig, key: str) -> PipelineKeys:
     """`given` is the stage's own `diffusion`, which must stand in for the scheduler of a network that has none."""

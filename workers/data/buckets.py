@@ -53,5 +53,6 @@ class BucketOrder:
 
 
 def runs_of_one_bucket(positions: range, bucket_at: Callable[[int], int]) -> list[range]:
-    runs = (list(run) for _, run in itertools.groupby(positions, bucket_at))
-    return [range(run[0], run[-1] + 1) for run in runs]
+    """Splits a rank's positions, which need not be consecutive, where the bucket changes."""
+    lengths = (len(list(run)) for _, run in itertools.groupby(positions, bucket_at))
+    return [positions[first:last] for first, last in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
