@@ -48,8 +48,12 @@ def main() -> None:
         stock = DiffusionPipeline.from_pretrained(merged)(len(seeds), generators, num_inference_steps=STEPS).images
 
     checkpoint_bytes = size_of_weights(max(Path(arguments.store, "stages/base/blobs").iterdir()))
-    print(f"A checkpoint has {checkpoint_bytes / 1e6:.2f} MB, or {checkpoint_bytes / base_bytes:.1%} of the base model.")
-    print(f"Training moved a pixel by {np.abs(np.subtract(after, before, dtype=int)).mean():.1f} grey levels on average.")
+    print(
+        f"A checkpoint has {checkpoint_bytes / 1e6:.2f} MB, or {checkpoint_bytes / base_bytes:.1%} of the base model."
+    )
+    print(
+        f"Training moved a pixel by {np.abs(np.subtract(after, before, dtype=int)).mean():.1f} grey levels on average."
+    )
     print(f"Stock diffusers differs by at most {np.abs(np.subtract(after, stock, dtype=int)).max()} grey levels.")
     sheet = Image.fromarray(np.vstack([np.hstack(before), np.hstack(after)]))
     sheet.resize((2 * sheet.width, 2 * sheet.height), Image.Resampling.NEAREST).save(arguments.out)

@@ -11,7 +11,8 @@ from PIL import Image, ImageDraw
 from orchestrator.api.models import StoredModels
 from orchestrator.api.outputs import is_in_use
 from orchestrator.api.run import Run
-from orchestrator.api.sample import Grid, SampleOptions, draw_samples
+from orchestrator.api.sample import SampleOptions, draw_samples
+from orchestrator.api.sample_folder import Grid
 from orchestrator.api.train import train
 from orchestrator.backends import BackendChoice
 from orchestrator.backends.ray.installation import has_ray

@@ -1,7 +1,4 @@
-"""Sizes the config that `init --from` writes to the pretrained pipelines, the data and the hardware.
-
-The rates of the large families are those of diffusers' own examples. Only that of small pixel models was measured.
-"""
+"""Sizes the config that `init --from` writes to the pretrained pipelines, the data and the hardware."""
 
 from collections.abc import Sequence
 from pathlib import Path

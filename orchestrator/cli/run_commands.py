@@ -69,7 +69,8 @@ def sample(
     force: ForceOption = False,
 ) -> None:
     """Draw images through the cascade, or a part of it."""
-    from orchestrator.api.sample import SampleOptions, sample_to_folder
+    from orchestrator.api.sample import SampleOptions
+    from orchestrator.api.sample_folder import sample_to_folder
 
     options = SampleOptions(
         *(n, seed, steps, guidance, sampler, from_stage, image, to_stage, device, embeddings, at or (), raw, average),

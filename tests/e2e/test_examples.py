@@ -17,11 +17,12 @@ from orchestrator.api.demo import set_up
 from schemas.config.loading import load_config
 from schemas.config.text import TextConfig
 from schemas.errors import UsageError
-from tests.support import REPOSITORY, cascade, changed, stored_scores, train, write_config
+from tests.support import REPOSITORY, cascade, changed, stored_scores, train, write_config, write_images
 from workers.encoders.resolve import resolve_encoder
 
 EXAMPLE = REPOSITORY / "examples/fashion_mnist"
 EMOJI = REPOSITORY / "examples/emoji"
+LORA = REPOSITORY / "examples/lora"
 TUTORIAL = REPOSITORY / "examples/custom_stage"
 
 
@@ -110,6 +111,27 @@ def test_the_emoji_example_goes_from_the_npm_package_to_the_nearest_images(tmp_p
     said = script(EMOJI / "nearest.py", tmp_path / "run", "--data", data, "--out", tmp_path / "sheet.png", "-n", 3)
     assert [line.split("|")[4].strip() for line in said.splitlines()[1:]] == ["10.0", "20.0"]  # transparent is white
     assert Image.open(tmp_path / "sheet.png").size == (13 * 64, 5 * 64)
+
+
+def test_the_lora_example_is_compared_with_its_base_and_with_stock_diffusers(tmp_path, pipeline):
+    config = yaml.safe_load((LORA / "cascade.yaml").read_text())
+    config = changed(config, store=tmp_path / "run", data__path=write_images(tmp_path / "data", count=8), preview=None)
+    config["stages"][0].update(model={"pretrained": str(pipeline("ddpm"))}, steps=4, optimizer={"warmup_steps": 0})
+    train(config)
+    said = script(LORA / "compare.py", tmp_path / "run", "--out", tmp_path / "sheet.png", "-n", 2)
+    assert float(re.search(r"moved a pixel by ([\d.]+)", said)[1]) > 1
+    assert int(re.search(r"differs by at most (\d+)", said)[1]) <= 1
+    assert Image.open(tmp_path / "sheet.png").size == (32, 32)
+
+
+def test_the_upscaler_guides_config_trains_and_enlarges_a_photo(tmp_path):
+    page = (REPOSITORY / "docs/guides/train-an-upscaler.md").read_text()
+    (tmp_path / "upscaler.yaml").write_text(re.search(r"```yaml(.*?)```", page, re.DOTALL)[1])
+    write_images(tmp_path / "photos", count=8, captions=False)
+    run = train(
+        tmp_path / "upscaler.yaml", overrides={"defaults.threads": 1, "stages.upscaler.steps": 2, "preview": None}
+    )
+    assert run.upscale(Image.new("RGB", (37, 21)), steps=1).size == (74, 42)
 
 
 def test_the_tutorial_is_short_is_in_the_docs_and_learns_in_both_phases(tmp_path):

@@ -13,7 +13,8 @@ from PIL import Image
 
 from orchestrator import UsageError, load
 from orchestrator.api.models import StoredModels
-from orchestrator.api.sample import SampleOptions, draw_samples, save_samples
+from orchestrator.api.sample import SampleOptions, draw_samples
+from orchestrator.api.sample_folder import save_samples
 from tests.support import base_only, borrowing_environment, changed, tensors, train
 from workers.store import RunStore
 

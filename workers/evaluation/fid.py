@@ -23,6 +23,7 @@ from schemas.records.scores import Score
 from workers.data.batches import Batch, to_pixels
 from workers.encoders.prompts import encode_prompts
 from workers.evaluation.context import EvalContext, finite
+from workers.evaluation.distances import DISTANCES
 from workers.evaluation.features import FeatureNetwork, text_and_image_network
 from workers.runtime.keyed_random import derive
 from workers.sampling.sample import TrainedStage
@@ -30,8 +31,6 @@ from workers.sampling.sample import TrainedStage
 _CHUNK_SIZE = 32
 _MAX_BUFFERED_PIXELS = 2**26  # held on the host, while the models take turns on the device
 _MAX_BUFFERED_CHUNKS = 32
-_MAX_KERNEL_ROWS = 10_000
-_KERNEL_BLOCK_ROWS = 1000
 
 Features = dict[int, Tensor]
 """Maps the first position of each chunk to the features of its images."""
@@ -55,7 +54,7 @@ class QualityMeasurement:
     def __init__(self, context: EvalContext, networks: Callable[[str], FeatureNetwork]) -> None:
         self._context = context
         settings = context.settings
-        self._distances = [metric for metric in dict.fromkeys(settings.metrics) if metric in _DISTANCES]
+        self._distances = [metric for metric in dict.fromkeys(settings.metrics) if metric in DISTANCES]
         self._network = networks(settings.network) if self._distances else None
         has_clip_score = CLIP_SCORE in settings.metrics and context.spec.encoder
         self._judge = text_and_image_network(settings.network, networks) if has_clip_score else None
@@ -158,7 +157,7 @@ class QualityMeasurement:
                 basis = digest([self._examples.identity, len(real), self._network.revision, count, sampling])
                 about = {"data": self._examples.name, "network": self._network.source, "basis": basis}
                 for metric in self._distances:
-                    value = finite(_DISTANCES[metric](generated, real))
+                    value = finite(DISTANCES[metric](generated, real))
                     scores.append(
                         Score(name=prefix + metric, value=value, count=count, reference_count=len(real), **about)
                     )
@@ -185,32 +184,3 @@ def _reduced(images: Tensor, size: Shape) -> Tensor:
 def _concatenate(parts: Sequence[Features]) -> Tensor:
     chunks = {first: rows for part in parts for first, rows in part.items()}
     return torch.cat([chunks[first] for first in sorted(chunks)])
-
-
-def frechet_distance(first: Tensor, second: Tensor) -> float:
-    """Returns the Fréchet distance between two sets of features (Heusel et al. 2017, equation 6).
-
-    With covariances AᵀA and BᵀB, the trace of the root of their product is the sum of the singular values of ABᵀ.
-    That needs no root of a matrix, which is unstable with fewer images than features.
-    """
-    first, second = first.double(), second.double()
-    a, b = (torch.linalg.qr((x - x.mean(0)) / (len(x) - 1) ** 0.5, mode="r").R for x in (first, second))
-    spread = a.square().sum() + b.square().sum() - 2 * torch.linalg.svdvals(a @ b.T).sum()
-    return max(float((first.mean(0) - second.mean(0)).square().sum() + spread), 0.0)
-
-
-def kernel_distance(first: Tensor, second: Tensor) -> float:
-    """Returns the unbiased squared MMD with a cubic kernel (Bińkowski et al. 2018), over all pairs and not subsets."""
-    x, y = (features[:_MAX_KERNEL_ROWS].double() for features in (first, second))
-
-    def kernel(products: Tensor) -> float:
-        return float((products / x.shape[1] + 1).pow(3).sum())
-
-    def total(rows: Tensor, columns: Tensor) -> float:
-        return sum(kernel(block @ columns.T) for block in rows.split(_KERNEL_BLOCK_ROWS))
-
-    within = sum((total(z, z) - kernel(z.square().sum(1))) / (len(z) * (len(z) - 1)) for z in (x, y))
-    return within - 2 * total(x, y) / (len(x) * len(y))
-
-
-_DISTANCES = {"fid": frechet_distance, "kid": kernel_distance}

@@ -7,8 +7,8 @@ from torchmetrics.image.fid import FrechetInceptionDistance
 from torchmetrics.image.kid import KernelInceptionDistance
 
 from schemas.errors import UsageError
+from workers.evaluation.distances import frechet_distance, kernel_distance
 from workers.evaluation.features import FeatureNetwork
-from workers.evaluation.fid import frechet_distance, kernel_distance
 
 
 class Identity(torch.nn.Module):
