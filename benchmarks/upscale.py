@@ -1,4 +1,4 @@
-"""Enlarges parts of a photo with a run's upsamplers, and reports the memory used and whether tiles show.
+"""Enlarges parts of a photo with a run's upsamplers, and reports the time, the memory and the PSNR.
 
 python -m benchmarks.upscale RUN PHOTO
 """
@@ -31,20 +31,6 @@ def psnr(picture: Image.Image, truth: Image.Image) -> float:
     return float(10 * np.log10(255**2 / np.square(np.subtract(picture, truth, dtype=float)).mean()))
 
 
-def worst_line(picture: Image.Image, plain: Image.Image) -> float:
-    """Returns how much the added detail changes across the worst row or column, over the median of its neighbours.
-
-    A seam would be a line across which it jumps. Only lines at the same place in a patch are compared.
-    """
-    added = np.subtract(picture, plain, dtype=float)
-    ratios = []
-    for axis in (0, 1):
-        steps = np.abs(np.diff(added, axis=axis)).mean((1 - axis, 2))
-        windows = np.lib.stride_tricks.sliding_window_view(steps, 33)[:, ::4]
-        ratios.append((windows[:, 4] / np.median(windows, axis=1)).max())
-    return float(max(ratios))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run")
@@ -53,17 +39,15 @@ def main() -> None:
     arguments = parser.parse_args()
     whole = ImageOps.fit(Image.open(arguments.photo).convert("RGB"), _SIZES[-1])
 
-    print("| Photo | Result | Time | Peak memory | Worst line |")
+    print("| Photo | Result | Time | Peak memory |")
     with tempfile.TemporaryDirectory() as folder:
         for width, height in _SIZES:
             file = Path(folder, f"{width}x{height}.png")
-            photo = whole.crop((0, 0, width, height))
-            photo.save(file)
+            whole.crop((0, 0, width, height)).save(file)
             seconds, memory = upscale(arguments.run, file, arguments.out)
             result = Image.open(arguments.out / file.name)
-            line = worst_line(result, photo.resize(result.size, Image.Resampling.BICUBIC))
             sizes = f"{width:,} x {height:,} | {result.width:,} x {result.height:,}"
-            print(f"| {sizes} | {seconds:.0f} s | {memory:.0f} MB | {line:.2f} |", flush=True)
+            print(f"| {sizes} | {seconds:.0f} s | {memory:.0f} MB |", flush=True)
 
         factor = result.width // whole.width
         truth = whole.crop((0, 0, whole.width // factor * factor, whole.height // factor * factor))

@@ -180,8 +180,7 @@ def _advice_on_rate(evidence: Evidence) -> str | None:
     """Judges the learning rate by its value, since too high and too low a rate can give the same flat curve."""
     stage = evidence.stage
     lowest, highest = _USUAL_RATES
-    backbone = stage.model.backbone
-    if default := backbone.default_lr(stage.optimizer.kind) if backbone else None:
+    if default := stage.default_lr:
         lowest, highest = default / _UNUSUAL_FACTOR, default * _UNUSUAL_FACTOR
     usual = f", where {default:g} suits this model" if default else ""
     if (trend := evidence.recent[0].trend) and (blow_up := trend.blow_up):
@@ -269,6 +268,8 @@ def _stalled(evidence: Evidence) -> str | None:
         return None
     decay = ", let the rate decay," if evidence.stage.optimizer.schedule == "constant" else ""
     usual = f"More steps are unlikely to help much. Add data{decay} or use a larger `model`."
+    if evidence.stage.lora or evidence.stage.model.pretrained_model:
+        usual = "A fine-tuning can change its samples while its loss hardly moves, so judge it by its previews."
     remedy = _advice_on_rate(evidence) or usual
     return (
         f"has stopped improving: its {score.name} is {score.value:.4g}, and has gained less than {CLEAR_GAIN:.1%} "

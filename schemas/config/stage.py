@@ -253,19 +253,25 @@ class StageConfig(Section):
         self.model = self.model.resolved(self)
         self.diffusion = self.diffusion.resolved(self)
         self.sampling = self.sampling.resolved(self)
-        if self.lora:
-            stock = self.model.stock_pipeline
-            is_small = stock.family == "unconditional" if stock else self.model.backbone is not None
-            self.optimizer = self.optimizer.unless_given(lr=SMALL_MODEL_LORA_LR if is_small else LORA_LR)
-        elif backbone := self.model.backbone:
-            self.optimizer = self.optimizer.unless_given(kind=backbone.default_optimizer)
-            if lr := backbone.default_lr(self.optimizer.kind):
-                is_own_export = self.model.pretrained_model and not self.model.stock_pipeline
-                self.optimizer = self.optimizer.unless_given(lr=lr / 10 if is_own_export else lr)
+        if self.model.backbone and not self.lora:
+            self.optimizer = self.optimizer.unless_given(kind=self.model.backbone.default_optimizer)
+        if lr := self.default_lr:
+            self.optimizer = self.optimizer.unless_given(lr=lr)
         if not self.awaits_its_pipeline:
             self.optimizer.check_min_lr("optimizer.min_lr")
         if self.sampling.autoguidance != 1:
             self.keep = self.keep.with_defaults(guide=True)
+
+    @property
+    def default_lr(self) -> float | None:
+        """The learning rate that suits the stage's model, if one is known."""
+        backbone, stock = self.model.backbone, self.model.stock_pipeline
+        if self.lora:
+            is_small = stock.family == "unconditional" if stock else backbone is not None
+            return SMALL_MODEL_LORA_LR if is_small else LORA_LR
+        lr = backbone.default_lr(self.optimizer.kind) if backbone else None
+        is_own_export = self.model.pretrained_model and not stock
+        return lr / 10 if lr and is_own_export else lr
 
     @property
     def shape(self) -> Shape:

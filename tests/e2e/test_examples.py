@@ -116,8 +116,9 @@ def test_the_emoji_example_goes_from_the_npm_package_to_the_nearest_images(tmp_p
 def test_the_lora_example_is_compared_with_its_base_and_with_stock_diffusers(tmp_path, pipeline):
     config = yaml.safe_load((LORA / "cascade.yaml").read_text())
     config = changed(config, store=tmp_path / "run", data__path=write_images(tmp_path / "data", count=8), preview=None)
-    config["stages"][0].update(model={"pretrained": str(pipeline("ddpm"))}, steps=4, optimizer={"warmup_steps": 0})
-    train(config)
+    config["stages"][0].update(model={"pretrained": str(pipeline("ddpm"))}, steps=20, optimizer={"warmup_steps": 0})
+    (status,) = train(config).status()
+    assert [verdict.text.endswith("Train it longer.") for verdict in status.diagnosis] == [True]  # its rate is right
     said = script(LORA / "compare.py", tmp_path / "run", "--out", tmp_path / "sheet.png", "-n", 2)
     assert float(re.search(r"moved a pixel by ([\d.]+)", said)[1]) > 1
     assert int(re.search(r"differs by at most (\d+)", said)[1]) <= 1

@@ -23,6 +23,8 @@ from workers.runtime.keyed_random import derive
 from workers.sampling.sample import LoadedStage, as_pictures
 
 _OVERLAP = 1 / 4
+# A stage that trained on whole pictures draws their frames and outlines into this many pixels at a tile's border.
+_BORDER = 4
 
 
 def upscale_in_tiles(
@@ -44,7 +46,8 @@ def upscale_in_tiles(
 
     # A tile is as large as what the stage was trained on, but leaves room for an overlap.
     side = max(round((config.crop_size or config.side) / factor / unit), 2) * unit
-    overlap = math.ceil(side * _OVERLAP / unit) * unit
+    border = 0 if config.crop_size else _BORDER
+    overlap = min(math.ceil((side * _OVERLAP + 2 * border / factor) / unit), side // unit // 2) * unit
     tile = (min(side, pixels.shape[0]), min(side, pixels.shape[1]))
     tops, lefts = ([*range(0, whole - side, side - overlap), max(whole - side, 0)] for whole in pixels.shape[:2])
     size = scaled(tile, factor)
@@ -52,7 +55,9 @@ def upscale_in_tiles(
 
     result = Image.new(picture.mode, scaled(picture.size, factor))
     row = Image.new(picture.mode, (result.width, size[0]))
-    fade = round(overlap * factor)
+    shared = round(overlap * factor)
+    border = min(border, shared // 4)
+    fade = range(border, shared - border)
     corners = itertools.product(tops, lefts)
     done = 0
     while batch := list(itertools.islice(corners, stage.batch_size(size))):
@@ -77,9 +82,9 @@ def upscale_in_tiles(
     return result
 
 
-def _fade_in(size: tuple[int, int], length: int, axis: int) -> Image.Image:
-    """Returns an opacity for an image of this width and height, which rises over its first rows or columns."""
-    shares = np.clip((np.arange(size[1 - axis]) + 0.5) / length, 0, 1)
+def _fade_in(size: tuple[int, int], fade: range, axis: int) -> Image.Image:
+    """Returns an opacity for an image of this width and height, which rises over the rows or columns in `fade`."""
+    shares = np.clip((np.arange(size[1 - axis]) + 0.5 - fade.start) / len(fade), 0, 1)
     # A tile is least right at its border, so the curve is flat at both ends.
     opacity = (255 * np.sin(shares * np.pi / 2) ** 2).round().astype(np.uint8)
     return Image.fromarray(np.expand_dims(opacity, 1 - axis)).resize(size, Image.Resampling.NEAREST)

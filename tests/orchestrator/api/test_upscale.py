@@ -59,7 +59,7 @@ def test_tiles_cover_a_photo_of_any_size_each_in_its_place(size, trained, monkey
     assert gap(load(trained).upscale(photo(*size)), expected).max() == 0
 
 
-def test_tiles_that_disagree_fade_into_each_other_and_come_a_few_at_a_time(config, monkeypatch):
+def test_tiles_that_disagree_fade_into_each_other_hide_their_borders_and_come_a_few_at_a_time(config, monkeypatch):
     run = train(
         changed(
             config,
@@ -81,6 +81,12 @@ def test_tiles_that_disagree_fade_into_each_other_and_come_a_few_at_a_time(confi
     assert np.ptp(pixels) == 40
     assert max(np.abs(np.diff(pixels, axis=axis)).max() for axis in (0, 1)) <= 5
     assert max(batches) == 32 < sum(batches)
+
+    def with_a_frame(self, model, inputs):
+        return torch.nn.functional.pad(enlarge(inputs.low_resolution, inputs.size)[..., 4:-4, 4:-4], [4] * 4, value=1)
+
+    monkeypatch.setattr(DiffusionStage, "sample", with_a_frame)
+    assert np.ptp(np.asarray(run.upscale(Image.new("RGB", (100, 70), "grey")))[4:-4, 4:-4]) == 0
 
 
 def test_upscale_takes_folders_keeps_their_names_and_goes_on_after_a_bad_file(trained, tmp_path):
