@@ -19,7 +19,7 @@ from orchestrator.startup.stored_run import (
     Choices,
     chosen_device,
     trained_stages,
-    with_relocated_encoder,
+    with_relocated_models,
     worker_config_of,
 )
 from orchestrator.startup.user_code import trusted_code
@@ -70,7 +70,7 @@ def evaluate(
     config = config and store.with_recorded_defaults(config)[0]
     start = store.current_start()
     code = trusted_code(start, config, trust_code=request.trust_code)
-    start = with_relocated_encoder(start, config)
+    start = with_relocated_models(start, config)
     names = trained_stages(store, start, request.stages)
     settings = _settings(start, config, request)
     _check_sweep(start, names, request, settings)

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.api.model_card import write_model_cards
 from orchestrator.api.outputs import foreign_file_error, is_in_use
+from orchestrator.startup.data import model_paths
 from orchestrator.startup.stored_run import (
     Choices,
     check_guide,
     trained_stages,
     warn_of_unrecorded_sampling,
-    with_relocated_encoder,
+    with_relocated_models,
 )
 from orchestrator.startup.user_code import trusted_code
 from schemas.config.code import Code
@@ -43,10 +44,11 @@ def export_run(
 ) -> list[Path]:
     if format not in _FORMATS:
         raise UsageError(f"format: there is no '{format}'. {suggest(format, _FORMATS)}")
-    start = with_relocated_encoder(store.current_start(), config)
+    start = with_relocated_models(store.current_start(), config)
     names = trained = trained_stages(store, start)
     if format == "lora" and not (names := [name for name in trained if start.config.stage(name).lora]):
         raise UsageError("--format: no stage of this run has `lora`. Use diffusers or safetensors.")
+    _check_spares_sources(start, [folder / name for name in names] if format != "safetensors" else [])
     for stage in map(start.config.stage, names):
         chosen = choices[stage.name].versions(store.stage(stage.name), stage)  # refuses a bad choice before any writing
         if format == "diffusers" and not stage.has_if_pipeline:
@@ -81,6 +83,18 @@ def export_run(
             )
     written = {"safetensors": "{}.safetensors", "diffusers": "{}", "lora": f"{{}}/{_LORA_FILE}"}[format]
     return [folder / written.format(name) for name in names]
+
+
+def _check_spares_sources(start: Start, places: list[Path]) -> None:
+    """Refuses to write over a pretrained model that the run loads, even with `--force`."""
+    for key, source in model_paths(start.config, start.encoders):
+        for place in places:
+            if place.is_dir() and _overlap(place.resolve(), Path(source).resolve()):
+                raise UsageError(f"--out: the run cannot be opened without {source}, its `{key}`. Give another folder.")
+
+
+def _overlap(first: Path, second: Path) -> bool:
+    return first.is_relative_to(second) or second.is_relative_to(first)
 
 
 def _describe(spec: StageSpec, version: Version, format: str) -> ExportedStage:

@@ -54,12 +54,14 @@ def fine_tuning_values(
     if hardware.device == "cpu":
         batch_size, steps = batch_size // 2, _CPU_STEPS
     steps_per_job = min(steps // _ROUNDS, 500)
+    if not (validation := sizing.held_out_share(examples, at_least=10)):
+        sample.notes.append("There are too few images to hold any out, so only the previews can show overfitting.")
     values = {
         "stages": [_stage_values(*pair, hardware) for pair in zip(config.stages, pipelines, strict=True)],
         "fit": fit,
         "typical_size": typical_size,
         "channels": config.data.channels,
-        "validation": sizing.held_out_share(examples, at_least=10),
+        "validation": validation,
         "batch_size": batch_size,
         "steps": steps,
         "steps_per_job": steps_per_job,

@@ -13,7 +13,7 @@ from orchestrator.startup.stored_run import (
     check_guide,
     checkpoint_choices,
     warn_of_unrecorded_sampling,
-    with_relocated_encoder,
+    with_relocated_models,
 )
 from orchestrator.startup.user_code import trusted_code
 from schemas.config.code import Code
@@ -62,7 +62,7 @@ class StoredModels(Models):
 
     def __init__(self, store: RunStore, config: Config | None = None, *, trust_code: bool = False) -> None:
         self.store, self.config = store, config
-        self.start = with_relocated_encoder(store.current_start(), config)
+        self.start = with_relocated_models(store.current_start(), config)
         self.code = trusted_code(self.start, config, trust_code=trust_code)
 
     def is_trained(self, name: str) -> bool:

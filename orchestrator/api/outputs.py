@@ -43,12 +43,19 @@ def _was_written_by_cascade(path: Path, kind: str) -> bool:
     return not start or _MARKS[kind] in start or path.name.endswith(files.CONTACT_SHEET_ENDING)
 
 
-def save_picture(picture: "Image.Image", path: Path) -> None:
-    """Saves a PNG with the mark by which `check_file` recognises it."""
+def was_made_from(path: Path, source: str) -> bool:
+    with path.open("rb") as file:
+        return f"tEXtSource\0{source}".encode() in file.read(_MARKED_BYTES)
+
+
+def save_picture(picture: "Image.Image", path: Path, source: str = "") -> None:
+    """Saves a PNG with the marks by which `check_file` and `was_made_from` recognise it."""
     from PIL.PngImagePlugin import PngInfo
 
     chunks = PngInfo()
     chunks.add_text("Software", "cascade")
+    if source:
+        chunks.add_text("Source", source)
     path.parent.mkdir(parents=True, exist_ok=True)
     picture.save(path, "PNG", pnginfo=chunks)
 

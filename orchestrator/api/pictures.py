@@ -84,10 +84,12 @@ def fitted(picture: Image.Image, shape: Shape, data: DataConfig, *, pads: bool =
 
 
 def warn_if_reduced(picture: Image.Image, shape: Shape, option: str, remedy: str) -> None:
-    framing = Framing((shape,))
-    if picture.height > shape[0] or picture.width > shape[1] or framing.share_cut(*picture.size) > 0.01:
+    losses = ["shrinks it"] if picture.height > shape[0] and picture.width > shape[1] else []
+    if (cut := Framing((shape,)).share_cut(*picture.size)) > 0.01:
+        losses.append(f"crops {cut:.0%} of it")
+    if losses:
         sizes = f"{picture.width:,} x {picture.height:,} px to {shape[1]:,} x {shape[0]:,}"
-        logger.warning(f"The {option} picture is fitted from {sizes}, which loses some of it. {remedy}")
+        logger.warning(f"The {option} picture is fitted from {sizes}, which {' and '.join(losses)}. {remedy}")
 
 
 def _parse_size(size: Size) -> Shape:

@@ -223,7 +223,8 @@ def _given_embeddings(models: Models, names: Sequence[str], embeddings: Any, pro
 
 def check_options(start: Start, prompts: list[str], options: SampleOptions) -> None:
     if not start.config.takes_prompts and (any(prompts) or options.negative):
-        raise UsageError("This run was trained with `text: null`, so it takes no prompt. Leave the prompts out.")
+        unwanted = "the prompts" if any(prompts) else "--negative"
+        raise UsageError(f"This model was trained without captions, so it takes no prompt. Leave {unwanted} out.")
     if options.init is None and (options.mask is not None or options.strength is not None):
         raise UsageError("--mask and --strength are for a picture to start from. Give one with --init.")
     if options.strength is not None and not 0 < options.strength <= 1:

@@ -10,7 +10,14 @@ from pathlib import Path
 from PIL import Image
 
 from orchestrator.api.models import Models
-from orchestrator.api.outputs import check_file, check_folder, check_outside_data, is_in_use, save_picture
+from orchestrator.api.outputs import (
+    check_file,
+    check_folder,
+    check_outside_data,
+    is_in_use,
+    save_picture,
+    was_made_from,
+)
 from orchestrator.api.pictures import ImageSource, read_picture
 from orchestrator.api.sample import SampleOptions, check_options, choose_stages, device_for, encode_for_stages
 from orchestrator.console.progress import Display
@@ -19,6 +26,7 @@ from schemas.errors import UsageError
 from schemas.log import logger
 from workers.data.limits import MAX_PIXELS
 from workers.data.sources import files
+from workers.io.object_store import sha256_of
 
 
 @dataclass(frozen=True)
@@ -82,6 +90,9 @@ def upscale_to_folder(
         if photo.result.resolve() in originals:
             raise UsageError(f"--out: the result would replace the photo {photo.result}. Choose another folder.")
         check_file(photo.result, "--out", "picture", force=force)
+        if not force and photo.result.exists() and not was_made_from(photo.result, sha256_of(photo.source)):
+            remedy = "Choose another folder, or add --force to replace it."
+            raise UsageError(f"--out: {photo.result} was made from another photo than {photo.source}. {remedy}")
     is_new = not is_in_use(out)
     if not is_new:
         check_outside_data(out / "result.png", "--out", [models.start.config if models.store else None, models.config])
@@ -98,12 +109,12 @@ def upscale_to_folder(
             except UsageError as error:
                 failures.append(str(error))
                 continue
-            save_picture(result, photo.result)
+            save_picture(result, photo.result, sha256_of(photo.source))
             display.clear()
             logger.info(f"Wrote {photo.result} ({result.width:,} x {result.height:,} px).")
     if done := len(photos) - len(failures):
         stages = " -> ".join(f"{stage.config.name} (step {stage.step:,})" for stage in upscaler.stages)
-        logger.info(f"Enlarged {counted(done, 'photo')} {float(upscaler.factor):g} times, with {stages}.")
+        logger.info(f"Enlarged {counted(done, 'photo')} by a factor of {float(upscaler.factor):g}, with {stages}.")
     if failures:
         raise UsageError("\n".join(failures))
 

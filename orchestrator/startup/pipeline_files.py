@@ -123,7 +123,10 @@ class _Reader:
         else:
             folder, network = self._network_folder, self._files.read_json(self._network_folder, "config.json")
         if network is None:
-            remedy = "Give a diffusers pipeline, such as google/ddpm-cifar10-32, or one stage's folder of an export."
+            remedy = (
+                "Give a diffusers pipeline, such as google/ddpm-cifar10-32. For a run of your own, give a stage's "
+                "folder from `cascade export --format diffusers`."
+            )
             raise self._refuse("holds no network of diffusers", remedy)
         manifest = Manifest.model_validate(self._files.read_json(self._folder, MANIFEST_FILE) or {})
         export = next(iter(manifest.stages.values()), None)
@@ -192,7 +195,7 @@ class _Reader:
     def _check_network(self, family: Family, network: dict[str, Any], vae: dict[str, Any] | None) -> None:
         name = network.get("_class_name", network.get("model_type"))
         if name != ("UNet2DModel" if family == "unconditional" else "UNet2DConditionModel"):
-            raise self._refuse(f"holds a {name}" + (" without a pipeline" if self._index is None else ""))
+            raise self._refuse(f"holds the network {name}" + (" without a pipeline" if self._index is None else ""))
         is_upscaler = _CONVENTIONS[family].noising_scheduler is not None
         if not is_upscaler and (network.get("num_class_embeds") or network.get("class_embed_type")):
             raise self._refuse("takes class labels")

@@ -246,13 +246,25 @@ def test_init_writes_a_cascade_that_trains_on_photos_without_captions(pipeline, 
     assert run.sample(PROMPT, steps=2)[0].size == (32, 32)
 
 
+def test_a_moved_pipeline_is_found_through_the_config(tuning, pipeline, tmp_path):
+    folder = shutil.copytree(pipeline("sd1"), tmp_path / "model")
+    config = changed(tuning("sd1", lora=2, steps=1), stages__sd1__model__pretrained=folder)
+    before = ours(train(config), "sd1")
+    config = changed(config, stages__sd1__model__pretrained=folder.rename(tmp_path / "mödel"))
+    assert torch.equal(ours(load(config), "sd1").images, before.images)
+    with pytest.raises(UsageError, match=r"cannot load|is gone"):
+        ours(load(config["store"]), "sd1")
+
+
 def test_other_weights_in_the_same_folder_are_refused(tuning, pipeline, tmp_path):
     config = tuning("ddpm", lora=2, steps=1)
-    folder = shutil.copytree(pipeline("ddpm"), tmp_path / "model")
+    folder = shutil.copytree(pipeline("ddpm"), tmp_path / "ddpm")
     run = train(changed(config, stages__ddpm__model__pretrained=folder))
     train(changed(config, defaults__steps=2))  # the same weights elsewhere
     config = changed(config, stages__ddpm__model__pretrained=folder)
     train(changed(config, defaults__steps=3))
+    with pytest.raises(UsageError, match="cannot be opened without"):
+        run.export(tmp_path, format="diffusers", force=True)
     with (folder / "unet/diffusion_pytorch_model.safetensors").open("r+b") as file:
         file.seek(-4, 2)
         file.write(b"\1\2\3\4")
@@ -311,5 +323,5 @@ def test_a_network_alone_needs_to_be_told_its_schedule(tuning, pipeline, tmp_pat
 
 def test_a_vae_is_no_network_to_fine_tune(tuning, tmp_path):
     vae().save_pretrained(tmp_path / "vae")
-    with pytest.raises(UsageError, match="holds a AutoencoderKL without a pipeline"):
+    with pytest.raises(UsageError, match="holds the network AutoencoderKL without a pipeline"):
         train(changed(tuning("ddpm"), stages__ddpm__model__pretrained=tmp_path / "vae"))

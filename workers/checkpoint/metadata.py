@@ -152,7 +152,9 @@ def _is_healthy(version: Version) -> bool:
 
 def _limit(trend: LossTrend, config: StageConfig) -> float:
     """Returns the average loss above which the stage counts as blown up."""
-    if config.loss_may_rise or (trend.lowest is None and trend.examples < 4 * _INITIAL_EXAMPLES):
+    # The loss of a residual follows the detail in the images, of which the first few crops may have had none.
+    is_early = trend.examples < 4 * _INITIAL_EXAMPLES or (config.is_upsampler and config.diffusion.residual_scale)
+    if config.loss_may_rise or (trend.lowest is None and is_early):
         return _UNMISTAKABLE_RISE * max(trend.first, trend.lowest or _UNTRAINED_LOSS / 2)
     if trend.lowest is None:
         return max(_RISE * trend.first, _UNTRAINED_LOSS)

@@ -1,6 +1,7 @@
 """Reads the small files of a model in a folder or on the Hugging Face Hub, and pins its revision. It needs no torch."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import posixpath
@@ -62,15 +63,32 @@ class ModelFiles:
 
 
 def folder_digest(folder: Path) -> str:
-    """Returns a digest that identifies a model wherever it is moved, without reading all of its gigabytes."""
+    """Returns a digest that identifies a model wherever it is moved. A merged LoRA may change any of its bytes."""
+    digests = (_file_digest(path, path.stat().st_size, path.stat().st_ctime_ns) for path in _model_files(folder))
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:32]
+
+
+def format_1_digest(folder: Path) -> str:
+    """Returns the digest by which runs of store format 1 know their text encoder. It covers the ends of each file."""
     digest = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
-        if path.suffix in (".safetensors", ".bin", ".model") or path.name in ("config.json", "tokenizer.json"):
-            with path.open("rb") as file:
-                digest.update(file.read(_SAMPLED_BYTES))
-                file.seek(max(path.stat().st_size - _SAMPLED_BYTES, 0))
-                digest.update(file.read())
+    for path in _model_files(folder):
+        with path.open("rb") as file:
+            digest.update(file.read(_SAMPLED_BYTES))
+            file.seek(max(path.stat().st_size - _SAMPLED_BYTES, 0))
+            digest.update(file.read())
     return digest.hexdigest()[:32]
+
+
+def _model_files(folder: Path) -> list[Path]:
+    suffixes, names = (".safetensors", ".bin", ".model"), ("config.json", "tokenizer.json")
+    return [path for path in sorted(folder.iterdir()) if path.suffix in suffixes or path.name in names]
+
+
+@functools.cache
+def _file_digest(path: Path, size: int, changed: int) -> bytes:
+    """The size and the time of the last change are the cache's keys, so that gigabytes are read only once."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 @contextlib.contextmanager
@@ -88,6 +106,9 @@ def loading(source: str, revision: str, key: str) -> Iterator[dict[str, Any]]:
 def load_diffusers_model(model_class: Any, source: str, folder: str, revision: str, key: str) -> Any:
     """Returns the model in fp32. It refuses other weights than those to which the run is pinned."""
     with loading(source, revision, key) as options:
+        if Path(source).is_absolute() and not Path(source).exists():
+            remedy = "Put it back, or give this command a config that names its new place."
+            raise UsageError(f"{key}: the run needs {source}, which is gone. {remedy}")
         if Path(source).is_absolute() and folder_digest(Path(source, folder)) != revision:
             raise UsageError(f"{key}: the weights in {source} have changed since the run began. Put the old ones back.")
         model, report = model_class.from_pretrained(source, subfolder=folder, output_loading_info=True, **options)

@@ -1,4 +1,4 @@
-"""Identifies a text encoder or an autoencoder from its config files, so that a wrong name fails within a second."""
+"""Identifies a text encoder or an autoencoder without loading it, so that a wrong name fails at once."""
 
 import posixpath
 from pathlib import Path
@@ -8,7 +8,7 @@ from schemas.config.pretrained import AutoencoderConfig, Latents
 from schemas.config.text import StageText, TextConfig
 from schemas.errors import UsageError
 from schemas.records.run import Encoder
-from workers.encoders.hub import PIPELINE_INDEX, ModelFiles
+from workers.encoders.hub import PIPELINE_INDEX, ModelFiles, format_1_digest
 
 
 class TextModel(NamedTuple):
@@ -57,9 +57,13 @@ def resolve_encoder(text: TextConfig | StageText, known: Encoder | None = None, 
     if (model := TEXT_MODELS.get(config["model_type"])) is None:
         raise UsageError(f"{files.key}: {text.encoder} is a '{config['model_type']}' model. {_REMEDY}")
     config = config.get("text_config") or config
+    if known and files.is_folder and known.revision == format_1_digest(Path(text.encoder, folder)):
+        revision = known.revision
+    else:
+        revision = files.revision_of(folder)
     return Encoder(
         source=text.encoder,
-        revision=files.revision_of(folder),
+        revision=revision,
         dim=config.get("d_model") or config.get("hidden_size", model.width),
         max_tokens=min(text.max_tokens, config.get("max_position_embeddings", model.max_tokens) or text.max_tokens),
         lowercase=text.lowercase,
@@ -75,7 +79,7 @@ def resolve_autoencoder(autoencoder: AutoencoderConfig, revision: str | None, ke
         folder = posixpath.join(folder, "vae")
     config: dict[str, Any] = files.read_json(folder, "config.json") or {}
     if (name := config.get("_class_name")) != "AutoencoderKL":
-        found = f"is a {name}" if name else "holds no VAE of diffusers"
+        found = f"has the class {name}" if name else "holds no VAE of diffusers"
         remedy = "Give an AutoencoderKL, such as stabilityai/sd-vae-ft-mse."
         raise UsageError(f"{key}: {autoencoder.pretrained} {found}. {remedy}")
     return Latents(

@@ -108,6 +108,8 @@ def test_upscale_takes_folders_keeps_their_names_and_goes_on_after_a_bad_file(tr
     load(trained).export(tmp_path / "export")
     cascade("upscale", tmp_path / "export", tmp_path / "in/a.png", "--out", tmp_path / "again")
     assert gap(Image.open(tmp_path / "again/a.png"), results["a.png.png"]).max() == 0
+    refused = cascade("upscale", trained["store"], tmp_path / "in/a.jpg", "--out", tmp_path / "again", expect=2)
+    assert "was made from another photo" in refused.stderr
     refused = cascade("upscale", trained["store"], tmp_path / "in/a.png", "--out", tmp_path / "in", "--force", expect=2)
     assert "would replace the photo" in refused.stderr
     assert Image.open(tmp_path / "in/a.png").size == (9, 5)

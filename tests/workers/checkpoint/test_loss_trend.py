@@ -38,6 +38,12 @@ def test_a_predictor_of_images_has_blown_up_long_before_it_is_back_at_its_first_
     assert last_checkpoint([4, *[0.17] * 500, *[0.4] * 100], defaults__diffusion=flow).blow_up is None
 
 
+def test_blank_first_crops_do_not_make_the_next_ones_a_blow_up():
+    upsampler = {"stages__base__scale": 2, "defaults__diffusion": {"objective": "flow"}}
+    assert last_checkpoint([0.3] * 2 + [1.0] * 20, 4, **upsampler).blow_up is None
+    assert last_checkpoint([0.3] * 2 + [10.0] * 20, 4, **upsampler).blow_up
+
+
 def test_a_spike_that_passes_is_recovered_from():
     version = last_checkpoint([0.8, *[0.1] * 500, 1e6, *[0.1] * 200])
     assert (version.trend.blow_up.step, version.blow_up) == (502, None)

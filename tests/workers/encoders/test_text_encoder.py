@@ -1,4 +1,5 @@
 import shutil
+import time
 
 import pytest
 import torch
@@ -84,8 +85,12 @@ def test_a_folder_is_known_by_its_contents(encoder, tmp_path):
     revision = resolve_encoder(TextConfig(encoder=str(encoder))).revision
     assert resolve_encoder(TextConfig(encoder=str(moved))).revision == revision
     weights = moved / "model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:-1] + b"?")
-    assert resolve_encoder(TextConfig(encoder=str(moved))).revision != revision
+    revisions = {revision}
+    for middle in (b"a", b"b"):
+        weights.write_bytes(bytes(2**21) + middle + bytes(2**21))
+        time.sleep(0.02)  # file times are coarse
+        revisions.add(resolve_encoder(TextConfig(encoder=str(moved))).revision)
+    assert len(revisions) == 3
 
 
 @pytest.mark.parametrize("missing", ["config.json", "model.safetensors", "tokenizer*"])
