@@ -17,8 +17,9 @@ def run(*command, **options):
 
 
 @pytest.fixture
-def installed(request, tmp_path):
+def installed(request, tmp_path, monkeypatch):
     """The bin folder of a new environment with the package in it."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # `make test-floors` points it at the checkout
     source, environment = tmp_path / "source", tmp_path / "environment"
     for package in ("orchestrator", "workers", "schemas"):
         shutil.copytree(REPOSITORY / package, source / package, ignore=shutil.ignore_patterns("__pycache__"))
