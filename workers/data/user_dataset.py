@@ -107,6 +107,10 @@ class DatasetStream:
     def label(self, position: int) -> str:
         return str(self.batch(range(position, position + 1)).captions[0])
 
+    @functools.cached_property
+    def _framings(self) -> tuple[Framing, Framing | None]:
+        return self._start.config.framing(self._stage.name), self._start.config.input_framing(self._stage.name)
+
     def of_one_shape(self, positions: range) -> list[range]:
         return [positions]
 
@@ -134,9 +138,10 @@ class DatasetStream:
         def pixels(framing: Framing) -> Pixels:
             return as_pixels(framed(pil_image, framing, config.data.background))
 
-        low = pixels(framing) if (framing := config.input_framing(self._stage.name)) else None
+        framing, input_framing = self._framings
+        low = pixels(input_framing) if input_framing else None
         dropped = uniform(*self._key, position, "drop") < self._dropout
-        return BatchItem(pixels(config.framing(self._stage.name)), low, *self._text(text, where, dropped=dropped), {})
+        return BatchItem(pixels(framing), low, *self._text(text, where, dropped=dropped), {})
 
     def _text(self, text: Any, where: str, *, dropped: bool) -> tuple[str, bytes | str | None]:
         if (encoder := self._encoder) is None:

@@ -14,6 +14,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNo
 
 from schemas.errors import UsageError
 from schemas.records.exports import MANIFEST_FILE
+from workers.io.object_store import sha256_of
 
 PIPELINE_INDEX = "model_index.json"
 _CONFIGS = ["config.json", "*/config.json", "*scheduler_config.json", f"*{PIPELINE_INDEX}", f"*{MANIFEST_FILE}"]
@@ -87,8 +88,7 @@ def _model_files(folder: Path) -> list[Path]:
 @functools.cache
 def _file_digest(path: Path, size: int, changed: int) -> bytes:
     """The size and the time of the last change are the cache's keys, so that gigabytes are read only once."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+    return bytes.fromhex(sha256_of(path))
 
 
 @contextlib.contextmanager

@@ -120,11 +120,12 @@ class PreviewMaker:
         prompts = settings.prompts or (dataset.example_captions[: settings.count] if dataset else []) or [""]
         count = max(settings.count // self.job.reduction, 1)
         shown = settings.prompts or prompts[:count]
-        embeddings = {
-            spec.name: _embeddings(self.store, spec.encoder, dataset, prompts, self.device)[: len(shown) + 1]
-            for spec in self.specs
-            if spec.encoder and spec.name in stages
+        encoders = {spec.name: spec.encoder for spec in self.specs if spec.encoder and spec.name in stages}
+        encoded = {
+            encoder: _embeddings(self.store, encoder, dataset, prompts, self.device)[: len(shown) + 1]
+            for encoder in dict.fromkeys(encoders.values())
         }
+        embeddings = {name: encoded[encoder] for name, encoder in encoders.items()}
         return SampleRequest(shown, embeddings, max(count // len(shown), 1), self.job.start.config.seed)
 
 
