@@ -374,6 +374,17 @@ class Version(Position):
         return local_batch_size(batch_size, max(len(self.workers), 1))
 
 
+class RetentionState(Record):
+    """Says how far a stage's old checkpoints have been pruned. If it is lost, pruning looks at all of them once."""
+
+    settings: str
+    """A digest of the settings that it was done under."""
+    checked: int
+    """Up to this number, every checkpoint has lost its blobs, keeps them for good, or is `held`."""
+    held: list[VersionId]
+    """The checkpoints that keep their blobs for a reason that may pass, such as being recent or the best."""
+
+
 class StepMetrics(Record):
     """The metrics of one optimizer step. The loss and the norm are null if they were not finite."""
 

@@ -9,9 +9,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from schemas.errors import UsageError
 from workers.io.object_store import TEMPORARY_PREFIX, BlobContents, Files, write_chunks
 
-_NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL}
+_NOT_IMPLEMENTED = {errno.ENOSYS, errno.EOPNOTSUPP}
+_NO_HARD_LINKS = {errno.EPERM, errno.EINVAL, *_NOT_IMPLEMENTED}
 _ABANDONED_SECONDS = 24 * 3600
 
 
@@ -62,8 +64,16 @@ class LocalFiles(Files):
         staged = folder / f"{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
         try:
             yield staged
+        except OSError as error:
+            if error.errno in _NOT_IMPLEMENTED:
+                raise UsageError(
+                    f"The file system of {self._root} cannot rename files ({error.strerror}), so nothing can be saved "
+                    "there safely. If it is a mounted bucket, as with mountpoint-s3, give the bucket's URL instead."
+                ) from None
+            raise
         finally:
-            staged.unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError, PermissionError):  # a mount may forbid deleting
+                staged.unlink()
         _sync(folder)
 
     def _read_range(self, path: str, start: int, end: int) -> bytes:

@@ -17,21 +17,15 @@ from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from schemas.urls import without_url_secrets
-from workers.io.retry import Retrier
+from workers.io.connection import Connection
+from workers.io.faults import http_status
+from workers.io.transfers import download_parts
 
 R = TypeVar("R", bound=BaseModel)
 BlobContents = Callable[[], Iterable[bytes | memoryview]]
 """Gives the bytes of a file in chunks. It may be called several times, and from two threads at once."""
 
 TEMPORARY_PREFIX = ".tmp-"
-# These protocols have no folders, and can ask their servers to create an object only if it is absent.
-_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az"}
-_S3_PART_BYTES, _S3_MAX_PARTS = 8 * 2**20, 10_000
-
-
-def s3_part_bytes(size: int) -> int:
-    """Returns the size of an upload's parts. s3fs holds up to 20 in memory, a gigabyte at its default of 50 MiB."""
-    return max(_S3_PART_BYTES, -(-size // _S3_MAX_PARTS))
 
 
 def sha256_of(path: Path) -> str:
@@ -53,33 +47,19 @@ def _sha256_of_contents(contents: BlobContents) -> str:
     return sha256.hexdigest()
 
 
-def _s3_reply(error: BaseException) -> tuple[str | None, int | None]:
-    """Returns the server's own code and the HTTP status, which s3fs has turned into an `OSError`."""
-    response = getattr(error.__cause__ or error, "response", None)
-    if not isinstance(response, dict):
-        return None, None
-    return response.get("Error", {}).get("Code"), response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-
-
-def _already_exists(error: BaseException) -> bool:
-    _, status = _s3_reply(error)
-    return isinstance(error, FileExistsError) or status in (HTTPStatus.CONFLICT, HTTPStatus.PRECONDITION_FAILED)
-
-
-def _is_unsupported(error: BaseException) -> bool:
-    code, status = _s3_reply(error)
-    return code == "NotImplemented" or status == HTTPStatus.NOT_IMPLEMENTED
-
-
 class Files:
     """Accesses the files under one root, by relative paths with forward slashes. Lasting faults raise `StoreError`."""
 
     is_local = False
 
-    def __init__(self, fs: Any, root: str, retry: Retrier) -> None:
-        self._fs = fs
-        self._root = root.rstrip("/")
-        self._retry = retry
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._root: str = connection.root.rstrip("/")
+        self._retry = connection.retry
+
+    @property
+    def _fs(self) -> Any:
+        return self._connection.fs
 
     def _full(self, path: str) -> str:
         return f"{self._root}/{path}" if path else self._root
@@ -91,28 +71,13 @@ class Files:
     def can_fence(self, existing: str) -> bool:
         """Returns whether `create` is atomic, so that exactly one of several concurrent writers succeeds.
 
-        Some S3 servers ignore the condition and some reject it. To find out, this tries to create the file `existing`
-        again, with the same bytes.
+        `existing` is a small file that it may use to find out.
         """
-        if not self._has_protocol({"s3"}):
-            return self._has_protocol(_OBJECT_STORES)
-        if (data := self.read(existing)) is None:
-            return False
+        return False
 
-        def probe() -> bool:
-            try:
-                self._fs.pipe_file(self._full(existing), data, mode="create")
-            except Exception as error:
-                if _already_exists(error) or _is_unsupported(error):
-                    return _already_exists(error)
-                raise
-            return False
-
-        return self._retry(probe)
-
-    def _has_protocol(self, protocols: set[str]) -> bool:
-        protocol = self._fs.protocol
-        return not protocols.isdisjoint([protocol] if isinstance(protocol, str) else protocol)
+    def keeps_deleted_files(self, existing: str) -> str | None:
+        """Names the setting, if it can be seen, by which deleted files such as `existing` go on taking space."""
+        return None
 
     def read(self, path: str) -> bytes | None:
         try:
@@ -138,6 +103,13 @@ class Files:
         except FileNotFoundError:
             return []
         return sorted(name for name in names if not name.startswith(TEMPORARY_PREFIX))
+
+    def subfolders(self, folder: str, prefix: str = "") -> list[str]:
+        """Returns the names of the subfolders that begin with `prefix`, and hold any file."""
+        try:
+            return sorted(set(self._retry(lambda: self._subfolders(folder, prefix))))
+        except FileNotFoundError:
+            return []
 
     def write(self, path: str, data: bytes) -> None:
         self._retry(lambda: self._write(path, data))
@@ -220,9 +192,16 @@ class Files:
         entries = (entry.rstrip("/") for entry in self._fs.ls(own, detail=False))
         return [entry.rpartition("/")[2] for entry in entries if entry != own]
 
+    def _subfolders(self, folder: str, prefix: str) -> list[str]:
+        found = []
+        for name in self._names(folder):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                if name.startswith(prefix) and self._names(f"{folder}/{name}"):
+                    found.append(name)
+        return found
+
     def _make_parent(self, path: str) -> None:
-        if not self._has_protocol(_OBJECT_STORES):  # there, `makedirs` would create a mistyped bucket
-            self._fs.makedirs(self._full(path).rpartition("/")[0], exist_ok=True)
+        self._fs.makedirs(self._full(path).rpartition("/")[0], exist_ok=True)
 
     def _write(self, path: str, data: bytes) -> None:
         self._make_parent(path)
@@ -237,21 +216,24 @@ class Files:
         try:
             self._fs.pipe_file(self._full(path), data, mode="create")
         except Exception as error:
-            if not _is_unsupported(error):
+            if http_status(error) != HTTPStatus.NOT_IMPLEMENTED:
                 raise
             self._fs.pipe_file(self._full(path), data)
 
     def _put(self, path: str, contents: BlobContents) -> int:
-        # From a file, the libraries upload in parts and in parallel, with no second copy in memory.
+        # From a file, parts can be sent in parallel and repeated, with no second copy in memory.
         with self.scratch() as folder:
             size = write_chunks(folder / "blob", contents)
-            self._make_parent(path)
-            parts = {"chunksize": s3_part_bytes(size)} if self._has_protocol({"s3"}) else {}
-            self._fs.put_file(str(folder / "blob"), self._full(path), **parts)
+            self._retry(lambda: self._upload(folder / "blob", path))
             return size
 
+    def _upload(self, source: Path, path: str) -> None:
+        self._make_parent(path)
+        self._fs.put_file(str(source), self._full(path))
+
     def _fetch(self, path: str, download_to: Path) -> Path:
-        self._fs.get_file(self._full(path), str(download_to))
+        size = self._fs.size(self._full(path))
+        download_parts(functools.partial(self._read_range, path), size, download_to, self._retry)
         return download_to
 
     def _delete(self, path: str) -> None:
@@ -261,8 +243,7 @@ class Files:
         for name in self._names(folder):  # not `rm`, which would read brackets in the path as a pattern
             with contextlib.suppress(FileNotFoundError):
                 self._delete(f"{folder}/{name}")
-        if not self._has_protocol(_OBJECT_STORES):
-            self._fs.rmdir(self._full(folder))
+        self._fs.rmdir(self._full(folder))
 
 
 _PREFIX = "cascade-scratch-"

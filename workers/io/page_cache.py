@@ -1,4 +1,4 @@
-"""Caches pages of remote prepared data on a node's disk, within a size limit."""
+"""Caches pages of remote data on a node's disk, within a size limit."""
 
 import contextlib
 import getpass
@@ -68,6 +68,10 @@ class PageCache:
                 staged = self._folder / "staged"
                 staged.write_bytes(page)
                 staged.replace(self._path(key))
+
+    def filling(self, key: str) -> FileLock:
+        """Returns the lock to hold while fetching a page, so that others wait for it instead of fetching it too."""
+        return FileLock(self._folder / f"lock-{self._path(key).name[:2]}")
 
     def _used(self) -> int:
         """Returns the bytes in use. They are counted before each write, so a kill can only leave the count too high."""

@@ -1,7 +1,5 @@
 """Retries a file system's transient errors, and explains its permanent ones."""
 
-import errno
-import re
 import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -11,18 +9,31 @@ import tenacity
 from schemas.errors import StoreError
 from schemas.log import logger
 from workers.io.credentials import hidden
+from workers.io.faults import Fault, fault_of, requested_pause
 
 T = TypeVar("T")
 
-# These are valid answers, which callers handle.
-_EXPECTED_ERRORS = (FileNotFoundError, FileExistsError, NotADirectoryError)
-# A bare "quota exceeded" does not count: GCS also says that of rate limits, which are transient.
-_FULL = re.compile(
-    r"No space left|(disk|bucket) quota exceeded|minimum free drive threshold|StorageFull", re.IGNORECASE
-)
-_DENIED = re.compile(r"^Forbidden|NoCredentials|PartialCredentials|Authentication|Authorization|Invalid Credentials")
-_PERMANENT_ERRNOS = {errno.EROFS, errno.EFBIG, errno.EINVAL, errno.EISDIR, errno.ENAMETOOLONG}
 _WARNING_INTERVAL_SECONDS = 60
+_THROTTLED_SECONDS = 660  # the Hub counts requests in windows of five minutes
+_BACKOFF = tenacity.wait_exponential(multiplier=0.1, max=15)
+_ABOUT_CREDENTIALS = ("anonymous", "expired", "denied")
+
+_WHAT_HAPPENED: dict[Fault, str] = {
+    "full": "ran out of space",
+    "gated": "is gated",
+    "anonymous": "refused access, as no credentials were found",
+    "expired": "refused access, as the credentials have expired or are not valid",
+    "denied": "refused access",
+    "throttled": "has reached its limit of requests",
+    "transient": "did not answer",
+    "permanent": "failed",
+}
+_HUB_LOGIN = "run `hf auth login` or set HF_TOKEN"
+_LOGINS = {
+    "s3": "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE",
+    "gs": "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS",
+    "abfs": "Run `az login`, or set AZURE_STORAGE_CONNECTION_STRING",
+}
 
 
 class Subject(NamedTuple):
@@ -32,81 +43,139 @@ class Subject(NamedTuple):
     noun: str
     options: str
     reassurance: str = ""
+    s3_actions: str = "s3:ListBucket, s3:GetObject, s3:PutObject, s3:DeleteObject and s3:AbortMultipartUpload"
 
 
 STORE = Subject("store", "The store", "storage_options", " Earlier checkpoints are intact.")
-DATA_SOURCE = Subject("data.path", "The data source", "data.storage_options")
+DATA_SOURCE = Subject("data.path", "The data source", "data.storage_options", "", "s3:ListBucket and s3:GetObject")
 PREPARED_PLACE = Subject("data.prepared", "The place for prepared data", "data.storage_options")
 
 
-def _is_full(error: BaseException) -> bool:
-    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or bool(_FULL.search(str(error)))
+class Progress:
+    """The time at which a transfer last completed a part. Its other parts count their timeout from then."""
 
-
-def _is_denied(error: BaseException) -> bool:
-    return isinstance(error, PermissionError) or any(map(_DENIED.search, (str(error), type(error).__name__)))
-
-
-def _is_transient(error: BaseException) -> bool:
-    """The cloud libraries' network errors share no base class, so any error not known to be permanent counts."""
-    if not isinstance(error, Exception) or isinstance(error, (*_EXPECTED_ERRORS, StoreError, ValueError, TypeError)):
-        return False
-    return not (_is_full(error) or _is_denied(error) or getattr(error, "errno", None) in _PERMANENT_ERRNOS)
+    def __init__(self) -> None:
+        self.time = -float("inf")
 
 
 class Retrier:
-    """Calls an operation, retries it with backoff for up to `timeout` seconds, and then raises `StoreError`."""
+    """Calls an operation, and retries it with backoff. After `timeout` seconds without progress it raises `StoreError`.
 
-    def __init__(self, location: str, timeout: float, secrets: list[str], subject: Subject = STORE) -> None:
+    When access is refused, it calls `reconnect`, which reads the credentials again, since they may have been rotated.
+    """
+
+    def __init__(
+        self,
+        location: str,
+        timeout: float,
+        secrets: list[str],
+        subject: Subject = STORE,
+        reconnect: Callable[[], None] | None = None,
+    ) -> None:
         self._subject = subject
         self._location = location
         self._timeout = timeout
         self._secrets = secrets
+        self._reconnect = reconnect
         self._warned = -float("inf")
         self._gave_up = False
+        self._has_answered = False
 
-    def __call__(self, operation: Callable[[], T]) -> T:
+    def __call__(self, operation: Callable[[], T], progress: Progress | None = None) -> T:
         # Once an outage has outlasted the timeout, the clean-up after it does not wait all over again.
-        timeout = 0 if self._gave_up else self._timeout
+        may_retry = self._timeout and not self._gave_up
         self._gave_up = False
+        progress = progress or Progress()
         try:
             # tenacity is kept off the usual path: its reference cycles hold on to the callers' tensors.
             try:
-                return operation()
+                result = operation()
             except Exception as error:
-                if not (timeout and _is_transient(error)):
+                may_be_rotated = self._reconnect and fault_of(error) in _ABOUT_CREDENTIALS
+                if not (may_retry and (may_be_rotated or self._patience(error))):
                     raise
-                self._warn(error)
-            return tenacity.Retrying(
-                retry=tenacity.retry_if_exception(_is_transient),
-                wait=tenacity.wait_exponential(multiplier=0.1, max=15),
-                stop=tenacity.stop_after_delay(timeout),
-                before_sleep=lambda state: self._warn(state.outcome.exception() if state.outcome else None),
-                reraise=True,
-            )(operation)
-        except (*_EXPECTED_ERRORS, StoreError):
-            raise
+                self._before_retry(error, first=True)
+            else:
+                return self._succeeded(result, progress)
+            return self._succeeded(self._retrying(progress)(operation), progress)
         except Exception as error:
-            self._gave_up = _is_transient(error)
-            raise StoreError(self._explain(error)) from None  # the cause's own text may hold a secret
+            if (fault := fault_of(error)) is None:
+                raise
+            self._gave_up = bool(self._patience(error))
+            # The cause's own text may hold a secret.
+            raise StoreError(self._explain(error, fault)) from None
 
-    def _cause(self, error: BaseException | None) -> str:
-        return hidden(f"{type(error).__name__}: {error}", self._secrets).splitlines()[0][:300]
+    def _succeeded(self, result: T, progress: Progress) -> T:
+        self._has_answered = True
+        progress.time = time.monotonic()
+        return result
 
-    def _warn(self, error: BaseException | None) -> None:
+    def _patience(self, error: BaseException) -> float:
+        """Returns how long this error is retried. Credentials that have worked before may be about to be renewed."""
+        fault = fault_of(error)
+        if fault == "throttled":
+            return max(self._timeout, _THROTTLED_SECONDS)
+        is_worth_waiting = fault == "transient" or (fault in ("anonymous", "expired") and self._has_answered)
+        return self._timeout if is_worth_waiting else 0
+
+    def _retrying(self, progress: Progress) -> tenacity.Retrying:
+        def error(state: tenacity.RetryCallState) -> BaseException:
+            found = state.outcome.exception() if state.outcome else None
+            assert found is not None
+            return found
+
+        def is_out_of_time(state: tenacity.RetryCallState) -> bool:
+            return time.monotonic() - max(state.start_time, progress.time) >= self._patience(error(state))
+
+        def pause(state: tenacity.RetryCallState) -> float:
+            asked = requested_pause(error(state)) if fault_of(error(state)) == "throttled" else 0
+            return min(asked, _THROTTLED_SECONDS) + _BACKOFF(state)
+
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception(lambda found: bool(self._patience(found))),
+            wait=pause,
+            stop=is_out_of_time,
+            before_sleep=lambda state: self._before_retry(error(state), first=False),
+            reraise=True,
+        )
+
+    def _before_retry(self, error: BaseException, *, first: bool) -> None:
+        fault = fault_of(error)
+        assert fault is not None
+        if self._reconnect and fault in _ABOUT_CREDENTIALS:
+            self._reconnect()
+            if first:  # if they were rotated in time, there is nothing to say
+                return
         if time.monotonic() - self._warned > _WARNING_INTERVAL_SECONDS:
             self._warned = time.monotonic()
-            cause = self._cause(error)
-            logger.warning(f"{self._subject.noun} did not answer ({cause}). Retrying for up to {self._timeout:g} s.")
+            action = "Waiting for new ones" if fault in _ABOUT_CREDENTIALS else "Retrying"
+            logger.warning(
+                f"{self._subject.noun} {_WHAT_HAPPENED[fault]} ({self._cause(error)}). "
+                f"{action} for up to {self._patience(error):g} s."
+            )
 
-    def _explain(self, error: Exception) -> str:
-        _, noun, options, reassurance = self._subject
-        if _is_full(error):
-            what, remedy = "ran out of space", "Free some there or in TMPDIR, or lower `keep.last` and run `cascade gc`"
-        elif _is_denied(error):
-            what, remedy = "refused access", f"Check the permissions, the credentials and `{options}`"
-        elif _is_transient(error):
-            what, remedy = "did not answer", "Check its address and the network, or raise `retry_for`"
-        else:
-            what, remedy = "failed", f"Check its URL and `{options}`"
-        return f"{noun} {self._location} {what} ({self._cause(error)}).{reassurance} {remedy}."
+    def _cause(self, error: BaseException) -> str:
+        return hidden(f"{type(error).__name__}: {error}", self._secrets).splitlines()[0][:300]
+
+    def _explain(self, error: Exception, fault: Fault) -> str:
+        subject = self._subject
+        happened = f"{subject.noun} {self._location} {_WHAT_HAPPENED[fault]} ({self._cause(error)})."
+        return f"{happened}{subject.reassurance} {self._remedy(fault)}."
+
+    def _remedy(self, fault: Fault) -> str:
+        protocol = self._location.partition("://")[0]
+        options = f"`{self._subject.options}`"
+        if fault == "denied" and protocol == "hf":
+            return f"Check its name. If it is private, {_HUB_LOGIN}"
+        if fault == "denied" and protocol == "s3":
+            return f"Check the credentials and {options}. They must allow {self._subject.s3_actions}"
+        return {
+            "full": "Free some there or in TMPDIR, or lower `keep.last` and run `cascade gc`",
+            "gated": f"Accept its terms on its page of the Hugging Face Hub, and {_HUB_LOGIN}",
+            "anonymous": f"{_LOGINS.get(protocol, 'Log in')}, or give them in {options}",
+            "expired": "Renew them, and run the same command again",
+            "denied": f"Check the permissions, the credentials and {options}",
+            "throttled": "Run the same command again later",
+            "transient": "Check its address and the network, or raise `retry_for`",
+            "permanent": f"Check its URL and {options}",
+        }[fault]

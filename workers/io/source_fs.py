@@ -1,5 +1,6 @@
 """Gives read-only access to the folder or remote file system that holds a user's data."""
 
+import functools
 import io
 import os
 import re
@@ -8,12 +9,10 @@ from pathlib import Path
 from stat import S_ISDIR, S_ISREG
 from typing import IO, Any, NamedTuple
 
-from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
-from schemas.jobs import WorkerConfig
-from workers.io.open import open_file_system
-from workers.io.retry import DATA_SOURCE, Retrier
+from workers.io.connection import Connection
+from workers.io.transfers import download_parts
 
 _READ_AHEAD = 2**20
 # File systems report a file's revision under one of these keys. The most exact come first.
@@ -50,17 +49,17 @@ class Volume:
     def real(self, folder: str) -> str:
         return os.path.realpath(folder)
 
-    def read(self, path: str, start: int, size: int) -> bytes:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (pathlib costs as much as the read)
+    def read(self, file: Stat, start: int, size: int) -> bytes:
+        with open(file.path, "rb", buffering=0) as opened:  # noqa: PTH123 (pathlib costs as much as the read)
             if start:
-                file.seek(start)
-            return file.read(size)
+                opened.seek(start)
+            return opened.read(size)
 
-    def open(self, path: str, size: int) -> IO[bytes]:
-        return Path(path).open("rb")
+    def open(self, file: Stat) -> IO[bytes]:
+        return Path(file.path).open("rb")
 
-    def local_copy(self, path: str, download_to: Path) -> Path:
-        return Path(path)
+    def local_copy(self, file: Stat, download_to: Path) -> Path:
+        return Path(file.path)
 
 
 def _local_stat(path: str) -> Stat:
@@ -73,11 +72,17 @@ def _local_stat(path: str) -> Stat:
     return Stat(path, S_ISDIR(stat.st_mode), size, f"{stat.st_mtime_ns}:{stat.st_ctime_ns}")
 
 
-class _RemoteVolume(Volume):
+class RemoteVolume(Volume):
     """Reads through fsspec. A lasting fault raises `StoreError`, which no reader mistakes for a damaged file."""
 
-    def __init__(self, url: str, fs: Any, retry: Retrier) -> None:
-        self.url, self._fs, self._retry = url, fs, retry
+    def __init__(self, url: str, connection: Connection) -> None:
+        self.url = url
+        self._connection = connection
+        self._retry = connection.retry
+
+    @property
+    def _fs(self) -> Any:
+        return self._connection.fs
 
     def stat(self, path: str) -> Stat | None:
         try:
@@ -97,15 +102,18 @@ class _RemoteVolume(Volume):
     def real(self, folder: str) -> str:
         return folder
 
-    def read(self, path: str, start: int, size: int) -> bytes:
-        data = bytes(self._retry(lambda: self._fs.cat_file(path, start=start, end=start + size))) if size else b""
+    def read(self, file: Stat, start: int, size: int) -> bytes:
+        data = self._retry(lambda: self._read_range(file, start, start + size)) if size else b""
         return data[start : start + size] if len(data) > size else data  # some web servers ignore ranges
 
-    def open(self, path: str, size: int) -> IO[bytes]:
-        return io.BufferedReader(_RangeReader(self, path, size), _READ_AHEAD)
+    def _read_range(self, file: Stat, start: int, end: int) -> bytes:
+        return bytes(self._fs.cat_file(file.path, start=start, end=end))
 
-    def local_copy(self, path: str, download_to: Path) -> Path:
-        self._retry(lambda: self._fs.get_file(path, str(download_to)))
+    def open(self, file: Stat) -> IO[bytes]:
+        return io.BufferedReader(_RangeReader(self, file), _READ_AHEAD)
+
+    def local_copy(self, file: Stat, download_to: Path) -> Path:
+        download_parts(functools.partial(self._read_range, file), file.size, download_to, self._retry)
         return download_to
 
 
@@ -116,8 +124,10 @@ def _remote_stat(info: dict[str, Any]) -> Stat:
 
 
 class _RangeReader(io.RawIOBase):
-    def __init__(self, volume: Volume, path: str, size: int) -> None:
-        self._volume, self._path, self._size = volume, path, size
+    def __init__(self, volume: Volume, file: Stat) -> None:
+        self._volume = volume
+        self._file = file
+        self._size = file.size
         self._position = 0
 
     def readable(self) -> bool:
@@ -131,19 +141,7 @@ class _RangeReader(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        data = self._volume.read(self._path, self._position, max(min(len(buffer), self._size - self._position), 0))
+        data = self._volume.read(self._file, self._position, max(min(len(buffer), self._size - self._position), 0))
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
-
-
-def open_volume(url: str, worker_config: WorkerConfig) -> tuple[Volume, str]:
-    """Returns the volume of a URL, and the URL's path within that volume."""
-    if "://" not in url:
-        return Volume(), Path(url).as_posix()
-    # A listing kept from an earlier call would hide new files. The Hub and archives cannot do without theirs.
-    keeps_listings = "hf://" in url or "::" in url
-    fresh = {"skip_instance_cache": True} if keeps_listings else {"use_listings_cache": False}
-    options = worker_config.data_options_for(url) | fresh
-    fs, path, retry = open_file_system(url, options, worker_config.retry_for, DATA_SOURCE)
-    return Volume() if isinstance(fs, LocalFileSystem) else _RemoteVolume(url, fs, retry), path

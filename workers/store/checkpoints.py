@@ -31,7 +31,7 @@ from pydantic import ValidationError
 from schemas.config.evaluation import ScoreKind
 from schemas.errors import RunError, StoreError
 from schemas.log import logger
-from schemas.records.run import Heartbeat, StepMetrics, StoredFile, Version, VersionId, WorkerInfo
+from schemas.records.run import Heartbeat, RetentionState, StepMetrics, StoredFile, Version, VersionId, WorkerInfo
 from schemas.records.scores import Evaluation
 from workers.io.object_store import BlobContents, Files
 from workers.store.locks import Locked, holds_lock
@@ -305,13 +305,25 @@ class StageStore:
         self._files.write(self._evaluation_path(version, kind, "log"), b"\n".join(sorted(starts)))
         return len(starts)
 
-    def with_blobs(self) -> list[VersionId]:
-        """Returns the id of every blob folder, whether or not it was committed."""
-        matches = (re.fullmatch(r"(\d{8})-([0-9a-f]+)", name) for name in self._files.names(f"{self._folder}/blobs"))
-        return [VersionId(number=int(match[1]), nonce=match[2]) for match in matches if match]
+    def with_blobs(self, numbers: range | None = None) -> list[VersionId]:
+        """Returns the id of every blob folder, committed or not. With `numbers`, it lists little more than those."""
+        if numbers is not None and not numbers:
+            return []
+        ends = [f"{number:08d}" for number in (numbers[0], numbers[-1])] if numbers else []
+        prefix = os.path.commonprefix(ends)  # noqa: RUF071 (the digits are what is compared)
+        names = self._files.subfolders(f"{self._folder}/blobs", prefix)
+        matches = filter(None, (re.fullmatch(r"(\d{8})-([0-9a-f]+)", name) for name in names))
+        found = (VersionId(number=int(match[1]), nonce=match[2]) for match in matches)
+        return [blobs for blobs in found if numbers is None or blobs.number in numbers]
 
     def has_blobs(self, version: VersionId) -> bool:
-        return bool(self._files.names(self._blob_folder(version)))
+        return version in self.with_blobs(range(version.number, version.number + 1))
+
+    def retention_state(self) -> RetentionState | None:
+        return self._files.read_record(f"{self._folder}/retention.json", RetentionState)
+
+    def save_retention_state(self, state: RetentionState) -> None:
+        self._files.write(f"{self._folder}/retention.json", state.model_dump_json().encode())
 
     def delete_blobs(self, version: VersionId) -> None:
         self._files.delete_folder(self._blob_folder(version))

@@ -5,12 +5,13 @@ It decides from the store alone, so any process may apply it at any time.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from schemas.config.evaluation import kind_of_score
 from schemas.config.stage import KeepConfig
-from schemas.records.run import Start, Version, VersionId
+from schemas.records.run import RetentionState, Start, Version, VersionId, digest
 from workers.store.checkpoints import StageStore
 from workers.store.run_store import RunStore
 from workers.store.scores import best_to_keep, latest_evaluation, pending_evaluations
@@ -51,14 +52,19 @@ def keeps_at_least(keep: KeepConfig, earlier: KeepConfig) -> bool:
     return last and every and keep.best == earlier.best and keep.guide >= earlier.guide
 
 
-def find_garbage(
-    stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded | None = None, pinned: int = 0
-) -> list[Garbage]:
-    """Returns the blobs that may be deleted. Checkpoints up to the number `pinned` are left alone."""
+class Verdicts(NamedTuple):
+    """Sorts blob folders. Those in neither list keep their blobs for as long as the settings stay the same."""
+
+    garbage: list[Garbage]
+    held: list[VersionId]  # these are needed now, but may not be later
+
+
+def judge(
+    stage: StageStore, newest: Version, keep: KeepConfig, candidates: Sequence[VersionId], needed: IsNeeded | None
+) -> Verdicts:
+    """Decides which of these blob folders may be deleted."""
     recent = [] if keep.last == "all" else recent_checkpoints(stage, newest, keep)
-    kept = {version.id for version in recent}
-    if newest.trend and newest.trend.last_healthy:
-        kept.add(newest.trend.last_healthy)
+    known = {version.number: version for version in [newest, *recent]}
     # A rollback can be undone for as long as it is among the recent checkpoints itself.
     undoable = [range(v.parent.number, v.number) for v in recent if v.kind == "rollback" and v.parent]
 
@@ -66,34 +72,41 @@ def find_garbage(
     def best_or_pending() -> list[VersionId | None]:
         # The order matters: a checkpoint that is scored between the two reads is then found as the best.
         waiting = [item.version.id for item in pending_evaluations(stage, newest, newest.last_due)]
-        best = best_to_keep(stage, newest, keep)
+        best = best_to_keep(stage, newest, keep, candidates)
         return [*waiting, best.id if best else None]
 
-    garbage = []
-    with_blobs = stage.with_blobs()
-    read = functools.cache(stage.version)
-    for blobs in with_blobs:
-        # A higher number may be another writer's, about to be committed.
-        if blobs in kept or not pinned < blobs.number <= newest.number or not (version := read(blobs.number)):
-            continue
-        if version.id != blobs:
-            garbage.append(Garbage(blobs, None))
-        elif not (
-            keep.last == "all"
-            or is_milestone(version, keep)
+    def is_held(version: Version) -> bool:
+        return bool(
+            version.number >= newest.number
+            or version.number in known
+            or (newest.trend and newest.trend.last_healthy == version.id)
             or is_kept_as_guide(version, newest, keep)
             or any(version.number in numbers for numbers in undoable)
-            or blobs in best_or_pending()
+            or version.id in best_or_pending()
             or (needed and needed(version))
-        ):
+        )
+
+    garbage, held, for_good = [], [], []
+    for blobs in candidates:
+        if (version := known.get(blobs.number) or stage.version(blobs.number)) is None:
+            continue  # its record is damaged, or another writer is about to commit it
+        if version.id != blobs:
+            garbage.append(Garbage(blobs, None))
+        elif keep.last == "all" or is_milestone(version, keep):
+            for_good.append(version)
+        elif is_held(version):
+            held.append(version)
+        else:
             garbage.append(Garbage(blobs, version))
-    if not any(item.version and item.version.frozen_in is None for item in garbage):
-        return garbage
-    # A checkpoint that holds the frozen parameters of one that stays must stay too.
-    others = set(with_blobs) - {item.blobs for item in garbage} - {version.id for version in recent}
-    staying = [newest, *recent, *(read(blobs.number) for blobs in others)]
-    holders = {version.frozen_in for version in staying if version}
-    return [item for item in garbage if item.blobs not in holders]
+
+    # A checkpoint that holds the frozen parameters of another stays for as long as that one does.
+    lasting = {version.frozen_in for version in for_good}
+    holders = {version.frozen_in for version in [*known.values(), *held]}
+    staying = [*(version.id for version in held), *(item.blobs for item in garbage if item.blobs in holders)]
+    return Verdicts(
+        [item for item in garbage if item.blobs not in holders | lasting],
+        [blobs for blobs in staying if blobs not in lasting],
+    )
 
 
 def remove(stage: StageStore, garbage: list[Garbage]) -> None:
@@ -107,9 +120,20 @@ def remove(stage: StageStore, garbage: list[Garbage]) -> None:
 def prune(
     stage: StageStore, newest: Version, keep: KeepConfig, needed: IsNeeded | None = None, pinned: int = 0
 ) -> None:
-    """Deletes the garbage during training, except for the checkpoints that only `cascade gc` may delete."""
-    garbage = find_garbage(stage, newest, keep, needed, pinned)
+    """Deletes the garbage during training. Only `gc` deletes spared checkpoints, and those up to the number `pinned`.
+
+    It looks only at what is new or was held last time, so that its cost does not grow with the run.
+    """
+    settings = digest([keep.model_dump(mode="json"), pinned])
+    state = stage.retention_state()
+    if state is None or state.settings != settings or state.checked > newest.number:
+        state = RetentionState(settings=settings, checked=pinned, held=[])
+    candidates = [*state.held, *stage.with_blobs(range(state.checked + 1, newest.number + 1))]
+    garbage, held = judge(stage, newest, keep, candidates, needed)
     remove(stage, [item for item in garbage if item.blobs not in newest.spared])
+    held += [item.blobs for item in garbage if item.blobs in newest.spared]
+    # This comes last, so that deletions that a kill interrupts are repeated.
+    stage.save_retention_state(RetentionState(settings=settings, checked=max(newest.number, pinned), held=held))
 
 
 def collect_garbage(
@@ -117,7 +141,7 @@ def collect_garbage(
 ) -> list[Garbage]:
     """Deletes all garbage. It counts from the newest undamaged checkpoint, so a run can still fall back to that."""
     _, sound = stage.load(stage.check)
-    garbage = find_garbage(stage, sound.version, keep, needed) if sound else []
+    garbage = judge(stage, sound.version, keep, stage.with_blobs(), needed).garbage if sound else []
     if not dry_run:
         remove(stage, garbage)
     return garbage
@@ -132,7 +156,7 @@ def checkpoints_from_step(stage: StageStore, step: int) -> list[Version]:
     later = list(itertools.takewhile(lambda version: version.step >= step, stage.lineage()))
     if step == 0 and not (later and later[-1].kind == "import"):
         return []
-    with_blobs = set(stage.with_blobs())
+    with_blobs = set(stage.with_blobs(range(later[-1].number, later[0].number + 1))) if later else set()
     return sorted((version for version in later if version.id in with_blobs), key=lambda version: version.step)
 
 

@@ -49,8 +49,7 @@ def pending_evaluations(
                 break
             if len(stage.attempts(version.id, kind)) <= MAX_ATTEMPTS:
                 waiting.append(PendingEvaluation(version, kind))
-    with_blobs = stage.with_blobs() if waiting else []
-    return sorted((item for item in waiting if item.version.id in with_blobs), key=lambda item: item.version.number)
+    return sorted((item for item in waiting if stage.has_blobs(item.version.id)), key=lambda item: item.version.number)
 
 
 def deciding_metric(stage: StageStore, newest: Version, keep: KeepConfig) -> str:
@@ -69,14 +68,20 @@ def best_checkpoint(stage: StageStore, newest: Version, metric: str) -> VersionI
     return score.standing.best if score and score.standing else None
 
 
-def best_with_weights(stage: StageStore, newest: Version, metric: str) -> Version | None:
-    """Returns the best checkpoint, or if its weights are gone, as after a rollback, the best of those that are left."""
+def best_with_weights(
+    stage: StageStore, newest: Version, metric: str, among: Iterable[VersionId] | None = None
+) -> Version | None:
+    """Returns the best checkpoint, or if its weights are gone, as after a rollback, the best of those that are left.
+
+    `among` narrows the search for those.
+    """
     if (best := best_checkpoint(stage, newest, metric)) is None:
         return None
     if stage.has_blobs(best):
         return stage.version(best.number)
 
-    kept = (version for blobs in stage.with_blobs() if (version := stage.version(blobs.number)) and version.id == blobs)
+    left = stage.with_blobs() if among is None else filter(stage.has_blobs, among)
+    kept = (version for blobs in left if (version := stage.version(blobs.number)) and version.id == blobs)
     candidates = [version for version in kept if version.step <= newest.step]
     if metric == TRAINING_LOSS:
         return min((v for v in candidates if v.round and v.loss is not None), key=lambda v: v.loss or 0, default=None)
@@ -92,8 +97,10 @@ def best_with_weights(stage: StageStore, newest: Version, metric: str) -> Versio
     return min(gaps, key=lambda pair: pair[0])[1] if gaps else None
 
 
-def best_to_keep(stage: StageStore, newest: Version, keep: KeepConfig) -> Version | None:
-    return best_with_weights(stage, newest, deciding_metric(stage, newest, keep))
+def best_to_keep(
+    stage: StageStore, newest: Version, keep: KeepConfig, among: Iterable[VersionId] | None = None
+) -> Version | None:
+    return best_with_weights(stage, newest, deciding_metric(stage, newest, keep), among)
 
 
 def _latest_score(stage: StageStore, newest: Version, metric: str) -> Score | None:

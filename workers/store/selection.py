@@ -71,9 +71,8 @@ class CheckpointChoice:
 
 
 def kept_at_step(stage: StageStore, step: int) -> Version | None:
-    with_blobs = stage.with_blobs()
     later = itertools.takewhile(lambda version: version.step >= step, stage.lineage())
-    return next((version for version in later if version.step == step and version.id in with_blobs), None)
+    return next((version for version in later if version.step == step and stage.has_blobs(version.id)), None)
 
 
 def guide_for(stage: StageStore, step: int) -> Version | None:

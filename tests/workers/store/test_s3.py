@@ -14,9 +14,9 @@ from tests.minio import SECRET
 from tests.proxy import Proxy
 from tests.support import base_only, changed, checksums, draft_after, train, versions_of
 from tests.workers.store.support import contents, publish
-from workers.io.object_store import s3_part_bytes
 from workers.io.open import open_files
 from workers.io.retry import Retrier
+from workers.io.transfers import upload_part_bytes
 from workers.store import CommitConflict, RunStore
 
 
@@ -40,7 +40,7 @@ def test_a_large_blob_goes_in_small_parts_and_never_in_too_many(minio, tmp_path)
     _, digest = files.put("blob", lambda: [data])
     assert minio.fs.info(f"{url}/blob")["ETag"].strip('"').endswith("-3")
     assert files.fetch("blob", tmp_path)[1] == digest
-    assert all(s3_part_bytes(size) * 10_000 >= size for size in (10**11 + 1, 10**12))
+    assert all(upload_part_bytes(size) * 10_000 >= size for size in (10**11 + 1, 10**12))
 
 
 def test_every_race_has_one_winner(minio):

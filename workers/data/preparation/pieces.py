@@ -27,6 +27,7 @@ from workers.data.sources.entries import Unit
 from workers.data.sources.examples import Example, ReadOptions, UnitReader
 from workers.data.sources.reader import Reader
 from workers.io.credentials import adopt_credentials
+from workers.io.source_fs import Volume
 from workers.runtime.keyed_random import uniform
 from workers.store.prepared import DamagedData, PreparedStore
 
@@ -95,12 +96,19 @@ class InTestSplit(NamedTuple):
     content: int
 
 
+@functools.lru_cache(1)
+def _shared_volumes(fingerprint: str, settings: str) -> dict[str, Volume]:
+    """Rows of parquet may name loose files. Looking those up lists their folder, which is done once in a process."""
+    return {}
+
+
 def decode_unit(
     recipe: Recipe, unit: Unit, task_context: TaskContext, wants_image: Callable[[str], bool] = lambda _: True
 ) -> Generator[DecodedExample | Skipped | InTestSplit]:
     adopt_credentials(recipe.worker_config.credentials)
+    volumes = _shared_volumes(unit.beside, repr(recipe.worker_config.model_dump())) if unit.beside else None
     try:
-        with Reader(recipe.worker_config, unit.carried) as reader:
+        with Reader(recipe.worker_config, unit.carried, volumes) as reader:
             for found in UnitReader(recipe.rules, reader, wants_image).examples(unit):
                 task_context.check()
                 yield found if isinstance(found, Skipped) else _decoded(found, recipe, wanted=wants_image(found.stamp))

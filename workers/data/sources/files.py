@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from workers.data.captions import normalize_text
+from workers.io.source_fs import Stat
 
 SAMPLES_MARKER = ".cascade-samples"
 CONTACT_SHEET_ENDING = ".contact-sheet.png"
@@ -33,6 +34,7 @@ class Member(NamedTuple):
     archive_size: int
     packed_size: int = 0
     crc: int = 0
+    archive_stamp: str = ""
 
 
 class File(NamedTuple):
@@ -48,6 +50,13 @@ class File(NamedTuple):
     @property
     def suffix(self) -> str:
         return suffix_of(self.name)
+
+    @property
+    def on_volume(self) -> Stat:
+        """The file as its volume has it, which for a member is its archive."""
+        if self.member:
+            return Stat(self.path, False, self.member.archive_size, self.member.archive_stamp)
+        return Stat(self.path, False, self.size, self.stamp)
 
     @property
     def in_tar(self) -> bool:

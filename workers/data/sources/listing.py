@@ -86,10 +86,10 @@ def list_source(source: Source, reader: Reader, catalog: Catalog) -> Listing:
 
 
 def _missing(source: Source, state: str) -> SourceMissing:
-    return SourceMissing(
-        f"data.path: {source.path} {state}. Give a folder, an archive, a table or a glob; "
-        "a relative path starts at the config file."
-    )
+    remedy = "Give a folder, an archive, a table or a glob; a relative path starts at the config file."
+    if (source.path or "").startswith("hf://"):
+        remedy = "Write it as hf://datasets/OWNER/NAME. If it is private, log in with an account that may read it."
+    return SourceMissing(f"data.path: {source.path} {state}. {remedy}")
 
 
 def _expanded(path: str, source: Source) -> list[str]:
@@ -195,7 +195,7 @@ def _list_images(listing: Listing, images: str) -> str:
 
 def _is_run_record(volume: Volume, stat: Stat) -> bool:
     try:
-        return bool(RunRecord.model_validate_json(volume.read(stat.path, 0, min(max(stat.size, 0), 4096))))
+        return bool(RunRecord.model_validate_json(volume.read(stat, 0, min(max(stat.size, 0), 4096))))
     except (OSError, ValidationError):
         return False
 

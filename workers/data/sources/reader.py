@@ -25,7 +25,8 @@ from schemas.records.prepared import Skipped
 from workers.data.limits import MAX_IMAGE_BYTES, MAX_MEMBER_BYTES, UnusableExample, too_large
 from workers.data.sources.files import IN_COMPRESSED_TAR, IN_TAR, File, Member, file_name, is_ignored
 from workers.io.object_store import scratch_folder
-from workers.io.source_fs import Volume, open_volume
+from workers.io.open import open_volume
+from workers.io.source_fs import Stat, Volume
 
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -42,13 +43,22 @@ _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, l
 
 
 class Reader(contextlib.ExitStack):
-    """Reads files and archive members. A bad file raises `UnusableExample`, while storage errors pass through."""
+    """Reads files and archive members. A bad file raises `UnusableExample`, while storage errors pass through.
 
-    def __init__(self, worker_config: WorkerConfig, carried: Mapping[File, bytes] | None = None) -> None:
+    Readers that are given the same dict of `volumes` share what those have listed.
+    """
+
+    def __init__(
+        self,
+        worker_config: WorkerConfig,
+        carried: Mapping[File, bytes] | None = None,
+        volumes: dict[str, Volume] | None = None,
+    ) -> None:
         super().__init__()
         self._carried = carried or {}
         self.worker_config = worker_config
-        self._volumes: dict[str, Volume] = {"": Volume()}
+        self._volumes = {} if volumes is None else volumes
+        self._volumes.setdefault("", Volume())
         self._copies: dict[tuple[str, str], Path] = {}
         self._lock = threading.Lock()
 
@@ -64,22 +74,22 @@ class Reader(contextlib.ExitStack):
             raise UnusableExample(too_large(max_bytes))
         if self._carried and file in self._carried:
             return self._carried[file]
-        volume, path = self._place(file)
+        volume, stored = self._place(file)
         with _as_unusable():
             if file.member is None or file.in_tar:
-                return volume.read(path, file.member.offset if file.member else 0, file.size)
+                return volume.read(stored, file.member.offset if file.member else 0, file.size)
             start = file.member.offset
             packed = min(file.member.packed_size, 2 * max_bytes)
             rest = max(file.member.archive_size - start, 0)
-            data = volume.read(path, start, min(_ZIP_HEADER.size + _ZIP_NAME_ROOM + packed, rest))
+            data = volume.read(stored, start, min(_ZIP_HEADER.size + _ZIP_NAME_ROOM + packed, rest))
             if (skip := _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack_from(data))) + packed > len(data):
-                data = volume.read(path, start, min(skip + packed, rest))
+                data = volume.read(stored, start, min(skip + packed, rest))
             return _open_zip_member(io.BytesIO(data), 0, file, file.member).read(file.size)
 
     @contextlib.contextmanager
     def open(self, file: File) -> Iterator[IO[bytes]]:
-        volume, path = self._place(file)
-        with _as_unusable(), volume.open(path, file.member.archive_size if file.member else file.size) as whole:
+        volume, stored = self._place(file)
+        with _as_unusable(), volume.open(stored) as whole:
             if file.member is None:
                 yield whole
             elif not file.in_tar:
@@ -94,7 +104,7 @@ class Reader(contextlib.ExitStack):
         """Yields the members of an archive. `download` fetches a remote one first, for a caller that reads them all."""
         key = (archive.volume, archive.path)
         if download and archive.volume and key not in self._copies:
-            self._copies[key] = self.volume(archive.volume).local_copy(archive.path, self._new_scratch_file())
+            self._copies[key] = self.volume(archive.volume).local_copy(archive.on_volume, self._new_scratch_file())
         found = self._zip_members(archive) if archive.suffix == "zip" else self._tar_members(archive)
         seen = Counter[str]()
         try:
@@ -125,15 +135,18 @@ class Reader(contextlib.ExitStack):
         packed = (file for file in files if file.member and file.member.method == IN_COMPRESSED_TAR)
         return {file: self.read(file, file.size) for file in packed if file.size <= MAX_IMAGE_BYTES}
 
-    def _place(self, file: File) -> tuple[Volume, str]:
+    def _place(self, file: File) -> tuple[Volume, Stat]:
         if file.size < 0:
             raise UnusableExample("a broken link, or not a regular file")
         if file.member and file.member.method == IN_COMPRESSED_TAR:
             with self._lock, contextlib.suppress(UnusableExample):  # the members before any damage are still copied
                 if (file.volume, file.path) not in self._copies:
-                    list(self._tar_members(file._replace(size=file.member.archive_size, member=None)))
+                    archive = file.on_volume
+                    list(self._tar_members(file._replace(size=archive.size, stamp=archive.stamp, member=None)))
         copy = self._copies.get((file.volume, file.path))
-        return (self.volume(""), str(copy)) if copy else (self.volume(file.volume), file.path)
+        if copy:
+            return self.volume(""), file.on_volume._replace(path=str(copy))
+        return self.volume(file.volume), file.on_volume
 
     @functools.cached_property
     def _scratch(self) -> Path:
@@ -154,7 +167,8 @@ class Reader(contextlib.ExitStack):
             name, method = info.filename, info.compress_type
             if not info.flag_bits & _ZIP_UTF8:  # zipfile assumes DOS, but these are the bytes of any system's names
                 name = name.encode("cp437").decode(errors="surrogateescape")
-            member: Member | str = Member(method, info.header_offset, archive.size, info.compress_size, info.CRC)
+            place = (info.header_offset, archive.size, info.compress_size, info.CRC)
+            member: Member | str = Member(method, *place, archive.stamp)
             if info.flag_bits & _ZIP_ENCRYPTED:
                 member = "encrypted; unpack the archive"
             elif method not in _ZIP_METHODS:  # Python cannot bound what the others inflate to
@@ -184,12 +198,13 @@ class Reader(contextlib.ExitStack):
                 if info.isreg() and not info.issparse():
                     places[info.name] = (info.offset_data, info.size)
                 if place := places.get(info.linkname if info.islnk() else info.name):
-                    yield info.name, place[1], f"{archive.stamp}:{place[0]}", Member(method, place[0], archive.size)
+                    member = Member(method, place[0], archive.size, archive_stamp=archive.stamp)
+                    yield info.name, place[1], f"{archive.stamp}:{place[0]}", member
                 elif not info.isdir():
                     yield info.name, 0, "", "a link, or not a regular file"
             # tarfile mistakes a truncation between two members for the end of the archive.
-            volume, path = self._place(archive)
-            if volume.read(path, tar.offset, tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            volume, stored = self._place(archive)
+            if volume.read(stored, tar.offset, tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise UnusableExample(DAMAGED_ARCHIVE)
 
 
