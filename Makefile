@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 PEERS ?= .venv-peers
 FLOORS ?= .venv-floors
 
-.PHONY: install minio demo test test-cluster test-peers test-floors gpu-check bench lint format
+.PHONY: install servers minio demo test test-cluster test-peers test-floors gpu-check bench lint format
 
 install: $(INSTALLED)
 
@@ -28,7 +28,11 @@ $(FLOORS)/.installed: requirements-floors.txt
 	$(FLOORS)/bin/python -m pip install --requirement requirements-floors.txt
 	touch $@
 
-# The S3 server of the tests, which skip without one.
+# The tests' servers, without which they skip: MinIO, a MinIO without conditional writes, and Azurite.
+servers: minio
+	test -x .tools/old-minio/bin/minio || micromamba create --yes --prefix "$(CURDIR)/.tools/old-minio" --channel conda-forge minio-server=2024.02.06.21.36.22
+	test -x .tools/azurite/node_modules/.bin/azurite-blob || npm install --prefix .tools/azurite --ignore-scripts azurite@3.35.0
+
 minio:
 	test -x .tools/bin/minio || micromamba create --yes --prefix "$(CURDIR)/.tools" --channel conda-forge minio-server
 

@@ -40,6 +40,7 @@ STAGES = ("base", "sr")
 STEPS_PER_JOB = 4
 # A job in progress, and the one before it still uploading.
 ALLOWED_LOSS = 2 * STEPS_PER_JOB
+_SETUPS = ["sequential", "ray", "sharded"]  # the last is Ray with two ranks for each stage, which each save a shard
 _START_UP_SECONDS = {"sequential": 7, "ray": 20}
 
 
@@ -93,7 +94,11 @@ class ChaosRun:
         final = changed(self._config, **ends)
         cascade("train", write_config(self._file, final), "--backend", self._backend)
         undisturbed = self._folder / "undisturbed"
-        train(changed(final, store=undisturbed, storage_options={}, defaults__steps_per_job=10**6))
+        whole = changed(final, store=undisturbed, storage_options={}, defaults__steps_per_job=10**6)
+        if final["defaults"].get("shard_model"):  # only as many workers sum in the same order
+            cascade("train", write_config(self._file, whole), "--backend", "ray")
+        else:
+            train(whole)
         identical = checksums(final["store"], final.get("storage_options")) == checksums(undisturbed)
         return Outcome(kills, identical, load(final).verify().ok)
 
@@ -105,7 +110,7 @@ class ChaosRun:
             return warm.start(arguments, log, log, tracing, cold=cold)
 
     def _traced(self) -> dict[str, tuple[int, int]]:
-        """Each stage's last step, and the process that took it."""
+        """Each stage's last step, and the process that took it. Of several ranks, that is whichever was slower."""
         lines = (line.split() for line in self._trace.read_text().split("\n")[:-1])
         return {stage: (int(step), int(pid)) for stage, step, pid in lines}
 
@@ -166,9 +171,10 @@ class ChaosRun:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--backend", choices=["sequential", "ray"], action="append")
+    parser.add_argument("--backend", choices=_SETUPS, action="append")
     parser.add_argument("--store", choices=["folder", "MinIO"], action="append")
     parser.add_argument("--sequential-kills", type=int, default=36, help="for each store")
+    parser.add_argument("--sharded-kills", type=int, default=10, help="for each store")
     parser.add_argument("--ray-kills", type=int, default=14, help="for each store")
     arguments = parser.parse_args()
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -177,21 +183,22 @@ def main() -> None:
     print("| Backend | Store | Kills | Of workers | Mid-publish | Most steps lost | Bit-identical | `verify` |")
     with tempfile.TemporaryDirectory() as name, Minio(Path(name)) as minio:
         data, encoder = write_images(Path(name, "data")), write_t5(Path(name, "t5"))
-        for backend, store in itertools.product(
-            arguments.backend or ["sequential", "ray"], arguments.store or ["folder", "MinIO"]
-        ):
-            folder, rng = Path(name, f"{backend}-{store}"), random.Random(f"{arguments.seed} {backend} {store}")
+        for setup, store in itertools.product(arguments.backend or _SETUPS, arguments.store or ["folder", "MinIO"]):
+            folder, rng = Path(name, f"{setup}-{store}"), random.Random(f"{arguments.seed} {setup} {store}")
+            backend = "sequential" if setup == "sequential" else "ray"
             folder.mkdir()
             config = changed(tiny_config(folder / "run", data, encoder), preview={"count": 1, "every": 3})
             if store == "MinIO":
                 config = changed(config, store=minio.new_store(), storage_options=minio.options)
-            plan = draw_plan(rng, backend, getattr(arguments, f"{backend}_kills"))
+            if setup == "sharded":
+                config = changed(config, defaults__devices=2, defaults__shard_model=True)
+            plan = draw_plan(rng, backend, getattr(arguments, f"{setup}_kills"))
             outcome = ChaosRun(folder, config, backend, rng).play(plan)
 
             kills = outcome.kills
             workers, mid_publish = sum(k.victim == "worker" for k in kills), sum(k.mid_publish for k in kills)
             lost = max(kill.lost_steps for kill in kills)
-            row = [backend, store, len(kills), workers, mid_publish, lost, outcome.identical, outcome.verified]
+            row = [setup, store, len(kills), workers, mid_publish, lost, outcome.identical, outcome.verified]
             print("|", " | ".join(map(str, row)), "|", flush=True)
             passed &= outcome.identical and outcome.verified and lost <= ALLOWED_LOSS
     raise SystemExit(0 if passed else "A run broke a guarantee.")

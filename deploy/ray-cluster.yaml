@@ -11,8 +11,10 @@ docker:
   image: me/cascade:0.1.0   # from deploy/Dockerfile
   container_name: cascade
   run_options: ["--volume=/data:/data:ro"]
+  worker_run_options: ["--gpus=all"]
 
-# Every node needs the images at /data, and rights to the store's bucket.
+# Every node needs the images at /data, and rights to the store's bucket. You and the head also need
+# ssm:GetParameters, with which EC2 looks up the ImageId.
 initialization_commands:
   - sudo mkdir -p /data && (mountpoint -q /data || sudo mount -t nfs4 my-file-system:/ /data)
 
@@ -22,6 +24,8 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.xlarge
+      # AWS's current image with Docker and NVIDIA's driver. Without an ImageId, Ray takes one with Ubuntu 18.04.
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-22.04/latest/ami-id
       IamInstanceProfile: {Name: cascade-head}
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
   gpu:
@@ -30,6 +34,7 @@ available_node_types:
     resources: {CPU: 96, GPU: 8, "accelerator_type:A100": 1}
     node_config:
       InstanceType: p4d.24xlarge
+      ImageId: *image
       IamInstanceProfile: {Name: cascade-worker}
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 500}}]
 

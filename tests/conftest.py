@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import os
 import signal
 
@@ -7,7 +8,9 @@ from hypothesis import settings
 
 from orchestrator.backends.ray.installation import has_ray
 from tests import warm
-from tests.minio import Minio, find_minio
+from tests.azurite import Azurite, find_azurite
+from tests.gcs import Gcs
+from tests.minio import Minio, find_minio, find_old_minio
 from tests.support import (
     COMMAND,
     HOSTILE,
@@ -19,6 +22,7 @@ from tests.support import (
     write_t5,
     write_vision_model,
 )
+from tests.workers.store.support import BUCKETS, new_bucket
 
 REHEARSING = bool(os.environ.get("CASCADE_REHEARSE_GPU"))
 
@@ -70,14 +74,44 @@ def encoder(tmp_path_factory):
     return write_t5(tmp_path_factory.mktemp("t5"))
 
 
+def _require(found, what):
+    if not found:
+        if os.environ.get("CASCADE_REQUIRE_SERVERS"):
+            pytest.fail(f"{what} is required, and was not found")
+        pytest.skip(f"needs {what}, which `make install servers` installs")
+    return found
+
+
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
-    if find_minio() is None:
-        if os.environ.get("CASCADE_REQUIRE_MINIO"):
-            pytest.fail("MinIO is required, and was not found")
-        pytest.skip("needs MinIO: `make minio` installs it with micromamba, or put `minio` on the PATH")
-    with Minio(tmp_path_factory.mktemp("minio")) as server:
+    with Minio(tmp_path_factory.mktemp("minio"), _require(find_minio(), "MinIO")) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def old_minio(tmp_path_factory):
+    with Minio(tmp_path_factory.mktemp("minio"), _require(find_old_minio(), "an old MinIO")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    _require(find_azurite() and importlib.util.find_spec("adlfs"), "Azurite with adlfs")
+    with Azurite(tmp_path_factory.mktemp("azurite")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gcs():
+    _require(importlib.util.find_spec("gcsfs"), "gcsfs")
+    with Gcs() as server:
+        yield server
+
+
+@pytest.fixture(params=BUCKETS)
+def bucket(request):
+    """A new store on each kind of server."""
+    return new_bucket(request, request.param)
 
 
 @pytest.fixture

@@ -19,16 +19,22 @@ def find_minio():
     return shutil.which("minio", path=os.pathsep.join([str(REPOSITORY / ".tools/bin"), os.environ["PATH"]]))
 
 
+def find_old_minio():
+    """This release ignores `If-None-Match`."""
+    return shutil.which("minio", path=REPOSITORY / ".tools/old-minio/bin")
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
 
 class Minio:
-    def __init__(self, folder):
+    def __init__(self, folder, program=None):
+        self._program = program or find_minio()
         self.folder, self.port = folder, free_port()
         self.endpoint = f"http://127.0.0.1:{self.port}"
-        self.options = {"key": KEY, "secret": SECRET, "endpoint_url": self.endpoint}
+        self.options = self.options_at(self.endpoint)
         self.environment = {
             "AWS_ACCESS_KEY_ID": KEY,
             "AWS_SECRET_ACCESS_KEY": SECRET,
@@ -36,6 +42,9 @@ class Minio:
             "AWS_EC2_METADATA_DISABLED": "true",
         }
         self.fs = fsspec.filesystem("s3", use_listings_cache=False, **self.options)
+
+    def options_at(self, endpoint):
+        return {"key": KEY, "secret": SECRET, "endpoint_url": endpoint}
 
     def __enter__(self):
         settings = {
@@ -45,7 +54,7 @@ class Minio:
             "MINIO_BROWSER": "off",
         }
         self._process = subprocess.Popen(
-            [find_minio(), "server", self.folder / "disk", "--address", f"127.0.0.1:{self.port}", "--quiet"],
+            [self._program, "server", self.folder / "disk", "--address", f"127.0.0.1:{self.port}", "--quiet"],
             env=os.environ | settings | {"HOME": str(self.folder)},
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -62,7 +71,9 @@ class Minio:
         with contextlib.suppress(OSError), direct.open(f"{self.endpoint}/minio/health/cluster", timeout=5):
             return True
 
-    def new_store(self):
+    def new_store(self, versioned=False):
         bucket = uuid.uuid4().hex
         self.fs.mkdir(bucket)
+        if versioned:
+            self.fs.make_bucket_versioned(bucket)
         return f"s3://{bucket}/runs/run [1]"

@@ -7,11 +7,12 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
 
 
 @contextlib.contextmanager
-def _serving(handler):
+def serving(handler):
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
@@ -22,10 +23,15 @@ def _serving(handler):
 
 def serving_folder(root):
     """It ignores ranges."""
-    return _serving(functools.partial(SimpleHTTPRequestHandler, directory=root))
+    return serving(functools.partial(SimpleHTTPRequestHandler, directory=root))
 
 
+@contextlib.contextmanager
 def serving_hub(root, repository):
+    """Yields the Hub's `endpoint` and its counts. Its `refusal` may give a request's path a status and headers."""
+    hub = SimpleNamespace(api_calls=0, downloads=0, bytes_sent=0, refusal=lambda path: None)
+    counting = threading.Lock()
+
     def entry(path):
         name = path.relative_to(root).as_posix()
         if path.is_dir():
@@ -40,17 +46,27 @@ def serving_hub(root, repository):
     class Hub(BaseHTTPRequestHandler):
         def reply(self, status, body, **headers):
             body = body if isinstance(body, bytes) else json.dumps(body).encode()
+            with counting:
+                is_download = "/resolve/" in self.path
+                hub.api_calls += not is_download
+                hub.downloads += is_download
+                hub.bytes_sent += is_download * len(body)
             self.send_response(status)
             for name, value in {"Content-Length": len(body), **headers}.items():
                 self.send_header(name.replace("_", "-"), value)
             self.end_headers()
             self.wfile.write(body)
 
+        def log_message(self, *_):
+            pass
+
         def do_POST(self):
             asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
             self.reply(200, [entry(root / name) for name in asked if (root / name).exists()])
 
         def do_GET(self):
+            if refusal := hub.refusal(self.path):
+                return self.reply(refusal[0], {}, **refusal[1])
             url = urlsplit(self.path)
             match = re.fullmatch(rf"(?:/api)?/datasets/{repository}(?:/(\w+)/main/?(.*))?", unquote(url.path))
             if not match:
@@ -70,4 +86,5 @@ def serving_hub(root, repository):
                 return self.reply(200, {"id": repository})
             return self.reply(404, {}, X_Error_Code="EntryNotFound")
 
-    return _serving(Hub)
+    with serving(Hub) as hub.endpoint:
+        yield hub

@@ -8,7 +8,8 @@ from orchestrator.api.trial import trial
 from orchestrator.backends import local_resources
 from orchestrator.console.progress import Display
 from orchestrator.startup.preflight import Preflight
-from schemas.config.loading import ConfigSource, load_config
+from orchestrator.startup.recorded_config import config_to_train
+from schemas.config.loading import ConfigSource
 from schemas.jobs import StageSpec
 from schemas.log import logger
 
@@ -19,12 +20,13 @@ def debug(
     stages: Sequence[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
+    trust_code: bool = False,
 ) -> None:
     """Resumes each stage for three steps, then saves, reloads, validates and samples it in memory.
 
     Exceptions are raised unchanged, with their tracebacks.
     """
-    loaded = load_config(config, overrides)
+    loaded = config_to_train(config, overrides, trust_code=trust_code)
     with Display(quiet=quiet, live=False), contextlib.ExitStack() as stack:
         preflight = Preflight(loaded, stages)
         stack.enter_context(preflight.data)

@@ -15,11 +15,11 @@ from pydantic import ValidationError
 from orchestrator.backends.local_executor import LocalExecutors
 from orchestrator.console.progress import Display
 from orchestrator.console.text import counted
+from orchestrator.startup.relocation import relocated_start
 from orchestrator.startup.stored_run import (
     Choices,
     chosen_device,
     trained_stages,
-    with_relocated_models,
     worker_config_of,
 )
 from orchestrator.startup.user_code import trusted_code
@@ -68,9 +68,8 @@ def evaluate(
 ) -> Iterator[StageScore]:
     """Yields each score as soon as it is measured."""
     config = config and store.with_recorded_defaults(config)[0]
-    start = store.current_start()
-    code = trusted_code(start, config, trust_code=request.trust_code)
-    start = with_relocated_models(start, config)
+    start = relocated_start(store, config)
+    code = trusted_code(store, start, config, trust_code=request.trust_code)
     names = trained_stages(store, start, request.stages)
     settings = _settings(start, config, request)
     _check_sweep(start, names, request, settings)

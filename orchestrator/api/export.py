@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from orchestrator.api.model_card import write_model_cards
 from orchestrator.api.outputs import foreign_file_error, is_in_use
 from orchestrator.startup.data import model_paths
+from orchestrator.startup.relocation import relocated_start
 from orchestrator.startup.stored_run import (
     Choices,
     check_guide,
     trained_stages,
     warn_of_unrecorded_sampling,
-    with_relocated_models,
 )
 from orchestrator.startup.user_code import trusted_code
 from schemas.config.code import Code
@@ -44,7 +44,7 @@ def export_run(
 ) -> list[Path]:
     if format not in _FORMATS:
         raise UsageError(f"format: there is no '{format}'. {suggest(format, _FORMATS)}")
-    start = with_relocated_models(store.current_start(), config)
+    start = relocated_start(store, config)
     names = trained = trained_stages(store, start)
     if format == "lora" and not (names := [name for name in trained if start.config.stage(name).lora]):
         raise UsageError("--format: no stage of this run has `lora`. Use diffusers or safetensors.")
@@ -61,7 +61,7 @@ def export_run(
             raise UsageError(f"--out: {place} exists, and is not an earlier export. {remedy}.")
     # Building a model may run the user's code, which a file of weights needs only to merge LoRA.
     builds = format == "diffusers" or any(start.config.stage(name).lora for name in names)
-    code = trusted_code(start, config, trust_code=trust_code) if builds else Code()
+    code = trusted_code(store, start, config, trust_code=trust_code) if builds else Code()
     specs = [StageSpec(start, name, code) for name in names]
     if format == "diffusers":
         _check_have_pipelines(specs)

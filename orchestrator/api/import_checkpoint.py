@@ -12,6 +12,7 @@ from typing import Any
 from orchestrator.api.run import Run, load
 from orchestrator.console.progress import Display
 from orchestrator.startup.preflight import Preflight
+from orchestrator.startup.relocation import with_copies
 from schemas.config.loading import ConfigSource, load_config
 from schemas.config.run import Config
 from schemas.config.stage import StageConfig
@@ -56,7 +57,7 @@ def import_checkpoint(
 
         preflight.store.create()
         writer = stack.enter_context(preflight.store.writing(states))
-        start = preflight.store.add_start(draft)
+        start = preflight.store.add_start(with_copies(preflight.store, draft, loaded, preflight.code))
         this_process = WorkerInfo(host=socket.gethostname(), pid=os.getpid(), gpu_ids=[])
         metadata = functools.partial(checkpoint_metadata, precision="fp32", micro_batch_size=None, train_seconds=0)
         for name, (position, snapshot) in states.items():

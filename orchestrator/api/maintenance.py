@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from orchestrator.startup.config_diff import describe_changes
+from orchestrator.startup.relocation import with_relocated_data
 from orchestrator.startup.stored_run import worker_config_of
 from schemas.config.run import Cascade, Config
 from schemas.config.stage import StageConfig
-from schemas.errors import UsageError
+from schemas.errors import CascadeError, UsageError
 from schemas.records.run import Version, VersionId
 from workers.store import DamagedCheckpoint, RunStore, StageStore
 from workers.store.checkpoints import roll_back
@@ -38,8 +39,20 @@ def verify(store: RunStore, config: Config | None) -> Verification:
 
     start = store.current_start()
     result = verify_run(store)
-    place = PreparedStore.of(worker_config_of(store, start, config)) if start.config.data.prepared else store.prepared
-    verify_data(place, start.dataset, result)
+    if not start.config.data.prepared:
+        verify_data(store.prepared, start.dataset, result)
+        return result
+    # Shared data are no part of the store, which is whole without them.
+    start = with_relocated_data(store, start, config)
+    try:
+        place = PreparedStore.of(worker_config_of(store, start, config))
+        absence = None if place.holds(start.dataset) else "which are not there"
+    except CascadeError as error:
+        absence = f"which cannot be read from here: {str(error).rstrip('.')}"
+    if absence:
+        result.unchecked.append(f"the shared prepared data in {start.config.data.prepared}, {absence}")
+    else:
+        verify_data(place, start.dataset, result)
     return result
 
 

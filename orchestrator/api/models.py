@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.startup.data import resolve_encoders
 from orchestrator.startup.pipeline_files import read_pipeline
 from orchestrator.startup.pretrained import with_pretrained_models
+from orchestrator.startup.relocation import relocated_start
 from orchestrator.startup.stored_run import (
     At,
     check_guide,
     checkpoint_choices,
     warn_of_unrecorded_sampling,
-    with_relocated_models,
 )
 from orchestrator.startup.user_code import trusted_code
 from schemas.config.code import Code
@@ -62,8 +62,8 @@ class StoredModels(Models):
 
     def __init__(self, store: RunStore, config: Config | None = None, *, trust_code: bool = False) -> None:
         self.store, self.config = store, config
-        self.start = with_relocated_models(store.current_start(), config)
-        self.code = trusted_code(self.start, config, trust_code=trust_code)
+        self.start = relocated_start(store, config)
+        self.code = trusted_code(store, self.start, config, trust_code=trust_code)
 
     def is_trained(self, name: str) -> bool:
         return self.store.stage(name).latest() is not None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.api.maintenance import Collected, collect, roll_back_stages, verify
 from orchestrator.api.outputs import check_file, check_folder
+from orchestrator.startup.relocation import relocated_start
 from orchestrator.startup.stored_run import At, checkpoint_choices
 from orchestrator.startup.user_code import trusted_code
 from orchestrator.status.run_status import StageStatus, run_status
@@ -167,8 +168,8 @@ class Run(Sampling):
         from workers.stages.build import BuiltStage
         from workers.weights.load import read_weights
 
-        start = self._store.current_start()
-        spec = StageSpec(start, stage, trusted_code(start, self._config, trust_code=self._trust_code))
+        start = relocated_start(self._store, self._config)
+        spec = StageSpec(start, stage, trusted_code(self._store, start, self._config, trust_code=self._trust_code))
         choices = checkpoint_choices(start.config, at, raw=raw, average=average)
         _, weights = read_weights(self._store.stage(stage), spec.config, choices[stage])
         model: nn.Module = BuiltStage(spec, weights).model

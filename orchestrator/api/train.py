@@ -20,14 +20,16 @@ from orchestrator.driver.signals import stop_requests
 from orchestrator.driver.stage_tracker import StageTracker
 from orchestrator.driver.worker_groups import WorkerGroups
 from orchestrator.reporting.reporter import BackgroundReporter
-from orchestrator.reporting.trackers import check_wandb_installed
+from orchestrator.reporting.wandb_logger import check_wandb_installed
 from orchestrator.startup import provenance
 from orchestrator.startup.placement import RunPlan
 from orchestrator.startup.preflight import Preflight
+from orchestrator.startup.recorded_config import config_to_train, names_a_store
+from orchestrator.startup.relocation import with_copies
 from orchestrator.status.run_status import StageStatus, run_status
 from schemas.config.evaluation_schedule import Schedule
 from schemas.config.fields import Seconds
-from schemas.config.loading import ConfigSource, load_config
+from schemas.config.loading import ConfigSource
 from schemas.config.shapes import describe_shape
 from schemas.errors import RunError, Stopped, UsageError
 from schemas.log import logger
@@ -46,6 +48,7 @@ def train(
     overrides: Mapping[str, Any] | None = None,
     max_time: float | str | None = None,
     quiet: bool = False,
+    trust_code: bool = False,
 ) -> Run:
     """Starts or resumes a run, and returns it once every stage is done.
 
@@ -53,12 +56,15 @@ def train(
     sets keys, as in `{"stages.base.steps": 2000}`. `max_time` is in seconds, or a text such as `"1h30m"`.
     With `quiet`, only warnings are printed.
 
+    `config` may also be a run's store, which resumes with the config that it recorded. Any code that this names runs
+    only with `trust_code`.
+
     Raises `UsageError` for a bad config or bad data, `RunError` if a stage fails, and `Stopped` after a
     signal or `max_time`, once the work is saved.
     """
     deadline = _deadline(max_time)
     check_launch(backend, address)
-    loaded = load_config(config, overrides)
+    loaded = config_to_train(config, overrides, trust_code=trust_code)
     check_wandb_installed(loaded)
     with stop_requests(deadline) as signals, Display(quiet=quiet) as display, contextlib.ExitStack() as stack:
         # Check the config against the store and the data, before anything is written.
@@ -71,6 +77,7 @@ def train(
             examples = None if preflight.is_complete() else preflight.examples()
         if examples is None:
             _log_nothing_to_do(preflight)
+            _add_missing_copies(preflight)
             # The last command may have been killed before it wrote the report, so refresh that.
             with BackgroundReporter(loaded, store.current_start(), preflight.names, display, logs=False):
                 return load(loaded)
@@ -101,7 +108,8 @@ def train(
                 store.prepared.adopt(dataset, data_plan.store)
 
             # Record this start in the store, and let the driver run jobs until the stages end or a signal comes.
-            start = _record_start(preflight, opened, run_plan, dataset, provenance.git_commit(config), writer)
+            commit = None if names_a_store(config) else provenance.git_commit(config)
+            start = _record_start(preflight, opened, run_plan, dataset, commit, writer)
             reporter = stack.enter_context(BackgroundReporter(loaded, start, preflight.names, display, logs=True))
             tracker = StageTracker(store, start, run_plan, preflight.last_numbers)
             capacity = CapacityMonitor(opened, loaded.cluster.wait_for_nodes)
@@ -130,11 +138,21 @@ def _log_nothing_to_do(preflight: Preflight) -> None:
     logger.info(f"Nothing to do: {preflight.store.location} {why}.")
 
 
+def _add_missing_copies(preflight: Preflight) -> None:
+    """Lets a finished run get the copies that it lacks, before it is sent somewhere."""
+    previous = preflight.store.current_start()
+    start = with_copies(preflight.store, previous, preflight.config, preflight.code)
+    if start.code and not previous.code:
+        preflight.store.add_start(start.model_copy(update={"changes": [], "time": time.time()}))
+
+
 def _log_setup(preflight: Preflight, backend: Backend, run_plan: RunPlan) -> None:
     """Logs where the run trains, and warns of settings that will not do what they seem to."""
     config, resources = preflight.config, backend.resources
     stages = [config.stage(name) for name in preflight.names]
     logger.info(f"{'Resuming' if preflight.previous else 'New run'}: {preflight.store.location}")
+    for warning in preflight.store.warnings():
+        logger.warning(warning)
     devices = resources.describe()
     if not resources.autoscaling and any(phase.in_turns for phase in run_plan.phases):
         devices += "; the stages take turns"
@@ -183,7 +201,8 @@ def _record_start(
             if start.own_examples.get(name, count) != count:
                 changes.append(f"the dataset of '{name}' ({count:,} -> {now[name]:,} examples)")
     update = {"embedding_mode": dataset.embedding_mode, "changes": changes, "commit": commit, "writer": writer}
-    return preflight.store.add_start(start.model_copy(update=update))
+    start = with_copies(preflight.store, start.model_copy(update=update), preflight.config, preflight.code)
+    return preflight.store.add_start(start)
 
 
 def _log_stages(preflight: Preflight, start: Start, tracker: StageTracker) -> None:

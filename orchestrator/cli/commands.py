@@ -16,13 +16,13 @@ from orchestrator.api import BackendChoice
 from orchestrator.cli import cluster_commands, data_commands, doctor_command, run_commands
 from orchestrator.cli.common import (
     BackendOption,
-    ConfigArgument,
     DeviceOption,
     GpuMemoryOption,
     GpuTypeOption,
     HeadOption,
     SetOption,
     StageOption,
+    TrustOption,
     say,
 )
 from orchestrator.console.text import ForgivingStream, console
@@ -120,7 +120,7 @@ def _ask_caption_lines(question: str, default: str) -> str:
 
 @app.command()
 def train(
-    config: ConfigArgument,
+    config: Annotated[str, typer.Argument(help="A YAML, JSON or TOML file, or the store of a run to resume.")],
     backend: BackendOption = "auto",
     address: HeadOption = None,
     stage: StageOption = None,
@@ -131,6 +131,7 @@ def train(
     debug: Annotated[
         bool, typer.Option("--debug", help="Run a few steps of each stage here, and write nothing.")
     ] = False,
+    trust_code: TrustOption = False,
 ) -> None:
     """Start or resume a run."""
     overrides = parse_overrides(assignments or [])
@@ -138,7 +139,7 @@ def train(
         from orchestrator.api.debug import debug as debug_run
 
         try:
-            debug_run(config, stages=stage, overrides=overrides)
+            debug_run(config, stages=stage, overrides=overrides, trust_code=trust_code)
         except (CascadeError, OSError) as error:
             if error.__cause__ or isinstance(error, OSError):  # `main` prints these as one line
                 traceback.print_exception(error.__cause__ or error)
@@ -148,7 +149,15 @@ def train(
 
     # A closed terminal must not end the run, even if the user's own code prints.
     sys.stdout, sys.stderr = ForgivingStream(sys.stdout), ForgivingStream(sys.stderr)
-    train(config, backend=backend, address=address, stages=stage, overrides=overrides, max_time=max_time)
+    train(
+        config,
+        backend=backend,
+        address=address,
+        stages=stage,
+        overrides=overrides,
+        max_time=max_time,
+        trust_code=trust_code,
+    )
 
 
 @app.command("import")

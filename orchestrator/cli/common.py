@@ -23,6 +23,7 @@ DeviceOption = Annotated[DeviceChoice, typer.Option(help="Where to compute.")]
 GpuMemoryOption = Annotated[float | None, typer.Option(metavar="GB", help="The memory of each GPU.")]
 GpuTypeOption = Annotated[str | None, typer.Option(metavar="NAME", help="Such as H100, in place of --gpu-memory.")]
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace files that this command did not write.")]
+TrustOption = Annotated[bool, typer.Option("--trust-code", help="Run the code that the store names.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
 
 

@@ -12,7 +12,7 @@ from rich.filesize import decimal
 
 from orchestrator.api import StageScore, headlines
 from orchestrator.api.run import load, open_models
-from orchestrator.cli.common import DeviceOption, ForceOption, JsonOption, RunArgument, print_table, say
+from orchestrator.cli.common import DeviceOption, ForceOption, JsonOption, RunArgument, TrustOption, print_table, say
 from orchestrator.console.text import counted, duration
 from schemas.config.diffusion import Sampler
 from schemas.errors import RunError
@@ -25,7 +25,6 @@ AtOption = Annotated[
 ]
 RawOption = Annotated[bool, typer.Option("--raw", help="Use the trained weights, and not their EMA.")]
 AverageOption = Annotated[int, typer.Option(metavar="K", help="Average the K checkpoints that end with that one.")]
-TrustOption = Annotated[bool, typer.Option("--trust-code", help="Run the code that the store names.")]
 ModelsArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's store or config, or an export's folder.")]
 StepsOption = Annotated[int | None, typer.Option(help="Denoising steps. Default: each stage's own.")]
 GuidanceOption = Annotated[float | None, typer.Option(help="1 for none. Default: each stage's own.")]
@@ -268,6 +267,8 @@ def verify(run: RunArgument, as_json: JsonOption = False) -> None:
     else:
         for line in [*(f"Damaged: {p}" for p in result.problems), *(f"Left behind: {note}" for note in result.notes)]:
             say(line)
+        for what in result.unchecked:
+            say(f"Not checked: {what}.")
         say(f"Checked {counted(result.versions, 'checkpoint')}; {counted(result.files, 'file')} match their checksums.")
     if not result.ok:
         remedy = "`cascade train` falls back past a damaged checkpoint, and trains those steps again."

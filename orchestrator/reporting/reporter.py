@@ -1,6 +1,5 @@
 """Refreshes a run's report, metrics files, trackers and log, on request or in a background thread."""
 
-import contextlib
 import functools
 import threading
 import time
@@ -9,8 +8,9 @@ from typing import Self
 
 from orchestrator.console.progress import Display
 from orchestrator.reporting.history import MetricHistory
+from orchestrator.reporting.metric_files import MetricFiles
 from orchestrator.reporting.page import ReportPage
-from orchestrator.reporting.trackers import MetricFiles, WandbRun
+from orchestrator.reporting.wandb_logger import WandbLogger
 from orchestrator.startup.provenance import secrets_of
 from schemas.config.run import Config
 from schemas.errors import CascadeError
@@ -54,7 +54,7 @@ class Reporter:
 
 
 class BackgroundReporter:
-    """Runs a `Reporter`, W&B and the log in a thread during training. A failure there only causes a warning."""
+    """Runs a `Reporter` and the log in a thread during training, and W&B in another. A failure is only a warning."""
 
     def __init__(self, config: Config, start: Start, stages: Sequence[str], display: Display, *, logs: bool) -> None:
         self._config, self._start, self._stages = config, start, stages
@@ -63,13 +63,16 @@ class BackgroundReporter:
         self._store = RunStore.at(config.store, config.storage_options)
         self._changed = threading.Event()
         self._ending = threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._wandb: dict[str, WandbRun] = {}
+        self._wandb = None
+        if config.wandb:
+            self._wandb = WandbLogger(config.wandb, self._store, start, stages, display.warn)
+        self._threads = [threading.Thread(target=self._run, daemon=True), *filter(None, [self._wandb])]
         self._failing: set[str] = set()
         self._log_part = self._logged_lines = 0
 
     def __enter__(self) -> Self:
-        self._thread.start()
+        for thread in self._threads:
+            thread.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
@@ -77,11 +80,16 @@ class BackgroundReporter:
             self._display.record(str(error))
         self._ending.set()
         self._changed.set()
+        if self._wandb:
+            self._wandb.request_update(last=True)
         if kind is None or issubclass(kind, Exception):  # a second Ctrl-C does not wait
-            self._thread.join(_SHUTDOWN_TIMEOUT_AFTER_ERROR if kind else _SHUTDOWN_TIMEOUT)
+            for thread in self._threads:
+                thread.join(_SHUTDOWN_TIMEOUT_AFTER_ERROR if kind else _SHUTDOWN_TIMEOUT)
 
     def request_refresh(self) -> None:
         self._changed.set()
+        if self._wandb:
+            self._wandb.request_update()
 
     @functools.cached_property
     def _reporter(self) -> Reporter:
@@ -99,13 +107,9 @@ class BackgroundReporter:
             self._attempt("the log", self._write_log)
             if changed or ending:
                 self._attempt("the report and the metrics files", lambda: self._reporter.refresh())
-                self._attempt("Weights & Biases", self._send_to_wandb)
             # The first refresh is mostly imports, so no sleep follows it.
             self._ending.wait(0 if first else min(_SLEEP_FACTOR * (time.thread_time() - began), _MAX_SLEEP_SECONDS))
             first = first and not changed
-        for run in self._wandb.values():
-            with contextlib.suppress(OSError):
-                run.close()
 
     def _attempt(self, what: str, update: Callable[[], None]) -> None:
         try:
@@ -115,15 +119,6 @@ class BackgroundReporter:
             if what not in self._failing:
                 self._display.warn(f"Could not update {what}, and training goes on: {error or repr(error)}")
             self._failing.add(what)
-
-    def _send_to_wandb(self) -> None:
-        if self._config.wandb is None:
-            return
-        for name in self._stages:
-            if name not in self._wandb:
-                history = self._reporter.histories[name]
-                self._wandb[name] = WandbRun(self._config.wandb, self._store, self._start, history)
-            self._wandb[name].update()
 
     def _write_log(self) -> None:
         lines = self._display.lines

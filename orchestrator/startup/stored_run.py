@@ -1,19 +1,16 @@
 """Finds a stored run's data, encoder, trained stages and chosen weights, for the commands that do not train."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from schemas.config.evaluation import TRAINING_LOSS, unknown_metric
 from schemas.config.run import Cascade, Config, DeviceChoice, DeviceKind
 from schemas.config.stage import StageConfig
-from schemas.config.text import StageText, TextConfig
 from schemas.errors import UsageError
 from schemas.jobs import WorkerConfig
 from schemas.log import logger
-from schemas.records.run import Encoder, Start, Version
+from schemas.records.run import Start, Version
 from workers.store import RunStore
 from workers.store.run_store import INTERACTIVE_RETRY_SECONDS
 from workers.store.selection import CheckpointChoice, guide_for
@@ -47,52 +44,6 @@ def completed_config(config: Config, store: RunStore) -> tuple[Config, dict[str,
 
         config = with_pretrained_models(config, store.trained_stages(config))
     return store.with_recorded_defaults(config)
-
-
-def with_relocated_models(start: Start, config: Config | None) -> Start:
-    """Takes pretrained models from the places that `config` names, since a moved run still records the old ones."""
-    if config is None or not (moved := _moved_encoders(start, config) | _moved_networks(start, config)):
-        return start
-    record = start.model_dump_json()
-    for places in moved.items():
-        old, new = (json.dumps(place, ensure_ascii=False) for place in places)
-        record = record.replace(old, new)
-    return Start.model_validate_json(record)
-
-
-def _moved_encoders(start: Start, config: Config) -> dict[str, str]:
-    from workers.encoders.resolve import resolve_encoder
-
-    pairs: list[tuple[Encoder | None, TextConfig | StageText | None]]
-    pairs = [(start.stage_encoders.get(stage.name), stage.text) for stage in config.stages]
-    if start.encoder not in start.stage_encoders.values():
-        pairs.append((start.encoder, config.text))
-    return {
-        old.source: text.encoder
-        for old, text in pairs
-        if old and old.source and text and text.encoder and text.encoder != old.source
-        if resolve_encoder(text, old).revision == old.revision
-    }
-
-
-def _moved_networks(start: Start, config: Config) -> dict[str, str]:
-    """Their weights are compared with the run's digest when they are loaded."""
-    given = {stage.name: stage for stage in config.stages}
-    moved = {}
-    for stage in start.config.stages:
-        now = given.get(stage.name, stage)
-        for old, new in (
-            (stage.model.pretrained_model, now.model.pretrained_model),
-            (stage.autoencoder, now.autoencoder),
-        ):
-            if (
-                old
-                and new
-                and old.pretrained != new.pretrained
-                and all(Path(each.pretrained).is_absolute() for each in (old, new))
-            ):
-                moved[old.pretrained] = new.pretrained
-    return moved
 
 
 def trained_stages(store: RunStore, start: Start, asked: Sequence[str] = ()) -> list[str]:

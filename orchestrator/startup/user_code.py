@@ -1,12 +1,13 @@
 """Inspects the user's code before training, and decides which code a stored run may execute."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
-from schemas.config.code import Code, Plugin
+from schemas.config.code import Code, LiveTarget, Plugin
 from schemas.config.evaluation import metric_name, unknown_metric
 from schemas.config.fields import given_keys
 from schemas.config.messages import explain
@@ -16,7 +17,7 @@ from schemas.errors import UsageError
 from schemas.jobs import StageSpec
 from schemas.records.run import Start
 from workers.store import RunStore
-from workers.user_code import gather
+from workers.user_code import code_of, gather
 
 if TYPE_CHECKING:
     from workers.stages.base import Stage
@@ -112,8 +113,10 @@ def _measures(stage: "Stage", name: str) -> bool:
     return stage.defines(needed) and stage.context.config.has_image_batches
 
 
-def trusted_code(start: Start, config: Config | None, *, trust_code: bool) -> Code:
+def trusted_code(store: RunStore, start: Start, config: Config | None, *, trust_code: bool) -> Code:
     """Returns the code that the user's own config names. What a stored start names is added only with `trust_code`."""
+    if config and config.shipped_code:
+        return code_of(config)
 
     def plugins(stages: Sequence[StageConfig]) -> dict[str, Plugin]:
         named = (item for stage in stages for item in stage.plugins().items())
@@ -121,4 +124,22 @@ def trusted_code(start: Start, config: Config | None, *, trust_code: bool) -> Co
 
     stored = plugins(start.config.stages)
     own = {key: plugin for key, plugin in plugins(config.stages if config else []).items() if key in stored}
-    return gather((stored if trust_code else {}) | own)
+    return stored_code(store, start, stored | own) if trust_code else gather(own)
+
+
+def stored_code(store: RunStore, start: Start, plugins: Mapping[str, Plugin]) -> Code:
+    """Gathers the code of a stored run. Where a recorded target's file is gone, the store's copy stands in for it."""
+    copy = (start.code and store.copies.code(start.code)) or Code()
+    recorded = {key: plugin.target for stage in start.config.stages for key, plugin in stage.plugins().items()}
+    copied = {}
+    for key, (module, name) in copy.targets.items():
+        plugin = plugins.get(key)
+        if not plugin or isinstance(plugin.target, LiveTarget) or plugin.target != recorded.get(key):
+            continue
+        if module in copy.modules and not Path(copy.modules[module].path).is_file():
+            copied[key] = (module, name)
+    code = gather({key: plugin for key, plugin in plugins.items() if key not in copied})
+    if copied:
+        code.targets |= copied
+        code.modules = copy.modules | code.modules
+    return code

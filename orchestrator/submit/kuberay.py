@@ -1,5 +1,6 @@
 """Implements `--via kuberay`, which writes a run as a RayJob manifest and manages it through kubectl."""
 
+import functools
 import importlib.metadata
 import json
 import math
@@ -25,6 +26,15 @@ _CONFIG_FILE = PurePosixPath("/etc/cascade/cascade.json")
 _CONFIG_ANNOTATION = "cascade-config"
 _MAX_ANNOTATION_BYTES = 255_000
 _MAX_RESTARTS = 20
+_POD_SCRIPT = ["python", "-m", "orchestrator.submit.kuberay_pod"]
+_LOST_NODE_SECONDS = 60  # Kubernetes would wait 300 s before it evicts a lost node's pods
+_KEEP_ON_ITS_NODE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+# The image asks for all GPUs, which a pod that has requested none would then get.
+_NO_GPUS = {"NVIDIA_VISIBLE_DEVICES": "void"}
+_ASK_THE_HEAD = (
+    "import os, urllib.request as r; head = os.environ['RAY_DASHBOARD_ADDRESS']; "
+    "r.build_opener(r.ProxyHandler({})).open(f'http://{head}/api/gcs_healthz', timeout=8)"
+)
 
 Manifest = dict[str, Any]
 
@@ -94,10 +104,12 @@ def _rayjob(submission: Submission, name: str) -> Manifest:
         "kind": "RayJob",
         "metadata": {"name": name} | ({"namespace": cluster.namespace} if cluster.namespace else {}),
         "spec": {
-            "entrypoint": shlex.join(["cascade", "train", str(_CONFIG_FILE), *submission.stage_options()]),
+            "entrypoint": shlex.join([*_POD_SCRIPT, "train", str(_CONFIG_FILE), *submission.stage_options()]),
             "runtimeEnvYAML": yaml.safe_dump({"env_vars": submission.stop_variables()}),
-            # A job whose head is lost fails. Each retry gets a new cluster, and resumes from the store.
+            # Each retry gets a new cluster, and resumes from the store.
             "backoffLimit": _MAX_RESTARTS,
+            "submitterConfig": {"backoffLimit": 0},  # a second pod would only wait for the same lost head
+            "submitterPodTemplate": _submitter(submission),
             "shutdownAfterJobFinishes": True,
             "rayClusterSpec": {
                 "rayVersion": importlib.metadata.version("ray"),
@@ -107,9 +119,6 @@ def _rayjob(submission: Submission, name: str) -> Manifest:
             },
         },
     }
-    if cluster.raw.pod:  # KubeRay's own pod for submitting would lack what it takes to pull the image
-        submitter = {"restartPolicy": "Never", "containers": [{"name": _CONTAINER, "image": cluster.image}]}
-        manifest = _merged(manifest, {"spec": {"submitterPodTemplate": {"spec": _merged(submitter, cluster.raw.pod)}}})
     patched: Manifest = _merged(manifest, cluster.raw.kuberay)
     _check_store_lasts(submission.config.store, patched)
     return patched
@@ -167,6 +176,42 @@ def _check_store_lasts(store: str, manifest: Manifest) -> None:
         raise UsageError(f"store: {store} would be on a pod's own disk, and vanish with it. {remedy}")
 
 
+def _submitter(submission: Submission) -> Manifest:
+    """Returns the pod that submits the job and follows its log. It also notices when the head is lost.
+
+    KubeRay gives up on a job whose head has not answered for 300 s, and does not retry it. It does retry a job whose
+    submitter has failed, so a probe fails that after two minutes.
+    """
+    cluster = submission.config.cluster
+    probe = {"periodSeconds": 10, "timeoutSeconds": 10, "failureThreshold": 12}
+    container = {
+        "name": _CONTAINER,
+        "image": cluster.image,
+        "resources": {"requests": {"cpu": "500m", "memory": "1Gi"}, "limits": {"cpu": "1", "memory": "1Gi"}},
+        "env": [{"name": name, "value": value} for name, value in _NO_GPUS.items()],
+        "livenessProbe": {"exec": {"command": ["python", "-c", _ASK_THE_HEAD]}, **probe},
+    }
+    heads = {"labelSelector": {"matchLabels": {"ray.io/node-type": "head"}}, "topologyKey": "kubernetes.io/hostname"}
+    apart = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": heads}]}
+    pod = {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": 5,
+        "affinity": {"podAntiAffinity": apart},
+        "containers": [container],
+    }
+    return {"metadata": {"annotations": dict(_KEEP_ON_ITS_NODE)}, "spec": _patched(pod, cluster.raw.pod)}
+
+
+def _patched(pod: Manifest, *patches: Manifest) -> Manifest:
+    """Merges in the user's additions, and has the pod evicted soon if its node is lost."""
+    pod = functools.reduce(_merged, patches, pod)
+    given = pod.get("tolerations") or []
+    lost = ({"key": f"node.kubernetes.io/{taint}", "operator": "Exists"} for taint in ("unreachable", "not-ready"))
+    ours = [each | {"effect": "NoExecute", "tolerationSeconds": _LOST_NODE_SECONDS} for each in lost]
+    keys = [each.get("key") for each in given if isinstance(each, dict)]
+    return pod | {"tolerations": [*given, *(each for each in ours if each["key"] not in keys)]}
+
+
 def _head(submission: Submission) -> Manifest:
     pod = _pod(submission, {"requests": {"cpu": "2", "memory": "8Gi"}, "limits": {"memory": "8Gi"}})
     # The config is an annotation, which the pod mounts as a file, so the RayJob is the only object to create.
@@ -175,12 +220,12 @@ def _head(submission: Submission) -> Manifest:
     pod["containers"][0]["volumeMounts"].append({"name": "config", "mountPath": str(_CONFIG_FILE.parent)})
     raw = submission.config.cluster.raw
     annotations = {
-        "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+        **_KEEP_ON_ITS_NODE,
         _CONFIG_ANNOTATION: json.dumps(submission.portable_config()),
     }
     return {
         "rayStartParams": {"num-cpus": "0", "num-gpus": "0"},
-        "template": {"metadata": {"annotations": annotations}, "spec": _merged(_merged(pod, raw.pod), raw.head_pod)},
+        "template": {"metadata": {"annotations": annotations}, "spec": _patched(pod, raw.pod, raw.head_pod)},
     }
 
 
@@ -198,28 +243,24 @@ def _workers(submission: Submission) -> Manifest:
         "minReplicas": cluster.nodes,
         "maxReplicas": cluster.nodes,
         "rayStartParams": {},
-        "template": {"spec": _merged(_merged(pod, cluster.raw.pod), cluster.raw.worker_pod)},
+        "template": {"spec": _patched(pod, cluster.raw.pod, cluster.raw.worker_pod)},
     }
 
 
 def _pod(submission: Submission, resources: Manifest) -> Manifest:
     cluster = submission.config.cluster
     seconds = math.ceil(cluster.time_to_save)
-    # An eviction becomes a drain, on which the run saves. Ray ends a drained node as soon as it is idle.
-    drain = (
-        "ray drain-node --reason=DRAIN_NODE_REASON_PREEMPTION --reason-message=evicted "
-        f"--deadline-remaining-seconds={seconds} && sleep {seconds}"
-    )
+    no_gpus = {} if "nvidia.com/gpu" in resources["limits"] else _NO_GPUS
     claims = {claim: f"volume-{number}" for number, claim in enumerate(dict.fromkeys(cluster.volumes.values()))}
     container = {
         "name": _CONTAINER,
         "image": cluster.image,
         "resources": resources,
         # Kubernetes would expand $(NAME).
-        "env": [{"name": key, "value": value.replace("$", "$$")} for key, value in cluster.env.items()],
+        "env": [{"name": key, "value": value.replace("$", "$$")} for key, value in (no_gpus | cluster.env).items()],
         "envFrom": [{"secretRef": {"name": secret}} for secret in cluster.secrets],
         "volumeMounts": [{"name": claims[claim], "mountPath": path} for path, claim in cluster.volumes.items()],
-        "lifecycle": {"preStop": {"exec": {"command": ["/bin/sh", "-c", drain]}}},
+        "lifecycle": {"preStop": {"exec": {"command": [*_POD_SCRIPT, "drain", str(seconds)]}}},
     }
     volumes = [{"name": volume, "persistentVolumeClaim": {"claimName": claim}} for claim, volume in claims.items()]
     return {"terminationGracePeriodSeconds": seconds, "containers": [container], "volumes": volumes}

@@ -1,22 +1,26 @@
 """Implements `--via slurm`, which submits a batch script that runs `slurm_job.py`."""
 
 import codecs
+import contextlib
 import getpass
 import math
 import re
 import shlex
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from orchestrator.submit import output_of
 from orchestrator.submit.targets import Submission, Target
 from schemas.config.loading import parse_overrides
-from schemas.errors import UsageError
+from schemas.errors import RunError, UsageError
 from schemas.urls import secrets_in_urls
 from workers.io.credentials import first_secret_key
 
+JOB_ENDS = "The job ends with status"
+
 _POLL_SECONDS = 2
+_MAX_PAUSE_SECONDS = 60
 _MAX_WARNING_SECONDS = 65535
 
 
@@ -95,29 +99,57 @@ class Slurm:
 
     def logs(self, *, follow: bool) -> Iterator[str]:
         """Yields the run's log, which is one file for all of its allocations."""
+        queue = _Queue(self._states)
         while not self._log.exists():
-            if (job := self.active_job()) is None:
+            if not (jobs := queue.states()):
                 remedy = "`cascade submit` starts one."
                 raise UsageError(f"There is no log at {self._log}, and no job of this run. {remedy}")
             if not follow:
-                yield f"The job {job} is queued, and has no log yet.\n"
+                yield f"The job {next(iter(jobs))} is queued, and has no log yet.\n"
                 return
             time.sleep(_POLL_SECONDS)
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         with self._log.open("rb") as log:
-            while follow and self.active_job():
-                yield decoder.decode(log.read())
+            while follow and queue.states():
+                if JOB_ENDS in (text := decoder.decode(log.read())):
+                    queue.expect_a_change()
+                yield text
                 time.sleep(_POLL_SECONDS)
             yield decoder.decode(log.read(), final=True)
 
     def stop(self, job: str) -> None:
         deadline = time.monotonic() + self._target.time_to_save
-        asked = False
-        while state := self._states().get(job):
+        queue = _Queue(self._states)
+        asked = cancelled = False
+        while state := queue.states().get(job):
             if state == "RUNNING" and time.monotonic() < deadline:
                 if not asked:
                     output_of("scancel", "--batch", "--signal=USR2", job)
                     asked = True
-            else:  # the job is out of time, pending, or has just been requeued
+            elif not cancelled:  # the job is out of time, pending, or has just been requeued
                 output_of("scancel", "--quiet", job)
+                cancelled = True
+                queue.expect_a_change()
             time.sleep(_POLL_SECONDS)
+
+
+class _Queue:
+    """Asks squeue ever more rarely, down to once a minute, since frequent calls slow the controller for everyone."""
+
+    def __init__(self, ask: Callable[[], dict[str, str]]) -> None:
+        self._ask = ask
+        self._states = ask()
+        self.expect_a_change()
+
+    def expect_a_change(self) -> None:
+        self._pause = _POLL_SECONDS
+        self._next = time.monotonic() + self._pause
+
+    def states(self) -> dict[str, str]:
+        """Returns the state of each of the run's jobs, as last heard."""
+        if time.monotonic() >= self._next:
+            with contextlib.suppress(RunError):  # a busy controller times out
+                self._states = self._ask()
+            self._pause = min(2 * self._pause, _MAX_PAUSE_SECONDS)
+            self._next = time.monotonic() + self._pause
+        return self._states

@@ -7,6 +7,7 @@ the head's address, and the batch job's host and process id.
 import contextlib
 import ipaddress
 import os
+import re
 import select
 import signal
 import socket
@@ -16,20 +17,20 @@ import time
 from typing import Literal
 
 import psutil
+import tenacity
 
-from orchestrator.api.run import open_store
 from orchestrator.backends.ray.embedded import LOOPBACK_ENVIRONMENT, PRIVATE_ENVIRONMENT, EmbeddedRay, JoinedNode
 from orchestrator.console.text import counted
 from orchestrator.submit import output_of
-from schemas.config.loading import load_config, parse_overrides
+from orchestrator.submit.progress import work_saved
+from orchestrator.submit.slurm import JOB_ENDS
 from schemas.errors import CascadeError, RunError, Stopped, UsageError
-from schemas.jobs import WorkerConfig
-from workers.store.prepared import PreparedStore
 
 _POLL_SECONDS = 0.1
 _JOIN_SECONDS = 900
 _NODE_POLL_SECONDS = 1
 _MAX_NODE_RESTARTS = 5
+_REQUEUE_SECONDS = 600
 _READY = "Ray node ready"
 
 # An `expiring` job has used most of its time. Slurm is ending an `evicted` job, and a user a `cancelled` one.
@@ -38,6 +39,11 @@ JobState = Literal["running", "expiring", "evicted", "cancelled", "requeued"]
 
 def _say(text: str) -> None:
     print(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}", flush=True)
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Tells a controller that does not answer from one that refuses, as on a cluster that allows no requeueing."""
+    return isinstance(error, RunError | ValueError) and not re.search("disabled|denied|Invalid job id", str(error))
 
 
 class _Job:
@@ -52,6 +58,14 @@ class _Job:
             signal.signal(number, lambda received, _: self.signals.add(received))
 
     def state(self) -> JobState:
+        try:
+            return self._state_in_the_queue()
+        except (CascadeError, ValueError):  # a busy controller times out
+            if signal.SIGTERM in self.signals:
+                raise
+            return "running"  # Slurm signals a job that it ends
+
+    def _state_in_the_queue(self) -> JobState:
         fields = "--Format=State:30,Reason:200,RestartCnt:30,PreemptTime:30,StartTime:30,EndTime:30"
         os.environ["SLURM_TIME_FORMAT"] = "%s"
         line = output_of("squeue", "--noheader", f"--jobs={self.id}", fields)
@@ -69,11 +83,23 @@ class _Job:
         """Requeues the job if it is in one of these states. Slurm itself would even requeue a cancelled job."""
         if self._requeued or signal.SIGUSR2 in self.signals:
             return
-        try:
-            if self.state() in states:
+
+        def attempt() -> None:
+            if (
+                self.state() in states
+            ):  # it is asked each time, since a request that timed out may have been carried out
                 _say(f"Requeueing job {self.id}.")
-                self._requeued = True
                 output_of("scontrol", "requeue", self.id)
+                self._requeued = True
+
+        try:
+            tenacity.Retrying(
+                retry=tenacity.retry_if_exception(_may_pass),
+                wait=tenacity.wait_exponential(max=15),
+                stop=tenacity.stop_after_delay(_REQUEUE_SECONDS),
+                before_sleep=lambda state: _say(f"{state.outcome and state.outcome.exception()}. Asking again."),
+                reraise=True,
+            )(attempt)
         except (CascadeError, ValueError) as error:
             _say(f"Could not requeue the job ({error}). Unless Slurm does so itself, submit it again.")
 
@@ -146,25 +172,14 @@ def _train(job: _Job, arguments: list[str]) -> int:
     return Stopped.exit_status if job.signals and abs(driver.returncode) == signal.SIGTERM else driver.returncode
 
 
-def _work_saved(arguments: list[str]) -> int | None:
-    """Returns a count that grows with every checkpoint and piece of prepared data, or None if it is unreadable."""
-    with contextlib.suppress(CascadeError, ValueError):
-        settings = [argument.removeprefix("--set=") for argument in arguments if argument.startswith("--set=")]
-        config = load_config(arguments[0], parse_overrides(settings))
-        store, _ = open_store(config)
-        versions = sum(store.stage(name).head().number for name in store.stage_names())
-        return versions + PreparedStore.of(WorkerConfig.of(config)).count_results()
-    return None
-
-
 def main() -> None:
     job = _Job()
     arguments = sys.argv[1:]
-    before = _work_saved(arguments) if job.restarts else None  # a first start may only download
+    before = work_saved(arguments) if job.restarts else None  # a first start may only download
     try:
         status = _train(job, arguments)
         was_warned = status == Stopped.exit_status and signal.SIGUSR1 in job.signals
-        if was_warned and before is not None and job.state() == "expiring" and _work_saved(arguments) == before:
+        if was_warned and before is not None and job.state() == "expiring" and work_saved(arguments) == before:
             raise RunError("The time ran out before a step was saved, and would again. Raise `cluster.time`.")
     except (CascadeError, OSError) as error:
         _say(f"Error: {error}")
@@ -172,6 +187,7 @@ def main() -> None:
     # A failure during an eviction was probably caused by it.
     if status == Stopped.exit_status or (signal.SIGTERM in job.signals and status not in (0, UsageError.exit_status)):
         job.requeue("running", "expiring", "evicted")
+    _say(f"{JOB_ENDS} {status}.")
     sys.exit(status)
 
 

@@ -92,7 +92,7 @@ class SourceFile(BaseModel):
 
 
 class Code(BaseModel):
-    """The code that a config's targets need, as it was when the command began. It is never written into a run."""
+    """The code that a config's targets need, as it was when the command began."""
 
     targets: dict[str, tuple[str, str]] = {}
     """Maps a config key to a module and a name in that module."""

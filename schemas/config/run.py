@@ -249,6 +249,8 @@ class Config(Cascade):
     storage_options: dict[str, Any] = Field(default={}, repr=False)
     retry_for: Seconds = 180
     allow_new_data: bool = False
+    self_contained: bool = True
+    """Whether the store gets a copy of the user's code, and of small local encoders."""
     cluster: ClusterConfig = ClusterConfig()
     wandb: WandbConfig | None = None
     shipped_code: str | None = Field(default=None, repr=False)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import posixpath
 from collections.abc import Container, Mapping
 from fractions import Fraction
 from typing import Annotated, Any, Literal, NamedTuple
@@ -70,6 +71,11 @@ class Encoder(Record):
     """It is set if the encoder is part of a diffusers pipeline, and is relative to `source`."""
 
     @property
+    def folder(self) -> str:
+        """The subfolder of `source` that holds the weights."""
+        return "" if self.pipeline_folder is None else posixpath.join(self.pipeline_folder, "text_encoder")
+
+    @property
     def identity(self) -> list[str | int]:
         """The values that an embedding depends on, beside its caption."""
         return [self.revision, self.max_tokens] if self.lowercase else [self.revision, self.max_tokens, "cased"]
@@ -86,10 +92,13 @@ class Encoders(NamedTuple):
     def of(self, stage: StageConfig) -> Encoder | None:
         return self.own.get(stage.name) if stage.has_own_text else self.main
 
+    def all(self) -> list[Encoder]:
+        return list(filter(None, [self.main, *self.own.values()]))
+
     def distinct(self) -> list[Encoder]:
         """Returns one of each that gives other embeddings, beginning with the main one."""
         by_identity: dict[str, Encoder] = {}
-        for encoder in filter(None, [self.main, *self.own.values()]):
+        for encoder in self.all():
             by_identity.setdefault(digest(encoder.identity), encoder)
         return list(by_identity.values())
 
@@ -167,6 +176,11 @@ class Start(Record):
     """The id under which this start holds its stages' locks, on a store that needs them."""
     pinned: dict[str, int] = {}
     """For each stage, the number up to which earlier `keep` settings spared checkpoints. Only `gc` deletes those."""
+    store: str | None = None
+    """Where the store was, so that folders that have moved along with it can be found."""
+    self_contained: bool = False
+    code: Hex | None = None
+    """The digest of the store's copy of the user's code."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property

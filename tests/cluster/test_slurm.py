@@ -1,120 +1,31 @@
-"""Tests `submit --via slurm` on a real Slurm of one node."""
+"""Tests `submit --via slurm` on a real Slurm."""
 
-import contextlib
-import getpass
-import os
 import shutil
-import socket
-import subprocess
-import tempfile
-from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from tests.minio import free_port
+from tests.hosts import require_root, two_hosts
 from tests.ray_cluster import held_worker
-from tests.support import base_only, cascade, changed, checksums, train, versions_of, wait_until, write_config
-
-_PATH = os.pathsep.join([os.environ["PATH"], "/usr/sbin"])
-_CONFIG = """\
-ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
-SlurmctldPort={controller_port}
-SlurmdPort={node_port}
-SlurmUser={user}
-SlurmdUser={user}
-AuthType=auth/munge
-AuthInfo=socket={folder}/munge.sock
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
-SlurmctldPidFile={folder}/controller.pid
-SlurmdPidFile={folder}/node.pid
-ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
-JobAcctGatherType=jobacct_gather/none
-MpiDefault=none
-MailProg=/bin/true
-SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
-SchedulerParameters=sched_interval=1,batch_sched_delay=0
-SlurmdParameters=config_overrides
-ReturnToService=2
-KillWait=30
-PreemptType=preempt/partition_prio
-PreemptMode=CANCEL
-GresTypes=gpu
-NodeName={host} NodeAddr=127.0.0.1 CPUs=4 RealMemory=8000 Gres=gpu:2 State=UNKNOWN
-PartitionName=main Nodes={host} Default=YES MaxTime=INFINITE State=UP PriorityTier=1
-PartitionName=requeued Nodes={host} MaxTime=INFINITE State=UP PriorityTier=1 PreemptMode=REQUEUE
-PartitionName=graceful Nodes={host} MaxTime=INFINITE State=UP PriorityTier=1 GraceTime=120
-PartitionName=urgent Nodes={host} MaxTime=INFINITE State=UP PriorityTier=2
-"""
-
-
-def missing_for_slurm():
-    """Returns why Slurm cannot be started here, or None if it can."""
-    if not all(shutil.which(program, path=_PATH) for program in ("slurmctld", "slurmd", "munged")):
-        return "needs Debian's slurm-wlm and munge"
-    return "needs root, to start Slurm" if os.geteuid() else None
-
-
-class Slurm(contextlib.ExitStack):
-    """A real one-node Slurm on loopback, with two fake GPUs and a partition that pre-empts the others."""
-
-    def __enter__(self):
-        self.folder = folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp")))
-        folder.chmod(0o755)  # munge insists
-        self.environment = {"SLURM_CONF": str(folder / "slurm.conf")}
-        settings = {"host": socket.gethostname().partition(".")[0], "user": getpass.getuser(), "folder": folder}
-        ports = {"controller_port": free_port(), "node_port": free_port()}
-        (folder / "slurm.conf").write_text(_CONFIG.format(**settings, **ports))
-        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
-        for number, device in enumerate(["/dev/null", "/dev/zero"]):
-            (folder / f"gpu{number}").symlink_to(device)
-        (folder / "key").write_bytes(os.urandom(128))
-        (folder / "key").chmod(0o600)
-
-        files = {"socket": "munge.sock", "key-file": "key", "pid-file": "munge.pid", "seed-file": "seed"}
-        self._start("munged", "-F", *(f"--{option}={folder / name}" for option, name in files.items()))
-        wait_until((folder / "munge.sock").exists, seconds=30)
-        self._start("slurmctld", "-D", "-c")
-        self._start("slurmd", "-D")
-        wait_until(lambda: "idle" in self.run("sinfo", "-h", "-o", "%t", check=False).split(), seconds=60)
-        self.callback(self.cancel_all)
-        return self
-
-    def _start(self, program, *arguments):
-        with (self.folder / f"{program}.log").open("w") as log:
-            process = subprocess.Popen(
-                [shutil.which(program, path=_PATH), *arguments],
-                env=os.environ | self.environment,
-                stdout=log,
-                stderr=log,
-            )
-        self.callback(process.wait)
-        self.callback(process.kill)
-
-    def run(self, *command, check=True):
-        done = subprocess.run(
-            list(map(str, command)), env=os.environ | self.environment, capture_output=True, text=True
-        )
-        assert not (check and done.returncode), done.stderr
-        return done.stdout.strip()
-
-    def field(self, job, name):
-        return self.run("squeue", "-h", "--states=all", "-j", job, "-O", f"{name}:200")
-
-    def cancel_all(self):
-        if jobs := self.run("squeue", "-h", "-o", "%i").split():
-            self.run("scancel", *jobs, check=False)
-        wait_until(lambda: not self.run("squeue", "-h"), seconds=120)
+from tests.slurm import Slurm
+from tests.support import (
+    COMMAND,
+    base_only,
+    cascade,
+    changed,
+    checksums,
+    difference,
+    tensors,
+    train,
+    versions_of,
+    wait_until,
+    write_config,
+)
 
 
 @pytest.fixture(scope="module")
 def running_slurm():
-    if reason := missing_for_slurm():
-        (pytest.fail if os.environ.get("CASCADE_REQUIRE_SLURM") else pytest.skip)(reason)
+    require_root("slurmctld", "slurmd", "munged")
     with Slurm() as started:
         yield started
 
@@ -130,6 +41,8 @@ class Job:
         self.slurm, self.orders, self.file = slurm, orders, write_config(folder / "cascade.yaml", self.config)
 
     def command(self, name, *arguments, **options):
+        if self.slurm.login:
+            return SimpleNamespace(stdout=self.slurm.run(COMMAND, name, self.file, *arguments))
         return cascade(name, self.file, *arguments, env=self.slurm.environment, **options)
 
     def submit(self, *arguments):
@@ -224,3 +137,42 @@ def test_a_stop_a_cancellation_and_a_failure_are_not_requeued(job, launch):
     job.submit("--set", "cluster.raw.slurm=[--begin=now+1hour]")
     job.command("stop")
     job.await_state("CANCELLED")
+
+
+# Its first call for each purpose times out, as on a busy controller.
+BUSY = """\
+#!/bin/sh
+if [ "$1" != show ] && mkdir "$0.asked" 2> /dev/null; then
+    echo "$(basename "$0"): error: Socket timed out on send/recv operation" >&2
+    exit 1
+fi
+exec {program} "$@"
+"""
+
+
+@pytest.mark.essential
+def test_a_stage_trains_across_two_nodes_meets_its_time_limit_and_finishes(config, orders, tmp_path):
+    require_root("slurmctld", "slurmd", "munged", "ip", "nsenter")
+    (busy := tmp_path / "busy").mkdir()
+    for name in ("squeue", "scontrol"):
+        (busy / name).write_text(BUSY.format(program=shutil.which(name)))
+        (busy / name).chmod(0o755)
+    with two_hosts(tmp_path) as hosts, Slurm(hosts) as slurm:
+        job = Job(slurm, changed(config, defaults__devices=2, defaults__shard_model=True), orders, tmp_path)
+        try:
+            job.submit("--set=cluster.nodes=2", f"--set=cluster.setup=export PATH={busy}:$PATH")
+            job.interrupt(5, lambda: slurm.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=5"))
+            job.await_state("PENDING")
+            slurm.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=20", "StartTime=now")
+            log = job.command("logs", "--follow").stdout
+            job.await_state("COMPLETED")
+        finally:
+            print(job.log())
+        assert slurm.field(job.id, "RestartCnt") == "1"
+    assert len(list(busy.glob("*.asked"))) == 2
+    assert "Done, with base at step 40" in log
+    versions = versions_of(job.config["store"], "base")
+    assert {version.start for version in versions} == {1, 2}
+    assert all({worker.host for worker in version.workers} == {"first", "second"} for version in versions)
+    train(changed(job.config, store=tmp_path / "alone"))
+    assert difference(tensors(job.config["store"]), tensors(tmp_path / "alone")) < 1e-6

@@ -15,7 +15,7 @@ from torch import Tensor
 from schemas.errors import RunError, UsageError
 from schemas.records.run import Encoder
 from workers.encoders import normal_prompt
-from workers.encoders.hub import loading
+from workers.encoders.hub import check_unchanged, loading
 from workers.encoders.resolve import TEXT_MODELS
 from workers.runtime.devices import DTYPES, cpu_threads, resolve_precision
 from workers.runtime.transfer import copy_to
@@ -102,6 +102,7 @@ class TextEncoder:
     def _model(self) -> Any:
         source = self._encoder.source
         with _loading(self._encoder, "text_encoder") as options:
+            check_unchanged(source, self._encoder.folder, self._encoder.revision, "text.encoder")
             model_type = transformers.AutoConfig.from_pretrained(source, **options).model_type
             model_class = getattr(transformers, TEXT_MODELS[model_type].class_name)
             model, report = model_class.from_pretrained(source, dtype=self._dtype, output_loading_info=True, **options)

@@ -18,6 +18,7 @@ from workers.io.object_store import sha256_of
 
 PIPELINE_INDEX = "model_index.json"
 _CONFIGS = ["config.json", "*/config.json", "*scheduler_config.json", f"*{PIPELINE_INDEX}", f"*{MANIFEST_FILE}"]
+_SMALL_FILES = ["*config.json", "*.index.json", "*tokens*.json", "vocab.*", "merges.txt"]
 _SAMPLED_BYTES = 2**20
 
 
@@ -80,6 +81,18 @@ def format_1_digest(folder: Path) -> str:
     return digest.hexdigest()[:32]
 
 
+def has_revision(folder: Path, revision: str) -> bool:
+    return folder.is_dir() and (format_1_digest(folder) == revision or folder_digest(folder) == revision)
+
+
+def files_to_load(source: Path, folder: str) -> list[Path]:
+    """Returns the files of the model in a subfolder of `source`, and none of the user's others."""
+    own = source / folder
+    small = (path for pattern in _SMALL_FILES for path in own.glob(pattern))
+    index = (own.parent if folder else own).glob(PIPELINE_INDEX)  # it says where a pipeline's VAE lies
+    return sorted({*_model_files(own), *small, *index})
+
+
 def _model_files(folder: Path) -> list[Path]:
     suffixes, names = (".safetensors", ".bin", ".model"), ("config.json", "tokenizer.json")
     return [path for path in sorted(folder.iterdir()) if path.suffix in suffixes or path.name in names]
@@ -94,6 +107,9 @@ def _file_digest(path: Path, size: int, changed: int) -> bytes:
 @contextlib.contextmanager
 def loading(source: str, revision: str, key: str) -> Iterator[dict[str, Any]]:
     """Yields the `revision` option of `from_pretrained`, and explains its failures."""
+    if Path(source).is_absolute() and not Path(source).exists():
+        remedy = "Put it back, or give this command a config that names its new place."
+        raise UsageError(f"{key}: the run needs {source}, which is gone. {remedy}")
     try:
         yield {"revision": None if Path(source).is_absolute() else revision}
     except (OSError, ValueError, KeyError) as error:
@@ -103,14 +119,16 @@ def loading(source: str, revision: str, key: str) -> Iterator[dict[str, Any]]:
         ) from None
 
 
+def check_unchanged(source: str, folder: str, revision: str, key: str) -> None:
+    """Refuses a local model whose weights are not those to which the run is pinned."""
+    if Path(source).is_absolute() and not has_revision(Path(source, folder), revision):
+        raise UsageError(f"{key}: the weights in {source} have changed since the run began. Put the old ones back.")
+
+
 def load_diffusers_model(model_class: Any, source: str, folder: str, revision: str, key: str) -> Any:
-    """Returns the model in fp32. It refuses other weights than those to which the run is pinned."""
+    """Returns the model in fp32."""
     with loading(source, revision, key) as options:
-        if Path(source).is_absolute() and not Path(source).exists():
-            remedy = "Put it back, or give this command a config that names its new place."
-            raise UsageError(f"{key}: the run needs {source}, which is gone. {remedy}")
-        if Path(source).is_absolute() and folder_digest(Path(source, folder)) != revision:
-            raise UsageError(f"{key}: the weights in {source} have changed since the run began. Put the old ones back.")
+        check_unchanged(source, folder, revision, key)
         model, report = model_class.from_pretrained(source, subfolder=folder, output_loading_info=True, **options)
     if report["missing_keys"]:
         raise UsageError(f"{key}: {source} lacks some of its weights. Give a complete model.")

@@ -33,6 +33,11 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def chunks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(2**22), b"")
+
+
 def write_chunks(path: Path, contents: BlobContents) -> int:
     """Writes a local file, and returns its size."""
     with path.open("wb") as file:

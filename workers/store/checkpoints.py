@@ -33,7 +33,7 @@ from schemas.errors import RunError, StoreError
 from schemas.log import logger
 from schemas.records.run import Heartbeat, RetentionState, StepMetrics, StoredFile, Version, VersionId, WorkerInfo
 from schemas.records.scores import Evaluation
-from workers.io.object_store import BlobContents, Files
+from workers.io.object_store import BlobContents, Files, chunks_of
 from workers.store.locks import Locked, holds_lock
 
 T = TypeVar("T")
@@ -342,17 +342,12 @@ class StageStore:
 _MAX_ROLLBACK_ATTEMPTS = 5
 
 
-def _chunks_of(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        yield from iter(lambda: file.read(2**22), b"")
-
-
 def roll_back(stage: StageStore, target: Version, spared: Sequence[VersionId] = ()) -> Version:
     """Commits a copy of `target` as the latest checkpoint. Training will not delete the `spared` checkpoints."""
     started = time.time()
     with contextlib.ExitStack() as opened:
         sources = {name: opened.enter_context(stage.blob(target, name)) for name in target.files}
-        blobs = {name: functools.partial(_chunks_of, source) for name, source in sources.items()}
+        blobs = {name: functools.partial(chunks_of, source) for name, source in sources.items()}
         for _ in range(_MAX_ROLLBACK_ATTEMPTS):
             changes = {
                 "kind": "rollback",

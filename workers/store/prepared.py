@@ -59,6 +59,10 @@ class PreparedStore:
             return self._files.read(PREPARED_MARKER) is not None
         return False
 
+    def holds(self, dataset_id: str) -> bool:
+        """Returns False if there is no sign that these data were ever here, as on another user's machine."""
+        return self.is_marked() or self.dataset(dataset_id) is not None
+
     def add_shard(self, data: bytes, rows: int) -> Shard:
         shard = Shard(sha256=hashlib.sha256(data).hexdigest(), rows=rows, size=len(data))
         self._files.write(_shard_path(shard), data)

@@ -18,7 +18,9 @@ from schemas.log import logger, muted
 from schemas.records.run import STORE_FORMAT, Preview, RunRecord, Start
 from workers.io.object_store import Files
 from workers.io.open import open_files
+from workers.store.bucket_settings import store_warnings
 from workers.store.checkpoints import StageStore, new_nonce
+from workers.store.copies import Copies
 from workers.store.locks import Locked, WriterLock
 from workers.store.prepared import PreparedStore
 from workers.store.report_files import ReportFiles
@@ -44,6 +46,7 @@ class RunStore:
         self.name = re.split(r"[/\\]", self.location.rstrip("/"))[-1]
         self.prepared = PreparedStore(files)
         self.reports = ReportFiles(files)
+        self.copies = Copies(files)
 
     @classmethod
     def at(
@@ -60,6 +63,9 @@ class RunStore:
 
     def can_fence(self) -> bool:
         return self._files.can_fence(RUN_FILE)
+
+    def warnings(self) -> list[str]:
+        return store_warnings(self._files, RUN_FILE)
 
     @contextlib.contextmanager
     def writing(self, stages: Iterable[str]) -> Iterator[str | None]:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from schemas.config.stage import KeepConfig
-from schemas.records.run import Version
+from schemas.records.run import Start, Version
 from workers.store.checkpoints import DamagedCheckpoint, MissingBlob, StageStore
+from workers.store.copies import DamagedCopy
 from workers.store.retention import is_milestone, recent_checkpoints
 from workers.store.run_store import RunStore
 
@@ -15,6 +16,7 @@ class Verification:
 
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # damage to files that training no longer depends on
+    unchecked: list[str] = field(default_factory=list)  # what lies outside the store, and was not found
     versions: int = 0
     files: int = 0
 
@@ -33,11 +35,24 @@ def verify_run(store: RunStore) -> Verification:
         else:
             findings = result.problems if number == max(numbers) else result.notes
             findings.append(f"start {number} cannot be read")
+    _verify_copies(store, starts[-1:], result)
     configured = {stage.name for start in starts for stage in start.config.stages}
     for name in sorted({*store.stage_names(), *configured}):
         policies = [stage.keep for start in starts for stage in start.config.stages if stage.name == name]
         _verify_stage(store.stage(name), policies or [KeepConfig(last=2)], result)
     return result
+
+
+def _verify_copies(store: RunStore, starts: list[Start], result: Verification) -> None:
+    for key in store.copies.model_keys():
+        try:
+            result.files += store.copies.check_model(key)
+        except DamagedCopy as damage:
+            result.problems.append(str(damage))
+    if any(start.code and store.copies.code(start.code) is None for start in starts):
+        result.problems.append(
+            "the copy of the run's code is missing or altered. `cascade train CONFIG` makes it again."
+        )
 
 
 def _verify_stage(stage: StageStore, policies: list[KeepConfig], result: Verification) -> None:

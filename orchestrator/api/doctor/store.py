@@ -14,6 +14,7 @@ from workers.io.object_store import TEMPORARY_PREFIX, Files
 from workers.io.open import open_files
 from workers.io.retry import STORE
 from workers.store import RunStore
+from workers.store.bucket_settings import store_warnings
 from workers.store.run_store import first_contact_timeout
 
 _BLOB_BYTES = 2**24  # enough for an upload in parts
@@ -82,6 +83,8 @@ def _exercise(files: Files, folder: str) -> Check:
         return failed(f"A record that was created did not stay as it was. {_UNFIT}")
     can_fence = files.can_fence(record)
 
+    warnings = store_warnings(files, record)
+
     data = os.urandom(_BLOB_BYTES)
     began = time.perf_counter()
     files.put(blob, lambda: [data])
@@ -102,6 +105,9 @@ def _exercise(files: Files, folder: str) -> Check:
         f"and created a record in {1000 * commit_seconds:,.0f} ms."
     )
     if not can_fence:
-        locks = "It has no conditional writes, so locks admit one command for each stage. Most other stores have them."
-        return Check(name="store", status="warning", detail=f"{speed} {locks}")
+        warnings.append(
+            "It has no conditional writes, so locks admit one command for each stage. Most other stores have them."
+        )
+    if warnings:
+        return Check(name="store", status="warning", detail=" ".join([speed, *warnings]))
     return Check(name="store", status="ok", detail=f"{speed} Listing, deleting and conditional writes work.")

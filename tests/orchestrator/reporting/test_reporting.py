@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,15 +12,15 @@ import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from orchestrator import load
+from orchestrator.reporting import metric_files, wandb_logger
 from orchestrator.reporting import reporter as reporter
-from orchestrator.reporting import trackers
-from tests.support import base_only, changed, files_of, stored_scores, train, write_config
+from tests.support import base_only, cascade, changed, files_of, stored_scores, train, wait_until, write_config
 from workers.store import RunStore
 
 
 @pytest.fixture
 def short(config, monkeypatch):
-    monkeypatch.setattr(trackers, "_CHUNK_STEPS", 4)
+    monkeypatch.setattr(metric_files, "_CHUNK_STEPS", 4)
     return base_only(
         config,
         text=None,
@@ -128,3 +129,22 @@ def test_wandb_gets_each_step_and_score_once_over_two_starts(short, tmp_path, mo
         (row["step"], row["loss"]) for row in lines(short["store"], "steps")
     ]
     assert sorted(row["scored_step"] for row in rows if "validation_loss/train" in row) == [2, 4, 6]
+
+
+def test_a_silent_wandb_costs_one_warning_and_does_not_keep_the_command_from_ending(short, tmp_path):
+    file = write_config(tmp_path / "cascade.yaml", changed(short, defaults__steps=4, wandb={"project": "birds"}))
+    folders = dict.fromkeys(("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"), str(tmp_path))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        server = {"WANDB_BASE_URL": f"http://127.0.0.1:{silent.getsockname()[1]}", "WANDB_API_KEY": "a" * 40}
+        done = cascade("train", file, env=folders | server | {"WANDB_MODE": "online"})
+    assert done.stderr.count("Could not update Weights & Biases") == 1
+
+
+def test_the_metrics_files_do_not_wait_for_wandb(short, monkeypatch, capsys):
+    def connect(*_):
+        wait_until(lambda: len(lines(short["store"], "steps")) == 6, seconds=120)
+        raise ConnectionError("it has waited for the last step")
+
+    monkeypatch.setattr(wandb_logger, "WandbRun", connect)
+    train(changed(short, defaults__steps=6, wandb={"project": "birds"}))
+    assert "it has waited for the last step" in capsys.readouterr().err

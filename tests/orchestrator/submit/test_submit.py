@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -18,10 +19,10 @@ from typer.testing import CliRunner
 
 import orchestrator
 from orchestrator.cli.commands import app
-from orchestrator.submit import slurm_job
-from orchestrator.submit.targets import job_name
+from orchestrator.submit import slurm, slurm_job
+from orchestrator.submit.targets import Target, job_name
 from schemas.config.loading import load_config
-from schemas.errors import UsageError
+from schemas.errors import RunError, UsageError
 from tests.support import REPOSITORY, changed, tiny_config, write_config
 
 pytestmark = pytest.mark.ray
@@ -45,7 +46,7 @@ CLUSTER = {
         "slurm": ["--qos=high"],
         "pod": {"imagePullSecrets": [{"name": "registry"}]},
         "head_pod": {"containers": [{"name": "ray", "resources": {"limits": {"memory": "64Gi"}}}]},
-        "worker_pod": {"nodeSelector": {"gpu": "h100"}},
+        "worker_pod": {"nodeSelector": {"gpu": "h100"}, "tolerations": [{"key": "gpu", "operator": "Exists"}]},
         "ray": {"pip": ["s3fs"]},
     },
 }
@@ -94,7 +95,10 @@ def test_the_rayjob_carries_the_config_and_is_retried(dry_run):
     (container,) = workers["template"]["spec"]["containers"]
     sent = load_config(json.loads(head["metadata"]["annotations"]["cascade-config"]))
     assert (sent.cascade(), sent.store) == (load_config(CONFIG, {"seed": 7}).cascade(), CONFIG["store"])
-    assert manifest["spec"]["entrypoint"] == "cascade train /etc/cascade/cascade.json --stage=sr"
+    assert (
+        manifest["spec"]["entrypoint"]
+        == "python -m orchestrator.submit.kuberay_pod train /etc/cascade/cascade.json --stage=sr"
+    )
     assert manifest["spec"]["backoffLimit"] > 0
     assert (manifest["metadata"]["namespace"], workers["replicas"]) == ("ml", 4)
     assert container["resources"]["limits"] == {"cpu": "32", "memory": "512Gi", "nvidia.com/gpu": "8"}
@@ -102,6 +106,10 @@ def test_the_rayjob_carries_the_config_and_is_retried(dry_run):
     assert {"name": "NOTE", "value": AWKWARD.replace("$", "$$")} in container["env"]
     assert workers["template"]["spec"]["nodeSelector"] == {"gpu": "h100"}
     pods = [template["spec"] for template in (head, workers["template"], manifest["spec"]["submitterPodTemplate"])]
+    assert all(0 < each["tolerationSeconds"] < 300 for pod in pods for each in pod["tolerations"][-2:])
+    assert pods[1]["tolerations"][0] == {"key": "gpu", "operator": "Exists"}
+    hidden_gpus = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
+    assert [hidden_gpus in pod["containers"][0]["env"] for pod in pods] == [True, False, True]
     assert [pod["imagePullSecrets"] for pod in pods] == [[{"name": "registry"}]] * 3
     assert [(c["image"], c["resources"]["limits"]) for c in pods[0]["containers"]] == [
         ("me/cascade:1", {"memory": "64Gi"})
@@ -191,6 +199,56 @@ def test_a_slurm_job_whose_whole_time_saves_nothing_is_not_requeued(
     assert (end.value.code, ("scontrol", "requeue", "7") in calls) == (status, status == 75)
 
 
+@pytest.mark.parametrize(
+    ("received", "outage", "requeues"),
+    [(signal.SIGUSR1, ["squeue"] * 99, 1), (signal.SIGUSR1, ["scontrol"] * 2, 1), (signal.SIGTERM, ["squeue"] * 2, 0)],
+    ids=["squeue is down", "scontrol times out", "a cancelled job"],
+)
+def test_a_busy_slurm_controller_does_not_change_whether_a_job_is_requeued(monkeypatch, received, outage, requeues):
+    outage, done = list(outage), []
+
+    def slurm(program, *arguments):
+        if program in outage:
+            outage.remove(program)
+            raise RunError(f"{program} failed: Socket timed out on send/recv operation")
+        done.append(program)
+        return f"{'RUNNING' if received == signal.SIGUSR1 else 'COMPLETING'} None 1 N/A 1 2"
+
+    monkeypatch.setattr(os, "environ", os.environ | {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "1"})
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    monkeypatch.setattr(slurm_job, "work_saved", lambda _: None)
+    monkeypatch.setattr(slurm_job, "_train", lambda job, _: job.signals.add(received) or 75)
+    monkeypatch.setattr(slurm_job, "output_of", slurm)
+    with pytest.raises(SystemExit) as end:
+        slurm_job.main()
+    assert (end.value.code, done.count("scontrol")) == (75, requeues)
+
+
+def test_following_a_slurm_job_asks_squeue_once_a_minute_and_sees_its_end_soon(tmp_path, monkeypatch):
+    now, asked = [0], []
+    target = Target(via="slurm", name="job", folder=tmp_path, time_to_save=300)
+    (log := tmp_path / "job.log").write_text("training\n")
+
+    def sleep(seconds):
+        now[0] += seconds
+        if now[0] == 3600:
+            log.write_text(f"training\n{slurm.JOB_ENDS} 0.\n")
+
+    def squeue(*_):
+        asked.append(now[0])
+        if len(asked) == 3:
+            raise RunError("squeue failed: Socket timed out on send/recv operation")
+        return "7 RUNNING" if now[0] <= 3600 else ""
+
+    monkeypatch.setattr(time, "sleep", sleep)
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(slurm, "output_of", squeue)
+    assert "".join(slurm.Slurm(target).logs(follow=True)) == log.read_text()
+    assert len(asked) < 70
+    assert 3600 < now[0] < 3610
+
+
 def test_a_jobs_name_suits_kubernetes_and_tells_runs_apart():
     assert job_name("s3://a/My Birds/", None)[:-8] == "cascade-my-birds-"
     assert job_name("s3://a/birds", None) != job_name("s3://b/birds", None)
@@ -208,3 +266,12 @@ def test_the_launchers_example_fits_rays_schema():
     schema = Path(importlib.util.find_spec("ray").origin).with_name("autoscaler") / "ray-schema.json"
     example = yaml.safe_load((REPOSITORY / "deploy/ray-cluster.yaml").read_text())
     assert list(jsonschema.Draft7Validator(json.loads(schema.read_text())).iter_errors(example)) == []
+    # Without one, Ray takes an image of Ubuntu 18.04.
+    assert all(node["node_config"].get("ImageId") for node in example["available_node_types"].values())
+
+
+def test_the_image_is_built_on_the_ray_that_it_installs():
+    (base,) = re.findall(
+        r"^FROM rayproject/ray:([\d.]+)-", (REPOSITORY / "deploy/Dockerfile").read_text(), re.MULTILINE
+    )
+    assert f"ray=={base}" in (REPOSITORY / "constraints.txt").read_text().split()

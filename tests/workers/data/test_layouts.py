@@ -81,8 +81,8 @@ def test_archives_and_patterns_on_s3(minio):
 def test_on_a_hub_and_a_web_server(tmp_path, name):
     layout, files = LAYOUTS[name]
     root = folder_of(tmp_path, files | {"README.md": "# Birds", ".gitattributes": ""})
-    with serving_hub(root, "me/birds") as endpoint:
-        options = {"endpoint": endpoint, "token": False}
+    with serving_hub(root, "me/birds") as hub:
+        options = {"endpoint": hub.endpoint, "token": False}
         assert_whole(read("hf://datasets/me/birds", storage_options=options), layout)
         assert_whole(read("hf://datasets/me/birds/**", storage_options=options), layout)
         with pytest.raises(UsageError, match="does not exist"):

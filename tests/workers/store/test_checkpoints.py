@@ -7,15 +7,15 @@ import pytest
 
 from schemas.errors import StoreError, UsageError
 from tests.support import draft_after
-from tests.workers.store.support import contents, publish, publish_many
+from tests.workers.store.support import BUCKETS, contents, new_stage, publish, publish_many
 from workers.io.local import LocalFiles
 from workers.io.object_store import Files
 from workers.store import CommitConflict, DamagedCheckpoint, RunStore
 
 
-@pytest.fixture(params=["folder", "memory"])
+@pytest.fixture(params=["folder", "memory", *BUCKETS])
 def stage(request, tmp_path):
-    return RunStore.at(str(tmp_path) if request.param == "folder" else f"memory:/{tmp_path}").stage("base")
+    return new_stage(request, tmp_path)
 
 
 def test_the_latest_checkpoint_and_its_ancestors_read_back(stage):

@@ -1,0 +1,63 @@
+"""Gives `train` its config, which for a run's store is the one that the run last recorded."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from orchestrator.startup.relocation import relocated_start
+from orchestrator.startup.user_code import stored_code
+from schemas.config.loading import ConfigSource, load_config, locate
+from schemas.config.run import Config
+from schemas.errors import UsageError
+from workers.store import RunStore
+
+
+def names_a_store(source: ConfigSource) -> bool:
+    return isinstance(source, str | os.PathLike) and ("://" in os.fspath(source) or Path(source).is_dir())
+
+
+def config_to_train(source: ConfigSource, overrides: Mapping[str, Any] | None, *, trust_code: bool) -> Config:
+    if not (isinstance(source, str | os.PathLike) and names_a_store(source)):
+        return load_config(source, overrides)
+    overrides = dict(overrides or {})
+    if "store" in overrides:
+        raise UsageError("--set store: the store is the one that you have named. Leave this out, or give a config.")
+    url = locate(os.fspath(source), Path.cwd())
+    store = RunStore.at(url, _storage_options(overrides))
+    if not store.exists():
+        raise UsageError(f"There is no run at {store.location}. Give a config file, which `cascade init DATA` writes.")
+    start = relocated_start(store, None)
+    raw = start.config.model_dump(mode="json") | {"store": url, "self_contained": start.self_contained}
+    config = load_config(raw, _for_each_stage(overrides, [stage.name for stage in start.config.stages]))
+    if plugins := {key: plugin for stage in config.stages for key, plugin in stage.plugins().items()}:
+        if not trust_code:
+            key, plugin = next(iter(plugins.items()))
+            raise UsageError(
+                f"{key}: the run names the code {plugin.target}, which only runs if you trust it. "
+                "Give the run's config file, or add --trust-code (`trust_code=True`) if you trust its author."
+            )
+        config.shipped_code = stored_code(store, start, plugins).packed()
+    return config
+
+
+def _storage_options(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A run records no credentials, so the options that open it can only come from `--set`."""
+    options = dict(overrides.get("storage_options") or {})
+    for key, value in overrides.items():
+        if key.startswith("storage_options."):
+            section = options
+            *parents, leaf = key.split(".")[1:]
+            for parent in parents:
+                section = section.setdefault(parent, {})
+            section[leaf] = value
+    return options
+
+
+def _for_each_stage(overrides: Mapping[str, Any], stages: list[str]) -> dict[str, Any]:
+    """A record has every key in every stage, where it would overrule `defaults`."""
+    if "defaults" in overrides:
+        raise UsageError("--set defaults: name one of its keys, such as defaults.steps=2000.")
+    shared = {key.removeprefix("defaults."): value for key, value in overrides.items() if key.startswith("defaults.")}
+    spread = {f"stages.{stage}.{key}": value for key, value in shared.items() for stage in stages}
+    return spread | {key: value for key, value in overrides.items() if not key.startswith("defaults.")}
