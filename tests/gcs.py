@@ -107,7 +107,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.query["uploadType"] == "resumable":
             self.gcs.uploads[upload_id := uuid.uuid4().hex] = (self.query["name"], bytearray())
             return 200, b"", {"Location": f"http://{self.headers['Host']}{self.path}&upload_id={upload_id}"}
-        _, about, data = self.body.removesuffix(b"\n--==0==--").split(b"\n\n", 2)
+        end = f"\n--{self.headers.get_boundary()}--".encode()
+        _, about, data = self.body.removesuffix(end).split(b"\n\n", 2)
         return self.store(json.loads(about.partition(b"\n")[0])["name"], data)
 
     def store(self, name, data):

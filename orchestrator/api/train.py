@@ -142,7 +142,7 @@ def _add_missing_copies(preflight: Preflight) -> None:
     """Lets a finished run get the copies that it lacks, before it is sent somewhere."""
     previous = preflight.store.current_start()
     start = with_copies(preflight.store, previous, preflight.config, preflight.code)
-    if start.code and not previous.code:
+    if start.code_copy and not previous.code_copy:
         preflight.store.add_start(start.model_copy(update={"changes": [], "time": time.time()}))
 
 

@@ -78,7 +78,7 @@ def with_copies(store: RunStore, draft: Start, config: Config, code: Code) -> St
     if leaky := next((m.path for m in code.modules.values() if any(secret in m.text for secret in secrets)), None):
         logger.warning(f"{leaky} holds one of the run's credentials, so the store gets no copy of your code.")
         return draft
-    return draft.model_copy(update={"code": store.copies.add_code(code)}) if code.modules else draft
+    return draft.model_copy(update={"code_copy": store.copies.add_code(code)}) if code.modules else draft
 
 
 def _copy_model(store: RunStore, model: _LocalModel) -> None:

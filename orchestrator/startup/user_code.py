@@ -129,7 +129,7 @@ def trusted_code(store: RunStore, start: Start, config: Config | None, *, trust_
 
 def stored_code(store: RunStore, start: Start, plugins: Mapping[str, Plugin]) -> Code:
     """Gathers the code of a stored run. Where a recorded target's file is gone, the store's copy stands in for it."""
-    copy = (start.code and store.copies.code(start.code)) or Code()
+    copy = (start.code_copy and store.copies.code(start.code_copy)) or Code()
     recorded = {key: plugin.target for stage in start.config.stages for key, plugin in stage.plugins().items()}
     copied = {}
     for key, (module, name) in copy.targets.items():

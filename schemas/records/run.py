@@ -179,7 +179,7 @@ class Start(Record):
     store: str | None = None
     """Where the store was, so that folders that have moved along with it can be found."""
     self_contained: bool = False
-    code: Hex | None = None
+    code_copy: Hex | None = None
     """The digest of the store's copy of the user's code."""
 
     @computed_field  # type: ignore[prop-decorator]

@@ -49,7 +49,7 @@ def _verify_copies(store: RunStore, starts: list[Start], result: Verification) -
             result.files += store.copies.check_model(key)
         except DamagedCopy as damage:
             result.problems.append(str(damage))
-    if any(start.code and store.copies.code(start.code) is None for start in starts):
+    if any(start.code_copy and store.copies.code(start.code_copy) is None for start in starts):
         result.problems.append(
             "the copy of the run's code is missing or altered. `cascade train CONFIG` makes it again."
         )

@@ -64,10 +64,11 @@ def test_preparing_fetches_each_byte_about_once(config, tmp_path, layout):
     assert hub.downloads <= (240 if layout == "files" else 6)
 
 
-def test_many_folders_and_tasks_take_few_api_calls(tmp_path):
-    files = {f"train/class-{number % 50}/{number}.png": png(number % 6) for number in range(1200)}
+def test_many_folders_and_tasks_take_few_api_calls(tmp_path, monkeypatch):
+    monkeypatch.setattr("workers.data.sources.entries._MAX_ENTRIES", 10)
+    files = {f"train/class-{number % 50}/{number}.png": png(number % 6) for number in range(300)}
     with serving_hub(folder_of(tmp_path / "hub", files), "me/birds") as hub:
-        assert len(read(URL, captioned=False, **options_for(hub, tmp_path)).decoded) == 1200
+        assert len(read(URL, captioned=False, **options_for(hub, tmp_path)).decoded) == 300
     assert hub.api_calls <= 12
 
 

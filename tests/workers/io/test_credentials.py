@@ -102,7 +102,7 @@ def test_absent_credentials_are_named_on_s3(minio):
 
 @pytest.mark.usefixtures("never_waits")
 def test_absent_credentials_are_named_on_gcs(gcs, capfd):
-    with pytest.raises(StoreError, match=r"no credentials were found .* gcloud auth application-default login"):
+    with pytest.raises(StoreError, match=r"no credentials were found .*gcloud auth application-default login"):
         RunStore.at(gcs.new_store(private=True), gcs.options).exists()
     assert "Traceback" not in capfd.readouterr().err
 

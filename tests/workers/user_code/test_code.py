@@ -83,9 +83,7 @@ def test_submitted_code_runs_where_its_files_are_not(project, tmp_path):
     shutil.rmtree(project.parent)
     cascade("train", file)
     assert checksums(tmp_path / "elsewhere") == checksums(tmp_path / "run")
-    assert not any(
-        b"class Mine" in data or b"shipped_code" in data for data in files_of(tmp_path / "elsewhere").values()
-    )
+    assert load(tmp_path / "elsewhere", trust_code=True).model("base").last.in_features == 3
 
 
 def test_an_edit_is_picked_up_by_the_next_start_and_recorded(project, capsys):
