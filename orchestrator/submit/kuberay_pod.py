@@ -12,8 +12,9 @@ import psutil
 
 from schemas.errors import RunError, UsageError
 
-_DRAIN_REQUEST_SECONDS = 30
+_REQUEST_SECONDS = 30
 _POLL_SECONDS = 0.5
+_TRAIN = ["-P", "-m", "orchestrator", "train"]
 _RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 
 
@@ -24,7 +25,7 @@ def train(arguments: list[str]) -> int:
     before = work_saved(arguments)
     # Ray signals every process of the job, and this one must outlive the driver, which saves first.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    status = subprocess.run([sys.executable, "-P", "-m", "orchestrator", "train", *arguments]).returncode
+    status = subprocess.run([sys.executable, *_TRAIN, *arguments]).returncode
     # A store that cannot be read may be back by the next try.
     is_stuck = status == RunError.exit_status and before is not None and work_saved(arguments) == before
     if status == UsageError.exit_status or is_stuck:
@@ -41,27 +42,32 @@ def _stop_own_job() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     job = json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])["metadata"]["job_submission_id"]
     JobSubmissionClient().stop_job(job)
-    time.sleep(_DRAIN_REQUEST_SECONDS)
+    time.sleep(_REQUEST_SECONDS)
 
 
 def drain(seconds: int) -> None:
-    """Drains this pod's Ray node, on which the run saves, and returns as soon as the node has ended.
+    """Drains this pod's Ray node, on which the run saves, and returns as soon as the node has no more work.
 
-    Ray ends a drained node once it is idle, but `ray start --block`, and so the pod, would run on.
+    The pod would not end by itself, since `ray start --block` outlives its drained node.
     """
     deadline = time.monotonic() + seconds
     reason = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=evicted"]
     command = [*_RAY, "drain-node", *reason, f"--deadline-remaining-seconds={seconds}"]
     # When the whole cluster is deleted, the head may be gone already, and then there is no run left to save.
     with contextlib.suppress(subprocess.TimeoutExpired):
-        if _has_raylet() and subprocess.run(command, timeout=_DRAIN_REQUEST_SECONDS).returncode == 0:
-            while _has_raylet() and time.monotonic() < deadline:
+        if subprocess.run(command, timeout=_REQUEST_SECONDS).returncode == 0:
+            while _has_work() and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
 
 
-def _has_raylet() -> bool:
-    processes = (process.info for process in psutil.process_iter(["name", "status"]))
-    return any(info["name"] == "raylet" and info["status"] != psutil.STATUS_ZOMBIE for info in processes)
+def _has_work() -> bool:
+    """Ray ends a drained worker's raylet once it is idle. A head never is, as Ray Train leaves an actor there."""
+    found = (process.info for process in psutil.process_iter(["name", "cmdline", "status"]))
+    processes = [info for info in found if info["status"] != psutil.STATUS_ZOMBIE]
+    names = {info["name"] for info in processes}
+    if "gcs_server" in names:
+        return any((info["cmdline"] or [])[1:5] == _TRAIN for info in processes)
+    return "raylet" in names
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ def test_pods_save_when_evicted_end_once_idle_and_notice_a_lost_head(config, ord
             hook = worker.start(*job.hook)
             wait_until(lambda: "drain" in Path(worker.log.name).read_text().partition("Stage 'base'")[2], hook)
             hold.unlink()
-            assert hook.wait(300) == 0  # it has an hour
+            assert hook.wait(120) == 0  # it has an hour
             assert 4 <= versions_of(config["store"], "base")[0].step < 20
             assert node.poll() is None, "`ray start` has ended by itself, so the hook could simply sleep"
 
@@ -104,8 +104,18 @@ def test_pods_save_when_evicted_end_once_idle_and_notice_a_lost_head(config, ord
             assert worker.start(*job.probe["exec"]["command"]).wait(60) != 0
             hosts[0].ip("link", "set", "cable", "up")
 
-            assert head.start("ray", "job", "stop", "run").wait(300) == 0
-            assert head.start(*job.hook).wait(300) == 0
+            # The pod is replaced, and then the head is evicted.
+            hold = orders.hold("base", 12)
+            worker.start_ray(f"--address={hosts[0].address}:6379", "--num-cpus=1", "--dashboard-agent-listen-port=0")
+            held_worker(hold, submitter)
+            hook = head.start(*job.hook)
+            wait_until(lambda: "draining of the driver's node" in Path(worker.log.name).read_text(), hook)
+            with pytest.raises(subprocess.TimeoutExpired):
+                hook.wait(3)
+            hold.unlink()
+            assert hook.wait(120) == 0
+            assert 12 <= versions_of(config["store"], "base")[0].step < 20
+            assert submitter.wait(120) == 1  # the job has failed, so it is retried
         finally:
             print(Path(head.log.name).read_text(), Path(worker.log.name).read_text())
 
