@@ -113,16 +113,18 @@ class MetricHistory:
             id=version.id,
             places=_places(version.workers),
             leader=version.workers[0].pid if version.workers else 0,
-            curve=[
-                (part[-1].step, _mean([s.loss for s in part]), _mean([s.grad_norm for s in part]), part[-1].lr)
-                for part in parts
-            ],
-            own={name: [_mean([s.metrics.get(name) for s in part]) for part in parts] for name in names},
+            curve=list(map(_point, parts)),
+            own={name: [rounded_mean([s.metrics.get(name) for s in part]) for part in parts] for name in names},
             due=version.due,
         )
 
 
-def _mean(values: Sequence[float | None]) -> float | None:
+def _point(steps: Sequence[StepMetrics]) -> tuple[int, float | None, float | None, float]:
+    loss = rounded_mean([step.loss for step in steps])
+    return steps[-1].step, loss, rounded_mean([step.grad_norm for step in steps]), steps[-1].lr
+
+
+def rounded_mean(values: Sequence[float | None]) -> float | None:
     finite = [value for value in values if value is not None]
     return float(f"{sum(finite) / len(finite):.5g}") if finite else None
 

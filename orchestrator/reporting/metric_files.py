@@ -4,6 +4,7 @@ The files are made from the committed checkpoints, in chunks that are written wh
 exactly once, whatever was killed or rolled back.
 """
 
+import contextlib
 import io
 import json
 import math
@@ -11,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from orchestrator.reporting.history import HistoryEntry, MetricHistory, step_metrics
+from orchestrator.reporting.history import HistoryEntry, MetricHistory, rounded_mean, step_metrics
 from schemas.config.data import VALIDATION
 from schemas.records.run import VersionId
 from schemas.records.scores import Score
@@ -27,15 +28,31 @@ class Row(NamedTuple):
 
 
 def step_rows(history: MetricHistory, entry: HistoryEntry) -> list[Row]:
-    """Returns a row for each step of the entry. Their times are spread evenly over the job."""
     steps = step_metrics(history.stage, history.stage.version(entry.id.number))
-    seconds_per_step = entry.train_seconds / max(len(steps), 1)
-    rows = []
+    values = {}
     for s in steps:
-        values = {"loss": s.loss, "grad_norm": s.grad_norm, "lr": s.lr}
-        values |= {f"train/{name}": value for name, value in s.metrics.items()}
-        rows.append(Row(s.step, entry.finished - (entry.step - s.step) * seconds_per_step, values))
-    return rows
+        values[s.step] = {"loss": s.loss, "grad_norm": s.grad_norm, "lr": s.lr}
+        values[s.step] |= {f"train/{name}": value for name, value in s.metrics.items()}
+    return _timed(entry, values)
+
+
+def _timed(entry: HistoryEntry, values: dict[int, dict[str, Any]]) -> list[Row]:
+    """Returns a row for each step. Their times are spread evenly over the job."""
+    seconds_per_step = entry.train_seconds / max(len(values), 1)
+    return [Row(step, entry.finished - (entry.step - step) * seconds_per_step, row) for step, row in values.items()]
+
+
+def _rows_written(entry: HistoryEntry, written: dict[int, dict[str, Any]]) -> list[Row] | None:
+    """Returns the entry's rows from those of an earlier start's file, unless they are missing or are another job's."""
+    values = {step: written.get(step, {}) for step in range(entry.from_step + 1, entry.step + 1)}
+    if not all(isinstance(row.get("loss", ""), float | None) for row in values.values()):
+        return None
+    before = entry.from_step
+    for step, loss, *_ in entry.curve:
+        if rounded_mean([values[each]["loss"] for each in range(before + 1, step + 1) if each in values]) != loss:
+            return None
+        before = step
+    return _timed(entry, values) if before == entry.step else None
 
 
 def score_rows(entry: HistoryEntry) -> list[Row]:
@@ -80,7 +97,9 @@ class MetricFiles:
 
     def _write(self, chunk: int, entries: list[HistoryEntry]) -> None:
         name = self._history.name
-        self._encoded = {entry.id: self._encoded.get(entry.id) or self._encode(entry) for entry in entries}
+        # After a restart, the chunk's file saves reading every checkpoint that it already covers.
+        written = {} if entries[0].id in self._encoded else self._read_steps(chunk)
+        self._encoded = {entry.id: self._encoded.get(entry.id) or self._encode(entry, written) for entry in entries}
         lines, events = (b"".join(column) for column in zip(*self._encoded.values(), strict=True))
         scores = (
             {"step": entry.step} | score.model_dump(exclude={"basis", "standing"})
@@ -92,8 +111,14 @@ class MetricFiles:
         header = _events([], header=True)
         self._files.write_events(name, chunk, header + events, header + scored)
 
-    def _encode(self, entry: HistoryEntry) -> tuple[bytes, bytes]:
-        rows = step_rows(self._history, entry)
+    def _read_steps(self, chunk: int) -> dict[int, dict[str, Any]]:
+        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):  # it is then made anew
+            rows = map(json.loads, (self._files.read_steps(self._history.name, chunk) or b"").splitlines())
+            return {row.pop("step"): row for row in rows}
+        return {}
+
+    def _encode(self, entry: HistoryEntry, written: dict[int, dict[str, Any]]) -> tuple[bytes, bytes]:
+        rows = _rows_written(entry, written) or step_rows(self._history, entry)
         return _lines({"step": row.step, **row.values} for row in rows), _events(rows)
 
 

@@ -31,6 +31,9 @@ class ReportFiles:
     def write_state(self, stage: str, name: str, data: bytes) -> None:
         self._files.write(f"views/{stage}/{name}.json", data)
 
+    def read_steps(self, stage: str, chunk: int) -> bytes | None:
+        return self._files.read(_metrics_paths(stage, chunk)[0])
+
     def write_metrics(self, stage: str, chunk: int, steps: bytes, scores: bytes) -> None:
         for path, lines in zip(_metrics_paths(stage, chunk), (steps, scores), strict=True):
             self._files.write(path, lines)

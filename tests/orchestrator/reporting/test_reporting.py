@@ -101,6 +101,18 @@ def test_a_start_records_its_command_versions_commit_and_log_without_secrets(sho
     assert not any(b"hunter22" in contents for contents in files_of(short["store"]).values())
 
 
+def test_a_resumed_run_takes_earlier_rows_from_the_metrics_file_unless_they_were_altered(short, monkeypatch):
+    monkeypatch.setattr(metric_files, "_CHUNK_STEPS", 100)
+    train(changed(short, defaults__steps=6))
+    before = lines(short["store"], "steps")
+    (file,) = Path(short["store"]).glob("metrics/base/steps-*")
+    file.write_text(file.read_text().replace(str(before[2]["loss"]), "7.5"))
+    read, step_rows = [], metric_files.step_rows
+    monkeypatch.setattr(metric_files, "step_rows", lambda *given: read.append(given[1].step) or step_rows(*given))
+    train(changed(short, defaults__steps=8))
+    assert (lines(short["store"], "steps")[:6], read) == (before, [4, 8])
+
+
 def offline_rows(folder):
     from wandb.proto.wandb_internal_pb2 import Record
 
