@@ -1,7 +1,8 @@
-"""Web servers on loopback: a plain one, and the part of the Hugging Face Hub's API that reads a dataset."""
+"""Web servers on loopback: a plain one, and the parts of the Hugging Face Hub's and W&B's APIs that are used."""
 
 import contextlib
 import functools
+import gzip
 import hashlib
 import json
 import re
@@ -88,3 +89,32 @@ def serving_hub(root, repository):
 
     with serving(Hub) as hub.endpoint:
         yield hub
+
+
+@contextlib.contextmanager
+def serving_wandb():
+    """Yields W&B's `endpoint` and the `rows` that it has received. It answers only while it `is_up`."""
+    server = SimpleNamespace(rows=[], is_up=True)
+
+    class Wandb(BaseHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            request = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
+            if is_up := server.is_up:
+                server.rows += map(
+                    json.loads, request.get("files", {}).get("wandb-history.jsonl", {}).get("content", [])
+                )
+            project = {"id": "p", "name": "birds", "entity": {"id": "e", "name": "me"}}
+            run = {"id": "r", "name": (request.get("variables") or {}).get("name"), "project": project}
+            data = {"model": None, "upsertBucket": {"bucket": run}, "createRunFiles": {"runID": "r", "files": []}}
+            reply = json.dumps({"data": data}).encode()
+            self.send_response(200 if is_up else 503)
+            self.send_header("Content-Length", len(reply))
+            self.end_headers()
+            self.wfile.write(reply)
+
+    with serving(Wandb) as server.endpoint:
+        yield server

@@ -40,26 +40,27 @@ class WandbRun:
         self._files = store.reports
         self._history = history
         name = history.name
-        self._run: Any = wandb.init(
-            project=settings.project,
-            entity=settings.entity,
-            group=settings.group or store.name,
-            name=name,
-            id=f"{store.run_id()}-{name}"[:64],
-            resume="allow",
-            reinit="create_new",
-            config=start.config.stage(name).model_dump(mode="json"),
-            allow_val_change=True,
-            settings=wandb.Settings(
-                silent=True,
-                console="off",
-                x_disable_stats=True,
-                x_disable_meta=True,
-                init_timeout=_INIT_SECONDS,
-                finish_timeout=_FINISH_SECONDS,
-                finish_timeout_raises=True,
-            ),
-        )
+        run_id = f"{store.run_id()}-{name}"[:64]
+        quiet: dict[str, Any] = {"silent": True, "console": "off", "x_disable_stats": True, "x_disable_meta": True}
+        try:
+            self._run: Any = wandb.init(
+                project=settings.project,
+                entity=settings.entity,
+                group=settings.group or store.name,
+                name=name,
+                id=run_id,
+                resume="allow",
+                reinit="create_new",
+                config=start.config.stage(name).model_dump(mode="json"),
+                allow_val_change=True,
+                settings=wandb.Settings(
+                    init_timeout=_INIT_SECONDS, finish_timeout=_FINISH_SECONDS, finish_timeout_raises=True, **quiet
+                ),
+            )
+        except wandb.errors.CommError:
+            # The id would stay "in use" in this process. `wandb.teardown` frees it too, but ends the user's own runs.
+            wandb.setup().ensure_service().inform_finish(run_id)
+            raise
         self._run.define_metric("*", step_metric=_SCORED_STEP, step_sync=False)
         for metric in ("loss", "grad_norm", "lr"):
             self._run.define_metric(metric, step_metric=_STEP)
@@ -124,6 +125,7 @@ class WandbLogger(threading.Thread):
             ending = self._ending.is_set()
             if not self._attempt(self._update):
                 ending = self._ending.is_set()  # it has only just failed, so the exit does not wait for another try
+                self._changed.set()
                 self._ending.wait(_SECONDS_BETWEEN_TRIES)
         self._attempt(self._close)
 

@@ -14,7 +14,9 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from orchestrator import load
 from orchestrator.reporting import metric_files, wandb_logger
 from orchestrator.reporting import reporter as reporter
+from schemas.config.run import WandbConfig
 from tests.support import base_only, cascade, changed, files_of, stored_scores, train, wait_until, write_config
+from tests.web import serving_wandb
 from workers.store import RunStore
 
 
@@ -150,6 +152,33 @@ def test_a_silent_wandb_costs_one_warning_and_does_not_keep_the_command_from_end
         server = {"WANDB_BASE_URL": f"http://127.0.0.1:{silent.getsockname()[1]}", "WANDB_API_KEY": "a" * 40}
         done = cascade("train", file, env=folders | server | {"WANDB_MODE": "online"})
     assert done.stderr.count("Could not update Weights & Biases") == 1
+
+
+def test_wandb_gets_every_step_once_it_is_back(short, tmp_path, monkeypatch):
+    import wandb
+
+    train(changed(short, defaults__steps=4))
+    store, warnings = RunStore.at(short["store"]), []
+    for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setattr(wandb_logger, "_INIT_SECONDS", 3)
+    with serving_wandb() as server:
+        for name, value in {"BASE_URL": server.endpoint, "API_KEY": "a" * 40, "MODE": "online"}.items():
+            monkeypatch.setenv(f"WANDB_{name}", value)
+        server.is_up = False
+        settings = WandbConfig(project="birds")
+        logger = wandb_logger.WandbLogger(settings, store, store.current_start(), ["base"], warnings.append)
+        try:
+            logger.start()
+            logger.request_update()
+            wait_until(lambda: warnings and logger._changed.is_set())  # it has failed, and waits to try again
+            server.is_up = True
+            monkeypatch.setattr(wandb_logger, "_INIT_SECONDS", 60)
+            logger.request_update(last=True)
+            logger.join(120)
+        finally:
+            wandb.teardown()
+    assert [row["step"] for row in server.rows if "loss" in row] == [1, 2, 3, 4]
 
 
 def test_the_metrics_files_do_not_wait_for_wandb(short, monkeypatch, capsys):
