@@ -111,8 +111,11 @@ class ChaosRun:
 
     def _traced(self) -> dict[str, tuple[int, int]]:
         """Each stage's last step, and the process that took it. Of several ranks, that is whichever was slower."""
+        return {stage: (step, pid) for stage, step, pid in self._steps_taken()}
+
+    def _steps_taken(self) -> list[tuple[str, int, int]]:
         lines = (line.split() for line in self._trace.read_text().split("\n")[:-1])
-        return {stage: (int(step), int(pid)) for stage, step, pid in lines}
+        return [(stage, int(step), int(pid)) for stage, step, pid in lines]
 
     def _published(self) -> dict[str, int]:
         return {name: version.step if (version := self._store.stage(name).latest()) else 0 for name in STAGES}
@@ -158,6 +161,8 @@ class ChaosRun:
         else:
             family, hit = [psutil.Process(self._traced()[stage][1])], (stage,)
             os.kill(family[0].pid, signal.SIGKILL)
+            # Its stage's other ranks are restarted with it.
+            self._dead |= {pid for name, _, pid in self._steps_taken() if name == stage}
         self._dead |= {process.pid for process in family}
         wait_until(lambda: not alive(family), seconds=60)
 

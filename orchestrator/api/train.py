@@ -89,10 +89,10 @@ def train(
             check_stages_fit(run_plan.stages, opened.pools(), opened.resources)
 
             # Create the store, lock the stages if the store needs that, and check that every node can reach it.
-            run_id = store.create()
-            if loaded.data.prepared and not data_plan.store.is_marked():
-                data_plan.store.mark()
             with signals.interrupting():
+                run_id = store.create()
+                if loaded.data.prepared and not data_plan.store.is_marked():
+                    data_plan.store.mark()
                 writer = stack.enter_context(store.writing(preflight.names))
                 opened.check_nodes(run_id, preflight.paths_for_workers(prepared=dataset is not None))
             _log_setup(preflight, opened, run_plan)

@@ -117,7 +117,9 @@ class BackgroundReporter:
             self._failing.discard(what)
         except Exception as error:
             if what not in self._failing:
-                self._display.warn(f"Could not update {what}, and training goes on: {error or repr(error)}")
+                self._display.warn(
+                    f"Could not update {what}, which training does not depend on: {error or repr(error)}"
+                )
             self._failing.add(what)
 
     def _write_log(self) -> None:

@@ -14,6 +14,7 @@ from schemas.config.pretrained import AutoencoderConfig
 from schemas.config.run import Config, merged
 from schemas.config.shapes import Shape, describe_shape, scaled
 from schemas.config.stage import StageConfig
+from schemas.config.text import ENCODER_KEYS
 from schemas.errors import UsageError
 from workers.encoders.resolve import resolve_autoencoder
 
@@ -141,5 +142,5 @@ def _with_latents(section: dict[str, Any], name: str, trained: StageConfig | Non
 def _check_text_is_used(config: Config) -> None:
     if config.text is None or not all(stage.has_own_text for stage in config.stages):
         return
-    if unused := config.text.model_fields_set & {"encoder", "revision", "dim", "max_tokens", "lowercase"}:
+    if unused := config.text.model_fields_set & ENCODER_KEYS:
         raise UsageError(f"text.{min(unused)}: has no effect, as each stage's model brings its own or none. Remove it.")

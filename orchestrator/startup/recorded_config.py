@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestrator.startup.relocation import relocated_start
+from orchestrator.startup.relocation import relocated_start, with_relocated_sources
 from orchestrator.startup.user_code import stored_code
 from schemas.config.loading import ConfigSource, load_config, locate
-from schemas.config.run import Config
+from schemas.config.run import Cascade, Config
+from schemas.config.text import ENCODER_KEYS
 from schemas.errors import UsageError
 from workers.store import RunStore
 
@@ -27,8 +28,8 @@ def config_to_train(source: ConfigSource, overrides: Mapping[str, Any] | None, *
     store = RunStore.at(url, _storage_options(overrides))
     if not store.exists():
         raise UsageError(f"There is no run at {store.location}. Give a config file, which `cascade init DATA` writes.")
-    start = relocated_start(store, None)
-    raw = start.config.model_dump(mode="json") | {"store": url, "self_contained": start.self_contained}
+    start = with_relocated_sources(store, relocated_start(store, None))
+    raw = _as_given(start.config) | {"store": url, "self_contained": start.self_contained}
     config = load_config(raw, _for_each_stage(overrides, [stage.name for stage in start.config.stages]))
     if plugins := {key: plugin for stage in config.stages for key, plugin in stage.plugins().items()}:
         if not trust_code:
@@ -39,6 +40,17 @@ def config_to_train(source: ConfigSource, overrides: Mapping[str, Any] | None, *
             )
         config.shipped_code = stored_code(store, start, plugins).packed()
     return config
+
+
+def _as_given(recorded: Cascade) -> dict[str, Any]:
+    """Leaves out what pretrained pipelines bring, which a config may not set."""
+    raw = recorded.model_dump(mode="json")
+    for stage, section in zip(recorded.stages, raw["stages"], strict=True):
+        if stage.model.pretrained_model and stage.text and stage.text.pipeline_folder is not None:
+            del section["text"]
+    if raw["text"] and all(stage.has_own_text for stage in recorded.stages):
+        raw["text"] = {key: value for key, value in raw["text"].items() if key not in ENCODER_KEYS}
+    return raw
 
 
 def _storage_options(overrides: Mapping[str, Any]) -> dict[str, Any]:

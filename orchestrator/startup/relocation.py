@@ -91,9 +91,13 @@ def _copy_model(store: RunStore, model: _LocalModel) -> None:
 
 
 def relocated_start(store: RunStore, config: Config | None) -> Start:
-    """Returns the latest start, with the places at which this machine has its local models and shared data."""
+    """Returns the latest start, with the places at which this machine has its local models, code and shared data."""
     start = store.current_start()
     moved = {model.source: _find_model(store, start, config, model) for model in _local_models(start)}
+    for plugin in (plugin for stage in start.config.stages for plugin in stage.plugins().values()):
+        file, _, name = plugin.target.rpartition(":")
+        if file.endswith(".py") and not _exists(file) and (place := _beside_the_store(store, start, file)):
+            moved[plugin.target] = f"{place}:{name}"
     return with_relocated_data(store, _with_paths(start, moved), config)
 
 
@@ -103,6 +107,16 @@ def with_relocated_data(store: RunStore, start: Start, config: Config | None) ->
         return start
     place = (config and config.data.prepared) or _beside_the_store(store, start, prepared)
     return _with_paths(start, {prepared: place or prepared})
+
+
+def with_relocated_sources(store: RunStore, start: Start) -> Start:
+    """Follows the images too, if they have moved along with the store. Only training reads them."""
+    sections = filter(None, [start.config.data, *(stage.data for stage in start.config.stages)])
+    sources = [source for section in sections for source in (section, *section.inner_sources())]
+    paths = (path for source in sources for path in (source.path, source.images) if path and Path(path).is_absolute())
+    return _with_paths(
+        start, {path: _beside_the_store(store, start, path) or path for path in paths if not _exists(path)}
+    )
 
 
 def _with_paths(start: Start, moved: dict[str, str]) -> Start:
@@ -128,8 +142,14 @@ def _find_model(store: RunStore, start: Start, config: Config | None, model: _Lo
 
 
 def _beside_the_store(store: RunStore, start: Start, path: str) -> str | None:
-    """Returns the folder that `path` has become, if it was moved together with the store."""
+    """Returns what `path` has become, if it was moved together with the store."""
     if start.store is None or "://" in start.store + store.location:
         return None
     place = os.path.normpath(Path(store.location, os.path.relpath(path, start.store)))
-    return place if Path(place).is_dir() else None
+    return place if _exists(place) else None
+
+
+def _exists(path: str) -> bool:
+    """For a glob, it tells whether the folder above its first wildcard exists."""
+    fixed = re.split(r"[*?[{]", path)[0]
+    return Path(path).exists() or (fixed != path and Path(fixed.rpartition("/")[0]).is_dir())

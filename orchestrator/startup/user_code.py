@@ -13,8 +13,9 @@ from schemas.config.fields import given_keys
 from schemas.config.messages import explain
 from schemas.config.run import Config
 from schemas.config.stage import StageConfig
-from schemas.errors import UsageError
+from schemas.errors import UsageError, some
 from schemas.jobs import StageSpec
+from schemas.log import logger
 from schemas.records.run import Start
 from workers.store import RunStore
 from workers.user_code import code_of, gather
@@ -136,10 +137,13 @@ def stored_code(store: RunStore, start: Start, plugins: Mapping[str, Plugin]) ->
         plugin = plugins.get(key)
         if not plugin or isinstance(plugin.target, LiveTarget) or plugin.target != recorded.get(key):
             continue
-        if module in copy.modules and not Path(copy.modules[module].path).is_file():
+        file = plugin.target.rpartition(":")[0]
+        if module in copy.modules and not Path(file if file.endswith(".py") else copy.modules[module].path).is_file():
             copied[key] = (module, name)
     code = gather({key: plugin for key, plugin in plugins.items() if key not in copied})
     if copied:
+        gone = some(sorted({copy.modules[module].path for module, _ in copied.values()}))
+        logger.info(f"Using the store's copy of {gone}.")
         code.targets |= copied
         code.modules = copy.modules | code.modules
     return code

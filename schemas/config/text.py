@@ -6,6 +6,9 @@ from pydantic import model_validator
 
 from schemas.config.fields import Count, KeyProblem, RecordedPath, Section, Share, Size
 
+# These keys of `text` describe the run's encoder. The others apply to the stages' own encoders too.
+ENCODER_KEYS = {"encoder", "revision", "dim", "max_tokens", "lowercase"}
+
 
 class StageText(Section):
     """A stage's own text encoder."""

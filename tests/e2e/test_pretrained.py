@@ -35,6 +35,7 @@ from tests.support import (
 from workers.data.batches import Batch
 from workers.sampling.sample import as_input
 from workers.stages.build import BuiltStage
+from workers.store import RunStore
 
 STEPS = 4
 PROMPT = "a red dot"
@@ -244,6 +245,14 @@ def test_init_writes_a_cascade_that_trains_on_photos_without_captions(pipeline, 
     assert {stage["optimizer"]["lr"] for stage in written["stages"]} == {1e-4}
     run = train(tmp_path / "tune.yaml", overrides={"defaults.steps": 1, "preview": None, "evaluation": None})
     assert run.sample(PROMPT, steps=2)[0].size == (32, 32)
+
+
+@pytest.mark.parametrize("family", ["ddpm", "sd1", "if2", "x4"])
+def test_a_fine_tuning_resumes_by_its_store(tuning, tmp_path, family):
+    config = tuning(family, lora=2, steps=1)
+    train(config)
+    train(config["store"], overrides={"defaults.steps": 2})
+    assert RunStore.at(config["store"]).current_start().changes == [f"stages.{family}.steps 1 -> 2"]
 
 
 def test_a_moved_pipeline_is_found_through_the_config(tuning, pipeline, tmp_path):

@@ -41,7 +41,8 @@ def quiet_transformers() -> Iterator[None]:
 def _loading(encoder: Encoder, component: str) -> Iterator[dict[str, Any]]:
     """Yields the options for `from_pretrained`. `component` is the folder to read if the source is a pipeline."""
     folder = "" if encoder.pipeline_folder is None else posixpath.join(encoder.pipeline_folder, component)
-    with loading(encoder.source, encoder.revision, "text.encoder") as options, quiet_transformers():
+    key = "text.encoder" if encoder.pipeline_folder is None else "model.pretrained"
+    with loading(encoder.source, encoder.revision, key) as options, quiet_transformers():
         yield options | {"subfolder": folder, "trust_remote_code": False}
 
 

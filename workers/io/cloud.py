@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -149,12 +149,30 @@ class GcsFiles(_CloudFiles):
         upload_parts(source, send, _GCS_PART_BYTES, self._retry, concurrency=1)
 
 
+@contextlib.contextmanager
+def _missing_container_as_not_found() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if http_status(error) == HTTPStatus.NOT_FOUND:
+            raise FileNotFoundError(str(error)) from None
+        raise
+
+
 class AzureFiles(_CloudFiles):
     def _retention_setting(self, existing: str) -> str | None:
         if self._await(self._blob(existing).get_blob_properties).version_id:
             return "versioning"
         policy = self._await(self._fs.service_client.get_service_properties)["delete_retention_policy"]
         return f"soft delete for {policy.days} days" if policy.enabled else None
+
+    def _create(self, path: str, data: bytes) -> None:
+        with _missing_container_as_not_found():
+            super()._create(path, data)
+
+    def _write(self, path: str, data: bytes) -> None:
+        with _missing_container_as_not_found():
+            super()._write(path, data)
 
     def _blob(self, path: str) -> Any:
         container, name, _ = self._fs.split_path(self._full(path))

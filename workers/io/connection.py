@@ -49,8 +49,10 @@ class Connection:
                 f"Check the URL and `{subject.options}`."
             ) from None
         self.is_local = self.has_protocol("file")
-        location = self.root if self.is_local else self.fs.unstrip_protocol(self.root)
-        self.retry = Retrier(location, timeout, secrets, subject, None if self.is_local else self._reconnect)
+        self.location: str = self.root if self.is_local else self.fs.unstrip_protocol(self.root)
+        if self.has_protocol("abfs") and "?" not in url:  # adlfs would write another protocol, and drop the account
+            self.location = url
+        self.retry = Retrier(self.location, timeout, secrets, subject, None if self.is_local else self._reconnect)
 
     def has_protocol(self, protocol: str) -> bool:
         known = self.fs.protocol

@@ -21,7 +21,7 @@ _EXPIRED = re.compile(
     r"|credentials are still expired|Invalid Credentials|refreshing credentials|RefreshError|InvalidAuthenticationInfo"
     r"|Signed expiry time|\(400\) when calling the HeadObject"  # the reply to a HEAD has no body that could say why
 )
-_DENIED = re.compile(r"OSError: Forbidden|Authentication|Authorization")
+_DENIED = re.compile(r"OSError: Forbidden|Authentication|Authorization|AzureSigningError")
 _PERMANENT_ERRNOS = {errno.EROFS, errno.EFBIG, errno.EINVAL, errno.EISDIR, errno.ENAMETOOLONG}
 
 

@@ -18,7 +18,7 @@ from pydantic import BaseModel, ValidationError
 
 from schemas.urls import without_url_secrets
 from workers.io.connection import Connection
-from workers.io.faults import http_status
+from workers.io.faults import fault_of, http_status
 from workers.io.transfers import download_parts
 
 R = TypeVar("R", bound=BaseModel)
@@ -71,7 +71,7 @@ class Files:
 
     def location(self, path: str = "") -> str:
         """Returns the path or URL as a user would type it, without any credentials."""
-        return without_url_secrets(str(self._fs.unstrip_protocol(self._full(path))))
+        return without_url_secrets(f"{self._connection.location.rstrip('/')}/{path}".removesuffix("/"))
 
     def can_fence(self, existing: str) -> bool:
         """Returns whether `create` is atomic, so that exactly one of several concurrent writers succeeds.
@@ -83,6 +83,13 @@ class Files:
     def keeps_deleted_files(self, existing: str) -> str | None:
         """Names the setting, if it can be seen, by which deleted files such as `existing` go on taking space."""
         return None
+
+    def forbids_deleting(self) -> bool:
+        try:
+            self._delete(f"{TEMPORARY_PREFIX}absent")
+        except Exception as error:
+            return fault_of(error) == "denied"
+        return False
 
     def read(self, path: str) -> bytes | None:
         try:

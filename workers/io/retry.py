@@ -1,5 +1,6 @@
 """Retries a file system's transient errors, and explains its permanent ones."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -15,6 +16,7 @@ T = TypeVar("T")
 
 _WARNING_INTERVAL_SECONDS = 60
 _THROTTLED_SECONDS = 660  # the Hub counts requests in windows of five minutes
+_OUTAGE_GAP_SECONDS = 60  # after so long without a try, a failure counts as a new outage
 _BACKOFF = tenacity.wait_exponential(multiplier=0.1, max=15)
 _ABOUT_CREDENTIALS = ("anonymous", "expired", "denied")
 
@@ -32,7 +34,7 @@ _HUB_LOGIN = "run `hf auth login` or set HF_TOKEN"
 _LOGINS = {
     "s3": "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE",
     "gs": "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS",
-    "abfs": "Run `az login`, or set AZURE_STORAGE_CONNECTION_STRING",
+    **dict.fromkeys(["az", "abfs", "abfss"], "Run `az login`, or set AZURE_STORAGE_CONNECTION_STRING"),
 }
 
 
@@ -43,11 +45,11 @@ class Subject(NamedTuple):
     noun: str
     options: str
     reassurance: str = ""
-    s3_actions: str = "s3:ListBucket, s3:GetObject, s3:PutObject, s3:DeleteObject and s3:AbortMultipartUpload"
+    is_written: bool = True
 
 
 STORE = Subject("store", "The store", "storage_options", " Earlier checkpoints are intact.")
-DATA_SOURCE = Subject("data.path", "The data source", "data.storage_options", "", "s3:ListBucket and s3:GetObject")
+DATA_SOURCE = Subject("data.path", "The data source", "data.storage_options", is_written=False)
 PREPARED_PLACE = Subject("data.prepared", "The place for prepared data", "data.storage_options")
 
 
@@ -56,6 +58,15 @@ class Progress:
 
     def __init__(self) -> None:
         self.time = -float("inf")
+
+
+class _Outage(NamedTuple):
+    began: float
+    last_seen: float
+
+
+# All threads count from when a location last answered, so the clean-up after an outage does not wait all over again.
+_outages: dict[str, _Outage] = {}
 
 
 class Retrier:
@@ -78,37 +89,49 @@ class Retrier:
         self._secrets = secrets
         self._reconnect = reconnect
         self._warned = -float("inf")
-        self._gave_up = False
         self._has_answered = False
 
     def __call__(self, operation: Callable[[], T], progress: Progress | None = None) -> T:
-        # Once an outage has outlasted the timeout, the clean-up after it does not wait all over again.
-        may_retry = self._timeout and not self._gave_up
-        self._gave_up = False
         progress = progress or Progress()
+        attempt = functools.partial(self._attempt, operation, progress)
         try:
             # tenacity is kept off the usual path: its reference cycles hold on to the callers' tensors.
             try:
-                result = operation()
+                return attempt()
             except Exception as error:
                 may_be_rotated = self._reconnect and fault_of(error) in _ABOUT_CREDENTIALS
-                if not (may_retry and (may_be_rotated or self._patience(error))):
+                if not (
+                    self._timeout and (may_be_rotated or not self._is_out_of_time(error, time.monotonic(), progress))
+                ):
                     raise
                 self._before_retry(error, first=True)
-            else:
-                return self._succeeded(result, progress)
-            return self._succeeded(self._retrying(progress)(operation), progress)
+            return self._retrying(progress)(attempt)
         except Exception as error:
             if (fault := fault_of(error)) is None:
                 raise
-            self._gave_up = bool(self._patience(error))
             # The cause's own text may hold a secret.
             raise StoreError(self._explain(error, fault)) from None
 
-    def _succeeded(self, result: T, progress: Progress) -> T:
+    def _attempt(self, operation: Callable[[], T], progress: Progress) -> T:
+        try:
+            result = operation()
+        except Exception as error:
+            now, outage = time.monotonic(), _outages.get(self._location)
+            if self._patience(error):
+                is_the_same = outage and now - outage.last_seen < _OUTAGE_GAP_SECONDS
+                _outages[self._location] = _Outage(outage.began if outage and is_the_same else now, now)
+            elif isinstance(error, FileNotFoundError):  # that is an answer too
+                _outages.pop(self._location, None)
+            raise
+        _outages.pop(self._location, None)
         self._has_answered = True
         progress.time = time.monotonic()
         return result
+
+    def _is_out_of_time(self, error: BaseException, first_failure: float, progress: Progress) -> bool:
+        outage = _outages.get(self._location)
+        began = min(first_failure, outage.began) if outage else first_failure
+        return time.monotonic() - max(began, progress.time) >= self._patience(error)
 
     def _patience(self, error: BaseException) -> float:
         """Returns how long this error is retried. Credentials that have worked before may be about to be renewed."""
@@ -124,9 +147,6 @@ class Retrier:
             assert found is not None
             return found
 
-        def is_out_of_time(state: tenacity.RetryCallState) -> bool:
-            return time.monotonic() - max(state.start_time, progress.time) >= self._patience(error(state))
-
         def pause(state: tenacity.RetryCallState) -> float:
             asked = requested_pause(error(state)) if fault_of(error(state)) == "throttled" else 0
             return min(asked, _THROTTLED_SECONDS) + _BACKOFF(state)
@@ -134,7 +154,7 @@ class Retrier:
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception(lambda found: bool(self._patience(found))),
             wait=pause,
-            stop=is_out_of_time,
+            stop=lambda state: self._is_out_of_time(error(state), state.start_time, progress),
             before_sleep=lambda state: self._before_retry(error(state), first=False),
             reraise=True,
         )
@@ -160,7 +180,8 @@ class Retrier:
     def _explain(self, error: Exception, fault: Fault) -> str:
         subject = self._subject
         happened = f"{subject.noun} {self._location} {_WHAT_HAPPENED[fault]} ({self._cause(error)})."
-        return f"{happened}{subject.reassurance} {self._remedy(fault)}."
+        reassurance = "" if fault in _ABOUT_CREDENTIALS and not self._has_answered else subject.reassurance
+        return f"{happened}{reassurance} {self._remedy(fault)}."
 
     def _remedy(self, fault: Fault) -> str:
         protocol = self._location.partition("://")[0]
@@ -168,7 +189,9 @@ class Retrier:
         if fault == "denied" and protocol == "hf":
             return f"Check its name. If it is private, {_HUB_LOGIN}"
         if fault == "denied" and protocol == "s3":
-            return f"Check the credentials and {options}. They must allow {self._subject.s3_actions}"
+            to_write = ", and to train also s3:PutObject, s3:DeleteObject and s3:AbortMultipartUpload"
+            reading = f"Check the credentials and {options}. They must allow s3:ListBucket and s3:GetObject"
+            return f"{reading}{to_write}" if self._subject.is_written else reading
         return {
             "full": "Free some there or in TMPDIR, or lower `keep.last` and run `cascade gc`",
             "gated": f"Accept its terms on its page of the Hugging Face Hub, and {_HUB_LOGIN}",

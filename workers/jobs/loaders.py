@@ -94,7 +94,10 @@ class LoaderCache:
             store = PreparedStore.of(self._worker_config)
             dataset = store.dataset(start.dataset)
             if dataset is None or not dataset.parts:
-                raise RunError(f"its prepared data are not in {store.location}. Train again, which prepares them.")
+                raise RunError(
+                    f"The prepared data are not in {store.location}. If they have moved, give a config with their new "
+                    "place as `data.prepared`. Otherwise train again, which prepares them from the images."
+                )
             self._data = PreparedData(store, dataset, self._worker_config)
         return self._data
 

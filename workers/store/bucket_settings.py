@@ -1,7 +1,6 @@
 """Finds the settings of a bucket that would make a long run cost more than its user expects."""
 
-from schemas.errors import StoreError
-from workers.io.object_store import TEMPORARY_PREFIX, Files
+from workers.io.object_store import Files
 
 
 def store_warnings(files: Files, existing: str) -> list[str]:
@@ -13,9 +12,7 @@ def store_warnings(files: Files, existing: str) -> list[str]:
             f"The bucket has {setting}, so deleted checkpoints stay in it, and you pay for them whatever `keep` says. "
             f"{remedy}, or use another bucket."
         )
-    try:
-        files.delete(f"{TEMPORARY_PREFIX}absent")
-    except StoreError:
+    if files.forbids_deleting():
         warnings.append(
             "The store does not let you delete files, so every checkpoint will stay. "
             "Ask for the permission, which on S3 is s3:DeleteObject."

@@ -82,6 +82,16 @@ def test_a_finished_run_has_nothing_to_do_by_its_store(evaluated):
     assert files_of(evaluated["store"]).keys() == before
 
 
+def test_a_project_that_has_moved_trains_with_its_own_code_and_images(project, tmp_path):
+    train(project / "cascade.yaml")
+    moved = project.rename(tmp_path / "moved")
+    (moved / "helper.py").write_text("SCALE = 2\nprint('edited')\n")
+    (moved / "data/000.png").unlink()
+    said = cascade("train", moved / "run", "--trust-code", "--set", "defaults.steps=3").stdout
+    assert "edited" in said
+    assert "the data (24 -> 23 training images)" in said
+
+
 def test_an_encoder_too_large_to_copy_is_found_if_it_has_moved_along(project, tmp_path, monkeypatch):
     monkeypatch.setattr(relocation, "_MAX_COPY_BYTES", 1000)
     expected = picture(train(project / "cascade.yaml"))

@@ -108,10 +108,11 @@ def test_absent_credentials_are_named_on_gcs(gcs, capfd):
 
 
 @pytest.mark.usefixtures("never_waits")
-def test_a_wrong_key_is_named_on_azure(azurite):
+@pytest.mark.parametrize("key", [base64.b64encode(b"wrong").decode(), "malformed"])
+def test_a_wrong_key_is_named_on_azure(azurite, key):
     from tests.azurite import KEY
 
-    wrong = azurite.options["connection_string"].replace(KEY, base64.b64encode(b"wrong").decode())
+    wrong = azurite.options["connection_string"].replace(KEY, key)
     with pytest.raises(StoreError, match="refused access"):
         RunStore.at(azurite.new_store(), {"connection_string": wrong}).exists()
 

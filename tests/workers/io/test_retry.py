@@ -31,3 +31,22 @@ def test_a_part_is_retried_for_as_long_as_other_parts_arrive(clock):
         retry(slow_part, progress)
     assert 180 <= clock[0] - progress.time < 300
     assert progress.time > 1850
+
+
+def test_an_outage_is_waited_for_once_however_many_ask_and_a_later_one_afresh(clock):
+    def seconds_until_it_gives_up(timeout):
+        def fail():
+            raise ConnectionError
+
+        began = clock[0]
+        with pytest.raises(StoreError):
+            Retrier("s3://b/down", timeout, [])(fail)
+        return clock[0] - began
+
+    impatient = seconds_until_it_gives_up(10)
+    assert 180 <= impatient + seconds_until_it_gives_up(180) < 200
+    assert seconds_until_it_gives_up(180) == 0
+    time.sleep(3600)
+    assert seconds_until_it_gives_up(180) >= 180
+    Retrier("s3://b/down", 180, [])(lambda: "an answer")
+    assert seconds_until_it_gives_up(180) >= 180

@@ -105,6 +105,13 @@ def test_an_upload_that_an_outage_ends_leaves_no_file(bucket, proxy):
     assert open_files(bucket.url, bucket.options, 1).read("blob") is None
 
 
+def test_a_missing_bucket_is_named_at_once(bucket, monkeypatch):
+    monkeypatch.setattr("tenacity.nap.time", None)
+    url = f"{bucket.url.partition('://')[0]}://absent/run"
+    with pytest.raises(UsageError, match=f"the bucket of {url} does not exist"):
+        RunStore.at(url, bucket.options).create()
+
+
 def test_a_bucket_that_keeps_deleted_files_is_warned_of(bucket):
     store = RunStore.at(bucket.url, bucket.options)
     store.create()

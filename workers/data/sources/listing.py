@@ -88,7 +88,7 @@ def list_source(source: Source, reader: Reader, catalog: Catalog) -> Listing:
 def _missing(source: Source, state: str) -> SourceMissing:
     remedy = "Give a folder, an archive, a table or a glob; a relative path starts at the config file."
     if (source.path or "").startswith("hf://"):
-        remedy = "Write it as hf://datasets/OWNER/NAME. If it is private, log in with an account that may read it."
+        remedy = "Check each part of hf://datasets/OWNER/NAME/FOLDER. A private one needs an account that may read it."
     return SourceMissing(f"data.path: {source.path} {state}. {remedy}")
 
 
