@@ -10,7 +10,7 @@ import uuid
 
 import fsspec
 
-from tests.minio import free_port
+from tests.minio import Server, free_port
 from tests.support import REPOSITORY, wait_until
 
 KEY = base64.b64encode(b"dummysecret123").decode()
@@ -20,7 +20,7 @@ def find_azurite():
     return shutil.which("azurite-blob", path=REPOSITORY / ".tools/azurite/node_modules/.bin")
 
 
-class Azurite:
+class Azurite(Server):
     def __init__(self, folder):
         self.folder, self.port = folder, free_port()
         self.options = self.options_at(f"http://127.0.0.1:{self.port}")
@@ -39,10 +39,6 @@ class Azurite:
         )
         wait_until(self._is_ready, self._process, seconds=60)
         return self
-
-    def __exit__(self, *_):
-        self._process.kill()
-        self._process.wait()
 
     def _is_ready(self):
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port), timeout=5):

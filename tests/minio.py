@@ -29,7 +29,15 @@ def free_port():
         return listener.getsockname()[1]
 
 
-class Minio:
+class Server:
+    """A server's process, which ends with the `with` block."""
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.wait()
+
+
+class Minio(Server):
     def __init__(self, folder, program=None):
         self._program = program or find_minio()
         self.folder, self.port = folder, free_port()
@@ -61,10 +69,6 @@ class Minio:
         )
         wait_until(self._is_ready, self._process, seconds=60)
         return self
-
-    def __exit__(self, *_):
-        self._process.kill()
-        self._process.wait()
 
     def _is_ready(self):
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

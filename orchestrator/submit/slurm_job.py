@@ -85,9 +85,8 @@ class _Job:
             return
 
         def attempt() -> None:
-            if (
-                self.state() in states
-            ):  # it is asked each time, since a request that timed out may have been carried out
+            # It is asked each time, since a request that timed out may have been carried out.
+            if self.state() in states:
                 _say(f"Requeueing job {self.id}.")
                 output_of("scontrol", "requeue", self.id)
                 self._requeued = True

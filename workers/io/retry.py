@@ -100,9 +100,8 @@ class Retrier:
                 return attempt()
             except Exception as error:
                 may_be_rotated = self._reconnect and fault_of(error) in _ABOUT_CREDENTIALS
-                if not (
-                    self._timeout and (may_be_rotated or not self._is_out_of_time(error, time.monotonic(), progress))
-                ):
+                has_time = not self._is_out_of_time(error, time.monotonic(), progress)
+                if not (self._timeout and (may_be_rotated or has_time)):
                     raise
                 self._before_retry(error, first=True)
             return self._retrying(progress)(attempt)

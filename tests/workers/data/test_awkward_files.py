@@ -287,3 +287,10 @@ def test_a_large_image_that_store_format_1_compressed_whole_is_read():
     for window in (WHOLE, (slice(130, 290), slice(7, 167))):
         assert np.array_equal(decode_pixels(stored, (300, 300), 3, window), pixels[window])
         assert np.array_equal(decode_pixels(encode_pixels(pixels), (300, 300), 3, window), pixels[window])
+
+
+def test_a_ppm_is_read(tmp_path):
+    """Pillow before 11.2 failed to verify a valid one."""
+    root = folder_of(tmp_path, {"a.ppm": encoded(Image.open(io.BytesIO(png(3))), "PPM")})
+    found = read(root, captioned=False)
+    assert (found.pairs, found.skipped) == ([(3, [])], {})
