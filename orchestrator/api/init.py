@@ -136,7 +136,7 @@ def _values_from_scratch(
         "max_tokens": tokens,
         "preview_count": 4 if recipe.stages[-1].image_size > 256 else 16,
     }
-    return values, f"a {' -> '.join(str(stage.image_size) for stage in recipe.stages)} px cascade"
+    return values, f"a cascade of {' -> '.join(str(stage.image_size) for stage in recipe.stages)} px"
 
 
 def _source_of(data: str, overrides: Mapping[str, Any]) -> Source:

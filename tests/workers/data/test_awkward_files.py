@@ -1,6 +1,7 @@
 """Tests files that other trainers misread, files far beyond the limits, and names that lead out of the data."""
 
 import gzip
+import io
 import struct
 import tarfile
 import unicodedata
