@@ -86,6 +86,10 @@ class ChaosRun:
                 self._await_training()
                 self._driver.terminate()
                 assert self._driver.wait(300) == 75, (self._folder / "log").read_text()
+        except AssertionError as error:
+            state = f"Last steps: {self._traced()}. Published: {self._published()}. Killed: {sorted(self._dead)}."
+            error.add_note(f"{state}\n{(self._folder / 'log').read_text()[-6000:]}")
+            raise
         finally:
             if self._driver:
                 self._driver.kill()
