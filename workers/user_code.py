@@ -34,7 +34,7 @@ _PACKAGE_FILE = "__init__.py"
 def code_of(config: Config) -> Code:
     if config.shipped_code:
         return Code.unpacked(config.shipped_code)
-    return gather({key: plugin for stage in config.stages for key, plugin in stage.plugins().items()})
+    return gather(config.plugins())
 
 
 def gather(plugins: Mapping[str, Plugin]) -> Code:
@@ -191,13 +191,17 @@ def _install(code: Code) -> None:
         sys.path.extend(_importer.folders)
 
 
+def untrusted_code_error(key: str, plugin: Plugin) -> UsageError:
+    return UsageError(
+        f"{key}: the run names the code {plugin.target}, which only runs if you trust it. "
+        "Open the run by its config file, or add --trust-code (`trust_code=True`) if you trust its author."
+    )
+
+
 def create(code: Code, key: str, plugin: Plugin, options: Mapping[str, Any] | None = None) -> Any:
     """Calls the target under this config key. `options` override those of the plugin."""
     if key not in code.live and key not in code.targets:
-        raise UsageError(
-            f"{key}: the run names the code {plugin.target}, which only runs if you trust it. "
-            "Open the run by its config file, or add --trust-code (`trust_code=True`) if you trust its author."
-        )
+        raise untrusted_code_error(key, plugin)
     arguments = plugin.options | dict(options or {})
     try:
         with _install_lock:

@@ -7,11 +7,12 @@ from typing import Any
 
 from orchestrator.startup.relocation import relocated_start, with_relocated_sources
 from orchestrator.startup.user_code import stored_code
-from schemas.config.loading import ConfigSource, load_config, locate
+from schemas.config.loading import ConfigSource, apply_override, load_config, locate
 from schemas.config.run import Cascade, Config
 from schemas.config.text import ENCODER_KEYS
 from schemas.errors import UsageError
 from workers.store import RunStore
+from workers.user_code import untrusted_code_error
 
 
 def names_a_store(source: ConfigSource) -> bool:
@@ -31,13 +32,9 @@ def config_to_train(source: ConfigSource, overrides: Mapping[str, Any] | None, *
     start = with_relocated_sources(store, relocated_start(store, None))
     raw = _as_given(start.config) | {"store": url, "self_contained": start.self_contained}
     config = load_config(raw, _for_each_stage(overrides, [stage.name for stage in start.config.stages]))
-    if plugins := {key: plugin for stage in config.stages for key, plugin in stage.plugins().items()}:
+    if plugins := config.plugins():
         if not trust_code:
-            key, plugin = next(iter(plugins.items()))
-            raise UsageError(
-                f"{key}: the run names the code {plugin.target}, which only runs if you trust it. "
-                "Give the run's config file, or add --trust-code (`trust_code=True`) if you trust its author."
-            )
+            raise untrusted_code_error(*next(iter(plugins.items())))
         config.shipped_code = stored_code(store, start, plugins).packed()
     return config
 
@@ -55,15 +52,11 @@ def _as_given(recorded: Cascade) -> dict[str, Any]:
 
 def _storage_options(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A run records no credentials, so the options that open it can only come from `--set`."""
-    options = dict(overrides.get("storage_options") or {})
+    raw: dict[str, Any] = {}
     for key, value in overrides.items():
-        if key.startswith("storage_options."):
-            section = options
-            *parents, leaf = key.split(".")[1:]
-            for parent in parents:
-                section = section.setdefault(parent, {})
-            section[leaf] = value
-    return options
+        if key.partition(".")[0] == "storage_options":
+            apply_override(raw, key, value)
+    return dict(raw.get("storage_options") or {})
 
 
 def _for_each_stage(overrides: Mapping[str, Any], stages: list[str]) -> dict[str, Any]:

@@ -72,7 +72,7 @@ def with_copies(store: RunStore, draft: Start, config: Config, code: Code) -> St
         if not is_base and not store.copies.has_model(model.key):
             _copy_model(store, model)
     if code.live:  # an object is recorded by its name, by which it can be found again unless a script defined it
-        plugins = (item for stage in draft.config.stages for item in stage.plugins().items())
+        plugins = draft.config.plugins().items()
         code = gather({key: plugin for key, plugin in plugins if not plugin.target.startswith("__main__:")})
     secrets = secrets_of(config)
     if leaky := next((m.path for m in code.modules.values() if any(secret in m.text for secret in secrets)), None):
@@ -94,7 +94,7 @@ def relocated_start(store: RunStore, config: Config | None) -> Start:
     """Returns the latest start, with the places at which this machine has its local models, code and shared data."""
     start = store.current_start()
     moved = {model.source: _find_model(store, start, config, model) for model in _local_models(start)}
-    for plugin in (plugin for stage in start.config.stages for plugin in stage.plugins().values()):
+    for plugin in start.config.plugins().values():
         file, _, name = plugin.target.rpartition(":")
         if file.endswith(".py") and not _exists(file) and (place := _beside_the_store(store, start, file)):
             moved[plugin.target] = f"{place}:{name}"
@@ -111,16 +111,15 @@ def with_relocated_data(store: RunStore, start: Start, config: Config | None) ->
 
 def with_relocated_sources(store: RunStore, start: Start) -> Start:
     """Follows the images too, if they have moved along with the store. Only training reads them."""
-    sections = filter(None, [start.config.data, *(stage.data for stage in start.config.stages)])
-    sources = [source for section in sections for source in (section, *section.inner_sources())]
-    paths = (path for source in sources for path in (source.path, source.images) if path and Path(path).is_absolute())
-    return _with_paths(
-        start, {path: _beside_the_store(store, start, path) or path for path in paths if not _exists(path)}
-    )
+    paths = (path for source in start.config.all_sources() for path in (source.path, source.images) if path)
+    gone = (path for path in paths if Path(path).is_absolute() and not _exists(path))
+    return _with_paths(start, {path: _beside_the_store(store, start, path) or path for path in gone})
 
 
 def _with_paths(start: Start, moved: dict[str, str]) -> Start:
     """Replaces paths wherever they stand. A model's recurs in the config, and in what was read from the model."""
+    if all(old == new for old, new in moved.items()):
+        return start
     record = start.model_dump_json(exclude={"schedules"})
     for paths in moved.items():
         old, new = (json.dumps(path, ensure_ascii=False) for path in paths)

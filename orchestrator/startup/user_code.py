@@ -12,7 +12,6 @@ from schemas.config.evaluation import metric_name, unknown_metric
 from schemas.config.fields import given_keys
 from schemas.config.messages import explain
 from schemas.config.run import Config
-from schemas.config.stage import StageConfig
 from schemas.errors import UsageError, some
 from schemas.jobs import StageSpec
 from schemas.log import logger
@@ -118,20 +117,15 @@ def trusted_code(store: RunStore, start: Start, config: Config | None, *, trust_
     """Returns the code that the user's own config names. What a stored start names is added only with `trust_code`."""
     if config and config.shipped_code:
         return code_of(config)
-
-    def plugins(stages: Sequence[StageConfig]) -> dict[str, Plugin]:
-        named = (item for stage in stages for item in stage.plugins().items())
-        return {key: plugin for key, plugin in named if ".callbacks[" not in key}
-
-    stored = plugins(start.config.stages)
-    own = {key: plugin for key, plugin in plugins(config.stages if config else []).items() if key in stored}
+    stored = {key: plugin for key, plugin in start.config.plugins().items() if ".callbacks[" not in key}
+    own = {key: plugin for key, plugin in (config.plugins() if config else {}).items() if key in stored}
     return stored_code(store, start, stored | own) if trust_code else gather(own)
 
 
 def stored_code(store: RunStore, start: Start, plugins: Mapping[str, Plugin]) -> Code:
     """Gathers the code of a stored run. Where a recorded target's file is gone, the store's copy stands in for it."""
     copy = (start.code_copy and store.copies.code(start.code_copy)) or Code()
-    recorded = {key: plugin.target for stage in start.config.stages for key, plugin in stage.plugins().items()}
+    recorded = {key: plugin.target for key, plugin in start.config.plugins().items()}
     copied = {}
     for key, (module, name) in copy.targets.items():
         plugin = plugins.get(key)

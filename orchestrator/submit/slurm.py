@@ -138,7 +138,7 @@ class _Queue:
 
     def __init__(self, ask: Callable[[], dict[str, str]]) -> None:
         self._ask = ask
-        self._states = ask()
+        self._states: dict[str, str] | None = None
         self.expect_a_change()
 
     def expect_a_change(self) -> None:
@@ -147,7 +147,9 @@ class _Queue:
 
     def states(self) -> dict[str, str]:
         """Returns the state of each of the run's jobs, as last heard."""
-        if time.monotonic() >= self._next:
+        if self._states is None:
+            self._states = self._ask()
+        elif time.monotonic() >= self._next:
             with contextlib.suppress(RunError):  # a busy controller times out
                 self._states = self._ask()
             self._pause = min(2 * self._pause, _MAX_PAUSE_SECONDS)

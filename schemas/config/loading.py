@@ -51,7 +51,7 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         raw = _read(Path(source))
         folder = Path(source).absolute().parent
     for key, value in (overrides or {}).items():
-        _override(raw, key, value)
+        apply_override(raw, key, value)
     if isinstance(raw.get("store"), os.PathLike):
         raw["store"] = os.fspath(raw["store"])
     try:
@@ -63,9 +63,8 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     config.data.prepared = config.data.prepared and locate(config.data.prepared, folder)
     if config.data.cache and not config.data.cache.startswith("~"):  # each node has its own home
         config.data.cache = locate(config.data.cache, folder)
-    for data in filter(None, [config.data, *(stage.data for stage in config.stages)]):
-        for inner in [data, *data.inner_sources()]:
-            _locate_source(inner, folder)
+    for data in config.all_sources():
+        _locate_source(data, folder)
     for stage in config.stages:
         if stage.init_from and stage.init_from.path:
             stage.init_from.path = locate(stage.init_from.path, folder)
@@ -258,7 +257,8 @@ def _false_to_null(table: dict[str, Any], sections: Sequence[type[BaseModel]]) -
                 _false_to_null(child, sections_in(*annotations))
 
 
-def _override(raw: dict[str, Any], key: str, value: Any) -> None:
+def apply_override(raw: dict[str, Any], key: str, value: Any) -> None:
+    """Sets a dotted key in a config that has not been validated yet."""
     section, rest = _stage_of(raw, key) if key.startswith("stages.") else (raw, key)
     *parents, leaf = rest.split(".")
     for parent in parents:

@@ -8,7 +8,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from schemas.config.cluster import ClusterConfig
-from schemas.config.data import UNRECORDED_KEYS, DataConfig, StageSources, stage_sources
+from schemas.config.code import Plugin
+from schemas.config.data import UNRECORDED_KEYS, DataConfig, Source, StageSources, stage_sources
 from schemas.config.evaluation import (
     CASCADE_PREFIX,
     CLIP_SCORE,
@@ -222,6 +223,15 @@ class Cascade(Section):
 
     def input_framing(self, name: str) -> Framing | None:
         return self.framing(name).scaled(1 / self.scale_of(name)) if self.stage(name).is_upsampler else None
+
+    def plugins(self) -> dict[str, Plugin]:
+        """Returns all stages' sections that name the user's code, by config key."""
+        return {key: plugin for stage in self.stages for key, plugin in stage.plugins().items()}
+
+    def all_sources(self) -> list[Source]:
+        """Returns every section of the run or of a stage that can name images, as it was given."""
+        sections = filter(None, [self.data, *(stage.data for stage in self.stages)])
+        return [source for section in sections for source in (section, *section.inner_sources())]
 
     def sources_of(self, stage: str) -> StageSources:
         return stage_sources(self.data, self.stage(stage).data)

@@ -118,7 +118,7 @@ class S3Files(_CloudFiles):
             parts = upload_parts(source, send, part_bytes, self._retry)
             self._retry(complete)
         except Exception:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception):  # the store may be down, and the error that led here says more
                 call("abort_multipart_upload", UploadId=upload)
             raise
 

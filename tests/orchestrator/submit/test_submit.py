@@ -244,6 +244,7 @@ def test_following_a_slurm_job_asks_squeue_once_a_minute_and_sees_its_end_soon(t
     monkeypatch.setattr(time, "sleep", sleep)
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     monkeypatch.setattr(slurm, "output_of", squeue)
+    assert ("".join(slurm.Slurm(target).logs(follow=False)), asked) == ("training\n", [])
     assert "".join(slurm.Slurm(target).logs(follow=True)) == log.read_text()
     assert len(asked) < 70
     assert 3600 < now[0] < 3610
