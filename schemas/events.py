@@ -1,6 +1,8 @@
 """Defines the events that workers and backends send to the driver."""
 
-from schemas.records.run import FailureKind, Preview, Record, Version
+from schemas.records.checkpoints import Version
+from schemas.records.previews import Preview
+from schemas.records.run import FailureKind, Record
 from schemas.records.scores import Evaluation
 
 

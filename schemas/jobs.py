@@ -10,7 +10,8 @@ from schemas.config.evaluation import ScoreKind
 from schemas.config.model_base import ExampleSpec
 from schemas.config.run import Config, DeviceKind
 from schemas.config.stage import StageConfig
-from schemas.records.run import Encoder, Record, StagePlan, Start, Version, VersionId, example_spec
+from schemas.records.checkpoints import Version, VersionId
+from schemas.records.run import Encoder, Record, StagePlan, Start, example_spec
 
 _USUAL_PROTOCOLS = ("s3", "gs", "gcs", "az", "abfs", "hf", "http", "https", "ftp", "sftp")
 

@@ -5,7 +5,8 @@ import io
 import numpy as np
 from PIL import Image
 
-from schemas.records.run import Position, Preview, StepMetrics, VersionId, WorkerInfo
+from schemas.records.checkpoints import Position, StepMetrics, VersionId, WorkerInfo
+from schemas.records.previews import Preview
 from schemas.records.scores import Evaluation, Score
 from tests.support import changed, make_start
 from workers.checkpoint.metadata import checkpoint_metadata

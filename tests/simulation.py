@@ -21,7 +21,8 @@ from schemas.config.evaluation import RANKED
 from schemas.config.loading import load_config
 from schemas.jobs import EvaluateJob, StageSpec, TrainJob
 from schemas.log import log_to
-from schemas.records.run import Encoder, Position, Start, StepMetrics, VersionId, WorkerInfo
+from schemas.records.checkpoints import Position, StepMetrics, VersionId, WorkerInfo
+from schemas.records.run import Encoder, Start
 from schemas.records.scores import Evaluation, Score
 from tests.support import make_start
 from workers.checkpoint.metadata import checkpoint_metadata

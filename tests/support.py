@@ -20,7 +20,8 @@ from PIL import Image
 import orchestrator
 from schemas.config.loading import load_config
 from schemas.jobs import StageSpec
-from schemas.records.run import Encoder, StagePlan, Start, Version
+from schemas.records.checkpoints import Version
+from schemas.records.run import Encoder, StagePlan, Start
 from tests import warm
 from workers.store import RunStore
 from workers.user_code import code_of

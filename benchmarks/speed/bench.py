@@ -18,7 +18,7 @@ from typing import Any
 import loky
 
 import orchestrator
-from schemas.records.run import Version
+from schemas.records.checkpoints import Version
 from tests.support import COMMAND, REPOSITORY, changed, versions_of, write_config, write_images, write_t5
 from workers.runtime.devices import local_device_kind
 

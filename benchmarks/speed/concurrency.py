@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.speed.bench import Bench, Config, Row, interleaved, timed
 from benchmarks.speed.steps import BareLoop
-from schemas.records.run import Version
+from schemas.records.checkpoints import Version
 from workers.runtime.devices import local_gpus
 
 _JOB_SECONDS = 5

@@ -8,7 +8,7 @@ from benchmarks.speed.bench import Bench, Config, Row, interleaved, timed
 from orchestrator.reporting.history import MetricHistory
 from orchestrator.startup.preflight import Preflight
 from schemas.config.loading import load_config
-from schemas.records.run import VersionId
+from schemas.records.checkpoints import VersionId
 from tests.minio import Minio
 from tests.support import changed
 from workers.store import RunStore

@@ -14,7 +14,7 @@ import psutil
 import orchestrator
 from benchmarks.speed.bench import Bench, Row, interleaved, timed
 from orchestrator.backends.ray.embedded import LOOPBACK_ENVIRONMENT
-from schemas.records.run import Version
+from schemas.records.checkpoints import Version
 from tests.support import alive, wait_until
 from workers.store import RunStore
 

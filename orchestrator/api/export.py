@@ -26,8 +26,9 @@ from schemas.config.run import Config
 from schemas.errors import UsageError, suggest
 from schemas.jobs import StageSpec
 from schemas.log import logger
+from schemas.records.checkpoints import Version
 from schemas.records.exports import MANIFEST_FILE, Conventions, ExportedFile, ExportedStage, Manifest
-from schemas.records.run import Encoder, Start, Version
+from schemas.records.run import Encoder, Start
 from workers.io.object_store import sha256_of
 from workers.store import RunStore
 

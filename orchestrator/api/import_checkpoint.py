@@ -19,7 +19,8 @@ from schemas.config.stage import StageConfig
 from schemas.errors import RunError, UsageError
 from schemas.jobs import StageSpec
 from schemas.log import logger
-from schemas.records.run import NO_DATASET, VersionId, WorkerInfo
+from schemas.records.checkpoints import VersionId, WorkerInfo
+from schemas.records.run import NO_DATASET
 from workers.checkpoint.metadata import checkpoint_metadata
 from workers.checkpoint.snapshot import blob_contents
 from workers.store import CommitConflict

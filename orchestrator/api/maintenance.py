@@ -12,7 +12,7 @@ from orchestrator.startup.stored_run import worker_config_of
 from schemas.config.run import Cascade, Config
 from schemas.config.stage import StageConfig
 from schemas.errors import CascadeError, UsageError
-from schemas.records.run import Version, VersionId
+from schemas.records.checkpoints import Version, VersionId
 from workers.store import DamagedCheckpoint, RunStore, StageStore
 from workers.store.checkpoints import roll_back
 from workers.store.prepared import PreparedStore

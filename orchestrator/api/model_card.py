@@ -10,7 +10,8 @@ from orchestrator.startup.stored_run import Choices
 from schemas.config.shapes import describe_shape
 from schemas.jobs import StageSpec
 from schemas.log import logger
-from schemas.records.run import Encoder, Version
+from schemas.records.checkpoints import Version
+from schemas.records.run import Encoder
 
 _PIPELINE_TOKENS = 77
 

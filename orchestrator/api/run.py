@@ -18,7 +18,7 @@ from schemas.config.loading import CONFIG_SUFFIXES, ConfigSource, load_config, l
 from schemas.config.run import Config, DeviceChoice
 from schemas.errors import UsageError
 from schemas.jobs import StageSpec
-from schemas.records.run import Version
+from schemas.records.checkpoints import Version
 from workers.store import RunStore
 from workers.store.verification import Verification
 

@@ -14,7 +14,8 @@ from rich.table import Table
 from orchestrator.console.text import console, duration, printable
 from schemas.gpus import utilisation
 from schemas.log import log_to
-from schemas.records.run import StagePlan, StageState, Version
+from schemas.records.checkpoints import Version
+from schemas.records.run import StagePlan, StageState
 
 _STAMP = "%Y-%m-%d %H:%M:%S  "
 _LOG_SECONDS = 30

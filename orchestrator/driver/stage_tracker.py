@@ -18,7 +18,8 @@ from schemas.config.evaluation_schedule import evaluation_schedules
 from schemas.config.run import Cascade
 from schemas.events import Failure, Progress
 from schemas.log import logger
-from schemas.records.run import FailureKind, Start, Version, VersionId
+from schemas.records.checkpoints import Version, VersionId
+from schemas.records.run import FailureKind, Start
 from schemas.records.scores import Evaluation, main_score_name
 from workers.checkpoint.metadata import conflict_with, describe_writer
 from workers.store import RunStore

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pydantic import TypeAdapter, ValidationError
 
 from schemas.config.evaluation import ScoreKind
-from schemas.records.run import Record, StepMetrics, Version, VersionId, WorkerInfo
+from schemas.records.checkpoints import StepMetrics, Version, VersionId, WorkerInfo
+from schemas.records.run import Record
 from schemas.records.scores import Evaluation, Score
 from workers.store import DamagedCheckpoint, RunStore, StageStore
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.reporting.history import HistoryEntry, MetricHistory, rounded_mean, step_metrics
 from schemas.config.data import VALIDATION
-from schemas.records.run import VersionId
+from schemas.records.checkpoints import VersionId
 from schemas.records.scores import Score
 from workers.store.report_files import ReportFiles
 

@@ -18,7 +18,9 @@ from orchestrator.reporting import charts, timeline
 from orchestrator.reporting.history import MetricHistory
 from orchestrator.status.run_status import run_status
 from orchestrator.status.scores import headlines
-from schemas.records.run import Preview, Start, VersionId
+from schemas.records.checkpoints import VersionId
+from schemas.records.previews import Preview
+from schemas.records.run import Start
 from workers.store import RunStore
 
 _PREVIEWS_AT_EACH_END = 4

@@ -13,7 +13,7 @@ from schemas.config.run import Cascade
 from schemas.config.stage import StageConfig, local_batch_size
 from schemas.footprint import Footprint
 from schemas.gpus import TRAINING_FLOPS_PER_FORWARD_FLOP
-from schemas.records.run import Version
+from schemas.records.checkpoints import Version
 
 # These describe a fast GPU on a fast link. A guess that is too hopeful is tried, and so gets corrected.
 _SECONDS_PER_FORWARD_FLOP = TRAINING_FLOPS_PER_FORWARD_FLOP / 100e12

@@ -11,7 +11,8 @@ from schemas.config.run import Cascade
 from schemas.config.shapes import describe_shape
 from schemas.config.stage import InitFrom
 from schemas.errors import UsageError
-from schemas.records.run import Encoders, Start, Version
+from schemas.records.checkpoints import Version
+from schemas.records.run import Encoders, Start
 from workers.store import RunStore
 
 # No trained stage can change these. Its model and its `Stage` name further keys.

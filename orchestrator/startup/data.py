@@ -8,8 +8,9 @@ from orchestrator.startup.stored_run import worker_config_of
 from schemas.config.run import Cascade, Config
 from schemas.errors import StoreError, UsageError
 from schemas.jobs import WorkerConfig
+from schemas.records.checkpoints import Version
 from schemas.records.prepared import Dataset
-from schemas.records.run import Encoders, Start, Version
+from schemas.records.run import Encoders, Start
 from workers.data.overlap import StageImages
 from workers.data.preparation.plan import DataPlan
 from workers.io.credentials import credential_variables

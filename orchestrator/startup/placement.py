@@ -17,7 +17,8 @@ from schemas.config.stage import StageConfig
 from schemas.errors import UsageError
 from schemas.footprint import Footprint
 from schemas.gpus import GIB, find_gpu
-from schemas.records.run import Position, StagePlan, Start, Version, rounds_before
+from schemas.records.checkpoints import Position, Version
+from schemas.records.run import StagePlan, Start, rounds_before
 from workers.store import RunStore
 
 _MAX_THREADS = {"cpu": 16, "cuda": 8, "mps": 8}

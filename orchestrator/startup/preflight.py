@@ -30,8 +30,9 @@ from schemas.config.run import Cascade, Config, DeviceKind
 from schemas.config.stage import StageConfig
 from schemas.errors import UsageError, suggest
 from schemas.jobs import StageSpec
+from schemas.records.checkpoints import Version
 from schemas.records.prepared import Dataset
-from schemas.records.run import NO_DATASET, StagePlan, Start, Version, digest
+from schemas.records.run import NO_DATASET, StagePlan, Start, digest
 from workers.data.curriculum import prepared_rows
 from workers.data.prepared_data import PreparedData
 from workers.store import RunStore

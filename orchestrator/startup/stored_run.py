@@ -10,7 +10,8 @@ from schemas.config.stage import StageConfig
 from schemas.errors import UsageError
 from schemas.jobs import WorkerConfig
 from schemas.log import logger
-from schemas.records.run import Start, Version
+from schemas.records.checkpoints import Version
+from schemas.records.run import Start
 from workers.store import RunStore
 from workers.store.run_store import INTERACTIVE_RETRY_SECONDS
 from workers.store.selection import CheckpointChoice, guide_for

@@ -10,7 +10,8 @@ from pydantic import BaseModel
 from schemas.config.evaluation import TRAINING_SET
 from schemas.config.stage import StageConfig
 from schemas.events import Failure
-from schemas.records.run import MIN_LOSS_EXAMPLES, Start, Version
+from schemas.records.checkpoints import MIN_LOSS_EXAMPLES, Version
+from schemas.records.run import Start
 from schemas.records.scores import CLEAR_GAIN, Score, find_score, main_score_name
 from workers.store import RunStore
 from workers.store.scores import latest_evaluation

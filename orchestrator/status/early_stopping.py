@@ -7,7 +7,8 @@ from orchestrator.console.text import counted
 from orchestrator.scheduler import EarlyStopGate
 from schemas.config.evaluation import CASCADE_PREFIX, kind_of_score
 from schemas.config.run import Cascade
-from schemas.records.run import StagePlan, Version, rounds_before
+from schemas.records.checkpoints import Version
+from schemas.records.run import StagePlan, rounds_before
 from schemas.records.scores import Evaluation
 from workers.store import RunStore
 from workers.store.scores import latest_evaluation

@@ -12,7 +12,8 @@ from orchestrator.status.scores import StageScore, stage_scores
 from schemas.config.evaluation import TRAINING_SET, ScoreKind
 from schemas.events import Failure
 from schemas.gpus import utilisation
-from schemas.records.run import StageState, Start, Version
+from schemas.records.checkpoints import Version
+from schemas.records.run import StageState, Start
 from workers.store import RunStore
 from workers.store.scores import latest_evaluation
 

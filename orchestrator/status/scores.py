@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from schemas.records.run import VersionId
+from schemas.records.checkpoints import VersionId
 from schemas.records.scores import NOISE_PREFIX, Figure, Score, find_score
 
 _DETAILS = ("untrained_loss", "psnr_averaged")

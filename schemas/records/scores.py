@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from schemas.config.evaluation import EarlyStopping, ScoreKind
-from schemas.records.run import Record, VersionId, WorkerInfo
+from schemas.records.checkpoints import VersionId, WorkerInfo
+from schemas.records.run import Record
 
 NOISE_PREFIX = "loss_at_"
 CLEAR_GAIN = 0.005

@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 from orchestrator import load
 from orchestrator.reporting.history import HistoryEntry
 from orchestrator.reporting.timeline import timeline
-from schemas.records.run import VersionId
+from schemas.records.checkpoints import VersionId
 from tests.long_run import write_long_run
 from tests.support import HOSTILE, cascade, make_start
 

@@ -6,7 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from schemas.errors import CascadeError, Diverged, RunError
 from schemas.events import CommitLost, Committed, Event, GroupBroken, StageFailed, Uploading
 from schemas.log import logger
-from schemas.records.run import Start, StepMetrics, StoredFile, Version
+from schemas.records.checkpoints import StepMetrics, StoredFile, Version
+from schemas.records.run import Start
 from workers.checkpoint.snapshot import Snapshot, blob_contents
 from workers.distributed.process_group import ProcessGroup
 from workers.runtime.failures import describe_failure, machine_fault

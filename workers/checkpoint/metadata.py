@@ -10,20 +10,19 @@ from collections.abc import Mapping, Sequence
 from schemas.config.evaluation_schedule import evaluation_schedules
 from schemas.config.stage import StageConfig
 from schemas.config.stored_defaults import without_newer_keys
-from schemas.records.run import (
+from schemas.records.checkpoints import (
     MIN_LOSS_EXAMPLES,
     Best,
     BlowUp,
     LossTrend,
     NeededWeights,
     Position,
-    Start,
     StepMetrics,
     Version,
     VersionId,
     WorkerInfo,
-    digest,
 )
+from schemas.records.run import Start, digest
 
 # The moving average spans this many examples, and at least this many steps.
 _AVERAGED_EXAMPLES, _AVERAGED_STEPS = 512, 8

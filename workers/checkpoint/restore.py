@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from schemas.records.run import Position, Version, file_key
+from schemas.records.checkpoints import Position, Version, file_key
 from workers.checkpoint.snapshot import Snapshot, Tensors, read_files
 from workers.distributed.process_group import Items, ProcessGroup, on_host
 from workers.distributed.shards import is_sharded, local_shard, rows_of_rank

@@ -11,7 +11,7 @@ import torch
 from safetensors import TensorSpec, safe_open
 from torch import Tensor
 
-from schemas.records.run import Version, file_key
+from schemas.records.checkpoints import Version, file_key
 from workers.distributed.process_group import Values
 from workers.distributed.shards import is_sharded, local_shard
 from workers.io.object_store import write_chunks

@@ -14,7 +14,7 @@ from accelerate.utils import check_cuda_p2p_ib_support
 from torch import Tensor
 
 from schemas.config.run import DeviceKind
-from schemas.records.run import WorkerInfo
+from schemas.records.checkpoints import WorkerInfo
 from workers.runtime.failures import CollectiveError, is_out_of_memory
 
 T = TypeVar("T")

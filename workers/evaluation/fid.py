@@ -18,7 +18,8 @@ from schemas.config.evaluation import CASCADE_PREFIX, CLIP_SCORE
 from schemas.config.shapes import Shape, scaled
 from schemas.errors import StoreError, UsageError
 from schemas.jobs import StageSpec
-from schemas.records.run import VersionId, digest
+from schemas.records.checkpoints import VersionId
+from schemas.records.run import digest
 from schemas.records.scores import Score
 from workers.data.batches import Batch, to_pixels
 from workers.encoders.prompts import encode_prompts

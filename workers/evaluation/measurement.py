@@ -6,7 +6,7 @@ from typing import Any
 
 from schemas.config.evaluation import ScoreKind
 from schemas.log import logger
-from schemas.records.run import VersionId
+from schemas.records.checkpoints import VersionId
 from schemas.records.scores import Score
 from workers.evaluation import validation
 from workers.evaluation.context import EvalContext

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from schemas.events import CommitLost, Committed, Event, StageFailed, Uploading
 from schemas.log import logger
-from schemas.records.run import Version, VersionId
+from schemas.records.checkpoints import Version, VersionId
 from workers.distributed.process_group import ProcessGroup
 from workers.jobs.train import TrainJobRunner
 from workers.runtime.failures import CollectiveError

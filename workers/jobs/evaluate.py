@@ -10,7 +10,7 @@ from schemas.config.evaluation_schedule import evaluation_schedules
 from schemas.errors import RunError, Stopped
 from schemas.jobs import EvaluateJob, StageSpec
 from schemas.log import logger
-from schemas.records.run import Version, VersionId, WorkerInfo
+from schemas.records.checkpoints import Version, VersionId, WorkerInfo
 from schemas.records.scores import Evaluation, Score, find_score
 from workers.distributed.process_group import ProcessGroup
 from workers.evaluation.context import EvalContext

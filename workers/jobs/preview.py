@@ -16,7 +16,8 @@ from schemas.config.shapes import Shape, describe_shape
 from schemas.events import PreviewSaved
 from schemas.jobs import PreviewJob, StageSpec
 from schemas.records.prepared import Dataset
-from schemas.records.run import Encoder, Preview, digest
+from schemas.records.previews import Preview
+from schemas.records.run import Encoder, digest
 from workers.data.eval_sets import EvalSet
 from workers.data.shards import ShardReader
 from workers.encoders.prompts import encode_prompts

@@ -11,7 +11,7 @@ from schemas.config.stage import local_batch_size
 from schemas.errors import RunError
 from schemas.jobs import StageSpec, WorkerConfig
 from schemas.log import logger
-from schemas.records.run import NeededWeights, Position
+from schemas.records.checkpoints import NeededWeights, Position
 from workers.checkpoint.restore import SavedState
 from workers.checkpoint.snapshot import Snapshot, Tensors, read_snapshot
 from workers.data.batches import Batch

@@ -10,7 +10,7 @@ from schemas.errors import RunError, UsageError
 from schemas.events import Event, Resumed
 from schemas.jobs import StageSpec, TrainJob
 from schemas.log import logger
-from schemas.records.run import NeededWeights, Position, StepMetrics, Version, VersionId
+from schemas.records.checkpoints import NeededWeights, Position, StepMetrics, Version, VersionId
 from workers.checkpoint.async_writer import AsyncCheckpointWriter
 from workers.checkpoint.metadata import checkpoint_metadata, conflict_with
 from workers.checkpoint.restore import SavedState, broadcast_tensors, join_shards, load_latest

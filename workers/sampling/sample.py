@@ -20,7 +20,7 @@ from torch import Tensor
 from schemas.config.shapes import Shape, describe_shape
 from schemas.errors import RunError, UsageError
 from schemas.jobs import StageSpec
-from schemas.records.run import NeededWeights, Version
+from schemas.records.checkpoints import NeededWeights, Version
 from workers.checkpoint.snapshot import Tensors, with_frozen
 from workers.data.batches import to_pixels, to_unit_range
 from workers.diffusion.noise import Noise

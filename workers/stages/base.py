@@ -14,7 +14,7 @@ from schemas.config.models import Inherited
 from schemas.config.run import Cascade
 from schemas.config.shapes import Shape
 from schemas.config.stage import StageConfig
-from schemas.records.run import Version
+from schemas.records.checkpoints import Version
 from workers.data.batches import Batch
 from workers.diffusion.noise import Noise
 from workers.runtime.global_rng import HOST

@@ -31,7 +31,8 @@ from pydantic import ValidationError
 from schemas.config.evaluation import ScoreKind
 from schemas.errors import RunError, StoreError
 from schemas.log import logger
-from schemas.records.run import Heartbeat, RetentionState, StepMetrics, StoredFile, Version, VersionId, WorkerInfo
+from schemas.records.checkpoints import RetentionState, StepMetrics, StoredFile, Version, VersionId, WorkerInfo
+from schemas.records.run import Heartbeat
 from schemas.records.scores import Evaluation
 from workers.io.object_store import BlobContents, Files, chunks_of
 from workers.store.locks import Locked, holds_lock

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from schemas.config.evaluation import kind_of_score
 from schemas.config.stage import KeepConfig
-from schemas.records.run import RetentionState, Start, Version, VersionId, digest
+from schemas.records.checkpoints import RetentionState, Version, VersionId
+from schemas.records.run import Start, digest
 from workers.store.checkpoints import StageStore
 from workers.store.run_store import RunStore
 from workers.store.scores import best_to_keep, latest_evaluation, pending_evaluations

@@ -15,7 +15,8 @@ from schemas.config.stage import StageConfig
 from schemas.config.stored_defaults import migrate_start, with_recorded_defaults
 from schemas.errors import UsageError
 from schemas.log import logger, muted
-from schemas.records.run import STORE_FORMAT, Preview, RunRecord, Start
+from schemas.records.previews import Preview
+from schemas.records.run import STORE_FORMAT, RunRecord, Start
 from workers.io.object_store import Files
 from workers.io.open import open_files
 from workers.store.bucket_settings import store_warnings

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from schemas.config.evaluation import TRAINING_LOSS, ScoreKind, kind_of_score
 from schemas.config.stage import KeepConfig
-from schemas.records.run import Version, VersionId
+from schemas.records.checkpoints import Version, VersionId
 from schemas.records.scores import Evaluation, Score, find_score, main_score_name
 from workers.store.checkpoints import StageStore
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from schemas.config.stage import StageConfig
 from schemas.errors import UsageError
 from schemas.log import logger
-from schemas.records.run import Version
+from schemas.records.checkpoints import Version
 from workers.store.checkpoints import StageStore
 from workers.store.scores import best_checkpoint, best_with_weights, deciding_metric
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from schemas.config.stage import KeepConfig
-from schemas.records.run import Start, Version
+from schemas.records.checkpoints import Version
+from schemas.records.run import Start
 from workers.store.checkpoints import DamagedCheckpoint, MissingBlob, StageStore
 from workers.store.copies import DamagedCopy
 from workers.store.retention import is_milestone, recent_checkpoints

@@ -12,7 +12,7 @@ from schemas.errors import Diverged, RunError
 from schemas.events import Event, Progress
 from schemas.jobs import StageSpec
 from schemas.log import logger
-from schemas.records.run import StepMetrics
+from schemas.records.checkpoints import StepMetrics
 from workers.checkpoint.metadata import mean_loss
 from workers.data.loader import Loader
 from workers.runtime.devices import cpu_threads, kernels

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from schemas.config.stage import StageConfig
 from schemas.jobs import StageSpec
-from schemas.records.run import Position, Version
+from schemas.records.checkpoints import Position, Version
 from workers.checkpoint.restore import SavedState
 from workers.checkpoint.snapshot import Snapshot, Tensors
 from workers.distributed.data_parallel import DataParallel

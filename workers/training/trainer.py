@@ -13,7 +13,7 @@ from schemas.config.curriculum import phase_at
 from schemas.config.stage import StageConfig, local_batch_size
 from schemas.errors import UsageError
 from schemas.jobs import StageSpec
-from schemas.records.run import Position, StepMetrics, Version
+from schemas.records.checkpoints import Position, StepMetrics, Version
 from workers.checkpoint.restore import SavedState
 from workers.data.batches import Batch, to_device
 from workers.data.loader import MicroBatches

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from schemas.errors import UsageError
 from schemas.jobs import StageSpec
-from schemas.records.run import Position
+from schemas.records.checkpoints import Position
 from workers.checkpoint.snapshot import Snapshot, Tensors
 from workers.stages.build import BuiltStage, WeightsDoNotFit
 

@@ -14,7 +14,7 @@ from schemas.config.stage import StageConfig
 from schemas.errors import RunError, UsageError
 from schemas.jobs import StageSpec
 from schemas.log import logger
-from schemas.records.run import NeededWeights, Version
+from schemas.records.checkpoints import NeededWeights, Version
 from workers.checkpoint.snapshot import Tensors, read_tensors
 from workers.runtime.global_rng import HOST
 from workers.stages.base import FrozenStage

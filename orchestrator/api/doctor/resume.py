@@ -15,7 +15,7 @@ from orchestrator.api.doctor.results import Check, CheckFailed
 from orchestrator.api.run import Run
 from schemas.config.run import DeviceKind
 from schemas.errors import CascadeError, RunError
-from schemas.records.run import Version
+from schemas.records.checkpoints import Version
 from workers.store import RunStore
 
 _STEPS_PER_JOB = 4

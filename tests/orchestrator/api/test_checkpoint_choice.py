@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from orchestrator import RunError, UsageError, load
 from schemas.config.loading import load_config
-from schemas.records.run import VersionId
+from schemas.records.checkpoints import VersionId
 from schemas.records.scores import Score
 from tests.support import base_only, blob_file, cascade, changed, damage, numbers_with_weights, stored_scores, train
 from workers.evaluation import validation

@@ -10,7 +10,7 @@ from orchestrator.startup.placement import Placement, plan_run, plan_stage
 from schemas.config.loading import load_config
 from schemas.errors import UsageError
 from schemas.footprint import Footprint
-from schemas.records.run import Position
+from schemas.records.checkpoints import Position
 from tests.support import changed, draft_after, make_start, tiny_config
 
 CONFIG = changed(tiny_config("run", "data"), defaults__threads="auto", defaults__batch_size=16)

@@ -4,7 +4,7 @@ from orchestrator import load
 from orchestrator.status.diagnosis import Evidence, diagnose
 from schemas.config.stage import StageConfig
 from schemas.events import Failure
-from schemas.records.run import VersionId
+from schemas.records.checkpoints import VersionId
 from schemas.records.scores import Score
 from tests.support import draft_after
 

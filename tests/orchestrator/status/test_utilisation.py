@@ -7,7 +7,8 @@ from orchestrator.cli.commands import app
 from orchestrator.console.progress import Display, StageRow
 from orchestrator.reporting.reporter import Reporter
 from orchestrator.status.run_status import run_status
-from schemas.records.run import StagePlan, WorkerInfo
+from schemas.records.checkpoints import WorkerInfo
+from schemas.records.run import StagePlan
 from tests.support import base_only, changed, draft_after, make_start
 from workers.store import RunStore
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from schemas.records.run import StepMetrics
+from schemas.records.checkpoints import StepMetrics
 from tests.support import base_only, draft_after, make_start, tiny_config
 from workers.checkpoint.metadata import update_loss_trend
 

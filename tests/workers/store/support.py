@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from schemas.records.run import StepMetrics
+from schemas.records.checkpoints import StepMetrics
 from tests.support import draft_after
 from workers.store import RunStore
 

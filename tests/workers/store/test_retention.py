@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from schemas.config.stage import KeepConfig
-from schemas.records.run import Best, RetentionState
+from schemas.records.checkpoints import Best, RetentionState
 from tests.support import blob_file, damage, numbers_with_weights
 from tests.workers.store.support import BUCKETS, contents, new_stage, publish, publish_many
 from workers.io.object_store import _sweep, scratch_folder
