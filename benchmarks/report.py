@@ -12,7 +12,7 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from orchestrator.reporting.reporter import Reporter
-from tests.e2e.test_report import OFFLINE
+from tests.browser import OFFLINE
 from tests.long_run import write_long_run
 from tests.support import tiny_config
 

@@ -21,6 +21,7 @@ from orchestrator.api.run import Export, Run, load  # noqa: E402
 from schemas import CascadeError, Config, RunError, Stopped, UsageError  # noqa: E402
 
 if TYPE_CHECKING:
+    from orchestrator.api.compare import Comparison, compare
     from orchestrator.api.debug import debug
     from orchestrator.api.doctor import doctor
     from orchestrator.api.import_checkpoint import import_checkpoint
@@ -32,10 +33,12 @@ if TYPE_CHECKING:
     from workers.stages.diffusion import DiffusionStage
 
 __all__ = ["Config", "Export", "Run", "debug", "doctor", "import_checkpoint", "load", "plan", "prepare", "train"]
+__all__ += ["Comparison", "compare"]
 __all__ += ["CascadeError", "RunError", "Stopped", "UsageError"]
 __all__ += ["Batch", "Callback", "DiffusionStage", "SampleInputs", "Stage", "StepInfo", "Update"]  # for custom stages
 
 _IMPORTED_ON_USE = {
+    **dict.fromkeys(["Comparison", "compare"], "orchestrator.api.compare"),
     "debug": "orchestrator.api.debug",
     "doctor": "orchestrator.api.doctor",
     "import_checkpoint": "orchestrator.api.import_checkpoint",

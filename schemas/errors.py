@@ -38,6 +38,10 @@ class Stopped(CascadeError):
 
     exit_status = 75
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows these lines in place of a traceback, which would look like a crash."""
+        return [str(self)]
+
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Returns a sentence that offers the nearest choice, or else lists them all."""

@@ -1,7 +1,9 @@
 import functools
 import importlib.util
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -9,6 +11,7 @@ from hypothesis import settings
 from orchestrator.backends.ray.installation import has_ray
 from tests import warm
 from tests.azurite import Azurite, find_azurite
+from tests.browser import OFFLINE
 from tests.gcs import Gcs
 from tests.minio import Minio, find_minio, find_old_minio
 from tests.support import (
@@ -185,3 +188,36 @@ def pipeline(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     return write_shapes(tmp_path_factory.mktemp("shapes"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (program := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CASCADE_REQUIRE_CHROMIUM") else pytest.skip)("needs `chromium` on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a file in a new page. The test fails if the page logs an error or asks for another file."""
+    pages, trouble = [], []
+
+    def note(request):
+        if not (request.is_navigation_request() or request.url.startswith("data:")):
+            trouble.append(request.url)
+
+    def open_page(path, *, touch=False):
+        pages.append(page := browser.new_page(has_touch=touch))
+        page.on("console", lambda message: trouble.append(message.text))
+        page.on("pageerror", trouble.append)
+        page.on("request", note)
+        page.goto(Path(path).as_uri())
+        return page
+
+    yield open_page
+    for page in pages:
+        page.close()
+    assert trouble == []

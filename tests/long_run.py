@@ -10,13 +10,16 @@ from schemas.records.previews import Preview
 from schemas.records.scores import Evaluation, Score
 from tests.support import changed, make_start
 from workers.checkpoint.metadata import checkpoint_metadata
+from workers.sampling.grid import draw_grid
 from workers.store import RunStore
 
 
 def write_long_run(url, config, rounds, steps_per_job):
     """Returns the run's store. Its previews are noise, which compresses worst."""
     store, rng, picture = RunStore.at(url), np.random.default_rng(0), io.BytesIO()
-    Image.fromarray(rng.integers(0, 256, (300, 500, 3), np.uint8)).save(picture, "PNG")
+    noise = [Image.fromarray(rng.integers(0, 256, (128, 128, 3), np.uint8)) for _ in range(32)]
+    grid = draw_grid([f"a bird number {number}" for number in range(4)], {"base": noise[:16], "sr": noise[16:]})
+    grid.picture.save(picture, "PNG")
     store.create()
     lengths = {"defaults__steps": rounds * steps_per_job, "defaults__steps_per_job": steps_per_job}
     start = store.add_start(make_start(changed(config, evaluation={"every": 1}, **lengths)))
@@ -41,5 +44,5 @@ def write_long_run(url, config, rounds, steps_per_job):
                 Evaluation(scores=scores, started=now, finished=now + 10, workers=workers, **about)
             )
         shown = {"versions": dict.fromkeys(latest, identity), "steps": dict.fromkeys(latest, step)}
-        store.add_preview(Preview(round=round_, prompts=["a bird"], **shown), picture.getvalue())
+        store.add_preview(Preview(round=round_, prompts=["a bird"], rows=grid.rows, **shown), picture.getvalue())
     return store

@@ -16,7 +16,13 @@ PAGES = [*(REPOSITORY / name for name in ("README.md", "CONTRIBUTING.md", "CHANG
 def test_every_key_is_in_the_config_reference():
     text = (REPOSITORY / "docs/reference/config.md").read_text()
     keys = {key.removeprefix("defaults.") for key in _all_keys(Config)}
-    written_by_train = ("model.inherited.", "model.pipeline", "autoencoder.latents", "text.pipeline_folder")
+    written_by_train = (
+        "model.inherited.",
+        "model.pipeline",
+        "autoencoder.latents",
+        "text.pipeline_folder",
+        "dataset.validation_objects",
+    )
     keys = {key for key in keys if not key.startswith(written_by_train)}
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     assert {key for key in leaves if f"`{key}`" not in text} == set()

@@ -1,7 +1,9 @@
 """Custom stages, a dataset and a callback that train in milliseconds, and do all that ordinary model code does."""
 
 import json
+import os
 import random
+import signal
 import time
 from pathlib import Path
 
@@ -202,3 +204,25 @@ class PartlyFrozen(Stage):
         if model.training and self.moves_from and self.context.step >= self.moves_from:
             model.body.bias.data += 1e-3
         return (model(batch["rows"][:, :1]) - 1).square()
+
+
+class ValidatedByLoss(Line):
+    goals = {}
+    validate = Stage.validate
+
+
+class HangAt(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def after_step(self, info):
+        if info.step == self.step:
+            time.sleep(600)
+
+
+class StopAt(Callback):
+    """Asks the command to stop, as Ctrl-C would."""
+
+    def after_step(self, info):
+        if (info.stage, info.step) == ("base", 7):
+            os.kill(os.getpid(), signal.SIGINT)

@@ -5,6 +5,7 @@ memory, so editing a file does not affect a run that is under way.
 """
 
 import ast
+import contextlib
 import functools
 import importlib
 import importlib.abc
@@ -22,7 +23,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from schemas.config.code import Code, LiveTarget, Plugin, SourceFile
+from schemas.config.code import Code, LiveTarget, Plugin, SourceFile, is_instance
 from schemas.config.run import Config
 from schemas.errors import UsageError, suggest
 from schemas.records.run import digest
@@ -41,12 +42,15 @@ def gather(plugins: Mapping[str, Plugin]) -> Code:
     code = Code()
     for key, plugin in plugins.items():
         location, _, name = plugin.target.rpartition(":")
+        is_live = isinstance(plugin.target, LiveTarget)
+        if is_instance(plugin.target) and not is_live:
+            continue  # its class alone would give another object
         files = _SourceCollector(code, key)
         if location.endswith(".py"):
             location = files.add_file(Path(location))
         elif location != "__main__":
             files.add_importable(location)
-        elif isinstance(plugin.target, LiveTarget):
+        if is_live and (location == "__main__" or is_instance(plugin.target)):  # an instance may hold any other
             files.add_modules_beside_main()
         if isinstance(plugin.target, LiveTarget):
             code.live[key] = plugin.target.value
@@ -192,23 +196,43 @@ def _install(code: Code) -> None:
 
 
 def untrusted_code_error(key: str, plugin: Plugin) -> UsageError:
+    if is_instance(plugin.target):
+        return UsageError(
+            f"{key}: the run was given a {plugin.target_name} object in Python, which its store does not hold. "
+            "Pass `orchestrator.load` or `orchestrator.train` the config with that object."
+        )
     return UsageError(
         f"{key}: the run names the code {plugin.target}, which only runs if you trust it. "
-        "Open the run by its config file, or add --trust-code (`trust_code=True`) if you trust its author."
+        "Open the run by its config file, or add --trust-code if you trust its author."
     )
 
 
 def create(code: Code, key: str, plugin: Plugin, options: Mapping[str, Any] | None = None) -> Any:
-    """Calls the target under this config key. `options` override those of the plugin."""
-    if key not in code.live and key not in code.targets:
-        raise untrusted_code_error(key, plugin)
+    """Calls the target under this config key, unless it is an instance. `options` override those of the plugin."""
     arguments = plugin.options | dict(options or {})
-    try:
-        with _install_lock:
-            _install(code)
-            target = _target(code, key)
+    target = resolve(code, key, plugin)
+    if is_instance(plugin.target):
+        if arguments:
+            raise UsageError(f"{key}.validation: an instance takes no options. Give a dataset for each set.")
+        return target
+    with _as_usage_error(code, key, plugin):
         _check_arguments(target, arguments, key)
         return target(**arguments)
+
+
+def resolve(code: Code, key: str, plugin: Plugin) -> Any:
+    """Returns the target under this config key as it is."""
+    if key not in code.live and key not in code.targets:
+        raise untrusted_code_error(key, plugin)
+    with _as_usage_error(code, key, plugin), _install_lock:
+        _install(code)
+        return _target(code, key)
+
+
+@contextlib.contextmanager
+def _as_usage_error(code: Code, key: str, plugin: Plugin) -> Iterator[None]:
+    try:
+        yield
     except UsageError:
         raise
     except Exception as error:
@@ -224,8 +248,9 @@ def create(code: Code, key: str, plugin: Plugin, options: Mapping[str, Any] | No
 
 def _target(code: Code, key: str) -> Any:
     if key in code.live:
-        if isinstance(code.live[key], bytes):  # from this command's own driver
-            code.live[key] = pickle.loads(code.live[key])
+        if isinstance(pickled := code.live[key], bytes):  # from this command's own driver
+            value = pickle.loads(pickled)
+            code.live |= {other: value for other, item in code.live.items() if item is pickled}
         return code.live[key]
     location, name = code.targets[key]
     module = importlib.import_module(location)

@@ -109,7 +109,7 @@ class _Worker:
             self._link.emit(event)
 
     def run(self, job: Job) -> None:
-        # Every job brings a copy of the user's code. The first is kept, as it holds the stages constructed so far.
+        # Only the first job need bring the user's code. That copy holds the stages constructed so far.
         self._code = self._code or job.code
         specs = {stage.name: StageSpec(job.start, stage.name, self._code) for stage in job.start.config.stages}
         if isinstance(job, EvaluateJob):

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orchestrator.api.trial import trial
+from orchestrator.api.wording import python_api
 from orchestrator.backends import local_resources
 from orchestrator.console.progress import Display
 from orchestrator.startup.preflight import Preflight
@@ -14,6 +15,7 @@ from schemas.jobs import StageSpec
 from schemas.log import logger
 
 
+@python_api
 def debug(
     config: ConfigSource,
     *,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.api.run import Run, load
+from orchestrator.api.wording import python_api
 from orchestrator.console.progress import Display
 from orchestrator.startup.preflight import Preflight
 from orchestrator.startup.relocation import with_copies
@@ -28,6 +29,7 @@ from workers.store.checkpoints import new_nonce
 from workers.weights.foreign_checkpoints import ForeignCheckpoint, SavedModel, to_training_state
 
 
+@python_api
 def import_checkpoint(
     file: str | os.PathLike[str],
     config: ConfigSource,
@@ -58,7 +60,9 @@ def import_checkpoint(
 
         preflight.store.create()
         writer = stack.enter_context(preflight.store.writing(states))
-        start = preflight.store.add_start(with_copies(preflight.store, draft, loaded, preflight.code))
+        start = preflight.store.add_start(
+            with_copies(preflight.store, draft.amended(changes=draft.changes), loaded, preflight.code)
+        )
         this_process = WorkerInfo(host=socket.gethostname(), pid=os.getpid(), gpu_ids=[])
         metadata = functools.partial(checkpoint_metadata, precision="fp32", micro_batch_size=None, train_seconds=0)
         for name, (position, snapshot) in states.items():

@@ -1,6 +1,5 @@
 """Implements `verify`, `gc` and `rollback`."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -79,8 +78,7 @@ def collect(store: RunStore, config: Config | None, *, dry_run: bool) -> Collect
     changes = describe_changes(start.config, updated)
     if not dry_run and (changes or start.pinned.keys() & versions.keys()):
         pinned = {name: number for name, number in start.pinned.items() if name not in versions}
-        update = {"config": updated, "changes": changes, "pinned": pinned, "time": time.time()}
-        store.add_start(start.model_copy(update=update))
+        store.add_start(start.amended(config=updated, changes=changes, pinned=pinned))
     return Collected(versions, size, leftovers)
 
 

@@ -15,8 +15,12 @@ from workers.store.run_store import RUN_FILE
 if TYPE_CHECKING:
     from PIL import Image
 
-# Our files are recognised by these bytes near their start: a PNG's text chunk, and a report's title.
-_MARKS = {"picture": b"tEXtSoftware\0cascade", "report": " · cascade</title>".encode()}
+# Our files are recognised by these bytes near their start: a PNG's text chunk, and a page's title.
+_MARKS = {
+    "picture": b"tEXtSoftware\0cascade",
+    "report": " · cascade</title>".encode(),
+    "comparison": b"<title>Comparison of runs</title>",
+}
 _MARKED_BYTES = 4096
 
 
@@ -29,7 +33,7 @@ def check_folder(out: Path) -> None:
         raise UsageError(f"--out: {out} is a file, or lies inside one. Give a folder.")
 
 
-def check_file(path: Path, option: str, kind: Literal["picture", "report"], *, force: bool) -> None:
+def check_file(path: Path, option: str, kind: Literal["picture", "report", "comparison"], *, force: bool) -> None:
     """Raises `UsageError` if writing `path` would replace anything but our own earlier file of this kind."""
     if path.is_dir() or any(parent.is_file() for parent in path.parents):
         raise UsageError(f"{option}: {path} is a folder, or lies inside a file. Give a file.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator import backends
 from orchestrator.api.trial import trial
+from orchestrator.api.wording import python_api
 from orchestrator.backends import BackendChoice, Resources
 from orchestrator.console.progress import Display
 from orchestrator.console.text import counted
@@ -74,6 +75,7 @@ class Plan:
     warnings: list[str]
 
 
+@python_api
 def plan(
     config: ConfigSource,
     *,

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from orchestrator.api.wording import python_api
 from orchestrator.backends import ray_address
 from orchestrator.backends.local_executor import LocalExecutors
 from orchestrator.backends.ray.connection import already_connected, cluster_connection
@@ -28,6 +29,7 @@ from workers.store import RunStore
 STOPPED_PREPARING = "Stopped while preparing the data. What is done is kept, and the same command continues."
 
 
+@python_api
 def prepare(
     config: ConfigSource,
     *,

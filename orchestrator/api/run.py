@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.api.maintenance import Collected, collect, roll_back_stages, verify
 from orchestrator.api.outputs import check_file, check_folder
+from orchestrator.api.wording import python_api
 from orchestrator.startup.relocation import relocated_start
 from orchestrator.startup.stored_run import At, checkpoint_choices
 from orchestrator.startup.user_code import trusted_code
@@ -36,9 +37,10 @@ class Sampling(abc.ABC):
     @abc.abstractmethod
     def models(self) -> "Models": ...
 
+    @python_api
     def sample(
         self,
-        prompts: str | Sequence[str] = (),
+        prompts: str | int | Sequence[str | int] = (),
         *,
         n: int = 1,
         seed: int = 0,
@@ -63,6 +65,7 @@ class Sampling(abc.ABC):
     ) -> "list[Image.Image]":
         """Returns `n` images for each prompt, in the order of the prompts, drawn with the EMA weights.
 
+        For a run that was trained on classes, a prompt is a class's name or number.
         `from_stage` is an upsampler that enlarges `image`, and `to_stage` is where to end. Without
         `to_stage`, sampling stops at the last trained stage, with a warning if others follow it.
         `embeddings` stand in for prompts: an array or a file, of shape `[tokens, dim]` or `[prompts, tokens, dim]`.
@@ -83,9 +86,10 @@ class Sampling(abc.ABC):
             strength=strength,
             mask=mask,
         )
-        samples = draw_samples(self.models(), _as_list(prompts), options)
+        samples = draw_samples(self.models(), list(map(str, _as_list(prompts))), options)
         return [picture for batch in samples.batches for picture in list(batch.values())[-1].pictures()]
 
+    @python_api
     def upscale(
         self,
         image: "ImageSource",
@@ -128,21 +132,34 @@ class Run(Sampling):
     """A stored run. Every method reads the store anew, so it can be used while the run is being trained."""
 
     def __init__(self, store: RunStore, config: Config | None = None, *, trust_code: bool = False) -> None:
-        self._store = store
-        self._trust_code = trust_code
-        self._config = config
+        self.store = store
+        self.trusts_code = trust_code
+        self.config = config
+        """The config that it was opened by, if any."""
 
     def __repr__(self) -> str:
         return f"Run({self.location!r})"
 
+    def _repr_html_(self) -> str | None:
+        """A notebook shows the report, with only the latest preview."""
+        from orchestrator.console.notebook import framed_page
+        from orchestrator.reporting.reporter import Reporter
+
+        if (start := self.store.latest_start()) is None:
+            return None
+        stages = (f"{s.name} is {s.state} at step {s.step:,} of {s.steps:,}" for s in run_status(self.store, start))
+        page = Reporter(self.store, start).page(all_previews=False).decode()
+        return framed_page(f"{self.location}: {', and '.join(stages)}.", page)
+
     @property
     def location(self) -> str:
-        return self._store.location
+        return self.store.location
 
+    @python_api
     def status(self) -> list[StageStatus]:
-        if start := self._store.latest_start():
-            return run_status(self._store, start)
-        stages = self._config.stages if self._config else []
+        if start := self.store.latest_start():
+            return run_status(self.store, start)
+        stages = self.config.stages if self.config else []
         return [StageStatus(name=stage.name, step=0, steps=stage.steps, state="waiting") for stage in stages]
 
     def history(self, *, abandoned: bool = False) -> list[Version]:
@@ -150,10 +167,10 @@ class Run(Sampling):
 
         With `abandoned`, it also returns those that a rollback or damage has left behind.
         """
-        if (start := self._store.latest_start()) is None:
+        if (start := self.store.latest_start()) is None:
             return []
         versions = []
-        for stage in (self._store.stage(config.name) for config in start.config.stages):
+        for stage in (self.store.stage(config.name) for config in start.config.stages):
             found = filter(None, map(stage.version, stage.numbers())) if abandoned else stage.lineage()
             versions += sorted(found, key=lambda version: version.number)
         return versions
@@ -161,20 +178,22 @@ class Run(Sampling):
     def models(self) -> "Models":
         from orchestrator.api.models import StoredModels
 
-        return StoredModels(self._store, self._config, trust_code=self._trust_code)
+        return StoredModels(self.store, self.config, trust_code=self.trusts_code)
 
+    @python_api
     def model(self, stage: str, *, at: At = "latest", raw: bool = False, average: int = 1) -> "nn.Module":
         """Returns a stage's model with its EMA weights, on the CPU and in evaluation mode."""
         from workers.stages.build import BuiltStage
         from workers.weights.load import read_weights
 
-        start = relocated_start(self._store, self._config)
-        spec = StageSpec(start, stage, trusted_code(self._store, start, self._config, trust_code=self._trust_code))
+        start = relocated_start(self.store, self.config)
+        spec = StageSpec(start, stage, trusted_code(self.store, start, self.config, trust_code=self.trusts_code))
         choices = checkpoint_choices(start.config, at, raw=raw, average=average)
-        _, weights = read_weights(self._store.stage(stage), spec.config, choices[stage])
+        _, weights = read_weights(self.store.stage(stage), spec.config, choices[stage])
         model: nn.Module = BuiltStage(spec, weights).model
         return model.eval()
 
+    @python_api
     def export(
         self,
         out: str | os.PathLike[str],
@@ -193,9 +212,10 @@ class Run(Sampling):
         from orchestrator.api.export import export_run
 
         check_folder(Path(out))
-        choices = checkpoint_choices(self._store.current_start().config, at, raw=raw, average=average)
-        return export_run(self._store, Path(out), format, choices, self._config, force, self._trust_code)
+        choices = checkpoint_choices(self.store.current_start().config, at, raw=raw, average=average)
+        return export_run(self.store, Path(out), format, choices, self.config, force, self.trusts_code)
 
+    @python_api
     def evaluate(
         self,
         stages: str | Sequence[str] = (),
@@ -223,29 +243,48 @@ class Run(Sampling):
 
         settings = {"metrics": metrics, "samples": samples, "network": network}
         request = EvalRequest(
-            _as_list(stages), on, data, settings, _as_list(guidance), _as_list(noise_levels), device, self._trust_code
+            _as_list(stages), on, data, settings, _as_list(guidance), _as_list(noise_levels), device, self.trusts_code
         )
-        choices = checkpoint_choices(self._store.current_start().config, at, raw=raw, average=average)
+        choices = checkpoint_choices(self.store.current_start().config, at, raw=raw, average=average)
         with Display(quiet=quiet, stderr=True) as display:
-            return list(evaluate(self._store, self._config, request, choices, display))
+            return list(evaluate(self.store, self.config, request, choices, display))
 
+    @python_api
     def report(self, out: str | os.PathLike[str] | None = None, *, force: bool = False) -> str:
         """Refreshes the store's report and metrics files, or writes the report to `out`. Returns its location."""
         from orchestrator.reporting.reporter import Reporter
 
-        reporter = Reporter(self._store, self._store.current_start())
+        reporter = Reporter(self.store, self.store.current_start())
         if out is None:
             reporter.refresh()
-            return self._store.reports.report_location
+            return self.store.reports.report_location
         check_file(Path(out), "--out", "report", force=force)
         Path(out).parent.mkdir(parents=True, exist_ok=True)
         Path(out).write_bytes(reporter.page())
         return os.fspath(out)
 
+    @python_api
+    def fork(
+        self, to: str | os.PathLike[str], *, at: At = "latest", storage_options: Mapping[str, Any] | None = None
+    ) -> "Run":
+        """Returns a new run in the store `to`, which goes on from the checkpoints that `at` chooses.
+
+        It has their optimizer state, step and position in the data, and this run's settings and history.
+        """
+        from orchestrator.api.fork import fork_run
+
+        store = fork_run(self.store, self.config, to, at, storage_options)
+        moved = {"store": store.location, "storage_options": store.options}
+        new = Run(store, self.config and self.config.model_copy(update=moved), trust_code=self.trusts_code)
+        new.report()
+        return new
+
+    @python_api
     def verify(self) -> Verification:
         """Reads the whole run, and checks it against its checksums."""
-        return verify(self._store, self._config)
+        return verify(self.store, self.config)
 
+    @python_api
     def rollback(
         self, stages: str | Sequence[str] = (), *, version: int | None = None, step: int | None = None
     ) -> list[Version]:
@@ -253,17 +292,19 @@ class Run(Sampling):
 
         Without `stages`, every stage goes back to `version` or `step`.
         """
-        return roll_back_stages(self._store, _as_list(stages), version, step)
+        return roll_back_stages(self.store, _as_list(stages), version, step)
 
+    @python_api
     def gc(self, *, dry_run: bool = False) -> Collected:
         """Deletes the weights that `keep` does not spare. If the run was opened by a config, its `keep` applies."""
-        return collect(self._store, self._config, dry_run=dry_run)
+        return collect(self.store, self.config, dry_run=dry_run)
 
 
 def _as_list(value: Any) -> list[Any]:
     return [value] if isinstance(value, str | int | float) else list(value)
 
 
+@python_api
 def load(run: ConfigSource, *, storage_options: Mapping[str, Any] | None = None, trust_code: bool = False) -> Run:
     """Opens a run, given its store (a folder or URL) or its config.
 

@@ -20,7 +20,7 @@ from schemas.config.shapes import Shape, scaled
 from schemas.config.stage import StageConfig
 from schemas.errors import UsageError, suggest
 from schemas.log import logger
-from schemas.records.prepared import Dataset
+from schemas.records.prepared import Dataset, example_prompts
 from schemas.records.run import Encoder, Start
 from workers.data.limits import UnusableExample
 from workers.data.precomputed_embeddings import fit_embeddings
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from workers.sampling.sample import StageSamples
     from workers.stages.base import InitImage
 
+_MAX_EXAMPLE_PROMPTS = 16
 _DEFAULT_STRENGTH = 0.6
 
 
@@ -139,7 +140,7 @@ def _prompts(models: Models, given: list[str]) -> list[str]:
     preview = models.start.config.preview
     if given or not (models.start.encoder or (preview and preview.prompts)):
         return given or [""]
-    prompts = (preview and preview.prompts) or ((dataset := _dataset(models)) and dataset.example_captions)
+    prompts = (preview and preview.prompts) or example_prompts(models.start, _dataset(models))[:_MAX_EXAMPLE_PROMPTS]
     logger.warning(f"No prompt was given, so {'these are the prompts of the previews' if prompts else 'it is empty'}.")
     return prompts or [""]
 
@@ -189,10 +190,15 @@ def encode_for_stages(
 
 
 def _encode(models: Models, encoder: Encoder, negative: str, prompts: list[str], device: "torch.device") -> "Tensor":
+    import torch
+
     from workers.encoders.base import Tokenizer
+    from workers.encoders.classes import class_embeddings
     from workers.encoders.prompts import encode_prompts
     from workers.jobs.preview import example_embeddings
 
+    if encoder.classes:
+        return torch.from_numpy(class_embeddings(encoder, [negative, *prompts])).float()
     if not encoder.source:
         dataset = _dataset(models)
         if negative or not {*prompts} <= {"", *(dataset.example_captions if dataset else [])}:

@@ -69,7 +69,7 @@ class Grid:
     def save(self, path: Path) -> None:
         from workers.sampling.grid import draw_grid
 
-        save_picture(draw_grid(self._samples.prompts, self.panels), path)
+        save_picture(draw_grid(self._samples.prompts, self.panels).picture, path)
 
 
 def save_samples(

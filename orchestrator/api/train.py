@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.api.prepare import preparation_executors, run_preparation
 from orchestrator.api.run import Run, load
+from orchestrator.api.wording import python_api
 from orchestrator.backends import Backend, BackendChoice, check_launch, open_backend
 from orchestrator.console.data_summary import describe_dataset, prompt_warnings
 from orchestrator.console.progress import Display
@@ -24,14 +25,15 @@ from orchestrator.reporting.wandb_logger import check_wandb_installed
 from orchestrator.startup import provenance
 from orchestrator.startup.placement import RunPlan
 from orchestrator.startup.preflight import Preflight
-from orchestrator.startup.recorded_config import config_to_train, names_a_store
+from orchestrator.startup.recorded_config import config_to_train, for_each_stage, names_a_store
 from orchestrator.startup.relocation import with_copies
 from orchestrator.status.run_status import StageStatus, run_status
+from schemas.config.code import LiveTarget, Plugin, is_instance
 from schemas.config.evaluation_schedule import Schedule
 from schemas.config.fields import Seconds
 from schemas.config.loading import ConfigSource
 from schemas.config.shapes import describe_shape
-from schemas.errors import RunError, Stopped, UsageError
+from schemas.errors import RunError, Stopped, UsageError, some
 from schemas.log import logger
 from schemas.records.prepared import Dataset
 from schemas.records.run import Start
@@ -39,8 +41,9 @@ from schemas.records.run import Start
 _FAILED = "Stage '{}' failed, and is saved at step {:,}: {}"
 
 
+@python_api
 def train(
-    config: ConfigSource,
+    config: ConfigSource | Run,
     *,
     backend: BackendChoice = "auto",
     address: str | None = None,
@@ -56,14 +59,17 @@ def train(
     sets keys, as in `{"stages.base.steps": 2000}`. `max_time` is in seconds, or a text such as `"1h30m"`.
     With `quiet`, only warnings are printed.
 
-    `config` may also be a run's store, which resumes with the config that it recorded. Any code that this names runs
-    only with `trust_code`.
+    `config` may also be a `Run` or a run's store. A store resumes with the config that it recorded, and any code that
+    this names runs only with `trust_code`.
 
     Raises `UsageError` for a bad config or bad data, `RunError` if a stage fails, and `Stopped` after a
     signal or `max_time`, once the work is saved.
     """
     deadline = _deadline(max_time)
     check_launch(backend, address)
+    if isinstance(config, Run):
+        trust_code = trust_code or config.trusts_code
+        config, overrides = _source_of(config, overrides or {})
     loaded = config_to_train(config, overrides, trust_code=trust_code)
     check_wandb_installed(loaded)
     with stop_requests(deadline) as signals, Display(quiet=quiet) as display, contextlib.ExitStack() as stack:
@@ -83,6 +89,8 @@ def train(
                 return load(loaded)
 
         with contextlib.closing(open_backend(loaded, backend, address)) as opened:
+            code = preflight.code.pickled() if opened.resources.concurrent else preflight.code
+
             # Divide the devices among the stages.
             dataset = data_plan.prepared
             run_plan = preflight.plan_run(examples, opened.resources, opened.pools())
@@ -115,11 +123,17 @@ def train(
             capacity = CapacityMonitor(opened, loaded.cluster.wait_for_nodes)
             with WorkerGroups(opened) as groups:
                 _log_stages(preflight, start, tracker)
-                driver = Driver(store, start, preflight.code, tracker, groups, capacity, display)
+                driver = Driver(store, start, code, tracker, groups, capacity, display)
                 driver.run(signals.reason, reporter.request_refresh)
                 stopped = groups.stopping  # leaving the block sets it too
         _report_outcome(preflight, start, tracker, stopped=stopped)
     return load(loaded)
+
+
+def _source_of(run: Run, overrides: Mapping[str, Any]) -> tuple[ConfigSource, Mapping[str, Any]]:
+    if run.config:
+        return run.config, for_each_stage(overrides, run.config)
+    return run.location, {"storage_options": run.store.options, **overrides}
 
 
 def _deadline(max_time: float | str | None) -> float | None:
@@ -143,7 +157,7 @@ def _add_missing_copies(preflight: Preflight) -> None:
     previous = preflight.store.current_start()
     start = with_copies(preflight.store, previous, preflight.config, preflight.code)
     if start.code_copy and not previous.code_copy:
-        preflight.store.add_start(start.model_copy(update={"changes": [], "time": time.time()}))
+        preflight.store.add_start(start.amended())
 
 
 def _log_setup(preflight: Preflight, backend: Backend, run_plan: RunPlan) -> None:
@@ -179,6 +193,8 @@ def _check_dataset(preflight: Preflight, run_plan: RunPlan, dataset: Dataset) ->
     """Describes the prepared data, and makes the checks that had to wait for them."""
     preflight.check_changes(run_plan, dataset)
     describe_dataset(dataset, preflight.cascade)
+    if (encoder := preflight.encoders.main) and encoder.classes:
+        logger.info(f"Conditioned on {len(encoder.classes):,} classes: {some(encoder.classes)}")
     for name, count in preflight.own_examples.items():
         logger.info(f"For '{name}': {counted(count, 'training example')} of its own dataset")
     preflight.check_validation_sets(dataset)
@@ -200,7 +216,15 @@ def _record_start(
         for name, count in previous.own_examples.items():
             if start.own_examples.get(name, count) != count:
                 changes.append(f"the dataset of '{name}' ({count:,} -> {now[name]:,} examples)")
-    update = {"embedding_mode": dataset.embedding_mode, "changes": changes, "commit": commit, "writer": writer}
+    latest = {name: preflight.latest[name] for name in preflight.names}
+    update = {
+        "embedding_mode": dataset.embedding_mode,
+        "changes": changes,
+        "commit": commit,
+        "writer": writer,
+        "from_steps": {name: version.step if version else 0 for name, version in latest.items()},
+        "earlier_heartbeats": {name: beat for name in latest if (beat := preflight.store.stage(name).heartbeat())},
+    }
     start = with_copies(preflight.store, start.model_copy(update=update), preflight.config, preflight.code)
     return preflight.store.add_start(start)
 
@@ -248,6 +272,17 @@ def _report_outcome(preflight: Preflight, start: Start, tracker: StageTracker, *
         for verdict in status.diagnosis:
             logger.info(f"'{status.name}' {verdict.text}")
     logger.info(f"Done, with {reached}.")
+    models = {stage.name: stage.model.plugin for stage in map(preflight.config.stage, preflight.names)}
+    if given := next((name for name, plugin in models.items() if plugin and _is_a_module(plugin)), None):
+        logger.info(f'Your own module is as it was. `run.model("{given}")` returns a copy with the trained weights.')
+
+
+def _is_a_module(plugin: Plugin) -> bool:
+    return (
+        isinstance(plugin.target, LiveTarget)
+        and is_instance(plugin.target)
+        and hasattr(plugin.target.value, "state_dict")
+    )
 
 
 def _check_not_failed(preflight: Preflight, start: Start) -> list[StageStatus]:

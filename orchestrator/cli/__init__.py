@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 
+from orchestrator.api.wording import caller
 from orchestrator.cli.commands import app
 from orchestrator.cli.common import print_record
 from orchestrator.console.text import console, printable
@@ -24,6 +25,7 @@ def _quiet_libraries() -> None:
 
 def main() -> None:
     claim_process()
+    caller.set("shell")
     _quiet_libraries()
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # a stray call must never start a Ray with default settings
     for stream in (sys.stdout, sys.stderr):  # a caption must not crash a terminal that cannot show it

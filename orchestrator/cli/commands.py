@@ -13,7 +13,7 @@ from rich.style import Style
 from rich.text import Text
 
 from orchestrator.api import BackendChoice
-from orchestrator.cli import cluster_commands, data_commands, doctor_command, run_commands
+from orchestrator.cli import cluster_commands, data_commands, doctor_command, experiment_commands, run_commands
 from orchestrator.cli.common import (
     BackendOption,
     DeviceOption,
@@ -175,5 +175,6 @@ def import_checkpoint(
 
 app.add_typer(data_commands.app)
 app.add_typer(run_commands.app)
+app.add_typer(experiment_commands.app)
 app.add_typer(cluster_commands.app)
 app.add_typer(doctor_command.app)

@@ -19,6 +19,10 @@ StageOption = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Tra
 SetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="As in stages.base.steps=2000. Repeatable.")
 ]
+AtOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="[STAGE=]WHICH", help="The checkpoint: latest, best, best:METRIC or a step. Repeatable."),
+]
 DeviceOption = Annotated[DeviceChoice, typer.Option(help="Where to compute.")]
 GpuMemoryOption = Annotated[float | None, typer.Option(metavar="GB", help="The memory of each GPU.")]
 GpuTypeOption = Annotated[str | None, typer.Option(metavar="NAME", help="Such as H100, in place of --gpu-memory.")]
@@ -44,6 +48,8 @@ def print_record(record: logging.LogRecord) -> None:
 
 def print_table(headers: list[str], rows: list[list[str]]) -> None:
     table = Table(*headers, box=None, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"  # a narrow terminal would otherwise cut off a key or a number
     for row in rows:
         table.add_row(*map(printable, row))
     out = console()

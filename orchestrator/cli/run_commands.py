@@ -12,17 +12,22 @@ from rich.filesize import decimal
 
 from orchestrator.api import StageScore, headlines
 from orchestrator.api.run import load, open_models
-from orchestrator.cli.common import DeviceOption, ForceOption, JsonOption, RunArgument, TrustOption, print_table, say
+from orchestrator.cli.common import (
+    AtOption,
+    DeviceOption,
+    ForceOption,
+    JsonOption,
+    RunArgument,
+    TrustOption,
+    print_table,
+    say,
+)
 from orchestrator.console.text import counted, duration
 from schemas.config.diffusion import Sampler
 from schemas.errors import RunError
 
 app = typer.Typer()
 
-AtOption = Annotated[
-    list[str] | None,
-    typer.Option(metavar="[STAGE=]WHICH", help="The checkpoint: latest, best, best:METRIC or a step. Repeatable."),
-]
 RawOption = Annotated[bool, typer.Option("--raw", help="Use the trained weights, and not their EMA.")]
 AverageOption = Annotated[int, typer.Option(metavar="K", help="Average the K checkpoints that end with that one.")]
 ModelsArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's store or config, or an export's folder.")]
@@ -212,7 +217,7 @@ def status(run: RunArgument, as_json: JsonOption = False) -> None:
     if not stages:
         say("No stage has started yet.")
         return
-    rows = [[s.name, s.state, f"{s.step:,}", f"{s.steps:,}" if s.steps else "?", _loss(s.loss)] for s in stages]
+    rows = [[s.name, s.state, f"{s.step:,}", f"{s.steps:,}" if s.steps else "?", _loss(s.recent_loss)] for s in stages]
     headers = ["stage", "state", "step", "of", "loss"]
     if any(stage.mfu for stage in stages):
         headers.append("MFU")
@@ -255,7 +260,7 @@ def history(
         finished = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(saved.finished))
         took = duration(saved.train_seconds)
         rows.append([saved.stage, str(saved.number), steps, _loss(saved.loss), finished, took, str(len(saved.workers))])
-    print_table(["stage", "checkpoint", "steps", "loss", "finished", "took", "workers"], rows)
+    print_table(["stage", "checkpoint", "steps", "mean loss", "finished", "took", "workers"], rows)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""Shows progress, as a live table on a terminal and as plain lines anywhere else."""
+"""Shows progress, as a live table on a terminal or in a notebook, and as plain lines anywhere else."""
 
 import logging
 import time
@@ -11,9 +11,10 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from orchestrator.console.notebook import Bar, NotebookOutput, hide_widget_advice, in_notebook
 from orchestrator.console.text import console, duration, printable
 from schemas.gpus import utilisation
-from schemas.log import log_to
+from schemas.log import log_to, logger
 from schemas.records.checkpoints import Version
 from schemas.records.run import StagePlan, StageState
 
@@ -57,7 +58,12 @@ class Display:
         self._console = console(quiet=quiet, stderr=stderr, forgiving=True)
         self._errors = self._console if self._console.is_terminal else console(stderr=True, forgiving=True)
         self._live = None
-        if self._console.is_interactive and live and not quiet:
+        self._notebook = None
+        if in_notebook():
+            hide_widget_advice()
+        if live and not quiet and in_notebook():
+            self._notebook = NotebookOutput()
+        elif live and not quiet and self._console.is_interactive:
             self._live = Live("", console=self._console, refresh_per_second=2)
         self._marks: dict[str, deque[tuple[float, int]]] = {}
         self._last_warning = ""
@@ -74,6 +80,8 @@ class Display:
         self._logging.__exit__(None, None, None)
         if self._live:
             self._live.stop()
+        if self._notebook:
+            self._notebook.flush()
 
     def record(self, text: str) -> None:
         self.lines.append(time.strftime(_STAMP) + printable(text))
@@ -92,7 +100,7 @@ class Display:
         (self.warn if record.levelno >= logging.WARNING else self.say)(record.getMessage())
 
     def _stamp(self) -> str:
-        return "" if self._live else time.strftime(_STAMP)
+        return "" if self._live or self._notebook else time.strftime(_STAMP)
 
     def _time_to_log(self) -> bool:
         if time.monotonic() - self._logged < _LOG_SECONDS:
@@ -124,16 +132,23 @@ class Display:
             line = Table.grid(padding=(0, 2))
             line.add_row(ProgressBar(total, done, width=20), text)
             self._live.update(line)
+        elif self._notebook:
+            self._notebook.show_bars([Bar("", done, total, [text])])
         elif self._time_to_log():
             self.say(text)
 
     def clear(self) -> None:
         if self._live:
             self._live.update("")
+        elif self._notebook:
+            self._notebook.show_bars([])
 
     def show(self, rows: Sequence[StageRow], time_left: TimeLeft) -> None:
         if self._live:
             self._live.update(self._table(rows, time_left()))
+        elif self._notebook:
+            left = time_left()
+            self._notebook.show_bars([Bar(r.name, r.step, r.plan.steps, [r.state, *_figures(r, left)]) for r in rows])
         elif self._time_to_log():
             for row in rows:
                 if row.state == "running":
@@ -141,8 +156,16 @@ class Display:
 
     def published(self, version: Version, row: StageRow, time_left: TimeLeft) -> None:
         self._last_warning = ""
-        line = _line(replace(row, step=version.step, loss=version.loss), time_left())
-        (self.record if self._live else self.say)(f"{line}  saved checkpoint {version.number}")
+        line = _line(replace(row, step=version.step, loss=version.recent_loss), time_left())
+        (self.record if self._live or self._notebook else self.say)(f"{line}  saved checkpoint {version.number}")
+
+    def previewed(self, round_: int, location: str, read_png: Callable[[], bytes | None]) -> None:
+        text = f"Preview of round {round_}: {location}"
+        if self._notebook and (png := read_png()):
+            self.record(text)
+            self._notebook.show_preview(text, png)
+        else:
+            logger.info(text)
 
     def _table(self, rows: Sequence[StageRow], left: Mapping[str, float]) -> Table:
         table = Table.grid(padding=(0, 2))

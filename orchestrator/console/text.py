@@ -58,7 +58,10 @@ class _Console(Console):
 
 def console(*, stderr: bool = False, quiet: bool = False, forgiving: bool = False) -> Console:
     """Returns a plain console. `forgiving` ignores write errors, since progress matters less than the work."""
-    made = _Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    plain: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False, "soft_wrap": True}
+    made = _Console(
+        stderr=stderr, quiet=quiet, force_jupyter=False, **plain
+    )  # in Jupyter, rich makes each line an output
     if forgiving:
         made.file = cast(IO[str], ForgivingStream(made.file))
     return made

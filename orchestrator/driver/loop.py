@@ -54,8 +54,8 @@ class Driver:
             stage.last_job_round = current_round(self._state.stages)
 
     def run(self, stop_request: Callable[[], str | None], on_result: Callable[[], None] = lambda: None) -> None:
-        """`stop_request` returns a reason to stop, if any. `on_result` is called for each new result in the store."""
-        with HeartbeatWriter(self.store) as heartbeats:
+        """`stop_request` returns a reason to stop, if any. `on_result` is called when the store has news."""
+        with HeartbeatWriter(self.store, self.start.number, on_result) as heartbeats:
             while True:
                 self._refresh()
                 if not self.groups.stopping and (reason := stop_request() or self._own_reason_to_stop()):
@@ -194,7 +194,9 @@ class Driver:
             case events.Draining():
                 logger.info(f"The node {event.host} is being drained, so its workers save and move.")
             case events.PreviewSaved():
-                logger.info(f"Preview of round {event.preview.round}: {event.location}")
+                self.display.previewed(
+                    event.preview.round, event.location, lambda: self.store.preview_picture("latest")
+                )
             case events.Evaluated():
                 self.tracker.evaluation_done(event.evaluation)
             case events.Notice():
@@ -264,7 +266,8 @@ class Driver:
             waiting_for = " and ".join(f"'{name}' to reach step {step:,}" for name, step in stage.missing_needs.items())
         elif not stage.finished and self._state.waits_for_evaluation(stage):
             waiting_for = "the score that decides on early stopping or `keep.best`"
-        return StageActivity(state, stage.failure, waiting_for if state == "waiting" else None)
+        waiting_for = waiting_for if state == "waiting" else None
+        return StageActivity(state, stage.failure, waiting_for, self._row(stage).step, stage.committed)
 
     def _time_left(self) -> dict[str, float]:
         return time_left(self._state.pools, self._current_stages())

@@ -1,7 +1,6 @@
 """Summarizes each stage's checkpoints and scores for the report and the trackers."""
 
 import contextlib
-import math
 from collections.abc import Sequence
 
 from pydantic import TypeAdapter, ValidationError
@@ -14,7 +13,8 @@ from workers.store import DamagedCheckpoint, RunStore, StageStore
 
 # The first checkpoints are drawn large while the run is short, so they keep more points of their curve.
 _DETAILED_CHECKPOINTS = 64
-_POINTS, _LATER_POINTS = 24, 2
+_POINTS, _LATER_POINTS = 20, 2
+_BASIS_DIGITS = 8
 _MAX_PLACES = 8
 _MAX_PENDING_EVALUATIONS = 4
 _MAX_CUSTOM_METRICS = 12
@@ -105,8 +105,8 @@ class MetricHistory:
 
     def _entry(self, version: Version, index: int) -> HistoryEntry:
         steps = step_metrics(self.stage, version)
-        size = max(math.ceil(len(steps) / (_POINTS if index < _DETAILED_CHECKPOINTS else _LATER_POINTS)), 1)
-        parts = [steps[first : first + size] for first in range(0, len(steps), size)]
+        count = min(_POINTS if index < _DETAILED_CHECKPOINTS else _LATER_POINTS, len(steps))
+        parts = [steps[len(steps) * part // count : len(steps) * (part + 1) // count] for part in range(count)]
         names = list(dict.fromkeys(name for step in steps for name in step.metrics))[:_MAX_CUSTOM_METRICS]
         copied = {"kind", "start", "from_step", "step", "started", "finished", "train_seconds"}
         return HistoryEntry(
@@ -131,11 +131,12 @@ def rounded_mean(values: Sequence[float | None]) -> float | None:
 
 
 def _summary(evaluation: Evaluation) -> EvaluationSummary:
+    dropped = {"data_basis": "", "standing": None}
     return EvaluationSummary(
         started=evaluation.started,
         finished=evaluation.finished,
         places=_places(evaluation.workers),
-        scores=[score.model_copy(update={"basis": "", "standing": None}) for score in evaluation.scores],
+        scores=[s.model_copy(update=dropped | {"basis": s.basis[:_BASIS_DIGITS]}) for s in evaluation.scores],
     )
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from orchestrator.reporting.history import HistoryEntry, MetricHistory, rounded_mean, step_metrics
 from schemas.config.data import VALIDATION
 from schemas.records.checkpoints import VersionId
-from schemas.records.scores import Score
+from schemas.records.scores import Figure, Score
 from workers.store.report_files import ReportFiles
 
 _CHUNK_STEPS = 10_000
@@ -102,7 +102,7 @@ class MetricFiles:
         self._encoded = {entry.id: self._encoded.get(entry.id) or self._encode(entry, written) for entry in entries}
         lines, events = (b"".join(column) for column in zip(*self._encoded.values(), strict=True))
         scores = (
-            {"step": entry.step} | score.model_dump(exclude={"basis", "standing"})
+            {"step": entry.step} | score.model_dump(include=set(Figure.model_fields))
             for entry in entries
             for score in entry.scores()
         )

@@ -24,6 +24,7 @@ _LOG_PART_LINES = 5000
 # A sequential worker shares this interpreter, so the thread sleeps this many times as long as it has computed.
 _SLEEP_FACTOR = 50
 _MAX_SLEEP_SECONDS = 300
+_REFRESHES_THAT_IMPORT = 2  # that at the start and that of the first checkpoint, which no sleep follows
 _SHUTDOWN_TIMEOUT = 600
 _SHUTDOWN_TIMEOUT_AFTER_ERROR = 8
 
@@ -38,10 +39,10 @@ class Reporter:
         self._page = ReportPage(store, start, self.histories)
         self._written: bytes | None = None
 
-    def page(self) -> bytes:
+    def page(self, *, all_previews: bool = True) -> bytes:
         for history in self.histories.values():
             history.update()
-        return self._page.render()
+        return self._page.render(all_previews=all_previews)
 
     def refresh(self) -> None:
         """Writes the files that have changed."""
@@ -98,7 +99,7 @@ class BackgroundReporter:
     @muted()  # the driver reports the same damage and outages
     def _run(self) -> None:
         ending = False
-        first = True
+        refreshes = 0
         while not ending:
             changed = self._changed.wait(_LOG_SECONDS)
             self._changed.clear()
@@ -107,9 +108,9 @@ class BackgroundReporter:
             self._attempt("the log", self._write_log)
             if changed or ending:
                 self._attempt("the report and the metrics files", lambda: self._reporter.refresh())
-            # The first refresh is mostly imports, so no sleep follows it.
-            self._ending.wait(0 if first else min(_SLEEP_FACTOR * (time.thread_time() - began), _MAX_SLEEP_SECONDS))
-            first = first and not changed
+            refreshes += changed
+            if refreshes > _REFRESHES_THAT_IMPORT:
+                self._ending.wait(min(_SLEEP_FACTOR * (time.thread_time() - began), _MAX_SLEEP_SECONDS))
 
     def _attempt(self, what: str, update: Callable[[], None]) -> None:
         try:

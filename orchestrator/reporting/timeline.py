@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from orchestrator.console.text import duration
 from orchestrator.reporting.history import HistoryEntry
-from schemas.records.run import Start
+from orchestrator.reporting.starts import StartSummary
 
 WIDTH = 1000
 _MAX_LANES = 32
@@ -24,9 +24,11 @@ class Timeline:
     lanes: dict[str, dict[str, list[Interval]]]
     """This holds the left end and width of each bar, by GPU or host and then by stage."""
     marks: dict[int, str]
+    killed: list[Interval]
+    """These bars reach from the last result of a start to its being killed."""
     total: str
     training_share: float
-    """This is the share of the commands' running time in which some stage took steps."""
+    """This is the share of the commands' running time in which some stage took steps that were saved."""
     shares: dict[str, float]
 
 
@@ -48,22 +50,18 @@ def _bars(intervals: Iterable[Interval]) -> list[Interval]:
     return [(round(left, 2), round(max(right - left, 0.3), 2)) for left, right in _union(intervals, gap=1)]
 
 
-def timeline(histories: Mapping[str, Sequence[HistoryEntry]], starts: Mapping[int, Start | None]) -> Timeline | None:
+def timeline(histories: Mapping[str, Sequence[HistoryEntry]], starts: Sequence[StartSummary]) -> Timeline | None:
+    """Lays out these starts, from their records to their last signs of life. The time between them is left out."""
+    starts = [each for each in starts if each.trains]
+    numbers = {each.start.number for each in starts}
     jobs: list[tuple[str, str, Interval, Sequence[str]]] = []
-    marks = [(start.time, f"start {n}") for n, start in starts.items() if start]
-    ends: dict[int, float] = {}
     for name, entries in histories.items():
-        trained = [entry for entry in entries if entry.kind == "train"]
-        for entry in trained:
+        for entry in (entry for entry in entries if entry.kind == "train" and entry.start in numbers):
             jobs.append((name, name, (entry.finished - entry.train_seconds, entry.finished), entry.places))
             jobs += [(name, EVALUATION, (done.started, done.finished), done.places) for done in entry.scored.values()]
-            ends[entry.start] = max(ends.get(entry.start, 0), entry.finished)
-        for before, entry in itertools.pairwise(trained):
-            if before.start == entry.start and before.leader != entry.leader:
-                marks.append((entry.started, f"'{name}' goes on with other workers"))
-    # The time between commands is left out.
-    commands = [(start.time, max(start.time, ends[n])) for n, start in starts.items() if start and n in ends]
-    spans = _union([*commands, *(interval for _, _, interval, _ in jobs)])
+    marks = [(each.start.time, f"start {each.start.number}") for each in starts]
+    marks += [(time, f"other workers for {text}") for each in starts for time, text in each.restarts]
+    spans = _union([*((each.start.time, each.ended) for each in starts), *(interval for _, _, interval, _ in jobs)])
     elapsed = [0, *itertools.accumulate(last - first for first, last in spans)]
     if not (total := elapsed[-1]):
         return None
@@ -76,9 +74,14 @@ def timeline(histories: Mapping[str, Sequence[HistoryEntry]], starts: Mapping[in
     by_place = len({place for *_, places in jobs for place in places}) <= _MAX_LANES
     bars = defaultdict[str, dict[str, list[Interval]]](lambda: defaultdict(list))
     for stage, activity, (first, last), places in jobs:
-        for lane in places if places and by_place else [f"workers of {stage}"]:
+        own_lanes = places if places and by_place else [f"workers of {stage}"]
+        for lane in own_lanes:
             bars[lane][activity].append((x(first), x(last)))
     lanes = {lane: {activity: _bars(own) for activity, own in on.items()} for lane, on in sorted(bars.items())}
     shares = {name: _length(job[2] for job in jobs if job[1] == name) / total for name in [*histories, EVALUATION]}
     training = _length(interval for _, activity, interval, _ in jobs if activity != EVALUATION) / total
-    return Timeline(lanes, {round(x(time)): text for time, text in sorted(marks)}, duration(total), training, shares)
+    results = sorted([*(last for _, _, (_, last), _ in jobs), *(each.start.time for each in starts)])
+    deaths = (each.ended for each in starts if each.outcome == "killed")
+    killed = _bars((x(results[bisect.bisect_right(results, time) - 1]), x(time)) for time in deaths)
+    labels = {round(x(time)): text for time, text in sorted(marks)}
+    return Timeline(lanes, labels, killed, duration(total), training, shares)

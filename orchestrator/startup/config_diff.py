@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -76,6 +76,22 @@ def describe_changes(before: Cascade, after: Cascade) -> list[str]:
     for keys, others, word in ((new, old, "off"), (old, new, "on")):  # a section that is null on one side
         changes += [f"{key} turned {word}" for key in keys if any(k.startswith(f"{key}.") for k in others)]
     return changes
+
+
+def differing_keys(configs: Sequence[Cascade]) -> dict[str, list[Any]]:
+    """Returns each config's value of the keys in which they differ. A stage that only one has is a single key."""
+    flat = [_flat_config(config) for config in configs]
+    rows: dict[str, list[Any]] = {}
+    names = [[stage.name for stage in config.stages] for config in configs]
+    if any(own != names[0] for own in names):
+        rows["stages"] = list(names)
+    for key in dict.fromkeys(key for values in flat for key in values):
+        stages = (name for own in names for name in own if key.startswith(f"stages.{name}."))
+        stage = max(stages, key=len, default=None)
+        present = [values.get(key) for values, own in zip(flat, names, strict=True) if stage is None or stage in own]
+        if any(value != present[0] for value in present):
+            rows[key] = [values.get(key) for values in flat]
+    return rows
 
 
 def check_resumable(

@@ -13,6 +13,7 @@ from orchestrator.backends import Resources
 from orchestrator.scheduler import GroupShape, Pool
 from orchestrator.scheduler.throughput import Timing
 from orchestrator.startup import placement, provenance
+from orchestrator.startup.conditioning import with_text_of_datasets
 from orchestrator.startup.config_diff import MORE_STEPS, check_changes_take_effect, check_resumable, describe_changes
 from orchestrator.startup.data import (
     epoch_offsets,
@@ -67,6 +68,7 @@ class Preflight:
         RunStore.at(config.store, config.storage_options, retry_for=brief).check_usable()
         self.store = RunStore.at(config.store, config.storage_options, retry_for=config.retry_for)
         config = with_inherited_models(config, self.code, self.names, self.store)
+        config = with_text_of_datasets(config, self.code, self.store)
         config, self.kept_defaults = completed_config(config, self.store)
         self.config = config
         self.cascade = config.cascade()

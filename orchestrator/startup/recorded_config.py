@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.startup.relocation import relocated_start, with_relocated_sources
 from orchestrator.startup.user_code import stored_code
+from schemas.config.code import is_instance
 from schemas.config.loading import ConfigSource, apply_override, load_config, locate
 from schemas.config.run import Cascade, Config
 from schemas.config.text import ENCODER_KEYS
@@ -31,10 +32,12 @@ def config_to_train(source: ConfigSource, overrides: Mapping[str, Any] | None, *
         raise UsageError(f"There is no run at {store.location}. Give a config file, which `cascade init DATA` writes.")
     start = with_relocated_sources(store, relocated_start(store, None))
     raw = _as_given(start.config) | {"store": url, "self_contained": start.self_contained}
-    config = load_config(raw, _for_each_stage(overrides, [stage.name for stage in start.config.stages]))
+    config = load_config(raw, for_each_stage(overrides, start.config))
     if plugins := config.plugins():
-        if not trust_code:
-            raise untrusted_code_error(*next(iter(plugins.items())))
+        instances = [key for key, plugin in plugins.items() if is_instance(plugin.target)]
+        if instances or not trust_code:
+            key = [*instances, *plugins][0]
+            raise untrusted_code_error(key, plugins[key])
         config.shipped_code = stored_code(store, start, plugins).packed()
     return config
 
@@ -59,10 +62,10 @@ def _storage_options(overrides: Mapping[str, Any]) -> dict[str, Any]:
     return dict(raw.get("storage_options") or {})
 
 
-def _for_each_stage(overrides: Mapping[str, Any], stages: list[str]) -> dict[str, Any]:
-    """A record has every key in every stage, where it would overrule `defaults`."""
+def for_each_stage(overrides: Mapping[str, Any], config: Cascade) -> dict[str, Any]:
+    """Spreads `defaults` over the stages of a config that has been validated, where their own keys would win."""
     if "defaults" in overrides:
         raise UsageError("--set defaults: name one of its keys, such as defaults.steps=2000.")
     shared = {key.removeprefix("defaults."): value for key, value in overrides.items() if key.startswith("defaults.")}
-    spread = {f"stages.{stage}.{key}": value for key, value in shared.items() for stage in stages}
+    spread = {f"stages.{stage.name}.{key}": value for key, value in shared.items() for stage in config.stages}
     return spread | {key: value for key, value in overrides.items() if not key.startswith("defaults.")}

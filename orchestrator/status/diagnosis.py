@@ -40,6 +40,7 @@ _CLEAR_CAPTION_GAP = 0.05
 _WAITING_SHARE = 0.1
 _MIN_SECONDS_WAITED = 5
 _RECENT_CHECKPOINTS = 3
+_EARLY_SHARE, _MAX_EARLY_STEPS = 1 / 2, 10_000
 
 
 class Verdict(BaseModel):
@@ -64,6 +65,8 @@ class Evidence:
     failure: Failure | None = None
     validated: Sequence[Version] = ()
     """The checkpoint that was validated last and those before it, if it is not the newest."""
+    is_early: bool = False
+    """Whether it is no fault yet that the stage has learnt little."""
 
     def value(self, name: str) -> float | None:
         score = find_score(self.scores, name)
@@ -80,6 +83,10 @@ class Evidence:
     @property
     def training_loss_when_validated(self) -> float | None:
         return _training_loss(self.stage, self.validated or self.recent)
+
+
+def has_just_begun(step: int, steps: int) -> bool:
+    return step <= min(_EARLY_SHARE * steps, _MAX_EARLY_STEPS)
 
 
 def gather_evidence(
@@ -121,7 +128,8 @@ def diagnose(evidence: Evidence) -> list[Verdict]:
     elif evidence.recent or not verdicts:
         verdicts["untrained"] = _untrained(evidence)
         verdicts["stalled"] = None if verdicts["untrained"] else _stalled(evidence)
-    if not (verdicts.get("diverging") or verdicts.get("untrained")):  # such a stage would fail both of these checks too
+    # Such a stage would fail both of these checks too.
+    if not (verdicts.get("diverging") or verdicts.get("untrained") or evidence.is_early):
         verdicts["ignoring_captions"] = _ignoring_captions(evidence)
         verdicts["no_better_than_plain"] = _no_better_than_plain(evidence)
     verdicts["waiting_for_data"] = _waiting_for_data(evidence)
@@ -244,7 +252,7 @@ def _getting_worse(evidence: Evidence) -> str | None:
 
 def _untrained(evidence: Evidence) -> str | None:
     if not evidence.recent:
-        return "is untrained: it has no checkpoint yet."
+        return None if evidence.is_early else "is untrained: it has no checkpoint yet."
     loss, untrained = evidence.value("validation_loss"), evidence.value("untrained_loss")
     if not loss or not untrained or loss < _UNTRAINED_SHARE * untrained:
         return None
@@ -254,6 +262,8 @@ def _untrained(evidence: Evidence) -> str | None:
         remedy = f"{cause}: sample with --raw, and lower `ema.decay` or set `ema.warmup`."
     elif remedy is None and _stalled(evidence):
         remedy = "It is not improving either. Check its images with `cascade data`, or try a larger `model`."
+    if remedy is None and evidence.is_early:
+        return None
     return (
         f"is undertrained: its validation loss is {loss:.4g}, {loss / untrained:.0%} of the {untrained:.4g} of "
         f"a model without any training, so expect noise from it. {remedy or 'Train it longer.'}"
@@ -265,6 +275,8 @@ def _stalled(evidence: Evidence) -> str | None:
     if not (score and score.value is not None and (standing := score.standing)) or standing.gain_step is None:
         return None
     step = (evidence.validated or evidence.recent)[0].step
+    if evidence.is_early and step <= evidence.stage.optimizer.warmup_steps:
+        return None
     if standing.since_gain < _STALLED_EVALUATIONS or step - standing.gain_step < _STALLED_SHARE * step:
         return None
     decay = ", let the rate decay," if evidence.stage.optimizer.schedule == "constant" else ""

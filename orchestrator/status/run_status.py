@@ -1,11 +1,12 @@
 """Computes the status of each stage from the store alone."""
 
+import dataclasses
 import functools
 from typing import get_args
 
 from pydantic import BaseModel
 
-from orchestrator.status.diagnosis import Verdict, describe_divergence, diagnose, gather_evidence
+from orchestrator.status.diagnosis import Verdict, describe_divergence, diagnose, gather_evidence, has_just_begun
 from orchestrator.status.early_stopping import EarlyStop, early_stop_steps, stored_early_stops
 from orchestrator.status.heartbeat import is_alive
 from orchestrator.status.scores import StageScore, stage_scores
@@ -28,6 +29,9 @@ class StageStatus(BaseModel):
     """This is None while a stage measured in epochs waits for its data to be prepared."""
     state: StageState
     loss: float | None = None
+    """The mean training loss of the job that saved that checkpoint."""
+    recent_loss: float | None = None
+    """The mean training loss of the last 50 steps before it."""
     mfu: float | None = None
     """The model FLOPs utilisation of the steps that led to its latest checkpoint, from 0 to 1, on known GPUs."""
     error: str | None = None
@@ -39,11 +43,26 @@ class StageStatus(BaseModel):
     """The latest value of each score."""
     diagnosis: list[Verdict] = []
 
+    @property
+    def is_early(self) -> bool:
+        return self.state != "done" and has_just_begun(self.step, self.steps or 0)
+
     def without_a_verdict(self) -> str:
         """Returns what can be said of a stage with scores and an empty diagnosis."""
+        if self.is_early:
+            return "is early in its training, so expect poor scores and rough samples for now."
         if all(score.data == TRAINING_SET for score in self.scores):
-            return "has no held-out examples, so its measurements cannot show overfitting. They show no other fault."
-        return "shows no fault in its measurements. Look at its samples too."
+            text = "has no held-out examples, so its measurements cannot show overfitting. They show no other fault."
+        else:
+            text = "shows no fault in its measurements. Look at its samples too."
+        first_values = {score.name: score.value or 0 for score in reversed(self.scores)}
+        if (own := first_values.get("psnr", 0)) < (plain := first_values.get("psnr_plain", 0)):
+            return (
+                f"has a PSNR of {own:.1f} dB, below the {plain:.1f} dB of bicubic enlargement. That is because it "
+                f"invents detail, which costs up to 3 dB: the mean of two of its samples has "
+                f"{first_values.get('psnr_averaged', 0):.1f} dB. Otherwise it {text}"
+            )
+        return text
 
 
 def run_status(store: RunStore, start: Start) -> list[StageStatus]:
@@ -89,16 +108,19 @@ def _stage_status(
     evidence = gather_evidence(store, start, name, version, scores, failure)
     if state == "done" and (error := describe_divergence(evidence)):
         state = "failed"
+    # A stage that no command has taken up is not about to learn.
+    is_early = state not in ("done", "failed") and bool(heartbeat or version) and has_just_begun(step, steps)
     return StageStatus(
         name=name,
         step=step,
         steps=steps,
         state=state,
         loss=version and version.loss,
+        recent_loss=version and version.recent_loss,
         mfu=_mfu(store, start, version) if version else None,
         error=error,
         waiting_for=heartbeat.waiting_for if heartbeat and state == "waiting" else None,
         stopped_early=early_end[1].reason if early_end and state == "done" and step < steps else None,
         scores=[score for found in evaluations for score in stage_scores(name, found.step, found.scores, is_kept)],
-        diagnosis=diagnose(evidence),
+        diagnosis=diagnose(dataclasses.replace(evidence, is_early=is_early)),
     )

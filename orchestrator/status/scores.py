@@ -2,10 +2,21 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from orchestrator.console.text import counted
 from schemas.records.checkpoints import VersionId
 from schemas.records.scores import NOISE_PREFIX, Figure, Score, find_score
 
 _DETAILS = ("untrained_loss", "psnr_averaged")
+
+
+def format_score(name: str, value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    if name == "caption_gap":
+        return f"{value:+,.{0 if abs(value) >= 1 else 2}%}"
+    if name.startswith("psnr"):
+        return f"{value:.1f} dB"
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
 
 
 class StageScore(Figure):
@@ -21,13 +32,7 @@ class StageScore(Figure):
     """The settings of a sweep."""
 
     def figure(self, value: float | None) -> str:
-        if value is None:
-            return "not finite"
-        if self.name == "caption_gap":
-            return f"{value:+.2%}"
-        if self.name.startswith("psnr"):
-            return f"{value:.1f} dB"
-        return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+        return format_score(self.name, value)
 
     def best(self) -> str:
         if self.best_step is None:
@@ -41,7 +46,7 @@ class StageScore(Figure):
             return f"{self.count:,} samples for captions of {self.data}, {self.network}"
         if self.network:
             return f"{self.count:,} samples against {self.reference_count:,} of {self.data}, {self.network}"
-        return f"{self.count:,} {'images' if self.name.startswith('psnr') else 'examples'} of {self.data}"
+        return f"{counted(self.count, 'image' if self.name.startswith('psnr') else 'example')} of {self.data}"
 
 
 def stage_scores(
@@ -51,7 +56,7 @@ def stage_scores(
         StageScore(
             stage=stage,
             step=step,
-            **score.model_dump(exclude={"basis", "standing"}),
+            **score.model_dump(include=set(Figure.model_fields)),
             best_step=score.standing and score.standing.best_step,
             best_value=score.standing and score.standing.best_value,
             best_is_kept=is_kept(score.standing.best) if is_kept and score.standing else None,
@@ -60,8 +65,12 @@ def stage_scores(
     ]
 
 
+def is_headline(name: str) -> bool:
+    return name not in _DETAILS and not name.startswith(NOISE_PREFIX)
+
+
 def headlines(scores: Iterable[StageScore]) -> list[StageScore]:
-    return [score for score in scores if score.name not in _DETAILS and not score.name.startswith(NOISE_PREFIX)]
+    return [score for score in scores if is_headline(score.name)]
 
 
 def format_score_line(stage: str, step: int, scores: Sequence[Score]) -> str:

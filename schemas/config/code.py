@@ -1,35 +1,73 @@
 """Defines how a config names the user's code, and the form in which that code is sent to workers."""
 
 import functools
+import operator
 import os
 import re
 import zlib
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import cloudpickle
-from pydantic import BaseModel, BeforeValidator, JsonValue, PlainSerializer, PlainValidator, SerializationInfo
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    PlainSerializer,
+    PlainValidator,
+    SerializationInfo,
+    model_validator,
+)
 
-from schemas.config.fields import Natural, Section
+from schemas.config.fields import KeyProblem, Natural, Section
+from schemas.errors import UsageError
 
 _DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
 
 
-class LiveTarget(str):
-    """A class or factory that was given as a Python object. A run records only its name."""
+_INSTANCE_MARKS = ("__getitem__", "__iter__", "state_dict", "after_step")
 
-    value: Callable[..., Any]
+
+class LiveTarget(str):
+    """A class, a factory or an instance that was given as a Python object. A run records only its name.
+
+    An instance's name ends in brackets, as in `models:Flow(width=64)`, so that it is never taken for its class.
+    """
+
+    value: Any
 
     @classmethod
-    def of(cls, value: Callable[..., Any]) -> Self:
+    def of(cls, value: Any) -> Self:
         named = value
         while isinstance(named, functools.partial):
             named = named.func
+        brackets = ""
+        if not isinstance(value, type) and (not callable(value) or any(hasattr(value, m) for m in _INSTANCE_MARKS)):
+            named = type(value)
+            brackets = f"({_settings_of(value)})"
         named = named if hasattr(named, "__qualname__") else type(named)
-        target = cls(f"{named.__module__}:{named.__qualname__}")
+        target = cls(f"{named.__module__}:{named.__qualname__}{brackets}")
         target.value = value
         return target
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # the object may be a whole dataset
+
+
+def _settings_of(model: Any) -> str:
+    """Lists a model's numbers, by which runs can be told apart. Its texts are left out, as they may be secret."""
+    if not (hasattr(model, "build") or hasattr(model, "state_dict")):
+        return ""
+    numbers = {
+        name: value for name, value in getattr(model, "__dict__", {}).items() if type(value) in (int, float, bool)
+    }
+    return ", ".join(f"{name}={value}" for name, value in numbers.items() if name[0] != "_" and name != "training")
+
+
+def is_instance(target: str) -> bool:
+    return target.endswith(")")
 
 
 def _as_target(value: Any) -> str:
@@ -68,6 +106,17 @@ class Plugin(Section):
     target: Target
     options: Options = {}
 
+    @property
+    def target_name(self) -> str:
+        """The name of the class or function alone, which stays the same when its file moves."""
+        return self.target.rpartition(":")[2].partition("(")[0]
+
+    @model_validator(mode="after")
+    def _instance_has_no_options(self) -> Self:
+        if self.options and is_instance(self.target):
+            raise KeyProblem("options", "are passed to a class or a factory, and `target` is an instance. Remove them.")
+        return self
+
 
 def as_plugin(value: Any) -> Any:
     """Expands a bare target into a section with a `target` key."""
@@ -82,6 +131,8 @@ class DatasetConfig(Plugin):
 
     validation: dict[str, Options] = {}
     """Maps each validation set's name to the options in which it differs from the training set."""
+    validation_objects: dict[str, Target] = Field(default={}, exclude_if=operator.not_)
+    """The sets in `validation` that were given as datasets of their own, in Python."""
     workers: Natural = 0
     """The number of loader processes for each training worker."""
 
@@ -104,11 +155,24 @@ class Code(BaseModel):
     stages: dict[str, Any] = {}
     """The stages that this process has constructed, by name. They are never sent to another process."""
 
+    def pickled(self) -> "Code":
+        """Returns a copy for another process, which unpickles each object once it has the modules that it needs."""
+        pickles: dict[int, bytes] = {}  # several stages may share one dataset
+        for key, item in self.live.items():
+            try:
+                if id(item) not in pickles:
+                    pickles[id(item)] = item if isinstance(item, bytes) else cloudpickle.dumps(item)
+            except Exception as error:
+                raise UsageError(
+                    f"{key}: cannot be sent to another process ({error}). Give a class or a factory that creates it "
+                    "there, or train with --backend sequential and without `dataset.workers`."
+                ) from error
+        return self.model_copy(
+            update={"live": {key: pickles[id(item)] for key, item in self.live.items()}, "stages": {}}
+        )
+
     def __getstate__(self) -> dict[str, Any]:
-        # A worker unpickles the live objects later, once it has the modules that they refer to.
-        live = {key: item if isinstance(item, bytes) else cloudpickle.dumps(item) for key, item in self.live.items()}
-        state = super().__getstate__()
-        return state | {"__dict__": state["__dict__"] | {"live": live, "stages": {}}}
+        return BaseModel.__getstate__(self.pickled())
 
     def packed(self) -> str:
         return b64encode(zlib.compress(self.model_dump_json(exclude={"live", "stages"}).encode())).decode()

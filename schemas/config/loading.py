@@ -14,11 +14,12 @@ from typing import Any, get_args, get_origin
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from schemas.config.code import LiveTarget
+from schemas.config.code import LiveTarget, is_instance
 from schemas.config.data import Source
 from schemas.config.evaluation import INCEPTION
 from schemas.config.fields import NAME_REMEDY, given_keys, nested_types, sections_in
 from schemas.config.messages import explain
+from schemas.config.objects import with_objects_as_targets
 from schemas.config.run import Config
 from schemas.config.stage import ALTERNATIVES
 from schemas.errors import UsageError, suggest
@@ -42,13 +43,14 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     if isinstance(source, Config):
         raw = given_keys(source)
     elif isinstance(source, Mapping):
+        source = with_objects_as_targets(source)
         try:
-            _check_size(dict(source))
+            _check_size(source)
         except ValueError as error:
             raise UsageError(f"The config is refused: {error}.") from None
-        raw = copy.deepcopy(dict(source))
+        raw = copy.deepcopy(source)
     else:
-        raw = _read(Path(source))
+        raw = with_objects_as_targets(_read(Path(source)))
         folder = Path(source).absolute().parent
     for key, value in (overrides or {}).items():
         apply_override(raw, key, value)
@@ -104,7 +106,7 @@ def stores_named_in(folder: Path) -> set[str]:
 def _located_target(target: str, folder: Path) -> str:
     """Names a module that lies beside the config by its file, since that folder is not on `sys.path`."""
     place, _, name = target.rpartition(":")
-    if isinstance(target, LiveTarget):
+    if isinstance(target, LiveTarget) or is_instance(target):
         return target
     files = [place] if place.endswith(".py") else [place.replace(".", "/") + end for end in (".py", "/__init__.py")]
     found = (file for file in files if file == place or os.path.isfile(folder / file))  # noqa: PTH113

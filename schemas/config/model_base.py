@@ -6,6 +6,7 @@ These answers need no torch, because commands such as `status` check a config wi
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from schemas.config.code import Plugin
 from schemas.config.fields import KeyProblem, Section
 
 if TYPE_CHECKING:
@@ -59,6 +60,16 @@ class ModelConfig(Section):
     """Such code may read any column of the data, define scores, use other stages and keep references to tensors."""
     library: ClassVar[str | None] = None
     """The other trainer whose model this is. It trains and samples by `model.options`, and not by our keys."""
+
+    @property
+    def plugin(self) -> Plugin | None:
+        """What names the user's code or object, if the model is one."""
+        return None
+
+    @property
+    def loss_identity(self) -> object:
+        """Two models' losses can be compared only if this is equal, and so are their `diffusion` keys."""
+        return None
 
     @property
     def backbone(self) -> "BackboneConfig | None":

@@ -3,11 +3,11 @@
 Classes of `workers` are named by their paths, so that reading a config imports no torch.
 """
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Union
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Union, get_args
 
 from pydantic import BeforeValidator, Discriminator, Field, SerializeAsAny, Tag, model_validator
 
-from schemas.config.code import Options, Plugin, as_plugin
+from schemas.config.code import Options, Plugin, Target, as_plugin, is_instance
 from schemas.config.fields import KeyProblem, Section
 from schemas.config.model_base import BackboneConfig, ExampleSpec, ModelConfig
 from schemas.config.pretrained import Pipeline, PretrainedConfig
@@ -47,9 +47,25 @@ class AdapterModel(ModelConfig):
     """The arguments of `unet_class`."""
     options: Options = {}
     """The arguments of `variant`."""
+    target: Target | None = Field(default=None, exclude_if=lambda target: target is None)
+    """It is set if the library's object was given in Python, and then stands in place of those arguments."""
+
+    @classmethod
+    def variants(cls) -> tuple[str, ...]:
+        return get_args(cls.model_fields["variant"].annotation)
+
+    @property
+    def plugin(self) -> Plugin | None:
+        return Plugin(target=self.target) if self.target else None
+
+    @property
+    def loss_identity(self) -> object:
+        return [self.variant, {key: value for key, value in self.options.items() if "sampl" not in key}]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.target and not is_instance(self.target):
+            raise KeyProblem("target", "is for `kind: custom`. Remove one of them.")
         for section, arguments in (("unet", self.unet), ("options", self.options)):
             for name in arguments:
                 if source := _DERIVED_ARGUMENTS.get(name):
@@ -132,6 +148,14 @@ class CustomModel(Plugin, ModelConfig):
     kind: Literal["custom"] = "custom"
     inherited: Inherited | None = Field(default=None, exclude_if=lambda inherited: inherited is None)
     """Set by `train`, once it has loaded the class."""
+
+    @property
+    def plugin(self) -> Plugin:
+        return self
+
+    @property
+    def loss_identity(self) -> object:
+        return None if self.inherited and self.inherited.same_loss else self.target_name
 
     @property
     def backbone(self) -> BackboneConfig | None:

@@ -22,9 +22,10 @@ from schemas.config.evaluation import (
 )
 from schemas.config.fields import Count, KeyProblem, Natural, Seconds, Section
 from schemas.config.models import family_of, kind_of
+from schemas.config.objects import with_objects_as_targets
 from schemas.config.shapes import Framing, Shape, aspect_buckets, describe_shape, scaled
 from schemas.config.stage import ALTERNATIVES, StageConfig
-from schemas.config.text import StageText, TextConfig
+from schemas.config.text import StageText, TextConfig, class_number
 from schemas.errors import UsageError, suggest
 
 DeviceKind = Literal["cuda", "mps", "cpu"]
@@ -67,7 +68,7 @@ class Cascade(Section):
         """Merges `defaults` into every stage, and fills in which stage each one upsamples."""
         if not isinstance(raw, dict):
             return validate(raw)
-        raw = dict(raw)
+        raw = with_objects_as_targets(raw)
         defaults = raw.pop("defaults", None) or {}
         if not isinstance(defaults, dict):
             raise KeyProblem("defaults", "should hold stage keys, such as `batch_size: 32`.")
@@ -169,10 +170,24 @@ class Cascade(Section):
             raise KeyProblem(f"stages.{own.name}.text", problem)
         if self.evaluation and CLIP_SCORE in self.evaluation.metrics and not (self.text and self.text.encoder):
             raise KeyProblem("evaluation.metrics", f"{CLIP_SCORE} needs captions, and this run has none. Remove it.")
+        if self.text and self.text.classes:
+            self._check_classes(self.text.classes)
+            return
         if self.text and self.text.encoder is None and not all(source.embeddings for source in sources):
             raise KeyProblem("text.encoder", "is null, so every source needs `data.embeddings`. Set one of them.")
         if self.text and self.text.encoder is None and self.preview and self.preview.prompts:
             raise KeyProblem("preview.prompts", "cannot be encoded with `text.encoder: null`. Remove them.")
+
+    def _check_classes(self, classes: list[str]) -> None:
+        if any(stage.may_use_text_encoder for stage in self.stages_on_data):
+            raise KeyProblem(
+                "text.classes", "is for a `dataset`. For a folder for each class, set `data.captions: folders`."
+            )
+        for prompt in filter(None, self.preview.prompts if self.preview else []):
+            try:
+                class_number(classes, prompt)
+            except UsageError as error:
+                raise KeyProblem("preview.prompts", str(error)) from None
 
     @property
     def stages_on_data(self) -> list[StageConfig]:

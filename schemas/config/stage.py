@@ -128,6 +128,8 @@ class StageConfig(Section):
     dataset: Annotated[DatasetConfig | None, target_shorthand] = None
     curriculum: Curriculum = []
     model: Model = TransformerConfig()
+    loss: Annotated[Plugin | None, target_shorthand] = Field(default=None, exclude_if=lambda loss: loss is None)
+    """The loss function of a `model` that is a plain module."""
     lora: Lora = None
     autoencoder: AutoencoderConfig | None = None
     text: StageText | None = None
@@ -215,6 +217,8 @@ class StageConfig(Section):
             )
         if self.early_stopping and self.keep.best is None:
             self.keep = self.keep.model_copy(update={"best": self.early_stopping.metric})
+        if self.loss and not self.model.runs_user_code:
+            raise KeyProblem("loss", "is for a `model` that is a plain module, and this one has its own. Remove it.")
         if self.dataset and self.data:
             raise KeyProblem("data", "cannot be combined with `dataset`, which replaces it. Remove one of them.")
         if not self.image_size and (self.has_image_batches or self.is_upsampler) and not self.awaits_its_pipeline:
@@ -354,7 +358,9 @@ class StageConfig(Section):
 
     def plugins(self) -> dict[str, Plugin]:
         """Returns the sections that name the user's code, by config key."""
-        named: dict[str, object] = {"model": self.model, "dataset": self.dataset}
+        named: dict[str, object] = {"model": self.model.plugin, "loss": self.loss, "dataset": self.dataset}
+        held_out = self.dataset.validation_objects if self.dataset else {}
+        named |= {f"dataset.validation.{name}": Plugin(target=target) for name, target in held_out.items()}
         named |= {f"callbacks[{number}]": callback for number, callback in enumerate(self.callbacks)}
         return {f"stages.{self.name}.{key}": value for key, value in named.items() if isinstance(value, Plugin)}
 

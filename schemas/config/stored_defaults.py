@@ -47,8 +47,8 @@ _MOVED_MODULES = {
     "workers.models.protocol": "workers.stages.base",
 }
 
-# A run keeps its intervals, since `early_stopping.patience` counts evaluations.
-_INHERITED_ALTHOUGH_AUTO = ("preview.every", "evaluation.every")
+# A run keeps its intervals, since `early_stopping.patience` counts evaluations. Its classes are part of its model.
+_INHERITED_ALTHOUGH_AUTO = ("preview.every", "evaluation.every", "text.classes")
 
 # A recorded model or objective changes the defaults of these, so even a value that equals today's default is written.
 _SECTIONS_THAT_FOLLOW_THE_MODEL = (".optimizer.", ".diffusion.", ".sampling.")

@@ -1,6 +1,7 @@
 """Defines the commit record of a checkpoint, and the records that are stored beside it."""
 
-from collections.abc import Container
+import statistics
+from collections.abc import Container, Sequence
 from typing import Literal
 
 from schemas.config.evaluation import ScoreKind
@@ -117,6 +118,8 @@ class Version(Position):
     from_step: int
     loss: float | None
     """The mean training loss over the job's finite steps."""
+    recent_losses: list[float] = []
+    """The losses of the last `RECENT_STEPS` finite steps, which may reach back into earlier jobs."""
     round: int | None = None
     """The round that this checkpoint ends. It is None for one saved by a stop or by `save_every`."""
     best: Best | None = None
@@ -157,6 +160,10 @@ class Version(Position):
     @property
     def id(self) -> VersionId:
         return VersionId(number=self.number, nonce=self.nonce)
+
+    @property
+    def recent_loss(self) -> float | None:
+        return statistics.fmean(self.recent_losses) if self.recent_losses else self.loss
 
     @property
     def blobs(self) -> list[str]:
@@ -200,3 +207,9 @@ class StepMetrics(Record):
     lr: float
     metrics: dict[str, float | None] = {}
     """The further metrics that a custom stage has logged."""
+
+
+def recent_losses(parent: Version | None, steps: Sequence[StepMetrics]) -> list[float]:
+    """Returns the `recent_losses` of a stage that has taken these steps since the checkpoint `parent`."""
+    new = [float(f"{step.loss:.6g}") for step in steps[-RECENT_STEPS:] if step.loss is not None]
+    return [*(parent.recent_losses if parent else []), *new][-RECENT_STEPS:]

@@ -7,7 +7,7 @@ the parts that a config needs, and of the examples that each stage selects from 
 from collections.abc import Iterator
 from typing import Literal
 
-from schemas.records.run import EmbeddingMode, Hex, Record
+from schemas.records.run import EmbeddingMode, Hex, Record, Start
 
 Split = Literal["", "train", "validation", "test"]
 
@@ -193,3 +193,10 @@ class Dataset(Record):
             return False
         pairs = ((self.parts[a.part].contents, other.parts[b.part].contents) for a, b in zip(ours, theirs, strict=True))
         return all(a[key] == b[key] for a, b in pairs for key in a.keys() & b.keys())
+
+
+def example_prompts(start: Start, dataset: Dataset | None) -> list[str]:
+    """Returns the run's classes, or else a few captions of its data."""
+    if start.encoder and start.encoder.classes:
+        return list(start.encoder.classes)
+    return dataset.example_captions if dataset else []

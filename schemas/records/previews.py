@@ -12,6 +12,10 @@ class PlacedImage(Record):
     size: tuple[int, int]
     """Its own width and height. The grid enlarges small images."""
 
+    def lowered(self, pixels: int) -> "PlacedImage":
+        left, top, right, bottom = self.box
+        return PlacedImage(box=(left, top + pixels, right, bottom + pixels), size=self.size)
+
 
 class PreviewRow(Record):
     """One prompt's images in a sample grid, by the titles of the panels."""
@@ -30,5 +34,6 @@ class Preview(Record):
     prompts: list[str]
     started: float | None = None
     finished: float | None = None
+    seed: int = 0
     rows: list[PreviewRow] = []
     """The grid's layout, by which the report shows the images apart from their prompts. Release 0.1.0 has none."""

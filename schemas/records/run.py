@@ -3,7 +3,9 @@
 import hashlib
 import json
 import math
+import operator
 import posixpath
+import time
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import Annotated, Any, Literal, NamedTuple
@@ -56,6 +58,18 @@ class RunRecord(Record):
     created: float
 
 
+class Origin(Record):
+    """Says which run a fork was taken from. The fork needs nothing of that run."""
+
+    location: str
+    run_id: str
+    steps: dict[str, int]
+    numbers: dict[str, int]
+    """The checkpoint from which each stage goes on. The fork has the weights of only some earlier ones."""
+    starts: int
+    """The starts up to this number are the parent's."""
+
+
 class Encoder(Record):
     """A text encoder at a pinned revision."""
 
@@ -68,6 +82,8 @@ class Encoder(Record):
     lowercase: bool = True
     pipeline_folder: str | None = None
     """It is set if the encoder is part of a diffusers pipeline, and is relative to `source`."""
+    classes: tuple[str, ...] = Field(default=(), exclude_if=operator.not_)
+    """If there are any, the embeddings are one-hot, and a prompt names a class."""
 
     @property
     def folder(self) -> str:
@@ -142,7 +158,7 @@ def rounds_before(config: Cascade, plans: Mapping[str, StagePlan], name: str) ->
 
 
 class Heartbeat(Record):
-    """A driver's latest report on a stage. Only `status` reads it, so correctness never depends on it."""
+    """A driver's latest report on a stage. Only `status` and the report read it, so no result depends on it."""
 
     state: StageState
     time: float
@@ -151,6 +167,10 @@ class Heartbeat(Record):
     error: str | None = None
     error_kind: FailureKind | None = None
     waiting_for: str | None = None
+    start: int = 0
+    step: int = 0
+    """The step that the stage has reached, of which `saved_step` is committed."""
+    saved_step: int = 0
 
 
 class Start(Record):
@@ -192,6 +212,10 @@ class Start(Record):
     self_contained: bool = False
     code_copy: Hex | None = None
     """The digest of the store's copy of the user's code."""
+    from_steps: dict[str, int] | None = None
+    """The step at which it took up each stage that it trains. It is None in the records of release 0.1.0."""
+    earlier_heartbeats: dict[str, Heartbeat] = {}
+    """The last heartbeats that it found of those stages. They tell when and how an earlier start ended."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -208,6 +232,11 @@ class Start(Record):
         return cls(
             time=0, host="", pid=0, backend="", device="cpu", config=config, dataset=NO_DATASET, plans=plans, **text
         )
+
+    def amended(self, **changes: Any) -> "Start":
+        """Returns a record to follow this one, for a command that changes the run's settings and trains nothing."""
+        idle = {"time": time.time(), "changes": [], "from_steps": {}, "earlier_heartbeats": {}}
+        return self.model_copy(update=idle | changes)
 
     @property
     def encoders(self) -> Encoders:

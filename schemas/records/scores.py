@@ -49,6 +49,8 @@ class Score(Figure):
 
     basis: str = ""
     """A digest of the data and settings behind the value. Only scores with the same basis are compared."""
+    data_basis: str = ""
+    """For a score of samples, the `basis` without the sampling settings, which count as part of a run's recipe."""
     standing: Standing | None = None
 
     def ranked(

@@ -99,3 +99,30 @@ def test_the_docs_map_every_argument_of_both_trainers():
         for name in inspect.signature(kind).parameters
     }
     assert {name for name in names - {"kwargs"} if f"`{name}`" not in page} == set()
+
+
+@pytest.mark.parametrize("auto_normalize", [True, False])
+def test_the_librarys_object_trains_in_one_call_as_its_arguments_do(config, data, tmp_path, auto_normalize):
+    options = STEPS | {"sampling_timesteps": 2, "auto_normalize": auto_normalize}
+    described = ours(config, unet=UNET, options=options)
+    run = train(changed(described, defaults__steps=1, defaults__optimizer__lr=1e-30, store=tmp_path / "initial"))
+    diffusion = library.GaussianDiffusion(library.Unet(**UNET), image_size=8, **options)
+    diffusion.load_state_dict(initial := run.model("base", raw=True).state_dict())
+
+    settings = {key: value for key, value in described["defaults"].items() if key != "model"}
+    given = train({"store": tmp_path / "given", "data": config["data"], "stages": [{"model": diffusion, **settings}]})
+    by_arguments = train(described)
+    torch.testing.assert_close(tensors(given.location), tensors(by_arguments.location))
+    torch.testing.assert_close(diffusion.state_dict(), initial, rtol=0, atol=0)
+    assert np.abs(np.asarray(given.sample()[0], int) - np.asarray(by_arguments.sample()[0])).max() <= 1
+
+
+def test_the_librarys_object_brings_its_size_channels_and_objective(data, tmp_path):
+    def trained(steps, **options):
+        diffusion = library.GaussianDiffusion(library.Unet(**UNET, channels=1), image_size=16, timesteps=3, **options)
+        return train({"store": tmp_path / "run", "data": data, "stages": [{"model": diffusion, "steps": steps}]})
+
+    (image,) = trained(2).sample()
+    assert (image.mode, image.size) == ("L", (16, 16))
+    with pytest.raises(UsageError, match="objective"):
+        trained(4, objective="pred_x0")

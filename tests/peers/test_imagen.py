@@ -175,3 +175,25 @@ def test_self_conditioning_and_crops_resume_exactly(config, text):
 def test_a_wrong_argument_is_named(config, overrides, message):
     with pytest.raises(UsageError, match=message):
         train(ours(config, **overrides))
+
+
+@pytest.mark.parametrize("variant", OPTIONS)
+def test_an_imagen_object_gives_a_stage_for_each_unet_and_trains_as_its_arguments_do(
+    config, encoder, tmp_path, variant
+):
+    described = ours(config, variant)
+    initial = train(changed(described, defaults__steps=1, defaults__optimizer__lr=1e-30, store=tmp_path / "initial"))
+    imagen = their_model(variant)
+    for unet, name in zip(imagen.unets, ("base", "sr"), strict=True):
+        unet.load_state_dict(initial.model(name, raw=True).state_dict())
+    train(described)
+
+    defaults = described["defaults"] | {"model": imagen}
+    given = train(described | {"store": tmp_path / "given", "defaults": defaults, "stages": [{}, {"name": "sr"}]})
+    for name in ("base", "sr"):
+        torch.testing.assert_close(tensors(given.location, name), tensors(config["store"], name))
+    assert given.sample("a red dot")[0].size == (16, 16)
+
+    imagen.text_encoder_name = str(encoder)
+    short = {"store": tmp_path / "short", "data": config["data"], "stages": [{"model": imagen, "steps": 2}]}
+    assert [(stage.name, stage.state) for stage in train(short).status()] == [("base", "done"), ("stage2", "done")]

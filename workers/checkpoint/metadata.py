@@ -21,6 +21,7 @@ from schemas.records.checkpoints import (
     Version,
     VersionId,
     WorkerInfo,
+    recent_losses,
 )
 from schemas.records.run import Start, digest
 
@@ -36,7 +37,7 @@ _UNTRAINED_LOSS = 0.5
 _HEALTHY_RATIO, _RECOVERY_RATIO = 1.15, 0.75
 
 
-def mean_loss(metrics: list[StepMetrics]) -> float | None:
+def _mean_loss(metrics: list[StepMetrics]) -> float | None:
     losses = [step.loss for step in metrics if step.loss is not None]
     return sum(losses) / len(losses) if losses else None
 
@@ -60,7 +61,7 @@ def checkpoint_metadata(
 ) -> Version:
     """Returns the record of a checkpoint that is about to be uploaded. One without any step is an import."""
     plan = start.plans[stage]
-    loss = mean_loss(metrics)
+    loss = _mean_loss(metrics)
     rounds = plan.rounds_done(position.step)
     ends_round = bool(metrics) and position.step == plan.end_of_round(rounds)
     # Only whole rounds compete: the few steps before a stop can have any loss.
@@ -89,6 +90,7 @@ def checkpoint_metadata(
         recipe=start.recipe(stage),
         from_step=position.step - len(metrics),
         loss=loss,
+        recent_losses=recent_losses(parent, metrics),
         round=rounds if ends_round else None,
         best=best,
         spared=spared,

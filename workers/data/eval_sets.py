@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
+from schemas.config.code import is_instance
 from schemas.config.evaluation import TRAINING_SET
 from schemas.errors import UsageError, suggest
 from schemas.jobs import StageSpec
@@ -19,7 +21,7 @@ from workers.data.preparation.keys import encoder_key
 from workers.data.prepared_data import PreparedData
 from workers.data.streams import ExampleStream
 from workers.data.user_dataset import DatasetStream, open_dataset
-from workers.runtime.global_rng import HOST
+from workers.runtime.global_rng import HOST, fork_global_rng
 
 # A validation reads this many by default. Hashing all of a large set would cost more than evaluating on it.
 _MAX_HASHED_EXAMPLES = 512
@@ -88,11 +90,25 @@ def prepared_eval_set(
 
 
 def user_eval_set(spec: StageSpec, name: str, encode: Encode) -> EvalSet:
-    """Opens a set of the user's `dataset`. Only its target, options and length identify it."""
+    """Opens a set of the user's `dataset`. Its target, options and length identify it, and an instance's examples."""
     dataset = open_dataset(spec, name)
     config = spec.config
     assert config.dataset is not None
     options = config.dataset.options | config.dataset.validation.get(name, {})
     source = digest([config.dataset.target.rpartition(":")[2], options, len(dataset), config.image_size])
     stream = DatasetStream(dataset, spec, fixed=True)
+    if name in config.dataset.validation_objects or is_instance(config.dataset.target):
+        source = digest([len(dataset), config.image_size, _first_examples_digest(stream, len(dataset))])
     return EvalSet(name, stream, len(dataset), source, spec.encoder, encode)
+
+
+def _first_examples_digest(stream: DatasetStream, count: int) -> str:
+    with fork_global_rng():
+        batch = stream.batch(range(min(count, _READ_BATCH_SIZE)))
+    contents = hashlib.sha256()
+    for leaf in tree_leaves([batch.pixels, list(batch.captions)] if isinstance(batch, Batch) else batch):
+        if isinstance(leaf, Tensor):
+            contents.update(leaf.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+        elif isinstance(leaf, str | int | float):
+            contents.update(ascii(leaf).encode())
+    return contents.hexdigest()

@@ -1,15 +1,16 @@
 """Reads a user's map-style dataset as a stream in which each position always holds the same example."""
 
 import functools
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from schemas.config.code import Code
 from schemas.config.evaluation import TRAINING_SET
 from schemas.config.shapes import Framing
 from schemas.config.stage import StageConfig
@@ -19,11 +20,13 @@ from workers.data.batches import BatchItem, collate
 from workers.data.curriculum import PhaseFilter
 from workers.data.degradations import with_degraded_inputs
 from workers.data.images import framed, to_srgb
+from workers.data.items import as_label, as_pil, image_and_text, stated_classes
 from workers.data.limits import UnusableExample
 from workers.data.pixels import Pixels, as_pixels
 from workers.data.precomputed_embeddings import fit_embeddings
 from workers.data.unknown_text import check_readable, unknown_text_in
 from workers.encoders import normal_prompt
+from workers.encoders.classes import one_hot
 from workers.encoders.padding import TextMask
 from workers.runtime.devices import cpu_threads
 from workers.runtime.global_rng import fork_global_rng, seed_global_rng
@@ -33,20 +36,32 @@ from workers.user_code import create
 _CAPTIONS_CHECKED = 32
 
 
-def open_dataset(spec: StageSpec, name: str = TRAINING_SET) -> Any:
-    stage, config = spec.name, spec.config.dataset
-    key = f"stages.{stage}.dataset"
+def create_dataset(stage: StageConfig, code: Code, name: str = TRAINING_SET) -> Any:
+    config = stage.dataset
+    key = f"stages.{stage.name}.dataset"
     assert config is not None
     sets: dict[str, Mapping[str, Any]] = {TRAINING_SET: {}, **config.validation}
     if name not in sets:
-        raise UsageError(f"Stage '{stage}' has no set '{name}'. {suggest(name, sets)}")
+        raise UsageError(f"Stage '{stage.name}' has no set '{name}'. {suggest(name, sets)}")
+    if name in config.validation_objects:
+        key = f"{key}.validation.{name}"
+    plugin = stage.plugins()[key]
     with fork_global_rng():
-        seed_global_rng(derive(stage, "data set"))  # so that a split made at random is the same on every worker
-        dataset = create(spec.code, key, config, sets[name])
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise UsageError(f"{key}: {config.target} is not a map-style dataset. Give it `__len__` and `__getitem__`.")
+        seed_global_rng(derive(stage.name, "data set"))  # so that a split made at random is the same on every worker
+        dataset = create(code, key, plugin, sets[name])
+    if isinstance(dataset, DataLoader):
+        raise UsageError(f"{key}: is a DataLoader. Give its `.dataset`, and set the stage's `batch_size`.")
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise UsageError(f"{key}: {plugin.target} is not a map-style dataset. Give it `__len__` and `__getitem__`.")
     if not len(dataset):
         raise UsageError(f"{key}: its set '{name}' is empty. Check its options.")
+    return dataset
+
+
+def open_dataset(spec: StageSpec, name: str = TRAINING_SET) -> Any:
+    stage = spec.name
+    key = f"stages.{stage}.dataset"
+    dataset = create_dataset(spec.config, spec.code, name)
     if name == TRAINING_SET and (counted := spec.start.own_examples.get(stage, len(dataset))) != len(dataset):
         raise UsageError(
             f"{key}: has {len(dataset):,} examples here, and had {counted:,} when the run was last started. "
@@ -86,6 +101,7 @@ class DatasetStream:
         self, dataset: Any, spec: StageSpec, *, fixed: bool = False, phase: int | None = None, dropout: float = 0
     ) -> None:
         self._dataset = dataset
+        self._class_names = stated_classes(dataset) or []
         self._start = spec.start
         self._encoder = spec.encoder
         self._stage = spec.config
@@ -128,12 +144,10 @@ class DatasetStream:
         return with_degraded_inputs(batch, self._degradations)
 
     def _batch_item(self, item: Any, position: int) -> BatchItem:
-        if isinstance(item, Mapping):
-            item = (item.get("image"), item.get("text", item.get("caption")))
-        image, text, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
+        image, text = image_and_text(item)
         config = self._start.config
         where = f"stages.{self._stage.name}.dataset, example {self.locate(position)[1]}"
-        pil_image = to_srgb(_as_pil(image, where), config.data.channels, config.data, where)
+        pil_image = to_srgb(as_pil(image, where), config.data.channels, config.data, where)
 
         def pixels(framing: Framing) -> Pixels:
             return as_pixels(framed(pil_image, framing, config.data.background))
@@ -148,6 +162,14 @@ class DatasetStream:
             return "", None
         if dropped:
             return "", "" if encoder.source else None
+        label = as_label(text)
+        if encoder.classes:
+            if label is None or not 0 <= label < len(encoder.classes):
+                problem = f"has {reprlib.repr(text)} for its class, and the run's are 0 to {len(encoder.classes) - 1}"
+                raise UsageError(f"{where}: {problem}. Correct the label, or set `text.classes`.")
+            return encoder.classes[label], one_hot(encoder, label).tobytes()
+        if label is not None:  # a text encoder gets the class's name
+            text = self._class_names[label] if 0 <= label < len(self._class_names) else str(label)
         if isinstance(text, str) and encoder.source:
             return normal_prompt(text, encoder), normal_prompt(text, encoder)
         if isinstance(text, torch.Tensor | np.ndarray) and text.ndim == 2:
@@ -157,17 +179,3 @@ class DatasetStream:
                 raise UsageError(f"{where}: {error}. Correct them.") from None
         wanted = "a caption, or embeddings" if encoder.source else "embeddings"
         raise UsageError(f"{where}: has no text. Return (image, text) with {wanted}, or train with `text: null`.")
-
-
-def _as_pil(image: Any, where: str) -> Image.Image:
-    if isinstance(image, Image.Image):
-        return image
-    if isinstance(image, torch.Tensor) and image.ndim == 3 and len(image) in (1, 3, 4):
-        if image.is_floating_point() and bool(((image >= 0) & (image <= 1)).all()):
-            image = (image * 255).round().to(torch.uint8)
-        if image.dtype == torch.uint8:
-            return Image.fromarray(image.permute(1, 2, 0).squeeze(-1).numpy())
-    raise UsageError(
-        f"{where}: its image is neither a PIL image nor a tensor with channels first, in [0, 1] or of uint8. "
-        "Return one of these, without normalising it."
-    )

@@ -8,6 +8,7 @@ from schemas.config.pretrained import AutoencoderConfig, Latents
 from schemas.config.text import StageText, TextConfig
 from schemas.errors import UsageError
 from schemas.records.run import Encoder
+from workers.encoders.classes import class_encoder
 from workers.encoders.hub import PIPELINE_INDEX, ModelFiles, format_1_digest
 
 
@@ -42,6 +43,8 @@ def resolve_encoder(text: TextConfig | StageText, known: Encoder | None = None, 
     """Returns the encoder's record. `known`, the run's encoder so far, keeps its revision when the Hub's changes."""
     if text.encoder is None:
         assert isinstance(text, TextConfig)
+        if text.classes:
+            return class_encoder(text.classes)
         return Encoder(source="", revision=f"own-{text.dim}", dim=text.dim or 0, max_tokens=text.max_tokens)
     is_known = known and known.source == text.encoder and not Path(text.encoder).is_absolute()
     if known and is_known and text.revision in (None, known.revision) and text.max_tokens <= known.max_tokens:

@@ -146,6 +146,12 @@ class QualityMeasurement:
         encoded = encode_prompts(spec.encoder, ["", *itertools.chain(*captions)], self._context.device)
         return list(zip(captions, encoded[1:].split(list(map(len, captions))), strict=True)), encoded[:1]
 
+    def _about(self, network: FeatureNetwork, real: int, generated: int, sampling: list[Any]) -> dict[str, Any]:
+        """Returns the fields of a score that say what it was measured on."""
+        data = [self._examples.identity, real, network.revision, generated]
+        bases = {"basis": digest([*data, sampling]), "data_basis": digest(data)}
+        return {"data": self._examples.name, "network": network.source, **bases}
+
     def scores(self, results: Sequence[LocalFeatures]) -> list[Score]:
         context = self._context
         scores = []
@@ -155,16 +161,14 @@ class QualityMeasurement:
             if self._network and real is not None:
                 generated = _concatenate([result.generated[prefix] for result in results])
                 count = len(generated)
-                basis = digest([self._examples.identity, len(real), self._network.revision, count, sampling])
-                about = {"data": self._examples.name, "network": self._network.source, "basis": basis}
+                about = self._about(self._network, len(real), count, sampling)
                 for metric in self._distances:
                     value = finite(DISTANCES[metric](generated, real))
                     scores.append(
                         Score(name=prefix + metric, value=value, count=count, reference_count=len(real), **about)
                     )
             if self._judge and (count := len(cosines := _concatenate([each.similarities[prefix] for each in results]))):
-                basis = digest([self._examples.identity, len(self._real), self._judge.revision, count, sampling])
-                about = {"data": self._examples.name, "network": self._judge.source, "basis": basis}
+                about = self._about(self._judge, len(self._real), count, sampling)
                 scores.append(
                     Score(name=prefix + CLIP_SCORE, value=finite(100 * float(cosines.mean())), count=count, **about)
                 )

@@ -180,7 +180,8 @@ def scores(context: EvalContext, examples: EvalSet, results: Sequence[LocalResul
         psnrs = [row for local in results for row in local.psnr]
         psnrs += [(math.nan,) * 3] * (count - len(psnrs))
         basis = [examples.identity, count, context.sampling(context.spec.name)]
-        result += map(mean_of, ("psnr", "psnr_averaged", "psnr_plain"), zip(*psnrs, strict=True))
+        means = map(mean_of, ("psnr", "psnr_averaged", "psnr_plain"), zip(*psnrs, strict=True))
+        result += [mean.model_copy(update={"data_basis": digest([examples.identity, count])}) for mean in means]
     custom = mean_custom_scores(examples, [chunk for local in results for chunk in local.custom])
     return [score for score in result if all(score.name != other.name for other in custom)] + custom
 

@@ -64,6 +64,12 @@ class _CloudFiles(Files, abc.ABC):
 
 
 class S3Files(_CloudFiles):
+    def _copied_directly(self, source: Files, path: str, link: bool) -> bool:
+        if not (isinstance(source, S3Files) and source._fs.storage_options == self._fs.storage_options):
+            return False
+        self._fs.cp_file(source._full(path), self._full(path))
+        return True
+
     def can_fence(self, existing: str) -> bool:
         """Some S3 servers ignore the condition and some reject it, so this tries to create `existing` again."""
         if (data := self.read(existing)) is None:

@@ -13,7 +13,7 @@ from schemas.errors import UsageError
 from workers.io.object_store import TEMPORARY_PREFIX, BlobContents, Files, write_chunks
 
 _NOT_IMPLEMENTED = {errno.ENOSYS, errno.EOPNOTSUPP}
-_NO_HARD_LINKS = {errno.EPERM, errno.EINVAL, *_NOT_IMPLEMENTED}
+_NO_HARD_LINKS = {errno.EPERM, errno.EINVAL, errno.EXDEV, errno.EMLINK, *_NOT_IMPLEMENTED}
 _ABANDONED_SECONDS = 24 * 3600
 
 
@@ -75,6 +75,14 @@ class LocalFiles(Files):
             with contextlib.suppress(FileNotFoundError, PermissionError):  # a mount may forbid deleting
                 staged.unlink()
         _sync(folder)
+
+    def _copied_directly(self, source: Files, path: str, link: bool) -> bool:
+        if not (link and source.is_local):
+            return False
+        with self._staged(path) as staged:
+            if is_linked := _linked(Path(source.location(path)), staged):
+                staged.replace(self._full(path))
+        return is_linked
 
     def _read_range(self, path: str, start: int, end: int) -> bytes:
         with Path(self._full(path)).open("rb", buffering=0) as file:

@@ -123,6 +123,22 @@ class Files:
         except FileNotFoundError:
             return []
 
+    def walk(self, folder: str) -> list[str]:
+        """Returns the paths of all files below the folder."""
+        try:
+            found = self._retry(lambda: self._fs.find(self._full(folder)))
+        except FileNotFoundError:
+            return []
+        paths = (path.removeprefix(f"{self._root}/") for path in found if not path.endswith("/"))
+        return sorted(path for path in paths if path != folder and f"/{TEMPORARY_PREFIX}" not in path)
+
+    def copy_from(self, source: "Files", path: str, *, link: bool = False) -> None:
+        """Copies a file to the same path here. With `link`, the two may share their bytes on the disk."""
+        if not self._retry(lambda: self._copied_directly(source, path, link)):
+            with source.scratch() as scratch:
+                local = source._retry(lambda: source._fetch(path, scratch / "copy"))
+                self._retry(lambda: self._put(path, functools.partial(chunks_of, local)))
+
     def write(self, path: str, data: bytes) -> None:
         self._retry(lambda: self._write(path, data))
 
@@ -192,6 +208,10 @@ class Files:
     def leftovers(self) -> list[str]:
         """Returns the temporary files that killed writers abandoned long ago."""
         return []
+
+    def _copied_directly(self, source: "Files", path: str, link: bool) -> bool:
+        """Copies the file without passing its bytes through this process, if that is possible."""
+        return False
 
     def _read(self, path: str) -> bytes:
         return bytes(self._fs.cat_file(self._full(path)))

@@ -8,21 +8,21 @@ from typing import NamedTuple, cast
 
 import safetensors.torch
 import torch
-from PIL import Image
 from torch import Tensor
 
 from schemas.config.run import PreviewConfig
 from schemas.config.shapes import Shape, describe_shape
 from schemas.events import PreviewSaved
 from schemas.jobs import PreviewJob, StageSpec
-from schemas.records.prepared import Dataset
+from schemas.records.prepared import Dataset, example_prompts
 from schemas.records.previews import Preview
 from schemas.records.run import Encoder, digest
 from workers.data.eval_sets import EvalSet
 from workers.data.shards import ShardReader
+from workers.encoders.classes import class_embeddings
 from workers.encoders.prompts import encode_prompts
 from workers.jobs.loaders import LoaderCache
-from workers.sampling.grid import draw_grid, stack_vertically
+from workers.sampling.grid import Grid, draw_grid, stack_vertically
 from workers.sampling.sample import (
     LoadedWeights,
     SampleRequest,
@@ -105,7 +105,8 @@ class PreviewMaker:
             panels = {panel_title(name, each.step, each.shape): each.pictures() for name, each in samples.items()}
             grids.insert(0, draw_grid(request.prompts, panels))
         png = io.BytesIO()
-        stack_vertically(grids).save(png, "PNG")
+        picture, rows = stack_vertically(grids)
+        picture.save(png, "PNG")
         preview = Preview(
             round=round_,
             versions={version.stage: version.id for version in versions},
@@ -113,12 +114,14 @@ class PreviewMaker:
             prompts=list(request.prompts),
             started=started,
             finished=time.time(),
+            seed=request.seed,
+            rows=rows,
         )
         return DrawnPreview(preview, png.getvalue())
 
     def _request(self, settings: PreviewConfig, stages: Collection[str]) -> SampleRequest:
         dataset = self.store.prepared.dataset(self.job.start.dataset)
-        prompts = settings.prompts or (dataset.example_captions[: settings.count] if dataset else []) or [""]
+        prompts = settings.prompts or example_prompts(self.job.start, dataset)[: settings.count] or [""]
         count = max(settings.count // self.job.reduction, 1)
         shown = settings.prompts or prompts[:count]
         encoders = {spec.name: spec.encoder for spec in self.specs if spec.encoder and spec.name in stages}
@@ -130,7 +133,7 @@ class PreviewMaker:
         return SampleRequest(shown, embeddings, max(count // len(shown), 1), self.job.start.config.seed)
 
 
-def _on_real_images(stage: TrainedStage, examples: EvalSet, count: int) -> Image.Image:
+def _on_real_images(stage: TrainedStage, examples: EvalSet, count: int) -> Grid:
     positions = range(min(count, examples.count))
     inputs, samples, truths = [], [], []
     for batch in map(examples.batch, examples.of_one_shape([positions])):
@@ -147,7 +150,7 @@ def _on_real_images(stage: TrainedStage, examples: EvalSet, count: int) -> Image
         panel_title(stage.config.name, stage.step, stage.config.shape): samples,
         f"truth ({examples.name})": truths,
     }
-    return draw_grid(list(map(examples.stream.label, positions)), panels)
+    return draw_grid(list(map(examples.stream.label, positions)), panels, from_real_images=True)
 
 
 def example_embeddings(
@@ -166,6 +169,8 @@ def _embeddings(
     store: RunStore, encoder: Encoder, dataset: Dataset | None, prompts: list[str], device: torch.device
 ) -> Tensor:
     """Encodes the prompts. They are cached in the store, so only a run's first preview loads the encoder."""
+    if encoder.classes:
+        return torch.from_numpy(class_embeddings(encoder, ["", *prompts])).float()
     if not encoder.source:
         return example_embeddings(store, encoder, dataset, prompts)
     prompts = ["", *prompts]

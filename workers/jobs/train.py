@@ -96,7 +96,7 @@ class TrainJobRunner:
             save_is_due = config.save_every is not None and time.monotonic() - began >= config.save_every
             return save_is_due or wants_stop() or self._writer.failed
 
-        metrics = train_up_to(to_step, trainer, loader, should_end, self._emit)
+        metrics = train_up_to(to_step, trainer, last.version, loader, should_end, self._emit)
         if metrics:  # another writer may have reached the step already
             self._publish(trainer, last, metrics, started, time.monotonic() - began, loader.waited - waited)
 

@@ -3,8 +3,11 @@
 import math
 import textwrap
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
+
+from schemas.records.previews import PlacedImage, PreviewRow
 
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
@@ -19,7 +22,14 @@ _MAX_CELL = 512
 _MAX_COLUMNS = 8
 
 
-def draw_grid(prompts: Sequence[str], panels: Mapping[str, Sequence[Image.Image]]) -> Image.Image:
+class Grid(NamedTuple):
+    picture: Image.Image
+    rows: list[PreviewRow]
+
+
+def draw_grid(
+    prompts: Sequence[str], panels: Mapping[str, Sequence[Image.Image]], *, from_real_images: bool = False
+) -> Grid:
     """Returns the grid. `panels` maps each panel's title to its images, which are ordered by prompt."""
     per_prompt = len(next(iter(panels.values()))) // len(prompts)
     columns = min(per_prompt, _MAX_COLUMNS if any(prompts) else math.ceil(math.sqrt(per_prompt)))
@@ -35,6 +45,7 @@ def draw_grid(prompts: Sequence[str], panels: Mapping[str, Sequence[Image.Image]
     sheet = Image.new("RGB", (left + len(panels) * panel_width, top + len(prompts) * band + _MARGIN), "white")
     draw = ImageDraw.Draw(sheet)
 
+    placed: list[dict[str, list[PlacedImage]]] = [{title: [] for title in panels} for _ in prompts]
     for row, prompt in enumerate(prompts):
         lines = textwrap.wrap(prompt, _LABEL_CHARACTERS, max_lines=band // _LINE_HEIGHT, placeholder=" ...")
         first_line = top + row * band + (band - len(lines) * _LINE_HEIGHT) // 2
@@ -50,14 +61,24 @@ def draw_grid(prompts: Sequence[str], panels: Mapping[str, Sequence[Image.Image]
             width, height = (max(side * cell // max(picture.size), 1) for side in picture.size)
             corner = (x + index % columns * pitch, top + row * band + index // columns * pitch + (cell - height) // 2)
             sheet.paste(picture.resize((width, height), method), corner)
-    return sheet
+            box = (*corner, corner[0] + width, corner[1] + height)
+            placed[row][title].append(PlacedImage(box=box, size=picture.size))
+    rows = zip(prompts, placed, strict=True)
+    return Grid(sheet, [PreviewRow(prompt=text, panels=own, from_real_image=from_real_images) for text, own in rows])
 
 
-def stack_vertically(sheets: Sequence[Image.Image]) -> Image.Image:
+def stack_vertically(grids: Sequence[Grid]) -> Grid:
+    sheets = [grid.picture for grid in grids]
     whole = Image.new("RGB", (max(sheet.width for sheet in sheets), sum(sheet.height for sheet in sheets)), "white")
-    for number, sheet in enumerate(sheets):
-        whole.paste(sheet, (0, sum(above.height for above in sheets[:number])))
-    return whole
+    rows = []
+    top = 0
+    for sheet, own_rows in grids:
+        whole.paste(sheet, (0, top))
+        for row in own_rows:
+            panels = {title: [image.lowered(top) for image in images] for title, images in row.panels.items()}
+            rows.append(row.model_copy(update={"panels": panels}))
+        top += sheet.height
+    return Grid(whole, rows)
 
 
 def label_font() -> Font:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
-from schemas.config.code import Code, Plugin
+from schemas.config.code import Code, Plugin, is_instance
 from schemas.config.stage import StageConfig
 from schemas.errors import RunError, UsageError
 from schemas.jobs import StageSpec
@@ -23,7 +24,8 @@ from workers.runtime.process import gc_paused
 from workers.stages.base import Callback, Context, FrozenStage, Stage
 from workers.stages.frozen_parameters import frozen_pretrained_parameters, is_pretrained
 from workers.stages.lora import add_lora, has_lora_weights
-from workers.user_code import create
+from workers.stages.plain_module import ModuleStage, is_criterion, supervised
+from workers.user_code import create, resolve
 
 
 class WeightsDoNotFit(RunError):
@@ -36,25 +38,50 @@ def construct_stage(config: StageConfig, seed: int, code: Code) -> Stage:
     with fork_global_rng(), gc_paused():
         seed_global_rng(derive(seed, config.name, "stage"))
         if not isinstance(config.model, Plugin):
-            built_in: Stage = pkgutil.resolve_name(config.model.stage_factory)(config.model, key)
+            given = [create(code, key, config.model.plugin)] if config.model.plugin else []
+            built_in: Stage = pkgutil.resolve_name(config.model.stage_factory)(config.model, key, *given)
             return built_in
         if config.name not in code.stages:
-            new = _user_stage(config.model, key, code)
+            new = _user_stage(config, config.model, key, code)
             code.stages[config.name] = new, vars(new)
     stage: Stage = code.stages[config.name][0]
     stage.__dict__ = dict(code.stages[config.name][1])
     return stage
 
 
-def _user_stage(plugin: Plugin, key: str, code: Code) -> Stage:
+def _user_stage(config: StageConfig, plugin: Plugin, key: str, code: Code) -> Stage:
     stage = create(code, key, plugin)
+    if isinstance(stage, nn.Module) and not isinstance(stage, Stage):
+        return _module_stage(config, stage, code)
+    if config.loss:
+        raise UsageError(f"stages.{config.name}.loss: is for a `model` that is a plain module. Remove it.")
     if not isinstance(stage, Stage):
         raise UsageError(f"{key}: {plugin.target} gave a {type(stage).__name__}. Subclass `orchestrator.Stage`.")
     if not stage.defines("build") or not (stage.defines("loss") or stage.defines("updates")):
         raise UsageError(f"{key}: {plugin.target} is not complete. Define `build`, and `loss` or `updates`.")
     if not isinstance(stage.goals, Mapping) or any(goal not in ("min", "max") for goal in stage.goals.values()):
         raise UsageError(f"{key}: its `goals` are {stage.goals!r}. Give each score 'min' or 'max'.")
-    return stage
+    return copy.copy(stage) if is_instance(plugin.target) else stage  # its owner may give it to other stages too
+
+
+def _module_stage(config: StageConfig, module: nn.Module, code: Code) -> Stage:
+    key = f"stages.{config.name}.loss"
+    if config.loss is None:
+        if not callable(getattr(module, "loss", None)):
+            raise UsageError(
+                f"{key}: is missing, and {type(module).__name__} is a plain module. Give a function "
+                "`loss(model, batch)`, or subclass `orchestrator.Stage`."
+            )
+        return ModuleStage(module, None)
+    function = resolve(code, key, config.loss)
+    if isinstance(function, type):
+        function = create(code, key, config.loss)
+    elif not callable(function):
+        raise UsageError(f"{key}: {config.loss.target} cannot be called. Give a function `loss(model, batch)`.")
+    elif config.loss.options:
+        function = functools.partial(function, **config.loss.options)
+    is_torchs = is_criterion(getattr(function, "func", function))
+    return ModuleStage(module, supervised(function) if is_torchs else function)
 
 
 def make_stage(spec: StageSpec) -> Stage:

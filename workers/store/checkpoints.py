@@ -317,6 +317,17 @@ class StageStore:
         found = (VersionId(number=int(match[1]), nonce=match[2]) for match in matches)
         return [blobs for blobs in found if numbers is None or blobs.number in numbers]
 
+    def blob_paths(self, version: Version) -> list[str]:
+        return [f"{self._blob_folder(version.id)}/{stored.file}" for stored in version.files.values()]
+
+    def history_paths(self, *, up_to: int) -> list[str]:
+        """Returns the records, step metrics and scores of the checkpoints up to this number."""
+        paths = (
+            path for kind in ("versions", "metrics", "evals") for path in self._files.walk(f"{self._folder}/{kind}")
+        )
+        found = (re.fullmatch(r".*/(\d{8})(-[0-9a-f]+(/\w+)?)?\.jsonl?", path) for path in paths)
+        return [match[0] for match in found if match and int(match[1]) <= up_to]
+
     def has_blobs(self, version: VersionId) -> bool:
         return version in self.with_blobs(range(version.number, version.number + 1))
 

@@ -6,7 +6,7 @@ import re
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 from pydantic import ValidationError
 
@@ -16,7 +16,7 @@ from schemas.config.stored_defaults import migrate_start, with_recorded_defaults
 from schemas.errors import UsageError
 from schemas.log import logger, muted
 from schemas.records.previews import Preview
-from schemas.records.run import STORE_FORMAT, RunRecord, Start
+from schemas.records.run import STORE_FORMAT, Origin, RunRecord, Start
 from workers.io.object_store import Files
 from workers.io.open import open_files
 from workers.store.bucket_settings import store_warnings
@@ -27,6 +27,7 @@ from workers.store.prepared import PreparedStore
 from workers.store.report_files import ReportFiles
 
 RUN_FILE = "run.json"
+FORK_FILE = "fork.json"
 INTERACTIVE_RETRY_SECONDS = 10  # for someone who is waiting at a prompt
 _MAX_LOCK_ATTEMPTS = 30
 _IGNORED_FILES = {".DS_Store", "Thumbs.db", "lost+found", ".gitkeep", ".gitignore"}
@@ -52,7 +53,7 @@ class RunStore:
     @classmethod
     def at(
         cls, url: str, options: Mapping[str, Any] | None = None, *, retry_for: float = INTERACTIVE_RETRY_SECONDS
-    ) -> "RunStore":
+    ) -> Self:
         return cls(open_files(url, options or {}, retry_for), options)
 
     def stage_names(self) -> list[str]:
@@ -61,6 +62,10 @@ class RunStore:
     def stage(self, name: str, writer: str | None = None) -> StageStore:
         """Returns a stage's store. Given a `writer` from `writing`, it commits only while that holds the lock."""
         return StageStore(self._files, name, writer)
+
+    def origin(self) -> Origin | None:
+        """Returns the run that this one was forked from, if any."""
+        return self._files.read_record(FORK_FILE, Origin)
 
     def can_fence(self) -> bool:
         return self._files.can_fence(RUN_FILE)
@@ -116,29 +121,34 @@ class RunStore:
             )
         return run
 
-    def check_usable(self) -> None:
+    def check_usable(self, key: str = "store") -> None:
         """Raises `UsageError` if this place holds something other than a run."""
         if self.exists():
             return
         foreign = sorted(set(self._files.names("")) - _IGNORED_FILES)
         if foreign and not self.exists():  # another command may just have created the run
+            if origin := self.origin():
+                remedy = "Fork that run into it again, or delete it."
+                raise UsageError(f"{key}: {self.location} is an unfinished fork of {origin.location}. {remedy}")
             raise UsageError(
-                f"store: {self.location} is not a run, and is not empty (it holds {foreign[0]}). "
+                f"{key}: {self.location} is not a run, and is not empty (it holds {foreign[0]}). "
                 "Choose a new or empty folder."
             )
 
     def create(self) -> str:
         """Makes this place a run in today's format, unless it is one. Returns the run's id."""
         self.check_usable()
-        run = RunRecord(format=STORE_FORMAT, id=uuid.uuid4().hex, created=time.time())
         if (existing := self._record()) and existing.format < STORE_FORMAT:
             # Format 1 is format 2 without shards. The new number keeps older releases from misreading those.
             self._files.write(RUN_FILE, existing.model_copy(update={"format": STORE_FORMAT}).model_dump_json().encode())
-        elif not existing:
-            try:
-                self._files.create(RUN_FILE, run.model_dump_json(indent=1).encode())
-            except FileNotFoundError:
-                raise UsageError(f"store: the bucket of {self.location} does not exist. Create it first.") from None
+        return existing.id if existing else self._add_run_record()
+
+    def _add_run_record(self) -> str:
+        run = RunRecord(format=STORE_FORMAT, id=uuid.uuid4().hex, created=time.time())
+        try:
+            self._files.create(RUN_FILE, run.model_dump_json(indent=1).encode())
+        except FileNotFoundError:
+            raise UsageError(f"store: the bucket of {self.location} does not exist. Create it first.") from None
         return self.run_id() or run.id
 
     def remove_leftovers(self, *, dry_run: bool) -> int:
@@ -158,7 +168,7 @@ class RunStore:
     def start(self, number: int) -> Start | None:
         """Returns the start with this number, or None if it is absent or damaged."""
         try:
-            record = json.loads(self._files.read(_start_path(number)) or b"")
+            record = json.loads(self._files.read(start_path(number)) or b"")
             return Start.model_validate(migrate_start(record), extra="ignore") if isinstance(record, dict) else None
         except ValueError:
             return None
@@ -168,7 +178,7 @@ class RunStore:
             if start := self.start(number):
                 return start
             logger.warning(
-                f"{self._files.location(_start_path(number))} is damaged, or from a later release. Ignoring it."
+                f"{self._files.location(start_path(number))} is damaged, or from a later release. Ignoring it."
             )
         return None
 
@@ -207,14 +217,14 @@ class RunStore:
             while True:
                 number += 1
                 start = draft.model_copy(update={"number": number})
-                if self._files.create(_start_path(number), start.model_dump_json(indent=1).encode()):
+                if self._files.create(start_path(number), start.model_dump_json(indent=1).encode()):
                     return start
 
     def add_preview(self, preview: Preview, png: bytes) -> str:
         """Saves a preview under the numbers of its checkpoints, and also as the latest. Returns its location."""
         versions = ".".join(str(version.number) for version in preview.versions.values())
         name = f"previews/round-{preview.round:05d}-v{versions}"
-        record = preview.model_dump_json(indent=1).encode()
+        record = preview.model_dump_json().encode()
         self._files.write(f"{name}.png", png)
         self._files.write(f"{name}.json", record)
         self._files.write("previews/latest.png", png)
@@ -236,5 +246,5 @@ class RunStore:
         return self._files.read_record(f"previews/{name}.json", Preview)
 
 
-def _start_path(number: int) -> str:
+def start_path(number: int) -> str:
     return f"starts/{number:04d}.json"

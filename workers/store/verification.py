@@ -37,10 +37,12 @@ def verify_run(store: RunStore) -> Verification:
             findings = result.problems if number == max(numbers) else result.notes
             findings.append(f"start {number} cannot be read")
     _verify_copies(store, starts[-1:], result)
+    origin = store.origin()
     configured = {stage.name for start in starts for stage in start.config.stages}
     for name in sorted({*store.stage_names(), *configured}):
         policies = [stage.keep for start in starts for stage in start.config.stages if stage.name == name]
-        _verify_stage(store.stage(name), policies or [KeepConfig(last=2)], result)
+        forked_at = origin.numbers.get(name, 0) if origin else 0
+        _verify_stage(store.stage(name), policies or [KeepConfig(last=2)], forked_at, result)
     return result
 
 
@@ -56,7 +58,7 @@ def _verify_copies(store: RunStore, starts: list[Start], result: Verification) -
         )
 
 
-def _verify_stage(stage: StageStore, policies: list[KeepConfig], result: Verification) -> None:
+def _verify_stage(stage: StageStore, policies: list[KeepConfig], forked_at: int, result: Verification) -> None:
     head = stage.head()
     if head.problem:
         result.problems.append(f"{stage.name}: {head.problem}")
@@ -65,7 +67,11 @@ def _verify_stage(stage: StageStore, policies: list[KeepConfig], result: Verific
     lineage = {version.number: version for version in stage.lineage(head.version)}
     parents = {version.parent.number for version in lineage.values() if version.parent}
     with_blobs = set(stage.with_blobs())
-    required = _required(stage, head.version, list(lineage.values()), policies)
+    required = {
+        number for number in _required(stage, head.version, list(lineage.values()), policies) if number >= forked_at
+    }
+    if head.version.frozen_in:
+        required.add(head.version.frozen_in.number)
 
     for number in range(1, head.version.number + 1):
         findings = result.problems if number in lineage or number in parents else result.notes
@@ -95,8 +101,6 @@ def _required(stage: StageStore, newest: Version, lineage: list[Version], polici
     """Returns the numbers of the checkpoints that the `keep` settings of all starts have spared."""
     distinct = list({keep.model_dump_json(): keep for keep in policies}.values())
     required = {version.number for version in lineage if all(is_milestone(version, keep) for keep in distinct)}
-    if newest.frozen_in:
-        required.add(newest.frozen_in.number)
     for version in min((recent_checkpoints(stage, newest, keep) for keep in distinct), key=len):
         required.add(version.number)
         if version.parent and version.parent.number != version.number - 1:

@@ -1,6 +1,7 @@
 """The loop of steps in one job, which reports progress and fails a stage that keeps skipping steps."""
 
 import contextlib
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,8 +13,7 @@ from schemas.errors import Diverged, RunError
 from schemas.events import Event, Progress
 from schemas.jobs import StageSpec
 from schemas.log import logger
-from schemas.records.checkpoints import StepMetrics
-from workers.checkpoint.metadata import mean_loss
+from schemas.records.checkpoints import StepMetrics, Version, recent_losses
 from workers.data.loader import Loader
 from workers.runtime.devices import cpu_threads, kernels
 from workers.training.trainer import Trainer
@@ -34,11 +34,12 @@ def training_kernels(spec: StageSpec, device: torch.device) -> Iterator[None]:
 def train_up_to(
     to_step: int,
     trainer: Trainer,
+    parent: Version | None,
     loader: Loader,
     wants_stop: Callable[[], bool],
     emit: Callable[[Event], None],
 ) -> list[StepMetrics]:
-    """Trains until `to_step`, or until a worker wants to stop, and returns each step's metrics."""
+    """Trains from the checkpoint `parent` until `to_step`, or until a worker wants to stop. Returns the metrics."""
 
     def next_batches() -> list[Any]:
         return loader.step(lambda ahead: trainer.micro_batches(ahead, loader.examples))
@@ -55,11 +56,12 @@ def train_up_to(
         if (now := time.monotonic()) - reported >= _REPORT_SECONDS or step.step == to_step:
             reported = now
             pace = (now - began) / len(metrics)
+            losses = recent_losses(parent, metrics)
             emit(
                 Progress(
                     stage=stage.name,
                     step=step.step,
-                    loss=mean_loss(metrics[-50:]),
+                    loss=statistics.fmean(losses) if losses else None,
                     seconds_per_step=pace,
                     gpu_name=trainer.group.info.gpu_name,
                     precision=trainer.state.precision,

@@ -16,6 +16,7 @@ from orchestrator.backends import local_pool, local_resources
 from orchestrator.backends.ray import private_api
 from orchestrator.backends.ray.connection import already_connected, cluster_connection, embedded_connection
 from orchestrator.scheduler.resources import GroupShape, NewGroup, Pool
+from schemas.config.code import Code
 from schemas.config.run import Config
 from schemas.errors import RunError, UsageError
 from schemas.events import Draining, Message
@@ -44,6 +45,7 @@ class RayBackend:
         self._broker: Any = None
         self._threads: list[threading.Thread] = []
         self._world_sizes: dict[int, int] = {}
+        self._have_code: set[int] = set()
         self._requested: Sequence[GroupShape] = ()
         self._next_refresh = 0.0
         self._drains_reported: set[int | None] = set()
@@ -142,6 +144,9 @@ class RayBackend:
             return ray.get(getattr(self._broker, method).remote(*arguments))
 
     def send(self, group: int, job: Job) -> None:
+        if group in self._have_code:  # it may hold a whole dataset, and workers keep the first that they get
+            job = job.model_copy(update={"code": Code()})
+        self._have_code.add(group)
         self._call("send", group, self._world_sizes[group], job)
 
     def stop_group(self, group: int) -> None:

@@ -1,6 +1,7 @@
 """Trains denoising-diffusion-pytorch's `GaussianDiffusion` and its variants, with that module's weight names."""
 
 import contextlib
+import copy
 import sys
 from typing import Any
 from unittest import mock
@@ -17,19 +18,25 @@ from workers.stages.base import SampleInputs, Stage
 class DenoisingStage(Stage):
     """Trains the library's diffusion module through its own loss and sampler."""
 
-    def __init__(self, model: DenoisingModel, key: str) -> None:
+    def __init__(self, model: DenoisingModel, key: str, given: nn.Module | None = None) -> None:
+        """`given` is the user's own diffusion module, whose copy is trained."""
         self._model = model
+        self._given = given
         self._library = import_library("denoising-diffusion-pytorch")
         check_arguments(self._library, self._model, key)
 
     def build(self) -> nn.Module:
+        diffusion = self._construct() if self._given is None else copy.deepcopy(self._given)
+        return diffusion.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+    def _construct(self) -> nn.Module:
         key = f"stages.{self.context.config.name}.model"
         model = self._model
         shape = {"image_size": self.context.config.image_size, "channels": self.context.cascade.data.channels}
         unet = construct(getattr(self._library, model.unet_class), f"{key}.unet", model.unet, **shape)
         variant = getattr(self._library, model.variant)
         diffusion: nn.Module = construct(variant, f"{key}.options", model.options, unet, **shape)
-        return diffusion.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+        return diffusion
 
     def compiled_modules(self, model: Any) -> list[nn.Module]:
         return [next(model.children())]
@@ -40,6 +47,8 @@ class DenoisingStage(Stage):
 
     @property
     def _takes_zero_to_one(self) -> bool:
+        if normalize := getattr(self._given, "normalize", None):
+            return bool(normalize(0.0) == -1)
         return bool(self._model.options.get("auto_normalize", True))
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:

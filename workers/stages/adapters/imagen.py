@@ -1,5 +1,6 @@
 """Trains one UNet of imagen-pytorch's `Imagen` or `ElucidatedImagen`, with the weight names of its `Unet`."""
 
+import copy
 import functools
 import sys
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from schemas.config.models import ImagenModel
 from schemas.config.stage import StageConfig
+from schemas.errors import UsageError
 from workers.data.batches import Batch
 from workers.stages.adapters.common import check_arguments, construct, import_library
 from workers.stages.base import SampleInputs, Stage
@@ -35,8 +37,10 @@ def imagen_pytorch() -> Any:
 class ImagenStage(Stage):
     """Trains one UNet through the library's own loss and sampler."""
 
-    def __init__(self, model: ImagenModel, key: str) -> None:
+    def __init__(self, model: ImagenModel, key: str, given: Any = None) -> None:
+        """`given` is the user's own `Imagen`, from which the UNet and all settings are copied."""
         self._model = model
+        self._given = given
         self._library = imagen_pytorch()
         check_arguments(self._library, self._model, key)
         self._cached: tuple[nn.Module, Any] | None = None
@@ -55,6 +59,21 @@ class ImagenStage(Stage):
         return stages
 
     def build(self) -> nn.Module:
+        unet = self._construct_unet() if self._given is None else self._copy_unet()
+        self._imagen(unet.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+        return unet
+
+    def _copy_unet(self) -> nn.Module:
+        width = self._given.text_embed_dim if self._given.condition_on_text else None
+        if width != self.context.text_dim:
+            raise UsageError(
+                f"text: gives embeddings of the width {self.context.text_dim}, and the Imagen takes {width}. Name its "
+                "encoder in `text.encoder`, or for embeddings of your own write `text: {encoder: null, dim: N}`."
+            )
+        unet: nn.Module = copy.deepcopy(self._given.unets[self._number - 1])
+        return unet
+
+    def _construct_unet(self) -> nn.Module:
         context = self.context
         unet: nn.Module = construct(
             getattr(self._library, self._model.unet_class),
@@ -67,32 +86,41 @@ class ImagenStage(Stage):
             channels=context.cascade.data.channels,
             channels_out=context.cascade.data.channels,
         )
-        self._imagen(unet.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
         return unet
 
     def _imagen(self, unet: nn.Module) -> Any:
         """Returns the library's model around this UNet, with placeholders for the other UNets."""
         device = next(unet.parameters()).device
-        context = self.context
         if self._cached is None or self._cached[0] is not unet or self._cached[1].device != device:
-            unets = [self._library.NullUnet().to(device) for _ in self._cascade]
+            count = len(self._cascade if self._given is None else self._given.unets)
+            unets = [self._library.NullUnet().to(device) for _ in range(count)]
             for placeholder in unets[1:]:
                 placeholder.lowres_cond = True
             unets[self._number - 1] = unet
-            imagen = construct(
-                getattr(self._library, self._model.variant),
-                f"stages.{context.config.name}.model.options",
-                self._model.options,
-                tuple(unets),
-                image_sizes=tuple(stage.image_size for stage in self._cascade),
-                random_crop_sizes=tuple(stage.crop_size for stage in self._cascade),
-                channels=context.cascade.data.channels,
-                condition_on_text=context.text_dim is not None,
-                text_embed_dim=context.text_dim or _DEFAULT_TEXT_DIM,
-            )
+            if self._given is None:
+                imagen = self._construct_imagen(unets)
+            else:  # the memo puts these UNets in the place of its own
+                imagen = copy.deepcopy(self._given, dict(zip(map(id, self._given.unets), unets, strict=True))).to(
+                    device
+                )
+                imagen.only_train_unet_number = None
             self._cached = unet, imagen
         self._cached[1].training = unet.training  # the library restores this mode everywhere after sampling
         return self._cached[1]
+
+    def _construct_imagen(self, unets: list[nn.Module]) -> Any:
+        context = self.context
+        return construct(
+            getattr(self._library, self._model.variant),
+            f"stages.{context.config.name}.model.options",
+            self._model.options,
+            tuple(unets),
+            image_sizes=tuple(stage.image_size for stage in self._cascade),
+            random_crop_sizes=tuple(stage.crop_size for stage in self._cascade),
+            channels=context.cascade.data.channels,
+            condition_on_text=context.text_dim is not None,
+            text_embed_dim=context.text_dim or _DEFAULT_TEXT_DIM,
+        )
 
     def _text(self, captions: Any, text: Tensor | None) -> dict[str, Tensor]:
         if text is None:

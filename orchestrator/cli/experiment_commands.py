@@ -1,0 +1,68 @@
+"""Defines the commands that work with more than one run: `fork` and `compare`."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from orchestrator.api.run import load
+from orchestrator.cli.common import (
+    AtOption,
+    ForceOption,
+    JsonOption,
+    RunArgument,
+    TrustOption,
+    print_record,
+    print_table,
+    say,
+    warn,
+)
+from schemas.log import log_to
+
+app = typer.Typer()
+
+
+@app.command()
+def fork(
+    run: RunArgument,
+    to: Annotated[str, typer.Option(metavar="STORE", help="The new run's store: a new folder or URL.")],
+    at: AtOption = None,
+) -> None:
+    """Start a new run from a kept checkpoint, with its optimizer state, its step and its position in the data."""
+    new = load(run).fork(to, at=at or ())
+    trust = " --trust-code" if new.store.current_start().config.plugins() else ""
+    say(f"Next: cascade train {shlex.quote(new.location)}{trust} --set KEY=VALUE")
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="The runs' stores or configs.")],
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page of curves and samples.")] = None,
+    as_json: JsonOption = False,
+    trust_code: TrustOption = False,
+    force: ForceOption = False,
+) -> None:
+    """Show the settings that differ between runs, and their scores side by side."""
+    from orchestrator.api.compare import compare as compare_runs
+
+    comparison = compare_runs(runs, trust_code=trust_code)
+    if out:
+        with log_to((lambda record: warn(record.getMessage())) if as_json else print_record):
+            comparison.save(out, force=force)
+    if as_json:
+        print(json.dumps({"format": 1} | comparison.model_dump(mode="json")))
+        return
+    names = [run.name for run in comparison.runs]
+    if comparison.keys:
+        print_table(["key", *names], [[key, *values] for key, values in comparison.key_rows()])
+    else:
+        say("The runs have recorded the same settings.")
+    for stage in comparison.stage_names():
+        say("")
+        print_table([stage, *names], comparison.score_rows(stage))
+    for note in comparison.notes():
+        say(f"\n{note}")
+    if out:
+        say(f"\nCurves and samples: {out}")
