@@ -1,5 +1,7 @@
 """Uses a page's charts as a person would."""
 
+from tests.support import wait_until
+
 # Chromium's own traffic has nowhere to go.
 OFFLINE = ["--disable-quic", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
 
@@ -22,7 +24,7 @@ _BROKEN_NUMBERS = r"""() => {
 
 def fits_a_phone(page):
     page.set_viewport_size({"width": 360, "height": 700})
-    page.wait_for_function("document.documentElement.scrollWidth === 360")
+    wait_until(lambda: page.evaluate("document.documentElement.scrollWidth") == 360, seconds=20)  # charts resize
     return page.evaluate(_BROKEN_NUMBERS) == []
 
 

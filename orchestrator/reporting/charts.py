@@ -119,7 +119,10 @@ def limit_points(charts: Iterable[Chart]) -> None:
     count = sum(len(chart.lines) for chart in charts)
     most = min(max(_MAX_POINTS_A_PAGE // max(count, 1), _MIN_POINTS), _MAX_POINTS)
     for chart in charts:
-        chart.lines = [_thinned(line, most) if line.from_step is None else binned(line, most) for line in chart.lines]
+        longest = max(line.steps[-1] - (line.from_step or 0) for line in chart.lines)  # so that all get the same bins
+        chart.lines = [
+            _thinned(line, most) if line.from_step is None else binned(line, most, longest) for line in chart.lines
+        ]
 
 
 def _thinned(line: Line, most: int) -> Line:
@@ -130,12 +133,15 @@ def _thinned(line: Line, most: int) -> Line:
     return replace(line, steps=[line.steps[i] for i in kept], values=[line.values[i] for i in kept])
 
 
-def binned(line: Line, most: int) -> Line:
-    """Merges the means into bins of about equal width. A narrow bin is mostly noise, and would look like a jump."""
+def binned(line: Line, most: int, span: int) -> Line:
+    """Merges the means into bins of about equal width, of which `span` steps get at most `most`.
+
+    A narrow bin is mostly noise, and would look like a jump.
+    """
     assert line.from_step is not None
     widths = [after - before for before, after in itertools.pairwise([line.from_step, *line.steps])]
     total = sum(widths)
-    least = max(0.75 * statistics.median(widths), total / most, min(total // _MIN_POINTS, RECENT_STEPS))
+    least = max(0.75 * statistics.median(widths), span / most, min(span // _MIN_POINTS, RECENT_STEPS))
     result = replace(line, steps=[], values=[])
     width = done = 0
     weighted = 0.0

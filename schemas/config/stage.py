@@ -59,6 +59,8 @@ class OptimizerConfig(Section):
     warmup_steps: Natural = 100
     schedule: Literal["constant", "cosine", "inverse_sqrt", "step"] = "constant"
     min_lr: NonNegative = 0.0
+    decay_from: Natural | None = None
+    """The step after which the cosine begins to fall. By default, that is the end of the warm-up."""
     milestones: list[Count] = []
     gamma: Positive = 0.1
 
@@ -68,6 +70,8 @@ class OptimizerConfig(Section):
             raise KeyProblem("milestones", "is needed by `schedule: step`. List the steps where the rate drops.")
         if self.milestones and self.schedule != "step":
             raise KeyProblem("milestones", "has no effect on this schedule. Set `schedule: step`, or remove it.")
+        if self.decay_from is not None and self.schedule != "cosine":
+            raise KeyProblem("decay_from", "has no effect on this schedule. Set `schedule: cosine`, or remove it.")
         if "lr" in self.model_fields_set:  # otherwise the stage checks it against the model's default
             self.check_min_lr("min_lr")
         return self
@@ -214,6 +218,10 @@ class StageConfig(Section):
                 "devices",
                 f"{self.devices} workers cannot share a batch of {self.batch_size}. "
                 "Raise `batch_size`, which counts all workers together, or use fewer devices.",
+            )
+        if self.steps and (self.optimizer.decay_from or 0) >= self.steps:
+            raise KeyProblem(
+                "optimizer.decay_from", f"is not before the last step, {self.steps:,}. Lower it, or raise `steps`."
             )
         if self.early_stopping and self.keep.best is None:
             self.keep = self.keep.model_copy(update={"best": self.early_stopping.metric})

@@ -38,6 +38,7 @@ VALUES_BEFORE_A_KEY_EXISTED: dict[str, Any] = {
     "stages.sampling.guidance_interval": [0, 999],
     "stages.sampling.autoguidance": 1.0,
     "stages.degradations": None,
+    "stages.optimizer.decay_from": None,
     "stages.keep.guide": False,
     "stages.shard_model": False,
 }

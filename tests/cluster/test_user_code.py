@@ -102,3 +102,39 @@ def test_submit_ships_the_code_of_a_project_that_the_cluster_never_sees(tmp_path
         assert "Done, with base at step 8" in cascade("logs", tmp_path / "run", "--follow", env=user).stdout
     train(toy_config(tmp_path / "here"))
     assert checksums(tmp_path / "run") == checksums(tmp_path / "here")
+
+
+OBJECTS = """
+import sys
+import torch
+from PIL import Image
+import orchestrator
+from toy_copy import Numbers
+
+class Doubles(orchestrator.Callback):
+    def after_step(self, info):
+        info.metrics["double"] = 2 * info.step
+
+torch.manual_seed(int(sys.argv[4]))
+network = torch.nn.Linear(1, 1)
+loss = lambda model, batch: (model(batch["rows"][:, :1]) - 1).square().mean()
+colours = [(Image.new("RGB", (8, 8), (80 * label, 0, 0)), label) for label in (0, 1, 2)] * 4
+stages = [
+    {"name": "module", "model": network, "loss": loss, "dataset": {"target": Numbers(), "workers": 1}},
+    {"name": "classes", "model": orchestrator.DiffusionStage(dims=[8, 8], head_dim=8), "image_size": 8, "dataset": colours},
+]
+defaults = {"steps": int(sys.argv[3]), "steps_per_job": 2, "batch_size": 4, "threads": 1, "callbacks": [Doubles()]}
+config = {"store": sys.argv[1], "device": "cpu", "defaults": defaults, "stages": stages}
+orchestrator.train(config | {"evaluation": {"validation_examples": 4}, "preview": {"count": 1}}, backend=sys.argv[2])
+"""
+
+
+@pytest.mark.essential
+def test_a_scripts_objects_train_on_ray_as_they_do_in_its_own_process(tmp_path):
+    shutil.copy(toys.__file__, tmp_path / "toy_copy.py")
+    (tmp_path / "script.py").write_text(OBJECTS)
+    # The second seed gives other initial weights, which a resumed run must not use.
+    for store, *arguments in (("here", "sequential", "6", "0"), ("ray", "ray", "4", "0"), ("ray", "ray", "6", "1")):
+        subprocess.run([sys.executable, tmp_path / "script.py", tmp_path / store, *arguments], check=True, timeout=600)
+    assert checksums(tmp_path / "ray") == checksums(tmp_path / "here")
+    assert '"train/double": 12' in next(tmp_path.glob("ray/metrics/module/steps-*")).read_text()

@@ -135,7 +135,8 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
         case "constant":
             rate = config.lr
         case "cosine":
-            progress = (step - 1 - warmup) / max(steps - warmup, 1)
+            first = max(warmup, config.decay_from or 0)
+            progress = max(step - 1 - first, 0) / max(steps - first, 1)
             rate = config.min_lr + (config.lr - config.min_lr) * (1 + math.cos(math.pi * progress)) / 2
         case "inverse_sqrt":
             rate = config.lr * math.sqrt(max(warmup, 1) / step)

@@ -2,12 +2,23 @@ import base64
 import io
 import json
 import re
+import shlex
 
 import pytest
 from PIL import Image
 
 from orchestrator import UsageError, compare, load
-from tests.support import base_only, cascade, changed, files_of, tiny_config, train, write_images
+from tests.support import (
+    REPOSITORY,
+    base_only,
+    cascade,
+    changed,
+    files_of,
+    tiny_config,
+    train,
+    write_config,
+    write_images,
+)
 
 
 @pytest.fixture(scope="module")
@@ -97,3 +108,21 @@ def test_bad_requests_are_refused(runs, tmp_path):
     load(runs["usual"]).report(page, force=True)
     with pytest.raises(UsageError, match="add `force=True`"):
         comparison.save(page)
+
+
+def test_the_guides_sweep_and_its_final_decay_run_as_written(data, tmp_path):
+    write_config(tmp_path / "cascade.yaml", base_only(tiny_config("unused", data), defaults__steps=4))
+    guide = (REPOSITORY / "docs/guides/fork-and-compare.md").read_text()
+    rates, training, comparing = re.search(r"for lr in (.*); do\n +cascade (.*)\ndone\ncascade (.*)", guide).groups()
+    for rate in rates.split():
+        cascade(*shlex.split(training.replace("$lr", rate)), cwd=tmp_path)
+    stores = sorted(str(path) for path in tmp_path.glob("runs/lr-*"))
+    printed = cascade(*shlex.split(comparing.replace("runs/lr-*", shlex.join(stores))), cwd=tmp_path).stdout
+    assert re.search(r"optimizer.lr +0.01 +0.001 +0.003", printed)
+    assert (tmp_path / "sweep.html").is_file()
+
+    decay = re.search(r"cascade fork runs/birds --to runs/birds-final.*?(?=```)", guide, re.DOTALL)[0]
+    for line in decay.replace("\\\n", "").replace("44000", "8").replace("40000", "4").splitlines():
+        cascade(*shlex.split(line.replace("runs/birds ", "runs/lr-1e-2 "))[1:], cwd=tmp_path)
+    rows = next(tmp_path.glob("runs/birds-final/metrics/base/steps-*")).read_text().splitlines()
+    assert [json.loads(row)["lr"] for row in rows[3:]] == pytest.approx([0.01, 0.01, 0.00854, 0.005, 0.00146], abs=1e-5)

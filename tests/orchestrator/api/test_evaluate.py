@@ -81,10 +81,10 @@ def test_a_test_set_is_the_datas_own_split_or_any_path(config, tmp_path):
     [
         ({"on": "hold"}, "Did you mean 'held'"),
         ({"on": "test"}, "has no usable test split"),
-        ({"on": "held", "data": "x"}, "either --on or --data"),
+        ({"on": "held", "data": "x"}, "either `on` or `data`"),
         ({"metrics": ["fdi"]}, "metrics: Input should be 'fid', 'kid' or"),
         ({"samples": 1}, "samples: Input should be greater"),
-        ({"metrics": [], "samples": 9}, "Add --metric fid"),
+        ({"metrics": [], "samples": 9}, 'Add `metrics="fid"`'),
         ({"noise_levels": [301]}, "from 0 to 300"),
         ({"stages": "base", "noise_levels": 5}, "is for upsamplers"),
         ({"stages": "base", "metrics": [], "guidance": [1, 2]}, "would change no score"),

@@ -150,5 +150,5 @@ def test_absent_shared_data_are_not_damage_but_damaged_ones_are(config, tmp_path
 def test_a_folder_that_is_no_run_is_refused(config, tmp_path):
     with pytest.raises(UsageError, match=r"There is no run at .* Give a config file"):
         train(tmp_path)
-    with pytest.raises(UsageError, match="--set store"):
+    with pytest.raises(UsageError, match=r'overrides\["store"\]'):
         train(tmp_path, overrides={"store": changed(config)["store"]})

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The stock pipelines")
 def test_an_export_replaces_a_foreign_file_only_with_force(trained, tmp_path, name, format):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("mine")
-    with pytest.raises(UsageError, match="--force"):
+    with pytest.raises(UsageError, match="force=True"):
         load(trained).export(tmp_path, format=format)
     assert files_of(tmp_path) == {tmp_path / name: b"mine"}
 

@@ -56,7 +56,7 @@ def test_sampling_stops_at_the_last_trained_stage_and_says_so(config):
         ({"guidance": float("nan")}, "guidance: should be"),
         ({"sampler": "dpm+"}, r"Did you mean 'dpm\+\+'"),
         ({"to_stage": "bas"}, "Did you mean 'base'"),
-        ({"from_stage": "sr"}, "Give one with --image"),
+        ({"from_stage": "sr"}, "Give one with `image`"),
         ({"from_stage": "sr", "to_stage": "base"}, "does not follow"),
         ({"from_stage": "sr", "image": "absent.png"}, "Cannot read the image absent.png"),
         ({"image": "x.png"}, "starts from noise"),

@@ -176,7 +176,7 @@ def test_the_options_are_recorded_beside_the_samples(trained, tmp_path):
     [
         ({"size": "big"}, "such as 96x64"),
         ({"size": "0x8"}, "such as 96x64"),
-        ({"strength": 0.5}, "Give one with --init"),
+        ({"strength": 0.5}, "Give one with `init`"),
         ({"init": photo(16, 16), "strength": 0}, "above 0 and at most 1"),
         ({"init": photo(16, 16), "mask": Image.new("L", (16, 16))}, "is all black"),
         ({"init": photo(16, 16), "mask": Image.new("L", (32, 16))}, "same proportions"),

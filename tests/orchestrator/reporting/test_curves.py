@@ -26,7 +26,7 @@ def test_bins_keep_the_mean_and_none_is_much_narrower_than_the_usual_one(points)
     line = Line("training", from_step=0)
     for width, value in points:
         line.add(width + (line.steps[-1] if line.steps else 0), value)
-    bins = binned(line, 100)
+    bins = binned(line, 100, line.steps[-1])
     widths = [after - before for before, after in zip([0, *bins.steps], bins.steps, strict=False)]
     assert bins.steps[-1] == line.steps[-1]
     assert len(widths) <= 100

@@ -72,7 +72,7 @@ def test_a_blow_up_fails_the_run_and_can_be_rolled_back(healthy, tmp_path, evalu
     config = changed(healthy, evaluation=evaluation, defaults__steps=160)
     ruined = changed(config, defaults__optimizer__lr=0.5)
     for _ in range(2):  # and again when there is nothing left to do
-        with pytest.raises(RunError, match=r"Lower `optimizer.lr` .* --stage base --step 80"):
+        with pytest.raises(RunError, match=r"Lower `optimizer.lr` .*rollback\(.base., step=80\)"):
             train(ruined)
 
     assert (load(config).status()[0].state, kinds(config)) == ("failed", ["diverging"])
@@ -94,7 +94,7 @@ def test_the_last_healthy_checkpoint_stays_beside_an_earlier_best(healthy):
     """Validation ends at step 80, so that checkpoint stays the best."""
     config = changed(healthy, evaluation=None, defaults__steps=100)
     train(config)
-    with pytest.raises(RunError, match="--step 100"):
+    with pytest.raises(RunError, match="step=100"):
         train(changed(config, defaults__steps=180, defaults__optimizer__lr=0.5))
     assert numbers_with_weights(config["store"]) == [4, 5, 7, 8, 9]
 
@@ -109,7 +109,7 @@ def test_a_stage_that_does_not_recover_gives_up_its_devices(healthy, monkeypatch
 @pytest.mark.parametrize(("lr", "evaluation"), [(0.1, {"validation_examples": 32}), (0.5, None)])
 def test_a_diverged_fine_tuning_fails_and_keeps_the_weights_that_it_began_with(learnt, tmp_path, lr, evaluation):
     config = changed(learnt, store=tmp_path / "run", defaults__init_from=learnt["store"], evaluation=evaluation)
-    with pytest.raises(RunError, match="--stage base --step 0"):
+    with pytest.raises(RunError, match=r"rollback\(.base., step=0\)"):
         train(changed(config, defaults__optimizer__lr=lr))
     assert kinds(config) == ["diverging"]
     assert load(config).rollback(step=0)[0].step == 0

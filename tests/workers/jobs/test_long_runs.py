@@ -27,7 +27,7 @@ def test_lengths_of_time():
     assert [parse_duration(text) for text in ("90", "90s", "1h 30m", "1.5h", "01:30:00", "2d")] == [
         *(90, 90, 5400, 5400, 5400, 172800)
     ]
-    with pytest.raises(UsageError, match="--max-time: 'soon' is not a length of time"):
+    with pytest.raises(UsageError, match="max_time: 'soon' is not a length of time"):
         train({}, max_time="soon")
 
 
@@ -51,7 +51,7 @@ def test_a_signal_saves_the_step_reached_and_changes_no_weight(config, monkeypat
 
 def test_the_time_limit_stops_a_run_with_its_work_saved(config):
     train(base_only(config, defaults__steps=1))
-    with pytest.raises(Stopped, match="The same command continues"):
+    with pytest.raises(Stopped, match="The same call continues"):
         train(base_only(config, defaults__steps=100000), max_time=1)
     assert load(config).status()[0].state == "stopped"
 

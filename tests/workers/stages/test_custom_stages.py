@@ -250,7 +250,7 @@ def variant(**members):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (lambda: nn.Linear(1, 1), "Subclass `orchestrator.Stage`"),
+        (lambda: 5, "Subclass `orchestrator.Stage`"),
         (type("Empty", (Stage,), {}), "Define `build`"),
         (variant(goals={"closeness": "up"}), "'min' or 'max'"),
         (variant(build=lambda self: None), "Return a module"),

@@ -12,6 +12,7 @@ from workers.training.optimizer import learning_rate
         ({}, {1: 0.1, 5: 0.5, 10: 1, 110: 1}),
         ({"warmup_steps": 0}, {1: 1}),
         ({"schedule": "cosine", "min_lr": 0.2}, {11: 1, 61: 0.6, 110: 0.2002}),
+        ({"schedule": "cosine", "decay_from": 90}, {5: 0.5, 11: 1, 91: 1, 101: 0.5, 110: 0.0062}),
         ({"schedule": "inverse_sqrt"}, {10: 1, 40: 0.5, 90: 1 / 3}),
         ({"schedule": "step", "milestones": [20, 30], "gamma": 0.5}, {20: 1, 21: 0.5, 31: 0.25}),
     ],

@@ -57,7 +57,7 @@ def test_code_that_a_store_names_runs_only_if_trusted(project, tmp_path):
 
     run = load(tmp_path / "run")
     for refused in (run.sample, run.evaluate, lambda: run.model("base")):
-        with pytest.raises(UsageError, match=r"names the code .*--trust-code"):
+        with pytest.raises(UsageError, match=r"names the code .*trust_code=True"):
             refused()
     assert run.status() and run.history() and run.report() and run.verify().ok and run.export(tmp_path / "out")
     assert not marker.exists()

@@ -142,7 +142,7 @@ def test_a_stage_fails_with_the_one_that_it_needs(tmp_path):
 
 def test_a_stage_does_not_wait_for_ever_for_one_that_nobody_trains(tmp_path, monkeypatch):
     monkeypatch.setattr(dependencies, "_ABANDONED_TIMEOUT_SECONDS", 0.1)
-    with pytest.raises(UsageError, match=r"saved at step 3: it needs 'b' at step 1.*Add --stage b"):
+    with pytest.raises(UsageError, match=r"saved at step 3: it needs 'b' at step 1.*Add .b. to `stages`"):
         train(mutual(tmp_path / "run"), stages=["a"])
 
 
