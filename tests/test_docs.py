@@ -61,6 +61,8 @@ def test_the_readme_links_to_every_page():
 
 
 def test_the_tests_and_examples_that_pages_name_exist():
-    paths = {path for page in PAGES for path in re.findall(r"\b(?:tests|examples)/[\w/]+(?:\.py)?", page.read_text())}
+    paths = {
+        path for page in PAGES for path in re.findall(r"\b(?:tests|examples)/[\w/]+(?:\.py|\.ipynb)?", page.read_text())
+    }
     assert paths
     assert {path for path in paths if not (REPOSITORY / path).exists()} == set()

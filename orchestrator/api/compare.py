@@ -19,7 +19,7 @@ from orchestrator.reporting.history import HistoryEntry, MetricHistory
 from orchestrator.startup.config_diff import differing_keys
 from orchestrator.status.comparison import ComparedRun, ComparedScore, compare_scores
 from schemas.config.loading import ConfigSource
-from schemas.errors import UsageError, some
+from schemas.errors import UsageError
 from schemas.records.run import StageState
 
 
@@ -86,7 +86,7 @@ class Comparison(BaseModel):
                 if own and own.why_not:
                     labels[run.name, score.stage, own.why_not].append(score.label)
         return [
-            f"* In {run}, the {some(names)} of {stage} {'is' if len(names) == 1 else 'are'} not comparable: {why}."
+            f"* The stage {stage} of {run} is not comparable by {' or '.join(names)}, as {why}."
             for (run, stage, why), names in labels.items()
         ]
 
@@ -147,7 +147,9 @@ def _entries(history: MetricHistory) -> list[HistoryEntry]:
 def _short_names(locations: Sequence[str]) -> list[str]:
     """Returns as few of the paths' last parts as tell them apart."""
     paths = [re.split(r"[/\\]", location) for location in locations]
-    for length in range(1, max(map(len, paths))):
-        if len(set(names := ["/".join(path[-length:]) for path in paths])) == len(paths):
-            return names
-    return list(locations)
+
+    def name_of(path: list[str]) -> str:
+        is_unique = (n for n in range(1, len(path)) if sum(other[-n:] == path[-n:] for other in paths) == 1)
+        return "/".join(path[-next(is_unique, len(path)) :])
+
+    return list(map(name_of, paths))

@@ -1,9 +1,8 @@
 """Sets the settings and scores of several runs side by side, and tells which scores cannot be compared."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from pydantic import BaseModel
 
@@ -13,6 +12,7 @@ from schemas.config.evaluation import TRAINING_LOSS, ScoreKind
 from schemas.config.stage import StageConfig
 from schemas.errors import some
 from schemas.records.run import Start
+from schemas.records.scores import Score
 from workers.store import RunStore
 from workers.store.scores import latest_evaluation
 
@@ -62,50 +62,67 @@ class ComparedScore(BaseModel):
         return format_score(self.name, value)
 
 
+class _Measured(NamedTuple):
+    score: StageScore
+    basis: Basis
+    stored: Score | None = None
+
+
 def compare_scores(runs: Sequence[ComparedRun]) -> list[ComparedScore]:
     measured = [_measured(run) for run in runs]
     stages = [name for run in runs for name in run.stages]
     keys = sorted(dict.fromkeys(key for own in measured for key in own), key=lambda key: stages.index(key[0]))
-    scores = []
-    for stage, name, data in keys:
-        found = [own.get((stage, name, data)) for own in measured]
-        bases = [pair[1] for pair in found if pair]
-        usual = bases[Counter(map(bases.index, bases)).most_common(1)[0][0]]
-        values = [pair and _value(*pair, usual) for pair in found]
-        scores.append(ComparedScore(stage=stage, name=name, data=data, values=values))
-    return scores
+    return [
+        ComparedScore(
+            stage=stage, name=name, data=data, values=_values([own.get((stage, name, data)) for own in measured])
+        )
+        for stage, name, data in keys
+    ]
 
 
-def _value(score: StageScore, basis: Basis, usual: Basis) -> ComparedValue:
-    differing = [key for key in {**usual, **basis} if basis.get(key) != usual.get(key)]
-    fields = score.model_dump(include={"value", "step", "best_value", "best_step"})
-    why_not = f"it differs from the others in {some(differing)}" if differing else None
-    return ComparedValue(**fields, comparable=not differing, why_not=why_not)
+def _values(found: Sequence[_Measured | None]) -> list[ComparedValue | None]:
+    present = list(filter(None, found))
+    # Release 0.1.0 stored no `data_basis`, so its scores compare only under equal sampling settings.
+    by_data = all(each.stored and each.stored.data_basis for each in present)
+
+    def basis_of(each: _Measured) -> Basis:
+        examples = each.stored and (each.stored.data_basis if by_data else each.stored.basis)
+        return {_EXAMPLES: examples, **each.basis}
+
+    bases = list(map(basis_of, present))
+    usual = max(bases, key=bases.count)
+
+    def value_of(each: _Measured) -> ComparedValue:
+        basis = basis_of(each)
+        differing = [key for key in {**usual, **basis} if basis.get(key) != usual.get(key)]
+        fields = each.score.model_dump(include={"value", "step", "best_value", "best_step"})
+        why_not = f"it differs from the others in {some(differing)}" if differing else None
+        return ComparedValue(**fields, comparable=not differing, why_not=why_not)
+
+    return [value_of(each) if each else None for each in found]
 
 
-def _measured(run: ComparedRun) -> dict[tuple[str, str, str], tuple[StageScore, Basis]]:
+def _measured(run: ComparedRun) -> dict[tuple[str, str, str], _Measured]:
     """Returns a run's main scores by stage, name and set."""
-    found: dict[tuple[str, str, str], tuple[StageScore, Basis]] = {}
+    found = {}
     for name, status in run.stages.items():
         stage = run.store.stage(name)
         if (latest := stage.latest()) is None:
             continue
+        if (value := status.recent_loss) is not None:
+            loss = StageScore(stage=name, name=TRAINING_LOSS, data="", value=value, count=0, step=status.step)
+            trained = run.store.start(latest.start) or run.start
+            found[name, TRAINING_LOSS, ""] = _Measured(loss, _training_basis(run.store, trained, name))
         shown = {(score.name, score.data): score for score in headlines(status.scores)}
-        if status.recent_loss is not None:
-            loss = StageScore(
-                stage=name, name=TRAINING_LOSS, data="", value=status.recent_loss, count=0, step=status.step
-            )
-            found[name, TRAINING_LOSS, ""] = loss, _training_basis(run.store.start(latest.start) or run.start, name)
         for evaluation in filter(None, (latest_evaluation(stage, latest, kind) for kind in get_args(ScoreKind))):
             then = (run.store.start(evaluation.start) or run.start).config.stage(name)
-            for score in evaluation.scores:
-                basis: dict[str, Any] = {_EXAMPLES: score.data_basis or score.basis}
+            for score in (score for score in evaluation.scores if (score.name, score.data) in shown):
+                basis: Basis = {}
                 if score.network:
-                    basis["evaluation.network"] = score.network.rpartition("/")[2]
+                    basis = {"evaluation.network": score.network.rpartition("/")[2]}
                 elif score.name in ("validation_loss", "caption_gap"):
-                    basis |= _loss_definition(then)
-                if (score.name, score.data) in shown:
-                    found[name, score.name, score.data] = shown[score.name, score.data], basis
+                    basis = _loss_definition(then)
+                found[name, score.name, score.data] = _Measured(shown[score.name, score.data], basis, score)
     return found
 
 
@@ -121,11 +138,14 @@ def _loss_definition(stage: StageConfig) -> dict[str, Any]:
     return definition
 
 
-def _training_basis(start: Start, name: str) -> Basis:
+def _training_basis(store: RunStore, start: Start, name: str) -> Basis:
     stage = start.config.stage(name)
-    basis = _loss_definition(stage) | stage.model_dump(include={"image_size", "degradations", "curriculum", "dataset"})
+    basis = _loss_definition(stage) | stage.model_dump(include={"image_size", "degradations", "curriculum"})
     if stage.model.backbone:
         basis |= {f"diffusion.{key}": value for key, value in stage.diffusion.model_dump().items()}
-    if not stage.dataset:
-        basis["the data"] = [source.path for source in start.config.sources_of(name).training]
+    if stage.dataset:
+        basis["the data"] = [stage.dataset.target_name, stage.dataset.options, start.own_examples.get(name)]
+    elif (dataset := store.prepared.dataset(start.dataset)) and name in dataset.training:
+        size = start.config.framing(name).name
+        basis["the data"] = [(s.mask.sha256, dataset.parts[s.part].contents.get(size)) for s in dataset.training[name]]
     return basis

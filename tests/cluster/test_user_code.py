@@ -119,9 +119,10 @@ torch.manual_seed(int(sys.argv[4]))
 network = torch.nn.Linear(1, 1)
 loss = lambda model, batch: (model(batch["rows"][:, :1]) - 1).square().mean()
 colours = [(Image.new("RGB", (8, 8), (80 * label, 0, 0)), label) for label in (0, 1, 2)] * 4
+diffusion = orchestrator.DiffusionStage(dims=[8, 8], head_dim=8)
 stages = [
     {"name": "module", "model": network, "loss": loss, "dataset": {"target": Numbers(), "workers": 1}},
-    {"name": "classes", "model": orchestrator.DiffusionStage(dims=[8, 8], head_dim=8), "image_size": 8, "dataset": colours},
+    {"name": "classes", "model": diffusion, "image_size": 8, "dataset": colours},
 ]
 defaults = {"steps": int(sys.argv[3]), "steps_per_job": 2, "batch_size": 4, "threads": 1, "callbacks": [Doubles()]}
 config = {"store": sys.argv[1], "device": "cpu", "defaults": defaults, "stages": stages}

@@ -24,6 +24,7 @@ from workers.runtime.process import gc_paused
 from workers.stages.base import Callback, Context, FrozenStage, Stage
 from workers.stages.frozen_parameters import frozen_pretrained_parameters, is_pretrained
 from workers.stages.lora import add_lora, has_lora_weights
+from workers.stages.pickling import register_reducers
 from workers.stages.plain_module import ModuleStage, is_criterion, supervised
 from workers.user_code import create, resolve
 
@@ -35,10 +36,12 @@ class WeightsDoNotFit(RunError):
 def construct_stage(config: StageConfig, seed: int, code: Code) -> Stage:
     """Returns the stage as its constructor left it. A user's constructor may be slow, and so runs only once."""
     key = f"stages.{config.name}.model"
+    register_reducers()
     with fork_global_rng(), gc_paused():
         seed_global_rng(derive(seed, config.name, "stage"))
         if not isinstance(config.model, Plugin):
-            given = [create(code, key, config.model.plugin)] if config.model.plugin else []
+            # An adapter imports its library first, which unpickling the user's object would do in its own way.
+            given = [functools.partial(create, code, key, config.model.plugin)] if config.model.plugin else []
             built_in: Stage = pkgutil.resolve_name(config.model.stage_factory)(config.model, key, *given)
             return built_in
         if config.name not in code.stages:

@@ -65,7 +65,7 @@ def test_init_holds_images_out_of_a_small_folder_too(tmp_path):
 @pytest.mark.parametrize("folder", ["dogs", "cats"])
 def test_a_run_goes_on_with_wholly_other_images_only_when_told_to(cats, tmp_path, folder):
     dogs, before = changed(cats, data__path=write_others(tmp_path / folder)), checksums(cats["store"])
-    with pytest.raises(UsageError, match=r"are not those that stage 'base' .* allow_new_data.: True"):
+    with pytest.raises(UsageError, match=r"are not those that stage 'base' .*allow_new_data.: True"):
         train(changed(dogs, defaults__steps=4))
     assert checksums(cats["store"]) == before
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import sys
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -18,11 +19,11 @@ from workers.stages.base import SampleInputs, Stage
 class DenoisingStage(Stage):
     """Trains the library's diffusion module through its own loss and sampler."""
 
-    def __init__(self, model: DenoisingModel, key: str, given: nn.Module | None = None) -> None:
-        """`given` is the user's own diffusion module, whose copy is trained."""
+    def __init__(self, model: DenoisingModel, key: str, given: Callable[[], nn.Module] | None = None) -> None:
+        """`given` returns the user's own diffusion module, whose copy is trained."""
         self._model = model
-        self._given = given
         self._library = import_library("denoising-diffusion-pytorch")
+        self._given = given() if given else None
         check_arguments(self._library, self._model, key)
 
     def build(self) -> nn.Module:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -37,11 +38,11 @@ def imagen_pytorch() -> Any:
 class ImagenStage(Stage):
     """Trains one UNet through the library's own loss and sampler."""
 
-    def __init__(self, model: ImagenModel, key: str, given: Any = None) -> None:
-        """`given` is the user's own `Imagen`, from which the UNet and all settings are copied."""
+    def __init__(self, model: ImagenModel, key: str, given: Callable[[], Any] | None = None) -> None:
+        """`given` returns the user's own `Imagen`, from which the UNet and all settings are copied."""
         self._model = model
-        self._given = given
         self._library = imagen_pytorch()
+        self._given: Any = given() if given else None
         check_arguments(self._library, self._model, key)
         self._cached: tuple[nn.Module, Any] | None = None
 
