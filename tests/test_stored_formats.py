@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from orchestrator import load
+from orchestrator import compare, load
 from schemas.config import stored_defaults
 from schemas.config.loading import load_config
 from schemas.config.run import Cascade
@@ -66,6 +66,19 @@ def test_it_opens_whole_and_gives_the_same_sample(project, monkeypatch):
 def test_it_resumes_to_the_same_losses(project):
     train(project / "cascade.yaml", overrides={"defaults.steps": 12})
     assert_the_same_losses(project)
+
+
+def test_it_is_forked_and_compared_and_its_report_shows_its_previews_whole(released, tmp_path, visit):
+    parent = load(released / "cascade.yaml")
+    fork = train(parent.fork(released / "fork").location, overrides={"defaults.steps": 12})
+    assert fork.verify().ok
+    assert all(own.comparable for score in compare(parent, fork).scores for own in score.values if own)
+    page = visit(parent.report(tmp_path / "page.html"))
+    assert page.locator(".preview img").count() == 1
+    assert page.locator(".preview li").all_inner_texts() == parent.store.preview().prompts
+    assert "It saved base up to step 8" in page.locator(".start").first.inner_text()
+    shutil.rmtree(released / "run")
+    assert_the_same_losses((released / "fork").rename(released / "run").parent)
 
 
 def test_it_validates_to_the_scores_that_it_stored(released, monkeypatch):

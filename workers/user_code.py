@@ -271,4 +271,9 @@ def _check_arguments(target: Callable[..., Any], arguments: Mapping[str, Any], k
         signature.bind(**arguments)
     except TypeError as error:
         takes = ", ".join(signature.parameters) or "no options"
-        raise UsageError(f"{key}.options: {error}. Its target takes {takes}.") from None
+        what = (
+            ""
+            if isinstance(target, type)
+            else " A function is called once, to create the stage, dataset or `Callback`."
+        )
+        raise UsageError(f"{key}.options: {error}. Its target takes {takes}.{what}") from None

@@ -14,7 +14,7 @@ from orchestrator.api.outputs import check_file
 from orchestrator.api.run import Run, load
 from orchestrator.api.wording import python_api
 from orchestrator.console.notebook import framed_page
-from orchestrator.console.text import duration
+from orchestrator.console.text import duration, printable
 from orchestrator.reporting.history import HistoryEntry, MetricHistory
 from orchestrator.startup.config_diff import differing_keys
 from orchestrator.status.comparison import ComparedRun, ComparedScore, compare_scores
@@ -28,6 +28,7 @@ class StageProgress(BaseModel):
     step: int
     steps: int | None
     train_seconds: float
+    forked_at: int | None
 
 
 class RunSummary(BaseModel):
@@ -57,13 +58,30 @@ class Comparison(BaseModel):
 
         return [(key, list(map(as_text, values))) for key, values in self.keys.items()]
 
-    def score_rows(self, stage: str) -> list[list[str]]:
+    def tables(self) -> list[tuple[list[str], list[list[str]]]]:
+        """Returns the headers and rows of a table of the keys, and of one for each stage."""
+        names = [run.name for run in self.runs]
+        keys = [[key, *values] for key, values in self.key_rows()] or [["(none differs)", *[""] * len(names)]]
+        return [(["key", *names], keys), *(([stage, *names], self._score_rows(stage)) for stage in self.stage_names())]
+
+    def __str__(self) -> str:
+        blocks = []
+        for headers, rows in self.tables():
+            widths = [max(map(len, column)) for column in zip(headers, *rows, strict=True)]
+            blocks.append("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (headers, *rows)))
+        return printable("\n\n".join([*blocks, *self.notes()]))
+
+    def _score_rows(self, stage: str) -> list[list[str]]:
         """Returns a stage's progress and scores as rows of text, each beginning with its label."""
         stages = [run.stages.get(stage) for run in self.runs]
         rows = [
             ["step", *(f"{own.step:,} ({own.state})" if own else "-" for own in stages)],
             ["training time", *(duration(own.train_seconds) if own else "-" for own in stages)],
         ]
+        if any(own and own.forked_at is not None for own in stages):
+            rows.insert(
+                1, ["forked at", *("-" if not own or own.forked_at is None else f"{own.forked_at:,}" for own in stages)]
+            )
         for score in (score for score in self.scores if score.stage == stage):
             marks = [" *" if own and not own.comparable else "" for own in score.values]
             pairs = list(zip(score.values, marks, strict=True))
@@ -125,10 +143,12 @@ def compare(*runs: Run | ConfigSource | Sequence[Run | ConfigSource], trust_code
         stages = {status.name: status for status in run.status()}
         compared.append(ComparedRun(name, run.store, start, stages))
         histories.append({stage: _entries(MetricHistory(run.store, stage)) for stage in stages})
+        origin = run.store.origin()
         progress = {
             stage: StageProgress(
                 **status.model_dump(include={"state", "step", "steps"}),
                 train_seconds=sum(entry.train_seconds for entry in histories[-1][stage]),
+                forked_at=origin.steps.get(stage) if origin else None,
             )
             for stage, status in stages.items()
         }

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.api.maintenance import Collected, collect, roll_back_stages, verify
 from orchestrator.api.outputs import check_file, check_folder
 from orchestrator.api.wording import python_api
+from orchestrator.console.notebook import ImageList, framed_page
 from orchestrator.startup.relocation import relocated_start
 from orchestrator.startup.stored_run import At, checkpoint_choices
 from orchestrator.startup.user_code import trusted_code
@@ -86,8 +87,10 @@ class Sampling(abc.ABC):
             strength=strength,
             mask=mask,
         )
-        samples = draw_samples(self.models(), list(map(str, _as_list(prompts))), options)
-        return [picture for batch in samples.batches for picture in list(batch.values())[-1].pictures()]
+        samples = draw_samples(
+            self.models(), [str(prompt) for each in _as_list(prompts) for prompt in _as_list(each)], options
+        )
+        return ImageList(picture for batch in samples.batches for picture in list(batch.values())[-1].pictures())
 
     @python_api
     def upscale(
@@ -142,7 +145,6 @@ class Run(Sampling):
 
     def _repr_html_(self) -> str | None:
         """A notebook shows the report, with only the latest preview."""
-        from orchestrator.console.notebook import framed_page
         from orchestrator.reporting.reporter import Reporter
 
         if (start := self.store.latest_start()) is None:
@@ -181,12 +183,18 @@ class Run(Sampling):
         return StoredModels(self.store, self.config, trust_code=self.trusts_code)
 
     @python_api
-    def model(self, stage: str, *, at: At = "latest", raw: bool = False, average: int = 1) -> "nn.Module":
-        """Returns a stage's model with its EMA weights, on the CPU and in evaluation mode."""
+    def model(self, stage: str | None = None, *, at: At = "latest", raw: bool = False, average: int = 1) -> "nn.Module":
+        """Returns a stage's model with its EMA weights, on the CPU and in evaluation mode.
+
+        The name may be left out if the run has only one stage.
+        """
         from workers.stages.build import BuiltStage
         from workers.weights.load import read_weights
 
         start = relocated_start(self.store, self.config)
+        if stage is None and len(start.plans) > 1:
+            raise UsageError(f"stage: the run has several. Name one of {', '.join(start.plans)}.")
+        stage = stage or start.config.stages[0].name
         spec = StageSpec(start, stage, trusted_code(self.store, start, self.config, trust_code=self.trusts_code))
         choices = checkpoint_choices(start.config, at, raw=raw, average=average)
         _, weights = read_weights(self.store.stage(stage), spec.config, choices[stage])
@@ -265,15 +273,21 @@ class Run(Sampling):
 
     @python_api
     def fork(
-        self, to: str | os.PathLike[str], *, at: At = "latest", storage_options: Mapping[str, Any] | None = None
+        self,
+        to: str | os.PathLike[str],
+        *,
+        at: At = "latest",
+        exist_ok: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> "Run":
         """Returns a new run in the store `to`, which goes on from the checkpoints that `at` chooses.
 
         It has their optimizer state, step and position in the data, and this run's settings and history.
+        With `exist_ok`, such a fork that is there already is returned as it is.
         """
         from orchestrator.api.fork import fork_run
 
-        store = fork_run(self.store, self.config, to, at, storage_options)
+        store = fork_run(self.store, self.config, to, at, storage_options, exist_ok=exist_ok)
         moved = {"store": store.location, "storage_options": store.options}
         new = Run(store, self.config and self.config.model_copy(update=moved), trust_code=self.trusts_code)
         new.report()
@@ -301,6 +315,7 @@ class Run(Sampling):
 
 
 def _as_list(value: Any) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value  # a label or a step from NumPy or torch
     return [value] if isinstance(value, str | int | float) else list(value)
 
 

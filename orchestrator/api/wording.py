@@ -42,6 +42,7 @@ _PHRASES = {
     r"`cascade eval`": "`run.evaluate()`",
     r"`cascade (export|gc|rollback|status|upscale)`": r"`run.\1()`",
     r"`cascade [^`]*`": r"\g<0>",  # it has no counterpart in Python
+    r"Stopping for SIGINT: (.*) Ctrl-C again": r"Stopping for an interrupt: \1 A second one",
     r"The same command continues": "The same call continues",
     r"--set ([\w.]+)=true\b": r'`overrides={"\1": True}`',
     r"--set ([\w.]+):": r'overrides["\1"]:',

@@ -19,6 +19,7 @@ from orchestrator.cli.common import (
     say,
     warn,
 )
+from schemas.config.code import is_instance
 from schemas.log import log_to
 
 app = typer.Typer()
@@ -32,8 +33,11 @@ def fork(
 ) -> None:
     """Start a new run from a kept checkpoint, with its optimizer state, its step and its position in the data."""
     new = load(run).fork(to, at=at or ())
-    trust = " --trust-code" if new.store.current_start().config.plugins() else ""
-    say(f"Next: cascade train {shlex.quote(new.location)}{trust} --set KEY=VALUE")
+    targets = [plugin.target for plugin in new.store.current_start().config.plugins().values()]
+    if any(is_instance(target) or target.startswith("__main__:") for target in targets):
+        say("Next: give `orchestrator.train` the parent's config, with its Python objects, and this `store`.")
+    else:
+        say(f"Next: cascade train {shlex.quote(new.location)}{' --trust-code' if targets else ''} --set KEY=VALUE")
 
 
 @app.command()
@@ -54,14 +58,10 @@ def compare(
     if as_json:
         print(json.dumps({"format": 1} | comparison.model_dump(mode="json")))
         return
-    names = [run.name for run in comparison.runs]
-    if comparison.keys:
-        print_table(["key", *names], [[key, *values] for key, values in comparison.key_rows()])
-    else:
-        say("The runs have recorded the same settings.")
-    for stage in comparison.stage_names():
-        say("")
-        print_table([stage, *names], comparison.score_rows(stage))
+    for number, (headers, rows) in enumerate(comparison.tables()):
+        if number:
+            say("")
+        print_table(headers, rows)
     for note in comparison.notes():
         say(f"\n{note}")
     if out:

@@ -217,7 +217,10 @@ def status(run: RunArgument, as_json: JsonOption = False) -> None:
     if not stages:
         say("No stage has started yet.")
         return
-    rows = [[s.name, s.state, f"{s.step:,}", f"{s.steps:,}" if s.steps else "?", _loss(s.recent_loss)] for s in stages]
+    rows = [
+        [s.name, s.state, f"{s.step:,}", f"{s.steps:,}" if s.steps else "?", _loss(s.recent_loss or s.loss)]
+        for s in stages
+    ]
     headers = ["stage", "state", "step", "of", "loss"]
     if any(stage.mfu for stage in stages):
         headers.append("MFU")

@@ -1,6 +1,8 @@
 """Shows progress, previews and pages in a Jupyter notebook."""
 
+import base64
 import html
+import io
 import sys
 import time
 import warnings
@@ -11,6 +13,7 @@ from orchestrator.console.text import printable
 
 _UPDATE_SECONDS = 0.5
 _FRAME_HEIGHT = 720
+_MAX_SHOWN_IMAGES = 64
 
 
 def in_notebook() -> bool:
@@ -74,6 +77,21 @@ class NotebookOutput:
 
 def _as_html(text: str) -> str:
     return html.escape(printable(text))
+
+
+class ImageList(list[Any]):
+    """A list of Pillow images, which a notebook shows."""
+
+    def _repr_html_(self) -> str:
+        tags = []
+        for image in self[:_MAX_SHOWN_IMAGES]:
+            image.save(file := io.BytesIO(), "PNG")
+            style = "margin: 2px; min-width: 64px; image-rendering: pixelated"
+            tags.append(
+                f'<img style="{style}" src="data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}">'
+            )
+        more = f"<p>and {len(self) - len(tags):,} more</p>" if len(self) > len(tags) else ""
+        return "".join(tags) + more
 
 
 def framed_page(caption: str, page: str) -> str:

@@ -185,7 +185,9 @@ def _figures(row: StageRow, left: Mapping[str, float]) -> list[str]:
         "" if row.loss is None else f"loss {row.loss:.4f}",
         f"{row.batch_size / row.seconds_per_step:,.1f} images/s" if row.seconds_per_step else "",
         "" if row.mfu is None else f"MFU {row.mfu:.0%}",
-        f"{duration(left[row.name])} left" if row.seconds_per_step and row.name in left else "",
+        f"{duration(left[row.name])} left"
+        if row.seconds_per_step and row.name in left and row.state != "stopped"
+        else "",
     ]
 
 

@@ -254,6 +254,8 @@ class Driver:
             return "failed"
         if stage.committed >= stage.plan.steps:
             return "done"
+        if self.groups.stopping and not stage.busy and stage.uploading is None:
+            return "stopped"
         active = (stage.busy and self.groups.is_ready(stage.group)) or stage.uploading is not None
         return "running" if active else "waiting"
 

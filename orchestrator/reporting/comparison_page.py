@@ -35,6 +35,10 @@ def render_comparison(
     comparison: Any, runs: Sequence[ComparedRun], histories: Sequence[Histories], samples: ComparedSamples
 ) -> str:
     by_stage = _overlaid(runs, histories, comparison.scores)
+    for stage, own in by_stage.items():
+        forks = {run.stages[stage].forked_at for run in comparison.runs if stage in run.stages}
+        for chart in own:
+            chart.marks = [(step, "fork") for step in sorted(forks - {None})]
     return render(
         "comparison",
         comparison=comparison,

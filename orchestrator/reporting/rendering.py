@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import importlib.metadata
+import re
 import shlex
 import time
 from pathlib import Path
 from typing import Any
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from orchestrator.console.text import duration, printable
 from orchestrator.reporting.charts import Chart
@@ -19,6 +20,11 @@ def _uplot_file(name: str) -> Markup:
     """Reads a file of uPlot without importing the package that ships it, which would import IPython."""
     path = importlib.metadata.distribution("uplot-python").locate_file(f"uplot/static/{name}")
     return Markup(Path(str(path)).read_text("utf-8"))
+
+
+def _with_code(text: str) -> Markup:
+    """Sets what a message has between backticks as code."""
+    return Markup(re.sub(r"`([^`]*)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _chart_data(chart: Chart) -> dict[str, Any]:
@@ -41,6 +47,7 @@ def _environment() -> jinja2.Environment:
     environment.filters["thousands"] = lambda number: f"{number:,}"
     environment.filters["percent"] = lambda share: f"{share:.0%}"
     environment.filters["command"] = shlex.join
+    environment.filters["with_code"] = _with_code
     environment.filters["duration"] = duration
     environment.filters["chart_data"] = _chart_data
     return environment

@@ -10,7 +10,7 @@ from schemas.config.evaluation import CASCADE_PREFIX
 from schemas.records.scores import Score
 
 _MEANINGS = {
-    "validation_loss": "The loss of the EMA weights on held-out images, always with the same noise. Lower is better.",
+    "validation_loss": "The loss of the EMA weights on fixed examples of the set that is named. Lower is better.",
     "caption_gap": "How much the loss rises when images get each other's captions. Near 0%, the captions are ignored.",
     "psnr": "How near the upsampler's enlargements of real images come to the originals. Higher is nearer.",
     "psnr_plain": "The PSNR of bicubic enlargement, for comparison. Invented detail can put a good model below it.",

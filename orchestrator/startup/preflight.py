@@ -22,6 +22,7 @@ from orchestrator.startup.data import (
     resolve_encoders,
     stages_with_other_data,
 )
+from orchestrator.startup.objects import check_weights_fit, dataset_changes
 from orchestrator.startup.placement import Placement, RunPlan, scheduled_stages
 from orchestrator.startup.stored_run import completed_config
 from orchestrator.startup.user_code import CodeInfo, inspect_code, with_inherited_models
@@ -109,6 +110,11 @@ class Preflight:
         info = inspect_code(self._specs, self.names, self.previous)
         with_keys = {name: self.latest[name] for name, keys in info.fixed_keys.items() if keys}
         check_resumable(self.store, self.cascade, self.encoders, with_keys, info.fixed_keys)
+        for spec in (spec for spec in self._specs if spec.name in self.names and spec.config.model.plugin):
+            if (version := self.latest[spec.name]) and (trained := self.store.start(version.start)):
+                check_weights_fit(self.store, spec, trained)
+        if self.previous:
+            info.changes = dataset_changes(self.previous, info.fingerprints, self.config, self.latest)
         return info
 
     @property
@@ -159,8 +165,14 @@ class Preflight:
 
     def new_start_record(self, plans: dict[str, StagePlan], dataset: str, backend: str, device: DeviceKind) -> Start:
         """Returns the `Start` record of this command, without storing it."""
-        info = {"own_examples": self.own_examples, "without_samples": self._code_info.without_samples}
-        return self._start_record(plans, dataset, backend, device).model_copy(update=info)
+        start, info = self._start_record(plans, dataset, backend, device), self._code_info
+        from_code = {
+            "own_examples": info.own_examples,
+            "fingerprints": info.fingerprints,
+            "without_samples": info.without_samples,
+            "changes": [*start.changes, *info.changes],
+        }
+        return start.model_copy(update=from_code)
 
     def _resume_point(self, stage: StageConfig, head: Head, *, stopped: bool) -> tuple[int, Version | None]:
         """Returns the stage's highest checkpoint number, and the checkpoint from which it resumes."""

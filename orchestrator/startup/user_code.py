@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
+from orchestrator.startup.objects import check_models_for_sampling
 from schemas.config.code import Code, LiveTarget, Plugin
 from schemas.config.evaluation import metric_name, unknown_metric
 from schemas.config.fields import given_keys
@@ -59,8 +60,10 @@ class CodeInfo:
     """The facts about each stage that only its own code and its dataset's can tell."""
 
     own_examples: dict[str, int] = field(default_factory=dict)
+    fingerprints: dict[str, dict[str, str]] = field(default_factory=dict)
     without_samples: list[str] = field(default_factory=list)
     fixed_keys: dict[str, Sequence[str]] = field(default_factory=dict)
+    changes: list[str] = field(default_factory=list)
 
 
 def inspect_code(specs: Sequence[StageSpec], training: Sequence[str], previous: Start | None) -> CodeInfo:
@@ -72,6 +75,8 @@ def inspect_code(specs: Sequence[StageSpec], training: Sequence[str], previous: 
         if previous and known and name not in training:
             if config.dataset:
                 info.own_examples[name] = previous.own_examples[name]
+            if name in previous.fingerprints:
+                info.fingerprints[name] = previous.fingerprints[name]
             if name in previous.without_samples:
                 info.without_samples.append(name)
         elif config.plugins() or config.model.library:  # the built-in stage is not worth importing torch for
@@ -80,12 +85,18 @@ def inspect_code(specs: Sequence[StageSpec], training: Sequence[str], previous: 
 
 
 def _inspect_stage(spec: StageSpec, info: CodeInfo) -> None:
-    from workers.data.user_dataset import check_captions, dataset_rows, open_dataset
+    from workers.data.fingerprint import fingerprint
+    from workers.data.user_dataset import DatasetStream, check_captions, dataset_rows, open_dataset
+    from workers.stages.base import HOOKS, Callback
     from workers.stages.build import make_callbacks, make_stage
 
     name, config = spec.name, spec.config
     stage = make_stage(spec)
-    make_callbacks(spec)
+    for callback in make_callbacks(spec):
+        if all(getattr(getattr(callback, hook), "__func__", None) is getattr(Callback, hook) for hook in HOOKS):
+            logger.warning(
+                f"The callback {type(callback).__name__} is never called. Give it one of {', '.join(HOOKS)}."
+            )
     info.fixed_keys[name] = stage.fixed_keys
     if not stage.defines("sample"):
         info.without_samples.append(name)
@@ -102,6 +113,11 @@ def _inspect_stage(spec: StageSpec, info: CodeInfo) -> None:
             dataset_rows(dataset, config, phase)
         for held_out in config.dataset.validation:
             open_dataset(spec, held_out)
+        for each in config.dataset.sets_of_objects:
+            given = open_dataset(spec, each)
+            info.fingerprints.setdefault(name, {})[each] = fingerprint(
+                DatasetStream(given, spec, fixed=True), len(given)
+            )
 
 
 def _measures(stage: "Stage", name: str) -> bool:
@@ -117,6 +133,8 @@ def trusted_code(store: RunStore, start: Start, config: Config | None, *, trust_
     """Returns the code that the user's own config names. What a stored start names is added only with `trust_code`."""
     if config and config.shipped_code:
         return code_of(config)
+    if config:
+        check_models_for_sampling(start.config, config)
     stored = {key: plugin for key, plugin in start.config.plugins().items() if ".callbacks[" not in key}
     own = {key: plugin for key, plugin in (config.plugins() if config else {}).items() if key in stored}
     return stored_code(store, start, stored | own) if trust_code else gather(own)

@@ -8,11 +8,10 @@ from pydantic import BaseModel
 
 from orchestrator.status.run_status import StageStatus
 from orchestrator.status.scores import StageScore, format_score, headlines
-from schemas.config.evaluation import TRAINING_LOSS, ScoreKind
+from schemas.config.evaluation import HIGHER_IS_BETTER, RANKED, TRAINING_LOSS, TRAINING_SET, ScoreKind
 from schemas.config.stage import StageConfig
 from schemas.errors import some
 from schemas.records.run import Start
-from schemas.records.scores import Score
 from workers.store import RunStore
 from workers.store.scores import latest_evaluation
 
@@ -58,6 +57,14 @@ class ComparedScore(BaseModel):
             return "training loss"
         return self.name if self.data == "validation" else f"{self.name} on {self.data}"
 
+    @property
+    def winner(self) -> float | None:
+        """The best of the comparable values, if it is known which way is better."""
+        values = [own.value for own in self.values if own and own.comparable and own.value is not None]
+        if len(set(values)) < 2 or self.name not in RANKED:
+            return None
+        return max(values) if self.name in HIGHER_IS_BETTER else min(values)
+
     def figure(self, value: float | None) -> str:
         return format_score(self.name, value)
 
@@ -65,13 +72,17 @@ class ComparedScore(BaseModel):
 class _Measured(NamedTuple):
     score: StageScore
     basis: Basis
-    stored: Score | None = None
+    examples: tuple[object, ...] = ()
+    """Several ways to identify its examples. If the runs agree by one of them, the examples are the same."""
 
 
 def compare_scores(runs: Sequence[ComparedRun]) -> list[ComparedScore]:
     measured = [_measured(run) for run in runs]
     stages = [name for run in runs for name in run.stages]
-    keys = sorted(dict.fromkeys(key for own in measured for key in own), key=lambda key: stages.index(key[0]))
+    keys = sorted(
+        dict.fromkeys(key for own in measured for key in own),
+        key=lambda key: (stages.index(key[0]), key[1] != TRAINING_LOSS),
+    )
     return [
         ComparedScore(
             stage=stage, name=name, data=data, values=_values([own.get((stage, name, data)) for own in measured])
@@ -82,11 +93,11 @@ def compare_scores(runs: Sequence[ComparedRun]) -> list[ComparedScore]:
 
 def _values(found: Sequence[_Measured | None]) -> list[ComparedValue | None]:
     present = list(filter(None, found))
-    # Release 0.1.0 stored no `data_basis`, so its scores compare only under equal sampling settings.
-    by_data = all(each.stored and each.stored.data_basis for each in present)
+    ways = list(zip(*(each.examples for each in present), strict=True))
+    same_examples = any(None not in way and len(set(way)) == 1 for way in ways)
 
     def basis_of(each: _Measured) -> Basis:
-        examples = each.stored and (each.stored.data_basis if by_data else each.stored.basis)
+        examples = None if same_examples else next(filter(None, each.examples), None)
         return {_EXAMPLES: examples, **each.basis}
 
     bases = list(map(basis_of, present))
@@ -115,14 +126,17 @@ def _measured(run: ComparedRun) -> dict[tuple[str, str, str], _Measured]:
             found[name, TRAINING_LOSS, ""] = _Measured(loss, _training_basis(run.store, trained, name))
         shown = {(score.name, score.data): score for score in headlines(status.scores)}
         for evaluation in filter(None, (latest_evaluation(stage, latest, kind) for kind in get_args(ScoreKind))):
-            then = (run.store.start(evaluation.start) or run.start).config.stage(name)
+            start = run.store.start(evaluation.start) or run.start
+            then = start.config.stage(name)
             for score in (score for score in evaluation.scores if (score.name, score.data) in shown):
                 basis: Basis = {}
                 if score.network:
                     basis = {"evaluation.network": score.network.rpartition("/")[2]}
                 elif score.name in ("validation_loss", "caption_gap"):
                     basis = _loss_definition(then)
-                found[name, score.name, score.data] = _Measured(shown[score.name, score.data], basis, score)
+                prepared = (start.dataset, then.shape, score.count, score.reference_count)
+                examples = (score.data_basis or None, score.basis, None if then.dataset else prepared)
+                found[name, score.name, score.data] = _Measured(shown[score.name, score.data], basis, examples)
     return found
 
 
@@ -134,7 +148,9 @@ def _loss_definition(stage: StageConfig) -> dict[str, Any]:
     }
     if model.backbone:
         definition |= {f"diffusion.{key}": getattr(stage.diffusion, key) for key in _LOSS_KEYS}
-    definition["the model's loss function"] = stage.loss.target_name if stage.loss else model.loss_identity
+    definition["the model's loss function"] = (
+        [stage.loss.target_name, stage.loss.options] if stage.loss else model.loss_identity
+    )
     return definition
 
 
@@ -144,7 +160,8 @@ def _training_basis(store: RunStore, start: Start, name: str) -> Basis:
     if stage.model.backbone:
         basis |= {f"diffusion.{key}": value for key, value in stage.diffusion.model_dump().items()}
     if stage.dataset:
-        basis["the data"] = [stage.dataset.target_name, stage.dataset.options, start.own_examples.get(name)]
+        named = [stage.dataset.target_name, stage.dataset.options, start.own_examples.get(name)]
+        basis["the data"] = start.fingerprints.get(name, {}).get(TRAINING_SET, named)
     elif (dataset := store.prepared.dataset(start.dataset)) and name in dataset.training:
         size = start.config.framing(name).name
         basis["the data"] = [(s.mask.sha256, dataset.parts[s.part].contents.get(size)) for s in dataset.training[name]]

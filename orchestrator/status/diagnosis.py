@@ -243,7 +243,8 @@ def _overfitting(evidence: Evidence) -> str | None:
 def _getting_worse(evidence: Evidence) -> str | None:
     loss, best = evidence.training_loss, evidence.best_loss
     remedy = f"Lower `optimizer.lr` (now {evidence.stage.optimizer.lr:g}). Until then, sample with `--at best`."
-    if loss and best and loss > _DIVERGED_RISE * best:
+    # While the loss falls fast, its moving average lags far behind the best round, so the last job must agree.
+    if loss and best and min(loss, evidence.recent[0].loss or loss) > _DIVERGED_RISE * best:
         return f"is diverging: its training loss has risen to {loss:.4g} from {best:.4g}. {remedy}"
     if loss is not None and (rise := _validation_rise(evidence)):
         return f"is diverging: {rise}, and its training loss is {loss:.4g}. {remedy}"
@@ -261,7 +262,8 @@ def _untrained(evidence: Evidence) -> str | None:
         cause = f"Its training loss is {raw:.4g}, so the EMA lags"
         remedy = f"{cause}: sample with --raw, and lower `ema.decay` or set `ema.warmup`."
     elif remedy is None and _stalled(evidence):
-        remedy = "It is not improving either. Check its images with `cascade data`, or try a larger `model`."
+        how = "" if evidence.stage.dataset else " with `cascade data`"
+        remedy = f"It is not improving either. Check its images{how}, or try a larger `model`."
     if remedy is None and evidence.is_early:
         return None
     return (
@@ -297,9 +299,10 @@ def _ignoring_captions(evidence: Evidence) -> str | None:
         return None
     if gap.value > max(3 * gap.error, _MIN_CAPTION_GAP) or gap.value + 2 * gap.error > _CLEAR_CAPTION_GAP:
         return None
+    how = "" if evidence.stage.dataset else " with `cascade data`"
     return (
         f"is ignoring its captions: shuffling them changes its loss by {gap.value:+.2%} (± {gap.error:.2%}, over "
-        f"{gap.count:,} examples). Check with `cascade data` that they describe their images; if so, train it longer."
+        f"{gap.count:,} examples). Check{how} that they describe their images; if so, train it longer."
     )
 
 

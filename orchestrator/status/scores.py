@@ -16,7 +16,7 @@ def format_score(name: str, value: float | None) -> str:
         return f"{value:+,.{0 if abs(value) >= 1 else 2}%}"
     if name.startswith("psnr"):
         return f"{value:.1f} dB"
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1000 <= value < 1e7 else f"{value:.4g}"
 
 
 class StageScore(Figure):

@@ -1,6 +1,7 @@
 """Defines how a config names the user's code, and the form in which that code is sent to workers."""
 
 import functools
+import hashlib
 import operator
 import os
 import re
@@ -21,12 +22,14 @@ from pydantic import (
     model_validator,
 )
 
+from schemas.config.evaluation import TRAINING_SET
 from schemas.config.fields import KeyProblem, Natural, Section
 from schemas.errors import UsageError
 
 _DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
 
 
+_CHANGED_BY_USE = ("training", "unet_being_trained_index")
 _INSTANCE_MARKS = ("__getitem__", "__iter__", "state_dict", "after_step")
 
 
@@ -57,13 +60,19 @@ class LiveTarget(str):
 
 
 def _settings_of(model: Any) -> str:
-    """Lists a model's numbers, by which runs can be told apart. Its texts are left out, as they may be secret."""
+    """Lists a model's numbers, and a digest of its layers and texts, which may be secret. They tell runs apart."""
     if not (hasattr(model, "build") or hasattr(model, "state_dict")):
         return ""
-    numbers = {
-        name: value for name, value in getattr(model, "__dict__", {}).items() if type(value) in (int, float, bool)
-    }
-    return ", ".join(f"{name}={value}" for name, value in numbers.items() if name[0] != "_" and name != "training")
+    public = {name: value for name, value in getattr(model, "__dict__", {}).items() if name[0] != "_"}
+    public = {name: value for name, value in public.items() if name not in _CHANGED_BY_USE}
+    settings = [f"{name}={value}" for name, value in public.items() if type(value) in (int, float, bool)]
+    others = [
+        value for value in (model, *public.values()) if isinstance(value, str | tuple) or hasattr(value, "state_dict")
+    ]
+    if others:
+        text = re.sub(r" at 0x\w+", "", ascii(others))
+        settings.append(f"#{hashlib.sha256(text.encode()).hexdigest()[:6]}")
+    return ", ".join(settings)
 
 
 def is_instance(target: str) -> bool:
@@ -135,6 +144,11 @@ class DatasetConfig(Plugin):
     """The sets in `validation` that were given as datasets of their own, in Python."""
     workers: Natural = 0
     """The number of loader processes for each training worker."""
+
+    @property
+    def sets_of_objects(self) -> list[str]:
+        """The names of the sets that were given as instances."""
+        return [*([TRAINING_SET] if is_instance(self.target) else []), *self.validation_objects]
 
 
 class SourceFile(BaseModel):

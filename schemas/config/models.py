@@ -3,6 +3,7 @@
 Classes of `workers` are named by their paths, so that reading a config imports no torch.
 """
 
+import operator
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Union, get_args
 
 from pydantic import BeforeValidator, Discriminator, Field, SerializeAsAny, Tag, model_validator
@@ -146,6 +147,8 @@ class CustomModel(Plugin, ModelConfig):
     runs_user_code = True
 
     kind: Literal["custom"] = "custom"
+    image_batches: bool = Field(default=False, exclude_if=operator.not_)
+    """Whether the items of its `dataset` are made into a `Batch`, as those of the built-in model are."""
     inherited: Inherited | None = Field(default=None, exclude_if=lambda inherited: inherited is None)
     """Set by `train`, once it has loaded the class."""
 
@@ -171,7 +174,7 @@ class CustomModel(Plugin, ModelConfig):
 
     @property
     def takes_images(self) -> bool:
-        return self.inherited is not None
+        return self.image_batches or self.inherited is not None
 
     @property
     def loss_may_rise(self) -> bool:

@@ -23,6 +23,8 @@ def with_objects_as_targets(config: Mapping[str, Any]) -> Raw:
     raw = dict(config)
     if isinstance(raw.get("data"), str | os.PathLike):
         raw["data"] = {"path": raw["data"]}
+    elif _is_object(raw.get("data")):
+        raise UsageError("data: names files. Give a dataset object to a stage, as its `dataset`.")
     if not isinstance(raw.get("stages"), list | tuple):
         return raw
     stages = [dict(stage) if isinstance(stage, dict) else stage for stage in raw["stages"]]
@@ -33,9 +35,11 @@ def with_objects_as_targets(config: Mapping[str, Any]) -> Raw:
             defaults = {key: value for key, value in defaults.items() if key != "model"}
         raw["defaults"] = _with_targets(defaults)
     stages = _with_library_models(raw, stages)
+    shared_name = defaults.get("name") if isinstance(defaults, dict) else None
     for number, stage in enumerate(stages):
         if isinstance(stage, dict):
-            stages[number] = {"name": f"stage{number + 1}" if number else "base"} | _with_targets(stage)
+            name = shared_name or (f"stage{number + 1}" if number else "base")
+            stages[number] = {"name": name} | _with_targets(stage)
     return raw | {"stages": stages}
 
 
@@ -54,7 +58,7 @@ def _with_targets(stage: Raw) -> Raw:
 
 def _is_object(value: Any) -> bool:
     if isinstance(value, list | tuple):  # a list of examples is a dataset
-        return not all(isinstance(item, str) for item in value)
+        return not (value and all(isinstance(item, str) for item in value))
     return not (value is None or isinstance(value, str | int | float | Mapping | Section | os.PathLike))
 
 

@@ -163,7 +163,7 @@ class Version(Position):
 
     @property
     def recent_loss(self) -> float | None:
-        return statistics.fmean(self.recent_losses) if self.recent_losses else self.loss
+        return statistics.fmean(self.recent_losses) if self.recent_losses else None
 
     @property
     def blobs(self) -> list[str]:

@@ -199,6 +199,8 @@ class Start(Record):
     """The commit of the git repository that holds the config."""
     own_examples: dict[str, int] = {}
     """The length of each stage's `dataset`."""
+    fingerprints: dict[str, dict[str, str]] = {}
+    """For each stage, a digest of each of its sets that was given as a Python object."""
     without_samples: list[str] = []
     """The stages that cannot sample images."""
     sources: dict[str, Hex] = {}

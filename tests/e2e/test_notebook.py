@@ -40,7 +40,7 @@ def test_the_example_shows_progress_previews_its_run_and_a_comparison(executed, 
     assert '<progress value="300" max="300">' in bars["text/html"]
     assert "Preview of round 3" in preview["text/plain"] and preview["image/png"]
     assert [output for cell in executed for output in cell if output.get("name") == "stderr"] == []
-    assert "image/png" in sample[-1].data
+    assert sample[-1].data["text/html"].count("<img") == 8
     before, after = map(float, re.findall(r"\d+\.\d+", module[-1].text))
     assert after < before / 10
 

@@ -42,7 +42,7 @@ def test_it_shows_the_run_and_keeps_prompts_as_text(evaluated, visit):
     cards = page.locator("#stages section").all_inner_texts()
     for card, status in zip(cards, load(evaluated).status(), strict=True):
         assert "done, step 30 of 30" in card
-        assert all(verdict.text in card for verdict in status.diagnosis)
+        assert all(verdict.text.replace("`", "") in card for verdict in status.diagnosis)
         assert re.search(r"validation loss has fallen by \d+%, from [\d.]+ without training", card)
     assert "cascade_fid" in cards[1]
     assert {"Loss", "FID", "KID", "PSNR on real input, dB"} <= set(page.locator("figure h3").all_inner_texts())

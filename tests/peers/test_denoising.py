@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from orchestrator import UsageError, import_checkpoint
+from orchestrator import UsageError, import_checkpoint, load
 from tests.support import REPOSITORY, base_only, cascade, changed, checksums, tensors, train, write_images
 from workers.data.batches import to_pixels
 from workers.stages.adapters.imagen import imagen_pytorch
@@ -118,11 +118,13 @@ def test_the_librarys_object_trains_in_one_call_as_its_arguments_do(config, data
 
 
 def test_the_librarys_object_brings_its_size_channels_and_objective(data, tmp_path):
-    def trained(steps, **options):
+    def config_with(steps, **options):
         diffusion = library.GaussianDiffusion(library.Unet(**UNET, channels=1), image_size=16, timesteps=3, **options)
-        return train({"store": tmp_path / "run", "data": data, "stages": [{"model": diffusion, "steps": steps}]})
+        return {"store": tmp_path / "run", "data": data, "stages": [{"model": diffusion, "steps": steps}]}
 
-    (image,) = trained(2).sample()
+    (image,) = train(config_with(2)).sample()
     assert (image.mode, image.size) == ("L", (16, 16))
     with pytest.raises(UsageError, match="objective"):
-        trained(4, objective="pred_x0")
+        train(config_with(4, objective="pred_x0"))
+    with pytest.raises(UsageError, match="objective"):
+        load(config_with(2, objective="pred_x0")).sample()

@@ -9,19 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from schemas.config.code import is_instance
 from schemas.config.evaluation import TRAINING_SET
 from schemas.errors import UsageError, suggest
 from schemas.jobs import StageSpec
 from schemas.records.run import Encoder, digest
 from workers.data.batches import Batch, Encode
+from workers.data.fingerprint import fingerprint
 from workers.data.preparation.keys import encoder_key
 from workers.data.prepared_data import PreparedData
 from workers.data.streams import ExampleStream
 from workers.data.user_dataset import DatasetStream, open_dataset
-from workers.runtime.global_rng import HOST, fork_global_rng
+from workers.runtime.global_rng import HOST
 
 # A validation reads this many by default. Hashing all of a large set would cost more than evaluating on it.
 _MAX_HASHED_EXAMPLES = 512
@@ -97,18 +96,6 @@ def user_eval_set(spec: StageSpec, name: str, encode: Encode) -> EvalSet:
     options = config.dataset.options | config.dataset.validation.get(name, {})
     source = digest([config.dataset.target.rpartition(":")[2], options, len(dataset), config.image_size])
     stream = DatasetStream(dataset, spec, fixed=True)
-    if name in config.dataset.validation_objects or is_instance(config.dataset.target):
-        source = digest([len(dataset), config.image_size, _first_examples_digest(stream, len(dataset))])
+    if name in config.dataset.sets_of_objects:
+        source = fingerprint(stream, len(dataset))
     return EvalSet(name, stream, len(dataset), source, spec.encoder, encode)
-
-
-def _first_examples_digest(stream: DatasetStream, count: int) -> str:
-    with fork_global_rng():
-        batch = stream.batch(range(min(count, _READ_BATCH_SIZE)))
-    contents = hashlib.sha256()
-    for leaf in tree_leaves([batch.pixels, list(batch.captions)] if isinstance(batch, Batch) else batch):
-        if isinstance(leaf, Tensor):
-            contents.update(leaf.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy().tobytes())
-        elif isinstance(leaf, str | int | float):
-            contents.update(ascii(leaf).encode())
-    return contents.hexdigest()

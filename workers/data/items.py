@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from schemas.config.text import MAX_CLASSES
 from schemas.errors import UsageError
@@ -32,8 +32,11 @@ def as_label(text: Any) -> int | None:
 
 def stated_classes(dataset: Any) -> list[str] | None:
     """Returns the names of the classes, where torchvision and Hugging Face datasets keep them."""
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
+    if isinstance(dataset, Subset):
+        return stated_classes(dataset.dataset)
+    if isinstance(dataset, ConcatDataset):
+        first, *others = map(stated_classes, dataset.datasets)
+        return first if all(other == first for other in others) else None
     features = getattr(dataset, "features", None)
     label = features.get("label") if isinstance(features, Mapping) else None
     names = getattr(dataset, "classes", None) if label is None else getattr(label, "names", None)
@@ -70,7 +73,11 @@ def as_pil(image: Any, where: str) -> Image.Image:
             image = (image * 255).round().to(torch.uint8)
         if image.dtype == torch.uint8:
             return Image.fromarray(image.permute(1, 2, 0).squeeze(-1).cpu().numpy())
+        raise UsageError(
+            f"{where}: its image has values from {image.min():.3g} to {image.max():.3g}. Return floats in [0, 1] or "
+            "uint8, without normalising them."
+        )
     raise UsageError(
-        f"{where}: its image is neither a PIL image nor a tensor with channels first, in [0, 1] or of uint8. "
-        "Return one of these, without normalising it."
+        f"{where}: its image is a {type(image).__name__}. Return a PIL image, a tensor with channels first, or an "
+        "array of uint8 with channels last."
     )

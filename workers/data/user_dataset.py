@@ -138,10 +138,19 @@ class DatasetStream:
         with cpu_threads(1):  # a loader process also has one thread, and the results must match
             items = list(map(self._item, positions))
             if not self._stage.has_image_batches:
-                return getattr(self._dataset, "collate", default_collate)(items)
+                return getattr(self._dataset, "collate", self._default_collate)(items)
             items = list(map(self._batch_item, items, positions))
         batch = collate(items, positions, self._key, self._encoder, self._text_mask)
         return with_degraded_inputs(batch, self._degradations)
+
+    def _default_collate(self, items: list[Any]) -> Any:
+        try:
+            return default_collate(items)
+        except (TypeError, RuntimeError) as error:
+            raise UsageError(
+                f"stages.{self._stage.name}.dataset: torch cannot batch its items ({str(error).rstrip('.')}). Give it "
+                "a `collate` method. If they are images, and the model wants a `Batch`, set `model.image_batches`."
+            ) from error
 
     def _batch_item(self, item: Any, position: int) -> BatchItem:
         image, text = image_and_text(item)

@@ -49,7 +49,7 @@ class ForkStore(RunStore):
 
     def _begin(self, origin: Origin) -> None:
         if self.exists():
-            raise UsageError(f"--to: {self.location} is a run already. Give a new or empty folder.")
+            raise UsageError(f"--to: another command has just made {self.location} a run. Give a new folder.")
         if (unfinished := self.origin()) and unfinished.run_id == origin.run_id:
             for path in (path for folder in ("stages", "starts", "previews") for path in self._files.walk(folder)):
                 self._files.delete(path)

@@ -174,8 +174,9 @@ class Trainer:
 
     def _check_for_gradients(self, update: UpdateOptimizer) -> None:
         if not self._has_had_gradients and all(parameter.grad is None for parameter in update.parameters):
+            which = "its loss" if update.name == "main" else f"the loss of '{update.name}'"
             raise UsageError(
-                f"stages.{self.config.name}.model: the loss of '{update.name}' reaches none of its parameters. "
+                f"stages.{self.config.name}.model: {which} reaches none of its parameters. "
                 "Compute it with the `model` that it is given, and not with a module from outside the stage."
             )
         self._has_had_gradients = True
@@ -266,7 +267,7 @@ def _parts_of_batch_means(losses: Losses, examples: int, config: StageConfig) ->
     """Scales a micro-batch's values so that their sum over all micro-batches and ranks is the batch's mean."""
     named = losses if isinstance(losses, Mapping) else {"loss": losses}
     if not isinstance(loss := named.get("loss"), Tensor) or not loss.requires_grad:
-        found = "one without a gradient" if isinstance(loss, Tensor) else f"a {type(losses).__name__} without one"
+        found = "a tensor without a gradient" if isinstance(loss, Tensor) else f"a {type(losses).__name__}"
         raise UsageError(
             f"stages.{config.name}.model: its loss gave {found}. Return a tensor that depends on the parameters being "
             "updated, or a dict with that under 'loss'."

@@ -15,6 +15,7 @@ from orchestrator.api.doctor.machine import Machine, describe_software, inspect_
 from orchestrator.api.doctor.results import Check, CheckFailed, Checkup
 from orchestrator.api.doctor.resume import check_resume
 from orchestrator.api.doctor.store import check_store
+from orchestrator.api.wording import python_api
 from orchestrator.backends.ray.installation import INSTALL_RAY, has_ray
 from orchestrator.startup import provenance
 from schemas.config.loading import ConfigSource, load_config
@@ -27,6 +28,7 @@ _MAX_CONCURRENCY = 3
 _NEED_TORCH = ("resume", "compile", "all-reduce")
 
 
+@python_api
 def doctor(
     config: ConfigSource | None = None,
     *,

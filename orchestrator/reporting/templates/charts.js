@@ -175,7 +175,7 @@ class Chart {
     ctx.textBaseline = "top";
     ctx.lineWidth = devicePixelRatio;
     ctx.setLineDash([4, 4]);
-    for (const [step, label] of this.marks) {
+    for (const [step, label] of this.axis === "steps" ? this.marks : []) {
       ctx.beginPath();
       ctx.moveTo(toLeft(step), bbox.top);
       ctx.lineTo(toLeft(step), bbox.top + bbox.height);

@@ -7,17 +7,22 @@ if (slider) {
   slider.oninput = () => {
     const shown = document.querySelector(".preview");
     if (shown !== previews[slider.valueAsNumber]) shown.replaceWith(previews[slider.valueAsNumber]);
-    showHardPixels();
+    prepareImages();
   };
 }
 
-// Small images keep their hard pixels, so that each stage's resolution shows.
-function showHardPixels() {
-  for (const image of document.querySelectorAll(".enlarge img")) {
+function prepareImages() {
+  const buttons = [...document.querySelectorAll(".enlarge")];
+  buttons.forEach((button, index) => {
+    // Small images keep their hard pixels, so that each stage's resolution shows.
+    const image = button.firstElementChild;
     image.classList.toggle("hard", image.getAttribute("width") <= 128);
-  }
+    // Tab stops only at the first image, and the arrow keys lead to the others.
+    button.tabIndex = index ? -1 : 0;
+    button.onkeydown = ({ key }) => buttons[index + { ArrowLeft: -1, ArrowRight: 1 }[key]]?.focus();
+  });
 }
-showHardPixels();
+prepareImages();
 
 const dialog = document.getElementById("enlarged");
 document.addEventListener("click", (event) => {

@@ -62,6 +62,9 @@ def test_a_fork_trains_with_another_rate_by_the_parents_config_and_can_be_forked
     again = train(run.fork(tmp_path / "b", at={"base": 16}))
     assert checksums(again.location) == checksums(run.location)
     assert again.verify().ok
+    assert run.fork(tmp_path / "b", at={"base": 16}, exist_ok=True).status()[0].step == 20
+    with pytest.raises(UsageError, match="is a run already"):
+        run.fork(tmp_path / "b", at={"base": 12}, exist_ok=True)
     assert files_of(finished["store"]) == before
 
 

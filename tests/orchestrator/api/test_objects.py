@@ -8,11 +8,11 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset, random_split
 
 import orchestrator
 from orchestrator import Callback, Config, Stage, UsageError, compare, load
-from tests.support import TINY_TRANSFORMER, cascade, checksums, tensors, train
+from tests.support import TINY_TRANSFORMER, cascade, checksums, files_of, tensors, train
 from tests.toys import Line, Numbers, toy_config
 
 X = torch.linspace(-1, 1, 40)[:, None]
@@ -156,7 +156,7 @@ def test_integer_labels_condition_the_model_on_the_class(tmp_path, model):
     dataset.classes = ["Red", "Green", "Blue"]
     config = image_config(tmp_path / "run", dataset, model, steps=150, steps_per_job=150, batch_size=12)
     run = train(config)
-    images = run.sample([0, "green", "2"], n=2)
+    images = run.sample([np.int64(0), "green", torch.tensor(2)], n=2)
     assert [np.asarray(image).mean((0, 1)).argmax() for image in images] == [0, 0, 1, 1, 2, 2]
     assert run.store.preview().prompts == dataset.classes
     with pytest.raises(UsageError, match=r"has no class 'cat'\. Give a number from 0 to 2, or Red, Green, Blue"):
@@ -208,3 +208,56 @@ def test_an_object_that_cannot_reach_rays_workers_is_named(tmp_path):
     config = config_of(tmp_path / "run", model=OwnLoss(1, 1), dataset=LINE, callbacks=callback)
     with pytest.raises(UsageError, match=r'callbacks\[0\]: cannot be sent .* `backend="sequential"`'):
         orchestrator.train(config, backend="ray")
+
+
+def test_a_split_that_is_drawn_anew_is_refused_and_other_changes_of_the_examples_are_recorded(tmp_path):
+    def trained(steps, training, held_out, **keys):
+        dataset = {"target": training, "validation": held_out}
+        return train(config_of(tmp_path / "run", model=OwnLoss(1, 1), dataset=dataset, steps=steps) | keys)
+
+    def split(seed):
+        return random_split(LINE, [30, 10], torch.Generator().manual_seed(seed))
+
+    trained(4, *split(0))
+    assert trained(8, *split(0)).store.current_start().changes == ["stages.base.steps 4 -> 8"]
+    with pytest.raises(UsageError, match="unseeded `random_split`"):
+        trained(12, *split(1))
+    changes = trained(12, split(1)[0], split(0)[1]).store.current_start().changes
+    assert changes[-1] == "the examples of the set 'train' of 'base'"
+    assert trained(16, *split(2), allow_new_data=True).status()[0].step == 16
+
+
+def test_another_model_object_is_noticed_and_one_that_does_not_fit_leaves_the_run_alone(tmp_path):
+    def config(store, activation, width=2, steps=4):
+        network = nn.Sequential(nn.Linear(1, width), activation, nn.Linear(width, 1))
+        return config_of(tmp_path / store, model=network, loss=squared_error, dataset=LINE, steps=steps)
+
+    runs = [train(config("a", nn.Tanh())), train(config("b", nn.ReLU()))]
+    assert list(compare(runs).keys) == ["stages.base.model.target"]
+    assert "stages.base.model.target" in str(compare(runs)).splitlines()[1]
+    with pytest.warns(UserWarning, match="was trained as Sequential"):
+        load(config("a", nn.ReLU())).model()
+    before = files_of(tmp_path / "a")
+    with pytest.raises(UsageError, match="The weights do not fit"):
+        train(config("a", nn.Tanh(), width=3, steps=8))
+    assert files_of(tmp_path / "a") == before
+
+
+def test_a_stage_gets_a_batch_from_a_dataset_of_images_if_it_asks(tmp_path):
+    class Brightness(Regression):
+        def loss(self, model, batch):
+            assert (batch.images.shape[1:], set(batch.captions) <= {"0", "1", "2"}) == ((3, 8, 8), True)
+            return (model(batch.text[:, 0, :1]) - batch.images.mean()).square().mean()
+
+    model = {"target": Brightness(nn.Linear(1, 1))}
+    with pytest.raises(UsageError, match=r"set `model\.image_batches`"):
+        train(image_config(tmp_path / "run", Colours(), model))
+    assert train(image_config(tmp_path / "run", Colours(), model | {"image_batches": True})).status()[0].step == 8
+
+
+def test_a_callback_without_a_hook_gets_a_warning(tmp_path, capsys):
+    class Misnamed(Callback):
+        def on_step_end(self, info): ...
+
+    train(config_of(tmp_path / "run", model=OwnLoss(1, 1), dataset=LINE, callbacks=[Misnamed(), Steps()]))
+    assert capsys.readouterr().err.count("is never called") == 1

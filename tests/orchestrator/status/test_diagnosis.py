@@ -4,7 +4,7 @@ from orchestrator import load
 from orchestrator.status.diagnosis import Evidence, diagnose
 from schemas.config.stage import StageConfig
 from schemas.events import Failure
-from schemas.records.checkpoints import VersionId
+from schemas.records.checkpoints import LossTrend, VersionId
 from schemas.records.scores import Score
 from tests.support import draft_after
 
@@ -90,3 +90,10 @@ def test_an_older_score_is_compared_with_the_training_loss_of_its_own_time():
     validated = draft_after(None, "0", loss=0.6)
     evidence = Evidence(stage, [draft_after(validated, "0", loss=0.2)], scores, None, validated=[validated])
     assert [verdict.kind for verdict in diagnose(evidence)] == ["untrained"]
+
+
+@pytest.mark.parametrize(("last_job", "kinds"), [(0.13, []), (0.4, ["diverging"])])
+def test_an_average_that_lags_behind_a_fast_fall_is_no_divergence(last_job, kinds):
+    stage = StageConfig(name="s", image_size=16, steps=100)
+    version = draft_after(None, "0", loss=last_job, trend=LossTrend(basis="", recent=0.34, lowest=0.34))
+    assert [verdict.kind for verdict in diagnose(Evidence(stage, [version], [], 0.13))] == kinds

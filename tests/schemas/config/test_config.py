@@ -82,7 +82,7 @@ def test_yaml_json_and_toml_agree_in_any_encoding(tmp_path, encoding):
         ({"cluster": {"memory_per_node": 64}}, "cluster.memory_per_node: '64' is not an amount of memory"),
         ({"cluster": {"raw": {"slurm": ["qos=high"]}}}, "cluster.raw.slurm: 'qos=high' is not an option"),
         ({"store": None}, "store: has no value"),
-        ({"data": ["images"]}, "data: should be a section with keys (path, "),
+        ({"data": 5}, "data: should be a section with keys (path, "),
         ({"stages__base__devices": "all"}, "stages.base.devices: should be a valid integer, or be 'auto', not 'all'"),
         ({"stages__base__steps": True}, "stages.base.steps: should be a number, not true"),
         ({"defaults__batch_size": 0}, "defaults.batch_size: should be greater than or equal to 1, not 0"),
