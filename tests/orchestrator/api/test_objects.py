@@ -66,7 +66,7 @@ def test_instances_train_as_their_classes_do_and_the_store_alone_never_stands_in
     assert checksums(run.location) == checksums(tmp_path / "classes")
     assert callback.seen == list(range(1, 9))
     assert run.model("base").first.out_features == load(config).model("base").first.out_features == 6
-    assert "Line(width=6, pause=0)" in compare(run, tmp_path / "classes").keys["stages.base.model.target"][0]
+    assert "Line(width=6, pause=0, #" in compare(run, tmp_path / "classes").keys["stages.base.model.target"][0]
 
     for attempt in (
         lambda: load(run.location, trust_code=True).model("base"),
