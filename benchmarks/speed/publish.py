@@ -105,6 +105,8 @@ def measure(bench: Bench) -> Iterator[Row]:
         threading.Thread(target=watch).start()
         orchestrator.train(config, backend="sequential", quiet=True)
         done.set()
+        if store == "folder":  # each repeat leaves 3 GB
+            shutil.rmtree(config["store"])
         gaps = {step: marks[step + 1][0] - marks[step][1] for step in (5, 6)}
         return gaps[6] - gaps[5], (peaks[4] - max(peaks[2], peaks[3])) / 1e9
 
