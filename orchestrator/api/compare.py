@@ -18,6 +18,7 @@ from orchestrator.console.text import duration, printable
 from orchestrator.reporting.history import HistoryEntry, MetricHistory
 from orchestrator.startup.config_diff import differing_keys
 from orchestrator.status.comparison import ComparedRun, ComparedScore, compare_scores
+from orchestrator.status.run_status import run_status
 from schemas.config.loading import ConfigSource
 from schemas.errors import UsageError
 from schemas.records.run import StageState
@@ -140,7 +141,7 @@ def compare(*runs: Run | ConfigSource | Sequence[Run | ConfigSource], trust_code
     compared, histories, summaries = [], [], []
     for run, name in zip(opened, _short_names(locations), strict=True):
         start = run.store.current_start()
-        stages = {status.name: status for status in run.status()}
+        stages = {status.name: status for status in run_status(run.store, start)}
         compared.append(ComparedRun(name, run.store, start, stages))
         histories.append({stage: _entries(MetricHistory(run.store, stage)) for stage in stages})
         origin = run.store.origin()

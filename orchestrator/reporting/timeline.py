@@ -74,8 +74,7 @@ def timeline(histories: Mapping[str, Sequence[HistoryEntry]], starts: Sequence[S
     by_place = len({place for *_, places in jobs for place in places}) <= _MAX_LANES
     bars = defaultdict[str, dict[str, list[Interval]]](lambda: defaultdict(list))
     for stage, activity, (first, last), places in jobs:
-        own_lanes = places if places and by_place else [f"workers of {stage}"]
-        for lane in own_lanes:
+        for lane in places if places and by_place else [f"workers of {stage}"]:
             bars[lane][activity].append((x(first), x(last)))
     lanes = {lane: {activity: _bars(own) for activity, own in on.items()} for lane, on in sorted(bars.items())}
     shares = {name: _length(job[2] for job in jobs if job[1] == name) / total for name in [*histories, EVALUATION]}

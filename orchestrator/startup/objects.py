@@ -20,9 +20,10 @@ def _other_model(recorded: Cascade, config: Cascade, name: str) -> tuple[str, st
     if all(stage.name != name for stage in recorded.stages):
         return None
     old, new = (each.stage(name).model.plugin for each in (recorded, config))
-    if old and new and is_instance(new.target) and old.target.rpartition(":")[2] != new.target.rpartition(":")[2]:
-        return old.target.rpartition(":")[2], new.target.rpartition(":")[2]
-    return None
+    if not (old and new and is_instance(new.target)):
+        return None
+    was, now = (plugin.target.rpartition(":")[2] for plugin in (old, new))
+    return (was, now) if was != now else None
 
 
 def check_weights_fit(store: RunStore, spec: StageSpec, trained: Start) -> None:

@@ -251,6 +251,11 @@ def _getting_worse(evidence: Evidence) -> str | None:
     return None
 
 
+def _how_to_check_data(stage: StageConfig) -> str:
+    """`cascade data` does not read a `dataset`."""
+    return "" if stage.dataset else " with `cascade data`"
+
+
 def _untrained(evidence: Evidence) -> str | None:
     if not evidence.recent:
         return None if evidence.is_early else "is untrained: it has no checkpoint yet."
@@ -262,7 +267,7 @@ def _untrained(evidence: Evidence) -> str | None:
         cause = f"Its training loss is {raw:.4g}, so the EMA lags"
         remedy = f"{cause}: sample with --raw, and lower `ema.decay` or set `ema.warmup`."
     elif remedy is None and _stalled(evidence):
-        how = "" if evidence.stage.dataset else " with `cascade data`"
+        how = _how_to_check_data(evidence.stage)
         remedy = f"It is not improving either. Check its images{how}, or try a larger `model`."
     if remedy is None and evidence.is_early:
         return None
@@ -299,7 +304,7 @@ def _ignoring_captions(evidence: Evidence) -> str | None:
         return None
     if gap.value > max(3 * gap.error, _MIN_CAPTION_GAP) or gap.value + 2 * gap.error > _CLEAR_CAPTION_GAP:
         return None
-    how = "" if evidence.stage.dataset else " with `cascade data`"
+    how = _how_to_check_data(evidence.stage)
     return (
         f"is ignoring its captions: shuffling them changes its loss by {gap.value:+.2%} (± {gap.error:.2%}, over "
         f"{gap.count:,} examples). Check{how} that they describe their images; if so, train it longer."
